@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.22)
+
+file(STRINGS include/cattn.h version_lines REGEX "^#define CATTN_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
+list(JOIN version_parts . version)
+project(cattn VERSION ${version} LANGUAGES C)
+
+set(CATTN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
+option(CATTN_STRICT "Fail on compiler warnings and on spills in CUDA kernels" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wpedantic $<$<BOOL:${CATTN_STRICT}>:-Werror>)
+
+find_package(Threads REQUIRED)
+
+# The code is compiled once. Each back end's folder adds its sources to cattn_objects, and any
+# object libraries of its own to both libraries.
+add_library(cattn_objects OBJECT
+  src/api/check.c src/api/forward.c src/api/library.c src/api/overlap.c src/api/sized.c
+  src/api/where.c
+  src/base/dtype.c src/base/error.c src/base/problem.c src/base/tensor.c
+  src/ref/reference.c)
+target_include_directories(cattn_objects PRIVATE include src)
+
+add_library(cattn SHARED $<TARGET_OBJECTS:cattn_objects>)
+add_library(cattn_static STATIC $<TARGET_OBJECTS:cattn_objects>)
+set_target_properties(cattn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+foreach(library cattn cattn_static)
+  add_library(cattn::${library} ALIAS ${library})
+  set_target_properties(${library} PROPERTIES OUTPUT_NAME cattn)
+  target_include_directories(${library} PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+  target_link_libraries(${library} PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
+endforeach()
+
+add_subdirectory(src/cpu)
+add_subdirectory(src/cuda)

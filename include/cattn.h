@@ -1,0 +1,228 @@
+/* cattn: exact attention, computed in tiles, on CPUs and NVIDIA GPUs.
+ *
+ *     cattn_attention problem = {
+ *         .size = sizeof problem,
+ *         .q = cattn_dense(q, CATTN_BF16, batch, n, heads, dim),
+ *         .k = cattn_dense(k, CATTN_BF16, batch, n, kv_heads, dim),
+ *         .v = cattn_dense(v, CATTN_BF16, batch, n, kv_heads, dim),
+ *         .out = cattn_dense(out, CATTN_BF16, batch, n, heads, dim),
+ *         .causal = true,
+ *     };
+ *     if (cattn_forward(&problem, NULL) != CATTN_OK)
+ *         fprintf(stderr, "%s\n", cattn_last_error());
+ *
+ * Rules for the whole interface:
+ *
+ * - A struct that starts with `size` may gain fields at its end in a later release. Set `size` to
+ *   its sizeof and leave zero whatever you do not use: zero means default or off. A library that is
+ *   older than your header accepts the struct as long as the fields it does not know are zero.
+ * - Every function may be called from any thread, at the same time as any other.
+ * - The library never prints and never exits. A call that is refused has written nothing.
+ */
+#ifndef CATTN_H
+#define CATTN_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define CATTN_VERSION_MAJOR 0
+#define CATTN_VERSION_MINOR 1
+#define CATTN_VERSION_PATCH 0
+
+/* The most tokens along a tensor's second axis, and the largest head dimension. */
+#define CATTN_MAX_TOKENS 1000000000
+#define CATTN_MAX_DIM 512
+
+#if defined(__GNUC__)
+#define CATTN_API __attribute__((visibility("default")))
+#else
+#define CATTN_API
+#endif
+
+/* ---- Errors and version ---------------------------------------------------------------------- */
+
+typedef enum cattn_status {
+    CATTN_OK = 0,
+    CATTN_INVALID = 1,             /* the arguments are wrong on any machine */
+    CATTN_UNSUPPORTED = 2,         /* they are right, but this build or device cannot serve them */
+    CATTN_WORKSPACE_TOO_SMALL = 3, /* cattn_plan_forward gives the size */
+    CATTN_DEVICE_ERROR = 4,        /* the CUDA driver is missing, or reported a failure */
+    CATTN_OUT_OF_MEMORY = 5
+} cattn_status;
+
+/* Why this thread's latest failed call failed: the argument, its value and what would be accepted.
+ * Never NULL. The text lasts until the thread's next failure. */
+CATTN_API const char *cattn_last_error(void);
+
+/* The version of the library that is loaded, as "major.minor.patch". */
+CATTN_API const char *cattn_version(void);
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+typedef enum cattn_dtype {
+    CATTN_ABSENT = 0, /* an optional tensor that is not given */
+    CATTN_F32 = 1,
+    CATTN_BF16 = 2,
+    CATTN_F16 = 3
+} cattn_dtype;
+
+/* A view of memory that the caller owns. Element (a, b, c, d) lies at
+ * data + a * stride[0] + b * stride[1] + c * stride[2] + d * stride[3], counted in elements.
+ * Any strides will do, negative ones too. On an input, a stride of 0 broadcasts. */
+typedef struct cattn_tensor {
+    void *data;       /* aligned to one element; may be NULL if there are no elements */
+    int32_t dtype;    /* a cattn_dtype */
+    int32_t reserved; /* 0 */
+    int64_t shape[4];
+    int64_t stride[4];
+} cattn_tensor;
+
+/* A view of a contiguous row-major array. */
+CATTN_API cattn_tensor cattn_dense(const void *data, cattn_dtype dtype, int64_t size0,
+                                   int64_t size1, int64_t size2, int64_t size3);
+
+/* The bytes in one element, and the dtype's name ("bf16"). 0 and NULL for what is no dtype. */
+CATTN_API size_t cattn_dtype_bytes(cattn_dtype dtype);
+CATTN_API const char *cattn_dtype_name(cattn_dtype dtype);
+
+/* Converts `count` contiguous elements in host memory, rounding to nearest even. It is here because
+ * C has no 16-bit floating types. The two arrays must not overlap. */
+CATTN_API cattn_status cattn_convert(void *to, cattn_dtype to_dtype, const void *from,
+                                     cattn_dtype from_dtype, size_t count);
+
+/* ---- Where a call runs ----------------------------------------------------------------------- */
+
+typedef enum cattn_backend {
+    CATTN_CPU = 0,      /* host memory; the call returns when the result is ready */
+    CATTN_CUDA = 1,     /* device memory; the call returns when the work is on the stream */
+    CATTN_REFERENCE = 2 /* host memory; naive, serial and in double, for checking the others */
+} cattn_backend;
+
+/* Runs task(argument, i) once for each i in [0, count) and returns when all are done. The tasks
+ * never wait for each other, so they may run in any order, or one after another. */
+typedef void cattn_task(void *argument, int32_t index);
+typedef void cattn_run_tasks(void *context, int32_t count, cattn_task *task, void *argument);
+
+/* A NULL pointer in place of this struct means all defaults: the CPU, with all its cores. */
+typedef struct cattn_where {
+    size_t size;
+    int32_t backend; /* a cattn_backend */
+
+    /* CUDA: the device's ordinal, and a cudaStream_t or CUstream (NULL is the default stream). The
+     * call works in the thread's current context if that is on this device, and otherwise in the
+     * device's primary context. It neither allocates nor waits, so a graph can capture it. */
+    int32_t device;
+    void *stream;
+
+    /* Scratch memory on the back end's device, of the size that cattn_plan_forward gives. Its
+     * contents and alignment do not matter. Calls that may overlap in time each need their own.
+     * On the host it may be NULL, and the call then allocates what it needs. */
+    void *workspace;
+    size_t workspace_bytes;
+
+    /* CPU: your own thread pool in place of cattn's, and the most threads to use (0 means as many
+     * as the process may run at once). Neither changes a bit of the result. */
+    cattn_run_tasks *run_tasks;
+    void *run_tasks_context;
+    int64_t threads;
+} cattn_where;
+
+/* ---- Attention ------------------------------------------------------------------------------- */
+
+/* out = softmax(scale * q k^T over the visible keys) v, for each sequence and head. */
+typedef struct cattn_attention {
+    size_t size;
+
+    /* q, k and v share one dtype. kv_heads divides heads, and query head h reads KV head
+     * h / (heads / kv_heads). The outputs may overlap neither an input nor each other. */
+    cattn_tensor q;   /* [batch, queries, heads, dim] */
+    cattn_tensor k;   /* [batch, keys, kv_heads, dim] */
+    cattn_tensor v;   /* [batch, keys, kv_heads, value_dim] */
+    cattn_tensor out; /* [batch, queries, heads, value_dim], in q's dtype or in fp32 */
+    cattn_tensor lse; /* optional: [batch, heads, queries, 1] in fp32, ln(sum of exp(score)) */
+
+    /* Sequences of different lengths. The arrays live on the same device as the tensors.
+     *
+     * With q_offsets, q is packed: its batch is 1, and sequence s owns the tokens from
+     * q_offsets[s] up to q_offsets[s + 1], in out and lse too. Without, sequence s owns q[s].
+     * With q_lengths, it uses only the first q_lengths[s] of the tokens that it owns.
+     * k_offsets and k_lengths say the same of k and v, whether or not q is packed.
+     *
+     * A query that no sequence uses gets an output of 0 and an LSE of -infinity. Values out of
+     * range are an error on the host. A GPU clamps them, unless the environment has
+     * CATTN_VALIDATE=1, which makes the call wait for the stream and check. */
+    int64_t sequences;        /* needed with offsets; otherwise 0 or the batch */
+    const int32_t *q_offsets; /* optional: [sequences + 1] */
+    const int32_t *k_offsets; /* optional: [sequences + 1] */
+    const int32_t *q_lengths; /* optional: [sequences] */
+    const int32_t *k_lengths; /* optional: [sequences] */
+
+    double scale; /* of any sign, finite as a float; by default 1 / sqrt(dim) */
+
+    /* Query i stands at position p = query_position + i among the keys. By default the last query
+     * of each sequence stands at its last key; a query_position of 0 puts the first query at the
+     * first key, as PyTorch does. Key j is visible if every rule that is given allows it. A query
+     * with no visible key gets an output of 0 and an LSE of -infinity. */
+    int64_t query_position; /* within CATTN_MAX_TOKENS of 0 */
+    int64_t window_left;    /* j >= p - window_left; not negative */
+    int64_t window_right;   /* j <= p + window_right; not negative */
+    int64_t chunk;          /* floor(j / chunk) == floor(p / chunk); not negative */
+    bool causal;            /* j <= p */
+
+    /* A field above counts if it is not zero, or if its flag here says that the zero is meant. */
+    bool has_scale;
+    bool has_query_position;
+    bool has_window_left;
+    bool has_window_right;
+    uint8_t reserved[3]; /* 0 */
+} cattn_attention;
+
+/* Computes problem->out, and problem->lse if it is given. Every element of both is written. */
+CATTN_API cattn_status cattn_forward(const cattn_attention *problem, const cattn_where *where);
+
+typedef struct cattn_plan {
+    size_t size;            /* set by the caller; the library fills in the rest */
+    size_t workspace_bytes; /* often 0; never more than linear in the tensors' sizes */
+    const char *kernel;     /* one of the names that cattn_kernel_name lists */
+    int32_t tile_queries;   /* the tile of scores that the kernel holds at one time */
+    int32_t tile_keys;
+} cattn_plan;
+
+/* Says whether cattn_forward supports this problem there, and how it would run it. It reads no
+ * tensor and no offsets, and ignores where->workspace. Data pointers count only by their alignment,
+ * so you can plan before you allocate: NULL stands for memory from an allocator. */
+CATTN_API cattn_status cattn_plan_forward(const cattn_attention *problem, const cattn_where *where,
+                                          cattn_plan *plan);
+
+/* ---- Devices and kernels --------------------------------------------------------------------- */
+
+typedef struct cattn_device {
+    size_t size;           /* set by the caller; the library fills in the rest */
+    char name[128];        /* "NVIDIA H100 80GB HBM3" */
+    char architecture[32]; /* "sm_90", or the CPU's instruction level in use, such as "avx2" */
+    int64_t memory_bytes;
+    int64_t processors; /* a GPU's multiprocessors, or the threads that a CPU call may use */
+} cattn_device;
+
+/* Counts a back end's devices. Where there are none, it fails with the reason and sets 0. */
+CATTN_API cattn_status cattn_count_devices(cattn_backend backend, int32_t *count);
+
+CATTN_API cattn_status cattn_describe_device(const cattn_where *where, cattn_device *device);
+
+/* The name of the index-th kernel that this build has for a back end, or NULL past the last. */
+CATTN_API const char *cattn_kernel_name(cattn_backend backend, int32_t index);
+
+/* Does now what first calls would otherwise do: loads all of a GPU's kernels, or starts the CPU's
+ * threads. Never required. */
+CATTN_API cattn_status cattn_preload(const cattn_where *where);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

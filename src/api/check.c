@@ -1,0 +1,231 @@
+#include "api/check.h"
+
+#include "api/overlap.h"
+#include "api/sized.h"
+#include "base/error.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+
+#define SHAPE_FORMAT "[%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 "]"
+#define SHAPE_VALUES(shape) (shape)[0], (shape)[1], (shape)[2], (shape)[3]
+
+/* Far beyond any memory, and low enough that sums and small multiples of sizes cannot overflow. */
+#define MAX_ELEMENTS 0x1p48
+
+static cattn_status check_tensor(const char *name, cattn_tensor *tensor) {
+    if (!cattn_dtype_name((cattn_dtype)tensor->dtype))
+        return FAIL(CATTN_INVALID, "%s.dtype is %d; it must be CATTN_F32, CATTN_BF16 or CATTN_F16",
+                    name, tensor->dtype);
+    if (tensor->reserved)
+        return FAIL(CATTN_INVALID, "%s.reserved is %d; it must be 0", name, tensor->reserved);
+    if ((uintptr_t)tensor->data % (size_t)element_bytes(tensor->dtype))
+        return FAIL(CATTN_INVALID, "%s.data is %p; it must be aligned to one %s element", name,
+                    tensor->data, cattn_dtype_name((cattn_dtype)tensor->dtype));
+    double elements = 1, reach = 0;
+    for (int axis = 0; axis < AXES; axis++) {
+        int64_t size = tensor->shape[axis];
+        if (size < 0 || size > CATTN_MAX_TOKENS)
+            return FAIL(CATTN_INVALID,
+                        "%s has shape " SHAPE_FORMAT "; each size must be from 0 to %d", name,
+                        SHAPE_VALUES(tensor->shape), CATTN_MAX_TOKENS);
+        if (size <= 1)
+            tensor->stride[axis] = axis == DIM;
+        elements *= (double)max64(size, 1);
+        reach += fabs((double)tensor->stride[axis]) * (double)max64(size - 1, 0);
+    }
+    if (elements > MAX_ELEMENTS || reach > MAX_ELEMENTS)
+        return FAIL(CATTN_INVALID,
+                    "%s has shape " SHAPE_FORMAT " and strides " SHAPE_FORMAT
+                    "; it must hold and span at most 2^48 elements",
+                    name, SHAPE_VALUES(tensor->shape), SHAPE_VALUES(tensor->stride));
+    return CATTN_OK;
+}
+
+static cattn_status expect_shape(const char *name, const cattn_tensor *tensor,
+                                 const int64_t shape[AXES], const char *reason) {
+    if (memcmp(tensor->shape, shape, sizeof tensor->shape) == 0)
+        return CATTN_OK;
+    return FAIL(CATTN_INVALID, "%s has shape " SHAPE_FORMAT "; it must be " SHAPE_FORMAT ", %s",
+                name, SHAPE_VALUES(tensor->shape), SHAPE_VALUES(shape), reason);
+}
+
+static cattn_status expect_dtype(const char *name, const cattn_tensor *tensor, int32_t dtype,
+                                 const char *reason) {
+    if (tensor->dtype == dtype)
+        return CATTN_OK;
+    return FAIL(CATTN_INVALID, "%s is %s; it must be %s%s", name,
+                cattn_dtype_name((cattn_dtype)tensor->dtype), cattn_dtype_name((cattn_dtype)dtype),
+                reason);
+}
+
+static cattn_status expect_head_dim(const char *name, const cattn_tensor *tensor) {
+    if (tensor->shape[DIM] >= 1 && tensor->shape[DIM] <= CATTN_MAX_DIM)
+        return CATTN_OK;
+    return FAIL(CATTN_INVALID, "%s has a head dimension of %" PRId64 "; it must be from 1 to %d",
+                name, tensor->shape[DIM], CATTN_MAX_DIM);
+}
+
+static cattn_status check_inputs(Problem *p) {
+    TRY(check_tensor("q", &p->q));
+    TRY(check_tensor("k", &p->k));
+    TRY(check_tensor("v", &p->v));
+    TRY(expect_dtype("k", &p->k, p->q.dtype, ", like q"));
+    TRY(expect_dtype("v", &p->v, p->q.dtype, ", like q"));
+    TRY(expect_head_dim("q", &p->q));
+    TRY(expect_head_dim("v", &p->v));
+    p->heads = (int32_t)p->q.shape[HEAD];
+    p->kv_heads = (int32_t)p->k.shape[HEAD];
+    p->dim = (int32_t)p->q.shape[DIM];
+    p->value_dim = (int32_t)p->v.shape[DIM];
+
+    const int64_t *k = p->k.shape;
+    TRY(expect_shape("k", &p->k, (int64_t[]){k[BATCH], k[TOKEN], k[HEAD], p->dim},
+                     "with q's head dimension"));
+    TRY(expect_shape("v", &p->v, (int64_t[]){k[BATCH], k[TOKEN], k[HEAD], p->value_dim},
+                     "with k's batch, keys and heads"));
+    if (p->kv_heads ? p->heads % p->kv_heads : p->heads)
+        return FAIL(CATTN_INVALID,
+                    "k has %d heads; that must divide q's %d (the layout is "
+                    "[batch, tokens, heads, dim])",
+                    p->kv_heads, p->heads);
+    return CATTN_OK;
+}
+
+static cattn_status check_outputs(Problem *p) {
+    const int64_t *q = p->q.shape;
+    TRY(check_tensor("out", &p->out));
+    if (p->out.dtype != CATTN_F32)
+        TRY(expect_dtype("out", &p->out, p->q.dtype, ", like q, or fp32"));
+    TRY(expect_shape("out", &p->out, (int64_t[]){q[BATCH], q[TOKEN], q[HEAD], p->value_dim},
+                     "like q with v's head dimension"));
+    if (p->lse.dtype == CATTN_ABSENT && !p->lse.data) {
+        p->lse = (cattn_tensor){0};
+        return CATTN_OK;
+    }
+    TRY(check_tensor("lse", &p->lse));
+    TRY(expect_dtype("lse", &p->lse, CATTN_F32, ""));
+    TRY(expect_shape("lse", &p->lse, (int64_t[]){q[BATCH], q[HEAD], q[TOKEN], 1},
+                     "which is [batch, heads, queries, 1]"));
+    cattn_tensor given = p->lse;
+    p->lse.shape[TOKEN] = given.shape[2];
+    p->lse.stride[TOKEN] = given.stride[2];
+    p->lse.shape[HEAD] = given.shape[1];
+    p->lse.stride[HEAD] = given.stride[1];
+    return CATTN_OK;
+}
+
+static cattn_status check_side(const char *name, const cattn_tensor *tensor, const Sequences *side,
+                               int32_t sequences) {
+    if ((uintptr_t)side->offsets % sizeof(int32_t) || (uintptr_t)side->lengths % sizeof(int32_t))
+        return FAIL(CATTN_INVALID, "%s_offsets is %p and %s_lengths %p; both must be aligned to 4",
+                    name, (const void *)side->offsets, name, (const void *)side->lengths);
+    if (side->offsets && tensor->shape[BATCH] != 1)
+        return FAIL(CATTN_INVALID, "%s has a batch of %" PRId64 "; with %s_offsets it must be 1",
+                    name, tensor->shape[BATCH], name);
+    if (!side->offsets && tensor->shape[BATCH] != sequences)
+        return FAIL(CATTN_INVALID,
+                    "%s has a batch of %" PRId64 "; it must be %d, the number of sequences", name,
+                    tensor->shape[BATCH], sequences);
+    return CATTN_OK;
+}
+
+static cattn_status check_batch(const cattn_attention *given, Problem *p) {
+    if (given->sequences < 0 || given->sequences > CATTN_MAX_TOKENS)
+        return FAIL(CATTN_INVALID, "sequences is %" PRId64 "; it must be from 0 to %d",
+                    given->sequences, CATTN_MAX_TOKENS);
+    bool counted = given->sequences || given->q_offsets || given->k_offsets;
+    p->sequences = (int32_t)(counted ? given->sequences : p->q.shape[BATCH]);
+    p->queries = (Sequences){given->q_offsets, given->q_lengths, (int32_t)p->q.shape[TOKEN]};
+    p->keys = (Sequences){given->k_offsets, given->k_lengths, (int32_t)p->k.shape[TOKEN]};
+    TRY(check_side("q", &p->q, &p->queries, p->sequences));
+    return check_side("k", &p->k, &p->keys, p->sequences);
+}
+
+/* A count of keys: beyond 32 bits, all mean the same. */
+static cattn_status read_extent(const char *name, int64_t value, bool given, int32_t *extent) {
+    if (value < 0)
+        return FAIL(CATTN_INVALID,
+                    "%s is %" PRId64 "; it must not be negative (leave it unset for no bound)",
+                    name, value);
+    if (value || given)
+        *extent = (int32_t)min64(value, UNBOUNDED);
+    return CATTN_OK;
+}
+
+static cattn_status check_options(const cattn_attention *given, Problem *p) {
+    if (given->reserved[0] || given->reserved[1] || given->reserved[2])
+        return FAIL(CATTN_INVALID, "problem->reserved is not zero; it must be");
+    if (!(fabs(given->scale) <= FLT_MAX))
+        return FAIL(CATTN_INVALID, "scale is %g; it must be finite as a float", given->scale);
+    p->scale = given->scale != 0 || given->has_scale ? given->scale : 1 / sqrt(p->dim);
+
+    if (given->query_position < -CATTN_MAX_TOKENS || given->query_position > CATTN_MAX_TOKENS)
+        return FAIL(CATTN_INVALID, "query_position is %" PRId64 "; it must be within %d of 0",
+                    given->query_position, CATTN_MAX_TOKENS);
+    p->rules = (Visibility){.left = UNBOUNDED,
+                            .right = UNBOUNDED,
+                            .position = (int32_t)given->query_position,
+                            .has_position = given->query_position || given->has_query_position};
+    TRY(read_extent("window_left", given->window_left, given->has_window_left, &p->rules.left));
+    TRY(read_extent("window_right", given->window_right, given->has_window_right, &p->rules.right));
+    TRY(read_extent("chunk", given->chunk, false, &p->rules.chunk));
+    if (given->causal)
+        p->rules.right = 0;
+    return CATTN_OK;
+}
+
+cattn_status cattn_check_problem(const cattn_attention *descriptor, Problem *problem) {
+    cattn_attention given;
+    TRY(cattn_read_sized("problem", descriptor, &given, sizeof given));
+    *problem =
+        (Problem){.q = given.q, .k = given.k, .v = given.v, .out = given.out, .lse = given.lse};
+    TRY(check_inputs(problem));
+    TRY(check_batch(&given, problem));
+    TRY(check_outputs(problem));
+    return check_options(&given, problem);
+}
+
+cattn_status cattn_check_memory(const Problem *p, const void *workspace, size_t workspace_bytes) {
+    const struct {
+        const char *name;
+        const cattn_tensor *tensor;
+    } tensors[] = {{"q", &p->q}, {"k", &p->k}, {"v", &p->v}, {"out", &p->out}, {"lse", &p->lse}};
+    for (size_t i = 0; i < sizeof tensors / sizeof *tensors; i++)
+        if (!tensors[i].tensor->data && !is_empty(tensors[i].tensor))
+            return FAIL(CATTN_INVALID, "%s.data is NULL; only an empty tensor may have no data",
+                        tensors[i].name);
+
+    enum { WRITTEN = 3 }; /* the first ones */
+    int64_t lengths_bytes = p->sequences * (int64_t)sizeof(int32_t);
+    int64_t offsets_bytes = lengths_bytes + (int64_t)sizeof(int32_t);
+    const struct {
+        const char *name;
+        Footprint bytes;
+    } uses[] = {
+        {"out", cattn_tensor_footprint(&p->out)},
+        {"lse", cattn_tensor_footprint(&p->lse)},
+        {"workspace", cattn_array_footprint(workspace, (int64_t)workspace_bytes)},
+        {"q", cattn_tensor_footprint(&p->q)},
+        {"k", cattn_tensor_footprint(&p->k)},
+        {"v", cattn_tensor_footprint(&p->v)},
+        {"q_offsets", cattn_array_footprint(p->queries.offsets, offsets_bytes)},
+        {"k_offsets", cattn_array_footprint(p->keys.offsets, offsets_bytes)},
+        {"q_lengths", cattn_array_footprint(p->queries.lengths, lengths_bytes)},
+        {"k_lengths", cattn_array_footprint(p->keys.lengths, lengths_bytes)},
+    };
+    for (size_t i = 0; i < WRITTEN; i++) {
+        if (uses[i].bytes.reach < 0)
+            continue;
+        if (cattn_overlaps_itself(&uses[i].bytes))
+            return FAIL(CATTN_INVALID,
+                        "%s has strides that overlap; each element needs memory of its own",
+                        uses[i].name);
+        for (size_t j = i + 1; j < sizeof uses / sizeof *uses; j++)
+            if (cattn_footprints_overlap(&uses[i].bytes, &uses[j].bytes))
+                return FAIL(CATTN_INVALID, "%s overlaps %s; it needs memory of its own",
+                            uses[i].name, uses[j].name);
+    }
+    return CATTN_OK;
+}

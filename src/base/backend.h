@@ -1,0 +1,29 @@
+/* What a back end provides. Its arguments have been checked, and `where` is never NULL. */
+#ifndef CATTN_BASE_BACKEND_H
+#define CATTN_BASE_BACKEND_H
+
+#include "base/problem.h"
+
+#define WORKSPACE_ALIGNMENT 256
+
+typedef struct Backend {
+    /* Whether its tensors are in host memory. If so, the caller has checked the offsets and
+     * lengths, provides a workspace if the user gave none, and clears the unused queries. */
+    bool on_host;
+
+    /* Fills in all of `plan` but its size. Reads nothing that the problem points to. */
+    cattn_status (*plan)(const Problem *problem, const cattn_where *where, cattn_plan *plan);
+
+    /* Called only if `plan` succeeded and the output has elements. where->workspace is aligned to
+     * WORKSPACE_ALIGNMENT and has the where->workspace_bytes that `plan` asked for. */
+    cattn_status (*forward)(const Problem *problem, const cattn_where *where);
+
+    cattn_status (*count_devices)(int32_t *count);
+    cattn_status (*describe_device)(const cattn_where *where, cattn_device *device);
+    const char *(*kernel_name)(int32_t index); /* index >= 0; NULL past the last */
+    cattn_status (*preload)(const cattn_where *where);
+} Backend;
+
+extern const Backend cattn_cpu_backend, cattn_cuda_backend, cattn_reference_backend;
+
+#endif

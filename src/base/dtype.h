@@ -1,0 +1,69 @@
+/* Single elements of each dtype, to and from float. Narrowing rounds to nearest even. */
+#ifndef CATTN_BASE_DTYPE_H
+#define CATTN_BASE_DTYPE_H
+
+#include "cattn.h"
+
+#include <string.h>
+
+static inline int64_t element_bytes(int32_t dtype) {
+    return dtype == CATTN_F32 ? 4 : 2;
+}
+
+static inline uint32_t bits_of_float(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+static inline float float_of_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline float bf16_to_float(uint16_t half) {
+    return float_of_bits((uint32_t)half << 16);
+}
+
+static inline uint16_t float_to_bf16(float value) {
+    uint32_t bits = bits_of_float(value);
+    if ((bits & 0x7fffffff) > 0x7f800000) /* rounding could turn a NaN into infinity */
+        return (uint16_t)(bits >> 16 | 0x40);
+    return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+static inline float f16_to_float(uint16_t half) {
+    uint32_t sign = (uint32_t)(half & 0x8000) << 16, size = half & 0x7fffU;
+    if (size < 0x400) /* subnormal */
+        return float_of_bits(sign | bits_of_float((float)size * 0x1p-24F));
+    uint32_t rebias = size >= 0x7c00 ? 255 - 31 : 127 - 15;
+    return float_of_bits(sign | ((size << 13) + (rebias << 23)));
+}
+
+static inline uint16_t float_to_f16(float value) {
+    uint32_t sign = bits_of_float(value) >> 16 & 0x8000, size = bits_of_float(value) & 0x7fffffff;
+    if (size >= bits_of_float(65520.0F))
+        return (uint16_t)(sign | (size > 0x7f800000 ? 0x7e00 : 0x7c00));
+    if (size <
+        bits_of_float(0x1p-14F)) /* the last place of 0.5 is a subnormal's, so adding rounds */
+        return (uint16_t)(sign | (bits_of_float(float_of_bits(size) + 0.5F) & 0x7ff));
+    return (uint16_t)(sign | (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13);
+}
+
+static inline float load_element(const void *data, int32_t dtype, int64_t index) {
+    if (dtype == CATTN_F32)
+        return ((const float *)data)[index];
+    uint16_t half = ((const uint16_t *)data)[index];
+    return dtype == CATTN_BF16 ? bf16_to_float(half) : f16_to_float(half);
+}
+
+static inline void store_element(void *data, int32_t dtype, int64_t index, float value) {
+    if (dtype == CATTN_F32)
+        ((float *)data)[index] = value;
+    else
+        ((uint16_t *)data)[index] =
+            dtype == CATTN_BF16 ? float_to_bf16(value) : float_to_f16(value);
+}
+
+#endif

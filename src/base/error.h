@@ -1,0 +1,21 @@
+/* The message that goes with a failed status. */
+#ifndef CATTN_BASE_ERROR_H
+#define CATTN_BASE_ERROR_H
+
+#include "cattn.h"
+
+/* Sets this thread's message. */
+void cattn_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* For `return FAIL(CATTN_INVALID, "dim is %d; ...", dim)`. */
+#define FAIL(status, ...) (cattn_set_error(__VA_ARGS__), (status))
+
+/* Passes a failure on to the caller. */
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        cattn_status tried = (call);                                                               \
+        if (tried != CATTN_OK)                                                                     \
+            return tried;                                                                          \
+    } while (0)
+
+#endif

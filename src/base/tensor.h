@@ -1,0 +1,21 @@
+/* Addressing in a strided view. */
+#ifndef CATTN_BASE_TENSOR_H
+#define CATTN_BASE_TENSOR_H
+
+#include "base/dtype.h"
+
+/* The axes of q, k, v and out, and of the LSE once it is checked. */
+enum { BATCH, TOKEN, HEAD, DIM, AXES };
+
+static inline bool is_empty(const cattn_tensor *tensor) {
+    return !tensor->shape[0] || !tensor->shape[1] || !tensor->shape[2] || !tensor->shape[3];
+}
+
+/* The address of tensor[batch, token, head, 0]. */
+static inline void *row_at(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head) {
+    const int64_t *stride = tensor->stride;
+    int64_t index = batch * stride[BATCH] + token * stride[TOKEN] + head * stride[HEAD];
+    return (char *)tensor->data + index * element_bytes(tensor->dtype);
+}
+
+#endif

@@ -1,0 +1,1 @@
+target_sources(cattn_objects PRIVATE host/absent.c)
