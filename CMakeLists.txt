@@ -7,6 +7,8 @@ project(cattn VERSION ${version} LANGUAGES C)
 
 set(CATTN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
 option(CATTN_STRICT "Fail on compiler warnings and on spills in CUDA kernels" OFF)
+option(CATTN_PYTHON "Build the Python package, importable from <build>/python" OFF)
+option(CATTN_TESTS "Build the C tests, which need cmocka" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -18,6 +20,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wpedantic $<$<BOOL:${CATTN_STRICT}>:-Werror>)
 
+include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
 # The code is compiled once. Each back end's folder adds its sources to cattn_objects, and any
@@ -36,9 +39,21 @@ foreach(library cattn cattn_static)
   add_library(cattn::${library} ALIAS ${library})
   set_target_properties(${library} PROPERTIES OUTPUT_NAME cattn)
   target_include_directories(${library} PUBLIC
-    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+    $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
   target_link_libraries(${library} PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
 endforeach()
 
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
+
+if(SKBUILD OR CATTN_PYTHON)
+  add_subdirectory(python)
+endif()
+if(NOT SKBUILD) # a wheel holds the Python package and nothing else
+  include(cmake/Install.cmake)
+endif()
+if(CATTN_TESTS)
+  enable_testing()
+  add_subdirectory(tests/c)
+endif()
