@@ -1,0 +1,234 @@
+"""The attention calls. Each hands its arguments to the layer for q's array library."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypedDict, TypeVar, overload
+
+from cattn._library import Window, type_name
+from cattn._native import forward, plan_forward
+
+
+class _Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+Array = TypeVar("Array", bound=_Shaped)
+Indices = _Shaped | Sequence[int]
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    class Options(TypedDict, total=False):
+        causal: bool
+        scale: float | None
+        window: Window | None
+        mask: object
+        bias: object
+        softcap: float | None
+        alibi: object
+        sinks: object
+        dropout: float
+        deterministic: bool
+        chunk: int | None
+        query_position: int | None
+        q_lengths: Indices | None
+        k_lengths: Indices | None
+        out_dtype: object
+
+
+_layers: dict[type, Callable[..., Any]] = {}
+
+
+def _find_layer(q: object) -> Callable[..., Any]:
+    """Imports neither library: if q belongs to one, the caller already has."""
+    if isinstance(q, getattr(sys.modules.get("torch"), "Tensor", ())):
+        from cattn._torch import call
+    elif isinstance(q, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        from cattn._numpy import call
+    else:
+        raise TypeError(f"q is a {type_name(q)}; it must be a NumPy array or a torch.Tensor")
+    _layers[type(q)] = call
+    return call
+
+
+def _refuse_options(*values: object) -> None:
+    names = ("mask", "bias", "softcap", "alibi", "sinks", "dropout")
+    given = [name for name, value in zip(names, values, strict=True) if value is not None]
+    if given:
+        raise NotImplementedError(f"this version of cattn does not support {', '.join(given)}")
+
+
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = ..., **options: "Unpack[Options]"
+) -> Array: ...
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: "Unpack[Options]"
+) -> tuple[Array, Array]: ...
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: bool, **options: "Unpack[Options]"
+) -> Array | tuple[Array, Array]: ...
+def attention(  # type: ignore[misc]
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    mask: Any = None,
+    bias: Any = None,
+    softcap: float | None = None,
+    alibi: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    chunk: int | None = None,
+    query_position: int | None = None,
+    q_lengths: Indices | None = None,
+    k_lengths: Indices | None = None,
+    out_dtype: object = None,
+) -> Any:
+    """Computes softmax(scale * q k^T) v over the visible keys, without storing the scores.
+
+    Query i stands at position p = query_position + i among the keys. Key j is visible if every
+    rule that is given allows it. A query that sees no key gets an output of 0 and an LSE of -inf.
+
+    Args:
+        q: [batch, queries, heads, dim], in float32, bfloat16 or float16, with any strides.
+        k: [batch, keys, kv_heads, dim], where kv_heads divides heads.
+        v: [batch, keys, kv_heads, value_dim].
+        causal: Allow only j <= p.
+        scale: By default dim ** -0.5.
+        window: (left, right) allows p - left <= j <= p + right. None is no bound.
+        mask, bias, softcap, alibi, sinks, dropout: Raise NotImplementedError if set.
+        deterministic: Changes nothing: the forward pass always gives the same bits.
+        return_lse: Also return ln(sum(exp(score))), as float32 [batch, heads, queries].
+        chunk: Allow only j // chunk == p // chunk.
+        query_position: By default the last query stands at the last key. 0 puts the first query
+            at the first key, as PyTorch does.
+        q_lengths, k_lengths: [batch]; how many tokens each sequence uses. The rest is padding.
+        out_dtype: q's dtype (the default) or float32.
+
+    Returns:
+        out or (out, lse), of q's library and device. out is [batch, queries, heads, value_dim].
+    """
+    if dropout or not (mask is bias is softcap is alibi is sinks is None):
+        _refuse_options(mask, bias, softcap, alibi, sinks, dropout or None)
+    sequences = None if q_lengths is k_lengths is None else (None, None, q_lengths, k_lengths)
+    rules = (causal, scale, window, chunk, query_position)
+    layer = _layers.get(type(q)) or _find_layer(q)
+    return layer(forward, q, k, v, sequences, rules, out_dtype, return_lse)
+
+
+@overload
+def packed_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    q_offsets: Indices,
+    k_offsets: Indices | None = ...,
+    *,
+    return_lse: Literal[False] = ...,
+    **options: "Unpack[Options]",
+) -> Array: ...
+@overload
+def packed_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    q_offsets: Indices,
+    k_offsets: Indices | None = ...,
+    *,
+    return_lse: Literal[True],
+    **options: "Unpack[Options]",
+) -> tuple[Array, Array]: ...
+@overload
+def packed_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    q_offsets: Indices,
+    k_offsets: Indices | None = ...,
+    *,
+    return_lse: bool,
+    **options: "Unpack[Options]",
+) -> Array | tuple[Array, Array]: ...
+def packed_attention(  # type: ignore[misc]
+    q: Array,
+    k: Array,
+    v: Array,
+    q_offsets: Indices,
+    k_offsets: Indices | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    mask: Any = None,
+    bias: Any = None,
+    softcap: float | None = None,
+    alibi: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    chunk: int | None = None,
+    query_position: int | None = None,
+    q_lengths: Indices | None = None,
+    k_lengths: Indices | None = None,
+    out_dtype: object = None,
+) -> Any:
+    """`attention` for sequences of different lengths, laid end to end.
+
+    q, k, v and the output are [tokens, heads, dim], and the LSE is [heads, tokens]. Sequence s owns
+    the tokens from offsets[s] up to offsets[s + 1]; k_offsets defaults to q_offsets. With q_lengths
+    or k_lengths it uses only the first of them. Queries that no sequence uses get an output of 0.
+
+    Offsets and lengths are read in place if they are int32 on q's device, and otherwise converted.
+    """
+    if dropout or not (mask is bias is softcap is alibi is sinks is None):
+        _refuse_options(mask, bias, softcap, alibi, sinks, dropout or None)
+    if q_offsets is None:
+        raise TypeError("q_offsets is None; it must be an array or a list of integers")
+    sequences = (q_offsets, q_offsets if k_offsets is None else k_offsets, q_lengths, k_lengths)
+    rules = (causal, scale, window, chunk, query_position)
+    layer = _layers.get(type(q)) or _find_layer(q)
+    return layer(forward, q, k, v, sequences, rules, out_dtype, return_lse)
+
+
+class Plan(NamedTuple):
+    """How a call would run."""
+
+    kernel: str  # one of cattn.kernels(device)
+    workspace_bytes: int  # all the memory that it needs beyond its inputs and outputs
+    tile_queries: int  # the tile of scores that the kernel holds at one time
+    tile_keys: int
+
+
+def plan(
+    q: Array,
+    k: Array,
+    v: Array,
+    q_offsets: Indices | None = None,
+    k_offsets: Indices | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    return_lse: bool = False,
+    chunk: int | None = None,
+    query_position: int | None = None,
+    q_lengths: Indices | None = None,
+    k_lengths: Indices | None = None,
+    out_dtype: object = None,
+) -> Plan:
+    """Says how `attention`, or with offsets `packed_attention`, would run, or why it cannot."""
+    if q_offsets is None and k_offsets is not None:
+        raise TypeError("k_offsets is given; it needs q_offsets")
+    sequences = (q_offsets, q_offsets if k_offsets is None else k_offsets, q_lengths, k_lengths)
+    rules = (causal, scale, window, chunk, query_position)
+    return Plan(*_find_layer(q)(plan_forward, q, k, v, sequences, rules, out_dtype, return_lse))

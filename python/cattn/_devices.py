@@ -1,0 +1,44 @@
+"""The machine's devices, and the kernels that this build has for them."""
+
+from typing import NamedTuple
+
+from cattn import _native
+from cattn._library import HOST
+
+
+class Device(NamedTuple):
+    """A CPU or a GPU."""
+
+    device: str  # "cpu" or "cuda:0"
+    name: str  # "NVIDIA H100 80GB HBM3"
+    architecture: str  # "sm_90", or the CPU's instruction level in use, such as "avx2"
+    memory_bytes: int
+    processors: int  # a GPU's multiprocessors, or the threads that a CPU call may use
+
+
+def _ordinal(device: object) -> int:
+    kind, colon, index = str(device).partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
+        raise ValueError(f"device is {device!r}; it must be 'cpu', 'cuda' or like 'cuda:1'")
+    return HOST if kind == "cpu" else int(index or 0)
+
+
+def describe(device: object = "cpu") -> Device:
+    """Describes "cpu", "cuda" (the first GPU), "cuda:1" or a torch.device, or says why not."""
+    ordinal = _ordinal(device)
+    name = "cpu" if ordinal == HOST else f"cuda:{ordinal}"
+    return Device(name, *_native.describe_device(ordinal))
+
+
+def devices() -> list[Device]:
+    """The CPU, then each GPU. If a GPU is missing, `describe("cuda")` raises with the reason."""
+    try:
+        gpus = _native.count_gpus()
+    except RuntimeError:
+        gpus = 0
+    return [describe("cpu"), *(describe(f"cuda:{ordinal}") for ordinal in range(gpus))]
+
+
+def kernels(device: object = "cpu") -> list[str]:
+    """The names of this build's kernels for that kind of device, which need not be present."""
+    return _native.kernel_names(_ordinal(device))

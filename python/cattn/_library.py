@@ -1,0 +1,54 @@
+"""What the NumPy and PyTorch layers share, and what they tell the extension."""
+
+import array
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+HOST = -1
+"""A device is a GPU's ordinal, or this."""
+
+Window = tuple[int | None, int | None]
+
+Rules = tuple[bool, float | None, Window | None, int | None, int | None]
+"""causal, scale, window, chunk, query_position"""
+
+Sequences = tuple[Any, ...]
+"""q_offsets, k_offsets, q_lengths, k_lengths: each may be None, but the offsets only together"""
+
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
+"""From a shape, its contiguous strides and a dtype to an uninitialised array."""
+
+
+class Library(NamedTuple):
+    """How the extension reaches an array library. It reads the fields by position."""
+
+    allocators: Mapping[int, Allocator]  # by device
+    dtypes: tuple[object, object, object]  # fp32, bf16 and fp16, as the allocators take them
+    to_dlpack: Callable[[Any], object] | None = None  # None: NumPy's array interface
+    current_stream: Callable[[int], int] | None = None
+    count_threads: Callable[[], int] | None = None  # None: every core
+    openmp: int = 0  # the address of GOMP_parallel, or 0 for cattn's own threads
+    exchange: object = None  # DLPack's exchange API, a faster to_dlpack and current_stream
+
+
+def type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+
+
+def to_int32(name: str, values: Any) -> "array.array[int]":
+    """Converts offsets or lengths in host memory, refusing any value that would change."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(listed, list | tuple | range):
+        raise TypeError(f"{name} is {values!r}; it must be an array or a list of integers")
+    for index, value in enumerate(listed):
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name}[{index}] is {value!r}; it must be an integer")
+        if not -(2**31) <= value < 2**31:
+            raise ValueError(f"{name}[{index}] is {value}; it must fit in 32 bits")
+    return array.array("i", listed)
+
+
+def wants_fp32(out_dtype: object, q_dtype: object, fp32: object) -> bool:
+    if out_dtype not in (q_dtype, fp32):
+        raise TypeError(f"out_dtype is {out_dtype!r}; it must be {q_dtype}, like q, or {fp32}")
+    return out_dtype == fp32

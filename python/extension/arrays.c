@@ -1,0 +1,170 @@
+/* Borrowing and allocating the arrays of a library. */
+#include "extension.h"
+
+enum { MAX_RANK = 4 };
+
+bool read_library(PyObject *tuple, Library *library) {
+    PyObject *exchange;
+    PyObject **fields[] = {&library->allocators,
+                           &library->dtypes,
+                           &library->to_dlpack,
+                           &library->current_stream,
+                           &library->count_threads,
+                           &library->openmp,
+                           &exchange};
+    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
+        *fields[i] = PyTuple_GetItem(tuple, (Py_ssize_t)i);
+        if (!*fields[i])
+            return false;
+    }
+    library->exchange = NULL;
+    if (exchange == Py_None)
+        return true;
+    const DLPackExchangeAPI *api = PyCapsule_GetPointer(exchange, "dlpack_exchange_api");
+    if (api && api->header.version.major == DLPACK_MAJOR_VERSION &&
+        api->dltensor_from_py_object_no_sync)
+        library->exchange = api;
+    return api != NULL;
+}
+
+static int32_t dtype_of(DLDataType type) {
+    if (type.lanes == 1 && type.bits == 16 && type.code == kDLBfloat)
+        return CATTN_BF16;
+    if (type.lanes == 1 && type.bits == 16 && type.code == kDLFloat)
+        return CATTN_F16;
+    if (type.lanes == 1 && type.bits == 32 && type.code == kDLFloat)
+        return CATTN_F32;
+    return type.lanes == 1 && type.bits == 32 && type.code == kDLInt ? INT32 : CATTN_ABSENT;
+}
+
+static bool read_dltensor(const char *name, const DLTensor *tensor, Array *array) {
+    DLDeviceType device = tensor->device.device_type;
+    if (device != kDLCPU && device != kDLCUDAHost && device != kDLCUDA)
+        return RAISE(PyExc_NotImplementedError,
+                     "%s is on a device of DLPack type %d; it must be on the CPU or a CUDA GPU",
+                     name, (int)device);
+    *array = (Array){.view.dtype = dtype_of(tensor->dtype),
+                     .rank = tensor->ndim,
+                     .device = device == kDLCUDA ? tensor->device.device_id : HOST};
+    if (tensor->data)
+        array->view.data = (char *)tensor->data + tensor->byte_offset;
+    uint64_t dense = 1;
+    for (int axis = array->rank <= MAX_RANK ? array->rank - 1 : -1; axis >= 0; axis--) {
+        array->view.shape[axis] = tensor->shape[axis];
+        array->view.stride[axis] = tensor->strides ? tensor->strides[axis] : (int64_t)dense;
+        dense *= (uint64_t)tensor->shape[axis];
+    }
+    return true;
+}
+
+/* The library would not lend the array: it is sparse, say, or has no memory. */
+static bool blame_argument(const char *name) {
+    PyObject *type, *reason, *traceback;
+    PyErr_Fetch(&type, &reason, &traceback);
+    PyErr_Format(PyExc_TypeError, "%s must be a strided tensor with memory of its own: %S", name,
+                 reason ? reason : Py_None);
+    Py_XDECREF(type);
+    Py_XDECREF(reason);
+    Py_XDECREF(traceback);
+    return false;
+}
+
+static bool borrow_by_capsule(PyObject *to_dlpack, const char *name, PyObject *object,
+                              Array *array) {
+    PyObject *capsule = PyObject_CallFunctionObjArgs(to_dlpack, object, NULL);
+    if (!capsule)
+        return blame_argument(name);
+    const DLManagedTensor *managed = PyCapsule_GetPointer(capsule, "dltensor");
+    bool done = managed && read_dltensor(name, &managed->dl_tensor, array);
+    Py_DECREF(capsule);
+    return done;
+}
+
+/* The start of what NumPy's __array_struct__ points to. Unlike DLPack, it lends read-only arrays in
+ * every version, and bfloat16; and the buffer protocol is not in the stable ABI of Python 3.10. */
+typedef struct ArrayInterface {
+    int two, rank;
+    char kind;
+    int element_bytes, flags;
+    const Py_intptr_t *shape, *byte_strides;
+    void *data;
+} ArrayInterface;
+
+/* cattn._numpy passes only aligned arrays in native byte order, and of the opaque kind 'V' only
+ * bfloat16. */
+static bool borrow_from_numpy(const char *name, PyObject *object, Array *array) {
+    PyObject *capsule = PyObject_GetAttrString(object, "__array_struct__");
+    const ArrayInterface *lent = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
+    bool done = false;
+    if (lent) {
+        int64_t shape[MAX_RANK] = {0}, strides[MAX_RANK] = {0};
+        DLTensor tensor = {
+            .data = lent->data,
+            .device = {kDLCPU, 0},
+            .ndim = lent->rank,
+            .dtype = {lent->kind == 'i' ? kDLInt : kDLFloat, (uint8_t)(8 * lent->element_bytes), 1},
+            .shape = shape,
+            .strides = strides};
+        if (lent->kind == 'V')
+            tensor.dtype.code = kDLBfloat;
+        for (int axis = 0; axis < lent->rank && axis < MAX_RANK; axis++) {
+            shape[axis] = lent->shape[axis];
+            strides[axis] = lent->byte_strides[axis] / lent->element_bytes;
+            if (shape[axis] == 0) /* NumPy calls an empty array aligned wherever it lies */
+                tensor.data = NULL;
+        }
+        done = read_dltensor(name, &tensor, array);
+    }
+    Py_XDECREF(capsule);
+    return done;
+}
+
+bool borrow_array(const Library *library, const char *name, PyObject *object, Array *array) {
+    if (library->exchange) {
+        DLTensor tensor;
+        if (library->exchange->dltensor_from_py_object_no_sync(object, &tensor) != 0)
+            return blame_argument(name);
+        return read_dltensor(name, &tensor, array);
+    }
+    if (library->to_dlpack != Py_None)
+        return borrow_by_capsule(library->to_dlpack, name, object, array);
+    return borrow_from_numpy(name, object, array);
+}
+
+bool find_stream(const Library *library, int32_t device, void **stream) {
+    if (library->exchange)
+        return library->exchange->current_work_stream(kDLCUDA, device, stream) == 0;
+    PyObject *address = PyObject_CallFunction(library->current_stream, "i", device);
+    if (!address)
+        return false;
+    *stream = PyLong_AsVoidPtr(address);
+    Py_DECREF(address);
+    return !PyErr_Occurred();
+}
+
+static PyObject *tuple_of(const int64_t *values, int32_t count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int32_t i = 0; tuple && i < count; i++) {
+        PyObject *value = PyLong_FromLongLong(values[i]);
+        if (!value || PyTuple_SetItem(tuple, i, value) != 0)
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+PyObject *allocate_array(const Library *library, Array *array) {
+    PyObject *dtype = PyTuple_GetItem(library->dtypes, array->view.dtype - CATTN_F32);
+    PyObject *device = dtype ? PyLong_FromLong(array->device) : NULL;
+    PyObject *allocator = device ? PyObject_GetItem(library->allocators, device) : NULL;
+    PyObject *shape = allocator ? tuple_of(array->view.shape, array->rank) : NULL;
+    PyObject *strides = shape ? tuple_of(array->view.stride, array->rank) : NULL;
+    PyObject *object =
+        strides ? PyObject_CallFunctionObjArgs(allocator, shape, strides, dtype, NULL) : NULL;
+    Py_XDECREF(device);
+    Py_XDECREF(allocator);
+    Py_XDECREF(shape);
+    Py_XDECREF(strides);
+    if (object && !borrow_array(library, "a new array", object, array))
+        Py_CLEAR(object);
+    return object;
+}
