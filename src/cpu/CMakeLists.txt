@@ -1,0 +1,19 @@
+target_sources(cattn_objects PRIVATE
+  backend.c forward.c levels.c pool.c schedule.c scratch.c system.c kernels/portable.c)
+
+# Only these files get instruction-set flags, so the rest of the library runs on any processor.
+function(cattn_add_cpu_level source)
+  target_sources(cattn_objects PRIVATE ${source})
+  set_source_files_properties(${source} TARGET_DIRECTORY cattn_objects
+    PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+include(CheckSymbolExists)
+check_symbol_exists(__x86_64__ stddef.h CATTN_X86_64)
+if(CATTN_X86_64)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  cattn_add_cpu_level(kernels/avx2.c ${avx2})
+  cattn_add_cpu_level(kernels/avx512.c ${avx512})
+  cattn_add_cpu_level(kernels/avx512_bf16.c ${avx512} -mavx512bf16)
+endif()

@@ -1,0 +1,74 @@
+/* The CPU back end, as the API sees it. */
+#include "base/backend.h"
+#include "base/error.h"
+#include "cpu/forward.h"
+#include "cpu/levels.h"
+#include "cpu/pool.h"
+#include "cpu/system.h"
+
+#include <stdio.h>
+
+static cattn_status choose_kernels(const Problem *problem, const Kernels **kernels) {
+    const Level *level;
+    TRY(cattn_current_cpu_level(&level));
+    *kernels = problem->q.dtype == CATTN_BF16 ? level->bf16_kernels : level->kernels;
+    return CATTN_OK;
+}
+
+static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
+    const Kernels *kernels;
+    TRY(choose_kernels(problem, &kernels));
+    plan->workspace_bytes = cattn_cpu_forward_bytes(problem, kernels, where);
+    plan->kernel = kernels->name;
+    plan->tile_queries = kernels->tile_rows;
+    plan->tile_keys = kernels->block_keys;
+    return CATTN_OK;
+}
+
+static cattn_status forward(const Problem *problem, const cattn_where *where) {
+    const Kernels *kernels;
+    TRY(choose_kernels(problem, &kernels));
+    cattn_cpu_forward(problem, kernels, where);
+    return CATTN_OK;
+}
+
+static cattn_status count_devices(int32_t *count) {
+    *count = 1;
+    return CATTN_OK;
+}
+
+static cattn_status describe_device(const cattn_where *where, cattn_device *device) {
+    const Level *level;
+    TRY(cattn_current_cpu_level(&level));
+    cattn_processor_name(device->name, sizeof device->name);
+    (void)snprintf(device->architecture, sizeof device->architecture, "%s", level->name);
+    device->memory_bytes = cattn_memory_bytes();
+    device->processors = cattn_count_threads(where);
+    return CATTN_OK;
+}
+
+static const char *kernel_name(int32_t index) {
+    const Level *level = cattn_cpu_level(index);
+    return level ? level->bf16_kernels->name : NULL;
+}
+
+static void do_nothing(void *argument, int32_t index) {
+    (void)argument, (void)index;
+}
+
+static cattn_status preload(const cattn_where *where) {
+    const Level *level;
+    TRY(cattn_current_cpu_level(&level));
+    cattn_run_in_parallel(where, cattn_count_threads(where), do_nothing, NULL);
+    return CATTN_OK;
+}
+
+const Backend cattn_cpu_backend = {
+    .on_host = true,
+    .plan = plan,
+    .forward = forward,
+    .count_devices = count_devices,
+    .describe_device = describe_device,
+    .kernel_name = kernel_name,
+    .preload = preload,
+};

@@ -1,0 +1,134 @@
+/* The two matrix products, K Q^T and V^T P. Both are cut into patches whose sums fill the
+ * registers: up to PATCH_ROWS rows (keys, or columns of V) by up to TILE_VECTORS vectors. */
+#ifndef CATTN_CPU_KERNELS_PRODUCTS_H
+#define CATTN_CPU_KERNELS_PRODUCTS_H
+
+#include "cpu/kernels/words.h"
+
+#include <math.h>
+
+enum { PATCH_ROWS = 6 };
+typedef Vector Patch[PATCH_ROWS][TILE_VECTORS];
+
+/* Calls function(rows, vectors, ...) with both sizes as constants. `rows` is 6, 4 or 2. */
+#define WITH_ROWS(function, rows, ...)                                                             \
+    ((rows) == 6   ? function(6, __VA_ARGS__)                                                      \
+     : (rows) == 4 ? function(4, __VA_ARGS__)                                                      \
+                   : function(2, __VA_ARGS__))
+#define AT_MOST_TILE(vectors) ((vectors) < TILE_VECTORS ? (vectors) : TILE_VECTORS)
+#define WITH_PATCH_SIZE(function, rows, vectors, ...)                                              \
+    ((vectors) == TILE_VECTORS ? WITH_ROWS(function, rows, TILE_VECTORS, __VA_ARGS__)              \
+     : TILE_VECTORS > 3 && (vectors) == 3                                                          \
+         ? WITH_ROWS(function, rows, AT_MOST_TILE(3), __VA_ARGS__)                                 \
+     : TILE_VECTORS > 2 && (vectors) == 2 ? WITH_ROWS(function, rows, 2, __VA_ARGS__)              \
+                                          : WITH_ROWS(function, rows, 1, __VA_ARGS__))
+
+/* Two rows are too few sums to hide the latency of a multiply-add, so 8 is cut into 4 and 4. */
+VECTOR_INLINE int32_t next_patch_rows(int32_t rows_left) {
+    return rows_left == 8 ? 4 : min32(rows_left, PATCH_ROWS);
+}
+
+VECTOR_INLINE void clear_patch(int rows, int vectors, Patch sums) {
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++)
+            sums[r][v] = splat(0);
+    }
+}
+
+/* sums[r][v] += a[r * a_stride] * b[v], for the vectors from `first` on. */
+VECTOR_INLINE void add_outer_product(int rows, int first, int vectors, Patch sums, const Word *a,
+                                     int64_t a_stride, const Word *b) {
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        Vector element = splat(a[r * a_stride]);
+        UNROLL
+        for (int64_t v = first; v < vectors; v++)
+            sums[r][v] = multiply_add_words(element, load(b + v * LANES), sums[r][v]);
+    }
+}
+
+/* The step's keys from `offset` on, against the tile's rows from `lane` on. */
+VECTOR_INLINE void score_patch(int rows, int vectors, QueryTile *tile, const Step *step,
+                               int64_t offset, int64_t lane) {
+    const KeyBlock *block = step->block;
+    int32_t key = step->first_key + (int32_t)offset;
+    int64_t stride = block->key_stride;
+    const Word *keys = block->keys + (key - block->range.begin) * stride;
+    const Word *queries = tile->queries + lane;
+    Patch sums;
+    clear_patch(rows, vectors, sums);
+    for (int64_t word = 0; word < block->key_words; word++)
+        add_outer_product(rows, 0, vectors, sums, keys + word, stride, queries + word * TILE_ROWS);
+
+    bool masked = key < tile->seen.all.begin || key + rows > tile->seen.all.end;
+    float *scores = step->scores + offset * TILE_ROWS;
+    UNROLL
+    for (int v = 0; v < vectors; v++, lane += LANES) {
+        if (__builtin_expect(masked, 0)) {
+            Integers begin = (Integers)load(tile->begin + lane);
+            Integers end = (Integers)load(tile->end + lane);
+            UNROLL
+            for (int r = 0; r < rows; r++)
+                sums[r][v] = select_in_range(key + r, begin, end, sums[r][v], splat(-INFINITY));
+        }
+        Vector largest = load(tile->next_max + lane);
+        UNROLL
+        for (int64_t r = 0; r < rows; r++) {
+            largest = maximum(sums[r][v], largest); /* a NaN reaches the row by its weight */
+            store(scores + r * TILE_ROWS + lane, sums[r][v]);
+        }
+        store(tile->next_max + lane, largest);
+    }
+}
+
+static void score(QueryTile *tile, const Step *step) {
+    memcpy(tile->next_max, tile->row_max, TILE_ROWS * sizeof(float));
+    int32_t keys = step->keys[tile->vectors - 1];
+    for (int32_t offset = 0, rows, done = 0; offset < keys; offset += rows) {
+        while (step->keys[done] <= offset)
+            done++;
+        rows = next_patch_rows(keys - offset);
+        WITH_PATCH_SIZE(score_patch, rows, tile->vectors - done, tile, step, offset,
+                        (int64_t)done * LANES);
+    }
+}
+
+/* The output's columns from `column` on. A step's sum starts from zero and joins the output at the
+ * end, which loses far less over a long row than one running sum does. */
+VECTOR_INLINE void accumulate_patch(int rows, int vectors, QueryTile *tile, const Step *step,
+                                    int64_t column) {
+    const KeyBlock *block = step->block;
+    int64_t stride = block->value_stride, word = 0;
+    const Word *values =
+        block->values + (step->first_key - block->range.begin) / WORD_ELEMENTS * stride + column;
+    Patch sums;
+    clear_patch(rows, vectors, sums);
+    UNROLL
+    for (int first = 0; first < vectors; first++)
+        for (; word < step->keys[first] / WORD_ELEMENTS; word++)
+            add_outer_product(rows, first, vectors, sums, values + word * stride, 1,
+                              step->scores + word * TILE_ROWS);
+
+    float *output = tile->output + column * TILE_ROWS;
+    UNROLL
+    for (int64_t v = 0; v < vectors; v++) {
+        Vector rescale = load(tile->rescale + v * LANES);
+        UNROLL
+        for (int64_t r = 0; r < rows; r++) {
+            float *total = output + r * TILE_ROWS + v * LANES;
+            store(total, multiply_add(load(total), rescale, sums[r][v]));
+        }
+    }
+}
+
+static void accumulate(QueryTile *tile, const Step *step) {
+    int32_t columns = ROUND_UP(step->block->value_dim, 2);
+    for (int32_t column = 0, rows; column < columns; column += rows) {
+        rows = next_patch_rows(columns - column);
+        WITH_PATCH_SIZE(accumulate_patch, rows, tile->vectors, tile, step, column);
+    }
+}
+
+#endif

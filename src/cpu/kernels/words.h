@@ -1,0 +1,31 @@
+/* The operands of a product are 32-bit words. A word is one float, unless the vector header has
+ * said otherwise. */
+#ifndef CATTN_CPU_KERNELS_WORDS_H
+#define CATTN_CPU_KERNELS_WORDS_H
+
+#include "cpu/kernels/kernels.h"
+
+#ifndef WORD_ELEMENTS
+#define WORD_ELEMENTS 1
+
+/* Adds to each lane the dot product of that lane's two words. */
+VECTOR_INLINE Vector multiply_add_words(Vector a, Vector b, Vector sum) {
+    return multiply_add(a, b, sum);
+}
+
+/* Each word takes elements that follow one another in x. */
+VECTOR_INLINE Vector words_along(const Vector x[WORD_ELEMENTS]) {
+    return x[0];
+}
+
+/* Each word takes one lane of every vector. */
+VECTOR_INLINE Vector words_across(const Vector x[WORD_ELEMENTS]) {
+    return x[0];
+}
+#endif
+
+enum { TILE_ROWS = TILE_VECTORS * LANES };
+_Static_assert(TILE_ROWS <= (int)MAX_TILE_ROWS && TILE_VECTORS <= (int)MAX_TILE_VECTORS,
+               "a QueryTile must have room for this level's rows");
+
+#endif

@@ -1,0 +1,23 @@
+/* The instruction levels of this build, and which of them this process uses. */
+#ifndef CATTN_CPU_LEVELS_H
+#define CATTN_CPU_LEVELS_H
+
+#include "cpu/kernels/kernels.h"
+
+typedef struct Level {
+    const char *name;
+    const Kernels *kernels;      /* for fp32 and fp16 */
+    const Kernels *bf16_kernels; /* no lower level has these */
+} Level;
+
+/* From the lowest up, and NULL past the last. A level needs all that the one below it needs. */
+const Level *cattn_cpu_level(int32_t index);
+
+/* The highest of the first `runnable` levels that `cap` allows. A cap that is NULL or empty allows
+ * all. */
+cattn_status cattn_choose_cpu_level(const char *cap, int32_t runnable, const Level **level);
+
+/* That choice for this processor and CATTN_CPU_LEVEL, which is read once. */
+cattn_status cattn_current_cpu_level(const Level **level);
+
+#endif

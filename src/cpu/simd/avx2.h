@@ -1,0 +1,80 @@
+/* AVX2 with FMA and F16C: 16 registers of 8 lanes. */
+#ifndef CATTN_CPU_SIMD_AVX2_H
+#define CATTN_CPU_SIMD_AVX2_H
+
+#include <immintrin.h>
+
+enum { LANES = 8, TILE_VECTORS = 2 };
+typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
+
+#include "cpu/simd/vector.h"
+
+VECTOR_INLINE Vector splat(float value) {
+    return _mm256_set1_ps(value);
+}
+
+VECTOR_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+VECTOR_INLINE Vector maximum(Vector a, Vector b) {
+    return _mm256_max_ps(a, b);
+}
+
+VECTOR_INLINE Vector select_in_range(int32_t index, Integers begin, Integers end, Vector inside,
+                                     Vector outside) {
+    return _mm256_blendv_ps(outside, inside, (Vector)(~(begin > index) & (end > index)));
+}
+
+/* 2^-127 has an exponent field of 0, which makes it zero. This order of operands keeps a NaN. */
+VECTOR_INLINE Vector clamp_exponent(Vector x) {
+    return maximum(splat(-127), x);
+}
+
+VECTOR_INLINE Vector fraction(Vector x) {
+    return clamp_exponent(x) - _mm256_floor_ps(clamp_exponent(x));
+}
+
+VECTOR_INLINE Vector times_power_of_two(Vector y, Vector x) {
+    Bits exponent = (Bits)_mm256_cvttps_epi32(_mm256_floor_ps(clamp_exponent(x)));
+    return y * (Vector)((exponent + 127) << 23);
+}
+
+/* Each round swaps one bit of the row's index with one bit of the lane's. */
+VECTOR_INLINE void transpose(Vector square[LANES]) {
+    Vector a[LANES], b[LANES];
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        a[i] = i & 1 ? _mm256_unpackhi_ps(square[i - 1], square[i])
+                     : _mm256_unpacklo_ps(square[i], square[i + 1]);
+    UNROLL
+    for (int i = 0; i < LANES; i++) {
+        int low = (i & 4) + (i >> 1 & 1);
+        b[i] = i & 1 ? _mm256_shuffle_ps(a[low], a[low + 2], 0xee)
+                     : _mm256_shuffle_ps(a[low], a[low + 2], 0x44);
+    }
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        square[i] = i & 4 ? _mm256_permute2f128_ps(b[i - 4], b[i], 0x31)
+                          : _mm256_permute2f128_ps(b[i], b[i + 4], 0x20);
+}
+
+VECTOR_INLINE Vector load_bf16(const void *from) {
+    return (Vector)((Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
+}
+
+VECTOR_INLINE Vector load_f16(const void *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+}
+
+VECTOR_INLINE void store_bf16(void *to, Vector x) {
+    __m256i rounded = (__m256i)round_to_bf16(x);
+    _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128(rounded),
+                                          _mm256_extracti128_si256(rounded, 1)));
+}
+
+VECTOR_INLINE void store_f16(void *to, Vector x) {
+    _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#endif

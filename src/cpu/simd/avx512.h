@@ -1,0 +1,74 @@
+/* AVX-512 F, DQ, BW and VL: 32 registers of 16 lanes. */
+#ifndef CATTN_CPU_SIMD_AVX512_H
+#define CATTN_CPU_SIMD_AVX512_H
+
+#include <immintrin.h>
+
+enum { LANES = 16, TILE_VECTORS = 4 };
+typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
+
+#include "cpu/simd/vector.h"
+
+VECTOR_INLINE Vector splat(float value) {
+    return _mm512_set1_ps(value);
+}
+
+VECTOR_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+VECTOR_INLINE Vector maximum(Vector a, Vector b) {
+    return _mm512_max_ps(a, b);
+}
+
+VECTOR_INLINE Vector select_in_range(int32_t index, Integers begin, Integers end, Vector inside,
+                                     Vector outside) {
+    __m512i indices = _mm512_set1_epi32(index);
+    __mmask16 begun = _mm512_cmpge_epi32_mask(indices, (__m512i)begin);
+    return _mm512_mask_mov_ps(outside, _mm512_mask_cmplt_epi32_mask(begun, indices, (__m512i)end),
+                              inside);
+}
+
+/* The instruction gives 0 for an infinity, so nothing needs a clamp. */
+VECTOR_INLINE Vector fraction(Vector x) {
+    return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+
+VECTOR_INLINE Vector times_power_of_two(Vector y, Vector x) {
+    return _mm512_scalef_ps(y, x);
+}
+
+/* Interleaving the upper half of the rows with the lower rotates the bits of (row, lane) by one
+ * place, so four rounds exchange the two. */
+VECTOR_INLINE void transpose(Vector square[LANES]) {
+    const Integers low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    UNROLL
+    for (int round = 0; round < 4; round++) {
+        Vector mixed[LANES];
+        UNROLL
+        for (int i = 0; i < LANES; i++)
+            mixed[i] = _mm512_permutex2var_ps(square[i / 2], (__m512i)(low + i % 2 * 8),
+                                              square[i / 2 + 8]);
+        UNROLL
+        for (int i = 0; i < LANES; i++)
+            square[i] = mixed[i];
+    }
+}
+
+VECTOR_INLINE Vector load_bf16(const void *from) {
+    return (Vector)((Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
+}
+
+VECTOR_INLINE Vector load_f16(const void *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+
+VECTOR_INLINE void store_bf16(void *to, Vector x) {
+    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)round_to_bf16(x)));
+}
+
+VECTOR_INLINE void store_f16(void *to, Vector x) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#endif

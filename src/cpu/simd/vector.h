@@ -1,0 +1,65 @@
+/* What every vector header provides. Each defines LANES, the type Vector of that many floats (which
+ * takes + - * / directly) and TILE_VECTORS before it includes this file. TILE_VECTORS is as many as
+ * lets the registers hold six rows of sums, one row of operands and a broadcast. */
+#ifndef CATTN_CPU_SIMD_VECTOR_H
+#define CATTN_CPU_SIMD_VECTOR_H
+
+#include "base/dtype.h"
+
+/* Arrays of vectors stay in registers only if every index is a constant. */
+#define VECTOR_INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+
+typedef int32_t Integers __attribute__((vector_size(sizeof(Vector))));
+typedef uint32_t Bits __attribute__((vector_size(sizeof(Vector))));
+
+VECTOR_INLINE Vector splat(float value);
+VECTOR_INLINE Vector multiply_add(Vector a, Vector b, Vector c);
+VECTOR_INLINE Vector maximum(Vector a, Vector b); /* b, if either is NaN */
+
+/* `inside` in the lanes where begin <= index < end, and `outside` in the others. */
+VECTOR_INLINE Vector select_in_range(int32_t index, Integers begin, Integers end, Vector inside,
+                                     Vector outside);
+
+/* For x <= 0: x - floor(x), and y * 2^floor(x) for y in [1, 2]. Used together they give 0 for an x
+ * of -infinity, and NaN for NaN. */
+VECTOR_INLINE Vector fraction(Vector x);
+VECTOR_INLINE Vector times_power_of_two(Vector y, Vector x);
+
+VECTOR_INLINE void transpose(Vector square[LANES]);
+
+/* LANES 16-bit elements at any alignment. Narrowing rounds to nearest even and keeps a NaN. */
+VECTOR_INLINE Vector load_bf16(const void *from);
+VECTOR_INLINE Vector load_f16(const void *from);
+VECTOR_INLINE void store_bf16(void *to, Vector x);
+VECTOR_INLINE void store_f16(void *to, Vector x);
+
+/* The rest is the same everywhere. */
+
+typedef Vector UnalignedVector __attribute__((aligned(4), may_alias));
+
+VECTOR_INLINE Vector load(const void *from) {
+    return *(const UnalignedVector *)from;
+}
+
+VECTOR_INLINE void store(void *to, Vector x) {
+    *(UnalignedVector *)to = x;
+}
+
+/* Each lane of `condition` is the result of a comparison: all ones or all zeros. */
+VECTOR_INLINE Vector choose(Integers condition, Vector yes, Vector no) {
+    return (Vector)((condition & (Integers)yes) | (~condition & (Integers)no));
+}
+
+/* The nearest bf16, in the low half of each lane. */
+VECTOR_INLINE Bits round_to_bf16(Vector x) {
+    Bits bits = (Bits)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    Integers is_nan = (Integers)(bits & 0x7fffffff) > 0x7f800000;
+    return (Bits)choose(is_nan, (Vector)(bits | 0x400000), (Vector)rounded) >> 16;
+}
+
+#endif

@@ -1,0 +1,154 @@
+#define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+#include "cpu/system.h"
+
+#include "base/freestanding.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+enum { LINE_BYTES = 1024 };
+
+/* The index-th number in a file. It is 0 if the file is missing or has a word there, as "max". */
+static int64_t read_number(const char *folder, const char *name, int index) {
+    char text[2 * LINE_BYTES];
+    (void)snprintf(text, sizeof text, "%s/%s", folder, name);
+    FILE *file = fopen(text, "re");
+    if (!file)
+        return 0;
+    int64_t number = 0;
+    char *rest = fgets(text, sizeof text, file);
+    for (int i = 0; rest && i <= index; i++)
+        number = strtoll(rest, &rest, 10);
+    (void)fclose(file);
+    return number;
+}
+
+static int64_t folder_processors(const char *folder, bool version_2) {
+    int64_t quota = read_number(folder, version_2 ? "cpu.max" : "cpu.cfs_quota_us", 0);
+    int64_t period = read_number(folder, version_2 ? "cpu.max" : "cpu.cfs_period_us", version_2);
+    return quota > 0 && period > 0 ? CEIL_DIV(quota, period) : INT32_MAX;
+}
+
+int32_t cattn_cgroup_processors(const char *membership, const char *root) {
+    int64_t least = INT32_MAX;
+    FILE *file = fopen(membership, "re");
+    if (!file)
+        return INT32_MAX;
+    for (char line[LINE_BYTES], folder[LINE_BYTES]; fgets(line, sizeof line, file);) {
+        /* A line is id:controllers:path, with no controllers in version 2. */
+        line[strcspn(line, "\n")] = 0;
+        char *controllers = strchr(line, ':');
+        char *path = controllers ? strchr(controllers + 1, ':') : NULL;
+        if (!path)
+            continue;
+        *path++ = 0;
+        bool version_2 = !*++controllers;
+        if (!version_2 && !strstr(controllers, "cpu"))
+            continue;
+        for (char *end = path + strlen(path); end; end = strrchr(path, '/')) {
+            *end = 0;
+            (void)snprintf(folder, sizeof folder, "%s/%s%s", root, controllers, path);
+            least = min64(least, folder_processors(folder, version_2));
+        }
+    }
+    (void)fclose(file);
+    return (int32_t)least;
+}
+
+static int32_t processors;
+
+static void measure_processors(void) {
+    processors = (int32_t)max64(sysconf(_SC_NPROCESSORS_ONLN), 1);
+#ifdef __linux__
+    cpu_set_t allowed[8]; /* the kernel refuses a mask that is shorter than its own */
+    if (sched_getaffinity(0, sizeof allowed, allowed) == 0)
+        processors = CPU_COUNT_S(sizeof allowed, allowed);
+    processors = min32(processors, cattn_cgroup_processors("/proc/self/cgroup", "/sys/fs/cgroup"));
+#endif
+}
+
+int32_t cattn_count_processors(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, measure_processors);
+    return processors;
+}
+
+void cattn_processor_name(char *name, size_t size) {
+    (void)snprintf(name, size, "CPU");
+    FILE *file = fopen("/proc/cpuinfo", "re");
+    if (!file)
+        return;
+    for (char line[LINE_BYTES]; fgets(line, sizeof line, file);) {
+        const char *value = strstr(line, ": ");
+        if (value && strncmp(line, "model name", strlen("model name")) == 0) {
+            (void)snprintf(name, size, "%.*s", (int)strcspn(value + 2, "\n"), value + 2);
+            break;
+        }
+    }
+    (void)fclose(file);
+}
+
+int64_t cattn_memory_bytes(void) {
+#ifdef _SC_PHYS_PAGES
+    return max64(sysconf(_SC_PHYS_PAGES), 0) * sysconf(_SC_PAGESIZE);
+#else
+    return 0;
+#endif
+}
+
+int64_t cattn_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+bool cattn_start_thread(pthread_t *thread, void *(*run)(void *)) {
+    sigset_t blocked, saved;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGSEGV); /* a fault must still reach the application's handler */
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &blocked, &saved);
+    bool started = pthread_create(thread, NULL, run, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &saved, NULL);
+    return started;
+}
+
+#ifdef __x86_64__
+void cattn_relax(void) {
+    _mm_pause();
+}
+
+FloatMode cattn_enter_float_mode(void) {
+    FloatMode saved = _mm_getcsr();
+    _mm_setcsr(_MM_MASK_MASK | _MM_ROUND_NEAREST | _MM_FLUSH_ZERO_ON);
+    return saved;
+}
+
+void cattn_restore_float_mode(FloatMode saved) {
+    _mm_setcsr(saved);
+}
+#else
+void cattn_relax(void) {
+    sched_yield();
+}
+
+FloatMode cattn_enter_float_mode(void) {
+    FloatMode saved;
+    (void)fegetenv(&saved);
+    (void)fesetenv(FE_DFL_ENV);
+    return saved;
+}
+
+void cattn_restore_float_mode(FloatMode saved) {
+    (void)fesetenv(&saved);
+}
+#endif

@@ -1,0 +1,40 @@
+/* What the CPU back end asks of the operating system and the processor, beyond plain pthreads. */
+#ifndef CATTN_CPU_SYSTEM_H
+#define CATTN_CPU_SYSTEM_H
+
+#include "cattn.h"
+
+#include <fenv.h>
+#include <pthread.h>
+
+/* How many threads can run at once, by the affinity mask and the cgroup's quota. It is measured
+ * once, so that a workspace that was planned earlier stays large enough. */
+int32_t cattn_count_processors(void);
+
+/* The tightest CPU quota on the way from a process's cgroup up to the root, in processors, rounded
+ * up; INT32_MAX if there is none. `membership` is a file like /proc/self/cgroup, and `root` a
+ * folder like /sys/fs/cgroup. */
+int32_t cattn_cgroup_processors(const char *membership, const char *root);
+
+void cattn_processor_name(char *name, size_t size);
+int64_t cattn_memory_bytes(void);
+int64_t cattn_nanoseconds(void);
+
+/* Starts a thread that takes no signals: they belong to the application's threads. */
+bool cattn_start_thread(pthread_t *thread, void *(*run)(void *));
+
+/* One turn of a busy wait. */
+void cattn_relax(void);
+
+/* Threads may differ in their rounding mode and traps, and the result must not, so each sets the
+ * same mode while it computes. On x86 that mode flushes subnormal results to zero: the weights of a
+ * peaked row are often subnormal, and can cost a hundred cycles each. */
+#ifdef __x86_64__
+typedef uint32_t FloatMode;
+#else
+typedef fenv_t FloatMode;
+#endif
+FloatMode cattn_enter_float_mode(void);
+void cattn_restore_float_mode(FloatMode saved);
+
+#endif
