@@ -1,0 +1,80 @@
+"""An attention problem: its shape, which keys each query sees, and the work that it counts for."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    dim: int
+    causal: bool = False
+    dtype: str = "bf16"
+    window: int | None = None  # the keys that a causal query sees, its own included
+    documents: tuple[int, ...] = ()  # lengths of the sequences packed into a batch of 1
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        return [0, *accumulate(self.documents)]
+
+    @property
+    def needs_mask(self) -> bool:
+        """Whether a peer's `is_causal` flag is too little to say which keys are visible."""
+        return bool(self.documents or self.window or (self.causal and self.queries != self.keys))
+
+    def visible_keys(self, query: int) -> range:
+        first, end = 0, self.keys
+        if self.documents:
+            document = bisect_right(self.offsets, query) - 1
+            first, end = self.offsets[document : document + 2]
+        if self.causal:
+            end = query + self.keys - self.queries + 1
+        if self.window:
+            first = max(first, end - self.window)
+        return range(first, end)
+
+    @cached_property
+    def pairs(self) -> float:
+        """Visible query-key pairs of one head. By convention a causal square counts half."""
+        if not self.window and self.queries == self.keys:
+            squares = sum(length**2 for length in self.documents or (self.keys,))
+            return squares / 2 if self.causal else squares
+        return sum(len(self.visible_keys(query)) for query in range(self.queries))
+
+    @property
+    def flop(self) -> float:
+        """A multiply and an add for each pair and dimension, in each of the two products."""
+        return 4 * self.dim * self.pairs * self.heads * self.batch
+
+    @property
+    def tensor_bytes(self) -> int:
+        """The size of Q, K, V and the output together."""
+        rows = 2 * self.queries * self.heads + 2 * self.keys * self.kv_heads
+        return self.batch * rows * self.dim * DTYPE_BYTES[self.dtype]
+
+    def describe(self) -> str:
+        length = f"{self.queries}" + (f" on {self.keys}" if self.queries != self.keys else "")
+        heads = f"{self.heads}" + (f" on {self.kv_heads}" if self.heads != self.kv_heads else "")
+        return f"{self.batch} x {length}, {heads} heads, d{self.dim}, {mask_name(self.causal)}"
+
+
+def mask_name(causal: bool) -> str:
+    return "causal" if causal else "full"
+
+
+def square(
+    batch: int, length: int, heads: int, dim: int, causal: bool, dtype: str | None = None
+) -> Case:
+    """Plain self-attention, named after its shape. The name has the dtype if one is given."""
+    name = f"d{dim}/{mask_name(causal)}/{length}"
+    name = f"{dtype}/{name}" if dtype else name
+    return Case(name, batch, length, length, heads, heads, dim, causal, dtype or "bf16")

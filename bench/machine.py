@@ -1,0 +1,60 @@
+"""The device that a run uses, and a record of the hardware and software around it."""
+
+import datetime
+import platform
+import shutil
+import subprocess
+from importlib import metadata
+
+import torch
+
+import cattn
+
+
+def _gpu_software() -> dict[str, str]:
+    software = {
+        "CUDA": str(torch.version.cuda),
+        "cuDNN": str(torch.backends.cudnn.version()),  # type: ignore[no-untyped-call]
+    }
+    if shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, check=False)
+        software["driver"] = answer.stdout.partition("\n")[0]
+    return software
+
+
+def _cpu_software() -> dict[str, str]:
+    try:
+        return {"OpenVINO": metadata.version("openvino")}
+    except metadata.PackageNotFoundError:
+        return {}
+
+
+def open_device(asked: str | None) -> tuple[str, dict[str, str]]:
+    """Makes the device ready. Returns its kind ("cuda" or "cpu") and the machine's record."""
+    device = asked or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("PyTorch finds no GPU")
+    try:
+        ours = cattn.describe(device)
+    except RuntimeError as error:
+        raise ValueError(f"cattn cannot use {device}: {error}") from error
+    if device == "cuda":
+        # A graph cannot capture the default stream. With everything on one other stream, the call
+        # that is checked is also the warm-up that libraries need before a capture.
+        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+        particulars = {"multiprocessors": str(ours.processors), **_gpu_software()}
+    else:
+        # Every contender, and the peak loop, takes its thread count from PyTorch.
+        torch.set_num_threads(ours.processors)
+        particulars = {"threads": str(ours.processors), **_cpu_software()}
+    return device, {
+        "device": ours.name,
+        "architecture": ours.architecture,
+        "memory": f"{ours.memory_bytes / 2**30:.0f} GiB",
+        **particulars,
+        "cattn": cattn.__version__,
+        "PyTorch": str(torch.__version__),
+        "Python": platform.python_version(),
+        "date": datetime.date.today().isoformat(),
+    }

@@ -1,0 +1,113 @@
+"""The suites: which cases each one has, whom cattn races in it, and how they are timed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+
+from . import recorded
+from .cases import DTYPE_BYTES, Case, square
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    title: str
+    method: str  # a key of timing.METHODS
+    cases: Sequence[Case]
+    peers: Sequence[str] = ()  # keys of contenders.CONTENDERS
+    slow_peers: Sequence[str] = ()  # slow to start, so they run only on request
+    multiples: Mapping[str, float] = field(default_factory=dict)  # best peer / cuDNN, recorded
+    by_default: bool = True
+
+
+_MASKS = (False, True)
+_DOCUMENTS = (3000, 120, 517, 4096, 33, 900, 2048, 1500, 64, 777, 2500, 829)
+
+_SPARSE = (
+    Case("documents", 1, 16384, 16384, 16, 16, 128, causal=True, documents=_DOCUMENTS),
+    Case("window", 1, 16384, 16384, 16, 16, 128, causal=True, window=1024),
+)
+
+# Name, batch, queries, keys, heads, KV heads, head dimension.
+_AWKWARD = (
+    Case("clip-l/text", 256, 77, 77, 12, 12, 64, causal=True),
+    Case("vit-b16", 128, 197, 197, 12, 12, 64),
+    Case("vit-h14", 64, 257, 257, 16, 16, 80),
+    Case("siglip/so400m", 32, 729, 729, 16, 16, 72),
+    Case("whisper/encoder", 16, 1500, 1500, 20, 20, 64),
+    Case("sd1.5/cross", 8, 4096, 77, 8, 8, 40),  # a 512 x 512 image attends to its prompt
+    Case("sd1.5/deep", 16, 560, 560, 8, 8, 160),  # the third level, for a 640 x 896 image
+    Case("sd3/joint", 2, 4429, 4429, 24, 24, 64),  # 4,096 image tokens and 333 of text
+    Case("phi-3/mini", 2, 3000, 3000, 32, 32, 96, causal=True),
+    Case("llama-3.2/3b", 8, 1100, 1100, 24, 8, 128, causal=True),
+    Case("qwen2.5/7b", 1, 5000, 5000, 28, 4, 128, causal=True),
+    Case("qwen3/235b", 4, 700, 700, 64, 4, 128, causal=True),
+)
+
+_CUDA = (
+    Suite(
+        "grid",
+        "The grid: 16,384 tokens in the batch, heads x d = 2,048",
+        "burst",
+        [
+            square(16384 // length, length, 2048 // dim, dim, causal)
+            for dim, causal, length in product((64, 128, 256), _MASKS, recorded.GRID_LENGTHS)
+        ],
+        peers=("cudnn", "fa2"),
+        multiples=recorded.GRID_FORWARD,
+    ),
+    Suite(
+        "standard",
+        "Against standard attention: batch 8, 16 heads",
+        "burst",
+        [square(8, length, 16, 64, False) for length in (1024, 2048, 4096, 8192)],
+        peers=("standard",),
+    ),
+    Suite(
+        "sparse",
+        "12 packed documents, and a window of 1,024 keys",
+        "burst",
+        _SPARSE,
+        slow_peers=("flex", "cudnn"),
+    ),
+    Suite("awkward", "Awkward shapes from real models", "burst", _AWKWARD, peers=("cudnn",)),
+    Suite(
+        "host",
+        "Host time of a small call from Python",
+        "host",
+        [square(1, 128, 8, 64, False)],
+        peers=("pytorch",),
+    ),
+    Suite(
+        "long",
+        "Memory as length grows",
+        "once",
+        [square(1, 4**power, 2, 128, True) for power in range(6, 11)],
+    ),
+    Suite(
+        "sustained",
+        "Under sustained load: batch 2, 16 heads",
+        "sustained",
+        [square(2, 8192, 16, 128, causal) for causal in _MASKS],
+        peers=("cudnn",),
+        multiples=recorded.SUSTAINED_FORWARD,
+        by_default=False,
+    ),
+)
+
+_CPU = (
+    Suite(
+        "grid",
+        "The grid: batch 1, 8 heads",
+        "alternate",
+        [
+            square(1, length, 8, dim, causal, dtype)
+            for dtype, dim, causal, length in product(
+                DTYPE_BYTES, (64, 128), _MASKS, (512, 1024, 2048, 4096)
+            )
+        ],
+        peers=("peak", "openvino", "pytorch", "standard"),
+    ),
+)
+
+SUITES = {"cuda": _CUDA, "cpu": _CPU}

@@ -1,0 +1,149 @@
+"""The ways to time a call. In each, the contenders take turns and the median turn counts."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.cuda import Event
+
+Run = Callable[[], Tensor]
+
+REST_SECONDS = 0.02
+CALLS_IN_GRAPH = 4
+SUSTAINED_SECONDS = 1.2
+CALLS_IN_HOST_TURN = 100  # far fewer than fill the driver's launch queue
+CPU_TURN_SECONDS = 0.02
+
+
+class Timer:
+    """Times one contender, a turn at a time."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def turn(self) -> float:
+        """The seconds that one call takes."""
+        raise NotImplementedError
+
+    def output(self) -> Tensor:
+        """A fresh result, got in the way that the turns get theirs."""
+        return self.run()
+
+
+def _mark() -> Event:
+    event = Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    event.record()
+    return event
+
+
+def _seconds_between(start: Event, end: Event) -> float:
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
+
+
+class Burst(Timer):
+    """A CUDA graph of a few calls, after a rest that keeps the GPU clear of its power limit."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream()):
+            for _ in range(CALLS_IN_GRAPH - 1):
+                run()
+            self.last_output = run()
+
+    def turn(self) -> float:
+        time.sleep(REST_SECONDS)
+        self.graph.replay()  # while this one runs, the timed one is queued behind it
+        start = _mark()
+        self.graph.replay()
+        return _seconds_between(start, _mark()) / CALLS_IN_GRAPH
+
+    def output(self) -> Tensor:
+        self.last_output.fill_(math.nan)
+        self.graph.replay()
+        return self.last_output
+
+
+class Sustained(Burst):
+    """The second half of an unbroken run of calls, when the GPU is at its power limit."""
+
+    def turn(self) -> float:
+        began = time.perf_counter()
+        previous, counted = _mark(), []
+        while (elapsed := time.perf_counter() - began) < SUSTAINED_SECONDS:
+            self.graph.replay()
+            latest = _mark()
+            previous.synchronize()  # the host stays one replay ahead, so the GPU never waits
+            previous = latest
+            if elapsed >= SUSTAINED_SECONDS / 2:
+                counted.append(latest)
+        return _seconds_between(counted[0], counted[-1]) / (len(counted) - 1) / CALLS_IN_GRAPH
+
+
+class Host(Timer):
+    """The time until a call returns, with the GPU's work left on the stream."""
+
+    def turn(self) -> float:
+        run = self.run
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(CALLS_IN_HOST_TURN):
+            run()
+        return (time.perf_counter() - began) / CALLS_IN_HOST_TURN
+
+
+def _wait_for_quiet() -> None:
+    """Sleeps until the last contender's threads have stopped spinning, or for a second."""
+    nap = 0.005
+    for _ in range(round(1 / nap)):
+        used = time.process_time()
+        time.sleep(nap)
+        if time.process_time() - used < nap / 10:
+            return
+
+
+class Alternate(Timer):
+    """CPU calls, one after another. The first wakes the threads, so it counts only if long."""
+
+    def _calls_for(self, seconds: float) -> float:
+        began, calls = time.perf_counter(), 0
+        while True:
+            self.run()
+            calls += 1
+            if (elapsed := time.perf_counter() - began) >= seconds:
+                return elapsed / calls
+
+    def turn(self) -> float:
+        _wait_for_quiet()
+        first = self._calls_for(0)
+        return first if first >= CPU_TURN_SECONDS else self._calls_for(CPU_TURN_SECONDS)
+
+
+@dataclass(frozen=True)
+class Method:
+    timer: type[Timer]
+    rounds: int
+
+
+METHODS = {
+    "burst": Method(Burst, 5),
+    "sustained": Method(Sustained, 1),
+    "host": Method(Host, 21),
+    "alternate": Method(Alternate, 5),
+    "once": Method(Timer, 0),  # only the call that is checked; see measure_call
+}
+
+
+def measure_call(run: Run) -> tuple[Tensor, float, int]:
+    """One GPU call: its output, its seconds, and its peak memory beyond inputs and output."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    start = _mark()
+    out = run()
+    seconds = _seconds_between(start, _mark())
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    return out, seconds, peak - before - out.nbytes

@@ -1,0 +1,6 @@
+"""`bench` is run from the repository, never installed."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2]))

@@ -1,0 +1,107 @@
+"""Contenders that are right are timed; those that are wrong or refuse are not."""
+
+import math
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from bench import timing
+from bench.cases import DTYPE_BYTES, Case, square
+from bench.contenders import CONTENDERS, prepare_cattn
+from bench.race import race
+
+CASE = square(2, 600, 2, 32, True, "bf16")
+
+
+@pytest.fixture(autouse=True)
+def one_round(monkeypatch):
+    monkeypatch.setitem(timing.METHODS, "alternate", timing.Method(timing.Alternate, 1))
+    monkeypatch.setattr(timing, "CPU_TURN_SECONDS", 0)
+
+
+def statuses(entries):
+    return {name: (entry.status, len(entry.seconds)) for name, entry in entries.items()}
+
+
+@pytest.mark.parametrize("dtype", DTYPE_BYTES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("grouped cross", 2, 50, 77, 6, 2, 40),
+        Case("grouped causal", 2, 77, 77, 6, 2, 40, causal=True),
+        Case("continuing", 1, 20, 77, 2, 2, 16, causal=True),
+        Case("window", 1, 90, 90, 2, 2, 16, causal=True, window=7),
+        Case("documents", 1, 90, 90, 2, 2, 16, causal=True, documents=(30, 1, 59)),
+    ],
+    ids=lambda case: case.name,
+)
+def test_contenders_agree_with_the_reference(case, dtype):
+    # "fa2" names PyTorch's flash back end, which a CPU has too.
+    entries = race(replace(case, dtype=dtype), ["standard", "pytorch", "fa2"], "alternate", "cpu")
+    assert set(statuses(entries).values()) == {("ok", 1)}, entries
+
+
+@pytest.mark.skipif(not find_spec("openvino"), reason="OpenVINO is not installed")
+@pytest.mark.parametrize("dtype", DTYPE_BYTES)
+def test_openvino_computes_in_no_less_than_the_dtype(dtype):
+    entry = race(square(1, 64, 2, 32, True, dtype), ["openvino"], "alternate", "cpu")["openvino"]
+    assert entry.status == "ok", entry
+    assert entry.note in (f"computes in {dtype}", "computes in fp32")
+
+
+def altered(change):
+    def prepare(case, inputs):
+        call = prepare_cattn(case, inputs)
+        return replace(call, run=lambda: change(call.run()))
+
+    return prepare
+
+
+def one_nan(out):
+    out[1, 301, 0, 5] = math.nan
+    return out
+
+
+def late_rows_too_large(out):
+    out[:, 500:] *= 1.1
+    return out
+
+
+FAULTS = {
+    "no mask": lambda case, inputs: prepare_cattn(replace(case, causal=False), inputs),
+    "far keys dropped": lambda case, inputs: prepare_cattn(replace(case, window=536), inputs),
+    "heads swapped": altered(lambda out: out.flip(2)),
+    "wrong shape": altered(lambda out: out[:, 1:]),
+    "one NaN": altered(one_nan),
+    "zeros": altered(torch.zeros_like),
+}
+
+
+@pytest.mark.parametrize("name", ["cattn", "pytorch"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_contender_is_caught_and_not_timed(monkeypatch, name, fault):
+    monkeypatch.setitem(CONTENDERS, name, FAULTS[fault])
+    expected = {"cattn": ("ok", 1), "pytorch": ("ok", 1), name: ("wrong", 0)}
+    assert statuses(race(CASE, ["pytorch"], "alternate", "cpu")) == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "change"), [("bf16", late_rows_too_large), ("fp32", lambda out: out.half().float())]
+)
+def test_cattn_is_held_to_the_accuracy_rule(monkeypatch, dtype, change):
+    monkeypatch.setitem(CONTENDERS, "cattn", altered(change))
+    assert race(replace(CASE, dtype=dtype), [], "alternate", "cpu")["cattn"].status == "wrong"
+
+
+def test_being_right_only_once_is_caught(monkeypatch):
+    factors = iter([1])
+    monkeypatch.setitem(CONTENDERS, "cattn", altered(lambda out: out * next(factors, 0)))
+    assert race(CASE, [], "alternate", "cpu")["cattn"].status == "wrong"
+
+
+def test_a_peer_that_refuses_is_recorded_with_its_reason():
+    entries = race(CASE, ["cudnn"], "alternate", "cpu")
+    assert statuses(entries) == {"cattn": ("ok", 1), "cudnn": ("refused", 0)}
+    assert "RuntimeError" in entries["cudnn"].note
