@@ -71,7 +71,7 @@ def attention(
 def attention(
     q: Array, k: Array, v: Array, *, return_lse: bool, **options: "Unpack[Options]"
 ) -> Array | tuple[Array, Array]: ...
-def attention(  # type: ignore[misc]
+def attention(
     q: Array,
     k: Array,
     v: Array,
@@ -158,7 +158,7 @@ def packed_attention(
     return_lse: bool,
     **options: "Unpack[Options]",
 ) -> Array | tuple[Array, Array]: ...
-def packed_attention(  # type: ignore[misc]
+def packed_attention(
     q: Array,
     k: Array,
     v: Array,

@@ -119,16 +119,40 @@ static bool borrow_from_numpy(const char *name, PyObject *object, Array *array) 
     return done;
 }
 
+static bool borrow_by_exchange(const DLPackExchangeAPI *api, const char *name, PyObject *object,
+                               Array *array) {
+    DLTensor tensor;
+    if (api->dltensor_from_py_object_no_sync(object, &tensor) != 0)
+        return blame_argument(name);
+    return read_dltensor(name, &tensor, array);
+}
+
+/* PyTorch lends a tensor whose storage has no memory (a freed shard, or a wrapper made by
+ * torch.func) as NULL plus its offset. Real memory seldom lies that low, so few calls must ask. */
+static bool expect_memory(const char *name, PyObject *tensor, const Array *array) {
+    uint64_t address = (uintptr_t)array->view.data;
+    if (address >> 40 || array->view.dtype == CATTN_ABSENT || array->rank > MAX_RANK)
+        return true;
+    for (int axis = 0; axis < array->rank; axis++)
+        if (array->view.shape[axis] == 0)
+            return true;
+    PyObject *result = PyObject_CallMethod(tensor, "storage_offset", NULL);
+    uint64_t offset = result ? PyLong_AsUnsignedLongLong(result) : 0;
+    Py_XDECREF(result);
+    if (PyErr_Occurred())
+        return false;
+    size_t bytes = array->view.dtype == INT32 ? sizeof(int32_t)
+                                              : cattn_dtype_bytes((cattn_dtype)array->view.dtype);
+    return (address != 0 && address != offset * bytes) ||
+           RAISE(PyExc_TypeError, "%s must be a strided tensor with memory of its own", name);
+}
+
 bool borrow_array(const Library *library, const char *name, PyObject *object, Array *array) {
-    if (library->exchange) {
-        DLTensor tensor;
-        if (library->exchange->dltensor_from_py_object_no_sync(object, &tensor) != 0)
-            return blame_argument(name);
-        return read_dltensor(name, &tensor, array);
-    }
-    if (library->to_dlpack != Py_None)
-        return borrow_by_capsule(library->to_dlpack, name, object, array);
-    return borrow_from_numpy(name, object, array);
+    if (library->to_dlpack == Py_None)
+        return borrow_from_numpy(name, object, array);
+    bool lent = library->exchange ? borrow_by_exchange(library->exchange, name, object, array)
+                                  : borrow_by_capsule(library->to_dlpack, name, object, array);
+    return lent && expect_memory(name, object, array);
 }
 
 bool find_stream(const Library *library, int32_t device, void **stream) {

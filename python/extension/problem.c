@@ -76,9 +76,8 @@ static bool read_sequences(const Library *library, PyObject *sequences, int32_t 
         if (array.rank != 1 || (i < OFFSETS && entries == 0))
             return refuse_attribute(PyExc_ValueError, names[i], object, "shape",
                                     i < OFFSETS ? "[sequences + 1]" : "[sequences]");
-        if (array.view.dtype != INT32 ||
-            (entries && (!array.view.data || (entries > 1 && array.view.stride[0] != 1))))
-            return RAISE(PyExc_TypeError, "%s must be contiguous int32 in memory", names[i]);
+        if (array.view.dtype != INT32 || (entries > 1 && array.view.stride[0] != 1))
+            return RAISE(PyExc_TypeError, "%s must be contiguous int32", names[i]);
         if (i == 0)
             problem->sequences = entries - 1;
         long long wanted = problem->sequences + (i < OFFSETS);

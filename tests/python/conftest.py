@@ -1,0 +1,68 @@
+import functools
+
+import pytest
+import torch
+
+import cattn
+
+pytest.register_assert_rewrite("harness")
+
+from harness.faults import FaultGuard  # noqa: E402
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        architecture = cattn.describe("cuda").architecture
+    except RuntimeError as error:
+        return str(error)
+    if architecture != "sm_90":
+        return f"the GPU is {architecture}"
+    return None if torch.cuda.is_available() else "PyTorch sees no GPU"
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(FaultGuard(config))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(f"needs an sm_90 GPU: {why_no_gpu()}")
+
+
+def pytest_report_header():
+    return [f"cattn {cattn.__version__} from {cattn.__path__[0]}", *map(str, cattn.devices())]
+
+
+ON_GPU = functools.partial(pytest.param, marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["cpu", ON_GPU("cuda")])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("cpu", torch.float32), id="cpu-fp32"),
+        pytest.param(("cpu", torch.bfloat16), id="cpu-bf16"),
+        pytest.param(("cpu", torch.float16), id="cpu-fp16"),
+        ON_GPU(("cuda", torch.bfloat16), id="cuda-bf16"),
+        ON_GPU(("cuda", torch.float16), id="cuda-fp16"),
+    ],
+)
+def target(request):
+    """Each device with each dtype that it takes, as the first two arguments of a Case."""
+    return request.param
+
+
+@pytest.fixture(params=["exchange", "to_dlpack"])
+def lending(request, monkeypatch):
+    """Each way of borrowing tensors: PyTorch has had the exchange API since 2.10."""
+    from cattn import _torch
+
+    if request.param == "to_dlpack":
+        monkeypatch.setattr(_torch, "LIBRARY", _torch.LIBRARY._replace(exchange=None))
+    elif _torch.LIBRARY.exchange is None:
+        assert torch.__version__ < "2.10"
+        pytest.skip("this PyTorch has no exchange API")

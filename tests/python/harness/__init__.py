@@ -1,0 +1,6 @@
+"""What the tests share: cases, the reference, the accuracy rules, and the C call."""
+
+import os
+
+SWEEP = int(os.environ.get("CATTN_TEST_SWEEP", "1"))
+"""Multiplies the number of generated cases."""

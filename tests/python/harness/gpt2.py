@@ -1,0 +1,79 @@
+"""GPT-2 reading page.txt, and the Q, K and V that its attention layers get.
+
+For a machine without the model, `python tests/python/harness/gpt2.py` writes the activations to the
+file that CATTN_TEST_ACTIVATIONS names (18 MB).
+"""
+
+import functools
+import os
+import pathlib
+
+import pytest
+import torch
+
+MODEL = "openai-community/gpt2"
+TOKENS = 1000
+LAYERS = (0, 4, 7, 11)
+HEADS = slice(1, None, 2)  # half of them, to keep the file small
+HERE = pathlib.Path(__file__).resolve().parent
+ACTIVATIONS = pathlib.Path(
+    os.environ.get("CATTN_TEST_ACTIVATIONS", HERE.parents[2] / "build/gpt2-activations.pt")
+)
+
+
+@functools.cache
+def find_model():
+    """Where to load the model from, or else why it cannot be had."""
+    hub = pytest.importorskip("huggingface_hub")
+    cached = hub.try_to_load_from_cache(MODEL, "model.safetensors")
+    if isinstance(cached, str):
+        return pathlib.Path(cached).parent, None
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(MODEL, "config.json"), timeout=5)
+    except Exception as error:  # each version of the client has its own kinds
+        return None, f"{MODEL} is not cached and cannot be downloaded: {error!r:.100}"
+    return MODEL, None
+
+
+def logits(attention="eager"):
+    """`attention` is a function with transformers' signature, or the name of one of its own."""
+    source, why_not = find_model()
+    if why_not:
+        pytest.skip(why_not)
+    transformers = pytest.importorskip("transformers")
+    if callable(attention):
+        transformers.AttentionInterface.register("under_test", attention)
+        attention = "under_test"
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, attn_implementation=attention)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokens = torch.tensor([tokenizer.encode((HERE / "page.txt").read_text())[:TOKENS]])
+    assert tokens.shape == (1, TOKENS)
+    with torch.no_grad():
+        return model.eval()(tokens, use_cache=False).logits[0]
+
+
+@functools.cache
+def activations():
+    """{layer: [q, k, v]}, each [1, tokens, heads, 64] in fp32. cattn has no part in them."""
+    if ACTIVATIONS.exists():
+        return torch.load(ACTIVATIONS, weights_only=True)
+    captured = {}
+
+    def capture(module, q, k, v, *_, **__):
+        if module.layer_idx in LAYERS:
+            captured[module.layer_idx] = [
+                x[:, HEADS].transpose(1, 2).contiguous() for x in (q, k, v)
+            ]
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return out.transpose(1, 2), None
+
+    logits(capture)
+    ACTIVATIONS.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = ACTIVATIONS.with_suffix(f".{os.getpid()}")
+    torch.save(captured, unfinished)
+    unfinished.replace(ACTIVATIONS)
+    return captured
+
+
+if __name__ == "__main__":
+    print(f"{ACTIVATIONS} holds layers {list(activations())}")

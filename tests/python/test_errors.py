@@ -1,0 +1,129 @@
+"""Wrong arguments get an error that names them; and what cattn says of itself."""
+
+import ctypes
+import pathlib
+import re
+
+import pytest
+import torch
+
+import cattn
+from cattn import _torch
+
+DENSE = [
+    (TypeError, "q is a list", lambda x: {"q": [1.0]}),
+    (TypeError, "v is a NoneType", lambda x: {"v": None}),
+    (TypeError, "k is a numpy.ndarray", lambda x: {"k": x.cpu().float().numpy()}),
+    (TypeError, "q has dtype torch.float64", lambda x: {"q": x.double()}),
+    (TypeError, "v has dtype torch.int32", lambda x: {"v": x.int()}),
+    (ValueError, "k is fp16; it must be bf16", lambda x: {"k": x.half()}),
+    (ValueError, r"q has shape .*\[batch, tokens, heads, dim\]", lambda x: {"q": x[0]}),
+    (ValueError, "v has shape", lambda x: {"v": x[None]}),
+    (ValueError, "k has shape .* q's head dimension", lambda x: {"k": x[..., :8]}),
+    (ValueError, "v has shape", lambda x: {"v": x[:, :3]}),
+    (ValueError, "k has 3 heads", lambda x: {"k": x[:, :, :3], "v": x[:, :, :3]}),
+    (ValueError, "k has a batch of 1", lambda x: {"k": x[:1], "v": x[:1]}),
+    (ValueError, "v has a head dimension of 0", lambda x: {"v": x[..., :0]}),
+    (ValueError, "v has a head dimension of 528", lambda x: {"v": x.repeat(1, 1, 1, 33)}),
+    (ValueError, "k has shape", lambda x: {"k": x[:, :1].expand(-1, 10**9 + 1, -1, -1)}),
+    (ValueError, "scale is", {"scale": torch.nan}),
+    (ValueError, "scale is", {"scale": 1e39}),
+    (TypeError, "scale is '1'", {"scale": "1"}),
+    (TypeError, "scale is tensor", {"scale": torch.tensor(1.0)}),
+    (TypeError, "window is 5", {"window": 5}),
+    (TypeError, r"window is \(1, 2, 3\)", {"window": (1, 2, 3)}),
+    (TypeError, r"window\[1\] is 2.5", {"window": (1, 2.5)}),
+    (ValueError, "window_left is -1", {"window": (-1, -1)}),
+    (ValueError, "chunk is 0", {"chunk": 0}),
+    (TypeError, "chunk is True", {"chunk": True}),
+    (ValueError, "query_position is", {"query_position": 2**64}),
+    (TypeError, "out_dtype is torch.float16", {"out_dtype": torch.float16}),
+    (ValueError, "q_lengths has 3 entries; it must have 2", {"q_lengths": [1, 1, 1]}),
+    (TypeError, "k_lengths is 3", {"k_lengths": 3}),
+    (TypeError, "k_lengths", lambda x: {"k_lengths": x[:, 0, 0, 0]}),
+    (TypeError, "k_lengths", lambda x: {"k_lengths": x[:, 0, 0, 0].bool()}),
+    (ValueError, "k_lengths has shape", lambda x: {"k_lengths": x[:, :, 0, 0].int()}),
+    (NotImplementedError, "support mask$", lambda x: {"mask": x > 0}),
+    (NotImplementedError, "support bias, alibi, sinks", {"bias": 0, "alibi": 0, "sinks": 0}),
+    (NotImplementedError, "support softcap", {"softcap": 30.0}),
+    (NotImplementedError, "support dropout", {"dropout": 0.1}),
+]
+
+PACKED = [
+    (ValueError, r"q has shape .*\[tokens, heads, dim\]", lambda x: {"q": x[None]}),
+    (TypeError, "q_offsets is None", {"q_offsets": None}),
+    (ValueError, r"q_offsets has shape .*\[sequences \+ 1\]", {"q_offsets": []}),
+    (TypeError, r"q_offsets\[1\] is 5.0", {"q_offsets": [0, 5.0]}),
+    (ValueError, "k_offsets has 2 entries; it must have 3", {"k_offsets": [0, 5]}),
+    (ValueError, "q_lengths has 1 entries; it must have 2", {"q_lengths": [1]}),
+    (NotImplementedError, "support dropout", {"dropout": 0.1}),
+]
+
+
+@pytest.mark.parametrize(
+    ("packed", "error", "message", "changes"),
+    [(False, *row) for row in DENSE] + [(True, *row) for row in PACKED],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_wrong_arguments(device, packed, error, message, changes):
+    x = torch.ones(2, 5, 4, 16, dtype=torch.bfloat16, device=device)
+    function, x = (cattn.packed_attention, x[0]) if packed else (cattn.attention, x)
+    arguments = {"q": x, "k": x, "v": x} | ({"q_offsets": [0, 2, 5]} if packed else {})
+    with pytest.raises(error, match=message):
+        function(**arguments | (changes(x) if callable(changes) else changes))
+    assert torch.equal(function(**arguments), x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 64), (torch.bfloat16, 257)], ids=str)
+def test_what_the_gpu_cannot_serve(dtype, dim):
+    x = torch.ones(1, 5, 1, dim, dtype=dtype, device="cuda")
+    for function in (cattn.attention, cattn.plan):
+        with pytest.raises(NotImplementedError):
+            function(x, x, x)
+
+
+def lend_as_gpu_tensor(tensor):
+    capsule = torch.utils.dlpack.to_dlpack(tensor)
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    ctypes.c_int32.from_address(address + 8).value = 2  # DLTensor.device.device_type = kDLCUDA
+    return capsule
+
+
+def test_a_gpu_tensor_without_gpu_support_gets_the_reason(monkeypatch):
+    if len(cattn.devices()) > 1:
+        pytest.skip("needs a build without CUDA, or a machine without a GPU")
+    library = _torch.LIBRARY._replace(
+        exchange=None,
+        to_dlpack=lend_as_gpu_tensor,
+        allocators={0: _torch.LIBRARY.allocators[-1]},
+        current_stream=lambda device: 0,
+    )
+    monkeypatch.setattr(_torch, "LIBRARY", library)
+    x = torch.ones(1, 5, 1, 64, dtype=torch.bfloat16)
+    reason = "driver|GPU" if cattn.kernels("cuda") else "no CUDA support.*pip install"
+    with pytest.raises(RuntimeError, match=reason):
+        cattn.attention(x, x, x)
+    with pytest.raises(RuntimeError, match=reason):
+        cattn.describe("cuda")
+
+
+def test_the_version_is_the_headers():
+    header = (pathlib.Path(__file__).parents[2] / "include/cattn.h").read_text()
+    assert cattn.__version__ == ".".join(re.findall(r"#define CATTN_VERSION_\w+ (\d+)", header))
+
+
+def test_describing_a_device(device):
+    described = cattn.describe(torch.device(device))
+    assert described in cattn.devices() and described.device.startswith(device)
+    assert described.name and described.processors >= 1 and described.memory_bytes > 0
+    assert len(set(cattn.kernels(device))) == len(cattn.kernels(device)) > 0
+    if device == "cuda":
+        assert described.processors == torch.cuda.get_device_properties(0).multi_processor_count
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", 0])
+def test_unknown_devices(name):
+    with pytest.raises(ValueError, match="device is"):
+        cattn.describe(name)

@@ -1,0 +1,147 @@
+"""What a call writes and what it needs: outputs, guard bands, overlap and workspace."""
+
+import random
+
+import pytest
+import torch
+
+from harness.accuracy import check, expect_none, expect_same_bits, naming
+from harness.c_call import Call, Refused
+from harness.cases import KINDS, Case, packing
+from harness.layouts import LAYOUTS, lay_out
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("out_dtype", [None, torch.float32], ids=["", "fp32_out"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_output_is_written_and_nothing_beside_it(target, layout, out_dtype):
+    for fields in [*KINDS.values(), {"keys": 0}, {"dim": 7, "queries": 1}, packing([], tail=9)]:
+        case = Case(*target, out_dtype=out_dtype, **fields)
+        inputs = [lay_out(x, LAYOUTS[layout]) for x in case.inputs()]
+        with naming(case):
+            expect_same_bits(Call(case, inputs, LAYOUTS[layout]).results(), case.run(*inputs))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_lse_is_optional(target, kind):
+    case = Case(*target, **KINDS[kind])
+    call = Call(case, case.inputs())
+    call.problem.lse = type(call.problem.lse)()
+    call.provide_workspace()
+    out, lse = call.results()
+    with naming(case):
+        expect_same_bits([out], case.run(*call.inputs))
+        assert lse.isnan().all()
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_negative_strides(target, axis):
+    case = Case(*target, causal=True)
+    inputs = case.inputs()
+    call = Call(case, [x.flip(axis) for x in inputs])
+    for view in (call.problem.q, call.problem.k, call.problem.v, call.problem.out):
+        view.data += (view.shape[axis] - 1) * view.stride[axis] * case.dtype.itemsize
+        view.stride[axis] *= -1
+    call.provide_workspace()
+    out, lse = call.results()
+    with naming(case):
+        expect_same_bits((out.flip(axis), lse), case.run(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("output", "other"), [("out", "q"), ("out", "k"), ("out", "v"), ("lse", "k"), ("out", "lse")]
+)
+def test_overlap_is_refused(device, output, other):
+    case = Case(device, torch.bfloat16, keys=150, kv_heads=4)
+    call = Call(case, case.inputs())
+    getattr(call.problem, output).data = getattr(call.problem, other).data + 16
+    with pytest.raises(Refused, match=f"invalid: {output} overlaps"):
+        call.forward()
+    call.expect_nothing_written()
+    assert all(map(torch.equal, call.inputs, case.inputs()))
+
+
+def test_an_output_that_overlaps_itself_is_refused(device):
+    case = Case(device, torch.bfloat16)
+    call = Call(case, case.inputs())
+    call.problem.out.stride[0] = 0
+    with pytest.raises(Refused, match="invalid: out has strides that overlap"):
+        call.forward()
+    call.expect_nothing_written()
+
+
+def test_a_small_workspace_is_refused(device):
+    case = Case(device, torch.bfloat16)
+    call = Call(case, [lay_out(x, LAYOUTS["every_other"]) for x in case.inputs()])
+    assert call.where.workspace_bytes > 0
+    call.where.workspace_bytes -= 1
+    with pytest.raises(Refused, match="workspace too small"):
+        call.forward()
+    call.expect_nothing_written()
+
+
+SOUND = packing([100] * 6) | {"q_lengths": [90] * 6, "k_lengths": [90] * 6}
+GARBAGE = {
+    "past the end": [0, 100, 601, 700, 10**6, 2**31 - 1, 2**31 - 1],
+    "negative": [-(2**31), -5, 0, 100, -1, 300, 400],
+    "overlapping": [0, 600, 0, 600, 0, 600, 0],
+    "falling": [600, 500, 400, 300, 200, 100, 0],
+    "extremes": [2**31 - 1, -(2**31)] * 3 + [2**31 - 1],
+    "random": [random.Random(i).randrange(-300, 900) for i in range(7)],
+}
+
+
+def garbage_case(device, name, garbage):
+    fields = SOUND if "lengths" in name else packing([100] * 6)
+    values = GARBAGE[garbage][: len(SOUND[name])]
+    return Case(device, torch.bfloat16, causal=True, **fields).but(**{name: values})
+
+
+@pytest.mark.parametrize("garbage", GARBAGE)
+@pytest.mark.parametrize("name", ["q_offsets", "k_offsets", "q_lengths", "k_lengths"])
+def test_bad_offsets_and_lengths_are_refused(device, name, garbage, monkeypatch):
+    if device == "cuda":
+        monkeypatch.setenv("CATTN_VALIDATE", "1")
+    case = garbage_case(device, name, garbage)
+    call = Call(case, case.inputs())
+    with pytest.raises(Refused, match=rf"invalid: {name}\[\d\] is"):
+        call.forward()
+    call.expect_nothing_written()
+    with pytest.raises(ValueError, match=name):
+        case.run(*call.inputs)
+    check(case.but(**SOUND))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("garbage", GARBAGE)
+@pytest.mark.parametrize("name", ["q_offsets", "k_offsets", "q_lengths", "k_lengths"])
+def test_unchecked_garbage_stays_inside_the_tensors(name, garbage, monkeypatch):
+    monkeypatch.delenv("CATTN_VALIDATE", raising=False)
+    case = garbage_case("cuda", name, garbage)
+    call = Call(case, [lay_out(x) for x in case.inputs()])
+    call.out.zero_()
+    with naming(case):
+        out, _ = call.results()
+        expect_none(out.isnan(), "the NaN around the inputs was read", out)
+    check(case.but(**SOUND))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("step", [1, 2])
+def test_workspace_is_linear(target, step, packed):
+    def workspace(tokens):
+        case = Case(*target, **(packing([tokens // 2] * 2) if packed else {}))
+        x = torch.empty(1, tokens, 1, 64 * step, dtype=case.dtype, device=case.device)[..., ::step]
+        return case.plan(x, x, x).workspace_bytes
+
+    tokens = 2**18
+    assert workspace(tokens) <= 16 * workspace(tokens // 16) + 2**20
+    assert workspace(tokens) <= 4 * (tokens * 64 * 4) + 2**26  # q, k, v and out in fp32
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["dense", "heads_first", "tokens_first", "sliced"])
+def test_usual_layouts_are_read_in_place(layout):
+    case = Case("cuda", torch.bfloat16, queries=2000, keys=2000)
+    inputs = [lay_out(x, LAYOUTS[layout]) for x in case.inputs()]
+    assert case.plan(*inputs).workspace_bytes < inputs[1].nbytes / 8
