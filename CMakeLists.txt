@@ -46,6 +46,7 @@ endforeach()
 
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
+add_subdirectory(cli)
 
 if(SKBUILD OR CATTN_PYTHON)
   add_subdirectory(python)
@@ -56,4 +57,5 @@ endif()
 if(CATTN_TESTS)
   enable_testing()
   add_subdirectory(tests/c)
+  add_subdirectory(tests/cli)
 endif()

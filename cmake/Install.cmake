@@ -1,8 +1,9 @@
-# The header, both libraries, the CMake package and the pkg-config file.
+# The header, both libraries, the program, the CMake package and the pkg-config file.
 include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/cattn)
 
 install(FILES include/cattn.h TYPE INCLUDE)
+install(TARGETS cattn_cli)
 install(TARGETS cattn cattn_static EXPORT cattn_targets)
 install(EXPORT cattn_targets NAMESPACE cattn:: FILE cattn-targets.cmake DESTINATION ${package_dir})
 

@@ -1,0 +1,52 @@
+/* A problem with all that is needed to make its data, and the list that `cattn check` runs. */
+#ifndef CATTN_CLI_CASES_H
+#define CATTN_CLI_CASES_H
+
+#include "shape.h"
+
+typedef enum Layout {
+    CONTIGUOUS,
+    HEADS_FIRST,  /* [batch, heads, tokens, dim] in memory */
+    SLICED,       /* part of a wider tensor, with rows still aligned */
+    UNALIGNED,    /* the same, with an odd start and odd strides */
+    TOKENS_LAST,  /* [batch, heads, dim, tokens] in memory, so the last stride is not 1 */
+    REVERSED,     /* a negative stride between tokens */
+    BROADCAST_KV, /* one K and one V for the whole batch */
+} Layout;
+
+/* Normal random numbers hide most faults; the others each draw one out. */
+typedef enum Inputs {
+    NORMAL,
+    PEAKED,       /* a few keys take all of a row's weight */
+    SINK,         /* the first key scores far above the rest */
+    RISING,       /* scores rise along the row, so every tile brings a new maximum */
+    OFFSET,       /* K and V lie far from 0 */
+    HUGE_SCORES,  /* beyond fp16, and far beyond what exp takes */
+    LARGE_VALUES, /* V is near fp16's largest, so a sum of a few is past it */
+} Inputs;
+
+typedef enum Packing { DENSE, PADDED, PACKED, PACKED_WITH_GAPS } Packing;
+
+enum { MAX_RAGGED_BATCH = 8 };
+
+/* How the sequences lie in Q, or in K and V. Unless it is DENSE, it overrides the shape's length.
+ */
+typedef struct Side {
+    Packing packing;
+    int32_t lengths[MAX_RAGGED_BATCH];
+} Side;
+
+typedef struct Case {
+    const char *name;
+    Shape shape;
+    Side q, k;
+    Layout layout;
+    Inputs inputs;
+    bool fp32_out, no_lse;
+} Case;
+
+/* Their shapes have no dtype, and zeros for complete_shape. */
+extern const Case conformance_cases[];
+extern const size_t conformance_case_count;
+
+#endif

@@ -1,0 +1,184 @@
+/* cattn check: a conformance run on the user's own hardware. */
+#include "accuracy.h"
+#include "commands.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+/* The reference's multiplications for one case, which keep a device's run to a few seconds. */
+#define WORK_PER_CASE 1e7
+
+typedef struct Settings {
+    const char *device, *name;
+    cattn_dtype dtype;
+    int64_t seed, rows;
+} Settings;
+
+typedef struct Score {
+    int passed, failed, unsupported;
+} Score;
+
+/* A hash that any change to a single byte changes. */
+static uint64_t hash_outputs(const Trial *trial) {
+    uint64_t hash = 0;
+    for (int which = OUT; which <= LSE; which++)
+        for (size_t at = 0; at < trial->buffers[which].bytes; at++)
+            hash = hash * 1000003 + (unsigned char)trial->buffers[which].host[at];
+    return hash;
+}
+
+static bool repeats_itself(Trial *trial, Text *why) {
+    uint64_t first = hash_outputs(trial);
+    return run_trial(trial, why) &&
+           (hash_outputs(trial) == first || failure(why, "the same call twice gave other bits"));
+}
+
+static bool conforms(Trial *trial, const Settings *settings, Text *why) {
+    Accuracy accuracy;
+    int64_t rows = settings->rows ? settings->rows : rows_for_work(trial, WORK_PER_CASE);
+    return run_trial(trial, why) && is_accurate(trial, rows, &accuracy, why) &&
+           repeats_itself(trial, why) && wrote_only_outputs(trial, why);
+}
+
+/* On a terminal, replaces the line. A log gets only the results. */
+static void show_progress(const char *line) {
+    if (isatty(STDOUT_FILENO)) {
+        printf("\r\033[K%s", line);
+        fflush(stdout);
+    }
+}
+
+static Text command_to_repeat(const Trial *trial, const Device *device, const Settings *settings) {
+    static const char *const variables[] = {"CATTN_CPU_LEVEL", "CATTN_CUDA_KERNEL"};
+    Text command = {""};
+    for (size_t i = 0; i < COUNT(variables); i++)
+        if (getenv(variables[i]))
+            append(&command, "%s=%s ", variables[i], getenv(variables[i]));
+    append(&command, "cattn check --device %s --dtype %s --case %s --seed %" PRId64, device->name,
+           cattn_dtype_name(trial->spec.shape.dtype), trial->spec.name, settings->seed);
+    if (settings->rows)
+        append(&command, " --rows %" PRId64, settings->rows);
+    return command;
+}
+
+static void check_case(const Case *spec, const Device *device, const Settings *settings,
+                       Score *score, Text *refusal) {
+    Trial trial;
+    cattn_status status = begin_trial(&trial, spec, device, (uint64_t)settings->seed);
+    Text why = text("%s", cattn_last_error());
+    if (status == CATTN_UNSUPPORTED && is_gpu(device)) {
+        score->unsupported++;
+        *refusal = why;
+    } else if (status == CATTN_OK && conforms(&trial, settings, &why)) {
+        score->passed++;
+    } else {
+        score->failed++;
+        show_progress("");
+        printf("FAILED %s: %s\n  problem  %s\n  kernel   %s\n  repeat   %s\n", spec->name,
+               why.chars, shape_text(&trial.spec.shape).chars,
+               status == CATTN_OK ? trial.plan.kernel : "none",
+               command_to_repeat(&trial, device, settings).chars);
+    }
+    end_trial(&trial);
+}
+
+/* Returns whether the device still works. */
+static bool check_dtype(cattn_dtype dtype, const Device *device, const Settings *settings,
+                        Score *total) {
+    Score score = {0};
+    Text refusal;
+    bool works = true;
+    for (size_t i = 0; i < conformance_case_count && works; i++) {
+        Case spec = conformance_cases[i];
+        if (settings->name && strcmp(settings->name, spec.name) != 0)
+            continue;
+        spec.shape.dtype = dtype;
+        show_progress(text("  %s: %zu/%zu %s", cattn_dtype_name(dtype), i + 1,
+                           conformance_case_count, spec.name)
+                          .chars);
+        check_case(&spec, device, settings, &score, &refusal);
+        works = !score.failed || device_works(device);
+    }
+    show_progress("");
+    printf("  %s: %d of %d right\n", cattn_dtype_name(dtype), score.passed,
+           score.passed + score.failed);
+    if (score.unsupported)
+        printf("        %d not supported: %s\n", score.unsupported, refusal.chars);
+    if (!works)
+        printf("  stopped: %s takes no more work after that fault\n", device->name);
+    total->passed += score.passed;
+    total->failed += score.failed;
+    return works;
+}
+
+static void check_device(Device device, const Settings *settings, Score *total) {
+    printf("%s: %s\n", device.name, device_text(&device).chars);
+    open_device(&device);
+    for (cattn_dtype dtype = CATTN_F32; dtype <= CATTN_F16; dtype++)
+        if ((!settings->dtype || dtype == settings->dtype) &&
+            !check_dtype(dtype, &device, settings, total))
+            break;
+    close_device(&device);
+}
+
+static void check_all_devices(const Settings *settings, Score *total) {
+    check_device(device_at(CATTN_CPU, 0), settings, total);
+    Text why;
+    int32_t gpus = count_gpus(&why);
+    if (gpus == 0)
+        printf("no GPU: %s\n", why.chars);
+    for (int32_t ordinal = 0; ordinal < gpus; ordinal++) {
+        Device gpu = device_at(CATTN_CUDA, ordinal);
+        if (is_usable(&gpu, &why))
+            check_device(gpu, settings, total);
+        else
+            printf("%s is not usable: %s\n", gpu.name, why.chars);
+    }
+}
+
+static bool is_case(const char *name) {
+    for (size_t i = 0; i < conformance_case_count; i++)
+        if (strcmp(name, conformance_cases[i].name) == 0)
+            return true;
+    return false;
+}
+
+int check_command(char **arguments) {
+    Settings settings = {.seed = 1};
+    bool list = false;
+    const Option options[] = {
+        {"--device", "NAME", "cpu, cuda or cuda:N (the CPU and every usable GPU)",
+         .word = &settings.device},
+        {"--dtype", "NAME", "fp32, bf16 or fp16 (all)", .dtype = &settings.dtype},
+        {"--case", "NAME", "one of the cases (all)", .word = &settings.name},
+        {"--list", NULL, "print the cases' names", .given = &list},
+        {"--seed", "N", "of the inputs and the sampled rows (1)", .integer = &settings.seed,
+         .most = INT64_MAX},
+        {"--rows", "N", "rows of a case to compare (as many as keep the run short)",
+         .integer = &settings.rows, .least = 1, .most = INT64_MAX},
+        {0},
+    };
+    const Usage usage = {"check",
+                         "Tests the kernels on this machine against a reference in double, over "
+                         "masks, head groups,\nragged batches, layouts and hard inputs. The exit "
+                         "status is 0 if cases ran and all passed.",
+                         {options}};
+    parse_options(&usage, arguments);
+    if (settings.name && !is_case(settings.name))
+        quit(EXIT_USAGE, "--case is '%s'; it must be a name that --list prints", settings.name);
+    if (list) {
+        for (size_t i = 0; i < conformance_case_count; i++)
+            puts(conformance_cases[i].name);
+        return EXIT_SUCCESS;
+    }
+
+    Score total = {0};
+    if (settings.device)
+        check_device(device_named(settings.device), &settings, &total);
+    else
+        check_all_devices(&settings, &total);
+    printf("%d passed, %d failed\n", total.passed, total.failed);
+    return total.passed && !total.failed ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,12 @@
+/* Plain attention: a product, a softmax and a product, each summed in fp32 and rounded to the
+ * inputs' dtype. Its error is the yardstick for the kernels'. */
+#ifndef CATTN_CLI_PLAIN_H
+#define CATTN_CLI_PLAIN_H
+
+#include <cattn.h>
+
+/* For a problem of one query and one head with a scale given, writes out[value_dim]. Returns the
+ * largest |scale| * sum of |q||k| over the visible keys, which bounds any score's rounding. */
+double plain_attention(const cattn_attention *row, float *out);
+
+#endif

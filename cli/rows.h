@@ -1,0 +1,16 @@
+/* The rows of a strided tensor in host memory, as floats. */
+#ifndef CATTN_CLI_ROWS_H
+#define CATTN_CLI_ROWS_H
+
+#include <cattn.h>
+
+enum { BATCH, TOKEN, HEAD, DIM, AXES };
+
+/* The address of tensor[batch, token, head, 0]. */
+char *row_address(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head);
+
+void load_row(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head, float *row);
+void store_row(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head,
+               const float *row);
+
+#endif

@@ -1,0 +1,47 @@
+/* One case with its memory, on the host and on the device that runs it. */
+#ifndef CATTN_CLI_TRIAL_H
+#define CATTN_CLI_TRIAL_H
+
+#include "cases.h"
+#include "device.h"
+
+/* On the CPU, `host` and `device` are the same memory. */
+typedef struct Buffer {
+    char *host, *device;
+    size_t bytes;
+} Buffer;
+
+enum { Q, K, V, OUT, LSE, WORKSPACE, Q_OFFSETS, K_OFFSETS, Q_LENGTHS, K_LENGTHS, BUFFERS };
+
+/* Whatever is not an input holds this byte before the call. It makes a NaN in every dtype. */
+enum { POISON = 0xff };
+
+typedef struct Trial {
+    Case spec; /* with its shape complete, and the tensors' own lengths in it */
+    uint64_t seed;
+    cattn_attention host, placed; /* the problem, in host memory and in the device's */
+    cattn_where where;
+    cattn_plan plan;
+    Buffer buffers[BUFFERS];
+} Trial;
+
+/* The sequence is tensor[batch, start : start + length]. */
+typedef struct Place {
+    int64_t batch, start, length;
+} Place;
+
+/* Allocates, plans and makes the inputs. On a failure, cattn_last_error says why. Either way the
+ * trial needs end_trial. */
+cattn_status begin_trial(Trial *trial, const Case *spec, const Device *device, uint64_t seed);
+void end_trial(Trial *trial);
+
+/* Poisons the outputs and the workspace, runs the problem, and brings the outputs to the host. */
+bool run_trial(Trial *trial, Text *why);
+
+/* Whether the latest run left the memory between and around its outputs alone. It poisons them. */
+bool wrote_only_outputs(Trial *trial, Text *why);
+
+Place queries_of(const Trial *trial, int64_t sequence);
+Place keys_of(const Trial *trial, int64_t sequence);
+
+#endif

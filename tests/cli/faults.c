@@ -1,0 +1,108 @@
+/* Stands between the program and the library, by the linker's --wrap. It commits the fault that
+ * CATTN_TEST_FAULT names. With CATTN_TEST_GPU set, it shows one GPU, which takes no fp32 and whose
+ * work the CPU does. */
+#include "fake_gpu.h"
+
+#include <cattn.h>
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define WRAP(name)                                                                                 \
+    __typeof__(cattn_##name) real_##name __asm__("__real_cattn_" #name);                           \
+    __typeof__(cattn_##name) wrapped_##name __asm__("__wrap_cattn_" #name)
+
+WRAP(forward);
+WRAP(plan_forward);
+WRAP(count_devices);
+WRAP(describe_device);
+
+static bool is_fault(const char *name) {
+    const char *fault = getenv("CATTN_TEST_FAULT");
+    return fault && strcmp(fault, name) == 0;
+}
+
+static cattn_where on_cpu(const cattn_where *where) {
+    cattn_where moved = *where;
+    moved.backend = CATTN_CPU;
+    moved.stream = NULL;
+    return moved;
+}
+
+cattn_status wrapped_count_devices(cattn_backend backend, int32_t *count) {
+    return real_count_devices(getenv("CATTN_TEST_GPU") ? CATTN_CPU : backend, count);
+}
+
+cattn_status wrapped_describe_device(const cattn_where *where, cattn_device *device) {
+    cattn_where moved = on_cpu(where);
+    return real_describe_device(&moved, device);
+}
+
+cattn_status wrapped_plan_forward(const cattn_attention *problem, const cattn_where *where,
+                                  cattn_plan *plan) {
+    cattn_where moved = on_cpu(where);
+    if (is_fault("refuses") || (where->backend == CATTN_CUDA && problem->q.dtype == CATTN_F32))
+        return CATTN_UNSUPPORTED;
+    return real_plan_forward(problem, &moved, plan);
+}
+
+#define TO_HOST(pointer) ((pointer) = (void *)other_address((uintptr_t)(pointer)))
+
+static void to_host(cattn_attention *problem, cattn_where *where) {
+    cattn_tensor *tensors[] = {&problem->q, &problem->k, &problem->v, &problem->out, &problem->lse};
+    for (size_t i = 0; i < sizeof tensors / sizeof(void *); i++)
+        TO_HOST(tensors[i]->data);
+    TO_HOST(problem->q_offsets);
+    TO_HOST(problem->k_offsets);
+    TO_HOST(problem->q_lengths);
+    TO_HOST(problem->k_lengths);
+    TO_HOST(where->workspace);
+    *where = on_cpu(where);
+}
+
+static void spoil_problem(cattn_attention *problem) {
+    if (is_fault("scale"))
+        problem->scale =
+            (problem->q.dtype == CATTN_F32 ? 1.0001 : 1.1) / sqrt((double)problem->q.shape[3]);
+    if (is_fault("window"))
+        problem->window_left++;
+    if (is_fault("reads-padding"))
+        problem->k_lengths = NULL;
+    if (is_fault("skips-column")) {
+        problem->v.shape[3]--;
+        problem->out.shape[3]--;
+    }
+    if (is_fault("no-lse"))
+        problem->lse = (cattn_tensor){0};
+}
+
+static void spoil_result(const cattn_attention *problem, const cattn_where *where) {
+    static unsigned char calls;
+    unsigned char *out = problem->out.data;
+    if (is_fault("lse"))
+        *(float *)problem->lse.data += 1e-3F;
+    if (is_fault("first-element"))
+        *(float *)out += 1e-2F;
+    if (is_fault("overrun"))
+        out[-1] = 0;
+    if (is_fault("workspace-overrun"))
+        ((char *)where->workspace)[where->workspace_bytes] = 0;
+    if (is_fault("unsteady"))
+        out[0] ^= calls++ % 2;
+    if (is_fault("dirty-tail"))
+        ((float *)out)[(problem->out.shape[1] - 1) * problem->out.stride[1]] = 1;
+}
+
+cattn_status wrapped_forward(const cattn_attention *problem, const cattn_where *where) {
+    if (where->backend == CATTN_REFERENCE)
+        return real_forward(problem, where);
+    cattn_attention spoiled = *problem;
+    cattn_where moved = *where;
+    if (where->backend == CATTN_CUDA)
+        to_host(&spoiled, &moved);
+    spoil_problem(&spoiled);
+    cattn_status status = real_forward(&spoiled, &moved);
+    spoil_result(&spoiled, &moved);
+    return status;
+}

@@ -1,0 +1,88 @@
+"""The program over a library that is wrong on purpose, and over a pretended GPU (faults.c)."""
+
+import re
+
+import pytest
+
+
+@pytest.fixture
+def faulty(build, execute, need):
+    path = build / "tests/cli/cattn_faulty"
+    need(path.exists(), "a build with CATTN_TESTS")
+    return lambda line, **options: execute(path, *line.split(), **options)
+
+
+@pytest.fixture
+def on_fake_gpu(build, faulty, need):
+    folder = build / "tests/cli"
+    need((folder / "libcuda.so.1").exists(), "cuda.h at build time")
+    return lambda line, **options: faulty(line, CATTN_TEST_GPU=1, LD_LIBRARY_PATH=folder, **options)
+
+
+@pytest.mark.parametrize(
+    ("fault", "dtype", "case", "message"),
+    [
+        ("scale", "fp32", "no-lse", "the relative L2 error is"),
+        ("first-element", "fp32", "peaked", "at batch 0, token 0, head 0, column 0"),
+        ("scale", "bf16", "no-lse", "the largest error is"),
+        ("scale", "fp16", "no-lse", "the largest error is"),
+        ("window", "bf16", "window", "lse is"),
+        ("reads-padding", "bf16", "padded-keys", "nan, not a number"),
+        ("skips-column", "fp16", "dim-7", "not a number, at batch 0, token 0, head 0, column 6"),
+        ("no-lse", "bf16", "causal", "nan, not a number"),
+        ("lse", "bf16", "causal", "lse is"),
+        ("overrun", "bf16", "sliced", "wrote outside out"),
+        ("workspace-overrun", "bf16", "dim-7", "wrote outside workspace"),
+        ("unsteady", "fp32", "dim-7", "the same call twice gave other bits"),
+        ("dirty-tail", "fp32", "packed", "out is 1, not that of an unused query"),
+        ("refuses", "fp32", "dim-7", "kernel   none"),
+    ],
+)
+def test_check_catches_a_fault(faulty, fault, dtype, case, message):
+    line = f"check --device cpu --dtype {dtype} --case {case}"
+    assert faulty(line).stdout.endswith("1 passed, 0 failed\n")
+    output = faulty(line, CATTN_TEST_FAULT=fault, status=1).stdout
+    assert f"FAILED {case}: " in output
+    assert output.endswith("0 passed, 1 failed\n")
+    assert message in output
+
+
+def test_the_printed_command_repeats_a_failure(faulty):
+    failing = {"CATTN_TEST_FAULT": "scale", "status": 1}
+    first = faulty("check --device cpu --seed 7 --case no-lse", **failing).stdout
+    reason, command = re.findall(r"(FAILED.*)\n.*\n.*\n  repeat .*cattn (.*)", first)[-1]
+    assert reason in faulty(command, **failing).stdout
+    assert reason not in faulty(command.replace("--seed 7", "--seed 8"), **failing).stdout
+
+
+def test_bench_does_not_time_a_wrong_result(faulty):
+    result = faulty("bench --device cpu --length 64", CATTN_TEST_FAULT="scale", status=1)
+    assert "above the limit" in result.stderr
+    assert "TFLOP/s" not in result.stdout
+
+
+@pytest.mark.parametrize("case", ["packed-with-gaps", "reversed", "no-lse"])
+def test_check_visits_the_cpu_and_the_gpu(on_fake_gpu, case):
+    result = on_fake_gpu(f"check --case {case}")
+    assert re.search(r"^cpu: .*^cuda:0: .*1 not supported", result.stdout, re.M | re.S)
+    assert result.stdout.endswith("5 passed, 0 failed\n")
+    assert result.stderr == ""
+
+
+def test_a_check_that_ran_nothing_fails(on_fake_gpu):
+    output = on_fake_gpu("check --device cuda --dtype fp32", status=1).stdout
+    assert output.endswith("0 passed, 0 failed\n")
+
+
+def test_check_stops_at_a_kernel_that_crashes(on_fake_gpu):
+    output = on_fake_gpu("check --device cuda", CATTN_TEST_FAULT="crash", status=1).stdout
+    assert "the kernel failed: illegal address" in output
+    assert output.endswith("0 passed, 1 failed\n")
+
+
+def test_bench_times_a_graph_on_the_gpu(on_fake_gpu):
+    result = on_fake_gpu("bench --length 100 --heads 1 --dim 25")
+    assert result.stdout.startswith("device   cuda:0")
+    assert "time     250 us" in result.stdout  # 1 ms for four calls
+    assert "speed    0.004 TFLOP/s (1,000,000 FLOP" in result.stdout
+    assert result.stderr == ""
