@@ -1,0 +1,79 @@
+# make             the libraries and the program (build/bin/cattn), with CUDA if nvcc is found
+# make demo        attention on this machine's GPU, or else on its CPU; needs no Python
+# make test        every check that needs no GPU; installs what it needs, Python packages in .venv
+# make test-gpu    the tests that need a GPU; installs nothing
+# make lint        the static checks alone
+# make install     to PREFIX
+#
+# With PYTHON=<interpreter>, the tests use that environment and no network.
+
+BUILD ?= build
+PREFIX ?= /usr/local
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+CUDA ?= $(if $(CI),ON,AUTO)
+
+ifdef PYTHON
+  python := $(shell command -v $(PYTHON) || echo $(PYTHON))
+  export CATTN_OFFLINE = 1
+  export HF_HUB_OFFLINE = 1
+else
+  python := .venv/bin/python
+  environment := .venv/requirements.txt
+  test-gpu: python := $(firstword $(wildcard .venv/bin/python) $(shell command -v python3))
+endif
+
+# CMake runs a make of its own, with its own jobs.
+unexport MAKEFLAGS MAKELEVEL
+.NOTPARALLEL:
+.PHONY: all demo test test-gpu test-build lint install clean compiler test-tools
+
+# $(call compile,OPTIONS): every option is set each time, so no target inherits another's.
+compile = cmake -S . -B $(BUILD) --log-level=NOTICE -DCATTN_CUDA=$(CUDA) -DCATTN_PYTHON=OFF \
+            -DCATTN_TESTS=OFF -DCATTN_STRICT=OFF $(1) && cmake --build $(BUILD) -j $(JOBS)
+with_python = -DCATTN_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(python))
+pytest = CATTN_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python $(python) -m pytest tests
+cmocka = $(if $(CI),ON,$(shell $(CC) -E -include cmocka.h -x c /dev/null >/dev/null 2>&1 && echo ON))
+
+all:
+	$(call compile)
+
+demo: compiler
+	@cuda=$$(tools/choose_cuda.sh) && $(call compile,-DCATTN_CUDA=$$cuda -DCMAKE_RULE_MESSAGES=OFF)
+	@echo
+	$(BUILD)/bin/cattn bench --causal
+
+test: lint
+	$(if $(cmocka),ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error,\
+	  @echo "SKIPPED: the C tests, since cmocka is missing")
+	$(pytest)
+
+test-gpu:
+	$(call compile,$(with_python) -DCATTN_CUDA=ON)
+	$(BUILD)/bin/cattn check --device cuda
+	$(pytest) -m gpu
+
+lint: test-build
+	@tools/lint.sh $(BUILD) $(python) $(JOBS)
+
+test-build: $(environment)
+	@command -v nvcc >/dev/null || echo "SKIPPED: compiling the CUDA kernels, since nvcc is not on PATH"
+	$(call compile,$(with_python) -DCATTN_STRICT=ON -DCATTN_TESTS=$(or $(cmocka),OFF))
+
+install: all
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+clean:
+	rm -rf $(BUILD)
+
+compiler:
+	@tools/install_packages.sh gcc cmake
+
+test-tools: compiler
+	@tools/install_packages.sh g++ pkg-config clang-format clang-tidy libcmocka-dev qemu-user \
+	  python3-venv python3-dev
+
+.venv/requirements.txt: pyproject.toml tools/constraints.txt | test-tools
+	test -x $(python) || python3 -m venv .venv
+	$(python) tools/requirements.py > $@.new
+	$(python) -m pip install --quiet --no-compile -r $@.new -c tools/constraints.txt
+	mv $@.new $@

@@ -1,0 +1,17 @@
+# A project of its own, over an installed cattn:
+#
+#     cmake -S examples -B build-examples -DCMAKE_PREFIX_PATH=<where cattn is installed>
+#     cmake --build build-examples
+cmake_minimum_required(VERSION 3.22)
+project(cattn_examples LANGUAGES C)
+
+find_package(cattn REQUIRED)
+
+add_executable(attention_cpu attention_cpu.c)
+target_link_libraries(attention_cpu PRIVATE cattn::cattn) # or cattn::cattn_static
+
+find_package(CUDAToolkit)
+if(CUDAToolkit_FOUND)
+  add_executable(attention_gpu attention_gpu.c)
+  target_link_libraries(attention_gpu PRIVATE cattn::cattn CUDA::cudart)
+endif()

@@ -1,0 +1,14 @@
+"""Prints all that building, testing and linting need, as pyproject.toml lists it."""
+
+import sys
+from pathlib import Path
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    from pip._vendor import tomli as tomllib
+
+settings = tomllib.loads(Path("pyproject.toml").read_text())
+groups = [settings["build-system"]["requires"]]
+groups += settings["project"]["optional-dependencies"].values()
+print(*sorted({name for group in groups for name in group}), sep="\n")
