@@ -100,7 +100,8 @@ static void add_error(Errors *errors, double error) {
 
 static bool compare_row(const Trial *trial, int64_t sequence, Row row, Tally *tally, Text *why) {
     int64_t value_dim = trial->spec.shape.value_dim;
-    float got[CATTN_MAX_DIM], plain[CATTN_MAX_DIM], expected[CATTN_MAX_DIM], expected_lse;
+    float got[CATTN_MAX_DIM], plain[CATTN_MAX_DIM];
+    float expected[CATTN_MAX_DIM] = {0}, expected_lse = 0;
     cattn_attention alone = isolate(trial, sequence, row);
     alone.out = cattn_dense(expected, CATTN_F32, 1, 1, 1, value_dim);
     alone.lse = cattn_dense(&expected_lse, CATTN_F32, 1, 1, 1, 1);

@@ -9,7 +9,7 @@
 
 static _Noreturn void print_help(const Usage *usage) {
     printf("Usage: cattn %s [OPTION]...\n\n%s\n\nOptions:\n", usage->command, usage->about);
-    for (size_t t = 0; t < COUNT(usage->tables); t++)
+    for (size_t t = 0; t < OPTION_TABLES; t++)
         for (const Option *option = usage->tables[t]; option && option->name; option++)
             printf("  %-20s%s\n",
                    text("%s %s", option->name, option->value ? option->value : "").chars,
@@ -20,7 +20,7 @@ static _Noreturn void print_help(const Usage *usage) {
 
 static const Option *find_option(const Usage *usage, const char *argument) {
     size_t length = strcspn(argument, "=");
-    for (size_t t = 0; t < COUNT(usage->tables); t++)
+    for (size_t t = 0; t < OPTION_TABLES; t++)
         for (const Option *option = usage->tables[t]; option && option->name; option++)
             if (strlen(option->name) == length && strncmp(option->name, argument, length) == 0)
                 return option;

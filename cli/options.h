@@ -19,9 +19,11 @@ typedef struct Option {
     bool *given; /* optional: set if the option appears */
 } Option;
 
+enum { OPTION_TABLES = 2 };
+
 typedef struct Usage {
     const char *command, *about;
-    const Option *tables[2]; /* either may be NULL */
+    const Option *tables[OPTION_TABLES]; /* either may be NULL */
 } Usage;
 
 /* Takes "--name value" and "--name=value". Ends the program on --help or a bad argument. */

@@ -17,7 +17,7 @@ int main(void) {
         {4, 0}, /* points at key 0 */
         {0, 0}, /* points nowhere, and gets the mean */
     };
-    float out[TOKENS][DIM];
+    float out[TOKENS][DIM] = {0};
 
     /* Tensors are [batch, tokens, heads, dim]. Fields that are left out take their defaults. */
     cattn_attention problem = {

@@ -29,7 +29,7 @@ format() {
 tidy_each() {
     findings=$(xargs -r -P "$jobs" -I {} clang-tidy --quiet {} "$@" 2>&1)
     result=$?
-    echo "$findings" | grep -v -e 'generated\.$' -e '^$'
+    printf '%s\n' "$findings" | grep -v -e 'generated\.$' -e '^$'
     return $result
 }
 

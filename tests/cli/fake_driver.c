@@ -71,11 +71,15 @@ CUresult cuMemFree(CUdeviceptr dptr) {
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount) {
+    if (!dstDevice)
+        return CUDA_ERROR_INVALID_VALUE;
     memcpy((void *)other_address(dstDevice), srcHost, ByteCount);
     return ready();
 }
 
 CUresult cuMemcpyDtoH(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount) {
+    if (!srcDevice)
+        return CUDA_ERROR_INVALID_VALUE;
     memcpy(dstHost, (void *)other_address(srcDevice), ByteCount);
     return ready();
 }
