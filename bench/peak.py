@@ -24,7 +24,7 @@ _LOOPS = {
     "avx512": ("AVX-512 FMA", ["-mavx512f", "-mfma"]),
     "avx512-bf16": ("vdpbf16ps", ["-mavx512f", "-mavx512bf16"]),
 }
-PIECES_PER_THREAD = 500  # about 20 ms
+PIECES_PER_THREAD = 1000  # about 40 ms, so that starting the threads hardly lowers the peak
 
 
 @cache

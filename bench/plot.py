@@ -27,7 +27,8 @@ MOST_CASES_IN_HALF_PANEL = 4
 Panel = tuple[Section, list[Row]]
 
 
-def tidy(axes: Axes) -> None:
+def tidy(axes: Axes, legend_columns: int = 1) -> None:
+    axes.legend(loc="upper left", ncols=legend_columns, fontsize=9, edgecolor="white", framealpha=1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e6e6e6")
     axes.set_axisbelow(True)
@@ -55,11 +56,10 @@ def _draw_panel(axes: Axes, device: str, section: Section, rows: list[Row]) -> N
     ticks = [row.case.name.removeprefix(f"{dtype}/").replace("/", "\n") for row in rows]
     axes.set_xticks(range(len(rows)), ticks, fontsize=9)
     axes.set_xlim(-0.6, len(rows) - 0.4)
-    axes.set_ylim(0, axes.get_ylim()[1] * 1.16)  # room for the legend
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.2)  # room for the legend
     axes.set_ylabel(unit)
     axes.set_title(f"{section.title} ({dtype})", loc="left", fontsize=11)
-    axes.legend(loc="upper left", ncols=len(names), frameon=False, fontsize=9, borderaxespad=0)
-    tidy(axes)
+    tidy(axes, legend_columns=len(names))
 
 
 def _lines_of_panels(results: Results) -> list[list[Panel]]:

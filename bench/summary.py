@@ -126,6 +126,11 @@ def _sustained(section: Section) -> Iterator[Figure]:
 def _share_of_peak(section: Section, dtype: str) -> Iterator[Figure]:
     long = _ratios(section, "peak", lambda case: case.dtype == dtype and case.keys >= 2048)
     short = _ratios(section, "peak", lambda case: case.dtype == dtype and case.keys == 512)
+    peaks = [rate for row in section.rows if row.case.dtype == dtype and (rate := row.rate("peak"))]
+    if peaks:
+        # A wide range gives away a machine that was busy with something else.
+        spread = f"{min(peaks) / 1e9:.0f} to {max(peaks) / 1e9:.0f} GFLOP/s"
+        yield Figure(f"{dtype}: peak, lowest to highest case", spread)
     what = f"{dtype}: share of peak"
     yield from long.mean(f"{what} from 2,048 up", PEAK_TARGETS.get(dtype), "90%", "{:.1%}")
     yield from short.mean(f"{what} at 512", None, "80%", "{:.1%}")
