@@ -77,10 +77,6 @@ static void report_speed(const Trial *trial, int64_t rounds) {
            count_text(flop).chars);
 }
 
-static double tensor_bytes(const Shape *shape) {
-    return query_side_bytes(shape) + (double)shape->keys * bytes_per_key(shape);
-}
-
 static void report_memory(const Trial *trial, const Device *device) {
     const Shape *shape = &trial->spec.shape;
     double room = (double)device->about.memory_bytes;

@@ -5,5 +5,6 @@
 int info_command(char **arguments);
 int check_command(char **arguments);
 int bench_command(char **arguments);
+int traffic_command(char **arguments);
 
 #endif

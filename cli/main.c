@@ -14,6 +14,7 @@ static const struct {
     {"info", "list this machine's devices and this build's kernels", info_command},
     {"check", "test the kernels on this machine against a reference in double", check_command},
     {"bench", "time one shape, with its error and its memory", bench_command},
+    {"traffic", "model the memory traffic of standard and of tiled attention", traffic_command},
 };
 
 static void print_usage(FILE *stream) {

@@ -126,6 +126,10 @@ double bytes_per_key(const Shape *shape) {
     return (double)(shape->batch * shape->kv_heads) * row_pair_bytes(shape);
 }
 
+double tensor_bytes(const Shape *shape) {
+    return query_side_bytes(shape) + (double)shape->keys * bytes_per_key(shape);
+}
+
 double score_bytes(const Shape *shape) {
     return all_heads(shape) * (double)(shape->queries * shape->keys) *
            (double)cattn_dtype_bytes(shape->dtype);

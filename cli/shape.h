@@ -45,7 +45,8 @@ double flop_of_pairs(const Shape *shape, double pairs);
 double query_side_bytes(const Shape *shape);
 double bytes_per_key(const Shape *shape);
 
-/* The bytes in the score matrices of all sequences and heads. */
+/* The bytes in Q, K, V and the output; and in the score matrices of all sequences and heads. */
+double tensor_bytes(const Shape *shape);
 double score_bytes(const Shape *shape);
 
 #endif

@@ -11,3 +11,6 @@ foreach(source ${test_sources})
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
+
+set(cli ${PROJECT_SOURCE_DIR}/cli)
+target_sources(test_traffic PRIVATE ${cli}/options.c ${cli}/shape.c ${cli}/text.c ${cli}/traffic_model.c)

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-COMMANDS = ["info", "check", "bench"]
+COMMANDS = ["info", "check", "bench", "traffic"]
 
 
 def test_help_lists_the_commands(program):
@@ -43,6 +43,10 @@ def test_the_manual_has_every_option(program, repository, command):
         ("bench --heads 6 --kv-heads 4", "--kv-heads is 4; it must divide --heads, which is 6"),
         ("bench --dtype fp8", "--dtype is 'fp8'; it must be fp32, bf16 or fp16"),
         ("bench --causal=no", "--causal takes no value"),
+        ("traffic --tile 0", "--tile is '0'"),
+        ("traffic --bandwidth -3", "--bandwidth is '-3'"),
+        ("traffic --peak nan", "--peak is 'nan'"),
+        ("traffic --kv-heads 3", "--kv-heads is 3"),
         ("check --device tpu", "--device is 'tpu'"),
         ("check --device cuda:-1", "--device is 'cuda:-1'"),
         ("check --case none", "--case is 'none'"),
