@@ -12,6 +12,9 @@ PREFIX ?= /usr/local
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CUDA ?= $(if $(CI),ON,AUTO)
 
+# Where the build also looks for nvcc.
+export PATH := $(PATH):$(or $(CUDA_HOME),$(CUDA_PATH),/usr/local/cuda)/bin
+
 ifdef PYTHON
   python := $(shell command -v $(PYTHON) || echo $(PYTHON))
   export CATTN_OFFLINE = 1
