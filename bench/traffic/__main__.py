@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..results import DEFAULT_FOLDER, save
-from . import nsight, report
+from . import model, nsight, plot, report
 from .record import load
 
 
@@ -25,10 +25,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         traffic = load(source)
         if not all(sample.launches for sample in traffic.samples):
             nsight.attach_counts(traffic, source.with_suffix(".csv").read_text())
-        save(traffic, stem.with_suffix(".json"))
         text = report.report(traffic)
         stem.with_suffix(".md").write_text(text)
         print(text, flush=True)
+        for sample in traffic.samples:
+            sample.modelled = sample.modelled or model.modelled_bytes(sample)
+        save(traffic, stem.with_suffix(".json"))
+        plot.draw(traffic, stem.with_suffix(".png"))
     except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     return 1 if report.failures(traffic) else 0

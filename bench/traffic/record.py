@@ -30,6 +30,7 @@ class Sample:
     entry: Entry
     tile: list[int]  # cattn's in this case, in queries and keys
     launches: list[Launch] = field(default_factory=list)
+    modelled: dict[str, int] = field(default_factory=dict)  # bytes, by the name of the model
 
     @property
     def moved(self) -> int:

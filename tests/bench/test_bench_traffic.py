@@ -100,6 +100,13 @@ def test_a_run_is_drawn_from_its_saved_files(tmp_path):
     (tmp_path / "traffic.csv").write_text(ncu_log(launches))
 
     assert main(["--redraw", str(tmp_path / "traffic.json"), "--out", str(tmp_path)]) == 0
-    assert load(tmp_path / "traffic.json").samples[1].moved == MINIMUM
+    assert (tmp_path / "traffic.png").read_bytes().startswith(b"\x89PNG")
+    standard, ours, _, _, _, causal, *_ = load(tmp_path / "traffic.json").samples
+    assert ours.moved == MINIMUM
+    assert standard.modelled == {"standard": MINIMUM + 3 * 32 * 16 * 1024**2 * 2}
+    # K and V are half of the minimum. 8 tiles of queries read them, or on average 4.5 if causal.
+    cached = MINIMUM + 32768 * 16 * 4
+    assert ours.modelled == {"tiled_cached": cached, "tiled": cached + 7 * MINIMUM // 2}
+    assert causal.modelled == {"tiled_cached": cached, "tiled": cached + 7 * MINIMUM // 4}
     table = (tmp_path / "traffic.md").read_text()
     assert "| 2 x 16384, 16 heads, d128, full | cattn | 1 | 201.3 | 67.1 | 268.4 | 1.00 |" in table
