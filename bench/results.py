@@ -1,6 +1,8 @@
 """What a run found, and its JSON form. Tables, summaries and plots are drawn from this alone."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
@@ -92,6 +94,15 @@ def save(record: Any, path: Path) -> None:
     partial.replace(path)
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[Any]:
+    """Gives a file's JSON, and blames the file if that turns out to have another form."""
+    try:
+        yield json.loads(path.read_text())
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is not the JSON that this command writes: {error!r}") from error
+
+
 def case_from(data: dict[str, Any]) -> Case:
     return Case(**{**data, "documents": tuple(data["documents"])})
 
@@ -101,8 +112,8 @@ def load(path: Path) -> Results:
         entries = {name: Entry(**entry) for name, entry in row["entries"].items()}
         return Row(case_from(row["case"]), entries, row["multiple"])
 
-    data = json.loads(path.read_text())
-    for section in data["sections"]:
-        section["planned"] = [case_from(case) for case in section["planned"]]
-        section["rows"] = [row_from(row) for row in section["rows"]]
-    return Results(**{**data, "sections": [Section(**section) for section in data["sections"]]})
+    with reading(path) as data:
+        for section in data["sections"]:
+            section["planned"] = [case_from(case) for case in section["planned"]]
+            section["rows"] = [row_from(row) for row in section["rows"]]
+        return Results(**{**data, "sections": [Section(**section) for section in data["sections"]]})

@@ -1,12 +1,11 @@
 """What a traffic run found, and its JSON form."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..cases import Case
-from ..results import Entry, case_from
+from ..results import Entry, case_from, reading
 
 CONTENDERS = ("standard", "cattn")
 
@@ -61,5 +60,5 @@ def load(path: Path) -> Traffic:
         launches = [Launch(**launch) for launch in sample["launches"]]
         return Sample(**{**sample, "case": case, "entry": entry, "launches": launches})
 
-    data = json.loads(path.read_text())
-    return Traffic(**{**data, "samples": [sample_from(sample) for sample in data["samples"]]})
+    with reading(path) as data:
+        return Traffic(**{**data, "samples": [sample_from(sample) for sample in data["samples"]]})

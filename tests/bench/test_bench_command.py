@@ -69,6 +69,14 @@ def test_a_bad_argument_is_named(run, capsys, arguments):
     assert " ".join(arguments) in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("text", ["", "[]", '{"samples": []}'])
+def test_redrawing_another_kind_of_file_is_refused(run, capsys, tmp_path, text):
+    (tmp_path / "other.json").write_text(text)
+    with pytest.raises(SystemExit):
+        run("--redraw", str(tmp_path / "other.json"))
+    assert "other.json is not the JSON" in capsys.readouterr().err
+
+
 def gpu_results(speed_up):
     """Every GPU suite, with cattn `speed_up` times as fast as peers that do 500 TFLOP/s."""
     results = Results("cuda", {"device": "a GPU"}, "a source")
