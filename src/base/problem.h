@@ -16,6 +16,10 @@ typedef struct Problem {
     double scale;
 } Problem;
 
+static inline bool has_ragged_side(const Problem *problem) {
+    return is_ragged(&problem->queries) || is_ragged(&problem->keys);
+}
+
 /* Checks the contents of one side's offsets and lengths, which must be in host memory. `name` is
  * "q" or "k". */
 cattn_status cattn_check_sequences(const char *name, const Sequences *side, int32_t count);

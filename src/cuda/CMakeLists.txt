@@ -1,1 +1,65 @@
-target_sources(cattn_objects PRIVATE host/absent.c)
+# Each kernel variant is compiled to a compressed fat binary, which host/kernels.c embeds. Nothing
+# links against CUDA: the toolkit gives only nvcc and cuda.h.
+if(CATTN_CUDA)
+  find_program(CATTN_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+               PATH_SUFFIXES bin)
+endif()
+set(nvcc_version 0)
+if(CATTN_CUDA AND CATTN_NVCC)
+  execute_process(COMMAND ${CATTN_NVCC} --version OUTPUT_VARIABLE banner)
+  string(REGEX REPLACE ".*release ([0-9.]+).*" "\\1" nvcc_version "${banner}")
+endif()
+if(NOT nvcc_version VERSION_GREATER_EQUAL 13.0)
+  if(CATTN_CUDA AND NOT CATTN_CUDA STREQUAL AUTO)
+    message(FATAL_ERROR "CATTN_CUDA is on, but nvcc from CUDA 13.0 or later was not found")
+  elseif(CATTN_CUDA)
+    message(STATUS "cattn: building without CUDA, since nvcc from CUDA 13.0 or later was not found")
+  endif()
+  target_sources(cattn_objects PRIVATE host/absent.c)
+  return()
+endif()
+
+file(REAL_PATH ${CATTN_NVCC} nvcc_path)
+cmake_path(GET nvcc_path PARENT_PATH nvcc_folder)
+find_path(CATTN_CUDA_INCLUDE cuda.h HINTS ${nvcc_folder}/../include REQUIRED)
+
+set(images)
+function(add_kernel name source)
+  set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
+  set(flags -fatbin -compress-mode=size -Xfatbin=-compress-all -O3 -Xptxas=-v
+      -gencode=arch=compute_90a,code=sm_90a -I${PROJECT_SOURCE_DIR}/src -DKERNEL=${name} ${ARGN}
+      -MD -MF ${image}.d)
+  set(script ${PROJECT_SOURCE_DIR}/cmake/compile_kernel.cmake)
+  add_custom_command(OUTPUT ${image}
+    COMMAND ${CMAKE_COMMAND} -DNVCC=${CATTN_NVCC} "-DFLAGS=${flags}" -DSTRICT=${CATTN_STRICT}
+            -DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/kernels/${source} -DIMAGE=${image} -P ${script}
+    DEPENDS kernels/${source} ${script}
+    DEPFILE ${image}.d
+    COMMENT "Building CUDA kernel ${name}"
+    VERBATIM)
+  set(images ${images} ${image} PARENT_SCOPE)
+endfunction()
+
+add_kernel(planner planner.cu)
+add_kernel(copy copy.cu)
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS abi/variants.def)
+file(STRINGS abi/variants.def variants REGEX "^FORWARD")
+foreach(variant IN LISTS variants)
+  string(REGEX MATCHALL "[0-9]+" numbers "${variant}")
+  list(POP_FRONT numbers dim value_dim queries keys)
+  set(shape d${dim}_v${value_dim}_q${queries}_k${keys})
+  set(settings -DQK_DIM=${dim} -DVALUE_DIM=${value_dim} -DTILE_QUERIES=${queries} -DTILE_KEYS=${keys})
+  add_kernel(sm90_forward_bf16_${shape} sm90/forward.cu -DDTYPE=bf16 ${settings})
+  add_kernel(sm90_forward_fp16_${shape} sm90/forward.cu -DDTYPE=f16 ${settings})
+endforeach()
+
+add_library(cattn_cuda OBJECT
+  host/backend.c host/choose.c host/driver.c host/forward.c host/kernels.c host/staging.c
+  host/tensor_map.c host/validate.c ${images})
+target_include_directories(cattn_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(cattn_cuda SYSTEM PRIVATE ${CATTN_CUDA_INCLUDE})
+set_source_files_properties(host/kernels.c PROPERTIES
+  OBJECT_DEPENDS "${images}" COMPILE_DEFINITIONS IMAGE_FOLDER="${CMAKE_CURRENT_BINARY_DIR}")
+target_sources(cattn PRIVATE $<TARGET_OBJECTS:cattn_cuda>)
+target_sources(cattn_static PRIVATE $<TARGET_OBJECTS:cattn_cuda>)

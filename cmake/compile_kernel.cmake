@@ -1,0 +1,18 @@
+# Compiles one kernel and reads what ptxas says of it. A C75xx message means that the matrix
+# products were serialised or the registers not reassigned: the build would succeed and be slow.
+set(spill_allowance 32) # bytes; enough for a few values that are used once a tile
+
+execute_process(COMMAND ${NVCC} ${FLAGS} ${SOURCE} -o ${IMAGE}
+                RESULT_VARIABLE failed OUTPUT_VARIABLE report ERROR_VARIABLE report)
+if(failed)
+  message(FATAL_ERROR "${report}")
+endif()
+
+string(REGEX MATCH "([0-9]+) bytes spill stores" spills "${report}")
+if(CMAKE_MATCH_1 GREATER spill_allowance OR report MATCHES "C75[0-9][0-9]|warning")
+  if(STRICT)
+    file(REMOVE ${IMAGE})
+    message(FATAL_ERROR "${report}")
+  endif()
+  message(WARNING "${report}")
+endif()

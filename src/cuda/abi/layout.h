@@ -1,0 +1,35 @@
+/* Arithmetic on tiles that the host and the kernels must agree on. */
+#ifndef CATTN_CUDA_ABI_LAYOUT_H
+#define CATTN_CUDA_ABI_LAYOUT_H
+
+#include "base/freestanding.h"
+
+/* A warpgroup, four warps, works on 64 queries. */
+#define GROUP_THREADS 128
+#define GROUP_QUERIES 64
+
+/* A tile of 16-bit elements lies in shared memory as boxes of 64 columns, one after another. */
+#define BOX_COLUMNS 64
+#define BOX_ROW_BYTES 128
+#define TILE_BYTES(rows, columns) (CEIL_DIV(columns, BOX_COLUMNS) * (rows)*BOX_ROW_BYTES)
+
+/* A Hopper kernel has its multiprocessor to itself, so it is simply given all the shared memory. */
+#define SM90_SHARED_BYTES (227 * 1024)
+
+/* The driver's CUtensorMap. */
+typedef struct __attribute__((aligned(128))) TensorMap {
+    uint64_t opaque[16];
+} TensorMap;
+
+/* A cattn_tensor without its shape, and with strides in bytes. */
+typedef struct View {
+    char *data;
+    int64_t batch_stride, token_stride, head_stride, dim_stride;
+} View;
+
+INLINE char *view_row(const View *view, int64_t batch, int64_t token, int64_t head) {
+    return view->data + batch * view->batch_stride + token * view->token_stride +
+           head * view->head_stride;
+}
+
+#endif

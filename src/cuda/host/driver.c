@@ -1,0 +1,130 @@
+#include "cuda/host/driver.h"
+
+#include "base/error.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+Driver cattn_driver;
+
+/* Written once. A failure is kept, so that every later call can give the reason again. */
+static struct {
+    cattn_status status;
+    char reason[256];
+    Gpu *gpus;
+    int count;
+} machine;
+
+cattn_status cattn_driver_status(CUresult result, const char *action) {
+    if (result == CUDA_SUCCESS)
+        return CATTN_OK;
+    const char *text = NULL;
+    cattn_driver.cuGetErrorString(result, &text);
+    return FAIL(result == CUDA_ERROR_OUT_OF_MEMORY ? CATTN_OUT_OF_MEMORY : CATTN_DEVICE_ERROR,
+                "could not %s: %s (CUDA error %d)", action, text ? text : "unknown", (int)result);
+}
+
+static cattn_status open_driver(void) {
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return FAIL(CATTN_DEVICE_ERROR, "no NVIDIA driver is installed: %s", dlerror());
+
+#define QUOTE(name) #name
+#define LIST_FUNCTION(name) {QUOTE(name), (void *)&cattn_driver.name},
+    const struct {
+        const char *name;
+        void *slot;
+    } functions[] = {DRIVER_FUNCTIONS(LIST_FUNCTION)};
+    bool complete = true;
+    for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {
+        void *address = dlsym(library, functions[i].name);
+        memcpy(functions[i].slot, &address, sizeof address);
+        complete = complete && address;
+    }
+
+    int version = 0;
+    if (cattn_driver.cuDriverGetVersion)
+        cattn_driver.cuDriverGetVersion(&version);
+    if (!complete || version / 1000 < CUDA_VERSION / 1000)
+        return FAIL(CATTN_DEVICE_ERROR,
+                    "the NVIDIA driver supports CUDA %d.%d; this build needs one for CUDA %d",
+                    version / 1000, version % 1000 / 10, CUDA_VERSION / 1000);
+    return cattn_driver_status(cattn_driver.cuInit(0), "start the NVIDIA driver");
+}
+
+static cattn_status read_attribute(const Gpu *gpu, CUdevice_attribute attribute, int *value) {
+    return cattn_driver_status(cattn_driver.cuDeviceGetAttribute(value, attribute, gpu->handle),
+                               "read a GPU's attributes");
+}
+
+static cattn_status read_gpu(int ordinal, Gpu *gpu) {
+    int major = 0, minor = 0;
+    gpu->ordinal = ordinal;
+    TRY(cattn_driver_status(cattn_driver.cuDeviceGet(&gpu->handle, ordinal), "open a GPU"));
+    TRY(read_attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major));
+    TRY(read_attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor));
+    gpu->architecture = 10 * major + minor;
+    TRY(read_attribute(gpu, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &gpu->multiprocessors));
+    return read_attribute(gpu, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, &gpu->cache_bytes);
+}
+
+static cattn_status read_machine(void) {
+    TRY(open_driver());
+    TRY(cattn_driver_status(cattn_driver.cuDeviceGetCount(&machine.count), "count the GPUs"));
+    if (machine.count == 0)
+        return FAIL(CATTN_DEVICE_ERROR, "the NVIDIA driver finds no GPU");
+    machine.gpus = calloc((size_t)machine.count, sizeof *machine.gpus);
+    if (!machine.gpus)
+        return FAIL(CATTN_OUT_OF_MEMORY, "could not allocate the list of GPUs");
+    for (int ordinal = 0; ordinal < machine.count; ordinal++)
+        TRY(read_gpu(ordinal, &machine.gpus[ordinal]));
+    return CATTN_OK;
+}
+
+static void start(void) {
+    machine.status = read_machine();
+    (void)snprintf(machine.reason, sizeof machine.reason, "%s", cattn_last_error());
+}
+
+cattn_status cattn_count_gpus(int32_t *count) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start);
+    if (machine.status != CATTN_OK)
+        return FAIL(machine.status, "%s", machine.reason);
+    *count = machine.count;
+    return CATTN_OK;
+}
+
+cattn_status cattn_find_gpu(int32_t ordinal, Gpu **gpu) {
+    int32_t count = 0;
+    TRY(cattn_count_gpus(&count));
+    if (ordinal < 0 || ordinal >= count)
+        return FAIL(CATTN_INVALID, "where->device is %d; it must be from 0 to %d", ordinal,
+                    count - 1);
+    *gpu = &machine.gpus[ordinal];
+    return CATTN_OK;
+}
+
+cattn_status cattn_enter_gpu(Gpu *gpu, bool *pushed) {
+    CUdevice current;
+    *pushed = cattn_driver.cuCtxGetDevice(&current) != CUDA_SUCCESS || current != gpu->handle;
+    if (!*pushed)
+        return CATTN_OK;
+    CUcontext primary;
+    TRY(cattn_driver_status(cattn_driver.cuDevicePrimaryCtxRetain(&primary, gpu->handle),
+                            "open the GPU's primary context"));
+    return cattn_driver_status(cattn_driver.cuCtxPushCurrent(primary), "enter the GPU's context");
+}
+
+void cattn_leave_gpu(Gpu *gpu, bool pushed) {
+    if (!pushed)
+        return;
+    CUcontext primary;
+    cattn_driver.cuCtxPopCurrent(&primary);
+    /* The first reference is kept, or the context could end with our work still in it. */
+    if (atomic_exchange(&gpu->retained, true))
+        cattn_driver.cuDevicePrimaryCtxRelease(gpu->handle);
+}

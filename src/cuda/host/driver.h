@@ -1,0 +1,50 @@
+/* The CUDA driver, opened at run time so that the library loads on a machine without one. */
+#ifndef CATTN_CUDA_HOST_DRIVER_H
+#define CATTN_CUDA_HOST_DRIVER_H
+
+#include "cattn.h"
+
+#include <cuda.h>
+#include <stdatomic.h>
+
+/* cuda.h renames some of these to a later version, in the table and at each call alike. */
+// clang-format off
+#define DRIVER_FUNCTIONS(X) \
+    X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString) \
+    X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetAttribute) \
+    X(cuDeviceGetName) X(cuDeviceTotalMem) X(cuDevicePrimaryCtxRetain) \
+    X(cuDevicePrimaryCtxRelease) X(cuCtxGetDevice) X(cuCtxPushCurrent) \
+    X(cuCtxPopCurrent) X(cuLibraryLoadData) X(cuLibraryGetKernel) \
+    X(cuKernelGetFunction) X(cuKernelSetAttribute) X(cuLaunchKernelEx) \
+    X(cuTensorMapEncodeTiled) X(cuPointerGetAttributes) X(cuStreamIsCapturing) \
+    X(cuStreamSynchronize) X(cuMemcpyDtoHAsync)
+// clang-format on
+
+#define DECLARE_FUNCTION(name) __typeof__(name) *(name);
+typedef struct Driver {
+    DRIVER_FUNCTIONS(DECLARE_FUNCTION)
+} Driver;
+
+/* Filled in once cattn_count_gpus or cattn_find_gpu has succeeded. */
+extern Driver cattn_driver;
+
+/* Turns a driver's failure into ours. `action` completes "could not ...". */
+cattn_status cattn_driver_status(CUresult result, const char *action);
+
+typedef struct Gpu {
+    CUdevice handle;
+    int ordinal;
+    int architecture; /* 90 for compute capability 9.0 */
+    int multiprocessors, cache_bytes;
+    atomic_bool retained; /* we hold a reference to its primary context */
+} Gpu;
+
+cattn_status cattn_count_gpus(int32_t *count);
+cattn_status cattn_find_gpu(int32_t ordinal, Gpu **gpu);
+
+/* Makes a context on the GPU current, unless one is. Hand `pushed` to cattn_leave_gpu afterwards.
+ */
+cattn_status cattn_enter_gpu(Gpu *gpu, bool *pushed);
+void cattn_leave_gpu(Gpu *gpu, bool pushed);
+
+#endif

@@ -1,0 +1,99 @@
+#include "cuda/host/kernels.h"
+
+#include "base/error.h"
+#include "cuda/abi/params.h"
+
+#include <pthread.h>
+
+/* The assembler reads IMAGE_FOLDER/name.fatbin, which the build made, into cattn_image_name. */
+#define EMBED_AS_IS(name)                                                                          \
+    __asm__(".pushsection .rodata\n.balign 16\n"                                                   \
+            "cattn_image_" #name ": .incbin \"" IMAGE_FOLDER "/" #name ".fatbin\"\n.popsection");  \
+    extern const char cattn_image_##name[] __attribute__((visibility("hidden")));
+#define EMBED(name) EMBED_AS_IS(name)
+#define IMAGE_AS_IS(kernel) .name = #kernel, .image = cattn_image_##kernel
+#define IMAGE(kernel) IMAGE_AS_IS(kernel)
+#define FORWARD_NAME(dtype, dim, value_dim, queries, keys, ...)                                    \
+    sm90_forward_##dtype##_d##dim##_v##value_dim##_q##queries##_k##keys
+
+EMBED(planner)
+EMBED(copy)
+#define FORWARD(...) EMBED(FORWARD_NAME(bf16, __VA_ARGS__)) EMBED(FORWARD_NAME(fp16, __VA_ARGS__))
+#include "cuda/abi/variants.def"
+#undef FORWARD
+
+Kernel cattn_planner_kernel = {IMAGE(planner), .threads = PLANNER_THREADS};
+Kernel cattn_copy_kernel = {IMAGE(copy), .threads = COPY_THREADS};
+
+#define FORWARD_KERNEL(word, dtype, dim, value_dim, queries, ...)                                  \
+    {IMAGE(FORWARD_NAME(word, dim, value_dim, queries, __VA_ARGS__)),                              \
+     .threads = (1 + (queries) / GROUP_QUERIES) * GROUP_THREADS,                                   \
+     .shared_bytes = SM90_SHARED_BYTES, .variant = {dtype, dim, value_dim, queries, __VA_ARGS__}},
+#define FORWARD(...)                                                                               \
+    FORWARD_KERNEL(bf16, CATTN_BF16, __VA_ARGS__) FORWARD_KERNEL(fp16, CATTN_F16, __VA_ARGS__)
+Kernel cattn_forward_kernels[] = {
+#include "cuda/abi/variants.def"
+};
+const int cattn_forward_kernel_count = sizeof cattn_forward_kernels / sizeof(Kernel);
+
+cattn_status cattn_check_architecture(const Gpu *gpu) {
+    if (gpu->architecture == 90)
+        return CATTN_OK;
+    return FAIL(CATTN_UNSUPPORTED,
+                "GPU %d has compute capability %d.%d; cattn's kernels need 9.0 (H100, H200)",
+                gpu->ordinal, gpu->architecture / 10, gpu->architecture % 10);
+}
+
+/* A library belongs to no context, so one load serves them all. */
+static cattn_status prepare(Kernel *kernel, const Gpu *gpu) {
+    if (!kernel->handle) {
+        CUlibrary library;
+        TRY(cattn_driver_status(
+            cattn_driver.cuLibraryLoadData(&library, kernel->image, NULL, NULL, 0, NULL, NULL, 0),
+            "load a kernel"));
+        TRY(cattn_driver_status(
+            cattn_driver.cuLibraryGetKernel(&kernel->handle, library, kernel->name),
+            "find a kernel in its image"));
+    }
+    CUfunction function;
+    TRY(cattn_driver_status(cattn_driver.cuKernelGetFunction(&function, kernel->handle),
+                            "load a kernel onto the GPU"));
+    return cattn_driver_status(
+        cattn_driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                          kernel->shared_bytes, kernel->handle, gpu->handle),
+        "reserve a kernel's shared memory");
+}
+
+cattn_status cattn_load_kernel(Kernel *kernel, const Gpu *gpu) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    uint64_t bit = gpu->ordinal < 64 ? (uint64_t)1 << gpu->ordinal : 0;
+    if (atomic_load(&kernel->ready) & bit)
+        return CATTN_OK;
+    pthread_mutex_lock(&lock);
+    cattn_status status = prepare(kernel, gpu);
+    if (status == CATTN_OK)
+        atomic_fetch_or(&kernel->ready, bit);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+cattn_status cattn_launch(Kernel *kernel, const Gpu *gpu, CUstream stream, int64_t blocks,
+                          void *params) {
+    TRY(cattn_load_kernel(kernel, gpu));
+    /* Every kernel of ours waits for its predecessor itself, so its start-up can overlap it. */
+    CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                 .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchConfig launch = {.gridDimX = (unsigned)blocks,
+                             .gridDimY = 1,
+                             .gridDimZ = 1,
+                             .blockDimX = (unsigned)kernel->threads,
+                             .blockDimY = 1,
+                             .blockDimZ = 1,
+                             .sharedMemBytes = (unsigned)kernel->shared_bytes,
+                             .hStream = stream,
+                             .attrs = &overlap,
+                             .numAttrs = 1};
+    return cattn_driver_status(
+        cattn_driver.cuLaunchKernelEx(&launch, (CUfunction)kernel->handle, &params, NULL),
+        "launch a kernel");
+}

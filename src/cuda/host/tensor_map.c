@@ -1,0 +1,59 @@
+#include "cuda/host/tensor_map.h"
+
+#include "cuda/host/driver.h"
+
+_Static_assert(sizeof(TensorMap) == sizeof(CUtensorMap) &&
+                   _Alignof(TensorMap) >= _Alignof(CUtensorMap),
+               "TensorMap stands for CUtensorMap");
+
+#define LARGEST_STRIDE ((int64_t)1 << 40)
+#define LARGEST_TILE_ROWS 256
+
+bool cattn_is_readable(const cattn_tensor *tensor) {
+    if (is_empty(tensor))
+        return true;
+    int64_t bytes = element_bytes(tensor->dtype);
+    uintptr_t address = (uintptr_t)tensor->data;
+    for (int axis = 0; axis < DIM; axis++) {
+        int64_t stride = tensor->stride[axis] * bytes;
+        if (stride < 0 || stride >= LARGEST_STRIDE || stride % ROW_ALIGNMENT)
+            return false;
+    }
+    bool can_start_early =
+        !address || address > (uintptr_t)(LARGEST_TILE_ROWS * tensor->stride[TOKEN] * bytes);
+    return tensor->stride[DIM] == 1 && address % ROW_ALIGNMENT == 0 && can_start_early;
+}
+
+/* Stores are wider than an element, so a row must also end on a boundary. */
+bool cattn_is_writable(const cattn_tensor *tensor) {
+    return cattn_is_readable(tensor) &&
+           tensor->shape[DIM] * element_bytes(tensor->dtype) % ROW_ALIGNMENT == 0;
+}
+
+/* The dimensions are column, row of the tile, token, head and batch. Row and token have the same
+ * stride, and the map starts one tile before the data, which is never read: kernels/sm90/rows.cuh
+ * tells how that lets a tile end anywhere. */
+cattn_status cattn_map_tensor(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map) {
+    if (is_empty(tensor))
+        return CATTN_OK;
+    View view = cattn_view(tensor);
+    const int64_t *shape = tensor->shape;
+    cuuint64_t sizes[] = {shape[DIM], tile_rows, shape[TOKEN] + 1, shape[HEAD], shape[BATCH]};
+    cuuint64_t strides[] = {view.token_stride, view.token_stride, view.head_stride,
+                            view.batch_stride};
+    cuuint32_t box[] = {BOX_COLUMNS, tile_rows, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
+    void *start = view.data - tile_rows * view.token_stride;
+    return cattn_driver_status(cattn_driver.cuTensorMapEncodeTiled(
+                                   (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, start,
+                                   sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                   CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                               "describe a tensor to the GPU");
+}
+
+View cattn_view(const cattn_tensor *tensor) {
+    int64_t bytes = element_bytes(tensor->dtype);
+    const int64_t *stride = tensor->stride;
+    return (View){tensor->data, stride[BATCH] * bytes, stride[TOKEN] * bytes, stride[HEAD] * bytes,
+                  stride[DIM] * bytes};
+}

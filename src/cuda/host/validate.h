@@ -1,0 +1,12 @@
+/* The checks of a call's arguments that need the driver. A context on the GPU must be current. */
+#ifndef CATTN_CUDA_HOST_VALIDATE_H
+#define CATTN_CUDA_HOST_VALIDATE_H
+
+#include "base/problem.h"
+#include "cuda/host/driver.h"
+
+/* Checks that the GPU can reach every pointer. With CATTN_VALIDATE=1, also waits for the stream and
+ * checks what the offsets and lengths hold. */
+cattn_status cattn_validate(const Problem *problem, const cattn_where *where, const Gpu *gpu);
+
+#endif

@@ -1,0 +1,125 @@
+/* Runs before an attention kernel that needs an agenda. Block 0 writes it; the other blocks, if
+ * there are any, clear the queries that no sequence uses. */
+#include "cuda/abi/params.h"
+#include "cuda/kernels/fragment.cuh"
+#include "cuda/ptx/barrier.cuh"
+
+#include <math.h>
+
+#define WARPS (PLANNER_THREADS / 32)
+
+/* The sum of `value` over the block's earlier threads. `total` gets the sum over all. */
+INLINE int64_t sum_before(int64_t value, int64_t *total) {
+    __shared__ int64_t of_warp[WARPS];
+    int64_t sum = value;
+    for (int distance = 1; distance < 32; distance *= 2) {
+        int64_t earlier = __shfl_up_sync(ALL_LANES, sum, distance);
+        sum += lane_index() >= distance ? earlier : 0;
+    }
+    __syncthreads();
+    if (lane_index() == 31)
+        of_warp[threadIdx.x / 32] = sum;
+    __syncthreads();
+    *total = 0;
+    for (int warp = 0; warp < WARPS; warp++) {
+        sum += warp < threadIdx.x / 32 ? of_warp[warp] : 0;
+        *total += of_warp[warp];
+    }
+    return sum - value;
+}
+
+/* One of 256 classes, eight to an octave, with the most keys in the first: a float's top bits. */
+INLINE int class_of(const Entry *entry) {
+    int logarithm = (__float_as_int(entry->keys.length + 1.0F) - __float_as_int(1.0F)) >> 20;
+    return PLANNER_THREADS - 1 - logarithm;
+}
+
+INLINE Entry entry_of(const Work *work, int sequence) {
+    Entry entry = {0, sequence_span(&work->queries, sequence),
+                   sequence_span(&work->keys, sequence)};
+    return entry;
+}
+
+/* A counting sort. The order within a class is left to chance, which changes no result. */
+INLINE int sort_sequences(const Work *work, Entry *entries) {
+    __shared__ int next_slot[PLANNER_THREADS];
+    next_slot[threadIdx.x] = 0;
+    __syncthreads();
+    for (int sequence = threadIdx.x; sequence < work->sequences; sequence += PLANNER_THREADS) {
+        Entry entry = entry_of(work, sequence);
+        if (entry.queries.length)
+            atomicAdd(&next_slot[class_of(&entry)], 1);
+    }
+    __syncthreads();
+    int64_t count;
+    next_slot[threadIdx.x] = sum_before(next_slot[threadIdx.x], &count);
+    __syncthreads();
+    for (int sequence = threadIdx.x; sequence < work->sequences; sequence += PLANNER_THREADS) {
+        Entry entry = entry_of(work, sequence);
+        if (entry.queries.length)
+            entries[atomicAdd(&next_slot[class_of(&entry)], 1)] = entry;
+    }
+    __syncthreads();
+    return count;
+}
+
+INLINE void write_agenda(const Work *work, int tile_queries) {
+    Agenda *agenda = work->agenda;
+    agenda->claimed = 0;
+    if (!work_is_ragged(work))
+        return;
+    Entry *entries = (Entry *)(agenda + 1);
+    int count = sort_sequences(work, entries);
+
+    /* Only offsets that overlap, which are wrong, can pass most_tiles. */
+    int64_t tiles = 0;
+    for (int first = 0; first < count; first += PLANNER_THREADS) {
+        int slot = first + threadIdx.x;
+        int own = slot < count ? CEIL_DIV(entries[slot].queries.length, tile_queries) : 0;
+        int64_t more, before = sum_before(own, &more);
+        if (slot < count)
+            entries[slot].first_tile = min64(tiles + before, work->most_tiles);
+        tiles += more;
+    }
+    agenda->entries = count;
+    agenda->tiles = min64(tiles, work->most_tiles);
+}
+
+/* By one warp. */
+INLINE void clear_query(const PlannerParams *params, int batch, int token) {
+    int heads = params->work.heads, words = params->row_bytes / sizeof(uint64_t);
+    for (int head = 0; head < heads; head++)
+        for (int word = lane_index(); word < words; word += 32)
+            ((uint64_t *)view_row(&params->out, batch, token, head))[word] = 0;
+    for (int head = lane_index(); params->lse.data && head < heads; head += 32)
+        *(float *)view_row(&params->lse, batch, token, head) = -INFINITY;
+}
+
+/* Each lane looks up one query, and the warp clears those that are unused. A warp's queries lie
+ * far apart, so that a run of padding is shared out. */
+INLINE void clear_unused_queries(const PlannerParams *params) {
+    const Work *work = &params->work;
+    int64_t tokens = work->queries.tokens, count = params->out_batch * tokens;
+    int64_t warps = (gridDim.x - 1) * WARPS, warp = (blockIdx.x - 1) * WARPS + threadIdx.x / 32;
+    for (int64_t first = warp; first < count; first += 32 * warps) {
+        int64_t query = first + lane_index() * warps;
+        int batch = query / tokens, token = query % tokens;
+        bool unused =
+            query < count && !token_is_used(&work->queries, work->sequences, batch, token);
+        for (uint32_t lanes = __ballot_sync(ALL_LANES, unused); lanes; lanes &= lanes - 1) {
+            int lane = __ffs(lanes) - 1;
+            clear_query(params, __shfl_sync(ALL_LANES, batch, lane),
+                        __shfl_sync(ALL_LANES, token, lane));
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(PLANNER_THREADS)
+    KERNEL(const __grid_constant__ PlannerParams params) {
+    let_next_kernel_start();
+    await_previous_kernel();
+    if (blockIdx.x == 0)
+        write_agenda(&params.work, params.tile_queries);
+    else
+        clear_unused_queries(&params);
+}

@@ -1,0 +1,48 @@
+/* A ring of buffers in shared memory, filled by one thread and read by others. Both sides count
+ * their uses from 0; use u takes stage u % stages. */
+#ifndef CATTN_CUDA_KERNELS_SM90_RING_CUH
+#define CATTN_CUDA_KERNELS_SM90_RING_CUH
+
+#include "cuda/ptx/barrier.cuh"
+
+/* The two mbarriers of one stage. */
+typedef struct Gate {
+    uint64_t full, free;
+} Gate;
+
+typedef struct Ring {
+    uint32_t gates; /* the address of Gate[stages] */
+    uint32_t stages;
+} Ring;
+
+#define RING(gates) (Ring{shared_address(gates), sizeof(gates) / sizeof(Gate)})
+
+INLINE uint32_t full_barrier(Ring ring, uint32_t use) {
+    return ring.gates + use % ring.stages * sizeof(Gate);
+}
+
+INLINE uint32_t free_barrier(Ring ring, uint32_t use) {
+    return full_barrier(ring, use) + sizeof(uint64_t);
+}
+
+INLINE void ring_init(Ring ring, int readers) {
+    for (uint32_t stage = 0; stage < ring.stages; stage++) {
+        barrier_init(full_barrier(ring, stage), 1);
+        barrier_init(free_barrier(ring, stage), readers);
+    }
+}
+
+/* The writer waits until use - stages has been released, and then arrives on full_barrier. */
+INLINE void await_free(Ring ring, uint32_t use) {
+    barrier_wait(free_barrier(ring, use), ~(use / ring.stages) & 1);
+}
+
+INLINE void await_full(Ring ring, uint32_t use) {
+    barrier_wait(full_barrier(ring, use), use / ring.stages & 1);
+}
+
+INLINE void release(Ring ring, uint32_t use) {
+    barrier_arrive(free_barrier(ring, use));
+}
+
+#endif

@@ -1,0 +1,60 @@
+/* Rows of 16-bit elements in shared memory, and their way to and from global memory. */
+#ifndef CATTN_CUDA_KERNELS_SM90_ROWS_CUH
+#define CATTN_CUDA_KERNELS_SM90_ROWS_CUH
+
+#include "cuda/abi/layout.h"
+#include "cuda/kernels/fragment.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/tma.cuh"
+
+/* tensor[batch, token : token + count, head], as the first `count` rows of a tile. */
+typedef struct Rows {
+    int32_t batch, token, head, count;
+} Rows;
+
+/* The copy engine clips at the edge of a tensor, but a tile must stop at the end of its sequence:
+ * what follows may be NaN, or another sequence's output. So the maps give tokens two dimensions of
+ * the same stride, the first as long as a tile, and start one tile early (see host/tensor_map.c).
+ * Moving `count` from one coordinate to the other leaves the address as it is, and puts the edge of
+ * the first dimension just after the last row that is wanted. */
+INLINE Corner corner_of(Rows rows, int tile_rows, int column) {
+    Corner corner = {
+        {column, tile_rows - rows.count, rows.token + rows.count, rows.head, rows.batch}};
+    return corner;
+}
+
+/* Fills a tile, with zeros past the rows and columns that exist, and arrives on `barrier`. */
+INLINE void load_rows(uint32_t tile, int tile_rows, int columns, const TensorMap *map, Rows rows,
+                      uint32_t barrier) {
+    barrier_arrive_expecting(barrier, TILE_BYTES(tile_rows, columns));
+    UNROLLED_FOR (int column = 0; column < columns; column += BOX_COLUMNS)
+        tma_load(tile + TILE_BYTES(tile_rows, column), map, corner_of(rows, tile_rows, column),
+                 barrier);
+}
+
+INLINE void prefetch_rows(int tile_rows, int columns, const TensorMap *map, Rows rows) {
+    UNROLLED_FOR (int column = 0; column < columns; column += BOX_COLUMNS)
+        tma_prefetch(map, corner_of(rows, tile_rows, column));
+}
+
+/* Returns when the tile may be used again. */
+INLINE void store_rows(uint32_t tile, int tile_rows, int columns, const TensorMap *map, Rows rows) {
+    UNROLLED_FOR (int column = 0; column < columns; column += BOX_COLUMNS)
+        tma_store(tile + TILE_BYTES(tile_rows, column), map, corner_of(rows, tile_rows, column));
+    tma_await_stores();
+}
+
+/* Where a column starts in row 0 of a tile, before the swizzle: what a wgmma descriptor wants. */
+INLINE uint32_t column_offset(int tile_rows, int column) {
+    return column / BOX_COLUMNS * tile_rows * BOX_ROW_BYTES + column % BOX_COLUMNS * 2;
+}
+
+/* Where this lane points to move the 16 x 16 matrix at (row, column). The swizzle permutes the
+ * 16-byte pieces of each row by its number, so that a column is spread over all banks. */
+INLINE uint32_t matrix_offset(int tile_rows, int row, int column) {
+    int lane = lane_index();
+    return (row + lane % 16) * BOX_ROW_BYTES +
+           (column_offset(tile_rows, column) ^ lane / 16 * 16 ^ lane % 8 * 16);
+}
+
+#endif

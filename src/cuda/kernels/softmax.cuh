@@ -1,0 +1,110 @@
+/* The online softmax, on one warp's 16 rows.
+ *
+ * A weight is exp(score - reference), and the output is divided by the sum of the weights, so any
+ * reference gives the same result. The textbook takes the running maximum, which costs a pass over
+ * each block of scores and a rescaling of the output. But the maximum only has to keep the weights
+ * in range. So a row takes it from its first block and then tries to keep it. The sum of a block's
+ * weights, which is needed anyway, shows when that was wrong; the block is then done again from its
+ * scores, with the true maximum. While maxima keep moving, the warp stays wary and looks first.
+ */
+#ifndef CATTN_CUDA_KERNELS_SOFTMAX_CUH
+#define CATTN_CUDA_KERNELS_SOFTMAX_CUH
+
+#include "cuda/kernels/fragment.cuh"
+#include "cuda/ptx/warp.cuh"
+
+#include <math.h>
+
+/* Twice what a lane's share of a row adds up to if no weight is above 1. The limit is this low for
+ * accuracy, not range: a key that dominates its row should weigh exactly 1, which needs no
+ * rounding. */
+#define SUM_LIMIT (TILE_KEYS / 2.0F)
+
+/* score * scale - reference * scale is one instruction, but the second product is rounded. Beyond
+ * this size, in powers of two of the weight, that error matters, and near 1e10 it overflows. */
+#define FUSED_LIMIT 1024.0F
+
+typedef struct Softmax {
+    float reference[2]; /* an unscaled score; -infinity until the row has seen a key */
+    float shift[2];     /* what the exponent gets besides score * scale_log2 */
+    float sum[2];       /* of this lane's weights; the quad's lanes are added up at the end */
+    bool wary;          /* the same in all lanes */
+} Softmax;
+
+INLINE Softmax softmax_start(void) {
+    Softmax softmax = {{-INFINITY, -INFINITY}, {0, 0}, {0, 0}, true};
+    return softmax;
+}
+
+/* Raises each row's reference to its largest score, and shrinks the sum and the output to match.
+ * Returns whether the next block should be looked at too. */
+INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, float scale_log2) {
+    float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
+    UNROLLED_FOR (int i = 4; i < TILE_KEYS / 2; i++)
+        largest[i % 4] = fmaxf(largest[i % 4], scores[i]);
+
+    float shrink[2], unfused[2];
+    bool unsettled = false;
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+        float before = softmax->reference[side];
+        float now = fmaxf(before, quad_max(fmaxf(largest[2 * side], largest[2 * side + 1])));
+        bool fused = fabsf(now * scale_log2) <= FUSED_LIMIT;
+        shrink[side] = before == -INFINITY ? 1 : fast_exp2((before - now) * scale_log2);
+        unfused[side] = fused || now == -INFINITY ? 0 : now;
+        unsettled |= !fused || shrink[side] < 0.5F;
+        softmax->reference[side] = now;
+        softmax->shift[side] = fused ? -now * scale_log2 : 0;
+        softmax->sum[side] *= shrink[side];
+    }
+    if (any_lane(unfused[0] != 0 || unfused[1] != 0)) {
+        UNROLLED_FOR (int i = 0; i < TILE_KEYS / 2; i++)
+            scores[i] -= unfused[side_of(i)];
+    }
+    if (any_lane(shrink[0] != 1 || shrink[1] != 1)) {
+        UNROLLED_FOR (int i = 0; i < VALUE_DIM / 2; i++)
+            output[i] *= shrink[side_of(i)];
+    }
+    return any_lane(unsettled);
+}
+
+/* Leaves the scores as they are, in case they are needed again. */
+INLINE void exponentiate(const Softmax *softmax, const float *scores, float scale_log2,
+                         uint32_t *weights, float added[2]) {
+    UNROLLED_FOR (int i = 0; i < TILE_KEYS / 2; i += 2) {
+        int side = side_of(i);
+        float low = fast_exp2(fmaf(scores[i], scale_log2, softmax->shift[side]));
+        float high = fast_exp2(fmaf(scores[i + 1], scale_log2, softmax->shift[side]));
+        weights[i / 2] = pack_pair(low, high);
+        added[side] = i < 4 ? low + high : added[side] + (low + high);
+    }
+}
+
+/* Turns scores [16, TILE_KEYS] into weights, and rescales output [16, VALUE_DIM] if need be. A
+ * maximum from a `masked` block may rest on a few keys only, so it is not trusted. */
+INLINE void softmax_step(Softmax *softmax, float *scores, bool masked, float scale_log2,
+                         uint32_t *weights, float *output) {
+    float added[2];
+    for (;;) {
+        bool look = softmax->wary;
+        if (look)
+            softmax->wary = raise_reference(softmax, scores, output, scale_log2) || masked;
+        exponentiate(softmax, scores, scale_log2, weights, added);
+        if (look || !any_lane(fmaxf(added[0], added[1]) > SUM_LIMIT))
+            break;
+        softmax->wary = true;
+    }
+    softmax->sum[0] += added[0];
+    softmax->sum[1] += added[1];
+}
+
+/* Gives what to multiply each row of the output by, and its LSE: 0 and -infinity if it saw no key.
+ */
+INLINE void softmax_finish(const Softmax *softmax, float scale, float normalizer[2], float lse[2]) {
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+        float sum = quad_sum(softmax->sum[side]);
+        normalizer[side] = sum == 0 ? 0 : fast_reciprocal(sum);
+        lse[side] = fmaf(softmax->reference[side], scale, __logf(sum));
+    }
+}
+
+#endif

@@ -1,0 +1,59 @@
+/* Barriers and fences. A barrier is named by its 32-bit address in shared memory. */
+#ifndef CATTN_CUDA_PTX_BARRIER_CUH
+#define CATTN_CUDA_PTX_BARRIER_CUH
+
+#include "base/freestanding.h"
+
+INLINE uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* An mbarrier completes a phase once `arrivals` threads have arrived and all the bytes that they
+ * announced have landed. Then it starts over. */
+INLINE void barrier_init(uint32_t barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+
+INLINE void barrier_arrive(uint32_t barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+INLINE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+}
+
+/* Waits for a phase of this parity to complete. On a fresh barrier, parity 1 passes at once. */
+INLINE void barrier_wait(uint32_t barrier, uint32_t parity) {
+    asm volatile("{ .reg .pred done;\n"
+                 "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra AGAIN; }" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+}
+
+/* The 16 numbered barriers of a thread block; __syncthreads has number 0. */
+INLINE void named_barrier_wait(int number, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+INLINE void named_barrier_arrive(int number, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+/* Makes this thread's writes to shared memory visible to the copy engine and the tensor cores. */
+INLINE void fence_async_proxy(void) {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* Dependent launch: a kernel may start before its predecessor on the stream has ended. It lets its
+ * own successor do the same, and must wait for the predecessor before it touches global memory. */
+INLINE void let_next_kernel_start(void) {
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+INLINE void await_previous_kernel(void) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+#endif

@@ -1,0 +1,48 @@
+/* Arithmetic, and moves between registers and shared memory. The variant's -DDTYPE (bf16 or f16)
+ * is the 16-bit type. */
+#ifndef CATTN_CUDA_PTX_WARP_CUH
+#define CATTN_CUDA_PTX_WARP_CUH
+
+#include "base/freestanding.h"
+
+#define QUOTE_AS_IS(token) #token
+#define QUOTE(token) QUOTE_AS_IS(token)
+
+/* One instruction each, where exp2f and a division take several to serve subnormal numbers. */
+INLINE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* Rounds two floats to DTYPE, into the halves of one register. */
+INLINE uint32_t pack_pair(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn." QUOTE(DTYPE) "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+/* A warp moves a 16 x 16 matrix. Each lane points at eight elements of it: row lane % 16, from
+ * column lane / 16 * 8. */
+INLINE void load_matrix(uint32_t pairs[4], uint32_t address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(address)
+                 : "memory");
+}
+
+INLINE void store_matrix(uint32_t address, const uint32_t pairs[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(pairs[0]),
+                 "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(address)
+                 : "memory");
+}
+
+/* A whole warpgroup changes its threads' share of the register file. */
+#define GIVE_UP_REGISTERS(keep) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(keep))
+#define TAKE_REGISTERS(count) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count))
+
+#endif
