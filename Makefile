@@ -25,14 +25,14 @@ else
   test-gpu: python := $(firstword $(wildcard .venv/bin/python) $(shell command -v python3))
 endif
 
-# CMake runs a make of its own, with its own jobs.
-unexport MAKEFLAGS MAKELEVEL
 .NOTPARALLEL:
 .PHONY: all demo test test-gpu test-build lint install clean compiler test-tools
 
-# $(call compile,OPTIONS): every option is set each time, so no target inherits another's.
+# $(call compile,OPTIONS): every option is set each time, so no target inherits another's. CMake's
+# own make takes none of this one's flags.
 compile = cmake -S . -B $(BUILD) --log-level=NOTICE -DCATTN_CUDA=$(CUDA) -DCATTN_PYTHON=OFF \
-            -DCATTN_TESTS=OFF -DCATTN_STRICT=OFF $(1) && cmake --build $(BUILD) -j $(JOBS)
+            -DCATTN_TESTS=OFF -DCATTN_STRICT=OFF $(1) && \
+          MAKEFLAGS=--no-print-directory cmake --build $(BUILD) -j $(JOBS)
 with_python = -DCATTN_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(python))
 pytest = CATTN_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python $(python) -m pytest tests
 cmocka = $(if $(CI),ON,$(shell $(CC) -E -include cmocka.h -x c /dev/null >/dev/null 2>&1 && echo ON))
@@ -40,10 +40,11 @@ cmocka = $(if $(CI),ON,$(shell $(CC) -E -include cmocka.h -x c /dev/null >/dev/n
 all:
 	$(call compile)
 
+demo: no_gpu = $(shell PATH="$(PATH)" tools/why_no_gpu.sh)
 demo: compiler
-	@cuda=$$(tools/choose_cuda.sh) && $(call compile,-DCATTN_CUDA=$$cuda -DCMAKE_RULE_MESSAGES=OFF)
-	@echo
-	$(BUILD)/bin/cattn bench --causal
+	@$(call compile,-DCATTN_CUDA=$(if $(no_gpu),OFF,ON))
+	@echo; echo "$(if $(no_gpu),Running on the CPU: $(no_gpu).,Running on the GPU.)"; echo
+	$(BUILD)/bin/cattn bench --causal $(if $(no_gpu),--device cpu)
 
 test: lint
 	$(if $(cmocka),ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error,\
