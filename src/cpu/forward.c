@@ -11,6 +11,10 @@
 
 #define LOG2_E 1.4426950408889634
 
+/* The next block is prefetched during a strip's last tiles. Its rows tend to share a few sets of
+ * the cache, and would not last if they came sooner. */
+enum { PREFETCH_TILES = 2 };
+
 /* scale = in_queries * in_softmax. The first is the sign and a power of two, which costs even a
  * bf16 query no precision. The second is at least 1, so it keeps the order of the scores, and the
  * dot products are finite wherever the scores are. */
@@ -43,13 +47,23 @@ static void find_rows(const Problem *problem, const cattn_tensor *tensor, const 
                       int64_t first_row, int32_t count, void *rows[]) {
     int32_t group = group_size(problem), member = (int32_t)(first_row % group);
     int64_t token = strip->queries.start + first_row / group;
-    for (int32_t i = 0; i < count; i++) {
-        rows[i] = row_at(tensor, strip->queries.batch, token, strip->kv_head * group + member);
+    char *first = row_at(tensor, strip->queries.batch, token, (int64_t)strip->kv_head * group);
+    int64_t token_bytes = tensor->stride[TOKEN] * element_bytes(tensor->dtype);
+    int64_t head_bytes = tensor->stride[HEAD] * element_bytes(tensor->dtype);
+    for (int64_t i = 0, offset = 0; i < count; i++) {
+        rows[i] = first + (offset + member * head_bytes);
         if (++member == group) {
             member = 0;
-            token++;
+            offset += token_bytes;
         }
     }
+}
+
+static Rows find_keys(const cattn_tensor *tensor, const Strip *strip) {
+    if (strip->keys.length == 0)
+        return (Rows){0};
+    return (Rows){row_at(tensor, strip->keys.batch, strip->keys.start, strip->kv_head),
+                  tensor->stride[TOKEN] * element_bytes(tensor->dtype), bytes_to_prefetch(tensor)};
 }
 
 static void start_tile(const Forward *call, const Strip *strip, int64_t first_row,
@@ -101,8 +115,8 @@ static Range whole_steps(int32_t begin, int32_t end) {
 
 /* The block that starts at `key`. Blocks end on multiples of their size wherever the strip's keys
  * begin, so that a tile is cut into the same steps in any strip. */
-static Range block_from(int32_t key, Range keys, int32_t block_keys) {
-    return (Range){key, min32(key - key % block_keys + block_keys, keys.end)};
+static Range block_from(int32_t key, int32_t end, int32_t block_keys) {
+    return (Range){key, min32(key - key % block_keys + block_keys, end)};
 }
 
 /* Finds what the tile sees of the step's block. False if that is nothing. */
@@ -118,25 +132,32 @@ static bool find_step(const QueryTile *tile, int32_t lanes, Step *step) {
 
 /* Each block of keys is packed once, and then serves every tile of the strip from the cache. */
 static void attend_strip(const Forward *call, const Strip *strip, Scratch *scratch) {
+    const Problem *problem = call->problem;
     const Kernels *kernels = call->kernels;
     QueryTile *tiles = scratch->tiles;
     KeyBlock *block = &scratch->block;
-    Step step = {.block = block, .scores = scratch->scores};
+    KeySource source = {.keys = find_keys(&problem->k, strip),
+                        .values = find_keys(&problem->v, strip),
+                        .length = strip->keys.length};
+    Step step = {.source = &source, .block = block, .scores = scratch->scores};
     float to_exponent = (float)(call->scale.in_softmax * LOG2_E);
 
     for (int64_t t = 0; t < strip->tiles; t++)
         start_tile(call, strip, strip->first_row + t * kernels->tile_rows, &tiles[t]);
 
-    Range keys = whole_steps(tiles[0].seen.some.begin, tiles[strip->tiles - 1].seen.some.end);
+    Range seen = {tiles[0].seen.some.begin, tiles[strip->tiles - 1].seen.some.end};
+    Range keys = whole_steps(seen.begin, seen.end);
     for (int32_t key = keys.begin; key < keys.end; key = block->range.end) {
-        block->range = block_from(key, keys, kernels->block_keys);
-        kernels->pack_block(block, call->problem, strip->keys, strip->kv_head);
-        for (QueryTile *tile = tiles; tile < tiles + strip->tiles; tile++) {
-            if (!find_step(tile, kernels->lanes, &step))
+        block->range = block_from(key, keys.end, kernels->block_keys);
+        kernels->pack_block(block, problem, &source);
+        for (int32_t t = 0; t < strip->tiles; t++) {
+            if (t == max32(strip->tiles - PREFETCH_TILES, 0))
+                source.upcoming = block_from(block->range.end, seen.end, kernels->block_keys);
+            if (!find_step(&tiles[t], kernels->lanes, &step))
                 continue;
-            kernels->score(tile, &step);
-            kernels->softmax(tile, &step, to_exponent);
-            kernels->accumulate(tile, &step);
+            kernels->score(&tiles[t], &step);
+            kernels->softmax(&tiles[t], &step, to_exponent);
+            kernels->accumulate(&tiles[t], &step);
         }
     }
 

@@ -2,14 +2,8 @@
 
 #include "cpu/schedule.h"
 
-#ifndef SR
-#define SR 512
-#endif
-#ifndef SB
-#define SB 512
-#endif
 /* A strip's queries and output are revisited for each block of keys, so they should stay in L2. */
-enum { STRIP_ROWS = SR, STRIP_BYTES = SB * 1024 };
+enum { STRIP_ROWS = 1024, STRIP_BYTES = 512 * 1024 };
 
 static void *take(Scratch *scratch, char *memory, size_t count, size_t size) {
     size_t offset = scratch->bytes;

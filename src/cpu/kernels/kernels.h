@@ -20,7 +20,7 @@ enum {
 typedef float Word;
 
 /* Rows of attention that read the same keys, and their running state. The arrays have one entry a
- * row. Lanes past the last row hold a query of zeros, and are never stored. */
+ * row. Lanes past the last row repeat it, and are never stored. */
 typedef struct QueryTile {
     _Alignas(CACHE_LINE) float row_max[MAX_TILE_ROWS]; /* of the scores so far */
     float row_sum[MAX_TILE_ROWS];                      /* of the weights so far */
@@ -31,7 +31,25 @@ typedef struct QueryTile {
     float *output; /* [value_dim, rounded up to a line][tile_rows], not yet divided by row_sum */
     TileKeys seen;
     int32_t rows, vectors;
+    bool has_output; /* false until the first step */
 } QueryTile;
+
+/* One head of K or V in the caller's memory, from the start of a sequence. */
+typedef struct Rows {
+    const char *first;
+    int64_t stride, bytes; /* in bytes: from row to row, and how much of each to prefetch */
+} Rows;
+
+static inline int64_t bytes_to_prefetch(const cattn_tensor *tensor) {
+    return (tensor->stride[DIM] == 1 ? tensor->shape[DIM] : 1) * element_bytes(tensor->dtype);
+}
+
+/* Where the blocks come from. */
+typedef struct KeySource {
+    Rows keys, values;
+    int32_t length;
+    Range upcoming; /* the products prefetch these in passing */
+} KeySource;
 
 /* Consecutive keys and their values, copied from the caller's layout and dtype into words. */
 typedef struct KeyBlock {
@@ -44,6 +62,7 @@ typedef struct KeyBlock {
 /* The part of a block that one tile sees. Vector v of the tile needs only the first keys[v] keys,
  * which trims a tile on the causal diagonal to a staircase. */
 typedef struct Step {
+    KeySource *source;
     const KeyBlock *block;
     int32_t first_key;
     int32_t keys[MAX_TILE_VECTORS];
@@ -57,8 +76,8 @@ typedef struct Kernels {
     /* Starts a tile from the rows of q at these addresses, times `factor`. */
     void (*start_tile)(QueryTile *tile, const Problem *problem, void *const rows[], float factor);
 
-    /* Fills block->range from a sequence's keys. Those past its length become zeros, unread. */
-    void (*pack_block)(const KeyBlock *block, const Problem *problem, Span keys, int32_t kv_head);
+    /* Fills block->range. It reads nothing past the sequence's length. */
+    void (*pack_block)(const KeyBlock *block, const Problem *problem, const KeySource *source);
 
     /* scores = K Q^T, or -infinity where hidden. */
     void (*score)(QueryTile *tile, const Step *step);

@@ -3,7 +3,7 @@
 #ifndef CATTN_CPU_KERNELS_PACK_H
 #define CATTN_CPU_KERNELS_PACK_H
 
-#include "cpu/kernels/words.h"
+#include "cpu/kernels/prefetch.h"
 
 #include <math.h>
 
@@ -11,22 +11,39 @@
 typedef struct RowFormat {
     int64_t stride;
     int32_t dtype, dim;
+    bool whole; /* the row is known to be contiguous, and to fill its last vector of words */
 } RowFormat;
 
-VECTOR_INLINE RowFormat format_of(const cattn_tensor *tensor) {
-    return (RowFormat){tensor->stride[DIM], tensor->dtype, (int32_t)tensor->shape[DIM]};
+#define FORMAT(tensor, dtype, whole)                                                               \
+    ((RowFormat){(tensor)->stride[DIM], dtype, (int32_t)(tensor)->shape[DIM], whole})
+
+/* Calls function(format, ...). The usual formats are constants, so their loops have no branches. */
+#define WITH_FORMAT(function, tensor, ...)                                                         \
+    do {                                                                                           \
+        if ((tensor)->stride[DIM] != 1 || (tensor)->shape[DIM] % ((int64_t)WORD_ELEMENTS * LANES)) \
+            function(FORMAT(tensor, (tensor)->dtype, false), __VA_ARGS__);                         \
+        else if ((tensor)->dtype == CATTN_F32)                                                     \
+            function(FORMAT(tensor, CATTN_F32, true), __VA_ARGS__);                                \
+        else if ((tensor)->dtype == CATTN_BF16)                                                    \
+            function(FORMAT(tensor, CATTN_BF16, true), __VA_ARGS__);                               \
+        else                                                                                       \
+            function(FORMAT(tensor, CATTN_F16, true), __VA_ARGS__);                                \
+    } while (0)
+
+VECTOR_INLINE bool is_one_access(RowFormat format, int32_t column) {
+    return format.whole || (format.stride == 1 && column + LANES <= format.dim);
 }
 
 static Vector gather_columns(RowFormat format, const void *row, int32_t column) {
     float lanes[LANES] = {0};
-    for (int32_t i = 0; row && i < min32(LANES, format.dim - column); i++)
+    for (int32_t i = 0; i < min32(LANES, format.dim - column); i++)
         lanes[i] = load_element(row, format.dtype, (column + i) * format.stride);
     return load(lanes);
 }
 
-/* A vector of a row, from `column` on. It is zero past the row's end, and if the row is NULL. */
+/* A vector of a row, from `column` on. It is zero past the row's end. */
 VECTOR_INLINE Vector load_columns(RowFormat format, const void *row, int32_t column) {
-    if (__builtin_expect(!row || format.stride != 1 || column + LANES > format.dim, 0))
+    if (!is_one_access(format, column))
         return gather_columns(format, row, column);
     if (format.dtype == CATTN_F32)
         return load((const float *)row + column);
@@ -40,7 +57,7 @@ static void scatter_columns(RowFormat format, void *row, int32_t column, Vector 
 }
 
 VECTOR_INLINE void store_columns(RowFormat format, void *row, int32_t column, Vector x) {
-    if (__builtin_expect(format.stride != 1 || column + LANES > format.dim, 0))
+    if (!is_one_access(format, column))
         scatter_columns(format, row, column, x);
     else if (format.dtype == CATTN_F32)
         store((float *)row + column, x);
@@ -61,77 +78,98 @@ VECTOR_INLINE void pack_row(Word *to, RowFormat format, const void *row, float f
     }
 }
 
-VECTOR_INLINE void transpose_square(float *to, int64_t to_stride, const float *from,
-                                    int64_t from_stride) {
-    Vector square[LANES];
-    UNROLL
-    for (int i = 0; i < LANES; i++)
-        square[i] = load(from + i * from_stride);
+VECTOR_INLINE void store_transposed(float *to, int64_t stride, Vector square[LANES]) {
     transpose(square);
     UNROLL
     for (int i = 0; i < LANES; i++)
-        store(to + i * to_stride, square[i]);
+        store(to + i * stride, square[i]);
+}
+
+/* The rows of one vector, on their way into or out of the transposed layout. The padding keeps
+ * them in different sets of the cache. */
+enum { STAGED_STRIDE = CATTN_MAX_DIM + LINE_WORDS };
+typedef float Staged[LANES][STAGED_STRIDE];
+
+VECTOR_INLINE void stage_queries(RowFormat format, Staged staged, void *const rows[], int32_t count,
+                                 float factor) {
+    for (int32_t i = 0; i < LANES; i++)
+        pack_row(staged[i], format, rows[min32(i, count - 1)], factor);
 }
 
 static void start_tile(QueryTile *tile, const Problem *problem, void *const rows[], float factor) {
-    RowFormat format = format_of(&problem->q);
-    int64_t words = ROUND_UP(CEIL_DIV(format.dim, WORD_ELEMENTS), LANES);
-    int64_t columns = ROUND_UP(problem->value_dim, LANES);
-    _Alignas(CACHE_LINE) Word staged[LANES * CATTN_MAX_DIM];
+    _Alignas(CACHE_LINE) Staged staged;
+    prefetch_rows(&problem->q, rows, tile->rows);
     for (int32_t lane = 0; lane < tile->rows; lane += LANES) {
-        int32_t count = min32(LANES, tile->rows - lane);
-        for (int32_t i = 0; i < count; i++)
-            pack_row(staged + i * words, format, rows[lane + i], factor);
-        memset(staged + count * words, 0, (size_t)((LANES - count) * words) * sizeof(Word));
-        for (int64_t word = 0; word < words; word += LANES)
-            transpose_square(tile->queries + word * TILE_ROWS + lane, TILE_ROWS, staged + word,
-                             words);
+        WITH_FORMAT(stage_queries, &problem->q, staged, rows + lane, tile->rows - lane, factor);
+        for (int64_t word = 0; word * WORD_ELEMENTS < problem->dim; word += LANES) {
+            Vector square[LANES];
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                square[i] = load(staged[i] + word);
+            store_transposed(tile->queries + word * TILE_ROWS + lane, TILE_ROWS, square);
+        }
         store(tile->row_max + lane, splat(-INFINITY));
         store(tile->row_sum + lane, splat(0));
-        for (int64_t column = 0; column < columns; column++)
-            store(tile->output + column * TILE_ROWS + lane, splat(0));
     }
+    tile->has_output = false;
 }
 
-static void pack_block(const KeyBlock *block, const Problem *problem, Span keys, int32_t kv_head) {
-    RowFormat key_format = format_of(&problem->k), value_format = format_of(&problem->v);
-    Word *packed_key = block->keys, *packed_values = block->values;
-    for (int32_t first = block->range.begin; first < block->range.end; first += WORD_ELEMENTS) {
-        const void *values[WORD_ELEMENTS];
-        UNROLL
-        for (int i = 0; i < WORD_ELEMENTS; i++, packed_key += block->key_stride) {
-            bool exists = first + i < keys.length;
-            int32_t token = keys.start + first + i;
-            const void *key = exists ? row_at(&problem->k, keys.batch, token, kv_head) : NULL;
-            values[i] = exists ? row_at(&problem->v, keys.batch, token, kv_head) : NULL;
-            pack_row(packed_key, key_format, key, 1);
-        }
-        for (int32_t column = 0; column < value_format.dim; column += LANES) {
+/* A block may end one key past the sequence. That key is hidden, so any row can stand in for it. */
+VECTOR_INLINE void pack_keys(RowFormat format, KeyBlock block, Rows rows, int32_t length) {
+    Word *to = block.keys;
+    for (int32_t key = block.range.begin; key < block.range.end; key++, to += block.key_stride)
+        pack_row(to, format, rows.first + min32(key, length - 1) * rows.stride, 1);
+}
+
+/* The value past the sequence must be zero, since a weight of 0 does not hide an infinity. */
+VECTOR_INLINE void pack_values(RowFormat format, KeyBlock block, Rows rows, int32_t length) {
+    Word *to = block.values;
+    for (int32_t key = block.range.begin; key < block.range.end; key += WORD_ELEMENTS) {
+        for (int32_t column = 0; column < format.dim; column += LANES) {
             Vector x[WORD_ELEMENTS];
             UNROLL
             for (int i = 0; i < WORD_ELEMENTS; i++)
-                x[i] = load_columns(value_format, values[i], column);
-            store(packed_values + column, words_across(x));
+                x[i] = key + i < length
+                           ? load_columns(format, rows.first + (key + i) * rows.stride, column)
+                           : splat(0);
+            store(to + column, words_across(x));
         }
-        packed_values += block->value_stride;
+        to += block.value_stride;
+    }
+}
+
+static void pack_block(const KeyBlock *block, const Problem *problem, const KeySource *source) {
+    WITH_FORMAT(pack_keys, &problem->k, *block, source->keys, source->length);
+    WITH_FORMAT(pack_values, &problem->v, *block, source->values, source->length);
+}
+
+VECTOR_INLINE void store_rows(RowFormat format, void *const rows[], Staged staged, int32_t count) {
+    for (int32_t i = 0; i < count; i++) {
+        void *row = rows[i];
+        for (int32_t column = 0; column < format.dim; column += LANES)
+            store_columns(format, row, column, load(staged[i] + column));
     }
 }
 
 static void finish_tile(const QueryTile *tile, const Problem *problem, void *const rows[]) {
-    RowFormat format = format_of(&problem->out);
-    int64_t columns = ROUND_UP(format.dim, LANES);
-    _Alignas(CACHE_LINE) float staged[LANES * CATTN_MAX_DIM];
+    _Alignas(CACHE_LINE) Staged staged;
     for (int32_t lane = 0; lane < tile->rows; lane += LANES) {
-        for (int64_t column = 0; column < columns; column += LANES)
-            transpose_square(staged + column, columns, tile->output + column * TILE_ROWS + lane,
-                             TILE_ROWS);
-        for (int32_t i = 0; i < min32(LANES, tile->rows - lane); i++) {
-            /* A row that sees nothing is zero even if a hidden value has made its output NaN. */
-            float sum = tile->row_sum[lane + i], inverse = 1 / sum;
-            for (int32_t column = 0; column < format.dim; column += LANES)
-                store_columns(format, rows[lane + i], column,
-                              sum == 0 ? splat(0) : load(staged + i * columns + column) * inverse);
+        int32_t count = min32(LANES, tile->rows - lane);
+        prefetch_rows(&problem->out, rows + lane, count);
+
+        /* A row that sees nothing is zero whatever its output holds: that may never have been
+         * written, or be NaN from a hidden value. */
+        Vector sum = load(tile->row_sum + lane), inverse = 1 / sum;
+        const float *output = tile->output + lane;
+        for (int64_t column = 0; column < problem->value_dim; column += LANES) {
+            Vector square[LANES];
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                square[i] =
+                    choose(sum == 0, splat(0), load(output + (column + i) * TILE_ROWS) * inverse);
+            store_transposed(staged[0] + column, STAGED_STRIDE, square);
         }
+        WITH_FORMAT(store_rows, &problem->out, rows + lane, staged, count);
     }
 }
 

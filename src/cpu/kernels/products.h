@@ -3,7 +3,7 @@
 #ifndef CATTN_CPU_KERNELS_PRODUCTS_H
 #define CATTN_CPU_KERNELS_PRODUCTS_H
 
-#include "cpu/kernels/words.h"
+#include "cpu/kernels/prefetch.h"
 
 #include <math.h>
 
@@ -44,8 +44,9 @@ VECTOR_INLINE void add_outer_product(int rows, int first, int vectors, Patch sum
     for (int r = 0; r < rows; r++) {
         Vector element = splat(a[r * a_stride]);
         UNROLL
-        for (int64_t v = first; v < vectors; v++)
-            sums[r][v] = multiply_add_words(element, load(b + v * LANES), sums[r][v]);
+        for (int64_t v = 0; v < vectors; v++)
+            if (v >= first)
+                sums[r][v] = multiply_add_words(element, load(b + v * LANES), sums[r][v]);
     }
 }
 
@@ -59,6 +60,7 @@ VECTOR_INLINE void score_patch(int rows, int vectors, QueryTile *tile, const Ste
     const Word *queries = tile->queries + lane;
     Patch sums;
     clear_patch(rows, vectors, sums);
+    UNROLL_TWICE
     for (int64_t word = 0; word < block->key_words; word++)
         add_outer_product(rows, 0, vectors, sums, keys + word, stride, queries + word * TILE_ROWS);
 
@@ -87,9 +89,10 @@ static void score(QueryTile *tile, const Step *step) {
     memcpy(tile->next_max, tile->row_max, TILE_ROWS * sizeof(float));
     int32_t keys = step->keys[tile->vectors - 1];
     for (int32_t offset = 0, rows, done = 0; offset < keys; offset += rows) {
-        while (step->keys[done] <= offset)
+        while (step->keys[done] <= offset) /* skip the vectors that have run out of keys */
             done++;
         rows = next_patch_rows(keys - offset);
+        prefetch_some_keys(step->source);
         WITH_PATCH_SIZE(score_patch, rows, tile->vectors - done, tile, step, offset,
                         (int64_t)done * LANES);
     }
@@ -105,21 +108,30 @@ VECTOR_INLINE void accumulate_patch(int rows, int vectors, QueryTile *tile, cons
         block->values + (step->first_key - block->range.begin) / WORD_ELEMENTS * stride + column;
     Patch sums;
     clear_patch(rows, vectors, sums);
+    /* Down the staircase: one vector after another runs out of keys. */
     UNROLL
-    for (int first = 0; first < vectors; first++)
-        for (; word < step->keys[first] / WORD_ELEMENTS; word++)
+    for (int first = 0; first < vectors; first++) {
+        int64_t words = step->keys[first] / WORD_ELEMENTS;
+        UNROLL_TWICE
+        for (; word < words; word++)
             add_outer_product(rows, first, vectors, sums, values + word * stride, 1,
                               step->scores + word * TILE_ROWS);
+    }
 
     float *output = tile->output + column * TILE_ROWS;
+    bool has_output = tile->has_output;
     UNROLL
     for (int64_t v = 0; v < vectors; v++) {
         Vector rescale = load(tile->rescale + v * LANES);
-        UNROLL
-        for (int64_t r = 0; r < rows; r++) {
-            float *total = output + r * TILE_ROWS + v * LANES;
-            store(total, multiply_add(load(total), rescale, sums[r][v]));
+        if (has_output) {
+            UNROLL
+            for (int64_t r = 0; r < rows; r++)
+                sums[r][v] =
+                    multiply_add(load(output + r * TILE_ROWS + v * LANES), rescale, sums[r][v]);
         }
+        UNROLL
+        for (int64_t r = 0; r < rows; r++)
+            store(output + r * TILE_ROWS + v * LANES, sums[r][v]);
     }
 }
 
@@ -127,8 +139,10 @@ static void accumulate(QueryTile *tile, const Step *step) {
     int32_t columns = ROUND_UP(step->block->value_dim, 2);
     for (int32_t column = 0, rows; column < columns; column += rows) {
         rows = next_patch_rows(columns - column);
+        prefetch_some_keys(step->source);
         WITH_PATCH_SIZE(accumulate_patch, rows, tile->vectors, tile, step, column);
     }
+    tile->has_output = true;
 }
 
 #endif

@@ -17,13 +17,46 @@ static const float exp2_terms[] = {0.0018671304F, 0.00901702978F, 0.0557999127F,
 static const float exp2_terms[] = {0.0134266876F, 0.052242469F, 0.241280213F, 0.693044841F, 1};
 #endif
 
-/* For x <= 0. */
-VECTOR_INLINE Vector power_of_two(Vector x) {
-    Vector f = fraction(x), y = splat(exp2_terms[0]);
+/* Enough independent chains of multiply-adds to hide their latency. */
+enum { KEYS_AT_ONCE = TILE_VECTORS * 2 };
+
+/* Replaces each x <= 0 with 2^x. */
+VECTOR_INLINE void raise_two(int count, Vector x[]) {
+    Vector f[KEYS_AT_ONCE], y[KEYS_AT_ONCE];
     UNROLL
-    for (size_t i = 1; i < sizeof exp2_terms / sizeof *exp2_terms; i++)
-        y = multiply_add(y, f, splat(exp2_terms[i]));
-    return times_power_of_two(y, x);
+    for (int i = 0; i < count; i++) {
+        f[i] = fraction(x[i]);
+        y[i] = splat(exp2_terms[0]);
+    }
+    UNROLL
+    for (size_t term = 1; term < sizeof exp2_terms / sizeof *exp2_terms; term++) {
+        UNROLL
+        for (int i = 0; i < count; i++)
+            y[i] = multiply_add(y[i], f[i], splat(exp2_terms[term]));
+    }
+    UNROLL
+    for (int i = 0; i < count; i++)
+        x[i] = times_power_of_two(y[i], x[i]);
+}
+
+/* Turns one vector's scores for `count` keys into weights, in place, and returns their sum.
+ * Subtracting before scaling is exact near the maximum, however large the scores are. */
+VECTOR_INLINE Vector weigh_keys(int count, float *scores, int64_t key, Vector base,
+                                float to_exponent) {
+    Vector x[KEYS_AT_ONCE];
+    UNROLL
+    for (int i = 0; i < count; i++)
+        x[i] = (load(scores + (key + i) * TILE_ROWS) - base) * to_exponent;
+    raise_two(count, x);
+    Word *weights = scores + key * (TILE_ROWS / WORD_ELEMENTS);
+    UNROLL
+    for (int64_t i = 0; i < count; i += WORD_ELEMENTS)
+        store(weights + i / WORD_ELEMENTS * TILE_ROWS, words_across(x + i));
+    Vector sum = x[0];
+    UNROLL
+    for (int i = 1; i < count; i++)
+        sum += x[i];
+    return sum;
 }
 
 static void softmax(QueryTile *tile, const Step *step, float to_exponent) {
@@ -35,21 +68,15 @@ static void softmax(QueryTile *tile, const Step *step, float to_exponent) {
         Vector row_max = load(tile->next_max + lane);
         Vector base = maximum(row_max, splat(-FLT_MAX));
 
-        /* Subtracting first is exact near the maximum, however large the scores are. */
         Vector sum = splat(0);
-        for (int64_t key = 0; key < keys; key += KEY_STEP) {
-            Vector weights[KEY_STEP];
-            UNROLL
-            for (int i = 0; i < KEY_STEP; i++)
-                weights[i] =
-                    power_of_two((load(scores + (key + i) * TILE_ROWS) - base) * to_exponent);
-            sum += weights[0] + weights[1];
-            UNROLL
-            for (int i = 0; i < KEY_STEP; i += WORD_ELEMENTS)
-                store(scores + (key + i) / WORD_ELEMENTS * TILE_ROWS, words_across(weights + i));
-        }
+        int64_t key = 0;
+        for (; key + KEYS_AT_ONCE <= keys; key += KEYS_AT_ONCE)
+            sum += weigh_keys(KEYS_AT_ONCE, scores, key, base, to_exponent);
+        for (; key < keys; key += KEY_STEP)
+            sum += weigh_keys(KEY_STEP, scores, key, base, to_exponent);
 
-        Vector rescale = power_of_two((load(tile->row_max + lane) - base) * to_exponent);
+        Vector rescale = (load(tile->row_max + lane) - base) * to_exponent;
+        raise_two(1, &rescale);
         store(tile->rescale + lane, rescale);
         store(tile->row_sum + lane, multiply_add(load(tile->row_sum + lane), rescale, sum));
         store(tile->row_max + lane, row_max);

@@ -6,14 +6,12 @@
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/softmax.h"
 
-#ifndef BK
-#define BK 96
-#endif
 #define KERNEL_TABLE(level)                                                                        \
     {                                                                                              \
-        .name = level "_forward", .lanes = LANES, .tile_rows = TILE_ROWS, .block_keys = BK,        \
-        .word_elements = WORD_ELEMENTS, .start_tile = start_tile, .pack_block = pack_block,        \
-        .score = score, .softmax = softmax, .accumulate = accumulate, .finish_tile = finish_tile,  \
+        .name = level "_forward", .lanes = LANES, .tile_rows = TILE_ROWS,                          \
+        .block_keys = BLOCK_KEYS, .word_elements = WORD_ELEMENTS, .start_tile = start_tile,        \
+        .pack_block = pack_block, .score = score, .softmax = softmax, .accumulate = accumulate,    \
+        .finish_tile = finish_tile,                                                                \
     }
 
 #endif

@@ -24,7 +24,8 @@ VECTOR_INLINE Vector words_across(const Vector x[WORD_ELEMENTS]) {
 }
 #endif
 
-enum { TILE_ROWS = TILE_VECTORS * LANES };
+/* A tile's weights for one block should stay in L1 while the values stream past them. */
+enum { TILE_ROWS = TILE_VECTORS * LANES, BLOCK_KEYS = WORD_ELEMENTS == 1 ? 96 : 144 };
 _Static_assert(TILE_ROWS <= (int)MAX_TILE_ROWS && TILE_VECTORS <= (int)MAX_TILE_VECTORS,
                "a QueryTile must have room for this level's rows");
 

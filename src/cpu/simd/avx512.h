@@ -64,7 +64,11 @@ VECTOR_INLINE Vector load_f16(const void *from) {
 }
 
 VECTOR_INLINE void store_bf16(void *to, Vector x) {
+#ifdef __AVX512BF16__
+    _mm256_storeu_si256(to, (__m256i)_mm512_cvtneps_pbh(x));
+#else
     _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)round_to_bf16(x)));
+#endif
 }
 
 VECTOR_INLINE void store_f16(void *to, Vector x) {

@@ -13,6 +13,7 @@
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#define UNROLL_TWICE _Pragma("GCC unroll 2")
 
 typedef int32_t Integers __attribute__((vector_size(sizeof(Vector))));
 typedef uint32_t Bits __attribute__((vector_size(sizeof(Vector))));
