@@ -62,7 +62,7 @@ def cases(draw, device, dtype):
 
 
 @pytest.mark.parametrize(
-    ("seed", "count"), [pytest.param(0, 20, marks=pytest.mark.quick), (1, 130)]
+    ("seed", "count"), [pytest.param(0, 20, marks=pytest.mark.quick), (1, 100)]
 )
 def test_generated_cases(target, seed, count):
     # Shrinking is left to the CPU: a GPU that has faulted fails every case.

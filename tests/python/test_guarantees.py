@@ -10,8 +10,6 @@ from harness.cases import KINDS, Case, packing
 from harness.layouts import LAYOUTS, lay_out
 from harness.reference import Side
 
-pytestmark = pytest.mark.quick
-
 CORNERS = {
     "more queries than keys": {"causal": True, "queries": 600, "keys": 70},
     "one key for many queries": {"causal": True, "keys": 1},
@@ -39,6 +37,7 @@ CORNERS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("corner", CORNERS)
 def test_corners(target, corner):
     check(Case(*target, **CORNERS[corner]))
@@ -59,6 +58,7 @@ def poison(tensor, side, sequences, value):
     return result, places
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
@@ -88,6 +88,7 @@ def test_padding_and_neighbours_have_no_effect(target, batch, causal, value):
             expect_same_bits((out[rows], lse.mT[rows]), (clean_out[rows], clean_lse.mT[rows]))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("key", [0, 190, 332])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("holder", ["q", "k", "v"])
@@ -107,7 +108,9 @@ def test_nan_reaches_the_rows_that_it_touches(target, holder, causal, key):
         expect_same_bits((out[0], lse[0]), (clean_out[0], clean_lse[0]))
 
 
-@pytest.mark.parametrize("kind", ["causal", "window", "packed"])
+@pytest.mark.parametrize(
+    "kind", ["causal", pytest.param("window", marks=pytest.mark.quick), "packed"]
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_layout_gives_the_bits_of_a_contiguous_copy(target, layout, kind):
     case = Case(*target, **KINDS[kind])

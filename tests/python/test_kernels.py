@@ -74,7 +74,6 @@ def test_every_gpu_kernel(kernel, problem, monkeypatch):
     check_between_guards(case, inputs)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_the_chosen_kernel(target, problem):
     base = Case(*target, value_dim=64)

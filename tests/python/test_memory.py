@@ -11,8 +11,9 @@ from harness.cases import KINDS, Case, packing
 from harness.layouts import LAYOUTS, lay_out
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("out_dtype", [None, torch.float32], ids=["", "fp32_out"])
+@pytest.mark.parametrize(
+    "out_dtype", [pytest.param(None, marks=pytest.mark.quick), torch.float32], ids=str
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_output_is_written_and_nothing_beside_it(target, layout, out_dtype):
     for fields in [*KINDS.values(), {"keys": 0}, {"dim": 7, "queries": 1}, packing([], tail=9)]:
