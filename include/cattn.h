@@ -50,7 +50,7 @@ typedef enum cattn_status {
     CATTN_OK = 0,
     CATTN_INVALID = 1,             /* the arguments are wrong on any machine */
     CATTN_UNSUPPORTED = 2,         /* they are right, but this build or device cannot serve them */
-    CATTN_WORKSPACE_TOO_SMALL = 3, /* cattn_plan_forward gives the size */
+    CATTN_WORKSPACE_TOO_SMALL = 3, /* a plan gives the size */
     CATTN_DEVICE_ERROR = 4,        /* the CUDA driver is missing, or reported a failure */
     CATTN_OUT_OF_MEMORY = 5
 } cattn_status;
@@ -119,7 +119,7 @@ typedef struct cattn_where {
     int32_t device;
     void *stream;
 
-    /* Scratch memory on the back end's device, of the size that cattn_plan_forward gives. Its
+    /* Scratch memory on the back end's device, of the size that the call's plan gives. Its
      * contents and alignment do not matter. Calls that may overlap in time each need their own.
      * On the host it may be NULL, and the call then allocates what it needs. */
     void *workspace;
@@ -130,6 +130,10 @@ typedef struct cattn_where {
     cattn_run_tasks *run_tasks;
     void *run_tasks_context;
     int64_t threads;
+
+    /* CUDA: how many multiprocessors the attention kernels leave free, for communication that runs
+     * beside them. At least one is always used. */
+    int64_t spare_multiprocessors;
 } cattn_where;
 
 /* ---- Attention ------------------------------------------------------------------------------- */
@@ -185,6 +189,29 @@ typedef struct cattn_attention {
 /* Computes problem->out, and problem->lse if it is given. Every element of both is written. */
 CATTN_API cattn_status cattn_forward(const cattn_attention *problem, const cattn_where *where);
 
+/* The derivatives of a loss with respect to the tensors of a cattn_attention, each in the shape of
+ * its tensor and in q's dtype (dlse in fp32). dq, dk and dv may interleave, as the slices of one
+ * packed QKV gradient do, but may overlap neither an input nor each other. */
+typedef struct cattn_gradients {
+    size_t size;
+    cattn_tensor dout; /* read */
+    cattn_tensor dlse; /* read; optional */
+    cattn_tensor dq;   /* written */
+    cattn_tensor dk;   /* written; summed over the query heads that share a KV head */
+    cattn_tensor dv;   /* written; likewise */
+
+    /* CUDA: add up in a fixed order, so that the same call gives the same bits. CPUs always do. */
+    bool deterministic;
+    uint8_t reserved[7]; /* 0 */
+} cattn_gradients;
+
+/* Computes dq, dk and dv. Here problem->out and problem->lse are both inputs, and the weights are
+ * recomputed as exp(score - lse). So the two may also be those of longer rows than these keys make
+ * up, which gives these keys' part of the gradients. Every element of dq, dk and dv is written:
+ * tokens that no sequence uses, and keys that no query sees, get 0. */
+CATTN_API cattn_status cattn_backward(const cattn_attention *problem,
+                                      const cattn_gradients *gradients, const cattn_where *where);
+
 typedef struct cattn_plan {
     size_t size;            /* set by the caller; the library fills in the rest */
     size_t workspace_bytes; /* often 0; never more than linear in the tensors' sizes */
@@ -193,11 +220,14 @@ typedef struct cattn_plan {
     int32_t tile_keys;
 } cattn_plan;
 
-/* Says whether cattn_forward supports this problem there, and how it would run it. It reads no
- * tensor and no offsets, and ignores where->workspace. Data pointers count only by their alignment,
+/* These say whether a pass supports this problem there, and how it would run it. They read no
+ * tensor and no offsets, and ignore where->workspace. Data pointers count only by their alignment,
  * so you can plan before you allocate: NULL stands for memory from an allocator. */
 CATTN_API cattn_status cattn_plan_forward(const cattn_attention *problem, const cattn_where *where,
                                           cattn_plan *plan);
+CATTN_API cattn_status cattn_plan_backward(const cattn_attention *problem,
+                                           const cattn_gradients *gradients,
+                                           const cattn_where *where, cattn_plan *plan);
 
 /* ---- Devices and kernels --------------------------------------------------------------------- */
 

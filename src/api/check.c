@@ -1,6 +1,5 @@
 #include "api/check.h"
 
-#include "api/overlap.h"
 #include "api/sized.h"
 #include "base/error.h"
 
@@ -85,11 +84,29 @@ static cattn_status check_inputs(Problem *p) {
                      "with q's head dimension"));
     TRY(expect_shape("v", &p->v, (int64_t[]){k[BATCH], k[TOKEN], k[HEAD], p->value_dim},
                      "with k's batch, keys and heads"));
-    if (p->kv_heads ? p->heads % p->kv_heads : p->heads)
+    if (p->heads != p->kv_heads && (!p->heads || !p->kv_heads || p->heads % p->kv_heads))
         return FAIL(CATTN_INVALID,
                     "k has %d heads; that must divide q's %d (the layout is "
                     "[batch, tokens, heads, dim])",
                     p->kv_heads, p->heads);
+    return CATTN_OK;
+}
+
+/* An optional fp32 [batch, heads, queries, 1], which is turned to have the axes of q. */
+static cattn_status check_per_query(const char *name, cattn_tensor *tensor, const cattn_tensor *q) {
+    if (tensor->dtype == CATTN_ABSENT && !tensor->data) {
+        *tensor = (cattn_tensor){0};
+        return CATTN_OK;
+    }
+    TRY(check_tensor(name, tensor));
+    TRY(expect_dtype(name, tensor, CATTN_F32, ""));
+    TRY(expect_shape(name, tensor, (int64_t[]){q->shape[BATCH], q->shape[HEAD], q->shape[TOKEN], 1},
+                     "which is [batch, heads, queries, 1]"));
+    cattn_tensor given = *tensor;
+    tensor->shape[TOKEN] = given.shape[2];
+    tensor->stride[TOKEN] = given.stride[2];
+    tensor->shape[HEAD] = given.shape[1];
+    tensor->stride[HEAD] = given.stride[1];
     return CATTN_OK;
 }
 
@@ -100,20 +117,7 @@ static cattn_status check_outputs(Problem *p) {
         TRY(expect_dtype("out", &p->out, p->q.dtype, ", like q, or fp32"));
     TRY(expect_shape("out", &p->out, (int64_t[]){q[BATCH], q[TOKEN], q[HEAD], p->value_dim},
                      "like q with v's head dimension"));
-    if (p->lse.dtype == CATTN_ABSENT && !p->lse.data) {
-        p->lse = (cattn_tensor){0};
-        return CATTN_OK;
-    }
-    TRY(check_tensor("lse", &p->lse));
-    TRY(expect_dtype("lse", &p->lse, CATTN_F32, ""));
-    TRY(expect_shape("lse", &p->lse, (int64_t[]){q[BATCH], q[HEAD], q[TOKEN], 1},
-                     "which is [batch, heads, queries, 1]"));
-    cattn_tensor given = p->lse;
-    p->lse.shape[TOKEN] = given.shape[2];
-    p->lse.stride[TOKEN] = given.stride[2];
-    p->lse.shape[HEAD] = given.shape[1];
-    p->lse.stride[HEAD] = given.stride[1];
-    return CATTN_OK;
+    return check_per_query("lse", &p->lse, &p->q);
 }
 
 static cattn_status check_side(const char *name, const cattn_tensor *tensor, const Sequences *side,
@@ -187,45 +191,30 @@ cattn_status cattn_check_problem(const cattn_attention *descriptor, Problem *pro
     return check_options(&given, problem);
 }
 
-cattn_status cattn_check_memory(const Problem *p, const void *workspace, size_t workspace_bytes) {
-    const struct {
-        const char *name;
-        const cattn_tensor *tensor;
-    } tensors[] = {{"q", &p->q}, {"k", &p->k}, {"v", &p->v}, {"out", &p->out}, {"lse", &p->lse}};
-    for (size_t i = 0; i < sizeof tensors / sizeof *tensors; i++)
-        if (!tensors[i].tensor->data && !is_empty(tensors[i].tensor))
-            return FAIL(CATTN_INVALID, "%s.data is NULL; only an empty tensor may have no data",
-                        tensors[i].name);
+static cattn_status check_gradient(const char *name, cattn_tensor *gradient, const cattn_tensor *of,
+                                   int32_t dtype) {
+    TRY(check_tensor(name, gradient));
+    TRY(expect_dtype(name, gradient, dtype, ", like q"));
+    return expect_shape(name, gradient, of->shape, "like the tensor that it is the gradient of");
+}
 
-    enum { WRITTEN = 3 }; /* the first ones */
-    int64_t lengths_bytes = p->sequences * (int64_t)sizeof(int32_t);
-    int64_t offsets_bytes = lengths_bytes + (int64_t)sizeof(int32_t);
-    const struct {
-        const char *name;
-        Footprint bytes;
-    } uses[] = {
-        {"out", cattn_tensor_footprint(&p->out)},
-        {"lse", cattn_tensor_footprint(&p->lse)},
-        {"workspace", cattn_array_footprint(workspace, (int64_t)workspace_bytes)},
-        {"q", cattn_tensor_footprint(&p->q)},
-        {"k", cattn_tensor_footprint(&p->k)},
-        {"v", cattn_tensor_footprint(&p->v)},
-        {"q_offsets", cattn_array_footprint(p->queries.offsets, offsets_bytes)},
-        {"k_offsets", cattn_array_footprint(p->keys.offsets, offsets_bytes)},
-        {"q_lengths", cattn_array_footprint(p->queries.lengths, lengths_bytes)},
-        {"k_lengths", cattn_array_footprint(p->keys.lengths, lengths_bytes)},
-    };
-    for (size_t i = 0; i < WRITTEN; i++) {
-        if (uses[i].bytes.reach < 0)
-            continue;
-        if (cattn_overlaps_itself(&uses[i].bytes))
-            return FAIL(CATTN_INVALID,
-                        "%s has strides that overlap; each element needs memory of its own",
-                        uses[i].name);
-        for (size_t j = i + 1; j < sizeof uses / sizeof *uses; j++)
-            if (cattn_footprints_overlap(&uses[i].bytes, &uses[j].bytes))
-                return FAIL(CATTN_INVALID, "%s overlaps %s; it needs memory of its own",
-                            uses[i].name, uses[j].name);
-    }
-    return CATTN_OK;
+cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *p) {
+    cattn_gradients given;
+    TRY(cattn_read_sized("gradients", descriptor, &given, sizeof given));
+    for (size_t i = 0; i < sizeof given.reserved; i++)
+        if (given.reserved[i])
+            return FAIL(CATTN_INVALID, "gradients->reserved is not zero; it must be");
+    if (p->lse.dtype == CATTN_ABSENT)
+        return FAIL(CATTN_INVALID, "lse is absent; the backward pass needs the forward's");
+    p->dout = given.dout;
+    p->dlse = given.dlse;
+    p->dq = given.dq;
+    p->dk = given.dk;
+    p->dv = given.dv;
+    p->deterministic = given.deterministic;
+    TRY(check_gradient("dout", &p->dout, &p->out, p->q.dtype));
+    TRY(check_gradient("dq", &p->dq, &p->q, p->q.dtype));
+    TRY(check_gradient("dk", &p->dk, &p->k, p->q.dtype));
+    TRY(check_gradient("dv", &p->dv, &p->v, p->q.dtype));
+    return check_per_query("dlse", &p->dlse, &p->q);
 }

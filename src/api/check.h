@@ -7,9 +7,7 @@
 /* Checks all that planning needs: shapes, dtypes, strides and options. */
 cattn_status cattn_check_problem(const cattn_attention *descriptor, Problem *problem);
 
-/* Checks what running needs besides: that the tensors exist, and that what the call writes overlaps
- * nothing else. */
-cattn_status cattn_check_memory(const Problem *problem, const void *workspace,
-                                size_t workspace_bytes);
+/* Adds the backward pass's tensors to a checked problem. */
+cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *problem);
 
 #endif

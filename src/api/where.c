@@ -35,6 +35,10 @@ cattn_status cattn_check_where(const cattn_where *given, cattn_where *where,
     if (where->threads < 0)
         return FAIL(CATTN_INVALID, "where->threads is %" PRId64 "; it must not be negative",
                     where->threads);
+    if (where->spare_multiprocessors < 0)
+        return FAIL(CATTN_INVALID,
+                    "where->spare_multiprocessors is %" PRId64 "; it must not be negative",
+                    where->spare_multiprocessors);
     if ((*backend)->on_host && (where->device || where->stream))
         return FAIL(CATTN_INVALID,
                     "where->device is %d and where->stream %p; both must be 0 unless "

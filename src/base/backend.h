@@ -8,7 +8,7 @@
 
 typedef struct Backend {
     /* Whether its tensors are in host memory. If so, the caller has checked the offsets and
-     * lengths, provides a workspace if the user gave none, and clears the unused queries. */
+     * lengths, provides a workspace if the user gave none, and fills the rows of unused tokens. */
     bool on_host;
 
     /* Fills in all of `plan` but its size. Reads nothing that the problem points to. */
@@ -17,6 +17,12 @@ typedef struct Backend {
     /* Called only if `plan` succeeded and the output has elements. where->workspace is aligned to
      * WORKSPACE_ALIGNMENT and has the where->workspace_bytes that `plan` asked for. */
     cattn_status (*forward)(const Problem *problem, const cattn_where *where);
+
+    /* The same two steps. `backward` is called if dq or dk has elements: the other may have none.
+     */
+    cattn_status (*plan_backward)(const Problem *problem, const cattn_where *where,
+                                  cattn_plan *plan);
+    cattn_status (*backward)(const Problem *problem, const cattn_where *where);
 
     cattn_status (*count_devices)(int32_t *count);
     cattn_status (*describe_device)(const cattn_where *where, cattn_device *device);

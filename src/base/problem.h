@@ -14,18 +14,42 @@ typedef struct Problem {
     int32_t sequences, heads, kv_heads, dim, value_dim;
     Visibility rules;
     double scale;
+
+    /* Of the backward pass, and otherwise zero. dlse is laid out like the LSE, and may be absent.
+     */
+    cattn_tensor dout, dlse, dq, dk, dv;
+    bool deterministic;
 } Problem;
 
 static inline bool has_ragged_side(const Problem *problem) {
     return is_ragged(&problem->queries) || is_ragged(&problem->keys);
 }
 
+static inline bool is_backward(const Problem *problem) {
+    return problem->dq.dtype != CATTN_ABSENT;
+}
+
+/* A tensor or an array of a call, under the name that the caller knows it by. */
+typedef struct Argument {
+    const char *name;
+    const cattn_tensor *tensor; /* or NULL, for the array below */
+    const void *data;
+    int64_t bytes;
+    bool written;
+} Argument;
+
+enum { MOST_ARGUMENTS = 15 };
+
+/* Lists those that have elements, and returns how many they are. */
+int cattn_list_arguments(const Problem *problem, const void *workspace, size_t workspace_bytes,
+                         Argument arguments[MOST_ARGUMENTS]);
+
 /* Checks the contents of one side's offsets and lengths, which must be in host memory. `name` is
  * "q" or "k". */
 cattn_status cattn_check_sequences(const char *name, const Sequences *side, int32_t count);
 
-/* In host memory, gives the queries that no sequence uses an output of 0 and an LSE of -infinity.
- */
-void cattn_clear_unused_queries(const Problem *problem);
+/* In host memory, fills a tensor's rows for the tokens that none of `count` sequences uses. */
+void cattn_fill_unused(const cattn_tensor *tensor, const Sequences *side, int32_t count,
+                       float value);
 
 #endif

@@ -17,9 +17,11 @@
 TEST(structs_have_no_padding_and_keep_their_order) {
     LAYOUT(cattn_tensor, 80, FIELD(data), FIELD(dtype), FIELD(reserved), FIELD(shape),
            FIELD(stride));
-    LAYOUT(cattn_where, 64, FIELD(size), FIELD(backend), FIELD(device), FIELD(stream),
+    LAYOUT(cattn_where, 72, FIELD(size), FIELD(backend), FIELD(device), FIELD(stream),
            FIELD(workspace), FIELD(workspace_bytes), FIELD(run_tasks), FIELD(run_tasks_context),
-           FIELD(threads));
+           FIELD(threads), FIELD(spare_multiprocessors));
+    LAYOUT(cattn_gradients, 416, FIELD(size), FIELD(dout), FIELD(dlse), FIELD(dq), FIELD(dk),
+           FIELD(dv), FIELD(deterministic), FIELD(reserved));
     LAYOUT(cattn_attention, 496, FIELD(size), FIELD(q), FIELD(k), FIELD(v), FIELD(out), FIELD(lse),
            FIELD(sequences), FIELD(q_offsets), FIELD(k_offsets), FIELD(q_lengths), FIELD(k_lengths),
            FIELD(scale), FIELD(query_position), FIELD(window_left), FIELD(window_right),

@@ -31,10 +31,6 @@ static cattn_status check_pointer(const char *name, const void *pointer, const G
     return CATTN_OK;
 }
 
-static const void *data_of(const cattn_tensor *tensor) {
-    return is_empty(tensor) ? NULL : tensor->data;
-}
-
 static cattn_status fetch(int32_t *to, const int32_t **array, size_t count, CUstream stream) {
     if (!*array)
         return CATTN_OK;
@@ -65,24 +61,10 @@ static cattn_status check_contents(const char *name, Sequences side, int32_t cou
 }
 
 cattn_status cattn_validate(const Problem *p, const cattn_where *where, const Gpu *gpu) {
-    const struct {
-        const char *name;
-        const void *pointer;
-    } used[] = {
-        {"q", data_of(&p->q)},
-        {"k", data_of(&p->k)},
-        {"v", data_of(&p->v)},
-        {"out", data_of(&p->out)},
-        {"lse", data_of(&p->lse)},
-        {"q_offsets", p->queries.offsets},
-        {"k_offsets", p->keys.offsets},
-        {"q_lengths", p->sequences ? p->queries.lengths : NULL},
-        {"k_lengths", p->sequences ? p->keys.lengths : NULL},
-        {"workspace", where->workspace_bytes ? where->workspace : NULL},
-    };
-    for (size_t i = 0; i < sizeof used / sizeof *used; i++)
-        if (used[i].pointer)
-            TRY(check_pointer(used[i].name, used[i].pointer, gpu, where->stream));
+    Argument arguments[MOST_ARGUMENTS];
+    int count = cattn_list_arguments(p, where->workspace, where->workspace_bytes, arguments);
+    for (int i = 0; i < count; i++)
+        TRY(check_pointer(arguments[i].name, arguments[i].data, gpu, where->stream));
 
     const char *wanted = getenv("CATTN_VALIDATE");
     if (!wanted || !*wanted || strcmp(wanted, "0") == 0)

@@ -1,0 +1,11 @@
+/* The checks that running needs and planning does not. */
+#ifndef CATTN_API_MEMORY_H
+#define CATTN_API_MEMORY_H
+
+#include "base/problem.h"
+
+/* Checks that the tensors exist, and that what the call writes overlaps nothing else. */
+cattn_status cattn_check_memory(const Problem *problem, const void *workspace,
+                                size_t workspace_bytes);
+
+#endif
