@@ -11,7 +11,7 @@
 static cattn_status choose_kernels(const Problem *problem, const Kernels **kernels) {
     const Level *level;
     TRY(cattn_current_cpu_level(&level));
-    *kernels = problem->q.dtype == CATTN_BF16 ? level->bf16_kernels : level->kernels;
+    *kernels = kernels_for(level, problem->q.dtype);
     return CATTN_OK;
 }
 

@@ -36,7 +36,6 @@ static Scale split_scale(double scale) {
 typedef struct Forward {
     const Problem *problem;
     const Kernels *kernels;
-    Scale scale;
     char *workspace;
     size_t scratch_bytes;
     Schedule schedule;
@@ -66,7 +65,7 @@ static Rows find_keys(const cattn_tensor *tensor, const Strip *strip) {
                   tensor->stride[TOKEN] * element_bytes(tensor->dtype), bytes_to_prefetch(tensor)};
 }
 
-static void start_tile(const Forward *call, const Strip *strip, int64_t first_row,
+static void start_tile(const Forward *call, const Strip *strip, int64_t first_row, Scale scale,
                        QueryTile *tile) {
     const Problem *problem = call->problem;
     const Kernels *kernels = call->kernels;
@@ -90,10 +89,10 @@ static void start_tile(const Forward *call, const Strip *strip, int64_t first_ro
 
     void *rows[MAX_TILE_ROWS];
     find_rows(problem, &problem->q, strip, first_row, tile->rows, rows);
-    kernels->start_tile(tile, problem, rows, call->scale.in_queries);
+    kernels->start_tile(tile, problem, rows, scale.in_queries);
 }
 
-static void finish_tile(const Forward *call, const Strip *strip, int64_t first_row,
+static void finish_tile(const Forward *call, const Strip *strip, int64_t first_row, Scale scale,
                         const QueryTile *tile) {
     const Problem *problem = call->problem;
     void *rows[MAX_TILE_ROWS];
@@ -105,7 +104,7 @@ static void finish_tile(const Forward *call, const Strip *strip, int64_t first_r
     for (int32_t i = 0; i < tile->rows; i++) {
         float sum = tile->row_sum[i];
         *(float *)rows[i] =
-            sum == 0 ? -INFINITY : (float)(tile->row_max[i] * call->scale.in_softmax + logf(sum));
+            sum == 0 ? -INFINITY : (float)(tile->row_max[i] * scale.in_softmax + logf(sum));
     }
 }
 
@@ -140,10 +139,11 @@ static void attend_strip(const Forward *call, const Strip *strip, Scratch *scrat
                         .values = find_keys(&problem->v, strip),
                         .length = strip->keys.length};
     Step step = {.source = &source, .block = block, .scores = scratch->scores};
-    float to_exponent = (float)(call->scale.in_softmax * LOG2_E);
+    Scale scale = split_scale(problem->scale);
+    float to_exponent = (float)(scale.in_softmax * LOG2_E);
 
     for (int64_t t = 0; t < strip->tiles; t++)
-        start_tile(call, strip, strip->first_row + t * kernels->tile_rows, &tiles[t]);
+        start_tile(call, strip, strip->first_row + t * kernels->tile_rows, scale, &tiles[t]);
 
     Range seen = {tiles[0].seen.some.begin, tiles[strip->tiles - 1].seen.some.end};
     Range keys = whole_steps(seen.begin, seen.end);
@@ -162,7 +162,7 @@ static void attend_strip(const Forward *call, const Strip *strip, Scratch *scrat
     }
 
     for (int64_t t = 0; t < strip->tiles; t++)
-        finish_tile(call, strip, strip->first_row + t * kernels->tile_rows, &tiles[t]);
+        finish_tile(call, strip, strip->first_row + t * kernels->tile_rows, scale, &tiles[t]);
 }
 
 static void attend_strips(void *argument, int32_t thread) {
@@ -188,7 +188,6 @@ void cattn_cpu_forward(const Problem *problem, const Kernels *kernels, const cat
     Forward call = {
         .problem = problem,
         .kernels = kernels,
-        .scale = split_scale(problem->scale),
         .workspace = where->workspace,
         .scratch_bytes = sizes.bytes,
         .schedule = {.problem = problem,

@@ -10,6 +10,10 @@ typedef struct Level {
     const Kernels *bf16_kernels; /* no lower level has these */
 } Level;
 
+static inline const Kernels *kernels_for(const Level *level, int32_t dtype) {
+    return dtype == CATTN_BF16 ? level->bf16_kernels : level->kernels;
+}
+
 /* From the lowest up, and NULL past the last. A level needs all that the one below it needs. */
 const Level *cattn_cpu_level(int32_t index);
 

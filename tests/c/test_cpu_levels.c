@@ -1,0 +1,187 @@
+/* The choice of instruction level, and each level that this processor runs against the reference.
+ */
+#include "test_cpu.h"
+
+#include <float.h>
+#include <math.h>
+
+#include "api/check.h"
+#include "cpu/forward.h"
+#include "cpu/levels.h"
+
+static const char *chosen(const char *cap, int32_t runnable) {
+    const Level *level;
+    assert_int_equal(cattn_choose_cpu_level(cap, runnable, &level), CATTN_OK);
+    return level->name;
+}
+
+TEST(a_cap_only_ever_lowers_the_level) {
+    assert_string_equal(chosen(NULL, 4), "avx512-bf16");
+    assert_string_equal(chosen("", 3), "avx512");
+    assert_string_equal(chosen("avx512", 4), "avx512");
+    assert_string_equal(chosen("avx2", 4), "avx2");
+    assert_string_equal(chosen("portable", 4), "portable");
+    assert_string_equal(chosen("avx512-bf16", 2), "avx2");
+    assert_string_equal(chosen("avx2", 1), "portable");
+}
+
+TEST(an_unknown_cap_is_refused) {
+    const Level *level;
+    assert_refused(cattn_choose_cpu_level("AVX2", 4, &level), CATTN_INVALID,
+                   "CATTN_CPU_LEVEL is \"AVX2\"; it must be portable, avx2, avx512 or avx512-bf16");
+}
+
+TEST(the_level_is_the_one_that_the_compiler_detects) {
+    const char *expected = "portable";
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        expected = "avx2";
+    if (__builtin_cpu_supports("avx512vl"))
+        expected = __builtin_cpu_supports("avx512bf16") ? "avx512-bf16" : "avx512";
+#endif
+    if (getenv("CATTN_CPU_LEVEL"))
+        skip();
+    cattn_device device = {.size = sizeof device};
+    assert_int_equal(cattn_describe_device(NULL, &device), CATTN_OK);
+    assert_string_equal(device.architecture, expected);
+}
+
+/* Infinities and NaN must match exactly, and the rest in relative L2 error. */
+static void assert_close(cattn_tensor actual, cattn_tensor expected, double tolerance,
+                         const char *kernel) {
+    double error = 0, size = 0;
+    for (int64_t i = 0; i < elements_of(actual); i++) {
+        double got = ((float *)actual.data)[i], wanted = ((float *)expected.data)[i];
+        if (isfinite(wanted)) {
+            error += (got - wanted) * (got - wanted);
+            size += wanted * wanted;
+        } else if (isnan(wanted) ? !isnan(got) : got != wanted) {
+            fail_msg("%s gives %g for %g", kernel, got, wanted);
+        }
+    }
+    if (!(sqrt(error) <= tolerance * sqrt(size)))
+        fail_msg("%s has a relative error of %g", kernel, sqrt(error / size));
+}
+
+/* Frees the problem. */
+static void check_every_level(cattn_attention expected) {
+    assert_int_equal(cattn_forward(&expected, &on_reference), CATTN_OK);
+    const Level *highest, *level = NULL;
+    assert_int_equal(cattn_current_cpu_level(&highest), CATTN_OK);
+    for (int32_t index = 0; level != highest; index++) {
+        level = cattn_cpu_level(index);
+        const Kernels *kernels = kernels_for(level, expected.q.dtype);
+        cattn_attention actual = with_new_outputs(expected);
+        Problem problem;
+        assert_int_equal(cattn_check_problem(&actual, &problem), CATTN_OK);
+        cattn_where where = {.size = sizeof where, .threads = 1};
+        where.workspace_bytes = cattn_cpu_forward_bytes(&problem, kernels, &where);
+        where.workspace = aligned_alloc(CACHE_LINE, where.workspace_bytes);
+        memset(where.workspace, 0xff, where.workspace_bytes);
+        cattn_cpu_forward(&problem, kernels, &where);
+        free(where.workspace);
+
+        /* With two elements to a word, the weights are rounded to bf16. */
+        assert_close(actual.out, expected.out, kernels->word_elements == 1 ? 2e-6 : 0x1p-8,
+                     kernels->name);
+        assert_close(actual.lse, expected.lse, 2e-6, kernels->name);
+        free_outputs(actual);
+    }
+    free_problem(expected);
+}
+
+TEST(every_size_of_patch_and_staircase) {
+    for (int round = 0; round < 300; round++) {
+        int64_t group = random_between(1, 3);
+        Sizes sizes = {random_between(1, 90), random_between(8, 200), group, 1,
+                       random_between(1, 40), random_between(1, 40)};
+        if (round % 4 == 0)
+            sizes.dim = sizes.value_dim = 32;
+        cattn_attention problem = random_problem(CATTN_F32 + round % 3, sizes);
+        problem.causal = random_between(0, 1);
+        problem.window_left = random_between(0, 1) * random_between(1, 100);
+        problem.chunk = random_between(0, 3) ? 0 : random_between(1, 100);
+        check_every_level(problem);
+    }
+}
+
+/* Small integers times powers of two, so that the dot products are exact in any order. */
+static cattn_attention exact_problem(cattn_dtype dtype, int q_exponent, int k_exponent) {
+    cattn_attention problem = random_problem(dtype, (Sizes){20, 301, 1, 1, 4, 8});
+    for (int64_t i = 0; i < elements_of(problem.q); i++)
+        store_element(problem.q.data, dtype, i, ldexpf((float)random_between(-2, 2), q_exponent));
+    for (int64_t i = 0; i < elements_of(problem.k); i++)
+        store_element(problem.k.data, dtype, i, ldexpf((float)random_between(-2, 2), k_exponent));
+    return problem;
+}
+
+TEST(scores_and_scales_span_the_range_of_a_float) {
+    static const struct {
+        int q_exponent, k_exponent;
+        double scale;
+    } cases[] = {
+        {17, 17, 0.3},         /* scores near 1e10 */
+        {62, 61, -1.9},        /* differences of scores overflow */
+        {70, 70, 0x1.8p-18},   /* the dot products overflow, but the scores do not */
+        {60, 60, 0x1p-121},    /* a tiny scale with ordinary scores */
+        {-62, -63, -FLT_MAX},  /* a huge one */
+        {100, -120, 0x1.3p50}, /* the scale times a query overflows */
+        {60, 60, 0},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        for (cattn_dtype dtype = CATTN_F32; dtype <= CATTN_BF16; dtype++) {
+            cattn_attention problem =
+                exact_problem(dtype, cases[i].q_exponent, cases[i].k_exponent);
+            problem.scale = cases[i].scale;
+            problem.has_scale = problem.causal = true;
+            check_every_level(problem);
+        }
+    }
+}
+
+TEST(nan_reaches_the_rows_that_see_it) {
+    for (int round = 0; round < 90; round++) {
+        cattn_dtype dtype = CATTN_F32 + round % 3;
+        cattn_attention problem = random_problem(dtype, (Sizes){20, 301, 1, 1, 32, 16});
+        cattn_tensor spoiled = (cattn_tensor[]){problem.q, problem.k, problem.v}[round / 3 % 3];
+        store_element(spoiled.data, dtype, random_between(0, elements_of(spoiled) - 1), NAN);
+        problem.has_scale = round % 2;
+        check_every_level(problem);
+    }
+}
+
+TEST(a_long_row_keeps_fp32_accuracy) {
+    cattn_attention problem = random_problem(CATTN_F32, (Sizes){8, 131072, 1, 1, 8, 8});
+    for (int64_t i = 0; i < elements_of(problem.v); i++)
+        ((float *)problem.v.data)[i] += 10;
+    check_every_level(problem);
+}
+
+TEST(the_workspace_stops_growing_with_length) {
+    size_t bytes[2];
+    for (int i = 0; i < 2; i++) {
+        cattn_tensor tensor = cattn_dense(NULL, CATTN_BF16, 1, i ? CATTN_MAX_TOKENS : 4096, 8, 128);
+        cattn_attention problem = {
+            .size = sizeof problem, .q = tensor, .k = tensor, .v = tensor, .out = tensor};
+        cattn_where where = {.size = sizeof where, .threads = 4};
+        cattn_plan plan = {.size = sizeof plan};
+        assert_int_equal(cattn_plan_forward(&problem, &where, &plan), CATTN_OK);
+        bytes[i] = plan.workspace_bytes;
+    }
+    assert_int_equal(bytes[0], bytes[1]);
+    assert_in_range(bytes[0], 1, 4 << 20);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_cap_only_ever_lowers_the_level),
+        cmocka_unit_test(an_unknown_cap_is_refused),
+        cmocka_unit_test(the_level_is_the_one_that_the_compiler_detects),
+        cmocka_unit_test(every_size_of_patch_and_staircase),
+        cmocka_unit_test(scores_and_scales_span_the_range_of_a_float),
+        cmocka_unit_test(nan_reaches_the_rows_that_see_it),
+        cmocka_unit_test(a_long_row_keeps_fp32_accuracy),
+        cmocka_unit_test(the_workspace_stops_growing_with_length),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
