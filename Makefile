@@ -51,6 +51,7 @@ test: lint
 	  @echo "SKIPPED: the C tests, since cmocka is missing")
 	$(pytest)
 
+test-gpu: export HF_HUB_OFFLINE = 1
 test-gpu:
 	$(call compile,$(with_python) -DCATTN_CUDA=ON)
 	$(BUILD)/bin/cattn check --device cuda
