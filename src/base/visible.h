@@ -39,6 +39,19 @@ INLINE Range visible_keys(const Visibility *rules, int32_t position, int32_t key
     return range;
 }
 
+/* The same rules seen from a key: the queries that see it, if query 0 stands at `origin`. Again
+ * 0 <= begin <= end <= queries, and neither end falls as the key rises. */
+INLINE Range seeing_queries(const Visibility *rules, int32_t origin, int32_t key, int32_t queries) {
+    int32_t before = rules->right, after = rules->left, level = key - origin;
+    if (rules->chunk) {
+        before = min32(before, key % rules->chunk);
+        after = min32(after, rules->chunk - 1 - key % rules->chunk);
+    }
+    int32_t begin = level - min32(level, before), last = level + min32(queries - 1 - level, after);
+    Range range = {min32(begin, queries), max32(last + 1, 0)};
+    return range;
+}
+
 /* What a run of consecutive queries sees. Keys outside `some` are skipped, and keys inside `all`
  * need no mask. `all` is empty when its end is not past its begin. */
 typedef struct TileKeys {

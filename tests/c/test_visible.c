@@ -46,6 +46,22 @@ TEST(a_query_sees_what_the_rules_say) {
     }
 }
 
+TEST(a_key_is_seen_by_what_the_rules_say) {
+    for (int trial = 0; trial < 20000; trial++) {
+        Visibility rules = small_rules();
+        int32_t queries = (int32_t)random_between(0, 20), origin = (int32_t)random_between(-25, 25);
+        Range before = {0, 0};
+        for (int32_t key = 0; key < 45; key++) {
+            Range range = seeing_queries(&rules, origin, key, queries);
+            assert_true(before.begin <= range.begin && before.end <= range.end);
+            assert_true(range.begin <= range.end && range.end <= queries);
+            for (int32_t query = 0; query < queries; query++)
+                assert_int_equal(holds(range, query), sees(&rules, origin + query, key));
+            before = range;
+        }
+    }
+}
+
 /* Visibility can change only at these keys, so it is enough to ask around them. */
 static void check_edges(const Visibility *rules, int32_t position, int32_t keys) {
     Range range = checked_range(rules, position, keys);
@@ -96,6 +112,7 @@ TEST(the_last_query_stands_at_the_last_key_unless_placed) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_query_sees_what_the_rules_say),
+        cmocka_unit_test(a_key_is_seen_by_what_the_rules_say),
         cmocka_unit_test(nothing_overflows_at_the_limits),
         cmocka_unit_test(a_tile_skips_and_masks_exactly_what_it_must),
         cmocka_unit_test(the_last_query_stands_at_the_last_key_unless_placed),
