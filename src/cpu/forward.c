@@ -41,21 +41,36 @@ typedef struct Forward {
     Schedule schedule;
 } Forward;
 
-/* The addresses in q, out or the LSE of `count` rows. */
-static void find_rows(const Problem *problem, const cattn_tensor *tensor, const Strip *strip,
-                      int64_t first_row, int32_t count, void *rows[]) {
-    int32_t group = group_size(problem), member = (int32_t)(first_row % group);
-    int64_t token = strip->queries.start + first_row / group;
+/* What one thread has. */
+typedef struct Worker {
+    const Problem *problem;
+    const Kernels *kernels;
+    Scale scale;
+    Scratch scratch;
+    Strip strip;
+    Upcoming upcoming;
+} Worker;
+
+/* The addresses of a tile's rows in q, out or the LSE. */
+static void find_rows(const Worker *worker, const QueryTile *tile, const cattn_tensor *tensor,
+                      void *rows[]) {
+    const Strip *strip = &worker->strip;
+    int32_t group = group_size(worker->problem), member = (int32_t)(tile->first_row % group);
+    int64_t token = strip->queries.start + tile->first_row / group;
     char *first = row_at(tensor, strip->queries.batch, token, (int64_t)strip->kv_head * group);
     int64_t token_bytes = tensor->stride[TOKEN] * element_bytes(tensor->dtype);
     int64_t head_bytes = tensor->stride[HEAD] * element_bytes(tensor->dtype);
-    for (int64_t i = 0, offset = 0; i < count; i++) {
+    for (int64_t i = 0, offset = 0; i < tile->rows; i++) {
         rows[i] = first + (offset + member * head_bytes);
         if (++member == group) {
             member = 0;
             offset += token_bytes;
         }
     }
+}
+
+static int64_t bytes_to_prefetch(const cattn_tensor *tensor) {
+    return (tensor->stride[DIM] == 1 ? tensor->shape[DIM] : 1) * element_bytes(tensor->dtype);
 }
 
 static Rows find_keys(const cattn_tensor *tensor, const Strip *strip) {
@@ -65,46 +80,51 @@ static Rows find_keys(const cattn_tensor *tensor, const Strip *strip) {
                   tensor->stride[TOKEN] * element_bytes(tensor->dtype), bytes_to_prefetch(tensor)};
 }
 
-static void start_tile(const Forward *call, const Strip *strip, int64_t first_row, Scale scale,
-                       QueryTile *tile) {
-    const Problem *problem = call->problem;
-    const Kernels *kernels = call->kernels;
-    int32_t group = group_size(problem), member = (int32_t)(first_row % group);
-    int32_t queries = strip->queries.length, keys = strip->keys.length;
-    tile->rows = (int32_t)min64((int64_t)queries * group - first_row, kernels->tile_rows);
+/* Gives a tile its rows, and each row the keys that it sees. */
+static void place_tile(const Worker *worker, int32_t index, QueryTile *tile) {
+    const Visibility *rules = &worker->problem->rules;
+    const Kernels *kernels = worker->kernels;
+    int32_t queries = worker->strip.queries.length, keys = worker->strip.keys.length;
+    int32_t group = group_size(worker->problem);
+    tile->first_row = worker->strip.first_row + (int64_t)index * kernels->tile_rows;
+    tile->rows = (int32_t)min64((int64_t)queries * group - tile->first_row, kernels->tile_rows);
     tile->vectors = CEIL_DIV(tile->rows, kernels->lanes);
+    tile->has_output = false;
 
-    int32_t first = first_position(&problem->rules, queries, keys) + (int32_t)(first_row / group);
-    int32_t position = first;
+    int32_t first = first_position(rules, queries, keys) + (int32_t)(tile->first_row / group);
+    int32_t position = first, member = (int32_t)(tile->first_row % group);
     for (int32_t i = 0; i < tile->vectors * kernels->lanes; i++) {
-        Range visible = visible_keys(&problem->rules, position, keys);
+        Range visible = visible_keys(rules, position, keys);
         tile->begin[i] = visible.begin;
         tile->end[i] = visible.end;
+        tile->row_max[i] = -INFINITY;
+        tile->row_sum[i] = 0;
         if (i + 1 < tile->rows && ++member == group) {
             member = 0;
             position++;
         }
     }
-    tile->seen = keys_of_tile(&problem->rules, first, position - first + 1, keys);
-
-    void *rows[MAX_TILE_ROWS];
-    find_rows(problem, &problem->q, strip, first_row, tile->rows, rows);
-    kernels->start_tile(tile, problem, rows, scale.in_queries);
+    tile->seen = keys_of_tile(rules, first, position - first + 1, keys);
 }
 
-static void finish_tile(const Forward *call, const Strip *strip, int64_t first_row, Scale scale,
-                        const QueryTile *tile) {
-    const Problem *problem = call->problem;
+static void load_queries(const Worker *worker, QueryTile *tile) {
     void *rows[MAX_TILE_ROWS];
-    find_rows(problem, &problem->out, strip, first_row, tile->rows, rows);
-    call->kernels->finish_tile(tile, problem, rows);
+    find_rows(worker, tile, &worker->problem->q, rows);
+    worker->kernels->pack_queries(tile, worker->problem, rows, worker->scale.in_queries);
+}
+
+static void store_results(const Worker *worker, const QueryTile *tile) {
+    const Problem *problem = worker->problem;
+    void *rows[MAX_TILE_ROWS];
+    find_rows(worker, tile, &problem->out, rows);
+    worker->kernels->store_output(tile, problem, rows);
     if (problem->lse.dtype == CATTN_ABSENT)
         return;
-    find_rows(problem, &problem->lse, strip, first_row, tile->rows, rows);
+    find_rows(worker, tile, &problem->lse, rows);
     for (int32_t i = 0; i < tile->rows; i++) {
         float sum = tile->row_sum[i];
         *(float *)rows[i] =
-            sum == 0 ? -INFINITY : (float)(tile->row_max[i] * scale.in_softmax + logf(sum));
+            sum == 0 ? -INFINITY : (float)(tile->row_max[i] * worker->scale.in_softmax + logf(sum));
     }
 }
 
@@ -129,49 +149,79 @@ static bool find_step(const QueryTile *tile, int32_t lanes, Step *step) {
     return step->keys[tile->vectors - 1] > 0;
 }
 
+static bool is_last_step(const QueryTile *tile, const KeyBlock *block) {
+    return tile->seen.some.end <= block->range.end;
+}
+
+static void expect_rows(Worker *worker, const QueryTile *tile, const cattn_tensor *tensor) {
+    find_rows(worker, tile, tensor, worker->upcoming.rows);
+    worker->upcoming.row_count = tile->rows;
+    worker->upcoming.row_bytes = bytes_to_prefetch(tensor);
+}
+
+/* Chooses what to prefetch during a tile's step. It affects only the speed. */
+static void look_ahead(Worker *worker, const QueryTile *tile, const QueryTile *last) {
+    const KeyBlock *block = &worker->scratch.block;
+    if (last - tile == min32(PREFETCH_TILES, worker->strip.tiles) - 1)
+        worker->upcoming.keys =
+            block_from(block->range.end, last->seen.some.end, worker->kernels->block_keys);
+    if (tile < last && !tile[1].has_output)
+        expect_rows(worker, tile + 1, &worker->problem->q);
+    else if (is_last_step(tile, block))
+        expect_rows(worker, tile, &worker->problem->out);
+}
+
 /* Each block of keys is packed once, and then serves every tile of the strip from the cache. */
-static void attend_strip(const Forward *call, const Strip *strip, Scratch *scratch) {
-    const Problem *problem = call->problem;
-    const Kernels *kernels = call->kernels;
-    QueryTile *tiles = scratch->tiles;
-    KeyBlock *block = &scratch->block;
-    KeySource source = {.keys = find_keys(&problem->k, strip),
-                        .values = find_keys(&problem->v, strip),
-                        .length = strip->keys.length};
-    Step step = {.source = &source, .block = block, .scores = scratch->scores};
-    Scale scale = split_scale(problem->scale);
-    float to_exponent = (float)(scale.in_softmax * LOG2_E);
+static void attend_strip(Worker *worker) {
+    const Problem *problem = worker->problem;
+    const Kernels *kernels = worker->kernels;
+    const Strip *strip = &worker->strip;
+    QueryTile *first = worker->scratch.tiles, *last = first + strip->tiles - 1;
+    KeyBlock *block = &worker->scratch.block;
+    KeySource source = {find_keys(&problem->k, strip), find_keys(&problem->v, strip),
+                        strip->keys.length};
+    worker->upcoming = (Upcoming){.source = &source};
+    Step step = {.block = block, .upcoming = &worker->upcoming, .scores = worker->scratch.scores};
+    float to_exponent = (float)(worker->scale.in_softmax * LOG2_E);
 
-    for (int64_t t = 0; t < strip->tiles; t++)
-        start_tile(call, strip, strip->first_row + t * kernels->tile_rows, scale, &tiles[t]);
+    for (int32_t t = 0; t < strip->tiles; t++)
+        place_tile(worker, t, first + t);
 
-    Range seen = {tiles[0].seen.some.begin, tiles[strip->tiles - 1].seen.some.end};
-    Range keys = whole_steps(seen.begin, seen.end);
+    Range keys = whole_steps(first->seen.some.begin, last->seen.some.end);
     for (int32_t key = keys.begin; key < keys.end; key = block->range.end) {
         block->range = block_from(key, keys.end, kernels->block_keys);
         kernels->pack_block(block, problem, &source);
-        for (int32_t t = 0; t < strip->tiles; t++) {
-            if (t == max32(strip->tiles - PREFETCH_TILES, 0))
-                source.upcoming = block_from(block->range.end, seen.end, kernels->block_keys);
-            if (!find_step(&tiles[t], kernels->lanes, &step))
+        for (QueryTile *tile = first; tile <= last; tile++) {
+            if (!find_step(tile, kernels->lanes, &step))
                 continue;
-            kernels->score(&tiles[t], &step);
-            kernels->softmax(&tiles[t], &step, to_exponent);
-            kernels->accumulate(&tiles[t], &step);
+            if (!tile->has_output)
+                load_queries(worker, tile);
+            look_ahead(worker, tile, last);
+
+            kernels->score(tile, &step);
+            kernels->softmax(tile, &step, to_exponent);
+            kernels->accumulate(tile, &step);
+
+            if (is_last_step(tile, block))
+                store_results(worker, tile);
         }
     }
 
-    for (int64_t t = 0; t < strip->tiles; t++)
-        finish_tile(call, strip, strip->first_row + t * kernels->tile_rows, scale, &tiles[t]);
+    for (QueryTile *tile = first; tile <= last; tile++)
+        if (!tile->has_output) /* it saw no key */
+            store_results(worker, tile);
 }
 
 static void attend_strips(void *argument, int32_t thread) {
     Forward *call = argument;
-    Scratch scratch = cattn_lay_out_scratch(call->problem, call->kernels,
-                                            call->workspace + thread * call->scratch_bytes);
+    char *memory = call->workspace + thread * call->scratch_bytes;
     FloatMode saved = cattn_enter_float_mode();
-    for (Strip strip = {0}; cattn_claim_strip(&call->schedule, &strip);)
-        attend_strip(call, &strip, &scratch);
+    Worker worker = {.problem = call->problem,
+                     .kernels = call->kernels,
+                     .scale = split_scale(call->problem->scale),
+                     .scratch = cattn_lay_out_scratch(call->problem, call->kernels, memory)};
+    while (cattn_claim_strip(&call->schedule, &worker.strip))
+        attend_strip(&worker);
     cattn_restore_float_mode(saved);
 }
 

@@ -30,6 +30,7 @@ typedef struct QueryTile {
     Word *queries;                                     /* [key_words][tile_rows] */
     float *output; /* [value_dim, rounded up to a line][tile_rows], not yet divided by row_sum */
     TileKeys seen;
+    int64_t first_row;
     int32_t rows, vectors;
     bool has_output; /* false until the first step */
 } QueryTile;
@@ -40,16 +41,20 @@ typedef struct Rows {
     int64_t stride, bytes; /* in bytes: from row to row, and how much of each to prefetch */
 } Rows;
 
-static inline int64_t bytes_to_prefetch(const cattn_tensor *tensor) {
-    return (tensor->stride[DIM] == 1 ? tensor->shape[DIM] : 1) * element_bytes(tensor->dtype);
-}
-
 /* Where the blocks come from. */
 typedef struct KeySource {
     Rows keys, values;
     int32_t length;
-    Range upcoming; /* the products prefetch these in passing */
 } KeySource;
+
+/* What will be read or written soon. The products prefetch it in passing. */
+typedef struct Upcoming {
+    const KeySource *source;
+    Range keys;
+    void *rows[MAX_TILE_ROWS]; /* of q or out */
+    int32_t row_count;
+    int64_t row_bytes;
+} Upcoming;
 
 /* Consecutive keys and their values, copied from the caller's layout and dtype into words. */
 typedef struct KeyBlock {
@@ -62,8 +67,8 @@ typedef struct KeyBlock {
 /* The part of a block that one tile sees. Vector v of the tile needs only the first keys[v] keys,
  * which trims a tile on the causal diagonal to a staircase. */
 typedef struct Step {
-    KeySource *source;
     const KeyBlock *block;
+    Upcoming *upcoming;
     int32_t first_key;
     int32_t keys[MAX_TILE_VECTORS];
     float *scores; /* [key][tile_rows]; then weights, in words: [key / word_elements][tile_rows] */
@@ -73,8 +78,8 @@ typedef struct Kernels {
     const char *name;
     int32_t lanes, tile_rows, block_keys, word_elements;
 
-    /* Starts a tile from the rows of q at these addresses, times `factor`. */
-    void (*start_tile)(QueryTile *tile, const Problem *problem, void *const rows[], float factor);
+    /* Fills tile->queries from the rows of q at these addresses, times `factor`. */
+    void (*pack_queries)(QueryTile *tile, const Problem *problem, void *const rows[], float factor);
 
     /* Fills block->range. It reads nothing past the sequence's length. */
     void (*pack_block)(const KeyBlock *block, const Problem *problem, const KeySource *source);
@@ -90,7 +95,7 @@ typedef struct Kernels {
     void (*accumulate)(QueryTile *tile, const Step *step);
 
     /* Writes output / row_sum to the rows of `out` at these addresses. */
-    void (*finish_tile)(const QueryTile *tile, const Problem *problem, void *const rows[]);
+    void (*store_output)(const QueryTile *tile, const Problem *problem, void *const rows[]);
 } Kernels;
 
 extern const Kernels cattn_portable_kernels, cattn_avx2_kernels, cattn_avx512_kernels,

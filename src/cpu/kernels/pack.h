@@ -3,9 +3,7 @@
 #ifndef CATTN_CPU_KERNELS_PACK_H
 #define CATTN_CPU_KERNELS_PACK_H
 
-#include "cpu/kernels/prefetch.h"
-
-#include <math.h>
+#include "cpu/kernels/words.h"
 
 /* How the elements of a tensor's rows lie. It is passed by value, so stores cannot alias it. */
 typedef struct RowFormat {
@@ -96,9 +94,9 @@ VECTOR_INLINE void stage_queries(RowFormat format, Staged staged, void *const ro
         pack_row(staged[i], format, rows[min32(i, count - 1)], factor);
 }
 
-static void start_tile(QueryTile *tile, const Problem *problem, void *const rows[], float factor) {
+static void pack_queries(QueryTile *tile, const Problem *problem, void *const rows[],
+                         float factor) {
     _Alignas(CACHE_LINE) Staged staged;
-    prefetch_rows(&problem->q, rows, tile->rows);
     for (int32_t lane = 0; lane < tile->rows; lane += LANES) {
         WITH_FORMAT(stage_queries, &problem->q, staged, rows + lane, tile->rows - lane, factor);
         for (int64_t word = 0; word * WORD_ELEMENTS < problem->dim; word += LANES) {
@@ -108,10 +106,7 @@ static void start_tile(QueryTile *tile, const Problem *problem, void *const rows
                 square[i] = load(staged[i] + word);
             store_transposed(tile->queries + word * TILE_ROWS + lane, TILE_ROWS, square);
         }
-        store(tile->row_max + lane, splat(-INFINITY));
-        store(tile->row_sum + lane, splat(0));
     }
-    tile->has_output = false;
 }
 
 /* A block may end one key past the sequence. That key is hidden, so any row can stand in for it. */
@@ -151,12 +146,10 @@ VECTOR_INLINE void store_rows(RowFormat format, void *const rows[], Staged stage
     }
 }
 
-static void finish_tile(const QueryTile *tile, const Problem *problem, void *const rows[]) {
+static void store_output(const QueryTile *tile, const Problem *problem, void *const rows[]) {
     _Alignas(CACHE_LINE) Staged staged;
     for (int32_t lane = 0; lane < tile->rows; lane += LANES) {
         int32_t count = min32(LANES, tile->rows - lane);
-        prefetch_rows(&problem->out, rows + lane, count);
-
         /* A row that sees nothing is zero whatever its output holds: that may never have been
          * written, or be NaN from a hidden value. */
         Vector sum = load(tile->row_sum + lane), inverse = 1 / sum;

@@ -13,18 +13,15 @@ VECTOR_INLINE void prefetch_row(const char *row, int64_t bytes) {
 
 /* The products call this between patches, which spreads the requests thinly enough that the
  * arithmetic never waits for them. */
-VECTOR_INLINE void prefetch_some_keys(KeySource *source) {
-    Range *upcoming = &source->upcoming;
-    for (int i = 0; i < KEY_STEP && upcoming->begin < upcoming->end; i++) {
-        int64_t key = upcoming->begin++;
+VECTOR_INLINE void prefetch_some(Upcoming *upcoming) {
+    const KeySource *source = upcoming->source;
+    for (int i = 0; i < 2 && upcoming->keys.begin < upcoming->keys.end; i++) {
+        int64_t key = upcoming->keys.begin++;
         prefetch_row(source->keys.first + key * source->keys.stride, source->keys.bytes);
         prefetch_row(source->values.first + key * source->values.stride, source->values.bytes);
     }
-}
-
-VECTOR_INLINE void prefetch_rows(const cattn_tensor *tensor, void *const rows[], int32_t count) {
-    for (int32_t i = 0; i < count; i++)
-        prefetch_row(rows[i], bytes_to_prefetch(tensor));
+    for (int i = 0; i < 3 && upcoming->row_count > 0; i++)
+        prefetch_row(upcoming->rows[--upcoming->row_count], upcoming->row_bytes);
 }
 
 #endif

@@ -92,7 +92,7 @@ static void score(QueryTile *tile, const Step *step) {
         while (step->keys[done] <= offset) /* skip the vectors that have run out of keys */
             done++;
         rows = next_patch_rows(keys - offset);
-        prefetch_some_keys(step->source);
+        prefetch_some(step->upcoming);
         WITH_PATCH_SIZE(score_patch, rows, tile->vectors - done, tile, step, offset,
                         (int64_t)done * LANES);
     }
@@ -139,7 +139,7 @@ static void accumulate(QueryTile *tile, const Step *step) {
     int32_t columns = ROUND_UP(step->block->value_dim, 2);
     for (int32_t column = 0, rows; column < columns; column += rows) {
         rows = next_patch_rows(columns - column);
-        prefetch_some_keys(step->source);
+        prefetch_some(step->upcoming);
         WITH_PATCH_SIZE(accumulate_patch, rows, tile->vectors, tile, step, column);
     }
     tile->has_output = true;

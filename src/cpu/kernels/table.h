@@ -9,9 +9,9 @@
 #define KERNEL_TABLE(level)                                                                        \
     {                                                                                              \
         .name = level "_forward", .lanes = LANES, .tile_rows = TILE_ROWS,                          \
-        .block_keys = BLOCK_KEYS, .word_elements = WORD_ELEMENTS, .start_tile = start_tile,        \
+        .block_keys = BLOCK_KEYS, .word_elements = WORD_ELEMENTS, .pack_queries = pack_queries,    \
         .pack_block = pack_block, .score = score, .softmax = softmax, .accumulate = accumulate,    \
-        .finish_tile = finish_tile,                                                                \
+        .store_output = store_output,                                                              \
     }
 
 #endif
