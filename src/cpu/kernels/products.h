@@ -60,7 +60,7 @@ VECTOR_INLINE void score_patch(int rows, int vectors, QueryTile *tile, const Ste
     const Word *queries = tile->queries + lane;
     Patch sums;
     clear_patch(rows, vectors, sums);
-    UNROLL_TWICE
+    UNROLL_PRODUCT
     for (int64_t word = 0; word < block->key_words; word++)
         add_outer_product(rows, 0, vectors, sums, keys + word, stride, queries + word * TILE_ROWS);
 
@@ -112,7 +112,7 @@ VECTOR_INLINE void accumulate_patch(int rows, int vectors, QueryTile *tile, cons
     UNROLL
     for (int first = 0; first < vectors; first++) {
         int64_t words = step->keys[first] / WORD_ELEMENTS;
-        UNROLL_TWICE
+        UNROLL_PRODUCT
         for (; word < words; word++)
             add_outer_product(rows, first, vectors, sums, values + word * stride, 1,
                               step->scores + word * TILE_ROWS);

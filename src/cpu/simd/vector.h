@@ -13,7 +13,11 @@
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
-#define UNROLL_TWICE _Pragma("GCC unroll 2")
+
+/* For the innermost loop of a product. A header may define it, if its loop is short. */
+#ifndef UNROLL_PRODUCT
+#define UNROLL_PRODUCT
+#endif
 
 typedef int32_t Integers __attribute__((vector_size(sizeof(Vector))));
 typedef uint32_t Bits __attribute__((vector_size(sizeof(Vector))));
