@@ -1,19 +1,29 @@
 """Exact attention, computed in tiles, for NumPy arrays and PyTorch tensors on CPUs and GPUs."""
 
 from cattn import _native
-from cattn._attention import Plan, attention, packed_attention, plan
-from cattn._devices import Device, describe, devices, kernels
+from cattn._attention import Plan, attention, attention_backward, packed_attention, plan
+from cattn._devices import (
+    Device,
+    describe,
+    devices,
+    get_spare_multiprocessors,
+    kernels,
+    set_spare_multiprocessors,
+)
 
 __all__ = [
     "Device",
     "Plan",
     "__version__",
     "attention",
+    "attention_backward",
     "describe",
     "devices",
+    "get_spare_multiprocessors",
     "kernels",
     "packed_attention",
     "plan",
+    "set_spare_multiprocessors",
 ]
 
 __version__: str = _native.version()

@@ -1,11 +1,11 @@
 """The attention calls. Each hands its arguments to the layer for q's array library."""
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypedDict, TypeVar, overload
 
-from cattn._library import Window, type_name
-from cattn._native import forward, plan_forward
+from cattn import _native
+from cattn._layers import find_layer, layers
+from cattn._library import Prepared, Sequences, Window
 
 
 class _Shaped(Protocol):
@@ -35,21 +35,6 @@ if TYPE_CHECKING:
         q_lengths: Indices | None
         k_lengths: Indices | None
         out_dtype: object
-
-
-_layers: dict[type, Callable[..., Any]] = {}
-
-
-def _find_layer(q: object) -> Callable[..., Any]:
-    """Imports neither library: if q belongs to one, the caller already has."""
-    if isinstance(q, getattr(sys.modules.get("torch"), "Tensor", ())):
-        from cattn._torch import call
-    elif isinstance(q, getattr(sys.modules.get("numpy"), "ndarray", ())):
-        from cattn._numpy import call
-    else:
-        raise TypeError(f"q is a {type_name(q)}; it must be a NumPy array or a torch.Tensor")
-    _layers[type(q)] = call
-    return call
 
 
 def _refuse_options(*values: object) -> None:
@@ -106,7 +91,7 @@ def attention(
         scale: By default dim ** -0.5.
         window: (left, right) allows p - left <= j <= p + right. None is no bound.
         mask, bias, softcap, alibi, sinks, dropout: Raise NotImplementedError if set.
-        deterministic: Changes nothing: the forward pass always gives the same bits.
+        deterministic: Make a GPU's backward pass give the same bits each time, as all else does.
         return_lse: Also return ln(sum(exp(score))), as float32 [batch, heads, queries].
         chunk: Allow only j // chunk == p // chunk.
         query_position: By default the last query stands at the last key. 0 puts the first query
@@ -121,8 +106,8 @@ def attention(
         _refuse_options(mask, bias, softcap, alibi, sinks, dropout or None)
     sequences = None if q_lengths is k_lengths is None else (None, None, q_lengths, k_lengths)
     rules = (causal, scale, window, chunk, query_position)
-    layer = _layers.get(type(q)) or _find_layer(q)
-    return layer(forward, q, k, v, sequences, rules, out_dtype, return_lse)
+    layer = layers.torch if hasattr(q, "is_neg") else find_layer(q)
+    return layer.forward(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
 
 
 @overload
@@ -196,8 +181,60 @@ def packed_attention(
         raise TypeError("q_offsets is None; it must be an array or a list of integers")
     sequences = (q_offsets, q_offsets if k_offsets is None else k_offsets, q_lengths, k_lengths)
     rules = (causal, scale, window, chunk, query_position)
-    layer = _layers.get(type(q)) or _find_layer(q)
-    return layer(forward, q, k, v, sequences, rules, out_dtype, return_lse)
+    layer = layers.torch if hasattr(q, "is_neg") else find_layer(q)
+    return layer.forward(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
+
+
+def _sequences(q_offsets: Any, k_offsets: Any, q_lengths: Any, k_lengths: Any) -> Sequences:
+    if q_offsets is None and k_offsets is not None:
+        raise TypeError("k_offsets is given; it needs q_offsets")
+    return (q_offsets, q_offsets if k_offsets is None else k_offsets, q_lengths, k_lengths)
+
+
+def attention_backward(
+    dout: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    q_offsets: Indices | None = None,
+    k_offsets: Indices | None = None,
+    *,
+    dlse: Array | None = None,
+    dq: Array | None = None,
+    dk: Array | None = None,
+    dv: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    deterministic: bool = False,
+    chunk: int | None = None,
+    query_position: int | None = None,
+    q_lengths: Indices | None = None,
+    k_lengths: Indices | None = None,
+) -> tuple[Array, Array, Array]:
+    """The gradients of `attention`, or with offsets of `packed_attention`, without autograd.
+
+    The weights are recomputed as exp(score - lse). So out and lse may be those of longer rows than
+    these keys make up, which gives these keys' part of the gradients. The options that are not
+    listed below must be those of the forward pass.
+
+    Args:
+        dout: The gradient of out, in q's dtype. If it is float32 like out, it is rounded.
+        out, lse: The results of the forward pass.
+        dlse: The gradient of lse, in float32.
+        dq, dk, dv: Arrays to overwrite in place of new ones, such as views of one packed gradient.
+
+    Returns:
+        (dq, dk, dv), in the shapes and the dtype of q, k and v.
+    """
+    sequences = _sequences(q_offsets, k_offsets, q_lengths, k_lengths)
+    rules = (causal, scale, window, chunk, query_position)
+    gradients: tuple[Array, Array, Array] = find_layer(q).backward(
+        q, k, v, sequences, rules, deterministic, (out, lse, dout, dlse), (dq, dk, dv)
+    )
+    return gradients
 
 
 class Plan(NamedTuple):
@@ -225,10 +262,16 @@ def plan(
     q_lengths: Indices | None = None,
     k_lengths: Indices | None = None,
     out_dtype: object = None,
+    backward: bool = False,
+    deterministic: bool = False,
 ) -> Plan:
-    """Says how `attention`, or with offsets `packed_attention`, would run, or why it cannot."""
-    if q_offsets is None and k_offsets is not None:
-        raise TypeError("k_offsets is given; it needs q_offsets")
-    sequences = (q_offsets, q_offsets if k_offsets is None else k_offsets, q_lengths, k_lengths)
+    """Says how `attention`, or with offsets `packed_attention`, would run, or why it cannot.
+
+    With `backward`, it says that of their backward pass, for contiguous gradients.
+    """
+    sequences = _sequences(q_offsets, k_offsets, q_lengths, k_lengths)
     rules = (causal, scale, window, chunk, query_position)
-    return Plan(*_find_layer(q)(plan_forward, q, k, v, sequences, rules, out_dtype, return_lse))
+    arguments: Prepared = find_layer(q).prepare(q, k, v, sequences, rules, out_dtype)
+    if backward:
+        return Plan(*_native.plan_backward(*arguments, deterministic))
+    return Plan(*_native.plan_forward(*arguments, return_lse))

@@ -42,3 +42,15 @@ def devices() -> list[Device]:
 def kernels(device: object = "cpu") -> list[str]:
     """The names of this build's kernels for that kind of device, which need not be present."""
     return _native.kernel_names(_ordinal(device))
+
+
+def set_spare_multiprocessors(count: int) -> None:
+    """Makes all later GPU calls of this process leave that many SMs free, for communication."""
+    if count < 0:
+        raise ValueError(f"count is {count}; it must not be negative")
+    _native.set_spare_multiprocessors(count)
+
+
+def get_spare_multiprocessors() -> int:
+    """How many SMs a GPU call leaves free: 0 at first."""
+    return _native.get_spare_multiprocessors()

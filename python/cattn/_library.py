@@ -15,6 +15,18 @@ Rules = tuple[bool, float | None, Window | None, int | None, int | None]
 Sequences = tuple[Any, ...]
 """q_offsets, k_offsets, q_lengths, k_lengths: each may be None, but the offsets only together"""
 
+SEQUENCE_NAMES = ("q_offsets", "k_offsets", "q_lengths", "k_lengths")
+
+Given = tuple[Any, ...]
+"""What the backward pass reads beside q, k and v: out, lse, dout, and dlse or None"""
+
+GIVEN_NAMES = ("out", "lse", "dout", "dlse")
+
+Gradients = tuple[Any, Any, Any]
+"""dq, dk, dv. As an argument, None stands for a new array."""
+
+GRADIENT_NAMES = ("dq", "dk", "dv")
+
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
 """From a shape, its contiguous strides and a dtype to an uninitialised array."""
 
@@ -29,6 +41,10 @@ class Library(NamedTuple):
     count_threads: Callable[[], int] | None = None  # None: every core
     openmp: int = 0  # the address of GOMP_parallel, or 0 for cattn's own threads
     exchange: object = None  # DLPack's exchange API, a faster to_dlpack and current_stream
+
+
+Prepared = tuple[Library, Any, Any, Any, Sequences | None, Rules, bool]
+"""The first arguments of a forward pass or a plan: library, q, k, v, sequences, rules, fp32_out"""
 
 
 def type_name(value: object) -> str:

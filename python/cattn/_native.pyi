@@ -24,6 +24,36 @@ def plan_forward(
     return_lse: bool,
     /,
 ) -> tuple[str, int, int, int]: ...
+def backward(
+    library: Library,
+    q: object,
+    k: object,
+    v: object,
+    sequences: Sequences | None,
+    rules: Rules,
+    deterministic: bool,
+    out: object,
+    lse: object,
+    dout: object,
+    dlse: object,
+    dq: object,
+    dk: object,
+    dv: object,
+    /,
+) -> tuple[Any, Any, Any]: ...
+def plan_backward(
+    library: Library,
+    q: object,
+    k: object,
+    v: object,
+    sequences: Sequences | None,
+    rules: Rules,
+    fp32_out: bool,
+    deterministic: bool,
+    /,
+) -> tuple[str, int, int, int]: ...
+def get_spare_multiprocessors() -> int: ...
+def set_spare_multiprocessors(count: int, /) -> None: ...
 def count_gpus() -> int: ...
 def describe_device(device: int, /) -> tuple[str, str, int, int]: ...
 def kernel_names(device: int, /) -> list[str]: ...

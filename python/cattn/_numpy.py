@@ -1,12 +1,26 @@
 """The NumPy layer."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cattn._library import HOST, Library, Rules, Sequences, to_int32, type_name, wants_fp32
+from cattn import _native
+from cattn._library import (
+    GIVEN_NAMES,
+    GRADIENT_NAMES,
+    HOST,
+    SEQUENCE_NAMES,
+    Given,
+    Gradients,
+    Library,
+    Prepared,
+    Rules,
+    Sequences,
+    to_int32,
+    type_name,
+    wants_fp32,
+)
 
 # NumPy knows the name bfloat16 once ml_dtypes is imported, as it is if q has that dtype.
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -25,6 +39,12 @@ def _readable(name: str, array: object) -> NDArray[Any]:
     return array.astype(array.dtype.newbyteorder("="))
 
 
+def _writable(name: str, array: object) -> object:
+    if array is not None and not ((readable := _readable(name, array)) is array and readable.flags.writeable):
+        raise ValueError(f"{name} must be writable, aligned and in native byte order")
+    return array
+
+
 def _indices(name: str, values: Any) -> NDArray[np.int32] | None:
     if values is None:
         return None
@@ -35,8 +55,17 @@ def _indices(name: str, values: Any) -> NDArray[np.int32] | None:
     return np.array(to_int32(name, values), np.int32)
 
 
-def call(
-    function: Callable[..., Any],
+def prepare(
+    q: Any, k: Any, v: Any, sequences: Sequences | None, rules: Rules, out_dtype: Any
+) -> Prepared:
+    q, k, v = _readable("q", q), _readable("k", k), _readable("v", v)
+    if sequences is not None:
+        sequences = tuple(map(_indices, SEQUENCE_NAMES, sequences))
+    fp32_out = out_dtype is not None and wants_fp32(np.dtype(out_dtype), q.dtype, np.dtype("f4"))
+    return _LIBRARY, q, k, v, sequences, rules, fp32_out
+
+
+def forward(
     q: Any,
     k: Any,
     v: Any,
@@ -44,10 +73,25 @@ def call(
     rules: Rules,
     out_dtype: Any,
     return_lse: bool,
+    _deterministic: bool,
 ) -> Any:
-    q, k, v = _readable("q", q), _readable("k", k), _readable("v", v)
-    if sequences is not None:
-        names = ("q_offsets", "k_offsets", "q_lengths", "k_lengths")
-        sequences = tuple(map(_indices, names, sequences))
-    fp32_out = out_dtype is not None and wants_fp32(np.dtype(out_dtype), q.dtype, np.dtype("f4"))
-    return function(_LIBRARY, q, k, v, sequences, rules, fp32_out, return_lse)
+    return _native.forward(*prepare(q, k, v, sequences, rules, out_dtype), return_lse)
+
+
+def backward(
+    q: Any,
+    k: Any,
+    v: Any,
+    sequences: Sequences,
+    rules: Rules,
+    deterministic: bool,
+    given: Given,
+    into: Gradients,
+) -> Gradients:
+    shared = prepare(q, k, v, sequences, rules, None)[:-1]
+    out, lse, dout = map(_readable, GIVEN_NAMES, given[:3])
+    dlse = None if given[3] is None else _readable("dlse", given[3])
+    if dout.dtype == out.dtype == np.float32:
+        dout = dout.astype(shared[1].dtype, copy=False)
+    dq, dk, dv = map(_writable, GRADIENT_NAMES, into)
+    return _native.backward(*shared, deterministic, out, lse, dout, dlse, dq, dk, dv)

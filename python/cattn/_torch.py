@@ -1,90 +1,31 @@
-"""The PyTorch layer.
-
-The extension reads a tensor's memory, and PyTorch lends that without a word even where the memory
-is not the whole story: a gradient, a lazy negation, a trace being recorded. Those cases are caught
-here. Plain tensors pass one test, which is kept short because a small GPU call is mostly host time.
+"""The PyTorch layer. It sends a call the cheapest way that gives the right result: straight to the
+extension, through an autograd function, or through an operator of the dispatcher.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
-from torch._compile import _disable_dynamo
+from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from cattn import _native
-from cattn._library import Rules, Sequences, to_int32, type_name, wants_fp32
+from cattn import _native, _torch_direct, ops
+from cattn._library import (
+    GIVEN_NAMES,
+    GRADIENT_NAMES,
+    Given,
+    Gradients,
+    Prepared,
+    Rules,
+    Sequences,
+    wants_fp32,
+)
+from cattn._torch_direct import expect_tensor, is_plain, readable
 from cattn._torch_library import LIBRARY
 
-_INT32 = torch.iinfo(torch.int32)
-_OTHER_INTEGERS = (torch.int64, torch.int16, torch.int8, torch.uint8)
 
-
-def _refuse_tracers() -> None:
-    """They would not see the call, and would record its output as a constant."""
-    keys = torch._C._TorchDispatchModeKey
-    if _is_tracing() or any(torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE)):
-        raise NotImplementedError(
-            "cattn cannot run under torch.jit.trace, make_fx, torch.export or FakeTensorMode"
-        )
-
-
-def _readable(name: str, tensor: object) -> Tensor:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is a {type_name(tensor)}; it must be a torch.Tensor, like q")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise NotImplementedError(
-            f"{name} is a {type_name(tensor)}; it must be a tensor that holds its own data"
-        )
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
-
-
-def _refuse_gradients(**tensors: Tensor) -> None:
-    for name, tensor in tensors.items():
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(
-                f"{name} needs a gradient, and cattn has no backward pass; "
-                "call it under torch.no_grad(), or detach the tensor"
-            )
-        if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
-            raise NotImplementedError(f"{name} has a tangent, and cattn has no derivatives")
-
-
-def _indices(name: str, values: Any, q: Tensor) -> Tensor:
-    """Offsets or lengths as contiguous int32 beside q, without waiting for a device."""
-    if isinstance(values, Tensor):
-        tensor = _readable(name, values)
-        if tensor.dtype is torch.int32 and (q.is_cpu or not tensor.is_cpu):
-            return tensor.contiguous()
-        if not tensor.is_cpu:
-            if tensor.dtype not in _OTHER_INTEGERS:
-                raise TypeError(f"{name} has dtype {tensor.dtype}; it must be int32 or int64")
-            return tensor.long().clamp(_INT32.min, _INT32.max).int().contiguous()
-    if q.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise ValueError(f"{name} is on the host; in a CUDA graph it must be on {q.device}")
-    converted = to_int32(name, values)
-    if not converted:
-        return q.new_empty(0, dtype=torch.int32)
-    # The driver has read pageable memory by the time the copy returns.
-    return torch.frombuffer(converted, dtype=torch.int32).to(q.device, non_blocking=True)
-
-
-def _convert_sequences(sequences: Sequences, q: Tensor) -> Sequences:
-    q_offsets, k_offsets, q_lengths, k_lengths = sequences
-    converted = None if q_offsets is None else _indices("q_offsets", q_offsets, q)
-    return (
-        converted,
-        converted if k_offsets is q_offsets else _indices("k_offsets", k_offsets, q),
-        None if q_lengths is None else _indices("q_lengths", q_lengths, q),
-        None if k_lengths is None else _indices("k_lengths", k_lengths, q),
-    )
-
-
-def call(
-    function: Callable[..., Any],
+def forward(
     q: Any,
     k: Any,
     v: Any,
@@ -92,30 +33,114 @@ def call(
     rules: Rules,
     out_dtype: Any,
     return_lse: bool,
+    deterministic: bool,
 ) -> Any:
-    if is_dynamo_compiling():
-        return _call_between_graphs(function, q, k, v, sequences, rules, out_dtype, return_lse)
+    # A small GPU call is mostly host time, so inference gets one short test and no further call.
     if (
-        not (type(q) is type(k) is type(v) is Tensor)
-        or q.requires_grad
-        or k.requires_grad
-        or v.requires_grad
-        or q.is_neg()
-        or k.is_neg()
-        or v.is_neg()
-        or forward_ad._current_level >= 0
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
+        not is_dynamo_compiling()
+        and type(q) is type(k) is type(v) is Tensor
+        and not (
+            q.requires_grad
+            or k.requires_grad
+            or v.requires_grad
+            or q.is_neg()
+            or k.is_neg()
+            or v.is_neg()
+            or forward_ad._current_level >= 0
+            or _len_torch_dispatch_stack()
+            or _is_tracing()
+            or _is_any_autocast_enabled()
+        )
     ):
-        _refuse_tracers()
-        q, k, v = _readable("q", q), _readable("k", k), _readable("v", v)
-        if function is not _native.plan_forward:
-            _refuse_gradients(q=q, k=k, v=v)
-    if sequences is not None:
-        sequences = _convert_sequences(sequences, q)
-    fp32_out = out_dtype is not None and wants_fp32(out_dtype, q.dtype, torch.float32)
-    return function(LIBRARY, q, k, v, sequences, rules, fp32_out, return_lse)
+        try:
+            if sequences is out_dtype is None:
+                return _native.forward(LIBRARY, q, k, v, None, rules, False, return_lse)
+            return _native.forward(
+                *_torch_direct.prepare(q, k, v, sequences, rules, out_dtype), return_lse
+            )
+        except (TypeError, NotImplementedError):
+            pass  # perhaps a tensor without memory: the long way serves it, or says why not
+    results = _forward_any(q, k, v, sequences, rules, out_dtype, deterministic)
+    return results if return_lse else results[0]
 
 
-# This is torch.compiler.disable without the second that importing the compiler takes.
-_call_between_graphs: Callable[..., Any] = _disable_dynamo(call)
+def _refuse_transforms(tensors: dict[str, Tensor]) -> None:
+    if is_dynamo_compiling():
+        return
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("cattn cannot run under vmap or another transform of torch.func")
+    if forward_ad._current_level >= 0:
+        for name, tensor in tensors.items():
+            if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+                raise NotImplementedError(f"{name} has a tangent, and cattn has no forward mode")
+
+
+def _forward_any(
+    q: Any,
+    k: Any,
+    v: Any,
+    sequences: Sequences | None,
+    rules: Rules,
+    out_dtype: Any,
+    deterministic: bool,
+) -> Any:
+    _refuse_transforms(
+        {"q": expect_tensor("q", q), "k": expect_tensor("k", k), "v": expect_tensor("v", v)}
+    )
+    if type(q) is not Tensor and hasattr(q, "device_mesh"):
+        from cattn._torch_sharded import forward_on_shards
+
+        return forward_on_shards(_forward_any, q, k, v, sequences, rules, out_dtype, deterministic)
+    q, k, v = ops.autocast(q, k, v)
+    if not is_plain(q, k, v, *(sequences or ())):
+        if out_dtype is not None:
+            wants_fp32(out_dtype, q.dtype, torch.float32)
+        return ops.attention(q, k, v, out_dtype, *ops.flatten(sequences, rules, deterministic))
+    prepared = _torch_direct.prepare(q, k, v, sequences, rules, out_dtype)
+    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
+        return ops.record_eagerly(q, k, v, prepared, deterministic)
+    return _native.forward(*prepared, True)
+
+
+def backward(
+    q: Any,
+    k: Any,
+    v: Any,
+    sequences: Sequences,
+    rules: Rules,
+    deterministic: bool,
+    given: Given,
+    into: Gradients,
+) -> Gradients:
+    names = ("q", "k", "v", *GIVEN_NAMES, *GRADIENT_NAMES)
+    tensors = {
+        name: expect_tensor(name, x)
+        for name, x in zip(names, (q, k, v, *given, *into), strict=True)
+        if x is not None or name not in ("dlse", *GRADIENT_NAMES)
+    }
+    _refuse_transforms(tensors)
+    if ops.can_skip_operator(*tensors.values(), *sequences):
+        gradients = _torch_direct.backward(q, k, v, sequences, rules, deterministic, given, into)
+        for target in into:
+            if target is not None:  # so that autograd notices if it had saved the old contents
+                torch.autograd.graph.increment_version(target)
+        return gradients
+    for name, target, of in zip(GRADIENT_NAMES, into, (q, k, v), strict=True):
+        if target is not None and (target.shape, target.dtype, target.device) != (
+            of.shape,
+            q.dtype,
+            q.device,
+        ):
+            raise ValueError(f"{name} must have the shape, dtype and device of {name[1]}")
+    new = ops.attention_backward(q, k, v, *given, *ops.flatten(sequences, rules, deterministic))
+    dq, dk, dv = (
+        x if target is None else target.copy_(x) for x, target in zip(new, into, strict=True)
+    )
+    return dq, dk, dv
+
+
+def prepare(
+    q: Any, k: Any, v: Any, sequences: Sequences | None, rules: Rules, out_dtype: Any
+) -> Prepared:
+    q, k, v = ops.autocast(readable("q", q), readable("k", k), readable("v", v))
+    return _torch_direct.prepare(q, k, v, sequences, rules, out_dtype)

@@ -46,19 +46,43 @@ PyObject *allocate_array(const Library *library, Array *array);
 
 /* ---- problem.c ---- */
 
-/* The arguments of forward and plan, in order. _native.pyi gives their types. */
-enum { LIBRARY, Q, K, V, SEQUENCES, RULES, FP32_OUT, RETURN_LSE, ARGUMENTS };
+/* The arguments that all calls start with. _native.pyi gives their types, and the others. */
+enum { LIBRARY, Q, K, V, SEQUENCES, RULES, SHARED_ARGUMENTS };
 
-/* A call with its outputs described but not yet allocated. */
 typedef struct Call {
     Library library;
     cattn_attention problem;
+    const cattn_gradients *gradients; /* NULL in the forward pass */
     cattn_where where;
-    Array out, lse; /* as Python sees them: without the batch axis if packed */
+    int32_t device;
+    bool packed;
 } Call;
 
-bool read_call(PyObject *const *arguments, Py_ssize_t count, Call *call);
+/* The axes of a tensor, of which Python sees neither a packed batch nor the LSE's last. */
+typedef enum Axes { PER_QUERY = 3, PER_ELEMENT = 4 } Axes;
+
+/* Reads the shared arguments, which `own` more must follow. It leaves out and lse absent. */
+bool read_call(PyObject *const *arguments, Py_ssize_t count, int own, Call *call);
+bool read_tensor(const Call *call, const char *name, PyObject *object, Axes axes,
+                 cattn_tensor *tensor);
+bool read_flag(PyObject *object, bool *flag);
+
+/* Describes out and lse as contiguous, without memory. */
+void describe_outputs(cattn_attention *problem, bool fp32_out, bool with_lse);
+
+/* A new array for a contiguous tensor, whose data it sets. */
+PyObject *allocate_tensor(const Call *call, Axes axes, cattn_tensor *tensor);
+
+/* The process's setting, which where_on passes on. The GIL guards it. */
+extern int64_t spare_multiprocessors;
 cattn_where where_on(int32_t device);
+
+/* ---- passes.c ---- */
+
+bool succeeded(cattn_status status);
+
+typedef PyObject *Function(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+Function forward, backward, plan_forward, plan_backward;
 
 /* ---- threads.c ---- */
 

@@ -1,92 +1,5 @@
-/* The functions of cattn._native. */
+/* The module cattn._native, and its functions other than the passes. */
 #include "extension.h"
-
-static bool succeeded(cattn_status status) {
-    switch (status) {
-    case CATTN_OK:
-        return true;
-    case CATTN_INVALID:
-        return RAISE(PyExc_ValueError, "%s", cattn_last_error());
-    case CATTN_UNSUPPORTED:
-        return RAISE(PyExc_NotImplementedError, "%s", cattn_last_error());
-    case CATTN_OUT_OF_MEMORY:
-        return RAISE(PyExc_MemoryError, "%s", cattn_last_error());
-    default:
-        return RAISE(PyExc_RuntimeError, "%s", cattn_last_error());
-    }
-}
-
-/* A GPU call gives up the GIL too: a launch blocks when the stream's queue is full. */
-static cattn_status forward_without_gil(const Call *call) {
-    PyThreadState *thread = PyEval_SaveThread();
-    cattn_status status = cattn_forward(&call->problem, &call->where);
-    PyEval_RestoreThread(thread);
-    return status;
-}
-
-static bool run_with_workspace(Call *call) {
-    cattn_plan plan = {.size = sizeof plan};
-    if (!succeeded(cattn_plan_forward(&call->problem, &call->where, &plan)))
-        return false;
-    int64_t floats = (int64_t)(plan.workspace_bytes / sizeof(float)) + 1;
-    Array array = {.view = {.dtype = CATTN_F32, .shape = {floats}, .stride = {1}},
-                   .rank = 1,
-                   .device = call->out.device};
-    PyObject *workspace = allocate_array(&call->library, &array);
-    if (!workspace)
-        return false;
-    call->where.workspace = array.view.data;
-    call->where.workspace_bytes = plan.workspace_bytes;
-    bool done = succeeded(forward_without_gil(call));
-    Py_DECREF(workspace); /* the allocator reuses it only for later work on the same stream */
-    return done;
-}
-
-/* Most calls need no workspace from here, so they are tried without one and never planned twice. */
-static bool run(Call *call, Team *team) {
-    int32_t device = call->out.device;
-    if (device == HOST ? !choose_threads(&call->library, team, &call->where)
-                       : !find_stream(&call->library, device, &call->where.stream))
-        return false;
-    cattn_status status = forward_without_gil(call);
-    return status == CATTN_WORKSPACE_TOO_SMALL ? run_with_workspace(call) : succeeded(status);
-}
-
-static PyObject *forward(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    (void)module;
-    Call call;
-    Team team;
-    if (!read_call(arguments, count, &call))
-        return NULL;
-    PyObject *out = allocate_array(&call.library, &call.out);
-    if (!out)
-        return NULL;
-    call.problem.out.data = call.out.view.data;
-    if (call.problem.lse.dtype == CATTN_ABSENT) {
-        if (!run(&call, &team))
-            Py_CLEAR(out);
-        return out;
-    }
-    PyObject *lse = allocate_array(&call.library, &call.lse);
-    call.problem.lse.data = call.lse.view.data;
-    PyObject *both = lse && run(&call, &team) ? PyTuple_Pack(2, out, lse) : NULL;
-    Py_DECREF(out);
-    Py_XDECREF(lse);
-    return both;
-}
-
-static PyObject *plan_forward(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    (void)module;
-    Call call;
-    Team team;
-    cattn_plan plan = {.size = sizeof plan};
-    if (!read_call(arguments, count, &call) ||
-        (call.out.device == HOST && !choose_threads(&call.library, &team, &call.where)) ||
-        !succeeded(cattn_plan_forward(&call.problem, &call.where, &plan)))
-        return NULL;
-    return Py_BuildValue("sKii", plan.kernel, (unsigned long long)plan.workspace_bytes,
-                         plan.tile_queries, plan.tile_keys);
-}
 
 static bool read_device(PyObject *device, cattn_where *where) {
     int ordinal;
@@ -128,6 +41,20 @@ static PyObject *kernel_names(PyObject *module, PyObject *ordinal) {
     return names;
 }
 
+static PyObject *get_spare(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return PyLong_FromLongLong(spare_multiprocessors);
+}
+
+static PyObject *set_spare(PyObject *module, PyObject *count) {
+    (void)module;
+    int value;
+    if (!PyArg_Parse(count, "i", &value))
+        return NULL;
+    spare_multiprocessors = value;
+    Py_RETURN_NONE;
+}
+
 static PyObject *version(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
     return PyUnicode_FromString(cattn_version());
@@ -136,6 +63,10 @@ static PyObject *version(PyObject *module, PyObject *unused) {
 static PyMethodDef functions[] = {
     {"forward", (PyCFunction)(void (*)(void))forward, METH_FASTCALL, NULL},
     {"plan_forward", (PyCFunction)(void (*)(void))plan_forward, METH_FASTCALL, NULL},
+    {"backward", (PyCFunction)(void (*)(void))backward, METH_FASTCALL, NULL},
+    {"plan_backward", (PyCFunction)(void (*)(void))plan_backward, METH_FASTCALL, NULL},
+    {"get_spare_multiprocessors", get_spare, METH_NOARGS, NULL},
+    {"set_spare_multiprocessors", set_spare, METH_O, NULL},
     {"count_gpus", count_gpus, METH_NOARGS, NULL},
     {"describe_device", describe_device, METH_O, NULL},
     {"kernel_names", kernel_names, METH_O, NULL},

@@ -2,11 +2,14 @@
  * such as ranks, devices and the sizes of offsets. The library checks the rest. */
 #include "extension.h"
 
+int64_t spare_multiprocessors;
+
 cattn_where where_on(int32_t device) {
     cattn_where where = {.size = sizeof where};
     if (device != HOST) {
         where.backend = CATTN_CUDA;
         where.device = device;
+        where.spare_multiprocessors = spare_multiprocessors;
     }
     return where;
 }
@@ -37,22 +40,35 @@ static bool refuse_attribute(PyObject *type, const char *name, PyObject *object,
     return false;
 }
 
-/* Packed arrays gain a batch axis of 1. */
-static bool read_input(const Library *library, const char *name, PyObject *object, bool packed,
+static bool read_array(const Call *call, const char *name, PyObject *object, Axes axes,
                        Array *array) {
-    if (!borrow_array(library, name, object, array))
+    static const char *const shapes[2][2] = {
+        {"[batch, tokens, heads, dim]", "[tokens, heads, dim]"},
+        {"[batch, heads, queries]", "[heads, queries]"}};
+    if (!borrow_array(&call->library, name, object, array))
         return false;
     if (array->view.dtype == CATTN_ABSENT || array->view.dtype == INT32)
         return refuse_attribute(PyExc_TypeError, name, object, "dtype",
-                                "float32, bfloat16 or float16");
-    if (array->rank != (packed ? 3 : 4))
+                                axes == PER_QUERY ? "float32" : "float32, bfloat16 or float16");
+    if (array->rank != (int)axes - call->packed)
         return refuse_attribute(PyExc_ValueError, name, object, "shape",
-                                packed ? "[tokens, heads, dim]" : "[batch, tokens, heads, dim]");
+                                shapes[axes == PER_QUERY][call->packed]);
     cattn_tensor *view = &array->view;
-    for (int axis = 3; packed && axis >= 0; axis--) {
+    for (int axis = 3; call->packed && axis >= 0; axis--) {
         view->shape[axis] = axis ? view->shape[axis - 1] : 1;
         view->stride[axis] = axis ? view->stride[axis - 1] : 0;
     }
+    if (axes == PER_QUERY)
+        view->shape[3] = 1;
+    return true;
+}
+
+bool read_tensor(const Call *call, const char *name, PyObject *object, Axes axes,
+                 cattn_tensor *tensor) {
+    Array array;
+    if (!read_array(call, name, object, axes, &array) || !expect_device(name, &array, call->device))
+        return false;
+    *tensor = array.view;
     return true;
 }
 
@@ -128,7 +144,7 @@ static bool read_scale(PyObject *scale, cattn_attention *problem) {
     return !PyErr_Occurred();
 }
 
-static bool read_flag(PyObject *object, bool *flag) {
+bool read_flag(PyObject *object, bool *flag) {
     int truth = PyObject_IsTrue(object);
     *flag = truth > 0;
     return truth >= 0;
@@ -151,43 +167,44 @@ static bool read_rules(PyObject *rules, cattn_attention *problem) {
                  (long long)problem->chunk);
 }
 
-/* The axes from `first` up to `end`; those left out have size 1. */
-static Array as_array(const cattn_tensor *tensor, int first, int end, int32_t device) {
-    Array array = {.view.dtype = tensor->dtype, .rank = end - first, .device = device};
-    for (int axis = first; axis < end; axis++) {
-        array.view.shape[axis - first] = tensor->shape[axis];
-        array.view.stride[axis - first] = tensor->stride[axis];
-    }
-    return array;
-}
-
-bool read_call(PyObject *const *arguments, Py_ssize_t count, Call *call) {
-    if (count != ARGUMENTS)
-        return RAISE(PyExc_TypeError, "expected %d arguments, got %zd", ARGUMENTS, count);
-    const Library *library = &call->library;
+bool read_call(PyObject *const *arguments, Py_ssize_t count, int own, Call *call) {
+    if (count != SHARED_ARGUMENTS + own)
+        return RAISE(PyExc_TypeError, "expected %d arguments, got %zd", SHARED_ARGUMENTS + own,
+                     count);
     PyObject *sequences = arguments[SEQUENCES];
     PyObject *q_offsets = sequences == Py_None ? Py_None : PyTuple_GetItem(sequences, 0);
-    bool packed = q_offsets != Py_None, fp32_out, return_lse;
-    Array q, k, v;
+    call->packed = q_offsets != Py_None;
+    Array q;
     if (!q_offsets || !read_library(arguments[LIBRARY], &call->library) ||
-        !read_input(library, "q", arguments[Q], packed, &q) ||
-        !read_input(library, "k", arguments[K], packed, &k) ||
-        !read_input(library, "v", arguments[V], packed, &v) || !expect_device("k", &k, q.device) ||
-        !expect_device("v", &v, q.device) || !read_flag(arguments[FP32_OUT], &fp32_out) ||
-        !read_flag(arguments[RETURN_LSE], &return_lse))
+        !read_array(call, "q", arguments[Q], PER_ELEMENT, &q))
         return false;
-
-    const int64_t *shape = q.view.shape;
     cattn_attention *problem = &call->problem;
-    *problem = (cattn_attention){.size = sizeof *problem, .q = q.view, .k = k.view, .v = v.view};
-    problem->out = cattn_dense(NULL, fp32_out ? CATTN_F32 : (cattn_dtype)q.view.dtype, shape[0],
-                               shape[1], shape[2], v.view.shape[3]);
-    call->out = as_array(&problem->out, packed, 4, q.device);
-    if (return_lse) {
-        problem->lse = cattn_dense(NULL, CATTN_F32, shape[0], shape[2], shape[1], 1);
-        call->lse = as_array(&problem->lse, packed, 3, q.device);
-    }
+    *problem = (cattn_attention){.size = sizeof *problem, .q = q.view};
+    call->gradients = NULL;
+    call->device = q.device;
     call->where = where_on(q.device);
-    return read_rules(arguments[RULES], problem) &&
-           (sequences == Py_None || read_sequences(library, sequences, q.device, problem));
+    return read_tensor(call, "k", arguments[K], PER_ELEMENT, &problem->k) &&
+           read_tensor(call, "v", arguments[V], PER_ELEMENT, &problem->v) &&
+           read_rules(arguments[RULES], problem) &&
+           (sequences == Py_None || read_sequences(&call->library, sequences, q.device, problem));
+}
+
+void describe_outputs(cattn_attention *problem, bool fp32_out, bool with_lse) {
+    const int64_t *shape = problem->q.shape;
+    problem->out = cattn_dense(NULL, fp32_out ? CATTN_F32 : (cattn_dtype)problem->q.dtype, shape[0],
+                               shape[1], shape[2], problem->v.shape[3]);
+    if (with_lse)
+        problem->lse = cattn_dense(NULL, CATTN_F32, shape[0], shape[2], shape[1], 1);
+}
+
+PyObject *allocate_tensor(const Call *call, Axes axes, cattn_tensor *tensor) {
+    int first = call->packed;
+    Array array = {.view.dtype = tensor->dtype, .rank = (int)axes - first, .device = call->device};
+    for (int axis = 0; axis < array.rank; axis++) {
+        array.view.shape[axis] = tensor->shape[first + axis];
+        array.view.stride[axis] = tensor->stride[first + axis];
+    }
+    PyObject *object = allocate_array(&call->library, &array);
+    tensor->data = array.view.data;
+    return object;
 }

@@ -56,13 +56,39 @@ def target(request):
     return request.param
 
 
+@pytest.fixture
+def change_library(monkeypatch):
+    """Replaces fields of what the extension is told about PyTorch."""
+    from cattn import _torch, _torch_direct
+
+    def change(**fields):
+        for module in (_torch, _torch_direct):
+            monkeypatch.setattr(module, "LIBRARY", module.LIBRARY._replace(**fields))
+
+    return change
+
+
 @pytest.fixture(params=["exchange", "to_dlpack"])
-def lending(request, monkeypatch):
+def lending(request, change_library):
     """Each way of borrowing tensors: PyTorch has had the exchange API since 2.10."""
-    from cattn import _torch
+    from cattn._torch_library import LIBRARY
 
     if request.param == "to_dlpack":
-        monkeypatch.setattr(_torch, "LIBRARY", _torch.LIBRARY._replace(exchange=None))
-    elif _torch.LIBRARY.exchange is None:
+        change_library(exchange=None)
+    elif LIBRARY.exchange is None:
         assert torch.__version__ < "2.10"
         pytest.skip("this PyTorch has no exchange API")
+
+
+@pytest.fixture
+def release_gpu_memory():
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def spare():
+    """Sets the spare multiprocessors for one test."""
+    yield cattn.set_spare_multiprocessors
+    cattn.set_spare_multiprocessors(0)

@@ -91,16 +91,15 @@ def lend_as_gpu_tensor(tensor):
     return capsule
 
 
-def test_a_gpu_tensor_without_gpu_support_gets_the_reason(monkeypatch):
+def test_a_gpu_tensor_without_gpu_support_gets_the_reason(change_library):
     if len(cattn.devices()) > 1:
         pytest.skip("needs a build without CUDA, or a machine without a GPU")
-    library = _torch.LIBRARY._replace(
+    change_library(
         exchange=None,
         to_dlpack=lend_as_gpu_tensor,
         allocators={0: _torch.LIBRARY.allocators[-1]},
         current_stream=lambda device: 0,
     )
-    monkeypatch.setattr(_torch, "LIBRARY", library)
     x = torch.ones(1, 5, 1, 64, dtype=torch.bfloat16)
     reason = "driver|GPU" if cattn.kernels("cuda") else "no CUDA support.*pip install"
     with pytest.raises(RuntimeError, match=reason):

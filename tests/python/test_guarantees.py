@@ -6,36 +6,9 @@ import pytest
 import torch
 
 from harness.accuracy import check, expect_none, expect_same_bits, naming
-from harness.cases import KINDS, Case, packing
+from harness.cases import CORNERS, FIVE_SEQUENCES, KINDS, Case, packing
 from harness.layouts import LAYOUTS, lay_out
 from harness.reference import Side
-
-CORNERS = {
-    "more queries than keys": {"causal": True, "queries": 600, "keys": 70},
-    "one key for many queries": {"causal": True, "keys": 1},
-    "one query and one key": {"queries": 1, "keys": 1},
-    "before all keys": {"causal": True, "query_position": -(10**9)},
-    "after all keys": {"window": (5, 5), "query_position": 10**9},
-    "leaving the keys": {"window": (20, 0), "query_position": 300},
-    "only itself": {"window": (0, 0)},
-    "chunks of one": {"chunk": 1},
-    "first tiles hidden": {"window": (3, None), "queries": 700, "keys": 1200},
-    "last tiles hidden": {"causal": True, "query_position": 0, "keys": 1200},
-    "chunks across tiles": {"chunk": 100, "queries": 700, "keys": 650},
-    "boundless bounds": {"window": (2**31, 2**62), "chunk": 2**32 + 1},
-    "no batch": {"batch": 0},
-    "no queries": {"queries": 0},
-    "no keys": {"keys": 0},
-    "no used keys": {"k_lengths": [0, 0]},
-    "no used queries": {"q_lengths": [0, 0]},
-    "no sequences": packing([], tail=40),
-    "only empty sequences": packing([0, 0, 0], tail=300),
-    "no packed queries": packing([0, 0], [5, 200]),
-    "no packed keys": packing([5, 200], [0, 0]),
-    "empty sequences anywhere": packing([0, 0, 130, 0, 1, 70, 0], [0, 4, 130, 0, 0, 300, 9]),
-    "a long tail": packing([3, 70], tail=1000),
-}
-
 
 @pytest.mark.quick
 @pytest.mark.parametrize("corner", CORNERS)
@@ -49,36 +22,21 @@ def test_many_short_and_empty_sequences(target, causal):
     check(Case(*target, **packing(sizes[:1500], sizes[1500:], tail=5), dim=32, causal=causal))
 
 
-def poison(tensor, side, sequences, value):
-    """A copy with `value` everywhere but in the tokens that those sequences use."""
-    kept = torch.isin(side.padded[0], torch.tensor(sequences, device=tensor.device))
-    places = tuple(index[kept] for index in side.places)
-    result = torch.full_like(tensor, value)
-    result[places] = tensor[places]
-    return result, places
-
-
 @pytest.mark.quick
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     "batch",
-    [
-        {"batch": 5, "q_lengths": [150, 3, 77, 129, 1], "k_lengths": [130, 333, 1, 257, 64]},
-        packing([1, 130, 200, 67, 5], [140, 9, 200, 300, 1], lead=3, tail=21),
-        packing([40] * 5, [200] * 5) | {"k_lengths": [1, 199, 0, 128, 65], "dim": 36},
-    ],
-    ids=["padded", "packed", "packed with lengths"],
-)
+FIVE_SEQUENCES)
 def test_padding_and_neighbours_have_no_effect(target, batch, causal, value):
-    case = Case(*target, causal=causal, **batch)
+    case = Case(*target, causal=causal, **FIVE_SEQUENCES[batch])
     q, k, v = case.inputs()
     clean_out, clean_lse = check(case, (q, k, v))
     queries, keys = Side(q, case.q_offsets, case.q_lengths), Side(k, case.k_offsets, case.k_lengths)
 
     def run_keeping(sequences):
-        bad_q, rows = poison(q, queries, sequences, value)
-        bad_k, bad_v = (poison(x, keys, sequences, value)[0] for x in (k, v))
+        bad_q, rows = queries.poison(q, sequences, value), queries.places_of(sequences)
+        bad_k, bad_v = (keys.poison(x, sequences, value) for x in (k, v))
         return case.run(bad_q, bad_k, bad_v), rows
 
     with naming(case):

@@ -1,36 +1,18 @@
 """Sizes past 16 and 32 bits. Where the reference would not fit, it judges slices."""
 
-import mmap
-
 import pytest
 import torch
 
 from harness.accuracy import check, expect_same_bits, naming
 from harness.c_call import Call, view_of
-from harness.cases import Case, packing
+from harness.cases import MANY, Case, packing
+from harness.huge import FAR, far_strides, normal_on_gpu, reserve
 
-MAP_NORESERVE = 0x4000
+pytestmark = pytest.mark.usefixtures("release_gpu_memory")
 
-
-@pytest.fixture(autouse=True)
-def release_gpu_memory():
-    yield
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"batch": 66000, "heads": 1, "kv_heads": 1},
-        {"batch": 1, "heads": 66000, "kv_heads": 66000},
-        {"batch": 1, "heads": 66000, "kv_heads": 1},
-        {"heads": 1, "kv_heads": 1} | packing([2, 0, 1] * 22000, [3, 1, 2] * 22000),
-    ],
-    ids=["batch", "heads", "group", "sequences"],
-)
-def test_counts_above_65535(device, fields):
-    check(Case(device, torch.bfloat16, queries=2, keys=3, dim=8, causal=True).but(**fields))
+@pytest.mark.parametrize("what", MANY)
+def test_counts_above_65535(device, what):
+    check(Case(device, torch.bfloat16, queries=2, keys=3, dim=8, causal=True).but(**MANY[what]))
 
 
 @pytest.mark.parametrize("values", ["normal", "offset"])
@@ -39,35 +21,20 @@ def test_very_long_rows(target, values):
     check(Case(*target, **shape, values=values))
 
 
-def reserve(elements, device):
-    """On the host, pages that are never touched cost nothing."""
-    if device == "cuda":
-        return torch.empty(elements, dtype=torch.bfloat16, device=device)
-    pages = mmap.mmap(-1, 2 * elements, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
-    return torch.frombuffer(pages, dtype=torch.bfloat16)
-
-
 @pytest.mark.parametrize("axis", range(4))
 def test_strides_that_reach_past_32_bits(device, axis):
     case = Case(device, torch.bfloat16, queries=40, keys=40, heads=2, dim=16, causal=True)
     inputs = case.inputs()
-    strides = list(inputs[0].stride())
-    strides[axis] = (2**32 // (case.out_shape[axis] - 1) // 4096 + 1) * 4096
-    memory = reserve(2**32 + 2**20, device)
+    strides = far_strides(inputs[0], axis)
+    memory = reserve(FAR, device)
     far = [memory.as_strided(x.shape, strides, 8192 * i).copy_(x) for i, x in enumerate(inputs)]
-    out = reserve(2**32 + 2**20, device).as_strided(case.out_shape, strides).fill_(torch.nan)
+    out = reserve(FAR, device).as_strided(case.out_shape, strides).fill_(torch.nan)
     call = Call(case, far)
     call.problem.out = view_of(out)
     call.provide_workspace()
     _, lse = call.results()
     with naming(case):
         expect_same_bits((out.contiguous(), lse), check(case, inputs))
-
-
-def normal_on_gpu(shape, seed, shift=0):
-    generator = torch.Generator("cuda").manual_seed(seed)
-    memory = torch.empty(shape.numel() + shift, dtype=torch.bfloat16, device="cuda")
-    return memory.normal_(generator=generator)[shift:].view(shape)
 
 
 @pytest.mark.gpu

@@ -1,13 +1,11 @@
 """What a call writes and what it needs: outputs, guard bands, overlap and workspace."""
 
-import random
-
 import pytest
 import torch
 
 from harness.accuracy import check, expect_none, expect_same_bits, naming
-from harness.c_call import Call, Refused
-from harness.cases import KINDS, Case, packing
+from harness.c_call import Call, Refused, reverse
+from harness.cases import GARBAGE, KINDS, SOUND, Case, garbage_case, packing
 from harness.layouts import LAYOUTS, lay_out
 
 
@@ -41,8 +39,7 @@ def test_negative_strides(target, axis):
     inputs = case.inputs()
     call = Call(case, [x.flip(axis) for x in inputs])
     for view in (call.problem.q, call.problem.k, call.problem.v, call.problem.out):
-        view.data += (view.shape[axis] - 1) * view.stride[axis] * case.dtype.itemsize
-        view.stride[axis] *= -1
+        reverse(view, axis, case.dtype.itemsize)
     call.provide_workspace()
     out, lse = call.results()
     with naming(case):
@@ -57,7 +54,7 @@ def test_overlap_is_refused(device, output, other):
     call = Call(case, case.inputs())
     getattr(call.problem, output).data = getattr(call.problem, other).data + 16
     with pytest.raises(Refused, match=f"invalid: {output} overlaps"):
-        call.forward()
+        call.run()
     call.expect_nothing_written()
     assert all(map(torch.equal, call.inputs, case.inputs()))
 
@@ -67,7 +64,7 @@ def test_an_output_that_overlaps_itself_is_refused(device):
     call = Call(case, case.inputs())
     call.problem.out.stride[0] = 0
     with pytest.raises(Refused, match="invalid: out has strides that overlap"):
-        call.forward()
+        call.run()
     call.expect_nothing_written()
 
 
@@ -77,25 +74,8 @@ def test_a_small_workspace_is_refused(device):
     assert call.where.workspace_bytes > 0
     call.where.workspace_bytes -= 1
     with pytest.raises(Refused, match="workspace too small"):
-        call.forward()
+        call.run()
     call.expect_nothing_written()
-
-
-SOUND = packing([100] * 6) | {"q_lengths": [90] * 6, "k_lengths": [90] * 6}
-GARBAGE = {
-    "past the end": [0, 100, 601, 700, 10**6, 2**31 - 1, 2**31 - 1],
-    "negative": [-(2**31), -5, 0, 100, -1, 300, 400],
-    "overlapping": [0, 600, 0, 600, 0, 600, 0],
-    "falling": [600, 500, 400, 300, 200, 100, 0],
-    "extremes": [2**31 - 1, -(2**31)] * 3 + [2**31 - 1],
-    "random": [random.Random(i).randrange(-300, 900) for i in range(7)],
-}
-
-
-def garbage_case(device, name, garbage):
-    fields = SOUND if "lengths" in name else packing([100] * 6)
-    values = GARBAGE[garbage][: len(SOUND[name])]
-    return Case(device, torch.bfloat16, causal=True, **fields).but(**{name: values})
 
 
 @pytest.mark.parametrize("garbage", GARBAGE)
@@ -106,7 +86,7 @@ def test_bad_offsets_and_lengths_are_refused(device, name, garbage, monkeypatch)
     case = garbage_case(device, name, garbage)
     call = Call(case, case.inputs())
     with pytest.raises(Refused, match=rf"invalid: {name}\[\d\] is"):
-        call.forward()
+        call.run()
     call.expect_nothing_written()
     with pytest.raises(ValueError, match=name):
         case.run(*call.inputs)
@@ -120,7 +100,7 @@ def test_unchecked_garbage_stays_inside_the_tensors(name, garbage, monkeypatch):
     monkeypatch.delenv("CATTN_VALIDATE", raising=False)
     case = garbage_case("cuda", name, garbage)
     call = Call(case, [lay_out(x) for x in case.inputs()])
-    call.out.zero_()
+    call.outputs["out"].zero_()
     with naming(case):
         out, _ = call.results()
         expect_none(out.isnan(), "the NaN around the inputs was read", out)

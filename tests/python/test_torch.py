@@ -1,4 +1,4 @@
-"""The PyTorch layer: tensors that are more than their memory, offsets, and the compiler."""
+"""The PyTorch layer: tensors that are more than their memory, and offsets."""
 
 import sys
 import weakref
@@ -6,10 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import cattn
 from cattn import _torch, _torch_library
@@ -32,11 +29,10 @@ def test_each_way_of_borrowing(device, kind, lending):
     assert type(out) is type(lse) is torch.Tensor and out.is_contiguous() and lse.is_contiguous()
 
 
-def test_without_inductors_allocators(device, monkeypatch):
+def test_without_inductors_allocators(device, monkeypatch, change_library):
     for name in ("_empty_strided_cpu", "_empty_strided_cuda"):
         monkeypatch.delattr(torch._C._dynamo.guards, name, raising=False)
-    library = _torch.LIBRARY._replace(allocators=_torch_library._Allocators())
-    monkeypatch.setattr(_torch, "LIBRARY", library)
+    change_library(allocators=_torch_library._Allocators())
     check(Case(device, torch.bfloat16, **KINDS["packed"]))
 
 
@@ -72,28 +68,11 @@ def test_negated_views(device, lending):
         expect_same_bits(case.run(*inputs), case.run(*(x.resolve_neg() for x in inputs)))
 
 
-def test_gradients_are_refused():
-    wanted = SMALL.run(*SMALL.inputs())
-    for change in (torch.nn.Parameter, lambda x: x.clone().requires_grad_()):
-        for name, inputs in with_one_changed(SMALL.inputs(), change):
-            with pytest.raises(NotImplementedError, match=f"{name} needs a gradient"):
-                cattn.attention(*inputs)
-            assert cattn.plan(*inputs).kernel in cattn.kernels()
-            with torch.no_grad():
-                expect_same_bits(SMALL.run(*inputs), wanted)
-
-
 def test_tangents_are_refused():
     with forward_ad.dual_level():
         for name, inputs in with_one_changed(SMALL.inputs(), lambda x: forward_ad.make_dual(x, x)):
             with pytest.raises(NotImplementedError, match=f"{name} has a tangent"):
                 cattn.attention(*inputs)
-
-
-def test_fake_tensors_are_refused(lending):
-    for name, inputs in with_one_changed(SMALL.inputs(), FakeTensorMode().from_tensor):
-        with pytest.raises(NotImplementedError, match=f"{name} is a .*FakeTensor"):
-            cattn.attention(*inputs)
 
 
 def freed(x):
@@ -102,54 +81,11 @@ def freed(x):
     return view
 
 
-@pytest.mark.parametrize("change", [lambda x: x.to("meta"), torch.Tensor.to_sparse, freed])
+@pytest.mark.parametrize("change", [torch.Tensor.to_sparse, freed])
 def test_tensors_without_strided_memory_are_refused(change, lending):
     for name, inputs in with_one_changed(SMALL.inputs(), change):
         with pytest.raises(TypeError, match=f"{name} must be a strided tensor"):
             cattn.attention(*inputs)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(
-    "transform",
-    [
-        lambda f: lambda x: torch.jit.trace(f, x),
-        make_fx,
-        lambda f: lambda x: torch.vmap(f)(x[None]),
-        torch.func.functionalize,
-    ],
-    ids=["jit.trace", "make_fx", "vmap", "functionalize"],
-)
-def test_transforms_that_would_miss_the_call_are_refused(transform):
-    def attend(x):
-        return cattn.attention(x[1:], x[1:], x[1:])
-
-    with pytest.raises((NotImplementedError, TypeError), match=r"cannot run under|strided tensor"):
-        transform(attend)(SMALL.inputs()[0])
-
-
-def test_a_mode_that_only_watches_is_allowed():
-    class Watching(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            return function(*args, **(kwargs or {}))
-
-    inputs = SMALL.inputs()
-    with Watching():
-        results = SMALL.run(*inputs)
-    check(SMALL, inputs, results)
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_torch_compile_gives_the_eager_result(monkeypatch):
-    def model(q, k, v, offsets):
-        out, lse = cattn.attention(q * 2, k, v, causal=True, return_lse=True)
-        return cattn.packed_attention(out[0], k[0], v[0], offsets) + 1, lse
-
-    monkeypatch.setattr(cattn._attention, "_layers", {})  # as on a process's first call
-    compiled = torch.compile(model, backend="aot_eager")
-    for seed, queries in enumerate([5, 5, 8]):
-        inputs = (*SMALL.but(seed=seed, queries=queries).inputs(), torch.tensor([0, seed, queries]))
-        expect_same_bits(compiled(*inputs), model(*inputs))
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,16 @@
 """The accuracy rules. The reference is fp64 on the same inputs."""
 
 import contextlib
+import functools
 import math
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from harness.reference import Reference
+from harness.reference import GradientReference, Reference
 
+GRADIENTS = ("dq", "dk", "dv")
 INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
@@ -40,8 +42,10 @@ def bits(tensor):
 
 
 def expect_same_bits(results, wanted):
+    """For out, (out, lse) or (dq, dk, dv)."""
     __tracebackhide__ = True
-    for name, got, other in zip(("out", "lse"), results, wanted, strict=False):
+    names = GRADIENTS if len(results) == 3 else ("out", "lse")
+    for name, got, other in zip(names, results, wanted, strict=False):
         assert (got.shape, got.dtype) == (other.shape, other.dtype)
         expect_none(bits(got) != bits(other), f"bits of {name} differ", got, other)
 
@@ -51,30 +55,39 @@ def relative_l2(got, exact):
     return error and error / max(exact.norm().item(), math.ulp(0))
 
 
+def check_largest_error(name, dtype, got, exact, plain, times, cancellation=0):
+    """At most so many times plain's largest error, plus one rounding of the result."""
+    plain_error = (plain.double() - exact).abs().max().item()
+    limits = torch.finfo(dtype)
+    rounding = limits.eps / 2 * max(exact.abs().max().item(), limits.smallest_normal)
+    assert math.isfinite(plain_error), "plain attention gives no bound"
+    error = (got.double() - exact).abs()
+    expect_none(
+        error > times * plain_error + rounding + cancellation,
+        f"{name}'s error {error.max().item():.3g} > {times} * {plain_error:.3g} (plain) + "
+        f"{rounding:.3g} (rounding) + {cancellation:.3g} (cancellation)",
+        got,
+        exact,
+    )
+
+
 def check_16_bit(case, out, reference):
-    """At most twice plain's largest error, plus one rounding of the result."""
     plain = reference.plain(case.dtype)
     if not plain.isfinite().all():
         plain = reference.plain(torch.float32).to(case.dtype)
-    plain_error = (plain.double() - reference.out).abs().max().item()
-    limits = torch.finfo(case.dtype)
-    rounding = limits.eps / 2 * max(reference.out.abs().max().item(), limits.smallest_normal)
-    assert math.isfinite(plain_error), "plain attention gives no bound"
-    error = (out.double() - reference.out).abs()
-    expect_none(
-        error > 2 * plain_error + rounding,
-        f"error {error.max().item():.3g} > 2 * {plain_error:.3g} (plain) + {rounding:.3g}",
-        out,
-        reference.out,
-    )
+    check_largest_error("out", case.dtype, out, reference.out, plain, 2)
+
+
+def fp32_bound(case, exact, plain, times=1):
+    """Of the relative L2 error. `plain` is called only for inputs that are not normal."""
+    if case.values == "normal" and case.scale is None and not case.dout_offset:
+        return times * 2e-6 * max(1, math.sqrt(case.keys / 131072))
+    return 4 * relative_l2(plain(), exact)
 
 
 def check_fp32(case, out, reference):
     error = relative_l2(out, reference.out)
-    if case.values == "normal" and case.scale is None:
-        bound = 2e-6 * max(1, math.sqrt(case.keys / 131072))
-    else:
-        bound = 4 * relative_l2(reference.plain(torch.float32), reference.out)
+    bound = fp32_bound(case, reference.out, lambda: reference.plain(torch.float32))
     assert error <= bound, f"relative L2 error {error:.3g} > {bound:.3g}"
 
 
@@ -117,3 +130,38 @@ def check(case, inputs=None, results=None, *, cudnn=False):
         if cudnn and out.is_cuda:
             check_beside_cudnn(case, out, reference)
     return out, lse
+
+
+def check_gradient(case, index, got, reference, plain):
+    """Of dq, dk or dv. `plain` gives all three of plain attention's, for a dtype."""
+    name, exact = GRADIENTS[index], reference.gradients[index]
+    cancellation = reference.cancellation[index]
+    if case.dtype != torch.float32:
+        theirs = plain(case.dtype)[index]
+        if not theirs.isfinite().all():
+            theirs = plain(torch.float32)[index].to(case.dtype)
+        check_largest_error(name, case.dtype, got, exact, theirs, 3, cancellation)
+    elif exact.abs().max() <= cancellation:
+        # Rows of one key have a gradient of 0, to which no error can be relative.
+        check_largest_error(name, case.dtype, got, exact, exact, 0, cancellation)
+    else:
+        error = relative_l2(got, exact)
+        bound = fp32_bound(case, exact, lambda: plain(torch.float32)[index], 5)
+        assert error <= bound, f"{name}'s relative L2 error {error:.3g} > {bound:.3g}"
+
+
+def check_gradients(case, tensors=None, gradients=None, *, whole_rows=True):
+    """Judges cattn's dq, dk and dv, by default for `case.tensors()`, and returns them."""
+    with naming(case):
+        tensors = tensors or case.tensors()
+        gradients = gradients or case.backward(*tensors)
+        reference = GradientReference(case, *tensors)
+        plain = functools.cache(lambda dtype: reference.plain(dtype, whole_rows))
+        for index, (got, seen) in enumerate(zip(gradients, reference.seen(), strict=True)):
+            name, exact = GRADIENTS[index], reference.gradients[index]
+            assert (got.shape, got.dtype, got.device) == (exact.shape, case.dtype, exact.device)
+            expect_none(~got.isfinite(), f"{name} is not finite", got, exact)
+            expect_none(~seen & (got != 0), f"{name} is not 0 for a token without a pair", got)
+            if got.numel():
+                check_gradient(case, index, got, reference, plain)
+    return gradients

@@ -1,4 +1,4 @@
-"""cattn_forward by ctypes, for what Python never asks of it: given outputs and workspace."""
+"""The C calls by ctypes, for what Python never asks of it: given outputs and workspace."""
 
 import ctypes
 import pathlib
@@ -7,6 +7,7 @@ from ctypes import byref, c_bool, c_double, c_int32, c_int64, c_size_t, c_void_p
 import torch
 
 import cattn
+from harness.accuracy import GRADIENTS
 from harness.cases import SEQUENCES
 from harness.layouts import LAYOUTS, expect_untouched, poisoned, take
 
@@ -40,6 +41,14 @@ class Problem(ctypes.Structure):
     )
 
 
+class Gradients(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        *fields(Tensor, "dout dlse dq dk dv"),
+        ("deterministic", c_bool),
+    )
+
+
 class Where(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
@@ -63,55 +72,92 @@ def invoke(function, *structs):
 
 
 def view_of(tensor):
+    if tensor is None:
+        return Tensor()
     return Tensor(tensor.data_ptr(), DTYPES[tensor.dtype], 0, tuple(tensor.shape), tensor.stride())
 
 
-class Call:
+def describe_problem(case, tensors, sequences):
+    problem = Problem(sizeof(Problem), *map(view_of, tensors))
+    problem.sequences = len(case.q_offsets) - 1 if case.packed else case.batch
+    problem.causal, problem.chunk = case.causal, case.chunk or 0
+    for name, array in sequences.items():
+        setattr(problem, name, array.data_ptr())
+    left, right = case.window or (None, None)
+    flagged = {"window_left": left, "window_right": right}
+    flagged |= {"scale": case.scale, "query_position": case.query_position}
+    for name, value in flagged.items():
+        setattr(problem, name, value or 0)
+        setattr(problem, f"has_{name}", value is not None)
+    return problem
+
+
+class Guarded:
     """A call whose outputs and workspace are full of NaN, between guard bands.
 
-    `problem` and `where` may be changed before `forward`.
+    Its structs may be changed before `run`.
     """
 
-    def __init__(self, case, inputs, layout=LAYOUTS["dense"]):
-        batch, queries, heads, _ = case.out_shape
-        self.device, self.inputs, self.sequences = case.device, inputs, case.sequences()
-        self.out = poisoned(case.out_shape, case.out_dtype or case.dtype, case.device, layout)
-        self.lse = poisoned((batch, heads, queries, 1), torch.float32, case.device, layout)
-        self.problem = Problem(sizeof(Problem), *map(view_of, (*inputs, self.out, self.lse)))
-        self.problem.sequences = len(case.q_offsets) - 1 if case.packed else batch
-        self.problem.causal, self.problem.chunk = case.causal, case.chunk or 0
-        for name, array in self.sequences.items():
-            setattr(self.problem, name, array.data_ptr())
-        left, right = case.window or (None, None)
-        flagged = {"window_left": left, "window_right": right}
-        flagged |= {"scale": case.scale, "query_position": case.query_position}
-        for name, value in flagged.items():
-            setattr(self.problem, name, value or 0)
-            setattr(self.problem, f"has_{name}", value is not None)
+    def __init__(self, name, case, tensors, outputs, *gradients):
+        self.name, self.tensors, self.outputs = name, tensors, outputs
+        self.device, self.sequences = tensors[0].device, case.sequences()
+        self.problem = describe_problem(case, tensors[:5], self.sequences)
         self.where = Where(sizeof(Where))
-        if self.out.is_cuda:
-            self.where.backend, self.where.device = 1, self.out.device.index
+        if self.device.type == "cuda":
+            self.where.backend, self.where.device = 1, self.device.index
             self.where.stream = torch.cuda.current_stream().cuda_stream
+        self.structs = (self.problem, *gradients, self.where)
         self.provide_workspace()
 
     def provide_workspace(self):
         """Of the planned size, at a poorly aligned address."""
         plan = Plan(sizeof(Plan))
-        invoke(LIBRARY.cattn_plan_forward, self.problem, self.where, plan)
+        invoke(getattr(LIBRARY, f"cattn_plan_{self.name}"), *self.structs, plan)
         shape = (1, 1, 1, (plan.workspace_bytes + 1) // 2)
         self.workspace = poisoned(shape, torch.float16, self.device, LAYOUTS["unaligned"])
         self.where.workspace = self.workspace.data_ptr()
         self.where.workspace_bytes = plan.workspace_bytes
 
-    def forward(self):
-        invoke(LIBRARY.cattn_forward, self.problem, self.where)
+    def run(self):
+        invoke(getattr(LIBRARY, f"cattn_{self.name}"), *self.structs)
 
     def results(self):
         """Makes the call, and checks the guard bands."""
-        self.forward()
+        self.run()
         take("the workspace", self.workspace)
-        return take("out", self.out), take("lse", self.lse)[..., 0]
+        return [take(name, view) for name, view in self.outputs.items()]
 
     def expect_nothing_written(self):
-        expect_untouched("out", self.out)
-        expect_untouched("lse", self.lse)
+        for name, view in self.outputs.items():
+            expect_untouched(name, view)
+
+
+class Call(Guarded):
+    def __init__(self, case, inputs, layout=LAYOUTS["dense"]):
+        batch, queries, heads, _ = case.out_shape
+        self.inputs = inputs
+        out = poisoned(case.out_shape, case.out_dtype or case.dtype, case.device, layout)
+        lse = poisoned((batch, heads, queries, 1), torch.float32, case.device, layout)
+        super().__init__("forward", case, (*inputs, out, lse), {"out": out, "lse": lse})
+
+    def results(self):
+        out, lse = super().results()
+        return out, lse[..., 0]
+
+
+class BackwardCall(Guarded):
+    def __init__(self, case, tensors, layout=LAYOUTS["dense"]):
+        tensors = [x if x is None or x.dim() == 4 else x[..., None] for x in tensors]
+        outputs = {
+            name: poisoned(x.shape, x.dtype, x.device, layout)
+            for name, x in zip(GRADIENTS, tensors, strict=False)
+        }
+        views = map(view_of, (*tensors[5:], *outputs.values()))
+        self.gradients = Gradients(sizeof(Gradients), *views, case.deterministic)
+        super().__init__("backward", case, tensors, outputs, self.gradients)
+
+
+def reverse(view, axis, itemsize):
+    """Makes a view run backwards along an axis, which no torch tensor can."""
+    view.data += (view.shape[axis] - 1) * view.stride[axis] * itemsize
+    view.stride[axis] *= -1

@@ -40,6 +40,9 @@ def poisoned(shape, dtype, device, layout=LAYOUTS["dense"]):
 
 
 def lay_out(tensor, layout=LAYOUTS["dense"]):
+    """For a tensor of four axes, an LSE of three, or None."""
+    if tensor is None or tensor.dim() == 3:
+        return tensor if tensor is None else lay_out(tensor[..., None], layout)[..., 0]
     return poisoned(tensor.shape, tensor.dtype, tensor.device, layout).copy_(tensor)
 
 

@@ -1,0 +1,115 @@
+"""Calls of the extension on tensors that hold their own data, unseen by the rest of PyTorch.
+
+The extension reads a tensor's memory, and PyTorch lends that without a word even where the memory
+is not the whole story: a lazy negation, a subclass, a trace being recorded. `is_plain` tells.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
+
+from cattn import _native
+from cattn._library import (
+    Given,
+    Gradients,
+    Prepared,
+    Rules,
+    Sequences,
+    to_int32,
+    type_name,
+    wants_fp32,
+)
+from cattn._torch_library import LIBRARY
+
+_INT32 = torch.iinfo(torch.int32)
+_OTHER_INTEGERS = (torch.int64, torch.int16, torch.int8, torch.uint8)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_plain(*values: object) -> bool:
+    """Whether nothing watches the call, and each tensor among the values is just its memory."""
+    if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+        return False
+    for x in values:
+        if isinstance(x, Tensor) and (
+            type(x) not in _PLAIN_TYPES or x.is_neg() or x.is_meta or x._is_zerotensor()
+        ):
+            return False
+    return True
+
+
+def expect_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type_name(value)}; it must be a torch.Tensor, like q")
+    return value
+
+
+def readable(name: str, value: object) -> Tensor:
+    tensor = expect_tensor(name, value)
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise NotImplementedError(
+            f"{name} is a {type_name(tensor)}; it must be a tensor that holds its own data"
+        )
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def _indices(name: str, values: Any, q: Tensor) -> Tensor:
+    """Offsets or lengths as contiguous int32 beside q, without waiting for a device."""
+    if isinstance(values, Tensor):
+        tensor = readable(name, values)
+        if tensor.dtype is torch.int32 and (q.is_cpu or not tensor.is_cpu):
+            return tensor.contiguous()
+        if not tensor.is_cpu:
+            if tensor.dtype not in _OTHER_INTEGERS:
+                raise TypeError(f"{name} has dtype {tensor.dtype}; it must be int32 or int64")
+            return tensor.long().clamp(_INT32.min, _INT32.max).int().contiguous()
+    if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError(f"{name} is on the host; in a CUDA graph it must be on {q.device}")
+    converted = to_int32(name, values)
+    if not converted:
+        return q.new_empty(0, dtype=torch.int32)
+    # The driver has read pageable memory by the time the copy returns.
+    return torch.frombuffer(converted, dtype=torch.int32).to(q.device, non_blocking=True)
+
+
+def convert_sequences(sequences: Sequences, q: Tensor) -> Sequences:
+    q_offsets, k_offsets, q_lengths, k_lengths = sequences
+    converted = None if q_offsets is None else _indices("q_offsets", q_offsets, q)
+    return (
+        converted,
+        converted if k_offsets is q_offsets else _indices("k_offsets", k_offsets, q),
+        None if q_lengths is None else _indices("q_lengths", q_lengths, q),
+        None if k_lengths is None else _indices("k_lengths", k_lengths, q),
+    )
+
+
+def prepare(
+    q: Any, k: Any, v: Any, sequences: Sequences | None, rules: Rules, out_dtype: Any
+) -> Prepared:
+    if sequences is not None:
+        sequences = convert_sequences(sequences, q)
+    fp32_out = out_dtype is not None and wants_fp32(out_dtype, q.dtype, torch.float32)
+    return LIBRARY, q, k, v, sequences, rules, fp32_out
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Sequences,
+    rules: Rules,
+    deterministic: bool,
+    given: Given,
+    into: Gradients = (None, None, None),
+) -> Gradients:
+    out, lse, dout, dlse = given
+    if dout.dtype is not q.dtype and dout.dtype is out.dtype is torch.float32:
+        dout = dout.to(q.dtype)
+    sequences = convert_sequences(sequences, q)
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    return _native.backward(
+        LIBRARY, q, k, v, sequences, rules, deterministic, out, lse, dout, dlse, *into
+    )

@@ -1,0 +1,101 @@
+"""DTensors. Sequences and heads are independent, so each rank attends within its own shard."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from cattn._library import Rules, Sequences, type_name
+
+if TYPE_CHECKING or torch.__version__ >= "2.5":
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+else:
+    from torch.distributed._tensor import DTensor, Replicate, Shard
+
+
+def _sharded_axes(q: DTensor, packed: bool) -> list[int | None]:
+    """For each axis of the mesh, the axis of q that it splits."""
+    axes: list[int | None] = []
+    for placement in q.placements:
+        axis = placement.dim % q.ndim if type(placement) is Shard else None
+        if not (placement.is_replicate() or axis == q.ndim - 2 or (axis == 0 and not packed)):
+            raise NotImplementedError(
+                f"q has placements {q.placements}; each must replicate it, or shard its heads or "
+                "a batch that is not packed"
+            )
+        axes.append(axis)
+    return axes
+
+
+def _placements(axes: list[int | None], moved: dict[int, int]) -> list[Any]:
+    """Those of a tensor that has q's axis a at moved[a], and is replicated along the others."""
+    return [Shard(moved[a]) if a is not None and a in moved else Replicate() for a in axes]
+
+
+def _local_keys(x: DTensor, q: DTensor, axes: list[int | None]) -> torch.Tensor:
+    """This rank's part of k or v. Heads are repeated until they divide among ranks as q's do."""
+    mesh, head = q.device_mesh, q.ndim - 2
+    heads, kv_heads = q.shape[head], x.shape[head]
+    ranks = math.prod([mesh.size(i) for i, axis in enumerate(axes) if axis == head])
+    if kv_heads != heads and kv_heads % ranks:
+        fewest = next(
+            (n for n in range(kv_heads, heads, kv_heads) if n % ranks == heads % n == 0), heads
+        )
+        whole = x.redistribute(mesh, _placements(axes, {0: 0} if head == 2 else {}))
+        shape = (*x.shape[:-1], fewest // kv_heads, x.shape[-1])
+        x = whole.unsqueeze(-2).expand(shape).flatten(-3, -2)  # type: ignore[assignment]
+    return x.redistribute(mesh, q.placements).to_local()
+
+
+def _local_indices(values: Any, q: DTensor, placements: list[Any]) -> Any:
+    """Offsets or lengths that are no DTensor are those of the whole batch."""
+    mesh = q.device_mesh
+    if not isinstance(values, DTensor):
+        if values is None or all(placement.is_replicate() for placement in placements):
+            return values
+        whole = torch.as_tensor(values, device=q.device)
+        values = DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    return values.redistribute(mesh, placements).to_local()
+
+
+def _join(
+    local: torch.Tensor, q: DTensor, placements: list[Any], shape: tuple[int, ...]
+) -> DTensor:
+    """The shape is spelled out because shards may be uneven."""
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return DTensor.from_local(
+        local, q.device_mesh, placements, run_check=False, shape=torch.Size(shape), stride=strides
+    )
+
+
+def forward_on_shards(
+    forward: Callable[..., Any],
+    q: DTensor,
+    k: Any,
+    v: Any,
+    sequences: Sequences | None,
+    rules: Rules,
+    out_dtype: Any,
+    deterministic: bool,
+) -> tuple[DTensor, DTensor]:
+    packed = sequences is not None and sequences[0] is not None
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, DTensor):
+            raise TypeError(f"{name} is a {type_name(x)}; it must be a DTensor, like q")
+        if x.ndim != 4 - packed or x.device_mesh != q.device_mesh:
+            raise ValueError(f"{name} must have {4 - packed} axes, and lie on q's device mesh")
+    *batch, queries, heads, _ = q.shape
+    # Shards could fit each other on some ranks though the whole tensors do not.
+    if k.shape[:-1] != v.shape[:-1] or list(k.shape[:-3]) != batch or heads % max(k.shape[-2], 1):
+        raise ValueError(f"k and v have shapes {k.shape} and {v.shape}, which do not fit {q.shape}")
+    axes, head = _sharded_axes(q, packed), q.ndim - 2
+    by_batch = {} if packed else {0: 0}
+    if sequences is not None:
+        sequences = tuple(_local_indices(x, q, _placements(axes, by_batch)) for x in sequences)
+    local = q.to_local(), _local_keys(k, q, axes), _local_keys(v, q, axes)
+    out, lse = forward(*local, sequences, rules, out_dtype, deterministic)
+    return (
+        _join(out, q, list(q.placements), (*batch, queries, heads, v.shape[-1])),
+        _join(lse, q, _placements(axes, {**by_batch, head: head - 1}), (*batch, heads, queries)),
+    )

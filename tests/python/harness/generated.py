@@ -1,0 +1,81 @@
+"""Seeded random cases."""
+
+import hypothesis
+import torch
+from hypothesis import strategies as st
+
+from harness import SWEEP
+from harness.cases import Case, packing
+
+EDGES = [size + step for size in (16, 64, 96, 128, 192, 256, 384) for step in (-1, 0, 1)]
+SIZES = st.one_of(st.integers(1, 420), st.sampled_from([1, 2, *EDGES]))
+
+
+@st.composite
+def batches(draw):
+    kind = draw(st.sampled_from(["dense", "padded", "packed", "packed with lengths"]))
+    count = draw(st.integers(1, 4))
+    if kind.startswith("packed"):
+        sizes = st.lists(st.one_of(SIZES, st.integers(0, 3)), min_size=count, max_size=count)
+        q_sizes = draw(sizes)
+        k_sizes = draw(st.one_of(st.just(q_sizes), sizes))
+        fields = packing(q_sizes, k_sizes, lead=draw(st.integers(0, 3)), tail=draw(SIZES) - 1)
+    else:
+        fields = {"batch": count, "queries": draw(SIZES), "keys": draw(SIZES)}
+        q_sizes, k_sizes = [fields["queries"]] * count, [fields["keys"]] * count
+    for name, owned in [("q_lengths", q_sizes), ("k_lengths", k_sizes)]:
+        if kind in ("padded", "packed with lengths") and draw(st.integers(0, 3)) < 3:
+            fields[name] = [size - draw(st.integers(0, size)) for size in owned]
+    return fields
+
+
+@st.composite
+def cases(draw, device, dtype):
+    def maybe(strategy):
+        return draw(strategy) if draw(st.integers(0, 2)) == 2 else None
+
+    dims = st.one_of(st.sampled_from([64, 128, 96, 192, 256, 40, 80]), st.integers(1, 256))
+    heads, kv_heads = draw(st.sampled_from([(4, 4), (4, 2), (5, 1), (6, 2), (16, 1)]))
+    bound = st.one_of(SIZES, st.sampled_from([0, None, 2**40]))
+    # The rules compare errors, which says nothing of a handful of outputs: so 4 heads or more,
+    # and narrow values are left to the test of head dimensions.
+    dim = draw(dims)
+    value_dim = max(16, maybe(dims) or dim)
+    return Case(
+        device,
+        dtype,
+        **draw(batches()),
+        heads=heads,
+        kv_heads=kv_heads,
+        dim=dim,
+        value_dim=value_dim,
+        causal=draw(st.booleans()),
+        window=maybe(st.tuples(bound, bound)),
+        chunk=maybe(SIZES),
+        query_position=maybe(st.one_of(st.just(0), st.integers(-200, 500))),
+        scale=maybe(st.sampled_from([0.2, -0.1, 0.01])),
+        out_dtype=maybe(st.just(torch.float32)),
+        deterministic=draw(st.booleans()),
+        with_dlse=draw(st.booleans()),
+        seed=draw(st.integers(0, 999)),
+    )
+
+
+def for_generated_cases(check, device, dtype, seed, count):
+    # Shrinking is left to the CPU: a GPU that has faulted fails every case.
+    phases = [hypothesis.Phase.generate] + [hypothesis.Phase.shrink] * (device == "cpu")
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count * SWEEP,
+        phases=phases,
+        deadline=None,
+        database=None,
+        derandomize=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(cases(device, dtype))
+    def holds(case):
+        check(case)
+
+    holds()

@@ -1,0 +1,64 @@
+"""Each GPU kernel of the backward pass in turn, on problems that keep every processor busy."""
+
+import pytest
+import torch
+
+import cattn
+from harness.accuracy import check, check_gradients, expect_same_bits, naming
+from harness.busy import PROBLEMS, busy_case, read_kernel_name
+from harness.c_call import BackwardCall
+from harness.cases import KINDS, Case
+
+GPU_KERNELS = [name for name in cattn.kernels("cuda") if name.startswith("sm90_backward")]
+
+
+def check_between_guards(problem, base, tile_queries, tile_keys):
+    case = busy_case(problem, base, tile_queries, tile_keys)
+    case = case.but(with_dlse=problem in ("window", "packed"))
+    tensors = case.tensors()
+    assert case.plan(*tensors[:3], backward=True).kernel in cattn.kernels(case.device)
+    with naming(case):
+        gradients = BackwardCall(case, tensors).results()
+    check_gradients(case, tensors, gradients)
+    if case.deterministic:
+        with naming(case):
+            expect_same_bits(case.backward(*tensors), gradients)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("problem", PROBLEMS)
+@pytest.mark.parametrize("kernel", GPU_KERNELS)
+def test_every_gpu_kernel(kernel, problem, monkeypatch):
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
+    base, *tile = read_kernel_name(kernel)
+    check_between_guards(problem, base.but(deterministic="_dqkv_" not in kernel), *tile)
+
+
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_the_chosen_kernels(target, problem):
+    base = Case(*target, value_dim=64)
+    plan = base.plan(*base.inputs(), backward=True)
+    check_between_guards(problem, base, min(plan.tile_queries, 192), min(plan.tile_keys, 192))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", GPU_KERNELS)
+def test_a_forced_kernel_that_cannot_serve_is_refused(kernel, monkeypatch):
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
+    base, _, _ = read_kernel_name(kernel)
+    cases = [base.but(dtype=torch.float16 if base.dtype == torch.bfloat16 else torch.bfloat16)]
+    for case in cases + [base.but(deterministic=True)] * ("_dqkv_" in kernel):
+        tensors = case.tensors()
+        with pytest.raises(NotImplementedError):
+            case.backward(*tensors)
+
+
+@pytest.mark.parametrize("count", [1, 20, 129, 10**6])
+@pytest.mark.parametrize("kind", ["causal", "padded", "packed"])
+def test_spare_multiprocessors(device, kind, count, spare):
+    spare(count)
+    assert cattn.get_spare_multiprocessors() == count
+    case = Case(device, torch.bfloat16, heads=64 if device == "cuda" else 2, **KINDS[kind])
+    tensors = case.tensors()
+    check(case, tensors[:3], tensors[3:5])
+    check_gradients(case, tensors)
