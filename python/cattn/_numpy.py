@@ -40,7 +40,9 @@ def _readable(name: str, array: object) -> NDArray[Any]:
 
 
 def _writable(name: str, array: object) -> object:
-    if array is not None and not ((readable := _readable(name, array)) is array and readable.flags.writeable):
+    if array is not None and not (
+        (readable := _readable(name, array)) is array and readable.flags.writeable
+    ):
         raise ValueError(f"{name} must be writable, aligned and in native byte order")
     return array
 

@@ -75,6 +75,11 @@ def _refuse_transforms(tensors: dict[str, Tensor]) -> None:
                 raise NotImplementedError(f"{name} has a tangent, and cattn has no forward mode")
 
 
+def _is_sharded(x: Tensor) -> bool:
+    """Whether it is a DTensor, whose module is slow to import."""
+    return type(x) is not Tensor and hasattr(x, "device_mesh")
+
+
 def _forward_any(
     q: Any,
     k: Any,
@@ -87,10 +92,13 @@ def _forward_any(
     _refuse_transforms(
         {"q": expect_tensor("q", q), "k": expect_tensor("k", k), "v": expect_tensor("v", v)}
     )
-    if type(q) is not Tensor and hasattr(q, "device_mesh"):
+    if _is_sharded(q):
         from cattn._torch_sharded import forward_on_shards
 
         return forward_on_shards(_forward_any, q, k, v, sequences, rules, out_dtype, deterministic)
+    for name, x in (("k", k), ("v", v)):
+        if _is_sharded(x):
+            raise TypeError(f"{name} is a DTensor; q must be one too")
     q, k, v = ops.autocast(q, k, v)
     if not is_plain(q, k, v, *(sequences or ())):
         if out_dtype is not None:

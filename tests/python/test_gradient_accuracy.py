@@ -22,7 +22,9 @@ def test_each_kind(target, kind, extra):
     check_gradients(Case(*target, **KINDS[kind], **fields))
 
 
-@pytest.mark.parametrize("kind", ["dense", pytest.param("causal", marks=pytest.mark.quick), "packed"])
+@pytest.mark.parametrize(
+    "kind", ["dense", pytest.param("causal", marks=pytest.mark.quick), "packed"]
+)
 @pytest.mark.parametrize("values", [*HARD_VALUES, "low", "high"])
 def test_hard_values(target, values, kind):
     check_gradients(Case(*target, values=values, **KINDS[kind]))
@@ -75,7 +77,9 @@ def test_head_groups(target, group, kv_heads):
         check_gradients(case.but(**packing([70, 0, 9], [130, 5, 0], lead=1, tail=3), dim=40))
 
 
-@pytest.mark.parametrize("scale", [0.0, pytest.param(-0.125, marks=pytest.mark.quick), -3.0, 1.0, 1e-30])
+@pytest.mark.parametrize(
+    "scale", [0.0, pytest.param(-0.125, marks=pytest.mark.quick), -3.0, 1.0, 1e-30]
+)
 @pytest.mark.parametrize("kind", ["dense", "packed"])
 def test_any_scale(target, scale, kind):
     check_gradients(Case(*target, scale=scale, **KINDS[kind]))
@@ -122,7 +126,9 @@ def test_huge_scores_give_finite_weights(target, largest, sign):
         dweight = 2 * dout.float().abs().sum(-1).max().item() * v.abs().max().item()
         dk_bound = terms * dweight * abs(case.scale) * q.max().item()
         gradients = case.backward(q, k, v, out, lse, dout, None)
-        for name, got, bound in zip(GRADIENTS, gradients, (dk_bound, dk_bound, dv_bound), strict=True):
+        for name, got, bound in zip(
+            GRADIENTS, gradients, (dk_bound, dk_bound, dv_bound), strict=True
+        ):
             if bound < torch.finfo(case.dtype).max:
                 with naming(case):
                     expect_none(~(got.abs() <= bound), f"{name} is not within {bound:.3g}", got)

@@ -42,7 +42,9 @@ def test_negative_strides(target, axis):
         expect_same_bits([x.flip(axis) for x in call.results()], case.backward(*tensors))
 
 
-@pytest.mark.parametrize(("output", "other"), [("dq", "dout"), ("dk", "k"), ("dv", "out"), ("dq", "dk")])
+@pytest.mark.parametrize(
+    ("output", "other"), [("dq", "dout"), ("dk", "k"), ("dv", "out"), ("dq", "dk")]
+)
 def test_overlap_is_refused(device, output, other):
     case = Case(device, torch.bfloat16, keys=150, kv_heads=4)
     call = BackwardCall(case, case.tensors())
@@ -118,7 +120,9 @@ def test_strides_that_reach_past_32_bits(device, axis, release_gpu_memory):
     q, k, v, out, lse, dout, _ = tensors = case.tensors()
     memory = reserve(FAR, device)
     views = [memory.as_strided(q.shape, far_strides(q, axis), 8192 * i) for i in range(8)]
-    for view, values in zip(views, (q, k, v, out, dout, torch.nan, torch.nan, torch.nan), strict=True):
+    for view, values in zip(
+        views, (q, k, v, out, dout, torch.nan, torch.nan, torch.nan), strict=True
+    ):
         view[...] = values
     gradients = case.backward(*views[:4], lse, views[4], None, into=views[5:])
     with naming(case):

@@ -10,6 +10,7 @@ from harness.cases import CORNERS, FIVE_SEQUENCES, KINDS, Case, packing
 from harness.layouts import LAYOUTS, lay_out
 from harness.reference import Side
 
+
 @pytest.mark.quick
 @pytest.mark.parametrize("corner", CORNERS)
 def test_corners(target, corner):
@@ -25,9 +26,7 @@ def test_many_short_and_empty_sequences(target, causal):
 @pytest.mark.quick
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(
-    "batch",
-FIVE_SEQUENCES)
+@pytest.mark.parametrize("batch", FIVE_SEQUENCES)
 def test_padding_and_neighbours_have_no_effect(target, batch, causal, value):
     case = Case(*target, causal=causal, **FIVE_SEQUENCES[batch])
     q, k, v = case.inputs()

@@ -10,12 +10,14 @@ import torch
 
 import cattn
 from harness.accuracy import check
+from harness.busy import PROBLEMS, busy_case, read_kernel_name
 from harness.c_call import Call
 from harness.cases import Case
-from harness.busy import PROBLEMS, busy_case, read_kernel_name
 
 GPU_KERNELS = [name for name in cattn.kernels("cuda") if name.startswith("sm90_forward")]
 CPU_LEVELS = ["portable", "avx2", "avx512", "avx512-bf16"]
+
+
 def check_between_guards(case, inputs):
     check(case, inputs, Call(case, inputs).results())
 

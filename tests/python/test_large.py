@@ -10,6 +10,7 @@ from harness.huge import FAR, far_strides, normal_on_gpu, reserve
 
 pytestmark = pytest.mark.usefixtures("release_gpu_memory")
 
+
 @pytest.mark.parametrize("what", MANY)
 def test_counts_above_65535(device, what):
     check(Case(device, torch.bfloat16, queries=2, keys=3, dim=8, causal=True).but(**MANY[what]))

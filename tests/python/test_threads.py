@@ -1,8 +1,6 @@
 """CPU threads: their count, whose they are, forks and the GIL."""
 
-import subprocess
 import sys
-import textwrap
 import threading
 
 import numpy as np
@@ -12,12 +10,7 @@ import torch
 import cattn
 from harness.accuracy import expect_same_bits
 from harness.cases import KINDS, Case
-
-
-def run_python(*parts):
-    source = "\n".join(map(textwrap.dedent, parts))
-    run = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=90)
-    assert run.returncode == 0, run.stderr
+from harness.process import run_python
 
 
 @pytest.mark.quick

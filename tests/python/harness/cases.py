@@ -195,7 +195,8 @@ CORNERS = {
 FIVE_SEQUENCES = {
     "padded": {"batch": 5, "q_lengths": [150, 3, 77, 129, 1], "k_lengths": [130, 333, 1, 257, 64]},
     "packed": packing([1, 130, 200, 67, 5], [140, 9, 200, 300, 1], lead=3, tail=21),
-    "packed with lengths": packing([40] * 5, [200] * 5) | {"k_lengths": [1, 199, 0, 128, 65], "dim": 36},
+    "packed with lengths": packing([40] * 5, [200] * 5)
+    | {"k_lengths": [1, 199, 0, 128, 65], "dim": 36},
 }
 
 SOUND = packing([100] * 6) | {"q_lengths": [90] * 6, "k_lengths": [90] * 6}

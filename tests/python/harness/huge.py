@@ -27,5 +27,3 @@ def normal_on_gpu(shape, seed, shift=0):
     generator = torch.Generator("cuda").manual_seed(seed)
     memory = torch.empty(shape.numel() + shift, dtype=torch.bfloat16, device="cuda")
     return memory.normal_(generator=generator)[shift:].view(shape)
-
-

@@ -125,7 +125,9 @@ class GradientReference(Gathered):
         super().__init__(case, q, k, v)
         dlse = torch.zeros_like(lse) if dlse is None else dlse
         per_query = (out, lse.mT[..., None], dout, dlse.mT[..., None])
-        out, self.lse, self.dout, self.dlse = (self.queries.gather(x, self.heads) for x in per_query)
+        out, self.lse, self.dout, self.dlse = (
+            self.queries.gather(x, self.heads) for x in per_query
+        )
         q, k, v, dout = (x.double() for x in (*self.inputs, self.dout))
         self.delta = (dout * out.double()).sum(-1, keepdim=True)
 
@@ -143,7 +145,9 @@ class GradientReference(Gathered):
         return per_head.unflatten(1, (self.kv_heads, self.heads // self.kv_heads)).sum(2)
 
     def products(self, weights, dscores, q, k, dout):
-        dk, dv = (self.keys.scatter(self.sum_groups(x), 0) for x in (dscores.mT @ q, weights.mT @ dout))
+        dk, dv = (
+            self.keys.scatter(self.sum_groups(x), 0) for x in (dscores.mT @ q, weights.mT @ dout)
+        )
         return self.queries.scatter(dscores @ k, 0), dk, dv
 
     def seen(self):

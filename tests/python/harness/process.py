@@ -1,0 +1,13 @@
+"""Python source in a new process."""
+
+import subprocess
+import sys
+import textwrap
+
+
+def run_python(*parts):
+    source = "\n".join(map(textwrap.dedent, parts))
+    run = subprocess.run(
+        [sys.executable, "-c", source], capture_output=True, text=True, timeout=300
+    )
+    assert run.returncode == 0, run.stderr

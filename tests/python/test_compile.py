@@ -1,0 +1,197 @@
+"""The operators, and all that traces them: torch.compile, torch.export and fake tensors."""
+
+import functools
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import checkpoint
+
+import cattn
+import cattn.ops
+from harness.accuracy import expect_same_bits
+from harness.cases import KINDS, Case
+from harness.process import run_python
+from harness.training import Block, expect_close, leaves, step, through_autograd
+
+SMALL = Case("cpu", torch.float32, queries=5, keys=9, causal=True)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
+def test_the_schemas_only_grow():
+    """Exported programs hold them. New arguments go at the end, with defaults."""
+    options = (
+        "Tensor? q_offsets=None, Tensor? k_offsets=None, Tensor? q_lengths=None, Tensor? "
+        "k_lengths=None, bool causal=False, float? scale=None, SymInt? window_left=None, SymInt? "
+        "window_right=None, SymInt? chunk=None, SymInt? query_position=None, bool deterministic=False"
+    )
+    released = {
+        cattn.ops.attention: "cattn::attention(Tensor q, Tensor k, Tensor v, ScalarType? "
+        f"out_dtype=None, {options}) -> (Tensor out, Tensor lse)",
+        cattn.ops.attention_backward: "cattn::attention_backward(Tensor q, Tensor k, Tensor v, "
+        f"Tensor out, Tensor lse, Tensor dout, Tensor? dlse=None, {options}) "
+        "-> (Tensor dq, Tensor dk, Tensor dv)",
+    }
+    for operator, schema in released.items():
+        assert operator._schema.is_backward_compatible_with(torch._C.parse_schema(schema))
+        tail = operator._schema.arguments[-len(cattn.ops.Options._fields) :]
+        assert {x.name: x.default_value for x in tail} == cattn.ops.Options._field_defaults
+        assert tuple(x.name for x in tail) == cattn.ops.Options._fields
+
+
+@pytest.mark.parametrize("kind", ["window", "padded", "packed", "empty"])
+def test_opcheck(device, kind):
+    if device == "cuda" and kind != "packed":
+        pytest.skip("what differs between kinds is the same on every device")
+    case = Case(device, torch.bfloat16, with_dlse=True, **KINDS.get(kind, {"queries": 0}))
+    case = case.but(out_dtype=torch.float32 if kind == "padded" else None)
+    tensors = [x[0] if case.packed else x for x in case.tensors()]
+    left, right = case.window or (None, None)
+    options = case.sequences() | {"window_left": left, "window_right": right, "deterministic": True}
+    torch.library.opcheck(cattn.ops.attention, (*leaves(tensors[:3]), case.out_dtype), options)
+    torch.library.opcheck(cattn.ops.attention_backward, tuple(tensors), options)
+
+
+def test_inductor_never_recompiles_as_packed_lengths_change(device):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    block = Block().to(device, dtype)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True)
+    # With one thread, Inductor starts no pool of processes.
+    with (
+        torch._inductor.config.patch(compile_threads=1),
+        torch._dynamo.config.patch(error_on_recompile=True),
+    ):
+        for tokens, offsets in [(90, [0, 20, 20, 85, 86]), (301, [0, 301]), (77, [*range(78)])]:
+            x = torch.randn(tokens, Block.WIDTH).to(device, dtype)
+            offsets = torch.tensor(offsets, dtype=torch.int32, device=device)
+            expect_close(step(block, compiled, x, offsets), step(block, block, x, offsets))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_option_compiles(kind):
+    case = Case("cpu", torch.bfloat16, with_dlse=True, out_dtype=torch.float32, **KINDS[kind])
+    case = case.but(scale=0.3, chunk=200, query_position=3) if kind == "window" else case
+    attend = cattn.packed_attention if case.packed else cattn.attention
+    options = case.options() | {"out_dtype": case.out_dtype, "return_lse": True}
+    if kind == "padded":
+        options |= {"q_lengths": case.q_lengths, "k_lengths": torch.tensor(case.k_lengths)}
+
+    def run(q, k, v):
+        if case.packed:
+            return [x[None] for x in attend(q[0], k[0], v[0], **options)]
+        return attend(q, k, v, **options)
+
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True, dynamic=kind == "window")
+    expect_same_bits(
+        through_autograd(case, case.inputs(), compiled), case.backward(*case.tensors())
+    )
+
+
+def test_the_explicit_backward_compiles():
+    def run(dout, qkv, out, lse):
+        dqkv = torch.empty_like(qkv)
+        dq, dk, dv = dqkv[0], dqkv[1], dqkv[2]
+        cattn.attention_backward(dout, *qkv, out, lse, dq=dq, dk=dk, dv=dv, causal=True)
+        return dqkv
+
+    case = SMALL.but(keys=5, kv_heads=4)
+    q, k, v, out, lse, dout, _ = tensors = case.tensors()
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
+    expect_same_bits(compiled(dout, torch.stack([q, k, v]), out, lse), case.backward(*tensors))
+
+
+@pytest.mark.parametrize(("kept", "forwards"), [([cattn.ops.attention], 1), ([], 2)])
+def test_compiled_checkpointing_under_autocast(kept, forwards, monkeypatch):
+    block, x = Block(), torch.randn(2, 30, Block.WIDTH)
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, kept)
+
+    def run(x):
+        return checkpoint.checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+
+    calls, forward = [], cattn._native.forward
+    with torch.autocast("cpu", torch.bfloat16):
+        wanted = step(block, block, x)
+        monkeypatch.setattr(
+            cattn._native, "forward", lambda *a: calls.append(a[1].dtype) or forward(*a)
+        )
+        expect_close(
+            step(block, torch.compile(run, backend="aot_eager", fullgraph=True), x), wanted
+        )
+    assert calls == [torch.bfloat16] * forwards
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    block = Block()
+    shapes = [{0: torch.export.Dim(name, min=2, max=2**20)} for name in ("tokens", "offsets")]
+    example = (torch.randn(30, Block.WIDTH), torch.tensor([0, 7, 30]))
+    program = torch.export.export(block, example, dynamic_shapes=shapes, strict=strict)
+    assert [node.target for node in program.graph.nodes].count(cattn.ops.attention) == 1
+    inputs = (torch.randn(100, Block.WIDTH), torch.tensor([0, 1, 50, 50, 99]))
+    module = program.module()
+    expect_close(step(module, module, *inputs), step(block, block, *inputs))
+
+
+def test_a_new_process_compiles_once_and_loads_an_export(tmp_path):
+    """The first call imports the PyTorch layer, here while the compiler is tracing it."""
+    block, x = Block(), torch.randn(2, 30, Block.WIDTH)
+    torch.export.save(torch.export.export(block, (x,)), tmp_path / "block.pt2")
+    torch.save((x, block(x)), tmp_path / "example.pt")
+    run_python(f"""
+        import torch, cattn
+        attend = lambda x: cattn.attention(x, x, x)
+        compiled, x = torch.compile(attend, backend="eager", fullgraph=True), torch.randn(1, 5, 2, 8)
+        torch._dynamo.config.error_on_recompile = True
+        assert torch.equal(compiled(x), attend(x)) and torch.equal(compiled(x), attend(x))
+        x, out = torch.load("{tmp_path}/example.pt")
+        assert torch.equal(torch.export.load("{tmp_path}/block.pt2").module()(x), out)
+    """)
+
+
+@pytest.mark.parametrize("mode", ["meta", "fake"])
+@pytest.mark.parametrize("kind", ["window", "packed"])
+def test_tensors_without_data_give_shapes(mode, kind):
+    case = Case("cpu", torch.bfloat16, **KINDS[kind])
+    convert = FakeTensorMode().from_tensor if mode == "fake" else lambda x: x.to("meta")
+    inputs = list(map(convert, case.inputs()))
+    sequences = {name: convert(x) for name, x in case.sequences().items()}
+    results = case.run(*inputs, **sequences)
+    gradients = torch.autograd.grad(
+        case.run(*(inputs := leaves(inputs)), **sequences)[0].sum(), inputs
+    )
+    tensors = case.tensors()
+    for got, real in zip((*gradients, *results), tensors[:5], strict=True):
+        assert (got.shape, got.dtype, type(got)) == (real.shape, real.dtype, type(inputs[0]))
+    with pytest.raises(ValueError, match="v has shape"):
+        case.run(*inputs[:2], inputs[2][..., 0], **sequences)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [torch.jit.trace, lambda f, x: make_fx(f)(x), lambda f, x: make_fx(f, pre_dispatch=True)(x)],
+    ids=["jit.trace", "make_fx", "pre_dispatch"],
+)
+def test_tracers_of_real_tensors_record_the_call(trace):
+    def attend(x):
+        return cattn.attention(x, x, x, causal=True)
+
+    x, _, _ = SMALL.inputs()
+    expect_same_bits([trace(attend, x)(x + 1)], [attend(x + 1)])
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f: lambda x: torch.vmap(f)(x[None]), torch.func.functionalize, torch.func.grad],
+    ids=["vmap", "functionalize", "grad"],
+)
+def test_torch_func_is_refused(transform):
+    with pytest.raises(NotImplementedError, match="cannot run under vmap"):
+        transform(lambda x: cattn.attention(x[1:], x[1:], x[1:]).sum())(SMALL.inputs()[0])

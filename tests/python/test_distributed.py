@@ -1,0 +1,161 @@
+"""DTensors and FSDP2 on two ranks of CPUs. Each rank runs this file as a program."""
+
+import datetime
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+import cattn
+from harness.cases import Case, packing
+from harness.training import Block, expect_close, leaves, through_autograd
+
+if torch.__version__ >= "2.6":
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+else:
+    from torch.distributed._composable.fsdp import fully_shard
+    from torch.distributed._tensor import Partial, Replicate, Shard, distribute_tensor
+
+BASE = Case("cpu", torch.float32, 4, 20, 30, dim=16, value_dim=8, causal=True, with_dlse=True)
+LENGTHS = {"q_lengths": [20, 0, 7, 13], "k_lengths": [30, 5, 21, 1]}
+# The case, and the axes along which q, and k and v, are sharded.
+SHARDINGS = {
+    "replicated": (BASE, None, None),
+    "batch": (BASE.but(**LENGTHS), 0, 0),
+    "uneven batch": (BASE.but(batch=3, k_lengths=[30, 5, 21]), 0, None),
+    "heads": (BASE.but(**LENGTHS), 2, 2),
+    "heads with whole keys": (BASE, 2, None),
+    "one KV head": (BASE.but(kv_heads=1), 2, None),
+    "a group on both ranks": (BASE.but(heads=6, kv_heads=3), 2, 2),
+    "uneven heads": (BASE.but(heads=3, kv_heads=3), 2, 2),
+    "uneven groups": (BASE.but(heads=9, kv_heads=3), 2, None),
+    "packed heads": (BASE.but(**packing([5, 0, 12], tail=2)), 1, 1),
+    "packed on one KV head": (BASE.but(kv_heads=1, **packing([5, 12])), 1, None),
+    "compiled": (BASE.but(kv_heads=1), 2, None),
+}
+
+
+def check_sharding(mesh, name):
+    case, q_axis, kv_axis = SHARDINGS[name]
+    placements = [
+        [Replicate() if axis is None else Shard(axis)] for axis in (q_axis, kv_axis, kv_axis)
+    ]
+    attend = cattn.packed_attention if case.packed else cattn.attention
+    options = case.options()
+    if name == "batch":
+        options["q_lengths"] = distribute_tensor(options["q_lengths"], mesh, placements[0])
+
+    def attend_on_shards(q, k, v):
+        return attend(q, k, v, return_lse=True, **options)
+
+    if name == "compiled":
+        attend_on_shards = torch.compile(attend_on_shards, backend="aot_eager", fullgraph=True)
+
+    def strip(x):
+        return x[0] if case.packed else x
+
+    whole = case.inputs()
+    inputs = leaves(
+        distribute_tensor(strip(x), mesh, p) for x, p in zip(whole, placements, strict=True)
+    )
+    results = attend_on_shards(*inputs)
+    assert list(results[0].placements) == placements[0]
+    results = [x.full_tensor() for x in results]
+    expect_close(
+        [x.nan_to_num(torch.nan, neginf=0) for x in results],
+        [strip(x).nan_to_num(neginf=0) for x in case.run(*whole)],
+    )
+    gradients = torch.autograd.grad(results, inputs, list(map(strip, case.upstream())))
+    expect_close([x.full_tensor() for x in gradients], map(strip, through_autograd(case, whole)))
+
+
+def check_refusals(mesh):
+    q, k, v = (distribute_tensor(x, mesh, [Shard(0)]) for x in BASE.inputs())
+    for placement in (Shard(1), Shard(3), Partial()):
+        with pytest.raises(NotImplementedError, match="q has placements"):
+            cattn.attention(type(q).from_local(q.to_local(), mesh, [placement]), q, q)
+    with pytest.raises(TypeError, match=r"k is a torch\.Tensor; it must be a DTensor"):
+        cattn.attention(q, k.to_local(), v)
+    with pytest.raises(TypeError, match="v is a DTensor"):
+        cattn.attention(q.to_local(), k.to_local(), v)
+
+
+def check_fsdp(mesh):
+    """Compiled and checkpointed blocks take the steps that one process takes on all the data."""
+
+    class Checkpointed(torch.nn.Module):
+        def __init__(self, block):
+            super().__init__()
+            self.block = block
+
+        def forward(self, x):
+            return checkpoint(self.block, x, use_reentrant=False)
+
+    alone = torch.nn.Sequential(Block(0), Block(1))
+    sharded = torch.nn.Sequential(Checkpointed(Block(0)), Checkpointed(Block(1)))
+    for layer in sharded:
+        layer.forward = torch.compile(layer.forward, backend="aot_eager", fullgraph=True)
+        fully_shard(layer, mesh=mesh)
+    fully_shard(sharded, mesh=mesh)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.5) for model in (alone, sharded)]
+    for _ in range(3):
+        x = torch.randn(2, 3, 40, Block.WIDTH)
+        alone(x.flatten(0, 1)).square().mean().backward()
+        sharded(x[dist.get_rank()]).square().mean().backward()
+        gradients = [p.grad.full_tensor() for p in sharded.parameters()]
+        expect_close(gradients, [p.grad for p in alone.parameters()])
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def run_rank(rank, store):
+    timeout = datetime.timedelta(seconds=200)
+    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for name in SHARDINGS:
+        check_sharding(mesh, name)
+        print(f"passed: {name}.", flush=True)
+    check_refusals(mesh)
+    print("passed: refusals.", flush=True)
+    if torch.__version__ >= "2.6":
+        check_fsdp(mesh)
+        print("passed: fsdp.", flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    """What each rank printed. Starting them is slow, so they run all checks at once."""
+    folder = tmp_path_factory.mktemp("ranks")
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    paths, ranks = [folder / f"{rank}.log" for rank in range(2)], []
+    try:
+        for rank, path in enumerate(paths):
+            with path.open("w") as log:
+                command = [sys.executable, __file__, str(rank), folder / "store"]
+                ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+        for process in ranks:
+            process.wait(300)
+    finally:
+        for process in ranks:
+            process.kill()
+    return [path.read_text() for path in paths]
+
+
+@pytest.mark.parametrize("name", [*SHARDINGS, "refusals", "fsdp"])
+def test_two_ranks(name, logs):
+    if name == "fsdp" and torch.__version__ < "2.6":
+        pytest.skip("this PyTorch has no FSDP2 for CPUs")
+    if not all(f"passed: {name}." in log for log in logs):
+        pytest.fail("\n".join(log[-4000:] for log in logs), pytrace=False)
+
+
+if __name__ == "__main__":
+    run_rank(int(sys.argv[1]), sys.argv[2])
