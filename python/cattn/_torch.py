@@ -2,11 +2,16 @@
 extension, through an autograd function, or through an operator of the dispatcher.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -23,6 +28,7 @@ from cattn._library import (
 )
 from cattn._torch_direct import expect_tensor, is_plain, readable
 from cattn._torch_library import LIBRARY
+from cattn._torch_recent import RECENT, remember
 
 
 def forward(
@@ -36,41 +42,23 @@ def forward(
     deterministic: bool,
 ) -> Any:
     # A small GPU call is mostly host time, so inference gets one short test and no further call.
-    if (
-        not is_dynamo_compiling()
-        and type(q) is type(k) is type(v) is Tensor
-        and not (
-            q.requires_grad
-            or k.requires_grad
-            or v.requires_grad
-            or q.is_neg()
-            or k.is_neg()
-            or v.is_neg()
-            or forward_ad._current_level >= 0
-            or _len_torch_dispatch_stack()
-            or _is_tracing()
-            or _is_any_autocast_enabled()
-        )
-    ):
-        try:
-            if sequences is out_dtype is None:
-                return _native.forward(LIBRARY, q, k, v, None, rules, False, return_lse)
-            return _native.forward(
-                *_torch_direct.prepare(q, k, v, sequences, rules, out_dtype), return_lse
-            )
-        except (TypeError, NotImplementedError):
-            pass  # perhaps a tensor without memory: the long way serves it, or says why not
-    results = _forward_any(q, k, v, sequences, rules, out_dtype, deterministic)
-    return results if return_lse else results[0]
+    if not (is_dynamo_compiling() or _len_torch_dispatch_stack() or forward_ad._current_level >= 0):
+        for is_like_before in RECENT:
+            if is_like_before(q, k, v):
+                if sequences is out_dtype is None:
+                    return _native.forward(LIBRARY, q, k, v, None, rules, False, return_lse)
+                prepared = _torch_direct.prepare(q, k, v, sequences, rules, out_dtype)
+                return _native.forward(*prepared, return_lse)
+    return _forward_any(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
 
 
-def _refuse_transforms(tensors: dict[str, Tensor]) -> None:
+def _refuse_transforms(names: Iterable[str], tensors: Iterable[Tensor]) -> None:
     if is_dynamo_compiling():
         return
-    if torch._C._are_functorch_transforms_active():
+    if _are_functorch_transforms_active():
         raise NotImplementedError("cattn cannot run under vmap or another transform of torch.func")
     if forward_ad._current_level >= 0:
-        for name, tensor in tensors.items():
+        for name, tensor in zip(names, tensors, strict=True):
             if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
                 raise NotImplementedError(f"{name} has a tangent, and cattn has no forward mode")
 
@@ -87,11 +75,35 @@ def _forward_any(
     sequences: Sequences | None,
     rules: Rules,
     out_dtype: Any,
+    return_lse: bool,
     deterministic: bool,
 ) -> Any:
-    _refuse_transforms(
-        {"q": expect_tensor("q", q), "k": expect_tensor("k", k), "v": expect_tensor("v", v)}
-    )
+    _refuse_transforms("qkv", (q, expect_tensor("k", k), expect_tensor("v", v)))
+    may_cast = is_dynamo_compiling() or _is_any_autocast_enabled()
+    if may_cast:
+        q, k, v = ops.autocast(q, k, v)
+    if not is_plain(q, k, v, *(sequences or ())):
+        results = _dispatch(q, k, v, sequences, rules, out_dtype, deterministic)
+        return results if return_lse else results[0]
+    prepared = _torch_direct.prepare(q, k, v, sequences, rules, out_dtype)
+    if q.requires_grad or k.requires_grad or v.requires_grad:
+        if torch.is_grad_enabled():
+            results = ops.record_eagerly(q, k, v, prepared, deterministic)
+            return results if return_lse else results[0]
+    elif not may_cast:
+        remember(q, k, v)
+    return _native.forward(*prepared, return_lse)
+
+
+def _dispatch(
+    q: Any,
+    k: Any,
+    v: Any,
+    sequences: Sequences | None,
+    rules: Rules,
+    out_dtype: Any,
+    deterministic: bool,
+) -> Any:
     if _is_sharded(q):
         from cattn._torch_sharded import forward_on_shards
 
@@ -99,15 +111,9 @@ def _forward_any(
     for name, x in (("k", k), ("v", v)):
         if _is_sharded(x):
             raise TypeError(f"{name} is a DTensor; q must be one too")
-    q, k, v = ops.autocast(q, k, v)
-    if not is_plain(q, k, v, *(sequences or ())):
-        if out_dtype is not None:
-            wants_fp32(out_dtype, q.dtype, torch.float32)
-        return ops.attention(q, k, v, out_dtype, *ops.flatten(sequences, rules, deterministic))
-    prepared = _torch_direct.prepare(q, k, v, sequences, rules, out_dtype)
-    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
-        return ops.record_eagerly(q, k, v, prepared, deterministic)
-    return _native.forward(*prepared, True)
+    if out_dtype is not None:
+        wants_fp32(out_dtype, q.dtype, torch.float32)
+    return ops.attention(q, k, v, out_dtype, *ops.flatten(sequences, rules, deterministic))
 
 
 def backward(
@@ -126,7 +132,10 @@ def backward(
         for name, x in zip(names, (q, k, v, *given, *into), strict=True)
         if x is not None or name not in ("dlse", *GRADIENT_NAMES)
     }
-    _refuse_transforms(tensors)
+    _refuse_transforms(tensors, tensors.values())
+    for name, x in tensors.items():
+        if _is_sharded(x):
+            raise NotImplementedError(f"{name} is a DTensor; pass its local shard, or use autograd")
     if ops.can_skip_operator(*tensors.values(), *sequences):
         gradients = _torch_direct.backward(q, k, v, sequences, rules, deterministic, given, into)
         for target in into:

@@ -8,7 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _dispatch_tls_is_dispatch_key_included,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.compiler import is_dynamo_compiling
 
 from cattn import _native
@@ -26,6 +31,7 @@ from cattn._torch_library import LIBRARY
 
 _INT32 = torch.iinfo(torch.int32)
 _OTHER_INTEGERS = (torch.int64, torch.int16, torch.int8, torch.uint8)
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -33,9 +39,14 @@ def is_plain(*values: object) -> bool:
     """Whether nothing watches the call, and each tensor among the values is just its memory."""
     if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
         return False
+    # An export's tracer of real tensors is on a stack of its own, behind a slower test.
+    if _is_torch_function_mode_enabled() and _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
+        return False
     for x in values:
-        if isinstance(x, Tensor) and (
-            type(x) not in _PLAIN_TYPES or x.is_neg() or x.is_meta or x._is_zerotensor()
+        if (
+            x is not None
+            and isinstance(x, Tensor)
+            and (type(x) not in _PLAIN_TYPES or x.is_neg() or x.is_meta or x._is_zerotensor())
         ):
             return False
     return True

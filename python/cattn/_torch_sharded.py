@@ -85,16 +85,16 @@ def forward_on_shards(
             raise TypeError(f"{name} is a {type_name(x)}; it must be a DTensor, like q")
         if x.ndim != 4 - packed or x.device_mesh != q.device_mesh:
             raise ValueError(f"{name} must have {4 - packed} axes, and lie on q's device mesh")
+    axes, head = _sharded_axes(q, packed), q.ndim - 2
     *batch, queries, heads, _ = q.shape
     # Shards could fit each other on some ranks though the whole tensors do not.
     if k.shape[:-1] != v.shape[:-1] or list(k.shape[:-3]) != batch or heads % max(k.shape[-2], 1):
         raise ValueError(f"k and v have shapes {k.shape} and {v.shape}, which do not fit {q.shape}")
-    axes, head = _sharded_axes(q, packed), q.ndim - 2
     by_batch = {} if packed else {0: 0}
     if sequences is not None:
         sequences = tuple(_local_indices(x, q, _placements(axes, by_batch)) for x in sequences)
     local = q.to_local(), _local_keys(k, q, axes), _local_keys(v, q, axes)
-    out, lse = forward(*local, sequences, rules, out_dtype, deterministic)
+    out, lse = forward(*local, sequences, rules, out_dtype, True, deterministic)
     return (
         _join(out, q, list(q.placements), (*batch, queries, heads, v.shape[-1])),
         _join(lse, q, _placements(axes, {**by_batch, head: head - 1}), (*batch, heads, queries)),

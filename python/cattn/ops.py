@@ -9,6 +9,7 @@ effects, so random state must come in as a tensor. A further gradient needs a ne
 backward.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -187,7 +188,7 @@ class _Eager(torch.autograd.Function):
 
 
 # Function.apply wraps this in slow preparations for torch.func, which the caller has refused.
-record_eagerly = super(torch.autograd.Function, _Eager).apply
+record_eagerly: Callable[..., Any] = super(torch.autograd.Function, _Eager).apply
 
 for _key in ("CPU", "CUDA"):
     _library.impl("attention", _forward, _key)  # type: ignore[no-untyped-call]

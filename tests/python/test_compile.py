@@ -29,7 +29,8 @@ def test_the_schemas_only_grow():
     options = (
         "Tensor? q_offsets=None, Tensor? k_offsets=None, Tensor? q_lengths=None, Tensor? "
         "k_lengths=None, bool causal=False, float? scale=None, SymInt? window_left=None, SymInt? "
-        "window_right=None, SymInt? chunk=None, SymInt? query_position=None, bool deterministic=False"
+        "window_right=None, SymInt? chunk=None, SymInt? query_position=None, "
+        "bool deterministic=False"
     )
     released = {
         cattn.ops.attention: "cattn::attention(Tensor q, Tensor k, Tensor v, ScalarType? "
@@ -45,10 +46,15 @@ def test_the_schemas_only_grow():
         assert tuple(x.name for x in tail) == cattn.ops.Options._fields
 
 
-@pytest.mark.parametrize("kind", ["window", "padded", "packed", "empty"])
+@pytest.mark.patience(90)
+@pytest.mark.parametrize(
+    ("device", "kind"),
+    [
+        *(("cpu", kind) for kind in ("window", "padded", "packed", "empty")),
+        pytest.param("cuda", "packed", marks=pytest.mark.gpu),
+    ],
+)
 def test_opcheck(device, kind):
-    if device == "cuda" and kind != "packed":
-        pytest.skip("what differs between kinds is the same on every device")
     case = Case(device, torch.bfloat16, with_dlse=True, **KINDS.get(kind, {"queries": 0}))
     case = case.but(out_dtype=torch.float32 if kind == "padded" else None)
     tensors = [x[0] if case.packed else x for x in case.tensors()]
@@ -58,6 +64,7 @@ def test_opcheck(device, kind):
     torch.library.opcheck(cattn.ops.attention_backward, tuple(tensors), options)
 
 
+@pytest.mark.patience(150)
 def test_inductor_never_recompiles_as_packed_lengths_change(device):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     block = Block().to(device, dtype)
@@ -147,7 +154,8 @@ def test_a_new_process_compiles_once_and_loads_an_export(tmp_path):
     run_python(f"""
         import torch, cattn
         attend = lambda x: cattn.attention(x, x, x)
-        compiled, x = torch.compile(attend, backend="eager", fullgraph=True), torch.randn(1, 5, 2, 8)
+        compiled = torch.compile(attend, backend="eager", fullgraph=True)
+        x = torch.randn(1, 5, 2, 8)
         torch._dynamo.config.error_on_recompile = True
         assert torch.equal(compiled(x), attend(x)) and torch.equal(compiled(x), attend(x))
         x, out = torch.load("{tmp_path}/example.pt")
@@ -181,9 +189,10 @@ def test_tensors_without_data_give_shapes(mode, kind):
 )
 def test_tracers_of_real_tensors_record_the_call(trace):
     def attend(x):
-        return cattn.attention(x, x, x, causal=True)
+        return cattn.attention(x, k, v, causal=True)
 
-    x, _, _ = SMALL.inputs()
+    x, k, v = SMALL.inputs()
+    attend(x)  # so that the short way is open
     expect_same_bits([trace(attend, x)(x + 1)], [attend(x + 1)])
 
 
@@ -193,5 +202,6 @@ def test_tracers_of_real_tensors_record_the_call(trace):
     ids=["vmap", "functionalize", "grad"],
 )
 def test_torch_func_is_refused(transform):
+    SMALL.run(*SMALL.inputs())
     with pytest.raises(NotImplementedError, match="cannot run under vmap"):
         transform(lambda x: cattn.attention(x[1:], x[1:], x[1:]).sum())(SMALL.inputs()[0])

@@ -83,6 +83,10 @@ def check_refusals(mesh):
         cattn.attention(q, k.to_local(), v)
     with pytest.raises(TypeError, match="v is a DTensor"):
         cattn.attention(q.to_local(), k.to_local(), v)
+    with pytest.raises(ValueError, match="k and v have shapes"):
+        cattn.attention(q, k[:, :, :1], v)
+    with pytest.raises(NotImplementedError, match="q is a DTensor"):
+        cattn.attention_backward(q, q, k, v, q, q)
 
 
 def check_fsdp(mesh):

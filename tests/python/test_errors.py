@@ -74,6 +74,44 @@ def test_wrong_arguments(device, packed, error, message, changes):
     assert torch.equal(function(**arguments), x)
 
 
+BACKWARD = [
+    (TypeError, "lse is a NoneType", lambda x: {"lse": None}),
+    (TypeError, "dq is a list", lambda x: {"dq": []}),
+    (TypeError, "k_offsets is given", lambda x: {"k_offsets": [0, 5]}),
+    (ValueError, "dout has shape", lambda x: {"dout": x[:, :3]}),
+    (ValueError, "dout is fp32; it must be bf16", lambda x: {"dout": x.float()}),
+    (ValueError, "out is fp16", lambda x: {"out": x.half()}),
+    (ValueError, r"lse has shape .*\[batch, heads, queries\]", lambda x: {"lse": x.float()}),
+    (ValueError, "lse has shape", lambda x: {"lse": x[..., 0].float()}),
+    (ValueError, "dlse is bf16; it must be fp32", lambda x: {"dlse": x[..., 0].mT}),
+    (ValueError, "dk has shape", lambda x: {"dk": x[:1].clone()}),
+    (ValueError, "dv is fp32", lambda x: {"dv": x.float()}),
+    (ValueError, "dq overlaps q", lambda x: {"dq": x}),
+    (ValueError, "dq has strides that overlap", lambda x: {"dq": x[:1].clone().expand_as(x)}),
+    (ValueError, "dk must have the shape", lambda x: {"dk": x[:1], "q": torch._neg_view(x)}),
+]
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "changes"), BACKWARD, ids=[message for _, message, _ in BACKWARD]
+)
+def test_wrong_arguments_of_the_backward(device, error, message, changes):
+    x = torch.ones(2, 5, 4, 16, dtype=torch.bfloat16, device=device)
+    out, lse = cattn.attention(x, x, x, return_lse=True)
+    untouched = torch.full_like(x, 7)
+    arguments = {"dout": x, "q": x, "k": x, "v": x, "out": out, "lse": lse, "dv": untouched}
+    with pytest.raises(error, match=message):
+        cattn.attention_backward(**arguments | changes(x))
+    assert (untouched == 7).all()
+
+
+@pytest.mark.parametrize(("count", "error"), [(-1, ValueError), (1.5, TypeError)])
+def test_a_wrong_count_of_spare_multiprocessors(count, error):
+    with pytest.raises(error):
+        cattn.set_spare_multiprocessors(count)
+    assert cattn.get_spare_multiprocessors() == 0
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 64), (torch.bfloat16, 257)], ids=str)
 def test_what_the_gpu_cannot_serve(dtype, dim):

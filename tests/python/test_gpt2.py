@@ -1,23 +1,34 @@
-"""A real model: its logits with cattn inside, and its activations under the accuracy rules."""
+"""A real model: its logits and gradients with cattn inside, and its activations under the accuracy rules."""
+
+from functools import partial
 
 import pytest
 
 import cattn
 from harness import gpt2
-from harness.accuracy import check
+from harness.accuracy import check, relative_l2
 from harness.cases import Case
+
+
+def attend(module, q, k, v, attention_mask, scaling=None, *, layers, **_):
+    assert attention_mask is None
+    layers.append(module.layer_idx)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return cattn.attention(q, k, v, causal=True, scale=scaling), None
+
+
+def test_gradients_match_eager_attention():
+    layers = []
+    ours, eager = (gpt2.gradients(x, 200) for x in (partial(attend, layers=layers), "eager"))
+    assert layers == list(range(12))
+    for got, wanted in zip(ours, eager, strict=True):
+        for part, other in zip(got.chunk(3, dim=1), wanted.chunk(3, dim=1), strict=True):
+            assert relative_l2(part, other.double()) < 1e-4  # fp32, through twelve layers and back
 
 
 def test_logits_match_eager_attention():
     layers = []
-
-    def attend(module, q, k, v, attention_mask, scaling=None, **_):
-        assert attention_mask is None
-        layers.append(module.layer_idx)
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return cattn.attention(q, k, v, causal=True, scale=scaling), None
-
-    ours, eager = gpt2.logits(attend), gpt2.logits("eager")
+    ours, eager = gpt2.logits(partial(attend, layers=layers)), gpt2.logits("eager")
     assert layers == list(range(12))
     # Both are fp32 through twelve layers, and the logits reach a few hundred.
     assert (ours - eager).abs().max() < 1e-5 * eager.abs().max()

@@ -37,6 +37,31 @@ def test_numpy_in_gives_numpy_out(dtype, kind, index_type):
     expect_same(case.run(*map(to_numpy, inputs), **sequences), case.run(*inputs))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_gradients(dtype, kind):
+    case = Case("cpu", dtype, with_dlse=True, out_dtype=torch.float32, **KINDS[kind])
+    tensors = case.tensors()
+    arrays = list(map(to_numpy, tensors))
+    sequences = {name: x.numpy() for name, x in case.sequences().items()}
+    wanted = case.backward(*tensors)
+    for dout in (arrays[5], unaligned(arrays[5].astype(np.float32))):
+        expect_same(case.backward(*arrays[:5], dout, arrays[6], **sequences), wanted)
+
+
+def test_gradients_into_one_packed_array():
+    case = Case("cpu", torch.bfloat16, keys=150, kv_heads=4)
+    *tensors, _ = case.tensors()
+    dqkv = np.full((2, 150, 3, 4, 64), np.nan, ml_dtypes.bfloat16)
+    views = [dqkv[:, :, i] for i in range(3)]
+    results = case.backward(*map(to_numpy, tensors), None, into=views)
+    assert all(result is view for result, view in zip(results, views, strict=True))
+    expect_same([dqkv], [torch.stack(case.backward(*tensors, None), dim=2)])
+    for form in (read_only, in_records, byte_swapped):
+        with pytest.raises(ValueError, match="dk must be writable"):
+            case.backward(*map(to_numpy, tensors), None, into=(None, form(views[1].copy()), None))
+
+
 def read_only(x):
     return np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape)
 

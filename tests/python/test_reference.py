@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from harness.accuracy import check
+from harness.accuracy import check, check_gradients
 from harness.cases import Case, packing
 from harness.layouts import poisoned, take
-from harness.reference import Reference
+from harness.reference import GradientReference, Reference
 
 
 @pytest.mark.parametrize(
@@ -53,6 +53,26 @@ def test_small_faults_are_caught(dtype):
     for wrong in [(one_key_short, lse), (out, lse + 1e-4), (out * math.nan, lse)]:
         with pytest.raises(AssertionError, match=r"in Case\(device='cpu'"):
             check(case, inputs, wrong)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_small_faults_in_gradients_are_caught(dtype):
+    case = Case("cpu", dtype, with_dlse=True)
+    q, k, v, out, lse, dout, dlse = tensors = case.tensors()
+    right = [x.to(dtype) for x in GradientReference(case, *tensors).gradients]
+    check_gradients(case, tensors, right)
+    one_query_short = dout.index_fill(1, torch.tensor(0), 0)
+    faults = [
+        ((0, 1, 2), (out, lse, one_query_short, dlse)),
+        ((0, 1, 2), (out, lse + 8 * max(torch.finfo(dtype).eps, 1e-5), dout, dlse)),
+        ((0, 1), (out * 0, lse, dout, dlse)),
+        ((0, 1), (out, lse, dout, None)),
+    ]
+    for affected, given in faults:
+        wrong = GradientReference(case, q, k, v, *given).gradients
+        for i in affected:
+            with pytest.raises(AssertionError, match=f"d{'qkv'[i]}'s"):
+                check_gradients(case, tensors, [*right[:i], wrong[i].to(dtype), *right[i + 1 :]])
 
 
 def test_a_write_beside_a_tensor_is_caught():

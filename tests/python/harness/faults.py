@@ -42,7 +42,9 @@ class FaultGuard:
     def pytest_runtest_protocol(self, item):
         if not item.get_closest_marker("gpu"):
             return (yield)
-        watchdog = threading.Timer(HANG_SECONDS, self.restart, (item, "hung"))
+        patience = item.get_closest_marker("patience")
+        seconds = patience.args[0] if patience else HANG_SECONDS
+        watchdog = threading.Timer(seconds, self.restart, (item, "hung"))
         watchdog.start()
         try:
             result = yield

@@ -35,8 +35,8 @@ def find_model():
     return MODEL, None
 
 
-def logits(attention="eager"):
-    """`attention` is a function with transformers' signature, or the name of one of its own."""
+def load(attention):
+    """The model and its tokens. `attention` is a function for transformers, or a name of theirs."""
     source, why_not = find_model()
     if why_not:
         pytest.skip(why_not)
@@ -48,8 +48,20 @@ def logits(attention="eager"):
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     tokens = torch.tensor([tokenizer.encode((HERE / "page.txt").read_text())[:TOKENS]])
     assert tokens.shape == (1, TOKENS)
+    return model.eval(), tokens
+
+
+def logits(attention):
+    model, tokens = load(attention)
     with torch.no_grad():
-        return model.eval()(tokens, use_cache=False).logits[0]
+        return model(tokens, use_cache=False).logits[0]
+
+
+def gradients(attention, count):
+    """Of the loss on the first `count` tokens, for the weights that make each layer's Q, K and V."""
+    model, tokens = load(attention)
+    loss = model(tokens[:, :count], labels=tokens[:, :count], use_cache=False).loss
+    return torch.autograd.grad(loss, [block.attn.c_attn.weight for block in model.transformer.h])
 
 
 @functools.cache
