@@ -1,4 +1,4 @@
-"""A real model: its logits and gradients with cattn inside, and its activations under the accuracy rules."""
+"""A real model: its logits and gradients with cattn inside, and its activations."""
 
 from functools import partial
 

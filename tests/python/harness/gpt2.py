@@ -58,7 +58,7 @@ def logits(attention):
 
 
 def gradients(attention, count):
-    """Of the loss on the first `count` tokens, for the weights that make each layer's Q, K and V."""
+    """Of the loss on `count` tokens, for the weights that make each layer's Q, K and V."""
     model, tokens = load(attention)
     loss = model(tokens[:, :count], labels=tokens[:, :count], use_cache=False).loss
     return torch.autograd.grad(loss, [block.attn.c_attn.weight for block in model.transformer.h])
