@@ -1,6 +1,7 @@
 /* The CPU back end, as the API sees it. */
 #include "base/backend.h"
 #include "base/error.h"
+#include "cpu/backward.h"
 #include "cpu/forward.h"
 #include "cpu/levels.h"
 #include "cpu/pool.h"
@@ -19,7 +20,7 @@ static cattn_status plan(const Problem *problem, const cattn_where *where, cattn
     const Kernels *kernels;
     TRY(choose_kernels(problem, &kernels));
     plan->workspace_bytes = cattn_cpu_forward_bytes(problem, kernels, where);
-    plan->kernel = kernels->name;
+    plan->kernel = kernels->forward_name;
     plan->tile_queries = kernels->tile_rows;
     plan->tile_keys = kernels->block_keys;
     return CATTN_OK;
@@ -29,6 +30,24 @@ static cattn_status forward(const Problem *problem, const cattn_where *where) {
     const Kernels *kernels;
     TRY(choose_kernels(problem, &kernels));
     cattn_cpu_forward(problem, kernels, where);
+    return CATTN_OK;
+}
+
+static cattn_status plan_backward(const Problem *problem, const cattn_where *where,
+                                  cattn_plan *plan) {
+    const Kernels *kernels;
+    TRY(choose_kernels(problem, &kernels));
+    plan->workspace_bytes = cattn_cpu_backward_bytes(problem, kernels, where);
+    plan->kernel = kernels->backward_name;
+    plan->tile_queries = kernels->tile_rows;
+    plan->tile_keys = kernels->backward_block_keys;
+    return CATTN_OK;
+}
+
+static cattn_status backward(const Problem *problem, const cattn_where *where) {
+    const Kernels *kernels;
+    TRY(choose_kernels(problem, &kernels));
+    cattn_cpu_backward(problem, kernels, where);
     return CATTN_OK;
 }
 
@@ -48,8 +67,10 @@ static cattn_status describe_device(const cattn_where *where, cattn_device *devi
 }
 
 static const char *kernel_name(int32_t index) {
-    const Level *level = cattn_cpu_level(index);
-    return level ? level->bf16_kernels->name : NULL;
+    const Level *level = cattn_cpu_level(index / 2);
+    if (!level)
+        return NULL;
+    return index % 2 ? level->bf16_kernels->backward_name : level->bf16_kernels->forward_name;
 }
 
 static void do_nothing(void *argument, int32_t index) {
@@ -67,6 +88,8 @@ const Backend cattn_cpu_backend = {
     .on_host = true,
     .plan = plan,
     .forward = forward,
+    .plan_backward = plan_backward,
+    .backward = backward,
     .count_devices = count_devices,
     .describe_device = describe_device,
     .kernel_name = kernel_name,

@@ -1,22 +1,5 @@
 #include "cpu/schedule.h"
 
-/* Some ten microseconds of multiply-adds. With less to do, a thread costs more than it saves. */
-#define WORK_PER_THREAD 1e6
-
-static int64_t tiles_per_head(const Problem *problem, int32_t tile_rows, int32_t queries) {
-    return CEIL_DIV((int64_t)queries * group_size(problem), tile_rows);
-}
-
-/* In multiply-adds, roughly: a tile counts as full, and starting it as a few more keys. */
-static double tile_work(const Problem *problem, int32_t tile_rows, int32_t keys) {
-    return (double)tile_rows * (keys + 16) * (problem->dim + problem->value_dim);
-}
-
-static int32_t useful_threads(int32_t threads, double tiles, double work) {
-    double useful = work / WORK_PER_THREAD < tiles ? work / WORK_PER_THREAD : tiles;
-    return useful < threads ? max32((int32_t)useful, 1) : threads;
-}
-
 int32_t cattn_most_useful_threads(const Problem *problem, int32_t tile_rows, int32_t threads) {
     double tiles = (double)tiles_per_head(problem, tile_rows, problem->queries.tokens) *
                    problem->kv_heads * problem->sequences;
@@ -41,10 +24,11 @@ void cattn_start_schedule(Schedule *schedule) {
  * first, which under a causal mask is longest first. */
 static void locate_strip(const Schedule *schedule, int64_t claimed, Strip *strip) {
     const Problem *problem = schedule->problem;
+    Head *head = &strip->head;
     int64_t per_head;
     for (;; strip->sequence++) {
-        strip->queries = sequence_span(&problem->queries, strip->sequence);
-        per_head = tiles_per_head(problem, schedule->tile_rows, strip->queries.length);
+        head->queries = sequence_span(&problem->queries, strip->sequence);
+        per_head = tiles_per_head(problem, schedule->tile_rows, head->queries.length);
         if (claimed < strip->tiles_before_sequence + per_head * problem->kv_heads)
             break;
         strip->tiles_before_sequence += per_head * problem->kv_heads;
@@ -57,9 +41,10 @@ static void locate_strip(const Schedule *schedule, int64_t claimed, Strip *strip
     if (schedule->threads > 1)
         share = CEIL_DIV(share, 2 * (int64_t)schedule->threads);
     strip->tiles = (int32_t)min64(min64(share, left_in_head), schedule->strip_tiles);
-    strip->first_row = (left_in_head - strip->tiles) * schedule->tile_rows;
-    strip->kv_head = (int32_t)(index / per_head);
-    strip->keys = sequence_span(&problem->keys, strip->sequence);
+    strip->first_tile = left_in_head - strip->tiles;
+    head->problem = problem;
+    head->kv_head = (int32_t)(index / per_head);
+    head->keys = sequence_span(&problem->keys, strip->sequence);
 }
 
 bool cattn_claim_strip(Schedule *schedule, Strip *strip) {

@@ -1,13 +1,9 @@
-/* How the rows of a problem are dealt out to threads.
- *
- * The rows that read one KV head of one sequence are numbered query by query, and within a query
- * head by head, so a group of heads shares each pass over its keys. They are cut into tiles by the
- * shape alone. Threads claim strips of neighbouring tiles, and as no tile's arithmetic depends on
- * its strip, the result does not depend on the threads. */
+/* How the forward pass is dealt out to threads. They claim strips of neighbouring tiles, and as no
+ * tile's arithmetic depends on its strip, the result does not depend on the threads. */
 #ifndef CATTN_CPU_SCHEDULE_H
 #define CATTN_CPU_SCHEDULE_H
 
-#include "base/problem.h"
+#include "cpu/tiles.h"
 
 #include <stdatomic.h>
 
@@ -20,17 +16,27 @@ typedef struct Schedule {
 
 /* A thread's latest claim. Zero it before the first. */
 typedef struct Strip {
-    Span queries, keys;
-    int32_t kv_head, tiles;
-    int64_t first_row;
+    Head head;
+    int64_t first_tile;
+    int32_t tiles;
 
     /* Claims only move forward, so the search for the next one's sequence resumes here. */
     int32_t sequence;
     int64_t tiles_before_sequence;
 } Strip;
 
-static inline int32_t group_size(const Problem *problem) {
-    return problem->heads / problem->kv_heads;
+/* Some ten microseconds of multiply-adds. With less to do, a thread costs more than it saves. */
+#define WORK_PER_THREAD 1e6
+
+/* In multiply-adds, roughly: a tile counts as full, and starting it as a few more keys. */
+static inline double tile_work(const Problem *problem, int32_t tile_rows, int32_t keys) {
+    return (double)tile_rows * (keys + 16) * (problem->dim + problem->value_dim);
+}
+
+/* For work that can be cut into so many pieces. */
+static inline int32_t useful_threads(int32_t threads, double pieces, double work) {
+    double useful = work / WORK_PER_THREAD < pieces ? work / WORK_PER_THREAD : pieces;
+    return useful < threads ? max32((int32_t)useful, 1) : threads;
 }
 
 /* The most threads that can be of use, judged by the shapes alone. */

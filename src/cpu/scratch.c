@@ -1,49 +1,106 @@
 #include "cpu/scratch.h"
 
-#include "cpu/schedule.h"
+#include "cpu/tiles.h"
 
-/* A strip's queries and output are revisited for each block of keys, so they should stay in L2. */
+/* A strip's tiles are revisited for each block of keys, so they should stay in L2. */
 enum { STRIP_ROWS = 1024, STRIP_BYTES = 512 * 1024 };
 
-static void *take(Scratch *scratch, char *memory, size_t count, size_t size) {
-    size_t offset = scratch->bytes;
-    scratch->bytes += ROUND_UP(count * size, CACHE_LINE);
-    return memory ? memory + offset : NULL;
+typedef struct Arena {
+    const Kernels *kernels;
+    char *memory;
+    size_t bytes;
+} Arena;
+
+static void *take(Arena *arena, size_t count, size_t size) {
+    size_t offset = arena->bytes;
+    arena->bytes += ROUND_UP(count * size, CACHE_LINE);
+    return arena->memory ? arena->memory + offset : NULL;
 }
 
-/* An odd number of cache lines, so that a column's words spread over all the sets of the cache. */
-static int32_t padded_stride(int32_t words) {
-    return (CEIL_DIV(words, LINE_WORDS) | 1) * LINE_WORDS;
+/* [count][tile_rows] */
+static Word *take_lanes(Arena *arena, int32_t count) {
+    return take(arena, (size_t)count * arena->kernels->tile_rows, sizeof(Word));
 }
 
-Scratch cattn_lay_out_scratch(const Problem *problem, const Kernels *kernels, void *memory) {
-    int32_t key_words = CEIL_DIV(problem->dim, kernels->word_elements);
-    size_t rows = kernels->tile_rows, keys = kernels->block_keys;
-    size_t query_words = rows * ROUND_UP(key_words, LINE_WORDS);
-    size_t output_words = rows * ROUND_UP(problem->value_dim, LINE_WORDS);
-    int64_t tiles_that_fit = STRIP_BYTES / (int64_t)((query_words + output_words) * sizeof(Word));
-    int64_t most_rows = min64((int64_t)problem->queries.tokens * group_size(problem), STRIP_ROWS);
+static Word *take_transposed(Arena *arena, int32_t dim) {
+    return take_lanes(arena, ROUND_UP(CEIL_DIV(dim, arena->kernels->word_elements), LINE_WORDS));
+}
 
-    Scratch scratch = {
-        .strip_tiles = (int32_t)min64(tiles_that_fit, CEIL_DIV(most_rows, kernels->tile_rows)),
-        .block = {.key_words = key_words,
-                  .key_stride = padded_stride(key_words),
-                  .value_dim = problem->value_dim,
-                  .value_stride = padded_stride(problem->value_dim)},
-    };
-    KeyBlock *block = &scratch.block;
-    scratch.scores = take(&scratch, memory, keys * rows, sizeof(float));
-    block->keys = take(&scratch, memory, keys * block->key_stride, sizeof(Word));
-    block->values =
-        take(&scratch, memory, keys / kernels->word_elements * block->value_stride, sizeof(Word));
-    scratch.tiles = take(&scratch, memory, scratch.strip_tiles, sizeof(QueryTile));
-    for (int32_t i = 0; i < scratch.strip_tiles; i++) {
-        Word *queries = take(&scratch, memory, query_words, sizeof(Word));
-        float *output = take(&scratch, memory, output_words, sizeof(float));
-        if (memory) {
-            scratch.tiles[i].queries = queries;
-            scratch.tiles[i].output = output;
-        }
+static Panel take_panel(Arena *arena, int32_t rows, int32_t width, int32_t lines) {
+    return (Panel){take(arena, (size_t)rows * lines, CACHE_LINE), width, lines * LINE_WORDS};
+}
+
+/* Rows of an odd number of cache lines spread a column's words over all the sets of the cache. */
+static Panel take_along(Arena *arena, int32_t rows, int32_t dim) {
+    int32_t width = CEIL_DIV(dim, arena->kernels->word_elements);
+    return take_panel(arena, rows, width, CEIL_DIV(width, LINE_WORDS) | 1);
+}
+
+static Panel take_across(Arena *arena, int32_t rows, int32_t dim) {
+    return take_panel(arena, rows / arena->kernels->word_elements, dim,
+                      CEIL_DIV(dim, LINE_WORDS) | 1);
+}
+
+static void take_tile(Arena *arena, int32_t dim, int32_t output_dim, QueryTile *tile) {
+    tile->queries = take_transposed(arena, dim);
+    tile->output = take_lanes(arena, ROUND_UP(output_dim, LINE_WORDS));
+}
+
+static void take_gradient_tile(Arena *arena, const Problem *problem, GradientTile *tile) {
+    take_tile(arena, problem->dim, problem->dim, &tile->base);
+    tile->douts = take_transposed(arena, problem->value_dim);
+    tile->query_rows = take_across(arena, arena->kernels->tile_rows, problem->dim);
+    tile->dout_rows = take_across(arena, arena->kernels->tile_rows, problem->value_dim);
+}
+
+static int32_t count_strip_tiles(const Problem *problem, int32_t tile_rows, size_t tile_bytes) {
+    int64_t tiles = tiles_per_head(problem, tile_rows, problem->queries.tokens);
+    return clamp32((int32_t)min64(tiles, STRIP_BYTES / (int64_t)tile_bytes), 1,
+                   STRIP_ROWS / tile_rows);
+}
+
+ForwardScratch cattn_lay_out_forward(const Problem *problem, const Kernels *kernels, void *memory) {
+    Arena arena = {kernels, memory, 0}, one_tile = {kernels, NULL, 0};
+    QueryTile measured;
+    take_tile(&one_tile, problem->dim, problem->value_dim, &measured);
+
+    ForwardScratch scratch;
+    scratch.scores = take_lanes(&arena, kernels->block_keys);
+    scratch.keys = take_along(&arena, kernels->block_keys, problem->dim);
+    scratch.values = take_across(&arena, kernels->block_keys, problem->value_dim);
+    scratch.strip_tiles = count_strip_tiles(problem, kernels->tile_rows, one_tile.bytes);
+    scratch.tiles = take(&arena, scratch.strip_tiles, sizeof *scratch.tiles);
+    for (int32_t i = 0; i < scratch.strip_tiles; i++)
+        take_tile(&arena, problem->dim, problem->value_dim, memory ? scratch.tiles + i : &measured);
+    scratch.bytes = arena.bytes;
+    return scratch;
+}
+
+BackwardScratch cattn_lay_out_backward(const Problem *problem, const Kernels *kernels,
+                                       int32_t owned_keys, void *memory) {
+    Arena arena = {kernels, memory, 0}, one_tile = {kernels, NULL, 0};
+    GradientTile measured;
+    take_gradient_tile(&one_tile, problem, &measured);
+
+    BackwardScratch scratch = {0};
+    GradientStep *step = &scratch.step;
+    int32_t keys = kernels->backward_block_keys, dim = problem->dim, value_dim = problem->value_dim;
+    /* Where a word is one float, along and across are the same layout, and share their memory. */
+    step->dscores = step->base.scores = take_lanes(&arena, keys);
+    step->weights = step->dweights = take_lanes(&arena, keys);
+    scratch.keys_across = scratch.keys = take_along(&arena, keys, dim);
+    if (kernels->word_elements > 1) {
+        step->dscores = take_lanes(&arena, keys / kernels->word_elements);
+        step->weights = take_lanes(&arena, keys / kernels->word_elements);
+        scratch.keys_across = take_across(&arena, keys, dim);
     }
+    scratch.values = take_along(&arena, keys, value_dim);
+    scratch.strip_tiles = count_strip_tiles(problem, kernels->tile_rows, one_tile.bytes);
+    scratch.tiles = take(&arena, scratch.strip_tiles, sizeof *scratch.tiles);
+    for (int32_t i = 0; i < scratch.strip_tiles; i++)
+        take_gradient_tile(&arena, problem, memory ? scratch.tiles + i : &measured);
+    scratch.dk = take_panel(&arena, owned_keys, dim, CEIL_DIV(dim, LINE_WORDS));
+    scratch.dv = take_panel(&arena, owned_keys, value_dim, CEIL_DIV(value_dim, LINE_WORDS));
+    scratch.bytes = arena.bytes;
     return scratch;
 }

@@ -1,19 +1,31 @@
-/* One thread's part of the workspace. Its size stops growing with length once a strip is full. */
+/* One thread's part of the workspace. It is laid out in `memory`, which is aligned to a cache line.
+ * With NULL it is only measured. */
 #ifndef CATTN_CPU_SCRATCH_H
 #define CATTN_CPU_SCRATCH_H
 
 #include "cpu/kernels/kernels.h"
 
-typedef struct Scratch {
+/* Its size stops growing with length once a strip is full. */
+typedef struct ForwardScratch {
     QueryTile *tiles; /* [strip_tiles] */
     int32_t strip_tiles;
-    KeyBlock block;
+    Panel keys, values; /* one block: keys along, values across */
     float *scores;
     size_t bytes;
-} Scratch;
+} ForwardScratch;
 
-/* Lays the scratch out in `memory`, which is aligned to a cache line. With NULL it only measures.
- */
-Scratch cattn_lay_out_scratch(const Problem *problem, const Kernels *kernels, void *memory);
+ForwardScratch cattn_lay_out_forward(const Problem *problem, const Kernels *kernels, void *memory);
+
+typedef struct BackwardScratch {
+    GradientTile *tiles; /* [strip_tiles] */
+    int32_t strip_tiles;
+    Panel keys, values, keys_across; /* one block; the first two along */
+    Panel dk, dv;                    /* floats, for `owned_keys` keys */
+    GradientStep step;               /* only its buffers are set */
+    size_t bytes;
+} BackwardScratch;
+
+BackwardScratch cattn_lay_out_backward(const Problem *problem, const Kernels *kernels,
+                                       int32_t owned_keys, void *memory);
 
 #endif

@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "api/check.h"
+#include "cpu/backward.h"
 #include "cpu/forward.h"
 #include "cpu/levels.h"
 
@@ -83,8 +84,8 @@ static void check_every_level(cattn_attention expected) {
 
         /* With two elements to a word, the weights are rounded to bf16. */
         assert_close(actual.out, expected.out, kernels->word_elements == 1 ? 2e-6 : 0x1p-8,
-                     kernels->name);
-        assert_close(actual.lse, expected.lse, 2e-6, kernels->name);
+                     kernels->forward_name);
+        assert_close(actual.lse, expected.lse, 2e-6, kernels->forward_name);
         free_outputs(actual);
     }
     free_problem(expected);

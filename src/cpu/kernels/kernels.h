@@ -1,8 +1,8 @@
 /* The contract between the loop nest and the tile kernels of one instruction set.
  *
  * Queries run along the vector lanes, so a tile's queries, scores and output are all held
- * transposed. A row's maximum, sum and rescaling then need no step across lanes, and both matrix
- * products have one form: broadcast an element of K or V, and multiply it into a row of vectors. */
+ * transposed. A row's maximum, sum and rescaling then need no step across lanes, and every matrix
+ * product has one form: broadcast an element of one operand into a row of vectors of the other. */
 #ifndef CATTN_CPU_KERNELS_KERNELS_H
 #define CATTN_CPU_KERNELS_KERNELS_H
 
@@ -13,6 +13,8 @@ enum {
     LINE_WORDS = CACHE_LINE / sizeof(float),
     MAX_TILE_ROWS = 64,
     MAX_TILE_VECTORS = 4,
+    MAX_ROWS = 144, /* in a tile or a block */
+    MAX_UPCOMING = 4,
     KEY_STEP = 2 /* ranges of keys begin and end on multiples of this */
 };
 
@@ -20,82 +22,108 @@ enum {
 typedef float Word;
 
 /* Rows of attention that read the same keys, and their running state. The arrays have one entry a
- * row. Lanes past the last row repeat it, and are never stored. */
+ * row. Lanes past the last row hold zeros, and are never stored. */
 typedef struct QueryTile {
     _Alignas(CACHE_LINE) float row_max[MAX_TILE_ROWS]; /* of the scores so far */
     float row_sum[MAX_TILE_ROWS];                      /* of the weights so far */
     float next_max[MAX_TILE_ROWS];                     /* from `score` to `softmax` */
     float rescale[MAX_TILE_ROWS];                      /* from `softmax` to `accumulate` */
     int32_t begin[MAX_TILE_ROWS], end[MAX_TILE_ROWS];  /* visible keys; neither ever falls */
-    Word *queries;                                     /* [key_words][tile_rows] */
+    Word *queries;                                     /* [words in a row][tile_rows] */
     float *output; /* [value_dim, rounded up to a line][tile_rows], not yet divided by row_sum */
     TileKeys seen;
     int64_t first_row;
     int32_t rows, vectors;
-    bool has_output; /* false until the first step */
+    bool is_loaded, has_output; /* false until the first step, and until the first `accumulate` */
 } QueryTile;
 
-/* One head of K or V in the caller's memory, from the start of a sequence. */
+/* Some rows of one of the caller's tensors. A NULL row reads as zeros, like any past the last. */
 typedef struct Rows {
-    const char *first;
-    int64_t stride, bytes; /* in bytes: from row to row, and how much of each to prefetch */
+    const cattn_tensor *tensor;
+    int32_t count;
+    void *at[MAX_ROWS];
 } Rows;
 
-/* Where the blocks come from. */
-typedef struct KeySource {
-    Rows keys, values;
-    int32_t length;
-} KeySource;
-
-/* What will be read or written soon. The products prefetch it in passing. */
+/* What will be read or written soon, the soonest last. The products prefetch it in passing. */
 typedef struct Upcoming {
-    const KeySource *source;
-    Range keys;
-    void *rows[MAX_TILE_ROWS]; /* of q or out */
-    int32_t row_count;
-    int64_t row_bytes;
+    int32_t count;
+    Rows rows[MAX_UPCOMING];
 } Upcoming;
 
-/* Consecutive keys and their values, copied from the caller's layout and dtype into words. */
-typedef struct KeyBlock {
-    Word *keys;   /* [key][key_stride] */
-    Word *values; /* [key / word_elements][value_stride] */
-    int32_t key_words, key_stride, value_dim, value_stride;
-    Range range;
-} KeyBlock;
+/* Rows, copied from the caller's layout and dtype into words. For a sum along the rows a word holds
+ * neighbours in one row, and for a sum across them it holds the same column of neighbouring rows.
+ */
+typedef struct Panel {
+    Word *words;
+    int32_t width, stride; /* in words */
+} Panel;
 
-/* The part of a block that one tile sees. Vector v of the tile needs only the first keys[v] keys,
- * which trims a tile on the causal diagonal to a staircase. */
+/* The part of a block of keys that one tile sees. Vector v of the tile needs only the first keys[v]
+ * keys, which trims a tile on the causal diagonal to a staircase. */
 typedef struct Step {
-    const KeyBlock *block;
+    Range block;
     Upcoming *upcoming;
     int32_t first_key;
     int32_t keys[MAX_TILE_VECTORS];
     float *scores; /* [key][tile_rows]; then weights, in words: [key / word_elements][tile_rows] */
 } Step;
 
+/* A tile of the backward pass. dq takes the place of the output, with a `rescale` of 1, and with a
+ * `row_sum` of 1, or of 0 for a row that has no gradient. */
+typedef struct GradientTile {
+    QueryTile base;
+    /* The LSE in the units of the scores, and what rounding that lost, in those of the exponent. */
+    _Alignas(CACHE_LINE) float level[MAX_TILE_ROWS];
+    float remainder[MAX_TILE_ROWS];
+    float delta[MAX_TILE_ROWS];
+    Word *douts;                 /* transposed, like the queries */
+    Panel query_rows, dout_rows; /* across */
+} GradientTile;
+
+typedef struct GradientStep {
+    Step base;               /* its scores become dS, in the layout of the forward's weights */
+    float *dweights;         /* dP: [key][tile_rows] */
+    Word *weights, *dscores; /* P and dS: [key][tile_rows / word_elements] */
+} GradientStep;
+
 typedef struct Kernels {
-    const char *name;
-    int32_t lanes, tile_rows, block_keys, word_elements;
+    const char *forward_name, *backward_name;
+    int32_t lanes, tile_rows, block_keys, backward_block_keys, word_elements;
 
-    /* Fills tile->queries from the rows of q at these addresses, times `factor`. */
-    void (*pack_queries)(QueryTile *tile, const Problem *problem, void *const rows[], float factor);
+    /* Fill [words in a row][tile_rows] up to a whole vector of rows, or a panel up to a whole step.
+     */
+    void (*pack_transposed)(Word *to, const Rows *rows, float factor);
+    void (*pack_along)(const Panel *to, const Rows *rows);
+    void (*pack_across)(const Panel *to, const Rows *rows);
 
-    /* Fills block->range. It reads nothing past the sequence's length. */
-    void (*pack_block)(const KeyBlock *block, const Problem *problem, const KeySource *source);
+    /* Write output * factor / row_sum, or a panel of floats times factor. */
+    void (*store_output)(const Rows *to, const QueryTile *tile, float factor);
+    void (*store_panel)(const Rows *to, const Panel *from, float factor);
 
     /* scores = K Q^T, or -infinity where hidden. */
-    void (*score)(QueryTile *tile, const Step *step);
+    void (*score)(QueryTile *tile, const Step *step, const Panel *keys);
 
     /* weights = 2^((scores - row_max) * to_exponent), with row_max and row_sum brought up to date.
      * to_exponent is positive and finite. */
     void (*softmax)(QueryTile *tile, const Step *step, float to_exponent);
 
-    /* output = output * rescale + V^T weights. */
-    void (*accumulate)(QueryTile *tile, const Step *step);
+    /* output = output * rescale + V^T weights. In the backward pass, dq += K^T dS. */
+    void (*accumulate)(QueryTile *tile, const Step *step, const Panel *values);
 
-    /* Writes output / row_sum to the rows of `out` at these addresses. */
-    void (*store_output)(const QueryTile *tile, const Problem *problem, void *const rows[]);
+    /* dots[i] = row i of a . row i of b, up to a whole vector of rows. */
+    void (*dot_rows)(float *dots, const Rows *a, const Rows *b);
+
+    /* dP = V dout^T. */
+    void (*differentiate_weights)(const GradientTile *tile, const GradientStep *step,
+                                  const Panel *values);
+
+    /* P = 2^((scores - level) * to_exponent + remainder), and dS = P * (dP - delta). */
+    void (*differentiate_scores)(const GradientTile *tile, const GradientStep *step,
+                                 float to_exponent);
+
+    /* sums += factors rows, from the step's first key on: dk += dS Q, or dv += P dout. */
+    void (*add_to_keys)(const Panel *sums, const GradientTile *tile, const Step *step,
+                        const Word *factors, const Panel *rows);
 } Kernels;
 
 extern const Kernels cattn_portable_kernels, cattn_avx2_kernels, cattn_avx512_kernels,

@@ -39,8 +39,10 @@ static Vector gather_columns(RowFormat format, const void *row, int32_t column) 
     return load(lanes);
 }
 
-/* A vector of a row, from `column` on. It is zero past the row's end. */
+/* A vector of a row, from `column` on. It is zero past the row's end, and for a NULL row. */
 VECTOR_INLINE Vector load_columns(RowFormat format, const void *row, int32_t column) {
+    if (!row)
+        return splat(0);
     if (!is_one_access(format, column))
         return gather_columns(format, row, column);
     if (format.dtype == CATTN_F32)
@@ -88,81 +90,124 @@ VECTOR_INLINE void store_transposed(float *to, int64_t stride, Vector square[LAN
 enum { STAGED_STRIDE = CATTN_MAX_DIM + LINE_WORDS };
 typedef float Staged[LANES][STAGED_STRIDE];
 
-VECTOR_INLINE void stage_queries(RowFormat format, Staged staged, void *const rows[], int32_t count,
-                                 float factor) {
-    for (int32_t i = 0; i < LANES; i++)
-        pack_row(staged[i], format, rows[min32(i, count - 1)], factor);
+VECTOR_INLINE const void *row_or_null(const Rows *rows, int32_t index) {
+    return index < rows->count ? rows->at[index] : NULL;
 }
 
-static void pack_queries(QueryTile *tile, const Problem *problem, void *const rows[],
-                         float factor) {
+VECTOR_INLINE void stage_words(RowFormat format, Staged staged, const Rows *rows, int32_t first,
+                               float factor) {
+    for (int32_t i = 0; i < LANES; i++)
+        pack_row(staged[i], format, row_or_null(rows, first + i), factor);
+}
+
+VECTOR_INLINE void stage_floats(RowFormat format, Staged staged, const Rows *rows, int32_t first) {
+    for (int32_t i = 0; i < LANES; i++) {
+        const void *row = row_or_null(rows, first + i);
+        for (int32_t column = 0; column < format.dim; column += LANES)
+            store(staged[i] + column, load_columns(format, row, column));
+    }
+}
+
+VECTOR_INLINE void load_square(Vector square[LANES], Staged staged, int64_t column) {
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        square[i] = load(staged[i] + column);
+}
+
+static void pack_transposed(Word *to, const Rows *rows, float factor) {
     _Alignas(CACHE_LINE) Staged staged;
-    for (int32_t lane = 0; lane < tile->rows; lane += LANES) {
-        WITH_FORMAT(stage_queries, &problem->q, staged, rows + lane, tile->rows - lane, factor);
-        for (int64_t word = 0; word * WORD_ELEMENTS < problem->dim; word += LANES) {
+    for (int32_t lane = 0; lane < rows->count; lane += LANES) {
+        WITH_FORMAT(stage_words, rows->tensor, staged, rows, lane, factor);
+        for (int64_t word = 0; word * WORD_ELEMENTS < rows->tensor->shape[DIM]; word += LANES) {
             Vector square[LANES];
-            UNROLL
-            for (int i = 0; i < LANES; i++)
-                square[i] = load(staged[i] + word);
-            store_transposed(tile->queries + word * TILE_ROWS + lane, TILE_ROWS, square);
+            load_square(square, staged, word);
+            store_transposed(to + word * TILE_ROWS + lane, TILE_ROWS, square);
         }
     }
 }
 
-/* A block may end one key past the sequence. That key is hidden, so any row can stand in for it. */
-VECTOR_INLINE void pack_keys(RowFormat format, KeyBlock block, Rows rows, int32_t length) {
-    Word *to = block.keys;
-    for (int32_t key = block.range.begin; key < block.range.end; key++, to += block.key_stride)
-        pack_row(to, format, rows.first + min32(key, length - 1) * rows.stride, 1);
+/* It adds column by column, as the products do. So where a row's output is one key's value, its
+ * delta has the same rounding errors as that key's dP, and they cancel. */
+static void dot_rows(float *dots, const Rows *a, const Rows *b) {
+    _Alignas(CACHE_LINE) Staged staged_a, staged_b;
+    for (int32_t lane = 0; lane < a->count; lane += LANES) {
+        WITH_FORMAT(stage_floats, a->tensor, staged_a, a, lane);
+        WITH_FORMAT(stage_floats, b->tensor, staged_b, b, lane);
+        Vector sum = splat(0);
+        for (int64_t column = 0; column < a->tensor->shape[DIM]; column += LANES) {
+            Vector x[LANES], y[LANES];
+            load_square(x, staged_a, column);
+            transpose(x);
+            load_square(y, staged_b, column);
+            transpose(y);
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                sum = multiply_add(x[i], y[i], sum);
+        }
+        store(dots + lane, sum);
+    }
 }
 
-/* The value past the sequence must be zero, since a weight of 0 does not hide an infinity. */
-VECTOR_INLINE void pack_values(RowFormat format, KeyBlock block, Rows rows, int32_t length) {
-    Word *to = block.values;
-    for (int32_t key = block.range.begin; key < block.range.end; key += WORD_ELEMENTS) {
+VECTOR_INLINE void copy_along(RowFormat format, Panel to, const Rows *rows) {
+    for (int32_t i = 0; i < ROUND_UP(rows->count, KEY_STEP); i++, to.words += to.stride)
+        pack_row(to.words, format, row_or_null(rows, i), 1);
+}
+
+static void pack_along(const Panel *to, const Rows *rows) {
+    WITH_FORMAT(copy_along, rows->tensor, *to, rows);
+}
+
+VECTOR_INLINE void copy_across(RowFormat format, Panel to, const Rows *rows) {
+    for (int32_t first = 0; first < ROUND_UP(rows->count, KEY_STEP); first += WORD_ELEMENTS) {
+        const void *from[WORD_ELEMENTS];
+        UNROLL
+        for (int i = 0; i < WORD_ELEMENTS; i++)
+            from[i] = row_or_null(rows, first + i);
         for (int32_t column = 0; column < format.dim; column += LANES) {
             Vector x[WORD_ELEMENTS];
             UNROLL
             for (int i = 0; i < WORD_ELEMENTS; i++)
-                x[i] = key + i < length
-                           ? load_columns(format, rows.first + (key + i) * rows.stride, column)
-                           : splat(0);
-            store(to + column, words_across(x));
+                x[i] = load_columns(format, from[i], column);
+            store(to.words + column, words_across(x));
         }
-        to += block.value_stride;
+        to.words += to.stride;
     }
 }
 
-static void pack_block(const KeyBlock *block, const Problem *problem, const KeySource *source) {
-    WITH_FORMAT(pack_keys, &problem->k, *block, source->keys, source->length);
-    WITH_FORMAT(pack_values, &problem->v, *block, source->values, source->length);
+static void pack_across(const Panel *to, const Rows *rows) {
+    WITH_FORMAT(copy_across, rows->tensor, *to, rows);
 }
 
-VECTOR_INLINE void store_rows(RowFormat format, void *const rows[], Staged staged, int32_t count) {
-    for (int32_t i = 0; i < count; i++) {
+VECTOR_INLINE void store_rows(RowFormat format, void *const rows[], int32_t count,
+                              const float *from, int64_t stride, float factor) {
+    for (int32_t i = 0; i < count; i++, from += stride) {
         void *row = rows[i];
         for (int32_t column = 0; column < format.dim; column += LANES)
-            store_columns(format, row, column, load(staged[i] + column));
+            store_columns(format, row, column, load(from + column) * factor);
     }
 }
 
-static void store_output(const QueryTile *tile, const Problem *problem, void *const rows[]) {
+static void store_panel(const Rows *to, const Panel *from, float factor) {
+    WITH_FORMAT(store_rows, to->tensor, to->at, to->count, from->words, from->stride, factor);
+}
+
+static void store_output(const Rows *to, const QueryTile *tile, float factor) {
     _Alignas(CACHE_LINE) Staged staged;
-    for (int32_t lane = 0; lane < tile->rows; lane += LANES) {
-        int32_t count = min32(LANES, tile->rows - lane);
+    for (int32_t lane = 0; lane < to->count; lane += LANES) {
         /* A row that sees nothing is zero whatever its output holds: that may never have been
          * written, or be NaN from a hidden value. */
-        Vector sum = load(tile->row_sum + lane), inverse = 1 / sum;
+        Vector sum = load(tile->row_sum + lane), ratio = factor / sum;
         const float *output = tile->output + lane;
-        for (int64_t column = 0; column < problem->value_dim; column += LANES) {
+        for (int64_t column = 0; column < to->tensor->shape[DIM]; column += LANES) {
             Vector square[LANES];
             UNROLL
             for (int i = 0; i < LANES; i++)
                 square[i] =
-                    choose(sum == 0, splat(0), load(output + (column + i) * TILE_ROWS) * inverse);
+                    choose(sum == 0, splat(0), load(output + (column + i) * TILE_ROWS) * ratio);
             store_transposed(staged[0] + column, STAGED_STRIDE, square);
         }
-        WITH_FORMAT(store_rows, &problem->out, rows + lane, staged, count);
+        WITH_FORMAT(store_rows, to->tensor, to->at + lane, min32(LANES, to->count - lane),
+                    staged[0], STAGED_STRIDE, 1);
     }
 }
 

@@ -5,6 +5,8 @@
 
 #include "cpu/kernels/words.h"
 
+enum { ROWS_PER_PATCH = 4 };
+
 VECTOR_INLINE void prefetch_row(const char *row, int64_t bytes) {
     for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE)
         __builtin_prefetch(row + offset);
@@ -14,14 +16,14 @@ VECTOR_INLINE void prefetch_row(const char *row, int64_t bytes) {
 /* The products call this between patches, which spreads the requests thinly enough that the
  * arithmetic never waits for them. */
 VECTOR_INLINE void prefetch_some(Upcoming *upcoming) {
-    const KeySource *source = upcoming->source;
-    for (int i = 0; i < 2 && upcoming->keys.begin < upcoming->keys.end; i++) {
-        int64_t key = upcoming->keys.begin++;
-        prefetch_row(source->keys.first + key * source->keys.stride, source->keys.bytes);
-        prefetch_row(source->values.first + key * source->values.stride, source->values.bytes);
-    }
-    for (int i = 0; i < 3 && upcoming->row_count > 0; i++)
-        prefetch_row(upcoming->rows[--upcoming->row_count], upcoming->row_bytes);
+    if (upcoming->count == 0)
+        return;
+    Rows *rows = &upcoming->rows[upcoming->count - 1];
+    const cattn_tensor *tensor = rows->tensor;
+    int64_t elements = tensor->stride[DIM] == 1 ? tensor->shape[DIM] : 1;
+    for (int i = 0; i < ROWS_PER_PATCH && rows->count > 0; i++)
+        prefetch_row(rows->at[--rows->count], elements * element_bytes(tensor->dtype));
+    upcoming->count -= rows->count == 0;
 }
 
 #endif

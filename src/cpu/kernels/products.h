@@ -1,4 +1,4 @@
-/* The two matrix products, K Q^T and V^T P. Both are cut into patches whose sums fill the
+/* The matrix products K Q^T and V^T P. A product is cut into patches whose sums fill the
  * registers: up to PATCH_ROWS rows (keys, or columns of V) by up to TILE_VECTORS vectors. */
 #ifndef CATTN_CPU_KERNELS_PRODUCTS_H
 #define CATTN_CPU_KERNELS_PRODUCTS_H
@@ -50,20 +50,55 @@ VECTOR_INLINE void add_outer_product(int rows, int first, int vectors, Patch sum
     }
 }
 
-/* The step's keys from `offset` on, against the tile's rows from `lane` on. */
-VECTOR_INLINE void score_patch(int rows, int vectors, QueryTile *tile, const Step *step,
-                               int64_t offset, int64_t lane) {
-    const KeyBlock *block = step->block;
-    int32_t key = step->first_key + (int32_t)offset;
-    int64_t stride = block->key_stride;
-    const Word *keys = block->keys + (key - block->range.begin) * stride;
-    const Word *queries = tile->queries + lane;
-    Patch sums;
+/* sums = a b, where a is [rows][words] and b is [words][vectors]. */
+VECTOR_INLINE void multiply_patch(int rows, int vectors, Patch sums, const Word *a,
+                                  int64_t a_stride, const Word *b, int64_t b_stride,
+                                  int64_t words) {
     clear_patch(rows, vectors, sums);
     UNROLL_PRODUCT
-    for (int64_t word = 0; word < block->key_words; word++)
-        add_outer_product(rows, 0, vectors, sums, keys + word, stride, queries + word * TILE_ROWS);
+    for (int64_t word = 0; word < words; word++)
+        add_outer_product(rows, 0, vectors, sums, a + word, a_stride, b + word * b_stride);
+}
 
+VECTOR_INLINE void store_patch(int rows, int vectors, float *to, int64_t stride, Patch sums,
+                               bool add) {
+    UNROLL
+    for (int r = 0; r < rows; r++, to += stride) {
+        UNROLL
+        for (int64_t v = 0; v < vectors; v++)
+            store(to + v * LANES, add ? load(to + v * LANES) + sums[r][v] : sums[r][v]);
+    }
+}
+
+/* A patch's worth of a step's keys. The tile's first `done` vectors see none of them. */
+typedef struct Stair {
+    int32_t offset, rows, done;
+} Stair;
+
+/* Goes down the step's staircase, from a Stair of zeros. False at its foot. */
+VECTOR_INLINE bool next_stair(Stair *stair, const Step *step, int32_t vectors) {
+    stair->offset += stair->rows;
+    while (step->keys[stair->done] <= stair->offset)
+        if (++stair->done == vectors)
+            return false;
+    stair->rows = next_patch_rows(step->keys[stair->done] - stair->offset);
+    prefetch_some(step->upcoming);
+    return true;
+}
+
+/* In a block that is packed along, the row of the step's key at `offset`. */
+VECTOR_INLINE const Word *row_of_step(const Panel *block, const Step *step, int64_t offset) {
+    return block->words + (step->first_key - step->block.begin + offset) * block->stride;
+}
+
+/* The step's keys from `offset` on, against the tile's rows from `lane` on. */
+VECTOR_INLINE void score_patch(int rows, int vectors, QueryTile *tile, const Step *step,
+                               const Panel *keys, int64_t offset, int64_t lane) {
+    Patch sums;
+    multiply_patch(rows, vectors, sums, row_of_step(keys, step, offset), keys->stride,
+                   tile->queries + lane, TILE_ROWS, keys->width);
+
+    int32_t key = step->first_key + (int32_t)offset;
     bool masked = key < tile->seen.all.begin || key + rows > tile->seen.all.end;
     float *scores = step->scores + offset * TILE_ROWS;
     UNROLL
@@ -85,27 +120,20 @@ VECTOR_INLINE void score_patch(int rows, int vectors, QueryTile *tile, const Ste
     }
 }
 
-static void score(QueryTile *tile, const Step *step) {
+static void score(QueryTile *tile, const Step *step, const Panel *keys) {
     memcpy(tile->next_max, tile->row_max, TILE_ROWS * sizeof(float));
-    int32_t keys = step->keys[tile->vectors - 1];
-    for (int32_t offset = 0, rows, done = 0; offset < keys; offset += rows) {
-        while (step->keys[done] <= offset) /* skip the vectors that have run out of keys */
-            done++;
-        rows = next_patch_rows(keys - offset);
-        prefetch_some(step->upcoming);
-        WITH_PATCH_SIZE(score_patch, rows, tile->vectors - done, tile, step, offset,
-                        (int64_t)done * LANES);
-    }
+    for (Stair stair = {0}; next_stair(&stair, step, tile->vectors);)
+        WITH_PATCH_SIZE(score_patch, stair.rows, tile->vectors - stair.done, tile, step, keys,
+                        stair.offset, (int64_t)stair.done * LANES);
 }
 
 /* The output's columns from `column` on. A step's sum starts from zero and joins the output at the
  * end, which loses far less over a long row than one running sum does. */
 VECTOR_INLINE void accumulate_patch(int rows, int vectors, QueryTile *tile, const Step *step,
-                                    int64_t column) {
-    const KeyBlock *block = step->block;
-    int64_t stride = block->value_stride, word = 0;
+                                    const Panel *block, int64_t column) {
+    int64_t stride = block->stride, word = 0;
     const Word *values =
-        block->values + (step->first_key - block->range.begin) / WORD_ELEMENTS * stride + column;
+        block->words + (step->first_key - step->block.begin) / WORD_ELEMENTS * stride + column;
     Patch sums;
     clear_patch(rows, vectors, sums);
     /* Down the staircase: one vector after another runs out of keys. */
@@ -135,12 +163,12 @@ VECTOR_INLINE void accumulate_patch(int rows, int vectors, QueryTile *tile, cons
     }
 }
 
-static void accumulate(QueryTile *tile, const Step *step) {
-    int32_t columns = ROUND_UP(step->block->value_dim, 2);
+static void accumulate(QueryTile *tile, const Step *step, const Panel *values) {
+    int32_t columns = ROUND_UP(values->width, 2);
     for (int32_t column = 0, rows; column < columns; column += rows) {
         rows = next_patch_rows(columns - column);
         prefetch_some(step->upcoming);
-        WITH_PATCH_SIZE(accumulate_patch, rows, tile->vectors, tile, step, column);
+        WITH_PATCH_SIZE(accumulate_patch, rows, tile->vectors, tile, step, values, column);
     }
     tile->has_output = true;
 }

@@ -39,6 +39,15 @@ VECTOR_INLINE void raise_two(int count, Vector x[]) {
         x[i] = times_power_of_two(y[i], x[i]);
 }
 
+/* Puts one vector's weights for `count` keys where `accumulate` reads them. That overwrites no
+ * score of a later key. */
+VECTOR_INLINE void store_across(int count, float *scores, int64_t key, const Vector x[]) {
+    Word *weights = scores + key * (TILE_ROWS / WORD_ELEMENTS);
+    UNROLL
+    for (int64_t i = 0; i < count; i += WORD_ELEMENTS)
+        store(weights + i / WORD_ELEMENTS * TILE_ROWS, words_across(x + i));
+}
+
 /* Turns one vector's scores for `count` keys into weights, in place, and returns their sum.
  * Subtracting before scaling is exact near the maximum, however large the scores are. */
 VECTOR_INLINE Vector weigh_keys(int count, float *scores, int64_t key, Vector base,
@@ -48,10 +57,7 @@ VECTOR_INLINE Vector weigh_keys(int count, float *scores, int64_t key, Vector ba
     for (int i = 0; i < count; i++)
         x[i] = (load(scores + (key + i) * TILE_ROWS) - base) * to_exponent;
     raise_two(count, x);
-    Word *weights = scores + key * (TILE_ROWS / WORD_ELEMENTS);
-    UNROLL
-    for (int64_t i = 0; i < count; i += WORD_ELEMENTS)
-        store(weights + i / WORD_ELEMENTS * TILE_ROWS, words_across(x + i));
+    store_across(count, scores, key, x);
     Vector sum = x[0];
     UNROLL
     for (int i = 1; i < count; i++)

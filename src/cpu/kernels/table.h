@@ -2,16 +2,21 @@
 #ifndef CATTN_CPU_KERNELS_TABLE_H
 #define CATTN_CPU_KERNELS_TABLE_H
 
+#include "cpu/kernels/gradients.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/softmax.h"
 
 #define KERNEL_TABLE(level)                                                                        \
     {                                                                                              \
-        .name = level "_forward", .lanes = LANES, .tile_rows = TILE_ROWS,                          \
-        .block_keys = BLOCK_KEYS, .word_elements = WORD_ELEMENTS, .pack_queries = pack_queries,    \
-        .pack_block = pack_block, .score = score, .softmax = softmax, .accumulate = accumulate,    \
-        .store_output = store_output,                                                              \
+        .forward_name = level "_forward", .backward_name = level "_backward", .lanes = LANES,      \
+        .tile_rows = TILE_ROWS, .block_keys = BLOCK_KEYS,                                          \
+        .backward_block_keys = BACKWARD_BLOCK_KEYS, .word_elements = WORD_ELEMENTS,                \
+        .pack_transposed = pack_transposed, .pack_along = pack_along, .pack_across = pack_across,  \
+        .store_output = store_output, .store_panel = store_panel, .score = score,                  \
+        .softmax = softmax, .accumulate = accumulate, .dot_rows = dot_rows,                        \
+        .differentiate_weights = differentiate_weights,                                            \
+        .differentiate_scores = differentiate_scores, .add_to_keys = add_to_keys,                  \
     }
 
 #endif

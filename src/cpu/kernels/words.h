@@ -22,11 +22,19 @@ VECTOR_INLINE Vector words_along(const Vector x[WORD_ELEMENTS]) {
 VECTOR_INLINE Vector words_across(const Vector x[WORD_ELEMENTS]) {
     return x[0];
 }
+
+/* Puts x among words that each hold neighbours, from the index-th element on. */
+VECTOR_INLINE void store_along(Word *words, int64_t index, Vector x) {
+    store(words + index, x);
+}
 #endif
 
 /* A tile's weights for one block should stay in L1 while the values stream past them. */
 enum { TILE_ROWS = TILE_VECTORS * LANES, BLOCK_KEYS = WORD_ELEMENTS == 1 ? 96 : 144 };
+enum { BACKWARD_BLOCK_KEYS = 96 };
 _Static_assert(TILE_ROWS <= (int)MAX_TILE_ROWS && TILE_VECTORS <= (int)MAX_TILE_VECTORS,
                "a QueryTile must have room for this level's rows");
+_Static_assert(BLOCK_KEYS <= (int)MAX_ROWS && BACKWARD_BLOCK_KEYS <= (int)MAX_ROWS,
+               "Rows must have room for a block");
 
 #endif

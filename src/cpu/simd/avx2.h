@@ -23,6 +23,10 @@ VECTOR_INLINE Vector maximum(Vector a, Vector b) {
     return _mm256_max_ps(a, b);
 }
 
+VECTOR_INLINE Vector minimum(Vector a, Vector b) {
+    return _mm256_min_ps(a, b);
+}
+
 VECTOR_INLINE Vector select_in_range(int32_t index, Integers begin, Integers end, Vector inside,
                                      Vector outside) {
     return _mm256_blendv_ps(outside, inside, (Vector)(~(begin > index) & (end > index)));

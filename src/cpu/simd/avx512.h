@@ -21,6 +21,10 @@ VECTOR_INLINE Vector maximum(Vector a, Vector b) {
     return _mm512_max_ps(a, b);
 }
 
+VECTOR_INLINE Vector minimum(Vector a, Vector b) {
+    return _mm512_min_ps(a, b);
+}
+
 VECTOR_INLINE Vector select_in_range(int32_t index, Integers begin, Integers end, Vector inside,
                                      Vector outside) {
     __m512i indices = _mm512_set1_epi32(index);

@@ -20,4 +20,8 @@ VECTOR_INLINE Vector words_across(const Vector x[WORD_ELEMENTS]) {
                                             (__m512i)words_along(x));
 }
 
+VECTOR_INLINE void store_along(float *words, int64_t index, Vector x) {
+    store_bf16((uint16_t *)words + index, x);
+}
+
 #endif

@@ -19,6 +19,10 @@ VECTOR_INLINE Vector maximum(Vector a, Vector b) {
     return choose(a > b, a, b);
 }
 
+VECTOR_INLINE Vector minimum(Vector a, Vector b) {
+    return choose(a < b, a, b);
+}
+
 VECTOR_INLINE Vector select_in_range(int32_t index, Integers begin, Integers end, Vector inside,
                                      Vector outside) {
     return choose((begin <= index) & (end > index), inside, outside);

@@ -25,6 +25,7 @@ typedef uint32_t Bits __attribute__((vector_size(sizeof(Vector))));
 VECTOR_INLINE Vector splat(float value);
 VECTOR_INLINE Vector multiply_add(Vector a, Vector b, Vector c);
 VECTOR_INLINE Vector maximum(Vector a, Vector b); /* b, if either is NaN */
+VECTOR_INLINE Vector minimum(Vector a, Vector b); /* likewise */
 
 /* `inside` in the lanes where begin <= index < end, and `outside` in the others. */
 VECTOR_INLINE Vector select_in_range(int32_t index, Integers begin, Integers end, Vector inside,

@@ -1,0 +1,254 @@
+/* The loop nest of the backward pass. Start reading at differentiate_strip.
+ *
+ * With the weights P = exp(scores - lse) and delta = dout . out - dlse for each row:
+ *
+ *     dP = dout V^T       dS = P * (dP - delta)
+ *     dV = P^T dout       dK = scale * dS^T Q       dQ = scale * dS K
+ */
+#include "cpu/backward.h"
+
+#include "cpu/parts.h"
+#include "cpu/pool.h"
+#include "cpu/scratch.h"
+#include "cpu/system.h"
+
+#include <math.h>
+
+/* What the threads of a call share. */
+typedef struct Backward {
+    char *workspace;
+    size_t scratch_bytes;
+    Partition partition;
+} Backward;
+
+/* What one thread has. */
+typedef struct Worker {
+    const Kernels *kernels;
+    Scale scale;
+    BackwardScratch scratch;
+    Part part;
+    Upcoming upcoming;
+} Worker;
+
+/* Takes each row's LSE. A row is live if it has one and sees a key. The others get weights of 0. */
+static void load_lse(const Worker *worker, GradientTile *tile) {
+    const Head *head = &worker->part.head;
+    QueryTile *base = &tile->base;
+    Rows rows;
+    cattn_find_queries(head, base, &head->problem->lse, &rows);
+    for (int32_t i = 0; i < base->vectors * worker->kernels->lanes; i++) {
+        float lse = i < rows.count ? *(float *)rows.at[i] : -INFINITY;
+        bool is_live = lse != -INFINITY && base->begin[i] < base->end[i];
+        float level = is_live ? (float)(lse / worker->scale.in_softmax) : INFINITY;
+        tile->level[i] = level;
+        tile->remainder[i] =
+            isinf(level) ? 0 : (float)((level * worker->scale.in_softmax - lse) * LOG2_E);
+        base->row_sum[i] = is_live;
+        base->rescale[i] = 1;
+    }
+}
+
+/* The other rows read as zeros, since a weight of 0 would not hide a NaN in them. */
+static void find_live_rows(const Head *head, const GradientTile *tile, const cattn_tensor *tensor,
+                           Rows *rows) {
+    cattn_find_queries(head, &tile->base, tensor, rows);
+    for (int32_t i = 0; i < rows->count; i++)
+        if (tile->base.row_sum[i] == 0)
+            rows->at[i] = NULL;
+}
+
+static void load_tile(const Worker *worker, GradientTile *tile) {
+    const Kernels *kernels = worker->kernels;
+    const Head *head = &worker->part.head;
+    const Problem *problem = head->problem;
+    Rows rows, douts;
+    load_lse(worker, tile);
+
+    find_live_rows(head, tile, &problem->q, &rows);
+    kernels->pack_transposed(tile->base.queries, &rows, worker->scale.in_queries);
+    kernels->pack_across(&tile->query_rows, &rows);
+
+    find_live_rows(head, tile, &problem->dout, &douts);
+    kernels->pack_transposed(tile->douts, &douts, 1);
+    kernels->pack_across(&tile->dout_rows, &douts);
+
+    find_live_rows(head, tile, &problem->out, &rows);
+    kernels->dot_rows(tile->delta, &douts, &rows);
+    if (problem->dlse.dtype != CATTN_ABSENT) {
+        find_live_rows(head, tile, &problem->dlse, &rows);
+        for (int32_t i = 0; i < rows.count; i++)
+            tile->delta[i] -= rows.at[i] ? *(float *)rows.at[i] : 0;
+    }
+    tile->base.is_loaded = true;
+}
+
+static void load_block(const Worker *worker, Range block) {
+    const BackwardScratch *scratch = &worker->scratch;
+    const Head *head = &worker->part.head;
+    Rows rows;
+    cattn_find_keys(head, block, &head->problem->k, &rows);
+    worker->kernels->pack_along(&scratch->keys, &rows);
+    if (scratch->keys_across.words != scratch->keys.words)
+        worker->kernels->pack_across(&scratch->keys_across, &rows);
+    cattn_find_keys(head, block, &head->problem->v, &rows);
+    worker->kernels->pack_along(&scratch->values, &rows);
+}
+
+static void store_dq(const Worker *worker, const GradientTile *tile) {
+    const Head *head = &worker->part.head;
+    Rows rows;
+    cattn_find_queries(head, &tile->base, &head->problem->dq, &rows);
+    worker->kernels->store_output(&rows, &tile->base, (float)head->problem->scale);
+}
+
+/* The sums of dk or dv, from those of `key` on. */
+static Panel sums_from(const Worker *worker, Panel sums, int32_t key) {
+    sums.words += (int64_t)(key - worker->part.keys.begin) * sums.stride;
+    return sums;
+}
+
+static void clear_sums(const Worker *worker, Panel sums, Range keys) {
+    size_t words = (size_t)(keys.end - keys.begin) * sums.stride;
+    memset(sums_from(worker, sums, keys.begin).words, 0, words * sizeof(Word));
+}
+
+static void store_sums(const Worker *worker, Panel sums, const cattn_tensor *tensor, float factor) {
+    Range keys = worker->part.keys;
+    for (int32_t key = keys.begin; key < keys.end; key += MAX_ROWS) {
+        Rows rows;
+        Panel from = sums_from(worker, sums, key);
+        cattn_find_keys(&worker->part.head, (Range){key, min32(key + MAX_ROWS, keys.end)}, tensor,
+                        &rows);
+        worker->kernels->store_panel(&rows, &from, factor);
+    }
+}
+
+static void store_dk_and_dv(const Worker *worker) {
+    const Head *head = &worker->part.head;
+    const Problem *problem = head->problem;
+    int32_t origin = first_position(&problem->rules, head->queries.length, head->keys.length);
+    /* A key that no query sees may have shared a step with one that holds a NaN. */
+    for (int32_t key = worker->part.keys.begin; key < worker->part.keys.end; key++) {
+        Range seeing = seeing_queries(&problem->rules, origin, key, head->queries.length);
+        if (seeing.begin == seeing.end) {
+            clear_sums(worker, worker->scratch.dk, (Range){key, key + 1});
+            clear_sums(worker, worker->scratch.dv, (Range){key, key + 1});
+        }
+    }
+    store_sums(worker, worker->scratch.dk, &problem->dk, (float)problem->scale);
+    store_sums(worker, worker->scratch.dv, &problem->dv, 1);
+}
+
+/* Chooses what to prefetch during a tile's step. */
+static void look_ahead(const Worker *worker, const GradientTile *tile, const GradientTile *last,
+                       const Step *step, int32_t end) {
+    const Head *head = &worker->part.head;
+    const Problem *problem = head->problem;
+    if (tile == last) {
+        Range next = block_from(step->block.end, end, worker->kernels->backward_block_keys);
+        cattn_expect_keys(head, next, &problem->v, step->upcoming);
+        cattn_expect_keys(head, next, &problem->k, step->upcoming);
+    } else if (!tile[1].base.is_loaded) {
+        cattn_expect_queries(head, &tile[1].base, &problem->out, step->upcoming);
+        cattn_expect_queries(head, &tile[1].base, &problem->dout, step->upcoming);
+        cattn_expect_queries(head, &tile[1].base, &problem->q, step->upcoming);
+    }
+}
+
+/* As in the forward, each block of keys is packed once and serves a strip of tiles. The part owns
+ * either all of the strip's tiles or none. */
+static void differentiate_strip(Worker *worker, int64_t first_tile, int32_t tiles,
+                                bool owns_tiles) {
+    const Kernels *kernels = worker->kernels;
+    const BackwardScratch *scratch = &worker->scratch;
+    const Part *part = &worker->part;
+    GradientTile *first = scratch->tiles, *last = first + tiles - 1;
+    GradientStep step = scratch->step;
+    step.base.upcoming = &worker->upcoming;
+    float to_exponent = (float)(worker->scale.in_softmax * LOG2_E);
+
+    for (int32_t t = 0; t < tiles; t++)
+        cattn_place_tile(&part->head, kernels, first_tile + t, &first[t].base);
+
+    Range keys = whole_steps(first->base.seen.some.begin, last->base.seen.some.end);
+    if (!owns_tiles)
+        keys = (Range){max32(keys.begin, part->keys.begin), min32(keys.end, part->keys.end)};
+    for (int32_t key = keys.begin; key < keys.end; key = step.base.block.end) {
+        bool owns_block = key >= part->keys.begin && key < part->keys.end;
+        step.base.block = block_from(key, keys.end, kernels->backward_block_keys);
+        load_block(worker, step.base.block);
+        worker->upcoming.count = 0;
+        for (GradientTile *tile = first; tile <= last; tile++) {
+            if (!cattn_find_step(&tile->base, kernels->lanes, &step.base))
+                continue;
+            if (!tile->base.is_loaded)
+                load_tile(worker, tile);
+            look_ahead(worker, tile, last, &step.base, keys.end);
+
+            kernels->score(&tile->base, &step.base, &scratch->keys);
+            kernels->differentiate_weights(tile, &step, &scratch->values);
+            kernels->differentiate_scores(tile, &step, to_exponent);
+            if (owns_tiles)
+                kernels->accumulate(&tile->base, &step.base, &scratch->keys_across);
+            if (owns_block) {
+                Panel dk = sums_from(worker, scratch->dk, step.base.first_key);
+                Panel dv = sums_from(worker, scratch->dv, step.base.first_key);
+                kernels->add_to_keys(&dk, tile, &step.base, step.dscores, &tile->query_rows);
+                kernels->add_to_keys(&dv, tile, &step.base, step.weights, &tile->dout_rows);
+            }
+        }
+    }
+
+    for (GradientTile *tile = first; owns_tiles && tile <= last; tile++)
+        store_dq(worker, tile);
+}
+
+static void differentiate_tiles(Worker *worker, int64_t begin, int64_t end, bool owns_tiles) {
+    int32_t most = worker->scratch.strip_tiles;
+    for (int64_t tile = begin; tile < end; tile += most)
+        differentiate_strip(worker, tile, (int32_t)min64(end - tile, most), owns_tiles);
+}
+
+static void differentiate_part(Worker *worker) {
+    const Part *part = &worker->part;
+    clear_sums(worker, worker->scratch.dk, part->keys);
+    clear_sums(worker, worker->scratch.dv, part->keys);
+    differentiate_tiles(worker, 0, part->first_tile, false);
+    differentiate_tiles(worker, part->first_tile, part->end_tile, true);
+    differentiate_tiles(worker, part->end_tile, part->tiles_in_head, false);
+    store_dk_and_dv(worker);
+}
+
+static BackwardScratch lay_out(const Partition *partition, void *memory) {
+    return cattn_lay_out_backward(partition->problem, partition->kernels, partition->most_keys,
+                                  memory);
+}
+
+static void differentiate_parts(void *argument, int32_t thread) {
+    Backward *call = argument;
+    Partition *partition = &call->partition;
+    FloatMode saved = cattn_enter_float_mode();
+    Worker worker = {.kernels = partition->kernels,
+                     .scale = cattn_split_scale(partition->problem->scale),
+                     .scratch = lay_out(partition, call->workspace + thread * call->scratch_bytes)};
+    while (cattn_claim_part(partition, &worker.part))
+        differentiate_part(&worker);
+    cattn_restore_float_mode(saved);
+}
+
+size_t cattn_cpu_backward_bytes(const Problem *problem, const Kernels *kernels,
+                                const cattn_where *where) {
+    if (is_empty(&problem->dq) && is_empty(&problem->dk))
+        return 0;
+    Partition partition;
+    cattn_plan_partition(&partition, problem, kernels, cattn_count_threads(where));
+    return partition.threads * lay_out(&partition, NULL).bytes;
+}
+
+void cattn_cpu_backward(const Problem *problem, const Kernels *kernels, const cattn_where *where) {
+    Backward call = {.workspace = where->workspace};
+    cattn_plan_partition(&call.partition, problem, kernels, cattn_count_threads(where));
+    call.scratch_bytes = lay_out(&call.partition, NULL).bytes;
+    cattn_start_partition(&call.partition);
+    cattn_run_in_parallel(where, call.partition.threads, differentiate_parts, &call);
+}

@@ -1,0 +1,50 @@
+/* How the backward pass is dealt out to threads.
+ *
+ * A head's steps form a grid of tiles by blocks. dq is summed along the grid's rows, and dk and dv
+ * down its columns. A part owns some rows and some columns, and takes every step in either, so it
+ * finishes its gradients alone and adds them up in the grid's own order. Hence threads never wait
+ * for each other, and the result does not depend on how many parts there are:
+ *
+ *                 blocks            A step in both an owned row and an owned column takes five
+ *             . . . k k . . .       products. Any other is taken by two parts, and costs three for
+ *     tiles   q q q * * q q q       dq and four for dk and dv. So a head stays whole unless
+ *             . . . k k . . .       threads would be idle otherwise.
+ */
+#ifndef CATTN_CPU_PARTS_H
+#define CATTN_CPU_PARTS_H
+
+#include "cpu/tiles.h"
+
+#include <stdatomic.h>
+
+typedef struct Partition {
+    const Problem *problem;
+    const Kernels *kernels;
+    int32_t threads;
+    int32_t most_keys; /* that a part may own: a thread holds their gradients in fp32 */
+    double work;
+    _Atomic int64_t claimed;
+} Partition;
+
+/* A thread's latest claim. Zero it before the first. */
+typedef struct Part {
+    Head head;
+    int64_t first_tile, end_tile, tiles_in_head;
+    Range keys; /* whole blocks, but for the head's last, which ends on a whole step */
+
+    /* Claims only move forward, so the search for the next one's sequence resumes here. */
+    int32_t next_sequence;
+    int64_t parts_per_head, parts_before_next;
+} Part;
+
+/* Settles, by the shapes alone, what the workspace's size depends on. */
+void cattn_plan_partition(Partition *partition, const Problem *problem, const Kernels *kernels,
+                          int32_t threads);
+
+/* Lowers partition->threads to what the actual lengths are worth. */
+void cattn_start_partition(Partition *partition);
+
+/* False once every part is claimed. */
+bool cattn_claim_part(Partition *partition, Part *part);
+
+#endif

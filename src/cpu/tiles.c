@@ -1,0 +1,88 @@
+#include "cpu/tiles.h"
+
+#include <float.h>
+#include <math.h>
+
+Scale cattn_split_scale(double scale) {
+    if (fabs(scale) < FLT_MIN)
+        return (Scale){(float)scale, 1};
+    int exponent = min32(ilogb(scale), 0);
+    if (fabs(scale) > FLT_MAX / 2) /* leave room for the factor LOG2_E */
+        exponent = 1;
+    return (Scale){(float)copysign(ldexp(1, exponent), scale), ldexp(fabs(scale), -exponent)};
+}
+
+void cattn_place_tile(const Head *head, const Kernels *kernels, int64_t index, QueryTile *tile) {
+    const Visibility *rules = &head->problem->rules;
+    int32_t queries = head->queries.length, keys = head->keys.length;
+    int32_t group = group_size(head->problem);
+    tile->first_row = index * kernels->tile_rows;
+    tile->rows = (int32_t)min64((int64_t)queries * group - tile->first_row, kernels->tile_rows);
+    tile->vectors = CEIL_DIV(tile->rows, kernels->lanes);
+    tile->is_loaded = tile->has_output = false;
+
+    int32_t first = first_position(rules, queries, keys) + (int32_t)(tile->first_row / group);
+    int32_t position = first, member = (int32_t)(tile->first_row % group);
+    for (int32_t i = 0; i < tile->vectors * kernels->lanes; i++) {
+        Range visible = visible_keys(rules, position, keys);
+        tile->begin[i] = visible.begin;
+        tile->end[i] = visible.end;
+        tile->row_max[i] = -INFINITY;
+        tile->row_sum[i] = 0;
+        if (i + 1 < tile->rows && ++member == group) {
+            member = 0;
+            position++;
+        }
+    }
+    tile->seen = keys_of_tile(rules, first, position - first + 1, keys);
+}
+
+void cattn_find_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
+                        Rows *rows) {
+    int32_t group = group_size(head->problem), member = (int32_t)(tile->first_row % group);
+    int64_t token = head->queries.start + tile->first_row / group;
+    char *first = row_at(tensor, head->queries.batch, token, (int64_t)head->kv_head * group);
+    int64_t token_bytes = tensor->stride[TOKEN] * element_bytes(tensor->dtype);
+    int64_t head_bytes = tensor->stride[HEAD] * element_bytes(tensor->dtype);
+    rows->tensor = tensor;
+    rows->count = tile->rows;
+    for (int64_t i = 0, offset = 0; i < rows->count; i++) {
+        rows->at[i] = first + (offset + member * head_bytes);
+        if (++member == group) {
+            member = 0;
+            offset += token_bytes;
+        }
+    }
+}
+
+void cattn_find_keys(const Head *head, Range keys, const cattn_tensor *tensor, Rows *rows) {
+    rows->tensor = tensor;
+    rows->count = max32(min32(keys.end, head->keys.length) - keys.begin, 0);
+    if (rows->count == 0)
+        return;
+    char *first = row_at(tensor, head->keys.batch, head->keys.start + keys.begin, head->kv_head);
+    int64_t token_bytes = tensor->stride[TOKEN] * element_bytes(tensor->dtype);
+    for (int64_t i = 0; i < rows->count; i++)
+        rows->at[i] = first + i * token_bytes;
+}
+
+void cattn_expect_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
+                          Upcoming *upcoming) {
+    if (upcoming->count < MAX_UPCOMING)
+        cattn_find_queries(head, tile, tensor, &upcoming->rows[upcoming->count++]);
+}
+
+void cattn_expect_keys(const Head *head, Range keys, const cattn_tensor *tensor,
+                       Upcoming *upcoming) {
+    if (upcoming->count < MAX_UPCOMING)
+        cattn_find_keys(head, keys, tensor, &upcoming->rows[upcoming->count++]);
+}
+
+bool cattn_find_step(const QueryTile *tile, int32_t lanes, Step *step) {
+    for (int32_t v = 0; v < tile->vectors; v++) {
+        Range seen = whole_steps(tile->seen.some.begin, tile->end[(v + 1) * lanes - 1]);
+        step->first_key = max32(seen.begin, step->block.begin);
+        step->keys[v] = max32(min32(seen.end, step->block.end) - step->first_key, 0);
+    }
+    return step->keys[tile->vectors - 1] > 0;
+}

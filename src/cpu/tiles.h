@@ -1,0 +1,70 @@
+/* What the two passes share: tiles of rows, blocks of keys, and the steps where the two meet.
+ *
+ * The rows that read one KV head of one sequence are numbered query by query, and within a query
+ * head by head, so a group of heads shares each pass over its keys. Tiles and blocks are cut by the
+ * shape alone, so a step's arithmetic is the same whichever thread takes it. */
+#ifndef CATTN_CPU_TILES_H
+#define CATTN_CPU_TILES_H
+
+#include "cpu/kernels/kernels.h"
+
+#define LOG2_E 1.4426950408889634
+
+/* scale = in_queries * in_softmax. The first is the sign and a power of two, which costs even a
+ * bf16 query no precision. The second is at least 1, so it keeps the order of the scores, and the
+ * dot products are finite wherever the scores are. */
+typedef struct Scale {
+    float in_queries;
+    double in_softmax;
+} Scale;
+
+Scale cattn_split_scale(double scale);
+
+/* One KV head of one sequence, and the rows that read it. */
+typedef struct Head {
+    const Problem *problem;
+    Span queries, keys;
+    int32_t kv_head;
+} Head;
+
+static inline int32_t group_size(const Problem *problem) {
+    return problem->heads / problem->kv_heads;
+}
+
+static inline int64_t tiles_per_head(const Problem *problem, int32_t tile_rows, int32_t queries) {
+    return CEIL_DIV((int64_t)queries * group_size(problem), tile_rows);
+}
+
+/* Gives the head's index-th tile its rows, and each row the keys that it sees. */
+void cattn_place_tile(const Head *head, const Kernels *kernels, int64_t index, QueryTile *tile);
+
+/* A tile's rows in a tensor that has one for each query, and a range of rows in one that has one
+ * for each key. A key past the sequence's end is a row of zeros. */
+void cattn_find_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
+                        Rows *rows);
+void cattn_find_keys(const Head *head, Range keys, const cattn_tensor *tensor, Rows *rows);
+
+/* Have the products prefetch those rows, as far as there is room. It affects only the speed. */
+void cattn_expect_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
+                          Upcoming *upcoming);
+void cattn_expect_keys(const Head *head, Range keys, const cattn_tensor *tensor,
+                       Upcoming *upcoming);
+
+static inline Range whole_steps(int32_t begin, int32_t end) {
+    return (Range){begin - begin % KEY_STEP, ROUND_UP(end, KEY_STEP)};
+}
+
+/* The block that starts at `key`. Blocks end on multiples of their size wherever the keys begin,
+ * so that a tile is cut into the same steps whichever tiles it is worked on with. */
+static inline Range block_from(int32_t key, int32_t end, int32_t block_keys) {
+    return (Range){key, min32(key - key % block_keys + block_keys, end)};
+}
+
+/* Finds what the tile sees of step->block. False if that is nothing. */
+bool cattn_find_step(const QueryTile *tile, int32_t lanes, Step *step);
+
+static inline bool is_last_step(const QueryTile *tile, const Step *step) {
+    return tile->seen.some.end <= step->block.end;
+}
+
+#endif
