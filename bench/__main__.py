@@ -4,12 +4,14 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from . import recorded, table
-from .results import DEFAULT_FOLDER, Results, Row, Section, load, save
-from .suites import SUITES, Suite
+from .results import DEFAULT_FOLDER, Entry, Results, Row, Section, load, save
+from .suites import DEVICES, DIRECTIONS, SUITES, Suite
+from .worker import Worker, describe_machine, run_case
 
 # PyTorch, cattn and matplotlib are imported where they are needed: redrawing needs only the last,
 # and measuring only the first two.
@@ -21,11 +23,13 @@ def _parser() -> argparse.ArgumentParser:
     peers = sorted({peer for suite in suites for peer in (*suite.peers, *suite.slow_peers)})
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
-    add("--device", choices=list(SUITES), help="default: cuda if PyTorch finds a GPU")
-    add("--suite", nargs="+", choices=names, help="default: all but sustained")
+    add("--device", choices=DEVICES, help="default: cuda if PyTorch finds a GPU")
+    add("--pass", choices=DIRECTIONS, default="forward", dest="direction", help="default: forward")
+    add("--suite", nargs="+", choices=names, help="default: all but the slowest")
     add("--case", nargs="+", metavar="TEXT", help="only cases with one of these in their name")
     add("--peers", nargs="*", choices=peers, help="only these peers; with no name, none")
     add("--slow-peers", action="store_true", help="give the sparse suite its peers")
+    add("--timeout", type=float, default=300, metavar="SECONDS", help="for a case; default: 300")
     add("--out", type=Path, default=DEFAULT_FOLDER, metavar="DIR", help="default: bench/results")
     add("--no-plot", action="store_true", help="leave the plot to a later --redraw")
     add("--redraw", type=Path, metavar="JSON", help="only draw the table and plot of a past run")
@@ -34,11 +38,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def _choose(options: argparse.Namespace, device: str) -> list[tuple[Suite, Section]]:
     """The suites cut down to what was asked for, each with an empty section for its results."""
-    suites = {suite.name: suite for suite in SUITES[device]}
+    suites = {suite.name: suite for suite in SUITES[device, options.direction]}
     chosen = []
     for name in options.suite or [name for name, suite in suites.items() if suite.by_default]:
         if name not in suites:
-            raise ValueError(f"--suite {name}: {device} has only {', '.join(suites)}")
+            where = f"the {options.direction} pass on {device}"
+            raise ValueError(f"--suite {name}: {where} has only {', '.join(suites)}")
         suite = suites[name]
         cases = [
             case for case in suite.cases if any(text in case.name for text in options.case or [""])
@@ -55,23 +60,30 @@ def _choose(options: argparse.Namespace, device: str) -> list[tuple[Suite, Secti
     return chosen
 
 
-def _run(results: Results, chosen: list[tuple[Suite, Section]], path: Path) -> None:
-    from .race import race
-
+def _run(
+    worker: Worker,
+    results: Results,
+    chosen: list[tuple[Suite, Section]],
+    options: argparse.Namespace,
+) -> None:
     began = time.perf_counter()
     for suite, section in chosen:
         results.sections.append(section)
         for case in suite.cases:
-            entries = race(case, suite.peers, suite.method, results.device)
+            task = (case, suite.peers, suite.method, results.device)
+            try:
+                entries = worker.call(run_case, *task, timeout=options.timeout)
+            except ChildProcessError as error:
+                entries = {"cattn": Entry("crashed", str(error))}
             row = Row(case, entries, suite.multiples.get(case.name))
             section.rows.append(row)
-            save(results, path)
+            save(results, options.out / f"{results.name}.json")
             line = table.progress_line(results.device, section, row)
             print(f"[{time.perf_counter() - began:5.1f} s] {line}", flush=True)
 
 
 def _write_reports(results: Results, options: argparse.Namespace) -> None:
-    stem = options.out / results.device
+    stem = options.out / results.name
     stem.with_suffix(".md").write_text(table.report(results))
     print(f"\n{table.summary_table(results)}\n\nResults are in {stem}.*", flush=True)
     if options.no_plot:
@@ -85,24 +97,25 @@ def _write_reports(results: Results, options: argparse.Namespace) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
-    try:
-        options.out.mkdir(parents=True, exist_ok=True)
-        if options.redraw:
-            results, chosen = load(options.redraw), []
-        else:
-            from .machine import open_device
-
-            device, machine = open_device(options.device)
-            results, chosen = Results(device, machine, recorded.SOURCE), _choose(options, device)
-    except ModuleNotFoundError as error:
-        parser.error(f"{error}: see bench/README.md for what the benchmark needs")
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
-    try:
-        if chosen:
-            _run(results, chosen, options.out / f"{results.device}.json")
-    finally:
-        _write_reports(results, options)
+    if not 0 < options.timeout <= 86400:
+        parser.error(f"--timeout {options.timeout:g}: it must be above 0, and at most a day")
+    with closing(Worker()) as worker:
+        try:
+            options.out.mkdir(parents=True, exist_ok=True)
+            if options.redraw:
+                results, chosen = load(options.redraw), []
+            else:
+                device, machine = worker.call(describe_machine, options.device)
+                results = Results(device, machine, recorded.SOURCE, direction=options.direction)
+                chosen = _choose(options, device)
+        except ChildProcessError as error:
+            parser.error(f"{error}: see bench/README.md for what the benchmark needs")
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+        try:
+            _run(worker, results, chosen, options)
+        finally:
+            _write_reports(results, options)
     for failure in results.failures():
         print(f"FAILED {failure}", file=sys.stderr)
     return 1 if results.failures() else 0

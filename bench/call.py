@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -10,9 +11,9 @@ from torch import Tensor
 class Call:
     """One attention call, with all that can be done beforehand already done."""
 
-    run: Callable[[], Tensor]
-    # Views what `run` returns as [batch, queries, heads, dim]. It is not timed.
-    view: Callable[[Tensor], Tensor]
+    run: Callable[[], Any]  # gives the output, or for the backward (dq, dk, dv)
+    # Views what `run` returns as [batch, seq, heads, dim]. It is not timed.
+    view: Callable[[Any], Any]
     note: str = ""
     # Set only by a yardstick that computes no attention, and so has nothing to check.
     own_flop: float | None = None

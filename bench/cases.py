@@ -21,6 +21,9 @@ class Case:
     dtype: str = "bf16"
     window: int | None = None  # the keys that a causal query sees, its own included
     documents: tuple[int, ...] = ()  # lengths of the sequences packed into a batch of 1
+    backward: bool = False  # only the backward pass is timed
+    deterministic: bool = False
+    layers: int = 0  # if not 0, a training step of a GPT with this attention in each layer
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -52,8 +55,10 @@ class Case:
 
     @property
     def flop(self) -> float:
-        """A multiply and an add for each pair and dimension, in each of the two products."""
-        return 4 * self.dim * self.pairs * self.heads * self.batch
+        """A multiply and an add for each pair and dimension, in each product of attention."""
+        # The forward has two products, the backward five, and a training step has both.
+        products = 7 * self.layers or (5 if self.backward else 2)
+        return 2 * products * self.dim * self.pairs * self.heads * self.batch
 
     @property
     def tensor_bytes(self) -> int:

@@ -3,6 +3,7 @@
 import math
 import random
 import zlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from .cases import Case
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 RANDOM_HEADS = 2
-RANDOM_QUERIES = 32
+RANDOM_ROWS = 32
 
 
 class Inputs(NamedTuple):
@@ -21,16 +22,20 @@ class Inputs(NamedTuple):
     v: Tensor  # [batch, keys, kv_heads, dim]
 
 
+def _normal(case: Case, device: str, name: str, length: int, heads: int) -> Tensor:
+    # Each case has its own seeds, so that an output left in recycled memory is never right.
+    generator = torch.Generator(device).manual_seed(zlib.crc32(f"{name} of {case}".encode()))
+    shape = (case.batch, length, heads, case.dim)
+    return torch.randn(shape, generator=generator, device=device, dtype=DTYPES[case.dtype])
+
+
 def make_inputs(case: Case, device: str) -> Inputs:
-    # Each case has its own seed, so that an output left in recycled memory is never right.
-    generator = torch.Generator(device).manual_seed(zlib.crc32(repr(case).encode()))
+    k, v = (_normal(case, device, name, case.keys, case.kv_heads) for name in "kv")
+    return Inputs(_normal(case, device, "q", case.queries, case.heads), k, v)
 
-    def normal(length: int, heads: int) -> Tensor:
-        shape = (case.batch, length, heads, case.dim)
-        return torch.randn(shape, generator=generator, device=device, dtype=DTYPES[case.dtype])
 
-    kv = (case.keys, case.kv_heads)
-    return Inputs(normal(case.queries, case.heads), normal(*kv), normal(*kv))
+def make_dout(case: Case, device: str) -> Tensor:
+    return _normal(case, device, "dout", case.queries, case.heads)
 
 
 def key_bounds(case: Case, queries: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -48,14 +53,37 @@ def hidden_keys(case: Case, queries: list[int], device: torch.device) -> Tensor:
     return (keys < first[:, None]) | (keys >= end[:, None])
 
 
+def sample_rows(case: Case, length: int, pick: Callable[[int], int]) -> list[int]:
+    """The first and last token of each sequence, and some random ones."""
+    edges = [0, length - 1, *case.offsets[:-1], *(end - 1 for end in case.offsets[1:])]
+    return sorted({*edges, *(pick(length) for _ in range(RANDOM_ROWS))})
+
+
+def fp32_bound(case: Case) -> float:
+    """The relative L2 error that an fp32 output may have."""
+    return 2e-6 * max(1.0, math.sqrt(case.keys / 131072))
+
+
+def share_of_bound(
+    case: Case, got: Tensor, exact: Tensor, plain: Tensor, size: Tensor, times_plain: float
+) -> float:
+    """A 16-bit result's error over a multiple of plain's largest error plus one rounding.
+
+    A row that averages many terms is small. Errors are taken relative to the row's `size`, or those
+    of the first causal rows would excuse anything in the last.
+    """
+    plain_error = ((plain - exact).abs() / size).max() * size
+    rounding = torch.finfo(DTYPES[case.dtype]).eps / 2 * exact.abs()
+    return float(((got - exact).abs() / (times_plain * plain_error + rounding)).max())
+
+
 class Reference:
     """fp64 attention for the first, the last and some random rows of a few heads."""
 
     def __init__(self, case: Case, inputs: Inputs) -> None:
         pick = random.Random(0).randrange
-        edges = [0, case.queries - 1, *case.offsets[:-1], *(end - 1 for end in case.offsets[1:])]
         self.case = case
-        self.queries = sorted({*edges, *(pick(case.queries) for _ in range(RANDOM_QUERIES))})
+        self.queries = sample_rows(case, case.queries, pick)
         self.heads = [(0, 0), (case.batch - 1, case.heads - 1)]
         self.heads += [(pick(case.batch), pick(case.heads)) for _ in range(RANDOM_HEADS)]
 
@@ -88,13 +116,8 @@ class Reference:
             return math.inf
         if not out.isfinite().all():
             return math.inf
-        error = (self._sample(out) - self.exact).abs()
+        got = self._sample(out)
         if case.dtype == "fp32":
-            allowed = 2e-6 * max(1.0, math.sqrt(case.keys / 131072))
-            return float(error.norm() / self.exact.norm()) / allowed
-        # A row that averages many keys is small. Errors are taken relative to the row's size, or
-        # those of the first causal rows would excuse anything in the last.
+            return float((got - self.exact).norm() / self.exact.norm()) / fp32_bound(case)
         size = self.exact.square().mean(-1, keepdim=True).sqrt()
-        plain_error = ((self.plain - self.exact).abs() / size).max() * size
-        rounding = torch.finfo(DTYPES[case.dtype]).eps / 2 * self.exact.abs()
-        return float((error / (2 * plain_error + rounding)).max())
+        return share_of_bound(case, got, self.exact, self.plain, size, times_plain=2)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,17 +21,19 @@ from .peak import prepare_peak
 
 
 def prepare_cattn(case: Case, inputs: Inputs) -> Call:
-    options: dict[str, Any] = {"causal": case.causal}
+    options: dict[str, Any] = {"causal": case.causal, "deterministic": case.deterministic}
     if case.window:
         options["window"] = (case.window - 1, 0)
-    if not case.documents:
-        kernel = cattn.plan(*inputs, **options).kernel
-        return Call(partial(cattn.attention, *inputs, **options), lambda out: out, kernel)
-    offsets = torch.tensor(case.offsets, dtype=torch.int32, device=inputs.q.device)
-    q, k, v = (tensor[0] for tensor in inputs)
-    kernel = cattn.plan(q, k, v, q_offsets=offsets, **options).kernel
-    run = partial(cattn.packed_attention, q, k, v, offsets, **options)
-    return Call(run, lambda out: out[None], kernel)
+    q, k, v = inputs
+    offsets = []
+    if case.documents:
+        # The backward of squeeze is a view. That of indexing would copy, on the clock.
+        q, k, v = (tensor.squeeze(0) for tensor in inputs)
+        offsets = [torch.tensor(case.offsets, dtype=torch.int32, device=q.device)]
+    kernel = cattn.plan(q, k, v, *offsets, backward=case.backward, **options).kernel
+    attend: Callable[..., Tensor] = cattn.packed_attention if offsets else cattn.attention
+    run = partial(attend, q, k, v, *offsets, **options)
+    return Call(run, lambda out: out.unsqueeze(0) if offsets else out, kernel)
 
 
 def _peer_layout(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -84,7 +87,8 @@ def prepare_backend(backend: SDPBackend, case: Case, inputs: Inputs) -> Call:
 
     def run() -> Tensor:
         with sdpa_kernel(backend):
-            return call.run()
+            out: Tensor = call.run()
+        return out
 
     return Call(run, call.view, call.note)
 
@@ -105,8 +109,19 @@ def prepare_flex(case: Case, inputs: Inputs) -> Call:
     return Call(run, swap_heads)
 
 
+def backward_of(forward: Call, inputs: Inputs, dout: Tensor) -> Call:
+    """Runs a forward on inputs that require gradients, and gives its backward as the call.
+
+    Autograd launches the backward on the forward's stream, so that must be the one to be captured.
+    """
+    out = forward.view(forward.run())
+    run = partial(torch.autograd.grad, out, inputs, dout, retain_graph=True)
+    return Call(run, lambda gradients: gradients, forward.note)
+
+
 CONTENDERS: dict[str, Callable[[Case, Inputs], Call]] = {
     "cattn": prepare_cattn,
+    "ordinary": lambda case, inputs: prepare_cattn(replace(case, deterministic=False), inputs),
     "standard": prepare_standard,
     "pytorch": prepare_pytorch,
     "cudnn": partial(prepare_backend, SDPBackend.CUDNN_ATTENTION),

@@ -4,6 +4,7 @@ import datetime
 import platform
 import shutil
 import subprocess
+from functools import cache
 from importlib import metadata
 
 import torch
@@ -11,6 +12,7 @@ import torch
 import cattn
 
 
+@cache
 def _gpu_software() -> dict[str, str]:
     software = {
         "CUDA": str(torch.version.cuda),
@@ -30,6 +32,13 @@ def _cpu_software() -> dict[str, str]:
         return {}
 
 
+@cache
+def _use_own_stream() -> None:
+    # A graph cannot capture the default stream. With everything on one other stream, the call that
+    # is checked is also the warm-up that libraries need before a capture.
+    torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+
+
 def open_device(asked: str | None) -> tuple[str, dict[str, str]]:
     """Makes the device ready. Returns its kind ("cuda" or "cpu") and the machine's record."""
     device = asked or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -40,9 +49,7 @@ def open_device(asked: str | None) -> tuple[str, dict[str, str]]:
     except RuntimeError as error:
         raise ValueError(f"cattn cannot use {device}: {error}") from error
     if device == "cuda":
-        # A graph cannot capture the default stream. With everything on one other stream, the call
-        # that is checked is also the warm-up that libraries need before a capture.
-        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+        _use_own_stream()
         particulars = {"multiprocessors": str(ours.processors), **_gpu_software()}
     else:
         # Every contender, and the peak loop, takes its thread count from PyTorch.

@@ -13,6 +13,7 @@ from .table import RATE_UNITS
 STYLES = {
     "cattn": ("cattn", "#d55e00"),
     BEST_PEER: ("best peer (cuDNN x recorded FlashAttention-3 multiple)", "#56b4e9"),
+    "ordinary": ("cattn, not deterministic", "#e69f00"),
     "cudnn": ("cuDNN", "#0072b2"),
     "fa2": ("FlashAttention-2", "#999999"),
     "flex": ("FlexAttention", "#009e73"),
@@ -63,12 +64,12 @@ def _draw_panel(axes: Axes, device: str, section: Section, rows: list[Row]) -> N
 
 
 def _lines_of_panels(results: Results) -> list[list[Panel]]:
-    """Small panels go two to a line. Host time and memory are left to the table."""
+    """Small panels go two to a line. Times and memory are left to the table."""
     lines: list[list[Panel]] = []
     half_full = False
     for section in results.sections:
         timed = [row for row in section.rows if row.rate("cattn")]
-        if section.method in ("host", "once"):
+        if section.method in ("host", "once", "step"):
             continue
         for dtype in dict.fromkeys(row.case.dtype for row in timed):
             rows = [row for row in timed if row.case.dtype == dtype]
@@ -86,7 +87,7 @@ def draw(results: Results, path: Path) -> None:
         path.unlink(missing_ok=True)  # an earlier run's picture would pass for this one's
         return
     figure = Figure(figsize=(12, 0.4 + 3.2 * len(lines)), layout="constrained")
-    figure.suptitle(f"Attention on {results.machine['device']}", fontweight="bold")
+    figure.suptitle(results.title, fontweight="bold")
     grid = figure.add_gridspec(len(lines), 2, hspace=0.06)
     for index, line in enumerate(lines):
         for column, (section, rows) in enumerate(line):

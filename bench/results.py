@@ -18,12 +18,13 @@ DEFAULT_FOLDER = Path(__file__).parent / "results"
 class Entry:
     """One contender in one case."""
 
-    status: Literal["ok", "wrong", "refused"] = "ok"
-    note: str = ""  # the kernel or the precision; or why it was wrong or refused
+    status: Literal["ok", "wrong", "refused", "crashed"] = "ok"
+    note: str = ""  # the kernel or the precision; or why it has no result
     flop: float = 0  # in one call
     error: float | None = None  # against fp64, as a share of what the accuracy rule allows
     seconds: list[float] = field(default_factory=list)  # for one call, in each round
     extra_bytes: int | None = None  # peak memory beyond inputs and outputs
+    peak_bytes: int | None = None  # of a training step, with the weights and the optimizer
 
 
 @dataclass
@@ -76,9 +77,19 @@ class Results:
     machine: dict[str, str]
     multiples_source: str
     sections: list[Section] = field(default_factory=list)
+    direction: str = "forward"  # or "backward"
+
+    @property
+    def name(self) -> str:
+        """That of the files which hold these results."""
+        return self.device if self.direction == "forward" else f"{self.device}-{self.direction}"
+
+    @property
+    def title(self) -> str:
+        return f"cattn's {self.direction} pass on {self.machine['device']}"
 
     def failures(self) -> list[str]:
-        """The cases that cattn got wrong or refused."""
+        """The cases that cattn got wrong or refused, and those that crashed."""
         return [
             f"{section.name} {row.case.name}: {entry.status}: {entry.note}"
             for section in self.sections

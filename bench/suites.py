@@ -1,8 +1,9 @@
 """The suites: which cases each one has, whom cattn races in it, and how they are timed."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import Any
 
 from . import recorded
 from .cases import DTYPE_BYTES, Case, square
@@ -44,18 +45,30 @@ _AWKWARD = (
     Case("qwen3/235b", 4, 700, 700, 64, 4, 128, causal=True),
 )
 
-_CUDA = (
-    Suite(
-        "grid",
-        "The grid: 16,384 tokens in the batch, heads x d = 2,048",
-        "burst",
-        [
-            square(16384 // length, length, 2048 // dim, dim, causal)
-            for dim, causal, length in product((64, 128, 256), _MASKS, recorded.GRID_LENGTHS)
-        ],
-        peers=("cudnn", "fa2"),
-        multiples=recorded.GRID_FORWARD,
-    ),
+_GPU_GRID = Suite(
+    "grid",
+    "The grid: 16,384 tokens in the batch, heads x d = 2,048",
+    "burst",
+    [
+        square(16384 // length, length, 2048 // dim, dim, causal)
+        for dim, causal, length in product((64, 128, 256), _MASKS, recorded.GRID_LENGTHS)
+    ],
+    peers=("cudnn", "fa2"),
+    multiples=recorded.GRID_FORWARD,
+)
+_GPU_SPARSE = Suite(
+    "sparse",
+    "12 packed documents, and a window of 1,024 keys",
+    "burst",
+    _SPARSE,
+    slow_peers=("flex", "cudnn"),
+)
+_GPU_AWKWARD = Suite(
+    "awkward", "Awkward shapes from real models", "burst", _AWKWARD, peers=("cudnn",)
+)
+
+_GPU_FORWARD = (
+    _GPU_GRID,
     Suite(
         "standard",
         "Against standard attention: batch 8, 16 heads",
@@ -63,14 +76,8 @@ _CUDA = (
         [square(8, length, 16, 64, False) for length in (1024, 2048, 4096, 8192)],
         peers=("standard",),
     ),
-    Suite(
-        "sparse",
-        "12 packed documents, and a window of 1,024 keys",
-        "burst",
-        _SPARSE,
-        slow_peers=("flex", "cudnn"),
-    ),
-    Suite("awkward", "Awkward shapes from real models", "burst", _AWKWARD, peers=("cudnn",)),
+    _GPU_SPARSE,
+    _GPU_AWKWARD,
     Suite(
         "host",
         "Host time of a small call from Python",
@@ -95,19 +102,56 @@ _CUDA = (
     ),
 )
 
-_CPU = (
-    Suite(
-        "grid",
-        "The grid: batch 1, 8 heads",
-        "alternate",
-        [
-            square(1, length, 8, dim, causal, dtype)
-            for dtype, dim, causal, length in product(
-                DTYPE_BYTES, (64, 128), _MASKS, (512, 1024, 2048, 4096)
-            )
-        ],
-        peers=("peak", "openvino", "pytorch", "standard"),
-    ),
+_CPU_GRID = Suite(
+    "grid",
+    "The grid: batch 1, 8 heads",
+    "alternate",
+    [
+        square(1, length, 8, dim, causal, dtype)
+        for dtype, dim, causal, length in product(
+            DTYPE_BYTES, (64, 128), _MASKS, (512, 1024, 2048, 4096)
+        )
+    ],
+    peers=("peak", "openvino", "pytorch", "standard"),
 )
 
-SUITES = {"cuda": _CUDA, "cpu": _CPU}
+
+def _backward(suite: Suite, **changes: Any) -> Suite:
+    return replace(suite, cases=[replace(case, backward=True) for case in suite.cases], **changes)
+
+
+def _training(layers: int, heads: int, dtype: str, peers: Sequence[str]) -> Suite:
+    title = f"A training step of a GPT with {layers} layers, on 16,384 tokens"
+    shapes = (square(16384 // length, length, heads, 64, True) for length in (2048, 16384))
+    cases = [replace(case, layers=layers, dtype=dtype) for case in shapes]
+    return Suite("training", title, "step", cases, peers)
+
+
+_GPU_BACKWARD = (
+    _backward(_GPU_GRID, multiples=recorded.GRID_BACKWARD),
+    _backward(_GPU_SPARSE),
+    _backward(_GPU_AWKWARD),
+    Suite(
+        "deterministic",
+        "The deterministic mode beside cattn's ordinary one",
+        "burst",
+        [replace(square(4, 4096, 16, 128, True), backward=True, deterministic=True)],
+        peers=("ordinary",),
+    ),
+    _training(12, 12, "bf16", peers=("pytorch", "cudnn")),
+)
+
+_CPU_BACKWARD = (
+    _backward(_CPU_GRID, peers=("peak", "pytorch")),
+    replace(_training(2, 2, "fp32", peers=("pytorch",)), by_default=False),
+)
+
+DEVICES = ("cuda", "cpu")
+DIRECTIONS = ("forward", "backward")
+
+SUITES: dict[tuple[str, str], Sequence[Suite]] = {
+    ("cuda", "forward"): _GPU_FORWARD,
+    ("cuda", "backward"): _GPU_BACKWARD,
+    ("cpu", "forward"): (_CPU_GRID,),
+    ("cpu", "backward"): _CPU_BACKWARD,
+}

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 from statistics import geometric_mean
 
 from .cases import DTYPE_BYTES, Case
-from .results import BEST_PEER, Results, Row, Section
+from .results import BEST_PEER, Results, Section
 
 STANDARD_TARGETS = {1024: 7.0, 2048: 8.4, 4096: 10.4}  # times standard attention, by length
-SPARSE_TARGETS = {"documents": 575, "window": 550}  # TFLOP/s
-PEAK_TARGETS = {"fp32": 0.82, "bf16": 0.77}  # share of the CPU's peak, from length 2,048 up
 LONGEST = 1_048_576
 
 
@@ -49,7 +49,7 @@ class Ratios:
             mean = geometric_mean(self.by_case.values())
             yield self._qualified(_against(what, mean, form, least, aim))
 
-    def worst(self, least: float) -> Iterator[Figure]:
+    def worst(self, least: float | None) -> Iterator[Figure]:
         if self.by_case:
             name = min(self.by_case, key=self.by_case.__getitem__)
             what = f"cattn / {self.peer}, worst case ({name})"
@@ -62,12 +62,19 @@ def _ratios(section: Section, peer: str, keep: Callable[[Case], bool] = lambda _
     return Ratios(peer, by_case, sum(map(keep, section.planned)))
 
 
-def _gpu_grid(section: Section) -> Iterator[Figure]:
+def _gpu_grid(section: Section, *, backward: bool) -> Iterator[Figure]:
     if rates := [rate for row in section.rows if (rate := row.rate("cattn"))]:
         yield Figure("cattn, geometric mean", f"{geometric_mean(rates) / 1e12:.0f} TFLOP/s")
-    yield from _ratios(section, BEST_PEER).mean(least=1.02, aim="1.10x")
-    yield from _ratios(section, BEST_PEER).worst(least=0.95)
-    yield from _ratios(section, "cudnn").mean(least=1.13)
+    best, cudnn = _ratios(section, BEST_PEER), _ratios(section, "cudnn")
+    if backward:
+        yield from best.mean(least=1, aim="1.15x")
+        yield from best.worst(least=None)
+        yield from cudnn.mean(least=1.18)
+        yield from cudnn.worst(least=1)
+    else:
+        yield from best.mean(least=1.02, aim="1.10x")
+        yield from best.worst(least=0.95)
+        yield from cudnn.mean(least=1.13)
     yield from _ratios(section, "fa2").mean()
 
 
@@ -78,11 +85,28 @@ def _standard(section: Section) -> Iterator[Figure]:
             yield _against(what, ratio, "{:.2f}x", STANDARD_TARGETS.get(row.case.keys))
 
 
-def _sparse(section: Section) -> Iterator[Figure]:
+def _rates(section: Section, least: dict[str, float]) -> Iterator[Figure]:
+    """`least` is in TFLOP/s, by the name of the case."""
     for row in section.rows:
         if rate := row.rate("cattn"):
             name = row.case.name
-            yield _against(name, rate / 1e12, "{:.1f} TFLOP/s", SPARSE_TARGETS.get(name))
+            yield _against(name, rate / 1e12, "{:.1f} TFLOP/s", least.get(name))
+
+
+def _deterministic(section: Section) -> Iterator[Figure]:
+    yield from _rates(section, {"d128/causal/4096": 440})
+    for row in section.rows:
+        if ratio := row.ratio("ordinary"):
+            yield _against("deterministic / ordinary", ratio, "{:.3f}x", None, "0.95x")
+
+
+def _training(section: Section) -> Iterator[Figure]:
+    for row in section.rows:
+        for name, entry in row.entries.items():
+            if seconds := row.seconds(name):
+                memory = f", {entry.peak_bytes / 2**20:,.0f} MiB" if entry.peak_bytes else ""
+                what = f"{name} at {row.case.keys:,} tokens"
+                yield Figure(what, f"{seconds * 1e3:.1f} ms{memory}")
 
 
 def _awkward(section: Section) -> Iterator[Figure]:
@@ -97,19 +121,30 @@ def _host(section: Section) -> Iterator[Figure]:
             yield Figure("host time", f"{seconds * 1e6:.1f} us", "under 10 us (aim 5)", verdict)
 
 
-def _long(section: Section) -> Iterator[Figure]:
-    def bytes_per_token(row: Row) -> float:
-        return (row.entries["cattn"].extra_bytes or 0) / row.case.keys
+def _growth(section: Section) -> Iterator[Figure]:
+    """Linear memory costs no more for each added token at the longest lengths than just before.
 
-    rows = [row for row in section.rows if row.seconds("cattn")]
-    if len(rows) > 1:
-        first, last = bytes_per_token(rows[0]), bytes_per_token(rows[-1])
-        yield Figure(
-            f"extra bytes per token, from {rows[0].case.keys:,} to {rows[-1].case.keys:,} tokens",
-            f"{first:.3g} to {last:.3g}",
-            "does not grow",
-            "met" if last <= first else "MISSED",
-        )
+    Differences leave out any constant part, which would otherwise hide a quadratic one.
+    """
+    longest = section.planned[-3:]
+    extra = {
+        row.case.keys: row.entries["cattn"].extra_bytes or 0
+        for row in section.rows
+        if row.case in longest and row.seconds("cattn")
+    }
+    lengths = ", ".join(f"{case.keys:,}" for case in longest)
+    what, target = f"extra bytes for each added token, between {lengths}", "does not grow"
+    if len(extra) < len(longest):
+        yield Figure(what, "-", target, f"only {len(extra)} of {len(longest)} cases")
+        return
+    before, last = ((extra[b] - extra[a]) / (b - a) for a, b in pairwise(extra))
+    # The byte of slack is for sizes that are rounded up to whole tiles.
+    verdict = "met" if last <= max(before, 0) + 1 else "MISSED"
+    yield Figure(what, f"{before:.3g}, then {last:.3g}", target, verdict)
+
+
+def _long(section: Section) -> Iterator[Figure]:
+    yield from _growth(section)
     for row in section.rows:
         if row.case.keys == LONGEST:
             seconds = row.seconds("cattn")
@@ -123,7 +158,10 @@ def _sustained(section: Section) -> Iterator[Figure]:
     yield from _ratios(section, "cudnn").mean()
 
 
-def _share_of_peak(section: Section, dtype: str) -> Iterator[Figure]:
+def _share_of_peak(
+    section: Section, dtype: str, least: float | None, aims: tuple[str, str]
+) -> Iterator[Figure]:
+    """`least` and the first aim hold from length 2,048 up, and the second aim at 512."""
     long = _ratios(section, "peak", lambda case: case.dtype == dtype and case.keys >= 2048)
     short = _ratios(section, "peak", lambda case: case.dtype == dtype and case.keys == 512)
     peaks = [rate for row in section.rows if row.case.dtype == dtype and (rate := row.rate("peak"))]
@@ -132,29 +170,43 @@ def _share_of_peak(section: Section, dtype: str) -> Iterator[Figure]:
         spread = f"{min(peaks) / 1e9:.0f} to {max(peaks) / 1e9:.0f} GFLOP/s"
         yield Figure(f"{dtype}: peak, lowest to highest case", spread)
     what = f"{dtype}: share of peak"
-    yield from long.mean(f"{what} from 2,048 up", PEAK_TARGETS.get(dtype), "90%", "{:.1%}")
-    yield from short.mean(f"{what} at 512", None, "80%", "{:.1%}")
+    yield from long.mean(f"{what} from 2,048 up", least, aims[0], "{:.1%}")
+    yield from short.mean(f"{what} at 512", None, aims[1], "{:.1%}")
 
 
-def _cpu_grid(section: Section) -> Iterator[Figure]:
+def _cpu_grid(section: Section, least: dict[str, float], aims: tuple[str, str]) -> Iterator[Figure]:
     for dtype in DTYPE_BYTES:
-        yield from _share_of_peak(section, dtype)
+        yield from _share_of_peak(section, dtype, least.get(dtype), aims)
     for peer in ("pytorch", "openvino", "standard"):
         yield from _ratios(section, peer).mean()
         yield from _ratios(section, peer).worst(least=1)
 
 
-_SUMMARIES = {
-    ("cuda", "grid"): _gpu_grid,
-    ("cuda", "standard"): _standard,
-    ("cuda", "sparse"): _sparse,
-    ("cuda", "awkward"): _awkward,
-    ("cuda", "host"): _host,
-    ("cuda", "long"): _long,
-    ("cuda", "sustained"): _sustained,
-    ("cpu", "grid"): _cpu_grid,
+# By the name of the results, and then of the suite.
+_SUMMARIES: dict[str, dict[str, Callable[[Section], Iterator[Figure]]]] = {
+    "cuda": {
+        "grid": partial(_gpu_grid, backward=False),
+        "standard": _standard,
+        "sparse": partial(_rates, least={"documents": 575, "window": 550}),
+        "awkward": _awkward,
+        "host": _host,
+        "long": _long,
+        "sustained": _sustained,
+    },
+    "cuda-backward": {
+        "grid": partial(_gpu_grid, backward=True),
+        "sparse": partial(_rates, least={"documents": 460, "window": 420}),
+        "awkward": _awkward,
+        "deterministic": _deterministic,
+        "training": _training,
+    },
+    "cpu": {"grid": partial(_cpu_grid, least={"fp32": 0.82, "bf16": 0.77}, aims=("90%", "80%"))},
+    "cpu-backward": {
+        "grid": partial(_cpu_grid, least={"fp32": 0.70, "bf16": 0.60}, aims=("85%", "")),
+        "training": _training,
+    },
 }
 
 
 def summarise(results: Results, section: Section) -> list[Figure]:
-    return list(_SUMMARIES[results.device, section.name](section))
+    return list(_SUMMARIES[results.name][section.name](section))

@@ -7,6 +7,7 @@ from .results import BEST_PEER, Results, Row, Section
 from .summary import summarise
 
 RATE_UNITS = {"cuda": ("TFLOP/s", 1e12), "cpu": ("GFLOP/s", 1e9)}
+TIME_UNITS = {"host": ("microseconds", 1e-6), "step": ("milliseconds", 1e-3)}  # by method
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -19,14 +20,15 @@ def machine_list(machine: dict[str, str]) -> str:
 
 
 def _unit(device: str, section: Section) -> str:
-    return "microseconds" if section.method == "host" else RATE_UNITS[device][0]
+    return TIME_UNITS.get(section.method, RATE_UNITS[device])[0]
 
 
 def _speed(device: str, section: Section, row: Row, name: str) -> str:
     if name in row.entries and row.entries[name].status != "ok":
         return row.entries[name].status
-    if section.method == "host":
-        return f"{seconds * 1e6:.1f}" if (seconds := row.seconds(name)) else "-"
+    if section.method in TIME_UNITS:
+        seconds = row.seconds(name)
+        return f"{seconds / TIME_UNITS[section.method][1]:.1f}" if seconds else "-"
     return f"{rate / RATE_UNITS[device][1]:.0f}" if (rate := row.rate(name)) else "-"
 
 
@@ -40,8 +42,12 @@ def _cells(device: str, section: Section, row: Row) -> dict[str, str]:
     if section.method == "once":
         cells["bytes of inputs and output"] = f"{row.case.tensor_bytes:,}"
         cells["extra bytes"] = "-" if ours.extra_bytes is None else f"{ours.extra_bytes:,}"
+    if section.method == "step":
+        for name in names:
+            peak = row.entries[name].peak_bytes if name in row.entries else None
+            cells[f"{name}, peak MiB"] = f"{peak / 2**20:,.0f}" if peak else "-"
     cells["error"] = "-" if ours.error is None else f"{ours.error:.2f}"
-    cells["kernel"] = ours.note if ours.status == "ok" else "-"
+    cells["kernel"] = ours.note if ours.note and ours.status == "ok" else "-"
     return cells
 
 
@@ -50,7 +56,7 @@ def progress_line(device: str, section: Section, row: Row) -> str:
     speeds = ", ".join(f"{name} {_speed(device, section, row, name)}" for name in names)
     line = f"{section.name} {row.case.name}: {speeds} {_unit(device, section)}"
     ours = row.entries["cattn"]
-    return f"{line}; {ours.note}"
+    return f"{line}; {ours.note}" if ours.note else line
 
 
 def _notes(results: Results, section: Section) -> list[str]:
@@ -81,16 +87,17 @@ def summary_table(results: Results) -> str:
 
 
 def report(results: Results) -> str:
-    parts = [f"# cattn on {results.machine['device']}", machine_list(results.machine)]
+    parts = [f"# {results.title}", machine_list(results.machine)]
     if failures := results.failures():
         parts += ["## Failures", "\n".join(f"- {failure}" for failure in failures)]
     parts += ["## Summary", summary_table(results)]
     for section in results.sections:
         if rows := [_cells(results.device, section, row) for row in section.rows]:
+            against = "PyTorch's attention" if section.method == "step" else "fp64"
             parts += [
                 f"## {section.title}",
                 f"In {_unit(results.device, section)}; method: {section.method}. The error is "
-                "cattn's against fp64, as a share of what the accuracy rule allows.",
+                f"cattn's against {against}, as a share of what is allowed.",
                 markdown_table(list(rows[0]), (list(row.values()) for row in rows)),
                 "\n".join(_notes(results, section)),
             ]

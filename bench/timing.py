@@ -4,12 +4,13 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.cuda import Event
 
-Run = Callable[[], Tensor]
+Run = Callable[[], Any]  # gives a tensor, or a tuple of them
 
 REST_SECONDS = 0.02
 CALLS_IN_GRAPH = 4
@@ -28,7 +29,7 @@ class Timer:
         """The seconds that one call takes."""
         raise NotImplementedError
 
-    def output(self) -> Tensor:
+    def output(self) -> Any:
         """A fresh result, got in the way that the turns get theirs."""
         return self.run()
 
@@ -62,10 +63,12 @@ class Burst(Timer):
         self.graph.replay()
         return _seconds_between(start, _mark()) / CALLS_IN_GRAPH
 
-    def output(self) -> Tensor:
-        self.last_output.fill_(math.nan)
+    def output(self) -> Any:
+        out = self.last_output
+        for tensor in (out,) if isinstance(out, Tensor) else out:
+            tensor.fill_(math.nan)
         self.graph.replay()
-        return self.last_output
+        return out
 
 
 class Sustained(Burst):
@@ -94,6 +97,15 @@ class Host(Timer):
         for _ in range(CALLS_IN_HOST_TURN):
             run()
         return (time.perf_counter() - began) / CALLS_IN_HOST_TURN
+
+
+class Step(Timer):
+    """One call by the wall clock, from an idle device until it is idle again."""
+
+    def turn(self) -> float:
+        began = time.perf_counter()
+        self.run().item()  # waits for all that the call put on the stream
+        return time.perf_counter() - began
 
 
 def _wait_for_quiet() -> None:
@@ -134,16 +146,17 @@ METHODS = {
     "sustained": Method(Sustained, 1),
     "host": Method(Host, 21),
     "alternate": Method(Alternate, 5),
+    "step": Method(Step, 5),
     "once": Method(Timer, 0),  # only the call that is checked; see measure_call
 }
 
 
 def measure_call(run: Run) -> tuple[Tensor, float, int]:
-    """One GPU call: its output, its seconds, and its peak memory beyond inputs and output."""
+    """One GPU call: its output, its seconds, and its peak memory beyond what was held before."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     start = _mark()
     out = run()
     seconds = _seconds_between(start, _mark())
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-    return out, seconds, peak - before - out.nbytes
+    return out, seconds, peak - before

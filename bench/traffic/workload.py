@@ -13,7 +13,7 @@ from ..cases import Case, square
 from ..check import Reference, make_inputs
 from ..contenders import CONTENDERS as PREPARE
 from ..machine import open_device
-from ..race import judge
+from ..race import record_error
 from ..results import Entry, save
 from ..timing import measure_call
 from .record import CONTENDERS, Sample, Traffic
@@ -36,9 +36,9 @@ def _sample_case(case: Case) -> Iterator[Sample]:
         torch.cuda.synchronize()
         label = f"{name}_{case.name}".replace("/", "_")
         with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(label):
-            out, _, extra_bytes = measure_call(call.run)
-        entry = Entry(note=call.note, flop=case.flop, extra_bytes=extra_bytes)
-        judge(entry, name, reference, call.view(out))
+            out, _, peak_bytes = measure_call(call.run)
+        entry = Entry(note=call.note, flop=case.flop, extra_bytes=peak_bytes - out.nbytes)
+        record_error(entry, name, reference.error(call.view(out)))
         yield Sample(label, name, case, entry, [plan.tile_queries, plan.tile_keys])
 
 

@@ -1,5 +1,6 @@
 """The work that a case counts for, and the suites' shapes."""
 
+from dataclasses import replace
 from statistics import geometric_mean
 
 import pytest
@@ -46,13 +47,20 @@ def test_a_causal_square_counts_half():
     assert square(4, 4096, 16, 128, True).flop == 274_877_906_944
 
 
-def test_the_gpu_grid_has_a_recorded_multiple_for_each_cell():
-    grid = SUITES["cuda"][0]
+def test_the_backward_counts_two_and_a_half_forwards():
+    case = square(4, 4096, 16, 128, True)
+    assert replace(case, backward=True).flop == 2.5 * case.flop
+
+
+@pytest.mark.parametrize(("direction", "mean"), [("forward", 1.11), ("backward", 1.18)])
+def test_the_gpu_grid_has_a_recorded_multiple_for_each_cell(direction, mean):
+    grid = SUITES["cuda", direction][0]
+    assert {case.backward for case in grid.cases} == {direction == "backward"}
     assert len(grid.cases) == 18
     assert {(case.batch * case.keys, case.heads * case.dim) for case in grid.cases} == {
         (16384, 2048)
     }
-    assert round(geometric_mean(grid.multiples[case.name] for case in grid.cases), 2) == 1.11
+    assert round(geometric_mean(grid.multiples[case.name] for case in grid.cases), 2) == mean
 
 
 @pytest.mark.parametrize("suite", [suite for suites in SUITES.values() for suite in suites])

@@ -1,6 +1,9 @@
 """`python -m bench` from its arguments to its files, and the summaries of known timings."""
 
 import json
+import os
+import time
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -11,14 +14,25 @@ from bench.contenders import CONTENDERS, prepare_cattn
 from bench.results import Entry, Results, Row, Section, load, save
 from bench.suites import SUITES
 from bench.summary import summarise
+from bench.worker import Worker
 
 TINY = [square(1, 48, 2, 16, causal, "fp32") for causal in (False, True)]
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path):
-    monkeypatch.setitem(SUITES, "cpu", [replace(SUITES["cpu"][0], cases=TINY)])
+def run_with_worker(monkeypatch, tmp_path):
+    for direction in ("forward", "backward"):
+        cases = [replace(case, backward=direction == "backward") for case in TINY]
+        suite = replace(SUITES["cpu", direction][0], cases=cases)
+        monkeypatch.setitem(SUITES, ("cpu", direction), [suite])
     return lambda *arguments: main(["--device", "cpu", "--out", str(tmp_path), *arguments])
+
+
+@pytest.fixture
+def run(monkeypatch, run_with_worker):
+    """Measures in this process, where a test can replace a contender."""
+    monkeypatch.setattr(Worker, "call", lambda _, function, *given, **__: function(*given))
+    return run_with_worker
 
 
 def test_a_run_writes_a_table_json_and_a_plot_that_can_be_redrawn(run, tmp_path):
@@ -38,6 +52,46 @@ def test_a_run_writes_a_table_json_and_a_plot_that_can_be_redrawn(run, tmp_path)
     assert main(["--redraw", str(tmp_path / "cpu.json"), "--out", str(tmp_path / "again")]) == 0
     assert (tmp_path / "again/cpu.md").read_text() == table
     assert (tmp_path / "again/cpu.png").read_bytes() == (tmp_path / "cpu.png").read_bytes()
+
+
+def test_the_backward_has_files_of_its_own(run, tmp_path):
+    assert run("--peers", "--no-plot") == 0
+    forward = (tmp_path / "cpu.json").read_text()
+    assert run("--pass", "backward", "--case", "causal") == 0
+    assert (tmp_path / "cpu.json").read_text() == forward
+    (row,) = load(tmp_path / "cpu-backward.json").sections[0].rows
+    assert [name for name in row.entries if row.rate(name)] == ["cattn", "peak", "pytorch"]
+    assert row.entries["cattn"].flop == row.entries["pytorch"].flop == 2.5 * TINY[1].flop
+    assert (tmp_path / "cpu-backward.md").read_text().startswith("# cattn's backward pass on")
+    assert (tmp_path / "cpu-backward.png").exists()
+
+
+def test_a_case_that_crashes_costs_only_itself(run_with_worker, monkeypatch, tmp_path):
+    cases = [replace(TINY[0], name="impossible", dim=-1), TINY[1]]
+    monkeypatch.setitem(
+        SUITES, ("cpu", "forward"), [replace(SUITES["cpu", "forward"][0], cases=cases)]
+    )
+    assert run_with_worker("--peers", "standard") == 1
+    rows = load(tmp_path / "cpu.json").sections[0].rows
+    assert [row.entries["cattn"].status for row in rows] == ["crashed", "ok"]
+    assert "- grid impossible: crashed: RuntimeError" in (tmp_path / "cpu.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "timeout", "reason"),
+    [
+        (os._exit, 7, None, "ended with status 7"),
+        (time.sleep, 600, 0.1, "no result after 0.1 s"),
+        (int, "seven", None, "ValueError: invalid literal"),
+    ],
+)
+def test_a_worker_is_replaced_after_a_failure(function, argument, timeout, reason):
+    with closing(Worker()) as worker:
+        first = worker.call(os.getpid)
+        assert worker.call(os.getpid) == first != os.getpid()
+        with pytest.raises(ChildProcessError, match=reason):
+            worker.call(function, argument, timeout=timeout)
+        assert worker.call(os.getpid) != first
 
 
 def test_a_wrong_result_fails_the_run(run, monkeypatch, tmp_path):
@@ -62,7 +116,9 @@ def test_an_interrupted_run_keeps_the_cases_that_it_finished(run, monkeypatch, t
     assert TINY[0].name in (tmp_path / "cpu.md").read_text()
 
 
-@pytest.mark.parametrize("arguments", [("--case", "nothing"), ("--suite", "long")])
+@pytest.mark.parametrize(
+    "arguments", [("--case", "nothing"), ("--suite", "long"), ("--timeout", "0")]
+)
 def test_a_bad_argument_is_named(run, capsys, arguments):
     with pytest.raises(SystemExit):
         run(*arguments)
@@ -77,10 +133,10 @@ def test_redrawing_another_kind_of_file_is_refused(run, capsys, tmp_path, text):
     assert "other.json is not the JSON" in capsys.readouterr().err
 
 
-def gpu_results(speed_up):
+def gpu_results(speed_up, direction="forward"):
     """Every GPU suite, with cattn `speed_up` times as fast as peers that do 500 TFLOP/s."""
-    results = Results("cuda", {"device": "a GPU"}, "a source")
-    for suite in SUITES["cuda"]:
+    results = Results("cuda", {"device": "a GPU"}, "a source", direction=direction)
+    for suite in SUITES["cuda", direction]:
         section = Section(suite.name, suite.title, suite.method, list(suite.cases))
         for case in suite.cases:
             seconds = case.flop / 500e12
@@ -103,27 +159,69 @@ def test_the_grid_is_judged_against_cudnn_times_the_recorded_multiples():
     assert grid["cattn / best peer, worst case (d256/causal/16384)"] == ("0.927x", "MISSED")
 
 
+def test_the_backward_is_judged_against_its_own_targets():
+    results = gpu_results(1.15, "backward")
+    grid = figures(results, 0)
+    assert grid["cattn / cudnn, geometric mean"] == ("1.150x", "MISSED")
+    assert grid["cattn / best peer, geometric mean"] == ("0.979x", "MISSED")
+    assert grid["cattn / best peer, worst case (d64/causal/16384)"] == ("0.858x", "")
+
+    results = gpu_results(0.9, "backward")
+    assert figures(results, 1) == {
+        "documents": ("450.0 TFLOP/s", "MISSED"),
+        "window": ("450.0 TFLOP/s", "met"),
+    }
+    assert figures(results, 3) == {
+        "d128/causal/4096": ("450.0 TFLOP/s", "met"),
+        "deterministic / ordinary": ("0.900x", ""),
+    }
+
+
 def test_a_target_is_not_judged_on_part_of_a_suite():
     results = gpu_results(2)
     results.sections[0].rows[3].entries["cudnn"] = Entry("refused", "no kernel")
     assert figures(results, 0)["cattn / cudnn, geometric mean"] == ("2.000x", "only 17 of 18 cases")
 
 
-@pytest.mark.parametrize(("power", "verdict"), [(0, "met"), (1, "met"), (1.1, "MISSED")])
-def test_memory_may_grow_only_linearly(power, verdict):
+GROWTHS = {
+    "none": (lambda n: 0, "met"),
+    "a constant after the first length": (lambda n: 516 * (n > 4096), "met"),
+    "a large constant from 65,536": (lambda n: 20_000_000 if n >= 65536 else 516, "met"),
+    "linear": (lambda n: 8 * n, "met"),
+    "linear in whole tiles, and a constant": (lambda n: 20_000_000 + -(-n // 192) * 1536, "met"),
+    "a little more than linear": (lambda n: int(8 * n**1.1), "MISSED"),
+    "quadratic": (lambda n: n * n, "MISSED"),
+    "a byte for each tile, under a constant": (lambda n: 20_000_000 + (n // 256) ** 2, "MISSED"),
+}
+
+
+@pytest.mark.parametrize("growth", GROWTHS)
+def test_memory_may_grow_only_linearly(growth):
+    extra_bytes, verdict = GROWTHS[growth]
     results = gpu_results(1)
-    for row in results.sections[5].rows:
-        row.entries["cattn"].extra_bytes = int(8 * row.case.keys**power)
-    assert summarise(results, results.sections[5])[0].verdict == verdict
+    long = results.sections[5]
+    for row in long.rows:
+        row.entries["cattn"].extra_bytes = extra_bytes(row.case.keys)
+    assert summarise(results, long)[0].verdict == verdict
+    long.rows.pop()
+    assert summarise(results, long)[0].verdict == "only 2 of 3 cases"
 
 
-def test_every_gpu_suite_is_reported_from_json_alone(tmp_path):
-    results = gpu_results(1.2)
+@pytest.mark.parametrize(
+    ("direction", "line"),
+    [
+        ("forward", "| documents | 600.0 TFLOP/s | at least 575.0 TFLOP/s | met |"),
+        ("backward", "| training | cattn at 16,384 tokens | 28.9 ms, 3,072 MiB |"),
+    ],
+)
+def test_every_gpu_suite_is_reported_from_json_alone(tmp_path, direction, line):
+    results = gpu_results(1.2, direction)
+    results.sections[-1].rows[-1].entries["cattn"].peak_bytes = 3 * 2**30
     save(results, tmp_path / "saved.json")
     assert load(tmp_path / "saved.json") == results
     assert main(["--redraw", str(tmp_path / "saved.json"), "--out", str(tmp_path)]) == 0
-    table = (tmp_path / "cuda.md").read_text()
-    assert all(f"\n| {suite.name} |" in table for suite in SUITES["cuda"])
-    assert "| documents | 600.0 TFLOP/s | at least 575.0 TFLOP/s | met |" in table
+    table = (tmp_path / f"{results.name}.md").read_text()
+    assert all(f"\n| {suite.name} |" in table for suite in SUITES["cuda", direction])
+    assert line in table
     assert "recorded separately" in table
-    assert (tmp_path / "cuda.png").exists()
+    assert (tmp_path / f"{results.name}.png").exists()

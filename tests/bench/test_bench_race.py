@@ -3,11 +3,12 @@
 import math
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import cycle
 
 import pytest
 import torch
 
-from bench import timing
+from bench import timing, training
 from bench.cases import DTYPE_BYTES, Case, square
 from bench.contenders import CONTENDERS, prepare_cattn
 from bench.race import race
@@ -18,6 +19,7 @@ CASE = square(2, 600, 2, 32, True, "bf16")
 @pytest.fixture(autouse=True)
 def one_round(monkeypatch):
     monkeypatch.setitem(timing.METHODS, "alternate", timing.Method(timing.Alternate, 1))
+    monkeypatch.setitem(timing.METHODS, "step", timing.Method(timing.Step, 1))
     monkeypatch.setattr(timing, "CPU_TURN_SECONDS", 0)
 
 
@@ -25,6 +27,7 @@ def statuses(entries):
     return {name: (entry.status, len(entry.seconds)) for name, entry in entries.items()}
 
 
+@pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("dtype", DTYPE_BYTES)
 @pytest.mark.parametrize(
     "case",
@@ -37,9 +40,10 @@ def statuses(entries):
     ],
     ids=lambda case: case.name,
 )
-def test_contenders_agree_with_the_reference(case, dtype):
+def test_contenders_agree_with_the_reference(case, dtype, backward):
+    case = replace(case, dtype=dtype, backward=backward)
     # "fa2" names PyTorch's flash back end, which a CPU has too.
-    entries = race(replace(case, dtype=dtype), ["standard", "pytorch", "fa2"], "alternate", "cpu")
+    entries = race(case, ["standard", "pytorch", "fa2"], "alternate", "cpu")
     assert set(statuses(entries).values()) == {("ok", 1)}, entries
 
 
@@ -99,6 +103,71 @@ def test_being_right_only_once_is_caught(monkeypatch):
     factors = iter([1])
     monkeypatch.setitem(CONTENDERS, "cattn", altered(lambda out: out * next(factors, 0)))
     assert race(CASE, [], "alternate", "cpu")["cattn"].status == "wrong"
+
+
+BACKWARD = replace(CASE, kv_heads=1, backward=True)
+
+
+def with_gradient_altered(index, change):
+    def prepare(case, inputs):
+        views = [tensor.view_as(tensor) for tensor in inputs]
+        views[index].register_hook(lambda gradient: change(gradient.clone()))
+        return prepare_cattn(case, inputs._make(views))
+
+    return prepare
+
+
+@pytest.mark.parametrize("index", range(3), ids=["dq", "dk", "dv"])
+@pytest.mark.parametrize(
+    ("dtype", "change", "status"),
+    [
+        ("bf16", torch.clone, "ok"),
+        ("bf16", one_nan, "wrong"),
+        ("bf16", late_rows_too_large, "wrong"),
+        ("bf16", lambda gradient: gradient.flip(0), "wrong"),
+        ("fp32", lambda gradient: gradient.half().float(), "wrong"),
+    ],
+)
+def test_each_gradient_is_held_to_the_accuracy_rule(monkeypatch, index, dtype, change, status):
+    monkeypatch.setitem(CONTENDERS, "cattn", with_gradient_altered(index, change))
+    assert race(replace(BACKWARD, dtype=dtype), [], "alternate", "cpu")["cattn"].status == status
+
+
+def test_the_backward_is_timed_alone_and_checked_again(monkeypatch):
+    forwards, factors = [], iter([1])
+
+    def prepare(case, inputs):
+        call = with_gradient_altered(1, lambda dk: dk * next(factors, 0))(case, inputs)
+        return replace(call, run=lambda: forwards.append(case) or call.run())
+
+    monkeypatch.setitem(CONTENDERS, "cattn", prepare)
+    assert statuses(race(BACKWARD, [], "alternate", "cpu")) == {"cattn": ("wrong", 1)}
+    assert len(forwards) == 1
+
+
+def test_the_deterministic_mode_must_repeat_its_bits(monkeypatch):
+    case = replace(BACKWARD, dtype="fp32", deterministic=True)
+    entries = race(case, ["ordinary"], "alternate", "cpu")
+    assert statuses(entries) == {"cattn": ("ok", 1), "ordinary": ("ok", 1)}
+
+    factors = cycle([1, 1 + 2**-22])
+    wavering = with_gradient_altered(0, lambda dq: dq * next(factors))
+    monkeypatch.setitem(CONTENDERS, "cattn", wavering)
+    assert "different bits" in race(case, [], "alternate", "cpu")["cattn"].note
+
+
+@pytest.mark.parametrize("lost", [None, 0, 1, 2], ids=["none", "dq", "dk", "dv"])
+def test_a_training_step_is_timed_only_with_the_right_gradients(monkeypatch, lost):
+    right = training.ATTENTIONS["cattn"]
+
+    def attention(*qkv):
+        return right(*(x.detach() if index == lost else x for index, x in enumerate(qkv)))
+
+    monkeypatch.setitem(training.ATTENTIONS, "cattn", attention)
+    case = replace(square(2, 96, 2, 16, True, "fp32"), layers=2)
+    ours = ("ok", 1) if lost is None else ("wrong", 0)
+    entries = training.race_training(case, ["pytorch"], "step", "cpu")
+    assert statuses(entries) == {"cattn": ours, "pytorch": ("ok", 1)}
 
 
 def test_a_peer_that_refuses_is_recorded_with_its_reason():

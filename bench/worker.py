@@ -1,0 +1,98 @@
+"""A process that does the measuring, so that a case that crashes or hangs costs only itself.
+
+After a kernel's fault, CUDA fails every later call of that process.
+"""
+
+import multiprocessing
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+from .cases import Case
+from .results import Entry
+
+Result = TypeVar("Result")
+
+
+def _serve(connection: Connection) -> None:
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            function, arguments = connection.recv()
+            try:
+                connection.send((function(*arguments), None))
+            except Exception as error:
+                reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+                connection.send((None, reason))
+
+
+class Worker:
+    """Calls functions in another process, which is replaced after any call that fails."""
+
+    def __init__(self) -> None:
+        self._running: tuple[BaseProcess, Connection] | None = None
+
+    def _start(self) -> tuple[BaseProcess, Connection]:
+        # The server has imported PyTorch but never used a device, so its forks start quickly.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch"])
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs,))
+        process.start()
+        theirs.close()
+        return process, ours
+
+    def call(
+        self, function: Callable[..., Result], *arguments: Any, timeout: float | None = None
+    ) -> Result:
+        """Raises ChildProcessError if the function raises, crashes or is out of time."""
+        process, connection = self._running = self._running or self._start()
+        result: Result
+        try:
+            connection.send((function, arguments))
+            if connection.poll(timeout):
+                result, reason = connection.recv()
+                if reason is None:
+                    return result
+            else:
+                reason = f"no result after {timeout:g} s"
+        except (EOFError, ConnectionError):
+            process.join()
+            reason = f"the process ended with status {process.exitcode}"
+        self.close()
+        raise ChildProcessError(reason)
+
+    def close(self) -> None:
+        if self._running:
+            process, connection = self._running
+            process.kill()
+            process.join()
+            connection.close()
+            self._running = None
+
+
+# What the command has its worker call. These import PyTorch there, and never in the command.
+
+
+def describe_machine(asked: str | None) -> tuple[str, dict[str, str]]:
+    from .machine import open_device
+
+    return open_device(asked)
+
+
+def run_case(case: Case, peers: Sequence[str], method: str, device: str) -> dict[str, Entry]:
+    import torch
+
+    from .machine import open_device
+
+    open_device(device)
+    if case.layers:
+        from .training import race_training as race
+    else:
+        from .race import race
+
+    entries = race(case, peers, method, device)
+    if device == "cuda":
+        torch.cuda.synchronize()  # a fault must show in its own case, not in the next
+    return entries
