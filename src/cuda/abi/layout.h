@@ -4,9 +4,9 @@
 
 #include "base/freestanding.h"
 
-/* A warpgroup, four warps, works on 64 queries. */
+/* A warpgroup, four warps, works on 64 rows. */
 #define GROUP_THREADS 128
-#define GROUP_QUERIES 64
+#define GROUP_ROWS 64
 
 /* A tile of 16-bit elements lies in shared memory as boxes of 64 columns, one after another. */
 #define BOX_COLUMNS 64
@@ -30,6 +30,27 @@ typedef struct View {
 INLINE char *view_row(const View *view, int64_t batch, int64_t token, int64_t head) {
     return view->data + batch * view->batch_stride + token * view->token_stride +
            head * view->head_stride;
+}
+
+/* A tensor's shape, for the kernels that walk it row by row. */
+typedef struct Extent {
+    int64_t rows; /* batch * tokens * heads */
+    int32_t tokens, heads, dim;
+} Extent;
+
+typedef struct Place {
+    int64_t batch, token, head;
+} Place;
+
+INLINE Place place_of_row(const Extent *extent, uint64_t row) {
+    uint64_t token = row / (uint32_t)extent->heads, batch = token / (uint32_t)extent->tokens;
+    Place place = {(int64_t)batch, (int64_t)(token - batch * extent->tokens),
+                   (int64_t)(row - token * extent->heads)};
+    return place;
+}
+
+INLINE char *view_place(const View *view, Place place) {
+    return view_row(view, place.batch, place.token, place.head);
 }
 
 #endif

@@ -1,4 +1,16 @@
-/* What the host passes to each kernel. */
+/* What the host passes to each kernel.
+ *
+ * An attention kernel works on tiles of scores. Its rows stay resident on a multiprocessor while
+ * its columns stream past, and it adds up one or two outputs for each row:
+ *
+ *     part           resident   streamed   outputs
+ *     FORWARD        Q          K, V       out
+ *     BACKWARD_DQ    Q, dout    K, V       dQ
+ *     BACKWARD_DKV   K, V       Q, dout    dK, dV
+ *     BACKWARD_DK    K, V       Q, dout    dK       } for heads so wide that the registers
+ *     BACKWARD_DV    K          Q, dout    dV       } cannot hold both
+ *     BACKWARD_DQKV  K, V       Q, dout    dK, dV   and it adds to dQ in memory, in no fixed order
+ */
 #ifndef CATTN_CUDA_ABI_PARAMS_H
 #define CATTN_CUDA_ABI_PARAMS_H
 
@@ -6,58 +18,130 @@
 #include "base/visible.h"
 #include "cuda/abi/layout.h"
 
-/* The planner leaves an Agenda in the workspace. For a ragged batch, one Entry follows it for each
- * sequence that has queries, longest first. */
+/* Macros, so that a kernel can test its -DPART with the preprocessor. */
+#define FORWARD 0
+#define BACKWARD_DQ 1
+#define BACKWARD_DKV 2
+#define BACKWARD_DK 3
+#define BACKWARD_DV 4
+#define BACKWARD_DQKV 5
+#define ROWS_ARE_KEYS(part) ((part) >= BACKWARD_DKV)
+#define RESIDENTS_OF(part) ((part) == FORWARD || (part) == BACKWARD_DV ? 1 : 2)
+#define OUTPUTS_OF(part) ((part) == BACKWARD_DKV || (part) == BACKWARD_DQKV ? 2 : 1)
+
+/* An Agenda lies in the workspace. For a ragged batch the planner puts one Entry after it for each
+ * sequence that has rows, longest first. */
 typedef struct __attribute__((aligned(16))) Entry {
     int32_t first_tile; /* the tiles of all earlier entries, for one head */
-    Span queries, keys;
+    Span rows, columns;
 } Entry;
 
 typedef struct __attribute__((aligned(16))) Agenda {
-    uint32_t claimed;       /* tiles handed out, past each block's first */
+    uint32_t claimed;       /* tiles handed out */
     int32_t entries, tiles; /* of a ragged batch; tiles for one head */
 } Agenda;
 
-/* The work of one call, in tiles of queries. */
+/* The work of one kernel. Output head h has the resident head h / splits. It streams `repeats`
+ * heads, one after another, from h * repeats / sharers on. */
 typedef struct Work {
-    Sequences queries, keys;
+    Sequences rows, columns;
     Agenda *agenda; /* NULL if the tiles are dealt out in a fixed order */
     Visibility rules;
     int32_t sequences, heads;
-    int32_t heads_per_kv_head;
-    int32_t most_tiles;   /* for one head: exact for a dense batch, a bound for a ragged one */
-    int32_t section_keys; /* how many keys, over all KV heads, to keep in the L2 cache at once */
+    int32_t splits, repeats, sharers;
+    int32_t most_tiles;      /* for one head: exact for a dense batch, a bound for a ragged one */
+    int32_t section_columns; /* how many, over all heads, to keep in the L2 cache at once */
 } Work;
 
 INLINE bool work_is_ragged(const Work *work) {
-    return is_ragged(&work->queries) || is_ragged(&work->keys);
+    return is_ragged(&work->rows) || is_ragged(&work->columns);
 }
 
-typedef struct ForwardParams {
-    TensorMap q, k, v, out;
+/* The tensor cores round their sums towards zero, by about 1e-7 for every 16 terms. So a sum stays
+ * in their accumulators for this many columns at most, and is then set aside in the workspace. */
+#define LONGEST_SUM 32768
+#define ASIDE_FLOATS(tile_rows, output_columns) ((tile_rows) * ((output_columns) + 4))
+
+/* The kernels of one backward pass need nothing from each other, so each may start on the
+ * multiprocessors that the one before it has left. */
+enum { ALONE, OPENS_RELAY, FOLLOWS_IN_RELAY };
+
+/* BACKWARD_DQKV adds up dQ in fp32 as [batch, head, strip, token, STRIP_COLUMNS], so that a warp's
+ * 16 queries are one run of memory. As a View, its last axis is the strip. Within a row, the
+ * pieces are swizzled by the token, which lets a warp assemble them without bank conflicts. */
+#define STRIP_COLUMNS 64
+#define STRIP_ROW_BYTES (STRIP_COLUMNS * 4)
+#define PIECE_COLUMNS 8
+
+INLINE uint32_t piece_offset(uint32_t piece, uint32_t token) {
+    return (piece ^ token % 4) * PIECE_COLUMNS * 4;
+}
+
+typedef struct AttentionParams {
+    TensorMap resident[2], streamed[2], outputs[2];
     Work work;
-    View out_fp32, lse; /* data is NULL if not wanted; out_fp32 replaces the map `out` */
-    int32_t value_dim;
-    /* A score is sign * scale * q.k. The sign is 1, -1 or 0, and the scale above 0. */
+    View outputs_fp32[2]; /* if the first one's data is not NULL, they replace the maps */
+    int32_t output_dims[2];
+    View dq_sums;
+    View lse;     /* forward: written if data is not NULL. Backward: LSE_LOG2 and DELTA */
+    float *aside; /* [blocks][ASIDE_FLOATS]; NULL if no sum can pass LONGEST_SUM */
+    int32_t relay;
+    /* A score is sign * scale * q.k. Forward, the sign is 1, -1 or 0 and the scale above 0;
+     * backward, the sign is 1. */
     float sign, scale, scale_log2;
-} ForwardParams;
+} AttentionParams;
+
+/* The two floats that the backward pass needs of each query, as the last axis of a View. */
+enum { LSE_LOG2, DELTA };
+
+#define PREPARE_THREADS 256
+#define PREPARE_LANES 8 /* to a query */
+#define MOST_PARTS 3
+
+typedef struct PrepareParams {
+    View out, dout; /* with contiguous, aligned rows */
+    View lse, dlse; /* dlse.data may be NULL */
+    View prepared;
+    char *dq_sums; /* to clear */
+    int64_t dq_sums_bytes;
+    Agenda *agendas[MOST_PARTS]; /* to reset; some may be NULL */
+    Extent extent;               /* of out */
+    bool out_is_fp32;
+} PrepareParams;
 
 #define PLANNER_THREADS 256
 
+/* The rows of a tensor, contiguous and aligned to 4 bytes, and what to fill unused ones with. */
+typedef struct Filling {
+    View view;
+    int32_t words; /* in a row; 0 if there is no tensor */
+    float value;
+} Filling;
+
 typedef struct PlannerParams {
     Work work;
-    int32_t tile_queries;
-    View out, lse;     /* where to clear the unused queries */
-    int32_t out_batch; /* their first axis */
-    int32_t row_bytes; /* of out: contiguous, aligned to 8 and a multiple of it */
+    Filling fillings[2];
+    int32_t batch; /* their first axis */
+    int32_t tile_rows;
 } PlannerParams;
 
 #define COPY_THREADS 256
 
 typedef struct CopyParams {
     View to, from;
-    int64_t rows; /* batch * tokens * heads */
-    int32_t tokens, heads, dim, element_bytes;
+    Extent extent;
+    int32_t element_bytes;
 } CopyParams;
+
+#define GATHER_THREADS 256
+
+/* to[batch, token, head] = scale * the sum of from[batch, token, head * splits + s], rounded. */
+typedef struct GatherParams {
+    View to, from; /* 16-bit, and fp32 by strips; both have whole pieces */
+    Extent extent; /* of `to` */
+    int32_t splits;
+    float scale;
+    bool swizzled;
+} GatherParams;
 
 #endif

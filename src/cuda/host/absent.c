@@ -33,9 +33,10 @@ static cattn_status preload(const cattn_where *where) {
     return refuse();
 }
 
-/* With no plan that succeeds, it needs no `forward`. */
+/* With no plan that succeeds, it needs neither `forward` nor `backward`. */
 const Backend cattn_cuda_backend = {
     .plan = plan,
+    .plan_backward = plan,
     .count_devices = count_devices,
     .describe_device = describe_device,
     .kernel_name = kernel_name,

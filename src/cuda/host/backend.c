@@ -2,10 +2,35 @@
 #include "base/backend.h"
 
 #include "base/error.h"
-#include "cuda/host/forward.h"
-#include "cuda/host/kernels.h"
+#include "cuda/host/enqueue.h"
+#include "cuda/host/validate.h"
 
 #include <stdio.h>
+
+static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
+    Job job;
+    Arena counted = {0};
+    TRY(cattn_arrange_job(problem, where, &counted, &job));
+    const Kernel *kernel = job.parts[0].choice.kernel;
+    plan->workspace_bytes = counted.used;
+    plan->kernel = kernel->name;
+    plan->tile_queries = kernel->variant.tile_queries;
+    plan->tile_keys = kernel->variant.tile_keys;
+    return CATTN_OK;
+}
+
+static cattn_status run(const Problem *problem, const cattn_where *where) {
+    Job job;
+    Arena arena = {.base = where->workspace};
+    bool pushed;
+    TRY(cattn_arrange_job(problem, where, &arena, &job));
+    TRY(cattn_enter_gpu(job.gpu, &pushed));
+    cattn_status status = cattn_validate(problem, where, job.gpu);
+    if (status == CATTN_OK)
+        status = cattn_enqueue_job(problem, &job, where->stream);
+    cattn_leave_gpu(job.gpu, pushed);
+    return status;
+}
 
 static cattn_status describe_device(const cattn_where *where, cattn_device *device) {
     Gpu *gpu;
@@ -23,14 +48,7 @@ static cattn_status describe_device(const cattn_where *where, cattn_device *devi
 }
 
 static const char *kernel_name(int32_t index) {
-    return index < cattn_forward_kernel_count ? cattn_forward_kernels[index].name : NULL;
-}
-
-static cattn_status load_all(const Gpu *gpu) {
-    for (int i = 0; i < cattn_forward_kernel_count; i++)
-        TRY(cattn_load_kernel(&cattn_forward_kernels[i], gpu));
-    TRY(cattn_load_kernel(&cattn_planner_kernel, gpu));
-    return cattn_load_kernel(&cattn_copy_kernel, gpu);
+    return index < cattn_attention_kernel_count ? cattn_attention_kernels[index].name : NULL;
 }
 
 static cattn_status preload(const cattn_where *where) {
@@ -39,14 +57,16 @@ static cattn_status preload(const cattn_where *where) {
     TRY(cattn_find_gpu(where->device, &gpu));
     TRY(cattn_check_architecture(gpu));
     TRY(cattn_enter_gpu(gpu, &pushed));
-    cattn_status status = load_all(gpu);
+    cattn_status status = cattn_load_all_kernels(gpu);
     cattn_leave_gpu(gpu, pushed);
     return status;
 }
 
 const Backend cattn_cuda_backend = {
-    .plan = cattn_cuda_plan,
-    .forward = cattn_cuda_forward,
+    .plan = plan,
+    .forward = run,
+    .plan_backward = plan,
+    .backward = run,
     .count_devices = cattn_count_gpus,
     .describe_device = describe_device,
     .kernel_name = kernel_name,

@@ -1,128 +1,197 @@
 #include "cuda/host/choose.h"
 
 #include "base/error.h"
-#include "cuda/abi/layout.h"
+#include "cuda/abi/grid.h"
 
 #include <inttypes.h>
 #include <math.h>
 
-enum { SAMPLES = 4 };
+enum { SAMPLES = 5 }; /* odd, so that they do not all fall alike against the blocks */
 
-/* What the cost of a problem depends on. A ragged batch is judged by its mean sequence. */
+/* What the cost of a part depends on. A ragged batch is judged by its mean sequence. */
 typedef struct Load {
-    int64_t lines;              /* sequences * heads */
-    int32_t groups;             /* of 64 queries, in a sequence */
-    int32_t keys_seen[SAMPLES]; /* by groups spread evenly over the sequence */
-    bool uneven;                /* tiles differ in length */
+    int64_t lines;                 /* sequences * heads */
+    int32_t groups;                /* of 64 rows, in a sequence */
+    int32_t columns_seen[SAMPLES]; /* by groups spread evenly over the sequence */
+    int32_t repeats;
+    bool uneven; /* tiles differ in length */
 } Load;
 
-static int32_t typical_length(const Sequences *side, int32_t sequences) {
-    return side->offsets ? CEIL_DIV(side->tokens, max32(sequences, 1)) : side->tokens;
+static Work work_of(int32_t part, const Problem *p) {
+    int32_t group = p->kv_heads ? p->heads / p->kv_heads : 1;
+    bool keys = ROWS_ARE_KEYS(part);
+    return (Work){.rows = keys ? p->keys : p->queries,
+                  .columns = keys ? p->queries : p->keys,
+                  .rules = p->rules,
+                  .sequences = p->sequences,
+                  .heads = keys ? p->kv_heads : p->heads,
+                  .splits = 1,
+                  .repeats = keys ? group : 1,
+                  .sharers = keys ? 1 : group};
 }
 
-static Load load_of(const Problem *p) {
-    int32_t queries = max32(typical_length(&p->queries, p->sequences), 1);
-    int32_t keys = typical_length(&p->keys, p->sequences);
-    Load load = {.lines = (int64_t)p->sequences * p->heads,
-                 .groups = CEIL_DIV(queries, GROUP_QUERIES)};
+static int32_t typical_length(const Sequences *side, int32_t sequences) {
+    return max32(side->offsets ? CEIL_DIV(side->tokens, max32(sequences, 1)) : side->tokens, 1);
+}
+
+static Load load_of(int32_t part, const Work *work) {
+    const Visibility *rules = &work->rules;
+    int32_t rows = typical_length(&work->rows, work->sequences);
+    Grid grid = grid_of(part, rules, rows, typical_length(&work->columns, work->sequences));
+    bool masked = rules->left != UNBOUNDED || rules->right != UNBOUNDED || rules->chunk;
+    Load load = {.lines = (int64_t)work->sequences * work->heads,
+                 .groups = CEIL_DIV(rows, GROUP_ROWS),
+                 .repeats = work->repeats,
+                 .uneven = masked || work_is_ragged(work)};
     for (int i = 0; i < SAMPLES; i++) {
-        int32_t first = (2 * i + 1) * load.groups / (2 * SAMPLES) * GROUP_QUERIES;
-        int32_t position = first_position(&p->rules, queries, keys) + first;
-        Range seen =
-            keys_of_tile(&p->rules, position, min32(queries - first, GROUP_QUERIES), keys).some;
-        load.keys_seen[i] = seen.end - seen.begin;
+        int32_t first = (2 * i + 1) * load.groups / (2 * SAMPLES) * GROUP_ROWS;
+        int32_t last = min32(first + GROUP_ROWS, rows) - 1;
+        load.columns_seen[i] = visible_columns(part, rules, grid, last).end -
+                               visible_columns(part, rules, grid, first).begin;
     }
-    bool masked = p->rules.left != UNBOUNDED || p->rules.right != UNBOUNDED || p->rules.chunk;
-    load.uneven = masked || has_ragged_side(p);
     return load;
 }
 
-/* In nanoseconds. Large tiles are cheaper by the score, but waste more at the edges and fill the
- * chip less evenly. */
-static double estimate_time(const Variant *variant, const Load *load, int multiprocessors) {
-    int32_t groups_in_tile = variant->tile_queries / GROUP_QUERIES;
-    int32_t tiles = CEIL_DIV(load->groups, groups_in_tile);
-    double mean_blocks = 0, most_blocks = 0;
+/* In nanoseconds: for all tiles if they could be shared out perfectly, for the longest, and in all.
+ */
+typedef struct Estimate {
+    double shared_out, longest, time;
+} Estimate;
+
+/* Large tiles are cheaper by the score, but waste more at the edges and fill the chip less evenly.
+ */
+static Estimate estimate(const Variant *variant, const Load *load, int multiprocessors) {
+    int32_t groups_in_tile = tile_rows(variant) / GROUP_ROWS;
+    int32_t tiles = CEIL_DIV(load->groups, groups_in_tile), all_blocks = 0, most_blocks = 0;
     for (int i = 0; i < SAMPLES; i++) {
-        int32_t blocks = CEIL_DIV(load->keys_seen[i], variant->tile_keys);
-        mean_blocks += (double)blocks / SAMPLES;
-        most_blocks = fmax(most_blocks, blocks);
+        int32_t blocks = CEIL_DIV(load->columns_seen[i], tile_columns(variant));
+        all_blocks += blocks;
+        most_blocks = max32(most_blocks, blocks);
     }
     /* An idle group saves only about a third of its share: the others still wait for themselves. */
     double busy = (2 + (double)load->groups / (tiles * groups_in_tile)) / 3;
+    double block = busy * variant->block_cost * load->repeats;
+    double mean = variant->tile_cost + block * all_blocks / SAMPLES;
     double waves = (double)load->lines * tiles / multiprocessors;
-    waves = load->uneven ? fmax(waves, 1) : ceil(waves);
-    return waves * variant->tile_cost +
-           fmax(waves * mean_blocks, most_blocks) * busy * variant->block_cost;
+    Estimate result = {waves * mean, variant->tile_cost + block * most_blocks, 0};
+    result.time = load->uneven ? fmax(result.shared_out, result.longest) : ceil(waves) * mean;
+    return result;
 }
 
-static bool holds(const Variant *variant, const Problem *p) {
+bool cattn_kernel_holds(const Kernel *kernel, const Problem *p) {
+    const Variant *variant = &kernel->variant;
     return (int32_t)variant->dtype == p->q.dtype && variant->dim >= p->dim &&
            variant->value_dim >= p->value_dim;
 }
 
-static cattn_status pick_cheapest(const Problem *p, const Load *load, const Gpu *gpu,
-                                  Kernel **best) {
+static Kernel *next_kernel(Kernel *from, int32_t part, const Problem *p) {
+    for (; from < cattn_attention_kernels + cattn_attention_kernel_count; from++)
+        if (from->variant.part == part && cattn_kernel_holds(from, p))
+            return from;
+    return NULL;
+}
+
+bool cattn_has_kernel(int32_t part, const Problem *p) {
+    return next_kernel(cattn_attention_kernels, part, p) != NULL;
+}
+
+/* Of the kernels with the smallest dimensions that hold the problem. */
+static Kernel *cheapest_kernel(int32_t part, const Problem *p, const Load *load,
+                               const Means *means) {
+    Kernel *best = next_kernel(cattn_attention_kernels, part, p);
     double least = INFINITY;
-    for (int i = 0; i < cattn_forward_kernel_count; i++) {
-        const Variant *variant = &cattn_forward_kernels[i].variant;
-        if (!holds(variant, p))
-            continue;
-        if (*best && (variant->dim != (*best)->variant.dim ||
-                      variant->value_dim != (*best)->variant.value_dim))
+    for (Kernel *kernel = best; kernel; kernel = next_kernel(kernel + 1, part, p)) {
+        if (kernel->variant.dim != best->variant.dim ||
+            kernel->variant.value_dim != best->variant.value_dim)
             break;
-        double time = estimate_time(variant, load, gpu->multiprocessors);
+        double time = estimate(&kernel->variant, load, means->multiprocessors).time;
         if (time < least) {
             least = time;
-            *best = &cattn_forward_kernels[i];
+            best = kernel;
         }
     }
-    if (*best)
-        return CATTN_OK;
+    return best;
+}
+
+static cattn_status refuse(const Problem *p) {
     if (p->q.dtype == CATTN_F32)
         return FAIL(CATTN_UNSUPPORTED, "q is fp32; on a GPU it must be bf16 or fp16");
     return FAIL(CATTN_UNSUPPORTED,
                 "q has a head dimension of %d and v of %d; on a GPU both must be at most %d",
                 p->dim, p->value_dim,
-                cattn_forward_kernels[cattn_forward_kernel_count - 1].variant.dim);
+                cattn_attention_kernels[cattn_attention_kernel_count - 1].variant.dim);
 }
 
-static cattn_status pick_named(const Problem *p, const char *name, Kernel **named) {
-    for (int i = 0; i < cattn_forward_kernel_count; i++)
-        if (strcmp(cattn_forward_kernels[i].name, name) == 0)
-            *named = &cattn_forward_kernels[i];
-    if (!*named)
-        return FAIL(CATTN_INVALID,
-                    "CATTN_CUDA_KERNEL is \"%s\"; it must name a kernel that "
-                    "`cattn info` lists",
-                    name);
-    if (!holds(&(*named)->variant, p))
-        return FAIL(CATTN_UNSUPPORTED,
-                    "CATTN_CUDA_KERNEL is %s, which cannot take %s with head dimensions %d and %d",
-                    name, cattn_dtype_name(p->q.dtype), p->dim, p->value_dim);
-    return CATTN_OK;
+/* A tile of keys that goes through a whole group of query heads may outlast all the rest of the
+ * backward pass, dQ included. Then the group is split among tiles, whose sums are added later. */
+static void split_groups(int32_t part, const Estimate *cost, Work *work) {
+    double room = (part == BACKWARD_DQKV ? 0.7 : 1.4) * cost->shared_out;
+    int32_t splits = 1;
+    while (splits < work->repeats && (work->repeats % splits || cost->longest > splits * room))
+        splits++;
+    work->splits = splits;
+    work->heads *= splits;
+    work->repeats /= splits;
 }
 
-cattn_status cattn_choose(const Problem *p, const Gpu *gpu, const char *forced, Choice *choice) {
-    *choice = (Choice){0};
-    Load load = load_of(p);
-    TRY(forced ? pick_named(p, forced, &choice->kernel)
-               : pick_cheapest(p, &load, gpu, &choice->kernel));
+static bool are_coprime(int32_t a, int32_t b) {
+    while (b) {
+        int32_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a == 1;
+}
 
-    int64_t tile = choice->kernel->variant.tile_queries;
-    choice->most_tiles = p->queries.offsets ? p->queries.tokens / tile + p->sequences
-                                            : p->sequences * CEIL_DIV(p->queries.tokens, tile);
-    if (p->heads && choice->most_tiles > INT32_MAX / p->heads)
+/* In a fixed order, block b takes tiles b, b + blocks, and so on. If a head's first tile is the
+ * lighter one, a count of blocks that is coprime to its tiles gives each block a fair share of
+ * those. */
+static int32_t fair_blocks(int32_t blocks, int64_t all_tiles, int32_t tiles_of_head) {
+    int32_t fair = blocks;
+    while (fair > 1 && !are_coprime(fair, tiles_of_head))
+        fair--;
+    return CEIL_DIV(all_tiles, fair) == CEIL_DIV(all_tiles, blocks) ? fair : blocks;
+}
+
+/* Over this many nanoseconds, blocks in a fixed order drift so far apart that they stop sharing K
+ * and V in the cache, and the launch that an agenda costs no longer shows. */
+#define LONG_RUN 300e3
+
+cattn_status cattn_choose(int32_t part, const Problem *p, const Means *means, Choice *choice) {
+    Work *work = &choice->work;
+    *work = work_of(part, p);
+    Load load = load_of(part, work);
+    bool forced = means->forced && means->forced->variant.part == part;
+    choice->kernel = forced ? means->forced : cheapest_kernel(part, p, &load, means);
+    if (!choice->kernel)
+        return refuse(p);
+    Estimate cost = estimate(&choice->kernel->variant, &load, means->multiprocessors);
+    split_groups(part, &cost, work);
+    load = load_of(part, work);
+    cost = estimate(&choice->kernel->variant, &load, means->multiprocessors);
+    choice->time = part == BACKWARD_DQKV ? cost.time : cost.shared_out;
+
+    int32_t rows = tile_rows(&choice->kernel->variant), tokens = work->rows.tokens;
+    int64_t tiles = work->rows.offsets ? (int64_t)tokens / rows + p->sequences
+                                       : (int64_t)p->sequences * CEIL_DIV(tokens, rows);
+    if (tiles > INT32_MAX / max32(work->heads, 1))
         return FAIL(CATTN_UNSUPPORTED,
-                    "q has %d heads of up to %" PRId64
-                    " tiles; a GPU call takes 2^31 - 1 tiles in all",
-                    p->heads, choice->most_tiles);
+                    "there are %d heads of up to %" PRId64
+                    " tiles; a GPU takes 2^31 - 1 tiles in all",
+                    work->heads, tiles);
+    work->most_tiles = (int32_t)tiles;
+    tiles *= work->heads;
 
-    /* Tiles of one length need no balancing, so they go head by head and share K and V best. For
-     * the others a section is a third of the cache, whose two halves each keep their own copy. */
+    /* Tiles of one length need no balancing, so they go head by head and share their columns best.
+     * For the others a section is a third of the cache, whose two halves each keep their own copy.
+     */
+    int32_t column_bytes = 2 * (p->dim + p->value_dim) + (part == BACKWARD_DQKV ? 4 * p->dim : 0);
     if (load.uneven)
-        choice->section_keys = gpu->cache_bytes / 3 / (2 * (p->dim + p->value_dim));
-    choice->needs_agenda =
-        has_ragged_side(p) || (load.uneven && choice->most_tiles * p->heads > gpu->multiprocessors);
+        work->section_columns = means->cache_bytes / 3 / column_bytes / work->repeats;
+    choice->blocks = (int32_t)max64(min64(tiles, means->multiprocessors), 1);
+    choice->needs_agenda = part != FORWARD || has_ragged_side(p) ||
+                           (tiles > choice->blocks && (load.uneven || cost.time > LONG_RUN));
+    if (!choice->needs_agenda && load.groups % (rows / GROUP_ROWS))
+        choice->blocks = fair_blocks(choice->blocks, tiles, CEIL_DIV(tokens, rows));
     return CATTN_OK;
 }

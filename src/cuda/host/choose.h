@@ -1,19 +1,28 @@
-/* The choice of a forward kernel and of its schedule. It depends on shapes alone. */
+/* The choice of an attention kernel and of its schedule. It depends on shapes alone. */
 #ifndef CATTN_CUDA_HOST_CHOOSE_H
 #define CATTN_CUDA_HOST_CHOOSE_H
 
 #include "base/problem.h"
 #include "cuda/host/kernels.h"
 
+/* The part of a GPU that a call may use, and the kernel that CATTN_CUDA_KERNEL names, or NULL. */
+typedef struct Means {
+    int32_t multiprocessors, cache_bytes;
+    Kernel *forced;
+} Means;
+
 typedef struct Choice {
     Kernel *kernel;
-    int64_t most_tiles;   /* for one head, as in Work */
-    int32_t section_keys; /* as in Work */
+    Work work; /* but for the agenda's address */
     bool needs_agenda;
+    int32_t blocks;
+    double time; /* an estimate, in nanoseconds */
 } Choice;
 
-/* `forced` is the name of the kernel to use, or NULL. */
-cattn_status cattn_choose(const Problem *problem, const Gpu *gpu, const char *forced,
-                          Choice *choice);
+/* Whether a kernel takes this dtype and these head dimensions. */
+bool cattn_kernel_holds(const Kernel *kernel, const Problem *problem);
+bool cattn_has_kernel(int32_t part, const Problem *problem);
+
+cattn_status cattn_choose(int32_t part, const Problem *problem, const Means *means, Choice *choice);
 
 #endif

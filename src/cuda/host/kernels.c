@@ -1,7 +1,6 @@
 #include "cuda/host/kernels.h"
 
 #include "base/error.h"
-#include "cuda/abi/params.h"
 
 #include <pthread.h>
 
@@ -13,28 +12,44 @@
 #define EMBED(name) EMBED_AS_IS(name)
 #define IMAGE_AS_IS(kernel) .name = #kernel, .image = cattn_image_##kernel
 #define IMAGE(kernel) IMAGE_AS_IS(kernel)
-#define FORWARD_NAME(dtype, dim, value_dim, queries, keys, ...)                                    \
-    sm90_forward_##dtype##_d##dim##_v##value_dim##_q##queries##_k##keys
+#define NAME(part, dtype, dim, value_dim, queries, keys, ...)                                      \
+    sm90_##part##_##dtype##_d##dim##_v##value_dim##_q##queries##_k##keys
 
 EMBED(planner)
 EMBED(copy)
-#define FORWARD(...) EMBED(FORWARD_NAME(bf16, __VA_ARGS__)) EMBED(FORWARD_NAME(fp16, __VA_ARGS__))
+EMBED(prepare_bf16)
+EMBED(prepare_fp16)
+EMBED(gather_bf16)
+EMBED(gather_fp16)
+#define VARIANT(part, ...) EMBED(NAME(part, bf16, __VA_ARGS__)) EMBED(NAME(part, fp16, __VA_ARGS__))
 #include "cuda/abi/variants.def"
-#undef FORWARD
+#undef VARIANT
 
 Kernel cattn_planner_kernel = {IMAGE(planner), .threads = PLANNER_THREADS};
 Kernel cattn_copy_kernel = {IMAGE(copy), .threads = COPY_THREADS};
+Kernel cattn_prepare_kernels[] = {{IMAGE(prepare_bf16), .threads = PREPARE_THREADS},
+                                  {IMAGE(prepare_fp16), .threads = PREPARE_THREADS}};
+Kernel cattn_gather_kernels[] = {{IMAGE(gather_bf16), .threads = GATHER_THREADS},
+                                 {IMAGE(gather_fp16), .threads = GATHER_THREADS}};
 
-#define FORWARD_KERNEL(word, dtype, dim, value_dim, queries, ...)                                  \
-    {IMAGE(FORWARD_NAME(word, dim, value_dim, queries, __VA_ARGS__)),                              \
-     .threads = (1 + (queries) / GROUP_QUERIES) * GROUP_THREADS,                                   \
-     .shared_bytes = SM90_SHARED_BYTES, .variant = {dtype, dim, value_dim, queries, __VA_ARGS__}},
-#define FORWARD(...)                                                                               \
-    FORWARD_KERNEL(bf16, CATTN_BF16, __VA_ARGS__) FORWARD_KERNEL(fp16, CATTN_F16, __VA_ARGS__)
-Kernel cattn_forward_kernels[] = {
+#define PART_forward FORWARD
+#define PART_backward_dq BACKWARD_DQ
+#define PART_backward_dkv BACKWARD_DKV
+#define PART_backward_dk BACKWARD_DK
+#define PART_backward_dv BACKWARD_DV
+#define PART_backward_dqkv BACKWARD_DQKV
+#define THREADS(part, dim, value_dim, queries, keys, ...)                                          \
+    ((1 + (ROWS_ARE_KEYS(part) * (keys) + !ROWS_ARE_KEYS(part) * (queries)) / GROUP_ROWS) *        \
+     GROUP_THREADS)
+#define ENTRY(part, word, dtype, ...)                                                              \
+    {IMAGE(NAME(part, word, __VA_ARGS__)), .threads = THREADS(PART_##part, __VA_ARGS__),           \
+     .shared_bytes = SM90_SHARED_BYTES, .variant = {PART_##part, dtype, __VA_ARGS__}},
+#define VARIANT(part, ...)                                                                         \
+    ENTRY(part, bf16, CATTN_BF16, __VA_ARGS__) ENTRY(part, fp16, CATTN_F16, __VA_ARGS__)
+Kernel cattn_attention_kernels[] = {
 #include "cuda/abi/variants.def"
 };
-const int cattn_forward_kernel_count = sizeof cattn_forward_kernels / sizeof(Kernel);
+const int cattn_attention_kernel_count = sizeof cattn_attention_kernels / sizeof(Kernel);
 
 cattn_status cattn_check_architecture(const Gpu *gpu) {
     if (gpu->architecture == 90)
@@ -45,7 +60,7 @@ cattn_status cattn_check_architecture(const Gpu *gpu) {
 }
 
 /* A library belongs to no context, so one load serves them all. */
-static cattn_status prepare(Kernel *kernel, const Gpu *gpu) {
+static cattn_status load_now(Kernel *kernel, const Gpu *gpu) {
     if (!kernel->handle) {
         CUlibrary library;
         TRY(cattn_driver_status(
@@ -64,22 +79,33 @@ static cattn_status prepare(Kernel *kernel, const Gpu *gpu) {
         "reserve a kernel's shared memory");
 }
 
-cattn_status cattn_load_kernel(Kernel *kernel, const Gpu *gpu) {
+static cattn_status load(Kernel *kernel, const Gpu *gpu) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     uint64_t bit = gpu->ordinal < 64 ? (uint64_t)1 << gpu->ordinal : 0;
     if (atomic_load(&kernel->ready) & bit)
         return CATTN_OK;
     pthread_mutex_lock(&lock);
-    cattn_status status = prepare(kernel, gpu);
+    cattn_status status = load_now(kernel, gpu);
     if (status == CATTN_OK)
         atomic_fetch_or(&kernel->ready, bit);
     pthread_mutex_unlock(&lock);
     return status;
 }
 
+cattn_status cattn_load_all_kernels(const Gpu *gpu) {
+    for (int i = 0; i < cattn_attention_kernel_count; i++)
+        TRY(load(&cattn_attention_kernels[i], gpu));
+    for (int i = 0; i < 2; i++) {
+        TRY(load(&cattn_prepare_kernels[i], gpu));
+        TRY(load(&cattn_gather_kernels[i], gpu));
+    }
+    TRY(load(&cattn_planner_kernel, gpu));
+    return load(&cattn_copy_kernel, gpu);
+}
+
 cattn_status cattn_launch(Kernel *kernel, const Gpu *gpu, CUstream stream, int64_t blocks,
                           void *params) {
-    TRY(cattn_load_kernel(kernel, gpu));
+    TRY(load(kernel, gpu));
     /* Every kernel of ours waits for its predecessor itself, so its start-up can overlap it. */
     CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                  .value.programmaticStreamSerializationAllowed = 1};

@@ -6,10 +6,11 @@ _Static_assert(sizeof(TensorMap) == sizeof(CUtensorMap) &&
                    _Alignof(TensorMap) >= _Alignof(CUtensorMap),
                "TensorMap stands for CUtensorMap");
 
+#define ROW_ALIGNMENT 16 /* bytes */
 #define LARGEST_STRIDE ((int64_t)1 << 40)
 #define LARGEST_TILE_ROWS 256
 
-bool cattn_is_readable(const cattn_tensor *tensor) {
+bool cattn_is_mappable(const cattn_tensor *tensor) {
     if (is_empty(tensor))
         return true;
     int64_t bytes = element_bytes(tensor->dtype);
@@ -22,12 +23,6 @@ bool cattn_is_readable(const cattn_tensor *tensor) {
     bool can_start_early =
         !address || address > (uintptr_t)(LARGEST_TILE_ROWS * tensor->stride[TOKEN] * bytes);
     return tensor->stride[DIM] == 1 && address % ROW_ALIGNMENT == 0 && can_start_early;
-}
-
-/* Stores are wider than an element, so a row must also end on a boundary. */
-bool cattn_is_writable(const cattn_tensor *tensor) {
-    return cattn_is_readable(tensor) &&
-           tensor->shape[DIM] * element_bytes(tensor->dtype) % ROW_ALIGNMENT == 0;
 }
 
 /* The dimensions are column, row of the tile, token, head and batch. Row and token have the same
@@ -56,4 +51,10 @@ View cattn_view(const cattn_tensor *tensor) {
     const int64_t *stride = tensor->stride;
     return (View){tensor->data, stride[BATCH] * bytes, stride[TOKEN] * bytes, stride[HEAD] * bytes,
                   stride[DIM] * bytes};
+}
+
+Extent cattn_extent(const cattn_tensor *tensor) {
+    const int64_t *shape = tensor->shape;
+    return (Extent){shape[BATCH] * shape[TOKEN] * shape[HEAD], (int32_t)shape[TOKEN],
+                    (int32_t)shape[HEAD], (int32_t)shape[DIM]};
 }

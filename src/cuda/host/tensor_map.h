@@ -5,16 +5,13 @@
 #include "base/tensor.h"
 #include "cuda/abi/layout.h"
 
-/* Rows that are read or written in place start at multiples of this many bytes. */
-#define ROW_ALIGNMENT 16
-
 /* Whether the kernels can use this layout in place. If not, it is staged through the workspace. */
-bool cattn_is_readable(const cattn_tensor *tensor);
-bool cattn_is_writable(const cattn_tensor *tensor);
+bool cattn_is_mappable(const cattn_tensor *tensor);
 
-/* Describes a readable 16-bit tensor to the copy engine, for tiles of `tile_rows` tokens. */
+/* Describes a mappable 16-bit tensor to the copy engine, for tiles of `tile_rows` tokens. */
 cattn_status cattn_map_tensor(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map);
 
 View cattn_view(const cattn_tensor *tensor);
+Extent cattn_extent(const cattn_tensor *tensor);
 
 #endif

@@ -8,13 +8,12 @@ extern "C" __global__ void __launch_bounds__(COPY_THREADS)
     let_next_kernel_start();
     await_previous_kernel();
     int warps = gridDim.x * (COPY_THREADS / 32);
-    for (int64_t row = (blockIdx.x * COPY_THREADS + threadIdx.x) / 32; row < params.rows;
+    for (int64_t row = (blockIdx.x * COPY_THREADS + threadIdx.x) / 32; row < params.extent.rows;
          row += warps) {
-        int64_t head = row % params.heads, token = row / params.heads % params.tokens;
-        int64_t batch = row / params.heads / params.tokens;
-        char *to_row = view_row(&params.to, batch, token, head);
-        const char *from_row = view_row(&params.from, batch, token, head);
-        for (int column = threadIdx.x % 32; column < params.dim; column += 32) {
+        Place place = place_of_row(&params.extent, row);
+        char *to_row = view_place(&params.to, place);
+        const char *from_row = view_place(&params.from, place);
+        for (int column = threadIdx.x % 32; column < params.extent.dim; column += 32) {
             char *to = to_row + column * params.to.dim_stride;
             const char *from = from_row + column * params.from.dim_stride;
             if (params.element_bytes == 4)

@@ -1,28 +1,28 @@
-/* Hides the scores of keys that a query does not see. */
+/* Hides the pairs of a block in which the query does not see the key. */
 #ifndef CATTN_CUDA_KERNELS_MASK_CUH
 #define CATTN_CUDA_KERNELS_MASK_CUH
 
-#include "base/visible.h"
+#include "cuda/abi/grid.h"
 #include "cuda/kernels/fragment.cuh"
 
-#include <math.h>
-
-/* scores: [16, TILE_KEYS], for the queries from `position` on and the keys from `key` on. Scores
- * are replaced, not added to, so a NaN in a hidden key goes no further. */
-INLINE void mask_scores(float *scores, const Visibility *rules, int position, int key, int keys) {
+/* Puts `hidden` into what is not visible of block [16, TILE_COLUMNS], whose corner is at (row,
+ * column), and into all but its first `rows`. Elements are replaced, not added to, so a NaN in a
+ * hidden key goes no further. */
+INLINE void mask_block(float *block, float hidden, const Visibility *rules, Grid grid, int row,
+                       int column, int rows) {
     int begin[2], end[2];
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        Range seen = visible_keys(rules, position + row_of_side(side), keys);
-        begin[side] = seen.begin - key - lane_column();
-        end[side] = seen.end - key - lane_column();
+        Range seen = visible_columns(PART, rules, grid, row + row_of_side(side));
+        begin[side] = seen.begin - column - lane_column();
+        end[side] = row_of_side(side) < rows ? seen.end - column - lane_column() : 0;
     }
     if (any_lane(begin[1] > 0)) {
-        UNROLLED_FOR (int i = 0; i < TILE_KEYS / 2; i++)
-            scores[i] = column_of(i) < begin[side_of(i)] ? -INFINITY : scores[i];
+        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+            block[i] = column_of(i) < begin[side_of(i)] ? hidden : block[i];
     }
-    if (any_lane(end[0] <= column_of(TILE_KEYS / 2 - 1))) {
-        UNROLLED_FOR (int i = 0; i < TILE_KEYS / 2; i++)
-            scores[i] = column_of(i) >= end[side_of(i)] ? -INFINITY : scores[i];
+    if (any_lane(min(end[0], end[1]) <= column_of(TILE_COLUMNS / 2 - 1))) {
+        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+            block[i] = column_of(i) >= end[side_of(i)] ? hidden : block[i];
     }
 }
 

@@ -1,10 +1,8 @@
 /* Runs before an attention kernel that needs an agenda. Block 0 writes it; the other blocks, if
- * there are any, clear the queries that no sequence uses. */
+ * there are any, fill the outputs' rows that no sequence uses. */
 #include "cuda/abi/params.h"
 #include "cuda/kernels/fragment.cuh"
 #include "cuda/ptx/barrier.cuh"
-
-#include <math.h>
 
 #define WARPS (PLANNER_THREADS / 32)
 
@@ -28,15 +26,16 @@ INLINE int64_t sum_before(int64_t value, int64_t *total) {
     return sum - value;
 }
 
-/* One of 256 classes, eight to an octave, with the most keys in the first: a float's top bits. */
+/* One of 256 classes, eight to an octave, with the most columns in the first: a float's top bits.
+ */
 INLINE int class_of(const Entry *entry) {
-    int logarithm = (__float_as_int(entry->keys.length + 1.0F) - __float_as_int(1.0F)) >> 20;
+    int logarithm = (__float_as_int(entry->columns.length + 1.0F) - __float_as_int(1.0F)) >> 20;
     return PLANNER_THREADS - 1 - logarithm;
 }
 
 INLINE Entry entry_of(const Work *work, int sequence) {
-    Entry entry = {0, sequence_span(&work->queries, sequence),
-                   sequence_span(&work->keys, sequence)};
+    Entry entry = {0, sequence_span(&work->rows, sequence),
+                   sequence_span(&work->columns, sequence)};
     return entry;
 }
 
@@ -47,7 +46,7 @@ INLINE int sort_sequences(const Work *work, Entry *entries) {
     __syncthreads();
     for (int sequence = threadIdx.x; sequence < work->sequences; sequence += PLANNER_THREADS) {
         Entry entry = entry_of(work, sequence);
-        if (entry.queries.length)
+        if (entry.rows.length)
             atomicAdd(&next_slot[class_of(&entry)], 1);
     }
     __syncthreads();
@@ -56,14 +55,14 @@ INLINE int sort_sequences(const Work *work, Entry *entries) {
     __syncthreads();
     for (int sequence = threadIdx.x; sequence < work->sequences; sequence += PLANNER_THREADS) {
         Entry entry = entry_of(work, sequence);
-        if (entry.queries.length)
+        if (entry.rows.length)
             entries[atomicAdd(&next_slot[class_of(&entry)], 1)] = entry;
     }
     __syncthreads();
     return count;
 }
 
-INLINE void write_agenda(const Work *work, int tile_queries) {
+INLINE void write_agenda(const Work *work, int tile_rows) {
     Agenda *agenda = work->agenda;
     agenda->claimed = 0;
     if (!work_is_ragged(work))
@@ -75,7 +74,7 @@ INLINE void write_agenda(const Work *work, int tile_queries) {
     int64_t tiles = 0;
     for (int first = 0; first < count; first += PLANNER_THREADS) {
         int slot = first + threadIdx.x;
-        int own = slot < count ? CEIL_DIV(entries[slot].queries.length, tile_queries) : 0;
+        int own = slot < count ? CEIL_DIV(entries[slot].rows.length, tile_rows) : 0;
         int64_t more, before = sum_before(own, &more);
         if (slot < count)
             entries[slot].first_tile = min64(tiles + before, work->most_tiles);
@@ -86,30 +85,27 @@ INLINE void write_agenda(const Work *work, int tile_queries) {
 }
 
 /* By one warp. */
-INLINE void clear_query(const PlannerParams *params, int batch, int token) {
-    int heads = params->work.heads, words = params->row_bytes / sizeof(uint64_t);
+INLINE void fill_token(const Filling *filling, int heads, int batch, int token) {
     for (int head = 0; head < heads; head++)
-        for (int word = lane_index(); word < words; word += 32)
-            ((uint64_t *)view_row(&params->out, batch, token, head))[word] = 0;
-    for (int head = lane_index(); params->lse.data && head < heads; head += 32)
-        *(float *)view_row(&params->lse, batch, token, head) = -INFINITY;
+        for (int word = lane_index(); word < filling->words; word += 32)
+            ((float *)view_row(&filling->view, batch, token, head))[word] = filling->value;
 }
 
-/* Each lane looks up one query, and the warp clears those that are unused. A warp's queries lie
- * far apart, so that a run of padding is shared out. */
-INLINE void clear_unused_queries(const PlannerParams *params) {
+/* Each lane looks up one token, and the warp fills those that are unused. A warp's tokens lie far
+ * apart, so that a run of padding is shared out. */
+INLINE void fill_unused_tokens(const PlannerParams *params) {
     const Work *work = &params->work;
-    int64_t tokens = work->queries.tokens, count = params->out_batch * tokens;
+    int64_t tokens = work->rows.tokens, count = params->batch * tokens;
     int64_t warps = (gridDim.x - 1) * WARPS, warp = (blockIdx.x - 1) * WARPS + threadIdx.x / 32;
     for (int64_t first = warp; first < count; first += 32 * warps) {
-        int64_t query = first + lane_index() * warps;
-        int batch = query / tokens, token = query % tokens;
-        bool unused =
-            query < count && !token_is_used(&work->queries, work->sequences, batch, token);
+        int64_t index = first + lane_index() * warps;
+        int batch = index / tokens, token = index % tokens;
+        bool unused = index < count && !token_is_used(&work->rows, work->sequences, batch, token);
         for (uint32_t lanes = __ballot_sync(ALL_LANES, unused); lanes; lanes &= lanes - 1) {
             int lane = __ffs(lanes) - 1;
-            clear_query(params, __shfl_sync(ALL_LANES, batch, lane),
-                        __shfl_sync(ALL_LANES, token, lane));
+            UNROLLED_FOR (int i = 0; i < 2; i++)
+                fill_token(&params->fillings[i], work->heads, __shfl_sync(ALL_LANES, batch, lane),
+                           __shfl_sync(ALL_LANES, token, lane));
         }
     }
 }
@@ -119,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(PLANNER_THREADS)
     let_next_kernel_start();
     await_previous_kernel();
     if (blockIdx.x == 0)
-        write_agenda(&params.work, params.tile_queries);
+        write_agenda(&params.work, params.tile_rows);
     else
-        clear_unused_queries(&params);
+        fill_unused_tokens(&params);
 }

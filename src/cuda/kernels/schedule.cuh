@@ -1,24 +1,16 @@
-/* Which tile of queries a persistent thread block takes next. One thread of the block asks. */
+/* Which tile a persistent thread block takes next. One thread of the block asks. */
 #ifndef CATTN_CUDA_KERNELS_SCHEDULE_CUH
 #define CATTN_CUDA_KERNELS_SCHEDULE_CUH
 
-#include "cuda/abi/params.h"
-#include "cuda/ptx/barrier.cuh"
+#include "cuda/abi/grid.h"
 
-/* TILE_QUERIES consecutive queries of one head. */
+/* TILE_ROWS consecutive rows of one head. */
 typedef struct Tile {
-    Span queries, keys; /* the whole sequence */
+    Span rows, columns; /* the whole sequence */
     int32_t head;       /* negative when the work is done */
-    int32_t query;      /* the first, within the sequence; see place_tile */
-    Range seen;         /* the keys that any of the queries sees */
+    int32_t row;        /* the first, within the sequence; see place_tile */
+    Range seen;         /* the columns that any of the rows sees */
 } Tile;
-
-/* A block's first tile is given. With an agenda it claims the others as it becomes free. */
-INLINE uint32_t claim_tile(const Work *work, uint32_t round) {
-    if (work->agenda && round > 0)
-        return gridDim.x + atomicAdd(&work->agenda->claimed, 1);
-    return round * gridDim.x + blockIdx.x;
-}
 
 /* The last entry that starts at or before `tile`. It is not before the `latest` that this block
  * found, and each entry has a tile, which bounds the search. */
@@ -37,51 +29,57 @@ INLINE const Entry *find_entry(const Agenda *agenda, int32_t *latest, int32_t ti
     return entries + low;
 }
 
-/* Orders the tiles of `lines` heads of equal length. Heads go in sections whose K and V fit in the
- * L2 cache together. A section gives out each head's last tile, then each one's last but one, and
- * so on: under a causal mask that is longest first, which leaves short tiles to fill the end.
- * Returns the line, and sets the tile's queries. */
+/* Orders the tiles of `lines` heads of equal length. Heads go in sections whose streamed tensors
+ * fit in the L2 cache together. A section gives out each head's tile that a causal mask leaves
+ * longest, then each one's next, and so on, which leaves short tiles to fill the end.
+ * Returns the line, and sets the tile's first row. */
 INLINE uint32_t place_tile(const Work *work, uint32_t index, uint32_t lines, Tile *tile) {
-    uint32_t groups = CEIL_DIV(tile->queries.length, GROUP_QUERIES);
-    uint32_t tiles = CEIL_DIV(groups, TILE_QUERIES / GROUP_QUERIES);
-    uint32_t kv_heads = max(work->section_keys / (uint32_t)max(tile->keys.length, 1), 1U);
-    uint32_t section = min((uint64_t)kv_heads * work->heads_per_kv_head, (uint64_t)lines);
+    uint32_t groups = CEIL_DIV(tile->rows.length, GROUP_ROWS);
+    uint32_t tiles = CEIL_DIV(groups, TILE_ROWS / GROUP_ROWS);
+    uint32_t streams = max(work->section_columns / (uint32_t)max(tile->columns.length, 1), 1U);
+    uint32_t section = min((uint64_t)streams * work->sharers, (uint64_t)lines);
 
     /* Counting from the end makes the odd section the first, where its size matters least. */
     uint32_t left = lines * tiles - 1 - min(index, lines * tiles - 1);
     uint32_t first_line = left / (section * tiles) * section;
     uint32_t width = min(section, lines - first_line), place = left - first_line * tiles;
 
-    /* For the same reason the tile with idle warpgroups is the first, and starts below 0. */
-    tile->query = groups * GROUP_QUERIES - (tiles - place / width) * TILE_QUERIES;
+    /* Likewise the tile with idle warpgroups is the shortest: of queries, one that starts below 0.
+     */
+    uint32_t longer = tiles - 1 - place / width;
+    tile->row =
+        ROWS_ARE_KEYS(PART) ? longer * TILE_ROWS : groups * GROUP_ROWS - (longer + 1) * TILE_ROWS;
     return first_line + place % width;
 }
 
-/* `round` counts this block's tiles. After round 0, the previous kernel must have been awaited. */
+/* Blocks claim tiles from the agenda as they become free, or without one take them in a fixed
+ * order. `round` counts this block's tiles. */
 INLINE Tile next_tile(const Work *work, uint32_t round, int32_t *latest_entry) {
-    Tile tile = {{0, 0, work->queries.tokens}, {0, 0, work->keys.tokens}, -1};
-    uint32_t index = claim_tile(work, round), heads = work->heads;
+    /* The forward's blocks all start at once, so their first tiles can be given. */
+    uint32_t given = PART == FORWARD ? gridDim.x : 0, index = round * gridDim.x + blockIdx.x;
+    if (work->agenda && index >= given)
+        index = given + atomicAdd(&work->agenda->claimed, 1);
+
+    Tile tile = {{0, 0, work->rows.tokens}, {0, 0, work->columns.tokens}, -1};
+    uint32_t heads = work->heads;
     bool ragged = work_is_ragged(work);
-    if (ragged)
-        await_previous_kernel(); /* the planner */
     if (index >= (ragged ? work->agenda->tiles : work->most_tiles) * heads)
         return tile;
-
     if (ragged) {
         const Entry *entry = find_entry(work->agenda, latest_entry, index / heads);
-        tile.queries = entry->queries;
-        tile.keys = entry->keys;
+        tile.rows = entry->rows;
+        tile.columns = entry->columns;
         index -= entry->first_tile * heads;
     }
     uint32_t line = place_tile(work, index, ragged ? heads : work->sequences * heads, &tile);
     tile.head = line % heads;
-    tile.queries.batch += line / heads;
-    tile.keys.batch += line / heads;
+    tile.rows.batch += line / heads;
+    tile.columns.batch += line / heads;
 
-    int32_t first = max32(tile.query, 0);
-    int32_t count = min32(tile.query + TILE_QUERIES, tile.queries.length) - first;
-    int32_t position = first_position(&work->rules, tile.queries.length, tile.keys.length) + first;
-    tile.seen = keys_of_tile(&work->rules, position, count, tile.keys.length).some;
+    Grid grid = grid_of(PART, &work->rules, tile.rows.length, tile.columns.length);
+    int32_t last = min32(tile.row + TILE_ROWS, tile.rows.length) - 1;
+    tile.seen.begin = visible_columns(PART, &work->rules, grid, max32(tile.row, 0)).begin;
+    tile.seen.end = visible_columns(PART, &work->rules, grid, last).end;
     return tile;
 }
 

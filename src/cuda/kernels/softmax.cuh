@@ -18,7 +18,7 @@
 /* Twice what a lane's share of a row adds up to if no weight is above 1. The limit is this low for
  * accuracy, not range: a key that dominates its row should weigh exactly 1, which needs no
  * rounding. */
-#define SUM_LIMIT (TILE_KEYS / 2.0F)
+#define SUM_LIMIT (TILE_COLUMNS / 2.0F)
 
 /* score * scale - reference * scale is one instruction, but the second product is rounded. Beyond
  * this size, in powers of two of the weight, that error matters, and near 1e10 it overflows. */
@@ -36,11 +36,16 @@ INLINE Softmax softmax_start(void) {
     return softmax;
 }
 
+/* What weights that were taken against the reference `before` must be multiplied by `now`. */
+INLINE float shrink_factor(float before, float now, float scale_log2) {
+    return before == -INFINITY ? 1 : fast_exp2((before - now) * scale_log2);
+}
+
 /* Raises each row's reference to its largest score, and shrinks the sum and the output to match.
  * Returns whether the next block should be looked at too. */
 INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, float scale_log2) {
     float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
-    UNROLLED_FOR (int i = 4; i < TILE_KEYS / 2; i++)
+    UNROLLED_FOR (int i = 4; i < TILE_COLUMNS / 2; i++)
         largest[i % 4] = fmaxf(largest[i % 4], scores[i]);
 
     float shrink[2], unfused[2];
@@ -49,7 +54,7 @@ INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, floa
         float before = softmax->reference[side];
         float now = fmaxf(before, quad_max(fmaxf(largest[2 * side], largest[2 * side + 1])));
         bool fused = fabsf(now * scale_log2) <= FUSED_LIMIT;
-        shrink[side] = before == -INFINITY ? 1 : fast_exp2((before - now) * scale_log2);
+        shrink[side] = shrink_factor(before, now, scale_log2);
         unfused[side] = fused || now == -INFINITY ? 0 : now;
         unsettled |= !fused || shrink[side] < 0.5F;
         softmax->reference[side] = now;
@@ -57,7 +62,7 @@ INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, floa
         softmax->sum[side] *= shrink[side];
     }
     if (any_lane(unfused[0] != 0 || unfused[1] != 0)) {
-        UNROLLED_FOR (int i = 0; i < TILE_KEYS / 2; i++)
+        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
             scores[i] -= unfused[side_of(i)];
     }
     if (any_lane(shrink[0] != 1 || shrink[1] != 1)) {
@@ -70,7 +75,7 @@ INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, floa
 /* Leaves the scores as they are, in case they are needed again. */
 INLINE void exponentiate(const Softmax *softmax, const float *scores, float scale_log2,
                          uint32_t *weights, float added[2]) {
-    UNROLLED_FOR (int i = 0; i < TILE_KEYS / 2; i += 2) {
+    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 2) {
         int side = side_of(i);
         float low = fast_exp2(fmaf(scores[i], scale_log2, softmax->shift[side]));
         float high = fast_exp2(fmaf(scores[i + 1], scale_log2, softmax->shift[side]));
@@ -79,7 +84,7 @@ INLINE void exponentiate(const Softmax *softmax, const float *scores, float scal
     }
 }
 
-/* Turns scores [16, TILE_KEYS] into weights, and rescales output [16, VALUE_DIM] if need be. A
+/* Turns scores [16, TILE_COLUMNS] into weights, and rescales output [16, VALUE_DIM] if need be. A
  * maximum from a `masked` block may rest on a few keys only, so it is not trusted. */
 INLINE void softmax_step(Softmax *softmax, float *scores, bool masked, float scale_log2,
                          uint32_t *weights, float *output) {
@@ -97,8 +102,7 @@ INLINE void softmax_step(Softmax *softmax, float *scores, bool masked, float sca
     softmax->sum[1] += added[1];
 }
 
-/* Gives what to multiply each row of the output by, and its LSE: 0 and -infinity if it saw no key.
- */
+/* Gives each row's factor for the output, and its LSE: 0 and -infinity if it saw no key. */
 INLINE void softmax_finish(const Softmax *softmax, float scale, float normalizer[2], float lse[2]) {
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         float sum = quad_sum(softmax->sum[side]);

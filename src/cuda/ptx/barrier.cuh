@@ -18,6 +18,15 @@ INLINE void barrier_arrive(uint32_t barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+/* An `if` around barrier_arrive can make ptxas lose sight of the warp's convergence, and with it
+ * the use of the scalar unit for a whole loop. */
+INLINE void barrier_arrive_if(uint32_t barrier, bool condition) {
+    asm volatile("{ .reg .pred go; setp.ne.b32 go, %1, 0;\n"
+                 "@go mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+                 "r"((int)condition)
+                 : "memory");
+}
+
 INLINE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                  : "memory");

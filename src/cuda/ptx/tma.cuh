@@ -26,6 +26,16 @@ INLINE void tma_store(uint32_t from, const void *map, Corner corner) {
                  : "memory");
 }
 
+/* One lane of the calling warp adds a run of floats to global memory, each atomically, unless
+ * `bytes` is 0. */
+INLINE void tma_add_floats(void *to, uint32_t from, int bytes) {
+    asm volatile("{ .reg .pred go; elect.sync _|go, 0xffffffff; setp.gt.and.s32 go, %2, 0, go;\n"
+                 "@go cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+                 "cp.async.bulk.commit_group; }" ::"l"(to),
+                 "r"(from), "r"(bytes)
+                 : "memory");
+}
+
 /* Brings a box as far as the L2 cache. */
 INLINE void tma_prefetch(const void *map, Corner corner) {
     asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global "

@@ -8,6 +8,8 @@
 #define QUOTE_AS_IS(token) #token
 #define QUOTE(token) QUOTE_AS_IS(token)
 
+#define DTYPE_IS_FP16 (QUOTE(DTYPE)[0] == 'f')
+
 /* One instruction each, where exp2f and a division take several to serve subnormal numbers. */
 INLINE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -24,6 +26,24 @@ INLINE uint32_t pack_pair(float low, float high) {
     uint32_t pair;
     asm("cvt.rn." QUOTE(DTYPE) "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+}
+
+/* The same, but a value beyond DTYPE's range becomes its largest. An infinity becomes NaN. */
+INLINE uint32_t pack_pair_clamped(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.satfinite." QUOTE(DTYPE) "x2.f32 %0, %1, %2;"
+        : "=r"(pair)
+        : "f"(fmaf(high, 0, high)), "f"(fmaf(low, 0, low)));
+    return pair;
+}
+
+INLINE float2 unpack_pair(uint32_t pair) {
+    float2 values;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
+        "cvt.f32." QUOTE(DTYPE) " %0, low; cvt.f32." QUOTE(DTYPE) " %1, high; }"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
 }
 
 /* A warp moves a 16 x 16 matrix. Each lane points at eight elements of it: row lane % 16, from

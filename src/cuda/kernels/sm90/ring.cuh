@@ -1,4 +1,4 @@
-/* A ring of buffers in shared memory, filled by one thread and read by others. Both sides count
+/* A ring of buffers in shared memory, filled by some threads and read by others. Both sides count
  * their uses from 0; use u takes stage u % stages. */
 #ifndef CATTN_CUDA_KERNELS_SM90_RING_CUH
 #define CATTN_CUDA_KERNELS_SM90_RING_CUH
@@ -25,14 +25,14 @@ INLINE uint32_t free_barrier(Ring ring, uint32_t use) {
     return full_barrier(ring, use) + sizeof(uint64_t);
 }
 
-INLINE void ring_init(Ring ring, int readers) {
+INLINE void ring_init(Ring ring, int writers, int readers) {
     for (uint32_t stage = 0; stage < ring.stages; stage++) {
-        barrier_init(full_barrier(ring, stage), 1);
+        barrier_init(full_barrier(ring, stage), writers);
         barrier_init(free_barrier(ring, stage), readers);
     }
 }
 
-/* The writer waits until use - stages has been released, and then arrives on full_barrier. */
+/* A writer waits until use - stages has been released, and then arrives on full_barrier. */
 INLINE void await_free(Ring ring, uint32_t use) {
     barrier_wait(free_barrier(ring, use), ~(use / ring.stages) & 1);
 }

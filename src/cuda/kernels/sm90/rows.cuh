@@ -37,11 +37,10 @@ INLINE void prefetch_rows(int tile_rows, int columns, const TensorMap *map, Rows
         tma_prefetch(map, corner_of(rows, tile_rows, column));
 }
 
-/* Returns when the tile may be used again. */
+/* The tile is in use until tma_await_stores. */
 INLINE void store_rows(uint32_t tile, int tile_rows, int columns, const TensorMap *map, Rows rows) {
     UNROLLED_FOR (int column = 0; column < columns; column += BOX_COLUMNS)
         tma_store(tile + TILE_BYTES(tile_rows, column), map, corner_of(rows, tile_rows, column));
-    tma_await_stores();
 }
 
 /* Where a column starts in row 0 of a tile, before the swizzle: what a wgmma descriptor wants. */

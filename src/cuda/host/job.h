@@ -1,0 +1,36 @@
+/* All that is decided about a call before anything is launched: its kernels, and its workspace. */
+#ifndef CATTN_CUDA_HOST_JOB_H
+#define CATTN_CUDA_HOST_JOB_H
+
+#include "cuda/host/choose.h"
+
+/* Hands out a workspace from its start. With a NULL base it only counts. */
+typedef struct Arena {
+    char *base;
+    size_t used;
+} Arena;
+
+/* One launch of an attention kernel. The pointers lead into the job's `staged`. */
+typedef struct Part {
+    Choice choice;
+    const cattn_tensor *resident[2], *streamed[2], *results[2];
+    cattn_tensor outputs[2]; /* the results, or fp32 sums for them if head groups are split */
+    float *aside;
+} Part;
+
+typedef struct Job {
+    Gpu *gpu;
+    /* The problem, with a dense stand-in in the workspace for each tensor that the kernels cannot
+     * use where it is. */
+    Problem staged;
+    Part parts[MOST_PARTS];
+    int part_count;
+    View prepared; /* in the backward pass */
+    View dq_sums;  /* for BACKWARD_DQKV; otherwise zero */
+    bool relay;    /* the parts may overlap */
+} Job;
+
+cattn_status cattn_arrange_job(const Problem *problem, const cattn_where *where, Arena *arena,
+                               Job *job);
+
+#endif

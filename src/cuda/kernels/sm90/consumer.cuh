@@ -1,0 +1,124 @@
+/* What a warpgroup does with the tensor cores, and how it keeps in step with the producers. */
+#ifndef CATTN_CUDA_KERNELS_SM90_CONSUMER_CUH
+#define CATTN_CUDA_KERNELS_SM90_CONSUMER_CUH
+
+#include "cuda/kernels/mask.cuh"
+#include "cuda/kernels/sm90/shared.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+/* A multiprocessor has 512 registers for each thread of a warpgroup. */
+#define PRODUCER_REGISTERS (GROUPS == 2 ? 40 : 32)
+#define CONSUMER_REGISTERS (GROUPS == 2 ? 232 : 160)
+
+/* How many resident columns there is room to hold, beside this many registers of other matrices. */
+#define ROOM_TO_HOLD(matrices) ((CONSUMER_REGISTERS - 32 - (matrices)) / 4 * 16)
+
+typedef struct Consumer {
+    const AttentionParams *params;
+    Shared *shared;
+    const Task *task;
+    Range unmasked;  /* the task's */
+    uint32_t buffer; /* the task's resident rows, and then its outputs */
+    uint32_t step;   /* blocks of columns so far, over all tiles */
+    int column;      /* the block's first */
+    int repeat;      /* which of the task's streamed heads */
+    int group, row;  /* row: the warp's first, within the group */
+} Consumer;
+
+INLINE void release_as_warp(Ring ring, uint32_t use) {
+    barrier_arrive_if(free_barrier(ring, use), lane_index() == 0);
+}
+
+INLINE void await_block(const Consumer *c, int which, uint32_t step) {
+    await_full(RING(c->shared->stream_gates[which]), step);
+}
+
+INLINE void release_block(const Consumer *c, int which, uint32_t step) {
+    release_as_warp(RING(c->shared->stream_gates[which]), step);
+}
+
+/* The groups take turns to start products, once for each block of a tile. Left alone they can fall
+ * into step, and then all take their exponentials at once while the tensor cores stand idle. */
+INLINE void await_turn(const Consumer *c) {
+    named_barrier_wait(1 + c->group, 2 * GROUP_THREADS);
+}
+
+INLINE void pass_turn(const Consumer *c) {
+    named_barrier_arrive(1 + (c->group + 1) % GROUPS, 2 * GROUP_THREADS);
+}
+
+/* Lets blocks go by that only the tile's other groups need. */
+INLINE void skip_blocks(Consumer *c, int blocks) {
+#pragma unroll 1
+    for (; blocks > 0; blocks--, c->step++) {
+        await_block(c, 0, c->step);
+        await_block(c, 1, c->step);
+        __syncwarp();
+        release_block(c, 0, c->step);
+        release_block(c, 1, c->step);
+        await_turn(c);
+        pass_turn(c);
+    }
+}
+
+INLINE bool needs_mask(const Consumer *c) {
+    return c->column < c->unmasked.begin || c->column + TILE_COLUMNS > c->unmasked.end;
+}
+
+INLINE void mask(const Consumer *c, float *block, float hidden) {
+    int rows = SHARES_DSCORES ? c->task->rows.count - c->row : 16;
+    mask_block(block, hidden, &c->params->work.rules, c->task->grid, c->task->row + c->row,
+               c->column, rows);
+}
+
+/* Copies the first `columns` of this warp's resident rows into registers. Products that read them
+ * there spare shared memory, whose bandwidth they would otherwise nearly use up. */
+INLINE void hold_rows(const Consumer *c, int which, uint32_t *held, int columns) {
+    UNROLLED_FOR (int column = 0; column < INPUT_DIM(which) && column < columns; column += 16)
+        load_matrix(held + column / 4,
+                    c->buffer + RESIDENT_AT(which) + matrix_offset(GROUP_ROWS, c->row, column));
+}
+
+/* The second term is 0. But ptxas cannot know that, and so does not work out all the descriptors
+ * before the loop, which would overflow the warp's 63 scalar registers. */
+INLINE uint32_t resident_rows(const Consumer *c) {
+    return c->buffer + (c->column >> 31 << 4);
+}
+
+/* Starts dots [64, TILE_COLUMNS] = resident[which] streamed[which]^T. */
+INLINE void start_dots(const Consumer *c, float *dots, int which, const uint32_t *held,
+                       int held_columns, uint32_t step) {
+    uint32_t rows = wgmma_descriptor(resident_rows(c) + RESIDENT_AT(which), 16);
+    uint32_t columns = wgmma_descriptor(streamed_address(c->shared, which, step), 16);
+    forget_floats(dots, TILE_COLUMNS / 2);
+    await_block(c, which, step);
+    wgmma_fence();
+    UNROLLED_FOR (int k = 0; k < INPUT_DIM(which); k += 16) {
+        uint32_t a = wgmma_advance(rows, column_offset(GROUP_ROWS, k));
+        uint32_t b = wgmma_advance(columns, column_offset(TILE_COLUMNS, k));
+        if (k < held_columns)
+            WGMMA_FROM_REGISTERS(TILE_COLUMNS, dots, held + k / 4, b, 0, k > 0);
+        else
+            WGMMA_FROM_SHARED(TILE_COLUMNS, dots, a, b, 0, k > 0);
+    }
+    wgmma_commit();
+}
+
+/* Starts sums [64, INPUT_DIM(which)] += weights streamed[which], for a block that has landed. */
+INLINE void start_sums(const Consumer *c, float *sums, uint32_t *weights, int which) {
+    uint32_t block =
+        wgmma_descriptor(streamed_address(c->shared, which, c->step), TILE_COLUMNS * BOX_ROW_BYTES);
+    pin_floats(sums, INPUT_DIM(which) / 2);
+    pin_pairs(weights, TILE_COLUMNS / 4);
+    wgmma_fence();
+    UNROLLED_FOR (int k = 0; k < TILE_COLUMNS; k += 16) {
+        uint32_t b = wgmma_advance(block, k * BOX_ROW_BYTES);
+        if (which == 0)
+            WGMMA_FROM_REGISTERS(QK_DIM, sums, weights + k / 4, b, 1, true);
+        else
+            WGMMA_FROM_REGISTERS(VALUE_DIM, sums, weights + k / 4, b, 1, true);
+    }
+    wgmma_commit();
+}
+
+#endif

@@ -1,0 +1,92 @@
+/* An attention kernel's shared memory, through which its warps talk. abi/params.h says which
+ * tensors are resident, streamed and output in each PART. */
+#ifndef CATTN_CUDA_KERNELS_SM90_SHARED_CUH
+#define CATTN_CUDA_KERNELS_SM90_SHARED_CUH
+
+#include "cuda/kernels/schedule.cuh"
+#include "cuda/kernels/sm90/ring.cuh"
+#include "cuda/kernels/sm90/rows.cuh"
+
+#define GROUPS (TILE_ROWS / GROUP_ROWS)
+#define RESIDENTS RESIDENTS_OF(PART)
+#define OUTPUTS OUTPUTS_OF(PART)
+
+/* Of each pair of tensors the first is as wide as Q and K, and the second as V. */
+#define INPUT_DIM(which) ((which) == 0 ? QK_DIM : VALUE_DIM)
+#define OUTPUT_DIM(which) ((which) == 0 && RESIDENTS == 2 ? QK_DIM : VALUE_DIM)
+
+/* Two resident tensors lie one after the other, and so do two streamed ones. */
+#define RESIDENT_AT(which) ((which)*TILE_BYTES(GROUP_ROWS, QK_DIM))
+#define RESIDENT_BYTES                                                                             \
+    (RESIDENT_AT(RESIDENTS - 1) + TILE_BYTES(GROUP_ROWS, INPUT_DIM(RESIDENTS - 1)))
+#define STREAMED_AT(which) ((which)*TILE_BYTES(TILE_COLUMNS, QK_DIM))
+#define STREAMED_BYTES (STREAMED_AT(1) + TILE_BYTES(TILE_COLUMNS, VALUE_DIM))
+
+/* For dQ the groups pool their blocks of dscores. Then every row of a tile counts, so no group can
+ * skip a block, and rows past the end of a sequence must be masked. */
+#define SHARES_DSCORES (PART == BACKWARD_DQKV)
+#define POOL_BYTES TILE_BYTES(TILE_ROWS, TILE_COLUMNS)
+#define EXCHANGE_BYTES (SHARES_DSCORES ? 2 * POOL_BYTES + TILE_ROWS * STRIP_ROW_BYTES : 0)
+
+/* The room goes first to the stream, then to a second tile's rows, then to a longer stream. The
+ * backward holds a block for a whole step, so it needs a third stage unless its steps are long. */
+#define TILE_ROOM (SM90_SHARED_BYTES - 1024 - EXCHANGE_BYTES)
+#define STAGE_BYTES (STREAMED_BYTES + (ROWS_ARE_KEYS(PART) ? 8 * TILE_COLUMNS : 0))
+#define STAGES_BESIDE(resident) ((TILE_ROOM - (resident)*GROUPS * RESIDENT_BYTES) / STAGE_BYTES)
+#define RESIDENT_STAGES (STAGES_BESIDE(2) >= (PART == FORWARD || SHARES_DSCORES ? 2 : 3) ? 2 : 1)
+#define STREAM_STAGES (STAGES_BESIDE(RESIDENT_STAGES) < 4 ? STAGES_BESIDE(RESIDENT_STAGES) : 4)
+
+/* One warpgroup's part of a tile. A tile's columns come in blocks of TILE_COLUMNS, and the group
+ * works on a run of them: those in which its own 64 rows see something. */
+typedef struct __align__(16) Task {
+    int32_t blocks; /* negative when the work is done */
+    int32_t first_column;
+    Range unmasked; /* blocks within these columns need no mask */
+    int32_t skipped_before, skipped_after;
+    Grid grid;
+    Rows rows;   /* of the outputs; the count may be 0 or less */
+    int32_t row; /* the first, within the sequence */
+
+    /* For SHARES_DSCORES. */
+    int32_t first_token; /* of the sequence's queries */
+    char *dq_sums;       /* of the first of them, in the first streamed head */
+}
+Task;
+
+typedef struct Shared {
+    /* A group's outputs leave through the buffers that its resident rows came in. */
+    char resident[GROUPS][RESIDENT_STAGES][RESIDENT_BYTES];
+    char streamed[STREAM_STAGES][STREAMED_BYTES];
+    char exchange[EXCHANGE_BYTES + 16]; /* laid out in shared_dq.cuh */
+    /* Streamed queries bring their LSE_LOG2 and DELTA, through the first tensor's gates. */
+    float prepared[STREAM_STAGES][2][ROWS_ARE_KEYS(PART) ? TILE_COLUMNS : 2];
+    Task tasks[GROUPS][RESIDENT_STAGES];
+    Tile tile;
+    Gate tile_gates[1], task_gates[GROUPS][RESIDENT_STAGES], stream_gates[2][STREAM_STAGES];
+} Shared;
+
+static_assert(sizeof(Shared) <= SM90_SHARED_BYTES && STREAM_STAGES >= 2, "the tiles do not fit");
+static_assert(VALUE_DIM <= QK_DIM, "an output must fit in the buffer that it leaves through");
+
+INLINE uint32_t resident_address(Shared *shared, int group, uint32_t round) {
+    return shared_address(shared->resident[group][round % RESIDENT_STAGES]);
+}
+
+INLINE uint32_t streamed_address(Shared *shared, int which, uint32_t step) {
+    return shared_address(shared->streamed[step % STREAM_STAGES]) + STREAMED_AT(which);
+}
+
+INLINE int repeats_of(const Work *work) {
+    return ROWS_ARE_KEYS(PART) ? work->repeats : 1;
+}
+
+INLINE void init_barriers(Shared *shared) {
+    ring_init(RING(shared->tile_gates), 1, 1 + GROUPS);
+    ring_init(RING(shared->stream_gates[0]), ROWS_ARE_KEYS(PART) ? 1 + 32 : 1, 4 * GROUPS);
+    ring_init(RING(shared->stream_gates[1]), 1, 4 * GROUPS);
+    for (int group = 0; group < GROUPS; group++)
+        ring_init(RING(shared->task_gates[group]), RESIDENTS, 4);
+    fence_async_proxy();
+}
+
+#endif
