@@ -14,8 +14,9 @@ typedef struct Backend {
     /* Fills in all of `plan` but its size. Reads nothing that the problem points to. */
     cattn_status (*plan)(const Problem *problem, const cattn_where *where, cattn_plan *plan);
 
-    /* Called only if `plan` succeeded and the output has elements. where->workspace is aligned to
-     * WORKSPACE_ALIGNMENT and has the where->workspace_bytes that `plan` asked for. */
+    /* Called straight after a `plan` that succeeded, if the output has elements. where->workspace
+     * is aligned to WORKSPACE_ALIGNMENT and has the where->workspace_bytes that `plan` asked for.
+     */
     cattn_status (*forward)(const Problem *problem, const cattn_where *where);
 
     /* The same two steps. `backward` is called if dq or dk has elements: the other may have none.

@@ -72,10 +72,11 @@ static Estimate estimate(const Variant *variant, const Load *load, int multiproc
     double busy = (2 + (double)load->groups / (tiles * groups_in_tile)) / 3;
     double block = busy * variant->block_cost * load->repeats;
     double mean = variant->tile_cost + block * all_blocks / SAMPLES;
-    double waves = (double)load->lines * tiles / multiprocessors;
-    Estimate result = {waves * mean, variant->tile_cost + block * most_blocks, 0};
-    result.time = load->uneven ? fmax(result.shared_out, result.longest) : ceil(waves) * mean;
-    return result;
+    int64_t all_tiles = load->lines * tiles, waves = CEIL_DIV(all_tiles, multiprocessors);
+    double shared_out = mean * (double)all_tiles / multiprocessors;
+    double longest = variant->tile_cost + block * most_blocks;
+    double time = shared_out > longest ? shared_out : longest;
+    return (Estimate){shared_out, longest, load->uneven ? time : mean * (double)waves};
 }
 
 bool cattn_kernel_holds(const Kernel *kernel, const Problem *p) {
@@ -166,9 +167,11 @@ cattn_status cattn_choose(int32_t part, const Problem *p, const Means *means, Ch
     if (!choice->kernel)
         return refuse(p);
     Estimate cost = estimate(&choice->kernel->variant, &load, means->multiprocessors);
-    split_groups(part, &cost, work);
-    load = load_of(part, work);
-    cost = estimate(&choice->kernel->variant, &load, means->multiprocessors);
+    if (work->repeats > 1) {
+        split_groups(part, &cost, work);
+        load = load_of(part, work);
+        cost = estimate(&choice->kernel->variant, &load, means->multiprocessors);
+    }
     choice->time = part == BACKWARD_DQKV ? cost.time : cost.shared_out;
 
     int32_t rows = tile_rows(&choice->kernel->variant), tokens = work->rows.tokens;
