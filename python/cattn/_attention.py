@@ -106,7 +106,7 @@ def attention(
         _refuse_options(mask, bias, softcap, alibi, sinks, dropout or None)
     sequences = None if q_lengths is k_lengths is None else (None, None, q_lengths, k_lengths)
     rules = (causal, scale, window, chunk, query_position)
-    layer = layers.torch if hasattr(q, "is_neg") else find_layer(q)
+    layer = layers.torch if type(q).__module__ == "torch" else find_layer(q)
     return layer.forward(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
 
 
@@ -181,7 +181,7 @@ def packed_attention(
         raise TypeError("q_offsets is None; it must be an array or a list of integers")
     sequences = (q_offsets, q_offsets if k_offsets is None else k_offsets, q_lengths, k_lengths)
     rules = (causal, scale, window, chunk, query_position)
-    layer = layers.torch if hasattr(q, "is_neg") else find_layer(q)
+    layer = layers.torch if type(q).__module__ == "torch" else find_layer(q)
     return layer.forward(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
 
 

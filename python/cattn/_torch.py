@@ -65,7 +65,7 @@ def _refuse_transforms(names: Iterable[str], tensors: Iterable[Tensor]) -> None:
 
 def _is_sharded(x: Tensor) -> bool:
     """Whether it is a DTensor, whose module is slow to import."""
-    return type(x) is not Tensor and hasattr(x, "device_mesh")
+    return type(x).__name__ == "DTensor"
 
 
 def _forward_any(
@@ -78,7 +78,7 @@ def _forward_any(
     return_lse: bool,
     deterministic: bool,
 ) -> Any:
-    _refuse_transforms("qkv", (q, expect_tensor("k", k), expect_tensor("v", v)))
+    _refuse_transforms("qkv", (expect_tensor("q", q), expect_tensor("k", k), expect_tensor("v", v)))
     may_cast = is_dynamo_compiling() or _is_any_autocast_enabled()
     if may_cast:
         q, k, v = ops.autocast(q, k, v)

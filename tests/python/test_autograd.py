@@ -15,7 +15,7 @@ import cattn.ops
 from harness.accuracy import check_gradients, expect_same_bits
 from harness.cases import KINDS, Case, packing
 from harness.reference import Reference
-from harness.training import Block, expect_close, leaves, step, through_autograd
+from harness.training import Block, expect_close, keeping, leaves, step, through_autograd
 
 
 class Watching(TorchDispatchMode):
@@ -203,7 +203,7 @@ def test_checkpointing(device, reentrant):
 @pytest.mark.parametrize(("kept", "forwards"), [([torch.ops.cattn.attention.default], 1), ([], 2)])
 def test_selective_checkpointing_by_the_operators_name(device, kept, forwards):
     block, x, offsets = block_on(device)
-    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, kept)
+    contexts = keeping(kept)
     run = functools.partial(checkpoint.checkpoint, block, use_reentrant=False, context_fn=contexts)
     with Watching() as watching:
         results = step(block, run, x, offsets)

@@ -1,7 +1,5 @@
 """The operators, and all that traces them: torch.compile, torch.export and fake tensors."""
 
-import functools
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -13,7 +11,7 @@ import cattn.ops
 from harness.accuracy import expect_same_bits
 from harness.cases import KINDS, Case
 from harness.process import run_python
-from harness.training import Block, expect_close, leaves, step, through_autograd
+from harness.training import Block, expect_close, keeping, leaves, step, through_autograd
 
 SMALL = Case("cpu", torch.float32, queries=5, keys=9, causal=True)
 
@@ -117,7 +115,7 @@ def test_the_explicit_backward_compiles():
 @pytest.mark.parametrize(("kept", "forwards"), [([cattn.ops.attention], 1), ([], 2)])
 def test_compiled_checkpointing_under_autocast(kept, forwards, monkeypatch):
     block, x = Block(), torch.randn(2, 30, Block.WIDTH)
-    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, kept)
+    contexts = keeping(kept)
 
     def run(x):
         return checkpoint.checkpoint(block, x, use_reentrant=False, context_fn=contexts)

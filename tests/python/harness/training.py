@@ -1,9 +1,20 @@
 """A small model around cattn, and gradients taken by autograd."""
 
+import functools
+
+import pytest
 import torch
 from torch import nn
+from torch.utils import checkpoint
 
 import cattn
+
+
+def keeping(operators):
+    """A `context_fn` for selective checkpointing."""
+    if torch.__version__ < "2.5":
+        pytest.skip("this PyTorch has no selective checkpointing")
+    return functools.partial(checkpoint.create_selective_checkpoint_contexts, operators)
 
 
 def leaves(tensors):
