@@ -142,7 +142,7 @@ _GPU_BACKWARD = (
 )
 
 _CPU_BACKWARD = (
-    _backward(_CPU_GRID, peers=("peak", "pytorch")),
+    _backward(_CPU_GRID, method="brief", peers=("peak", "pytorch")),
     replace(_training(2, 2, "fp32", peers=("pytorch",)), by_default=False),
 )
 

@@ -146,6 +146,7 @@ METHODS = {
     "sustained": Method(Sustained, 1),
     "host": Method(Host, 21),
     "alternate": Method(Alternate, 5),
+    "brief": Method(Alternate, 3),
     "step": Method(Step, 5),
     "once": Method(Timer, 0),  # only the call that is checked; see measure_call
 }

@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 
 def _serve(connection: Connection) -> None:
-    with suppress(EOFError, KeyboardInterrupt):
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:
             function, arguments = connection.recv()
             try:
