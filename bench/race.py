@@ -17,6 +17,8 @@ from .timing import METHODS, Timer, measure_call
 
 # The accuracy rule is cattn's own promise. A peer only has to be computing the same thing.
 PEER_ALLOWANCE = 4.0
+SLOW_CALL_SECONDS = 1.0
+FAR_BEHIND = 10
 
 
 @contextmanager
@@ -41,10 +43,18 @@ def record_error(entry: Entry, name: str, error: float) -> None:
         entry.note = f"{error:.3g} times the allowed error ({entry.note or name})"
 
 
+def _far_behind(entry: Entry, ours: Entry) -> bool:
+    """Whether further turns would take long and could not change who wins."""
+    if not (entry.seconds and ours.seconds):
+        return False
+    return min(entry.seconds) > max(SLOW_CALL_SECONDS, FAR_BEHIND * max(ours.seconds))
+
+
 def take_turns(timers: dict[str, Timer], entries: dict[str, Entry], rounds: int) -> None:
     for _ in range(rounds):
         for name, timer in timers.items():
-            entries[name].seconds.append(timer.turn())
+            if not _far_behind(entries[name], entries["cattn"]):
+                entries[name].seconds.append(timer.turn())
 
 
 class Problem:

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import cycle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ import torch
 from bench import timing, training
 from bench.cases import DTYPE_BYTES, Case, square
 from bench.contenders import CONTENDERS, prepare_cattn
-from bench.race import race
+from bench.race import race, take_turns
+from bench.results import Entry
 
 CASE = square(2, 600, 2, 32, True, "bf16")
 
@@ -168,6 +170,17 @@ def test_a_training_step_is_timed_only_with_the_right_gradients(monkeypatch, los
     ours = ("ok", 1) if lost is None else ("wrong", 0)
     entries = training.race_training(case, ["pytorch"], "step", "cpu")
     assert statuses(entries) == {"cattn": ours, "pytorch": ("ok", 1)}
+
+
+@pytest.mark.parametrize(("ours", "theirs", "turns"), [(0.1, 2, 1), (0.01, 0.5, 3), (2, 9, 3)])
+def test_only_a_slow_peer_that_is_far_behind_loses_turns(ours, theirs, turns):
+    timers = {
+        "cattn": SimpleNamespace(turn=lambda: ours),
+        "pytorch": SimpleNamespace(turn=lambda: theirs),
+    }
+    entries = {name: Entry() for name in timers}
+    take_turns(timers, entries, 3)
+    assert statuses(entries) == {"cattn": ("ok", 3), "pytorch": ("ok", turns)}
 
 
 def test_a_peer_that_refuses_is_recorded_with_its_reason():
