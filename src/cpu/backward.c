@@ -7,6 +7,7 @@
  */
 #include "cpu/backward.h"
 
+#include "cpu/key_sums.h"
 #include "cpu/parts.h"
 #include "cpu/pool.h"
 #include "cpu/scratch.h"
@@ -101,44 +102,6 @@ static void store_dq(const Worker *worker, const GradientTile *tile) {
     worker->kernels->store_output(&rows, &tile->base, (float)head->problem->scale);
 }
 
-/* The sums of dk or dv, from those of `key` on. */
-static Panel sums_from(const Worker *worker, Panel sums, int32_t key) {
-    sums.words += (int64_t)(key - worker->part.keys.begin) * sums.stride;
-    return sums;
-}
-
-static void clear_sums(const Worker *worker, Panel sums, Range keys) {
-    size_t words = (size_t)(keys.end - keys.begin) * sums.stride;
-    memset(sums_from(worker, sums, keys.begin).words, 0, words * sizeof(Word));
-}
-
-static void store_sums(const Worker *worker, Panel sums, const cattn_tensor *tensor, float factor) {
-    Range keys = worker->part.keys;
-    for (int32_t key = keys.begin; key < keys.end; key += MAX_ROWS) {
-        Rows rows;
-        Panel from = sums_from(worker, sums, key);
-        cattn_find_keys(&worker->part.head, (Range){key, min32(key + MAX_ROWS, keys.end)}, tensor,
-                        &rows);
-        worker->kernels->store_panel(&rows, &from, factor);
-    }
-}
-
-static void store_dk_and_dv(const Worker *worker) {
-    const Head *head = &worker->part.head;
-    const Problem *problem = head->problem;
-    int32_t origin = first_position(&problem->rules, head->queries.length, head->keys.length);
-    /* A key that no query sees may have shared a step with one that holds a NaN. */
-    for (int32_t key = worker->part.keys.begin; key < worker->part.keys.end; key++) {
-        Range seeing = seeing_queries(&problem->rules, origin, key, head->queries.length);
-        if (seeing.begin == seeing.end) {
-            clear_sums(worker, worker->scratch.dk, (Range){key, key + 1});
-            clear_sums(worker, worker->scratch.dv, (Range){key, key + 1});
-        }
-    }
-    store_sums(worker, worker->scratch.dk, &problem->dk, (float)problem->scale);
-    store_sums(worker, worker->scratch.dv, &problem->dv, 1);
-}
-
 /* Chooses what to prefetch during a tile's step. */
 static void look_ahead(const Worker *worker, const GradientTile *tile, const GradientTile *last,
                        const Step *step, int32_t end) {
@@ -156,13 +119,13 @@ static void look_ahead(const Worker *worker, const GradientTile *tile, const Gra
 }
 
 /* As in the forward, each block of keys is packed once and serves a strip of tiles. The part owns
- * either all of the strip's tiles or none. */
-static void differentiate_strip(Worker *worker, int64_t first_tile, int32_t tiles,
-                                bool owns_tiles) {
+ * either all of the strip's tiles or none. Returns the keys that they see. */
+static Range differentiate_strip(Worker *worker, int64_t first_tile, int32_t tiles) {
     const Kernels *kernels = worker->kernels;
     const BackwardScratch *scratch = &worker->scratch;
     const Part *part = &worker->part;
     GradientTile *first = scratch->tiles, *last = first + tiles - 1;
+    bool owns_tiles = first_tile >= part->first_tile && first_tile < part->end_tile;
     GradientStep step = scratch->step;
     step.base.upcoming = &worker->upcoming;
     float to_exponent = (float)(worker->scale.in_softmax * LOG2_E);
@@ -170,9 +133,8 @@ static void differentiate_strip(Worker *worker, int64_t first_tile, int32_t tile
     for (int32_t t = 0; t < tiles; t++)
         cattn_place_tile(&part->head, kernels, first_tile + t, &first[t].base);
 
-    Range keys = whole_steps(first->base.seen.some.begin, last->base.seen.some.end);
-    if (!owns_tiles)
-        keys = (Range){max32(keys.begin, part->keys.begin), min32(keys.end, part->keys.end)};
+    Range seen = whole_steps(first->base.seen.some.begin, last->base.seen.some.end);
+    Range keys = owns_tiles ? seen : intersect(seen, part->keys);
     for (int32_t key = keys.begin; key < keys.end; key = step.base.block.end) {
         bool owns_block = key >= part->keys.begin && key < part->keys.end;
         step.base.block = block_from(key, keys.end, kernels->backward_block_keys);
@@ -191,8 +153,8 @@ static void differentiate_strip(Worker *worker, int64_t first_tile, int32_t tile
             if (owns_tiles)
                 kernels->accumulate(&tile->base, &step.base, &scratch->keys_across);
             if (owns_block) {
-                Panel dk = sums_from(worker, scratch->dk, step.base.first_key);
-                Panel dv = sums_from(worker, scratch->dv, step.base.first_key);
+                Panel dk = sums_from(&scratch->dk, step.base.first_key);
+                Panel dv = sums_from(&scratch->dv, step.base.first_key);
                 kernels->add_to_keys(&dk, tile, &step.base, step.dscores, &tile->query_rows);
                 kernels->add_to_keys(&dv, tile, &step.base, step.weights, &tile->dout_rows);
             }
@@ -201,22 +163,36 @@ static void differentiate_strip(Worker *worker, int64_t first_tile, int32_t tile
 
     for (GradientTile *tile = first; owns_tiles && tile <= last; tile++)
         store_dq(worker, tile);
+    return seen;
 }
 
-static void differentiate_tiles(Worker *worker, int64_t begin, int64_t end, bool owns_tiles) {
-    int32_t most = worker->scratch.strip_tiles;
-    for (int64_t tile = begin; tile < end; tile += most)
-        differentiate_strip(worker, tile, (int32_t)min64(end - tile, most), owns_tiles);
+/* Takes the tiles from `begin` to `end` in strips, and returns the keys that they see. */
+static Range differentiate_run(Worker *worker, int64_t begin, int64_t end) {
+    const Part *part = &worker->part;
+    Range seen = {INT32_MAX, 0};
+    for (int64_t tile = begin, next; tile < end; tile = next) {
+        next = min64(tile + worker->scratch.strip_tiles, end);
+        if (tile < part->end_tile) /* stop where the ownership changes */
+            next = min64(next, tile < part->first_tile ? part->first_tile : part->end_tile);
+        Range keys = differentiate_strip(worker, tile, (int32_t)(next - tile));
+        seen = (Range){min32(seen.begin, keys.begin), keys.end};
+    }
+    return seen;
 }
 
 static void differentiate_part(Worker *worker) {
     const Part *part = &worker->part;
-    clear_sums(worker, worker->scratch.dk, part->keys);
-    clear_sums(worker, worker->scratch.dv, part->keys);
-    differentiate_tiles(worker, 0, part->first_tile, false);
-    differentiate_tiles(worker, part->first_tile, part->end_tile, true);
-    differentiate_tiles(worker, part->end_tile, part->tiles_in_head, false);
-    store_dk_and_dv(worker);
+    const Problem *problem = part->head.problem;
+    KeySums *dk = &worker->scratch.dk, *dv = &worker->scratch.dv;
+    cattn_clear_sums(dk, part->keys);
+    cattn_clear_sums(dv, part->keys);
+    for (int64_t tile = 0; tile < part->tiles_in_head; tile += RUN_TILES) {
+        Range seen = differentiate_run(worker, tile, min64(tile + RUN_TILES, part->tiles_in_head));
+        cattn_end_run(dk, seen);
+        cattn_end_run(dv, seen);
+    }
+    cattn_store_sums(dk, worker->kernels, &part->head, &problem->dk, (float)problem->scale);
+    cattn_store_sums(dv, worker->kernels, &part->head, &problem->dv, 1);
 }
 
 static BackwardScratch lay_out(const Partition *partition, void *memory) {

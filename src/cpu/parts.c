@@ -30,7 +30,7 @@ void cattn_plan_partition(Partition *partition, const Problem *problem, const Ke
     partition->threads =
         useful_threads(threads, heads * (double)most_parts(grid), heads * grid.work);
 
-    /* All threads together hold at most two heads' sums for each head that there is. */
+    /* All threads together hold the sums of at most twice as many keys as there are. */
     double share = 2.0 * (double)problem->k.shape[BATCH] * problem->kv_heads / partition->threads;
     int32_t blocks = (int32_t)ceil((double)grid.blocks * fmin(share, 1));
     partition->most_keys = max32(blocks, 1) * kernels->backward_block_keys;

@@ -53,6 +53,14 @@ static void take_gradient_tile(Arena *arena, const Problem *problem, GradientTil
     tile->dout_rows = take_across(arena, arena->kernels->tile_rows, problem->value_dim);
 }
 
+static KeySums take_sums(Arena *arena, const Problem *problem, int32_t keys, int32_t dim) {
+    KeySums sums = {.run = take_panel(arena, keys, dim, CEIL_DIV(dim, LINE_WORDS))};
+    int64_t tiles = tiles_per_head(problem, arena->kernels->tile_rows, problem->queries.tokens);
+    bool in_two_stages = problem->q.dtype == CATTN_F32 && tiles > RUN_TILES;
+    sums.total = in_two_stages ? take_panel(arena, keys, dim, CEIL_DIV(dim, LINE_WORDS)) : sums.run;
+    return sums;
+}
+
 static int32_t count_strip_tiles(const Problem *problem, int32_t tile_rows, size_t tile_bytes) {
     int64_t tiles = tiles_per_head(problem, tile_rows, problem->queries.tokens);
     return clamp32((int32_t)min64(tiles, STRIP_BYTES / (int64_t)tile_bytes), 1,
@@ -99,8 +107,8 @@ BackwardScratch cattn_lay_out_backward(const Problem *problem, const Kernels *ke
     scratch.tiles = take(&arena, scratch.strip_tiles, sizeof *scratch.tiles);
     for (int32_t i = 0; i < scratch.strip_tiles; i++)
         take_gradient_tile(&arena, problem, memory ? scratch.tiles + i : &measured);
-    scratch.dk = take_panel(&arena, owned_keys, dim, CEIL_DIV(dim, LINE_WORDS));
-    scratch.dv = take_panel(&arena, owned_keys, value_dim, CEIL_DIV(value_dim, LINE_WORDS));
+    scratch.dk = take_sums(&arena, problem, owned_keys, dim);
+    scratch.dv = take_sums(&arena, problem, owned_keys, value_dim);
     scratch.bytes = arena.bytes;
     return scratch;
 }

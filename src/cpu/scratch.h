@@ -3,7 +3,7 @@
 #ifndef CATTN_CPU_SCRATCH_H
 #define CATTN_CPU_SCRATCH_H
 
-#include "cpu/kernels/kernels.h"
+#include "cpu/key_sums.h"
 
 /* Its size stops growing with length once a strip is full. */
 typedef struct ForwardScratch {
@@ -20,7 +20,7 @@ typedef struct BackwardScratch {
     GradientTile *tiles; /* [strip_tiles] */
     int32_t strip_tiles;
     Panel keys, values, keys_across; /* one block; the first two along */
-    Panel dk, dv;                    /* floats, for `owned_keys` keys */
+    KeySums dk, dv;                  /* with room for `owned_keys` */
     GradientStep step;               /* only its buffers are set */
     size_t bytes;
 } BackwardScratch;

@@ -50,6 +50,10 @@ void cattn_expect_queries(const Head *head, const QueryTile *tile, const cattn_t
 void cattn_expect_keys(const Head *head, Range keys, const cattn_tensor *tensor,
                        Upcoming *upcoming);
 
+static inline Range intersect(Range a, Range b) {
+    return (Range){max32(a.begin, b.begin), min32(a.end, b.end)};
+}
+
 static inline Range whole_steps(int32_t begin, int32_t end) {
     return (Range){begin - begin % KEY_STEP, ROUND_UP(end, KEY_STEP)};
 }
