@@ -9,7 +9,9 @@ enum { SEQUENCES = 2, QUERIES = 3, KEYS = 5, HEADS = 4, KV_HEADS = 2, WIDTH = 8 
 static struct {
     float q[SEQUENCES * QUERIES * HEADS * WIDTH], out[SEQUENCES * QUERIES * HEADS * WIDTH];
     float k[SEQUENCES * KEYS * KV_HEADS * WIDTH], v[SEQUENCES * KEYS * KV_HEADS * WIDTH];
-    float lse[SEQUENCES * HEADS * QUERIES];
+    float lse[SEQUENCES * HEADS * QUERIES], dlse[SEQUENCES * HEADS * QUERIES];
+    float dq[SEQUENCES * QUERIES * HEADS * WIDTH], dout[SEQUENCES * QUERIES * HEADS * WIDTH];
+    float dk[SEQUENCES * KEYS * KV_HEADS * WIDTH], dv[SEQUENCES * KEYS * KV_HEADS * WIDTH];
 } memory;
 
 /* Each call restores the same inputs, and fills the outputs with NaN. */

@@ -3,8 +3,10 @@
 #define CATTN_TESTS_TEST_CPU_H
 
 #include "base/tensor.h"
+#include "cpu/levels.h"
 #include "harness.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 typedef struct Sizes {
@@ -56,6 +58,20 @@ static inline cattn_attention random_problem(cattn_dtype dtype, Sizes sizes) {
     });
 }
 
+/* Small, and of any dtype, mask and size of patch as the rounds go by. */
+static inline cattn_attention random_masked_problem(int round, int64_t most_dim) {
+    int64_t group = random_between(1, 3);
+    Sizes sizes = {random_between(1, 90),       random_between(8, 200),     group, 1,
+                   random_between(1, most_dim), random_between(1, most_dim)};
+    if (round % 4 == 0)
+        sizes.dim = sizes.value_dim = 32;
+    cattn_attention problem = random_problem(CATTN_F32 + round % 3, sizes);
+    problem.causal = random_between(0, 1);
+    problem.window_left = random_between(0, 1) * random_between(1, 100);
+    problem.chunk = random_between(0, 3) ? 0 : random_between(1, 100);
+    return problem;
+}
+
 static inline void free_outputs(cattn_attention problem) {
     free(problem.out.data);
     free(problem.lse.data);
@@ -66,6 +82,40 @@ static inline void free_problem(cattn_attention problem) {
     free(problem.k.data);
     free(problem.v.data);
     free_outputs(problem);
+}
+
+/* Of the index-th level, or NULL past the highest that this process may use. */
+static inline const Kernels *level_kernels(int32_t index, int32_t dtype) {
+    const Level *highest;
+    assert_int_equal(cattn_current_cpu_level(&highest), CATTN_OK);
+    return index > 0 && cattn_cpu_level(index - 1) == highest
+               ? NULL
+               : kernels_for(cattn_cpu_level(index), dtype);
+}
+
+/* Full of NaN. The caller frees it. */
+static inline void give_workspace(cattn_where *where, size_t bytes) {
+    where->workspace_bytes = bytes;
+    where->workspace = aligned_alloc(CACHE_LINE, bytes);
+    memset(where->workspace, 0xff, bytes);
+}
+
+/* Infinities and NaN must match exactly, and the rest in relative L2 error. */
+static inline void assert_close(cattn_tensor actual, cattn_tensor expected, double tolerance,
+                                const char *kernel) {
+    double error = 0, size = 0;
+    for (int64_t i = 0; i < elements_of(actual); i++) {
+        double got = load_element(actual.data, actual.dtype, i);
+        double wanted = load_element(expected.data, expected.dtype, i);
+        if (isfinite(wanted)) {
+            error += (got - wanted) * (got - wanted);
+            size += wanted * wanted;
+        } else if (isnan(wanted) ? !isnan(got) : got != wanted) {
+            fail_msg("%s gives %g for %g", kernel, got, wanted);
+        }
+    }
+    if (!(sqrt(error) <= tolerance * sqrt(size)))
+        fail_msg("%s has a relative error of %g", kernel, sqrt(error / size));
 }
 
 #endif

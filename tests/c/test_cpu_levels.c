@@ -6,7 +6,6 @@
 #include <math.h>
 
 #include "api/check.h"
-#include "cpu/backward.h"
 #include "cpu/forward.h"
 #include "cpu/levels.h"
 
@@ -47,38 +46,16 @@ TEST(the_level_is_the_one_that_the_compiler_detects) {
     assert_string_equal(device.architecture, expected);
 }
 
-/* Infinities and NaN must match exactly, and the rest in relative L2 error. */
-static void assert_close(cattn_tensor actual, cattn_tensor expected, double tolerance,
-                         const char *kernel) {
-    double error = 0, size = 0;
-    for (int64_t i = 0; i < elements_of(actual); i++) {
-        double got = ((float *)actual.data)[i], wanted = ((float *)expected.data)[i];
-        if (isfinite(wanted)) {
-            error += (got - wanted) * (got - wanted);
-            size += wanted * wanted;
-        } else if (isnan(wanted) ? !isnan(got) : got != wanted) {
-            fail_msg("%s gives %g for %g", kernel, got, wanted);
-        }
-    }
-    if (!(sqrt(error) <= tolerance * sqrt(size)))
-        fail_msg("%s has a relative error of %g", kernel, sqrt(error / size));
-}
-
 /* Frees the problem. */
 static void check_every_level(cattn_attention expected) {
     assert_int_equal(cattn_forward(&expected, &on_reference), CATTN_OK);
-    const Level *highest, *level = NULL;
-    assert_int_equal(cattn_current_cpu_level(&highest), CATTN_OK);
-    for (int32_t index = 0; level != highest; index++) {
-        level = cattn_cpu_level(index);
-        const Kernels *kernels = kernels_for(level, expected.q.dtype);
+    const Kernels *kernels;
+    for (int32_t index = 0; (kernels = level_kernels(index, expected.q.dtype)); index++) {
         cattn_attention actual = with_new_outputs(expected);
         Problem problem;
         assert_int_equal(cattn_check_problem(&actual, &problem), CATTN_OK);
         cattn_where where = {.size = sizeof where, .threads = 1};
-        where.workspace_bytes = cattn_cpu_forward_bytes(&problem, kernels, &where);
-        where.workspace = aligned_alloc(CACHE_LINE, where.workspace_bytes);
-        memset(where.workspace, 0xff, where.workspace_bytes);
+        give_workspace(&where, cattn_cpu_forward_bytes(&problem, kernels, &where));
         cattn_cpu_forward(&problem, kernels, &where);
         free(where.workspace);
 
@@ -92,18 +69,8 @@ static void check_every_level(cattn_attention expected) {
 }
 
 TEST(every_size_of_patch_and_staircase) {
-    for (int round = 0; round < 300; round++) {
-        int64_t group = random_between(1, 3);
-        Sizes sizes = {random_between(1, 90), random_between(8, 200), group, 1,
-                       random_between(1, 40), random_between(1, 40)};
-        if (round % 4 == 0)
-            sizes.dim = sizes.value_dim = 32;
-        cattn_attention problem = random_problem(CATTN_F32 + round % 3, sizes);
-        problem.causal = random_between(0, 1);
-        problem.window_left = random_between(0, 1) * random_between(1, 100);
-        problem.chunk = random_between(0, 3) ? 0 : random_between(1, 100);
-        check_every_level(problem);
-    }
+    for (int round = 0; round < 300; round++)
+        check_every_level(random_masked_problem(round, 40));
 }
 
 /* Small integers times powers of two, so that the dot products are exact in any order. */
