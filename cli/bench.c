@@ -2,6 +2,7 @@
 #include "accuracy.h"
 #include "commands.h"
 #include "gpu.h"
+#include "gradients.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -23,7 +24,7 @@ static double now(void) {
 
 static void call(const Trial *trial, int times) {
     for (int i = 0; i < times; i++)
-        if (cattn_forward(&trial->placed, &trial->where) != CATTN_OK)
+        if (call_pass(trial) != CATTN_OK)
             quit(EXIT_FAILURE, "%s", cattn_last_error());
 }
 
@@ -72,21 +73,27 @@ static void report_speed(const Trial *trial, int64_t rounds) {
         printf(" (median of %" PRId64 ", from %s to %s)", rounds, seconds_text(seconds[0]).chars,
                seconds_text(seconds[rounds - 1]).chars);
     const Shape *shape = &trial->spec.shape;
-    double flop = flop_of_pairs(shape, visible_pairs(shape));
+    double flop = flop_of_pairs(shape, visible_pairs(shape)) * (trial->is_backward ? 2.5 : 1);
     printf("\nspeed    %.4g TFLOP/s (%s FLOP on visible pairs)\n", flop / median * 1e-12,
            count_text(flop).chars);
+}
+
+/* The backward pass has a gradient beside each tensor. */
+static double bytes_of_pass(const Shape *shape, bool backward) {
+    return tensor_bytes(shape) * (backward ? 2 : 1);
 }
 
 static void report_memory(const Trial *trial, const Device *device) {
     const Shape *shape = &trial->spec.shape;
     double room = (double)device->about.memory_bytes;
-    printf("memory   %s of inputs and output, and beyond them\n"
+    double tensors = bytes_of_pass(shape, trial->is_backward);
+    printf("memory   %s of inputs%s, and beyond them\n"
            "           cattn               %s of workspace\n"
            "           standard attention  %s of scores%s\n",
-           bytes_text(tensor_bytes(shape)).chars,
+           bytes_text(tensors).chars, trial->is_backward ? ", output and gradients" : " and output",
            bytes_text((double)trial->plan.workspace_bytes).chars,
            bytes_text(score_bytes(shape)).chars,
-           room && tensor_bytes(shape) + score_bytes(shape) > room ? ", which would not fit" : "");
+           room && tensors + score_bytes(shape) > room ? ", which would not fit" : "");
 }
 
 static Device best_device(void) {
@@ -100,17 +107,45 @@ static Device best_device(void) {
     return device_at(CATTN_CPU, 0);
 }
 
-static void require_room(const Shape *shape, const Device *device) {
+static void require_room(double bytes, const Device *device) {
     double room = device->about.memory_bytes ? (double)device->about.memory_bytes : 0x1p48;
-    if (tensor_bytes(shape) > room)
+    if (bytes > room)
         quit(EXIT_FAILURE, "the tensors need %s, but %s has %s; lower --length, --batch or --heads",
-             bytes_text(tensor_bytes(shape)).chars, device->name, bytes_text(room).chars);
+             bytes_text(bytes).chars, device->name, bytes_text(room).chars);
+}
+
+/* Runs the trial's pass once, and ends the program if the result is wrong. */
+static void report_errors(Trial *trial, int64_t rows) {
+    printf("kernel   %s, in tiles of %d queries x %d keys\n", trial->plan.kernel,
+           trial->plan.tile_queries, trial->plan.tile_keys);
+    Accuracy accuracy[GRADIENTS];
+    Text why;
+    if (!run_trial(trial, &why) || !(trial->is_backward ? gradients_are_accurate : is_accurate)(
+                                       trial, rows, REFERENCE_WORK, accuracy, &why))
+        quit(EXIT_FAILURE, "%s", why.chars);
+    for (int i = 0; i < (trial->is_backward ? GRADIENTS : 1); i++)
+        printf("error %-3s%.2g %s, on %s rows (plain attention %.2g, limit %.2g)\n",
+               trial->is_backward ? output_names[DQ + i] : "", accuracy[i].error,
+               accuracy[i].measure, count_text((double)accuracy[i].rows).chars,
+               accuracy[i].plain_error, accuracy[i].limit);
+}
+
+static void turn_to_backward(Trial *trial, bool deterministic) {
+    Text why;
+    if (!run_trial(trial, &why))
+        quit(EXIT_FAILURE, "%s", why.chars);
+    if (begin_backward(trial, deterministic) != CATTN_OK)
+        quit(EXIT_FAILURE, "%s", cattn_last_error());
 }
 
 int bench_command(char **arguments) {
     const char *name = NULL;
     int64_t threads = 0, rounds = 0, rows = 0;
+    bool backward = false, deterministic = false;
     const Option options[] = {
+        {"--backward", NULL, "run the backward pass", .given = &backward},
+        {"--deterministic", NULL, "with --backward: add up in a fixed order, as CPUs always do",
+         .given = &deterministic},
         {"--device", "NAME", "cpu, cuda or cuda:N (the first usable GPU, or else the CPU)",
          .word = &name},
         {"--threads", "N", "the most CPU threads to use (all)", .integer = &threads, .least = 1,
@@ -126,30 +161,26 @@ int bench_command(char **arguments) {
                          "against a reference in\ndouble, its speed, and its memory beside "
                          "standard attention's. A wrong result is not timed.",
                          {NULL, options}};
-    const Case spec = {.shape = parse_shape(usage, arguments), .no_lse = true};
+    Case spec = {.shape = parse_shape(usage, arguments)};
+    spec.no_lse = !backward;
+    if (deterministic && !backward)
+        quit(EXIT_USAGE, "--deterministic needs --backward; the forward pass always is");
     Device device = name ? device_named(name) : best_device();
     if (threads && !is_gpu(&device)) {
         device.where.threads = threads;
         device.about.processors = smaller(device.about.processors, threads);
     }
-    require_room(&spec.shape, &device);
+    require_room(bytes_of_pass(&spec.shape, backward), &device);
     printf("device   %s: %s\nproblem  %s\n", device.name, device_text(&device).chars,
            shape_text(&spec.shape).chars);
 
     Trial trial;
-    Accuracy accuracy;
-    Text why;
     open_device(&device);
     if (begin_trial(&trial, &spec, &device, 1) != CATTN_OK)
         quit(EXIT_FAILURE, "%s", cattn_last_error());
-    printf("kernel   %s, in tiles of %d queries x %d keys\n", trial.plan.kernel,
-           trial.plan.tile_queries, trial.plan.tile_keys);
-    if (!run_trial(&trial, &why) ||
-        !is_accurate(&trial, rows ? rows : rows_for_work(&trial, REFERENCE_WORK), &accuracy, &why))
-        quit(EXIT_FAILURE, "%s", why.chars);
-    printf("error    %.2g %s, on %s rows (plain attention %.2g, limit %.2g)\n", accuracy.error,
-           accuracy.measure, count_text((double)accuracy.rows).chars, accuracy.plain_error,
-           accuracy.limit);
+    if (backward)
+        turn_to_backward(&trial, deterministic);
+    report_errors(&trial, rows);
     report_speed(&trial, rounds);
     report_memory(&trial, &device);
     end_trial(&trial);

@@ -17,6 +17,7 @@ const Case conformance_cases[] = {
     {"many-sequences", .shape = {SIZES(2, 3, 8), .batch = 66000}},
     {"no-lse", .shape = {SIZES(200, 300, 128), .heads = 2}, .no_lse = true},
     {"fp32-output", .shape = {SIZES(200, 300, 128), .heads = 2, CAUSAL}, .fp32_out = true},
+    {"lse-gradient", .shape = {SIZES(200, 300, 64), .batch = 2, .heads = 2, CAUSAL}, .dlse = true},
 
     {"causal", .shape = {SIZES(515, 515, 128), .heads = 2, CAUSAL}},
     {"causal-more-keys", .shape = {SIZES(150, 600, 64), .heads = 2, CAUSAL}},

@@ -42,7 +42,8 @@ typedef struct Case {
     Side q, k;
     Layout layout;
     Inputs inputs;
-    bool fp32_out, no_lse;
+    bool fp32_out, no_lse; /* without an LSE there is no backward pass */
+    bool dlse;
 } Case;
 
 /* Their shapes have no dtype, and zeros for complete_shape. */

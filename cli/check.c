@@ -1,6 +1,7 @@
 /* cattn check: a conformance run on the user's own hardware. */
 #include "accuracy.h"
 #include "commands.h"
+#include "gradients.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -8,7 +9,7 @@
 #include <unistd.h>
 
 /* The reference's multiplications for one case, which keep a device's run to a few seconds. */
-#define WORK_PER_CASE 1e7
+#define WORK_PER_CASE 8e6
 
 typedef struct Settings {
     const char *device, *name;
@@ -20,26 +21,48 @@ typedef struct Score {
     int passed, failed, unsupported;
 } Score;
 
-/* A hash that any change to a single byte changes. */
-static uint64_t hash_outputs(const Trial *trial) {
-    uint64_t hash = 0;
-    for (int which = OUT; which <= LSE; which++)
-        for (size_t at = 0; at < trial->buffers[which].bytes; at++)
-            hash = hash * 1000003 + (unsigned char)trial->buffers[which].host[at];
-    return hash;
-}
-
 static bool repeats_itself(Trial *trial, Text *why) {
     uint64_t first = hash_outputs(trial);
     return run_trial(trial, why) &&
            (hash_outputs(trial) == first || failure(why, "the same call twice gave other bits"));
 }
 
-static bool conforms(Trial *trial, const Settings *settings, Text *why) {
-    Accuracy accuracy;
-    int64_t rows = settings->rows ? settings->rows : rows_for_work(trial, WORK_PER_CASE);
-    return run_trial(trial, why) && is_accurate(trial, rows, &accuracy, why) &&
-           repeats_itself(trial, why) && wrote_only_outputs(trial, why);
+/* Of the trial's pass. */
+static bool conforms(Trial *trial, const Settings *settings, bool must_repeat, Text *why) {
+    Accuracy accuracy[GRADIENTS];
+    return run_trial(trial, why) &&
+           (trial->is_backward ? gradients_are_accurate : is_accurate)(
+               trial, settings->rows, WORK_PER_CASE, accuracy, why) &&
+           (!must_repeat || repeats_itself(trial, why)) && wrote_only_outputs(trial, why);
+}
+
+typedef enum Verdict { PASSED, FAILED, UNSUPPORTED } Verdict;
+
+/* A GPU may lack a kernel for a case. The CPU may not. */
+static Verdict judge_plan(cattn_status status, const Device *device, Text *why) {
+    if (status == CATTN_OK)
+        return PASSED;
+    failure(why, "%s", cattn_last_error());
+    return status == CATTN_UNSUPPORTED && is_gpu(device) ? UNSUPPORTED : FAILED;
+}
+
+static Verdict judge_passes(Trial *trial, const Device *device, const Settings *settings,
+                            Text *why) {
+    if (!conforms(trial, settings, true, why))
+        return FAILED;
+    if (trial->spec.no_lse)
+        return PASSED;
+    if (!run_trial(trial, why)) /* the last test has poisoned the output */
+        return FAILED;
+    /* A GPU has two modes, and only the second promises the same bits. */
+    for (int deterministic = 0; deterministic <= is_gpu(device); deterministic++) {
+        Verdict planned = judge_plan(begin_backward(trial, deterministic), device, why);
+        if (planned != PASSED)
+            return planned;
+        if (!conforms(trial, settings, deterministic || !is_gpu(device), why))
+            return FAILED;
+    }
+    return PASSED;
 }
 
 /* On a terminal, replaces the line. A log gets only the results. */
@@ -66,19 +89,23 @@ static Text command_to_repeat(const Trial *trial, const Device *device, const Se
 static void check_case(const Case *spec, const Device *device, const Settings *settings,
                        Score *score, Text *refusal) {
     Trial trial;
-    cattn_status status = begin_trial(&trial, spec, device, (uint64_t)settings->seed);
-    Text why = text("%s", cattn_last_error());
-    if (status == CATTN_UNSUPPORTED && is_gpu(device)) {
+    Text why;
+    Verdict verdict =
+        judge_plan(begin_trial(&trial, spec, device, (uint64_t)settings->seed), device, &why);
+    if (verdict == PASSED)
+        verdict = judge_passes(&trial, device, settings, &why);
+    if (verdict == UNSUPPORTED) {
         score->unsupported++;
         *refusal = why;
-    } else if (status == CATTN_OK && conforms(&trial, settings, &why)) {
+    } else if (verdict == PASSED) {
         score->passed++;
     } else {
         score->failed++;
         show_progress("");
-        printf("FAILED %s: %s\n  problem  %s\n  kernel   %s\n  repeat   %s\n", spec->name,
+        printf("FAILED %s: %s\n  problem  %s\n  kernel   %s%s\n  repeat   %s\n", spec->name,
                why.chars, shape_text(&trial.spec.shape).chars,
-               status == CATTN_OK ? trial.plan.kernel : "none",
+               trial.plan.kernel ? trial.plan.kernel : "none",
+               trial.placed_gradients.deterministic ? ", deterministic" : "",
                command_to_repeat(&trial, device, settings).chars);
     }
     end_trial(&trial);
@@ -161,9 +188,9 @@ int check_command(char **arguments) {
         {0},
     };
     const Usage usage = {"check",
-                         "Tests the kernels on this machine against a reference in double, over "
-                         "masks, head groups,\nragged batches, layouts and hard inputs. The exit "
-                         "status is 0 if cases ran and all passed.",
+                         "Tests the forward and backward kernels on this machine against a "
+                         "reference in double, over masks,\nhead groups, ragged batches, layouts "
+                         "and hard inputs. The exit status is 0 if cases ran and all\npassed.",
                          {options}};
     parse_options(&usage, arguments);
     if (settings.name && !is_case(settings.name))

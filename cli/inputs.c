@@ -19,8 +19,8 @@ int64_t random_below(uint64_t *state, int64_t bound) {
 }
 
 static const float *normal_pool(int which) {
-    static float pools[V + 1][POOL_SIZE];
-    static bool filled[V + 1];
+    static float pools[DLSE + 1][POOL_SIZE];
+    static bool filled[DLSE + 1];
     uint64_t state = (uint64_t)which;
     for (int i = 0; !filled[which] && i < POOL_SIZE; i += 2) { /* the Box-Muller transform */
         double radius = sqrt(-2 * log(1 - random_fraction(&state)));
@@ -39,6 +39,8 @@ typedef struct Recipe {
 
 /* If Q is shifted by 1 and a key by x, that key's scores rise by about x * sqrt(dim). */
 static Recipe recipe_for(Inputs inputs, int which, int64_t token, int64_t length, int64_t dim) {
+    if (which > V)
+        return (Recipe){1, 0};
     float per_score = 1 / sqrtf((float)dim);
     switch (inputs) {
     case PEAKED:
@@ -81,5 +83,19 @@ void make_inputs(const Trial *trial) {
         fill(trial, Q, &trial->host.q, queries_of(trial, sequence), &state);
         fill(trial, K, &trial->host.k, keys_of(trial, sequence), &state);
         fill(trial, V, &trial->host.v, keys_of(trial, sequence), &state);
+    }
+}
+
+void make_output_gradients(const Trial *trial) {
+    const cattn_gradients *gradients = &trial->host_gradients;
+    cattn_tensor dlse = gradients->dlse, by_token = dlse; /* as [batch, token, head, 1] */
+    by_token.shape[HEAD] = dlse.shape[TOKEN];
+    by_token.stride[HEAD] = dlse.stride[TOKEN];
+    by_token.stride[TOKEN] = dlse.stride[HEAD];
+    uint64_t state = trial->seed;
+    for (int64_t sequence = 0; sequence < trial->spec.shape.batch; sequence++) {
+        fill(trial, DOUT, &gradients->dout, queries_of(trial, sequence), &state);
+        if (trial->spec.dlse)
+            fill(trial, DLSE, &by_token, queries_of(trial, sequence), &state);
     }
 }

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-static float rounded(float value, cattn_dtype dtype) {
+float rounded(float value, cattn_dtype dtype) {
     uint16_t narrow;
     if (dtype != CATTN_F32) {
         cattn_convert(&narrow, dtype, &value, CATTN_F32, 1);

@@ -5,6 +5,9 @@
 
 #include <cattn.h>
 
+/* The nearest number that the dtype has. */
+float rounded(float value, cattn_dtype dtype);
+
 /* For a problem of one query and one head with a scale given, writes out[value_dim]. Returns the
  * largest |scale| * sum of |q||k| over the visible keys, which bounds any score's rounding. */
 double plain_attention(const cattn_attention *row, float *out);

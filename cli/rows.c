@@ -4,8 +4,7 @@ static int64_t bytes_of(const cattn_tensor *tensor, int64_t elements) {
     return elements * (int64_t)cattn_dtype_bytes((cattn_dtype)tensor->dtype);
 }
 
-/* How many of a row's elements lie side by side. */
-static int64_t run_length(const cattn_tensor *tensor) {
+int64_t run_length(const cattn_tensor *tensor) {
     return tensor->stride[DIM] == 1 ? tensor->shape[DIM] : 1;
 }
 

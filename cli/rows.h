@@ -6,6 +6,9 @@
 
 enum { BATCH, TOKEN, HEAD, DIM, AXES };
 
+/* How many of a row's elements lie side by side. */
+int64_t run_length(const cattn_tensor *tensor);
+
 /* The address of tensor[batch, token, head, 0]. */
 char *row_address(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head);
 

@@ -1,6 +1,7 @@
 #include "shape.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 Shape complete_shape(Shape shape) {
     shape.batch = shape.batch ? shape.batch : 1;
@@ -83,6 +84,10 @@ Text shape_text(const Shape *shape) {
     if (options->has_scale)
         append(&result, ", scale %g", options->scale);
     return result;
+}
+
+double scale_of(const Shape *shape) {
+    return shape->options.has_scale ? shape->options.scale : 1 / sqrt((double)shape->dim);
 }
 
 int64_t position_of(const cattn_attention *options, int64_t query, int64_t queries, int64_t keys) {

@@ -32,6 +32,8 @@ Shape complete_shape(Shape shape);
 
 Text shape_text(const Shape *shape);
 
+double scale_of(const Shape *shape);
+
 /* Where a query stands among the keys, in a sequence of these lengths. */
 int64_t position_of(const cattn_attention *options, int64_t query, int64_t queries, int64_t keys);
 

@@ -11,6 +11,9 @@ enum {
     SPARE_TOKENS = 3,  /* that no sequence uses: after a ragged side's last, and in each gap */
 };
 
+const char *const output_names[WORKSPACE] = {
+    [OUT] = "out", [LSE] = "lse", [DQ] = "dq", [DK] = "dk", [DV] = "dv"};
+
 static bool is_packed(const Side *side) {
     return side->packing == PACKED || side->packing == PACKED_WITH_GAPS;
 }
@@ -45,8 +48,15 @@ Place keys_of(const Trial *trial, int64_t sequence) {
     return place_of(&trial->spec.k, sequence, trial->spec.shape.keys);
 }
 
+static void free_buffer(const Buffer *buffer) {
+    if (buffer->device != buffer->host)
+        gpu_free(buffer->device);
+    free(buffer->host);
+}
+
 static Buffer *add_buffer(Trial *trial, int which, size_t bytes) {
     Buffer *buffer = &trial->buffers[which];
+    free_buffer(buffer);
     buffer->bytes = bytes;
     buffer->host = allocate(bytes);
     buffer->device = trial->where.backend == CATTN_CUDA ? gpu_allocate(bytes) : buffer->host;
@@ -132,6 +142,22 @@ static const int32_t *add_lengths(Trial *trial, int which, const Side *side) {
     return add_integers(trial, which, side->lengths, trial->spec.shape.batch);
 }
 
+/* Plans the trial's pass, and gives it exactly the workspace that it asks for. */
+static cattn_status plan_pass(Trial *trial) {
+    cattn_plan *plan = &trial->plan;
+    *plan = (cattn_plan){.size = sizeof *plan};
+    cattn_status status =
+        trial->is_backward
+            ? cattn_plan_backward(&trial->placed, &trial->placed_gradients, &trial->where, plan)
+            : cattn_plan_forward(&trial->placed, &trial->where, plan);
+    if (status != CATTN_OK)
+        return status;
+    trial->where.workspace_bytes = plan->workspace_bytes;
+    trial->where.workspace =
+        add_buffer(trial, WORKSPACE, plan->workspace_bytes + GUARD_BYTES)->device;
+    return CATTN_OK;
+}
+
 cattn_status begin_trial(Trial *trial, const Case *spec, const Device *device, uint64_t seed) {
     *trial = (Trial){.spec = *spec, .seed = seed, .where = device->where};
     Shape *shape = &trial->spec.shape;
@@ -148,13 +174,9 @@ cattn_status begin_trial(Trial *trial, const Case *spec, const Device *device, u
     trial->placed.q_lengths = add_lengths(trial, Q_LENGTHS, &spec->q);
     trial->placed.k_lengths = add_lengths(trial, K_LENGTHS, &spec->k);
 
-    trial->plan.size = sizeof trial->plan;
-    cattn_status status = cattn_plan_forward(&trial->placed, &trial->where, &trial->plan);
+    cattn_status status = plan_pass(trial);
     if (status != CATTN_OK)
         return status;
-    trial->where.workspace_bytes = trial->plan.workspace_bytes;
-    trial->where.workspace =
-        add_buffer(trial, WORKSPACE, trial->plan.workspace_bytes + GUARD_BYTES)->device;
 
     for (int which = Q; which <= V; which++)
         poison(&trial->buffers[which]);
@@ -164,29 +186,89 @@ cattn_status begin_trial(Trial *trial, const Case *spec, const Device *device, u
     return CATTN_OK;
 }
 
-void end_trial(Trial *trial) {
-    for (Buffer *buffer = trial->buffers; buffer < trial->buffers + BUFFERS; buffer++) {
-        if (buffer->device != buffer->host)
-            gpu_free(buffer->device);
-        free(buffer->host);
+static void add_gradients(Trial *trial) {
+    cattn_gradients *host = &trial->host_gradients, *placed = &trial->placed_gradients;
+    const cattn_attention *problem = &trial->host;
+    *host = (cattn_gradients){
+        .dout = problem->out, .dq = problem->q, .dk = problem->k, .dv = problem->v};
+    host->dout.dtype = problem->q.dtype;
+    placed->size = sizeof *placed;
+    add_tensor(trial, DOUT, &host->dout, &placed->dout);
+    add_tensor(trial, DQ, &host->dq, &placed->dq);
+    add_tensor(trial, DK, &host->dk, &placed->dk);
+    add_tensor(trial, DV, &host->dv, &placed->dv);
+    if (trial->spec.dlse) {
+        host->dlse = problem->lse;
+        add_tensor(trial, DLSE, &host->dlse, &placed->dlse);
     }
+    for (int which = DOUT; which <= DLSE; which++)
+        poison(&trial->buffers[which]);
+    make_output_gradients(trial);
+    for (int which = DOUT; which <= DLSE; which++)
+        upload(&trial->buffers[which]);
+}
+
+cattn_status begin_backward(Trial *trial, bool deterministic) {
+    if (!trial->is_backward)
+        add_gradients(trial);
+    trial->is_backward = true;
+    trial->placed_gradients.deterministic = deterministic;
+    return plan_pass(trial);
+}
+
+void end_trial(Trial *trial) {
+    for (int which = 0; which < BUFFERS; which++)
+        free_buffer(&trial->buffers[which]);
+}
+
+const cattn_tensor *host_tensor(const Trial *trial, int which) {
+    const cattn_gradients *gradients = &trial->host_gradients;
+    const cattn_tensor *tensors[] = {[OUT] = &trial->host.out,
+                                     [LSE] = &trial->host.lse,
+                                     [DQ] = &gradients->dq,
+                                     [DK] = &gradients->dk,
+                                     [DV] = &gradients->dv};
+    return tensors[which];
+}
+
+/* The forward pass has no memory for the gradients, so each pass writes all from here on. */
+static int first_output(const Trial *trial) {
+    return trial->is_backward ? DQ : OUT;
+}
+
+cattn_status call_pass(const Trial *trial) {
+    return trial->is_backward
+               ? cattn_backward(&trial->placed, &trial->placed_gradients, &trial->where)
+               : cattn_forward(&trial->placed, &trial->where);
 }
 
 bool run_trial(Trial *trial, Text *why) {
-    for (int which = OUT; which <= WORKSPACE; which++) {
-        poison(&trial->buffers[which]);
-        upload(&trial->buffers[which]);
+    Buffer *first = trial->buffers + first_output(trial), *last = trial->buffers + WORKSPACE;
+    for (Buffer *buffer = first; buffer <= last; buffer++) {
+        poison(buffer);
+        upload(buffer);
     }
-    if (cattn_forward(&trial->placed, &trial->where) != CATTN_OK)
+    if (call_pass(trial) != CATTN_OK)
         return failure(why, "%s", cattn_last_error());
     if (trial->where.backend != CATTN_CUDA)
         return true;
     if (!gpu_wait(trial->where.stream, why))
         return false;
-    for (Buffer *buffer = trial->buffers + OUT; buffer <= trial->buffers + WORKSPACE; buffer++)
+    for (Buffer *buffer = first; buffer <= last; buffer++)
         if (buffer->host)
             gpu_download(buffer->host, buffer->device, buffer->bytes);
     return true;
+}
+
+uint64_t hash_outputs(const Trial *trial) {
+    uint64_t hash = 0;
+    uint32_t word;
+    for (int which = first_output(trial); which <= DV; which++)
+        for (size_t at = 0; at + sizeof word <= trial->buffers[which].bytes; at += sizeof word) {
+            memcpy(&word, trial->buffers[which].host + at, sizeof word);
+            hash = hash * 1000003 + word;
+        }
+    return hash;
 }
 
 static void poison_elements(const cattn_tensor *tensor) {
@@ -195,19 +277,20 @@ static void poison_elements(const cattn_tensor *tensor) {
         for (int64_t token = 0; token < tensor->shape[TOKEN]; token++)
             for (int64_t head = 0; head < tensor->shape[HEAD]; head++) {
                 char *row = row_address(tensor, batch, token, head);
-                for (int64_t c = 0; c < tensor->shape[DIM]; c++)
-                    memset(row + c * tensor->stride[DIM] * element, POISON, (size_t)element);
+                for (int64_t c = 0, run = run_length(tensor); c < tensor->shape[DIM]; c += run)
+                    memset(row + c * tensor->stride[DIM] * element, POISON,
+                           (size_t)(run * element));
             }
 }
 
 bool wrote_only_outputs(Trial *trial, Text *why) {
-    static const char *const names[] = {[OUT] = "out", [LSE] = "lse", [WORKSPACE] = "workspace"};
-    poison_elements(&trial->host.out);
-    poison_elements(&trial->host.lse);
+    for (int which = first_output(trial); which <= DV; which++)
+        poison_elements(host_tensor(trial, which));
     memset(trial->buffers[WORKSPACE].host, POISON, trial->plan.workspace_bytes);
-    for (int which = OUT; which <= WORKSPACE; which++)
+    for (int which = first_output(trial); which <= WORKSPACE; which++)
         for (size_t at = 0; at < trial->buffers[which].bytes; at++)
             if ((unsigned char)trial->buffers[which].host[at] != POISON)
-                return failure(why, "the call wrote outside %s", names[which]);
+                return failure(why, "the call wrote outside %s",
+                               which == WORKSPACE ? "workspace" : output_names[which]);
     return true;
 }

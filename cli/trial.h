@@ -11,7 +11,11 @@ typedef struct Buffer {
     size_t bytes;
 } Buffer;
 
-enum { Q, K, V, OUT, LSE, WORKSPACE, Q_OFFSETS, K_OFFSETS, Q_LENGTHS, K_LENGTHS, BUFFERS };
+enum { Q, K, V, DOUT, DLSE, OUT, LSE, DQ, DK, DV, WORKSPACE };
+enum { Q_OFFSETS = WORKSPACE + 1, K_OFFSETS, Q_LENGTHS, K_LENGTHS, BUFFERS };
+
+/* From OUT to DV. */
+extern const char *const output_names[WORKSPACE];
 
 /* Whatever is not an input holds this byte before the call. It makes a NaN in every dtype. */
 enum { POISON = 0xff };
@@ -20,6 +24,8 @@ typedef struct Trial {
     Case spec; /* with its shape complete, and the tensors' own lengths in it */
     uint64_t seed;
     cattn_attention host, placed; /* the problem, in host memory and in the device's */
+    cattn_gradients host_gradients, placed_gradients;
+    bool is_backward;
     cattn_where where;
     cattn_plan plan;
     Buffer buffers[BUFFERS];
@@ -35,8 +41,21 @@ typedef struct Place {
 cattn_status begin_trial(Trial *trial, const Case *spec, const Device *device, uint64_t seed);
 void end_trial(Trial *trial);
 
+/* Turns to the backward pass, on the outputs of the latest forward run. From here on the trial's
+ * outputs are the gradients. It may be called again, to change the mode. */
+cattn_status begin_backward(Trial *trial, bool deterministic);
+
+/* One of the tensors from OUT to DV. */
+const cattn_tensor *host_tensor(const Trial *trial, int which);
+
+/* Calls the library for the trial's pass, and nothing else. */
+cattn_status call_pass(const Trial *trial);
+
 /* Poisons the outputs and the workspace, runs the problem, and brings the outputs to the host. */
 bool run_trial(Trial *trial, Text *why);
+
+/* A hash that any change to a single byte of the outputs changes. */
+uint64_t hash_outputs(const Trial *trial);
 
 /* Whether the latest run left the memory between and around its outputs alone. It poisons them. */
 bool wrote_only_outputs(Trial *trial, Text *why);

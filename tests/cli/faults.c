@@ -15,6 +15,8 @@
 
 WRAP(forward);
 WRAP(plan_forward);
+WRAP(backward);
+WRAP(plan_backward);
 WRAP(count_devices);
 WRAP(describe_device);
 
@@ -47,6 +49,14 @@ cattn_status wrapped_plan_forward(const cattn_attention *problem, const cattn_wh
     return real_plan_forward(problem, &moved, plan);
 }
 
+cattn_status wrapped_plan_backward(const cattn_attention *problem, const cattn_gradients *gradients,
+                                   const cattn_where *where, cattn_plan *plan) {
+    cattn_where moved = on_cpu(where);
+    if (is_fault("refuses-backward"))
+        return CATTN_UNSUPPORTED;
+    return real_plan_backward(problem, gradients, &moved, plan);
+}
+
 #define TO_HOST(pointer) ((pointer) = (void *)other_address((uintptr_t)(pointer)))
 
 static void to_host(cattn_attention *problem, cattn_where *where) {
@@ -61,10 +71,14 @@ static void to_host(cattn_attention *problem, cattn_where *where) {
     *where = on_cpu(where);
 }
 
+static void spoil_scale(cattn_attention *problem) {
+    problem->scale =
+        (problem->q.dtype == CATTN_F32 ? 1.0001 : 1.1) / sqrt((double)problem->q.shape[3]);
+}
+
 static void spoil_problem(cattn_attention *problem) {
     if (is_fault("scale"))
-        problem->scale =
-            (problem->q.dtype == CATTN_F32 ? 1.0001 : 1.1) / sqrt((double)problem->q.shape[3]);
+        spoil_scale(problem);
     if (is_fault("window"))
         problem->window_left++;
     if (is_fault("reads-padding"))
@@ -104,5 +118,39 @@ cattn_status wrapped_forward(const cattn_attention *problem, const cattn_where *
     spoil_problem(&spoiled);
     cattn_status status = real_forward(&spoiled, &moved);
     spoil_result(&spoiled, &moved);
+    return status;
+}
+
+static void spoil_gradients(const cattn_gradients *gradients, const cattn_where *where) {
+    static unsigned char calls;
+    if (is_fault("first-dv"))
+        *(float *)gradients->dv.data += 1e-2F;
+    if (is_fault("dq-overrun"))
+        ((char *)gradients->dq.data)[-1] = 0;
+    if (is_fault("backward-workspace-overrun"))
+        ((char *)where->workspace)[where->workspace_bytes] = 0;
+    if (is_fault("unsteady-dq") || (is_fault("unsteady-unless-asked") && !gradients->deterministic))
+        *(unsigned char *)gradients->dq.data ^= calls++ % 2;
+    if (is_fault("dirty-dk-tail"))
+        ((float *)gradients->dk.data)[(gradients->dk.shape[1] - 1) * gradients->dk.stride[1]] = 1;
+}
+
+cattn_status wrapped_backward(const cattn_attention *problem, const cattn_gradients *gradients,
+                              const cattn_where *where) {
+    cattn_attention spoiled = *problem;
+    cattn_gradients given = *gradients;
+    cattn_where moved = *where;
+    if (where->backend == CATTN_CUDA) {
+        to_host(&spoiled, &moved);
+        cattn_tensor *tensors[] = {&given.dout, &given.dlse, &given.dq, &given.dk, &given.dv};
+        for (size_t i = 0; i < sizeof tensors / sizeof(void *); i++)
+            TO_HOST(tensors[i]->data);
+    }
+    if (is_fault("backward-scale"))
+        spoil_scale(&spoiled);
+    if (is_fault("ignores-dlse"))
+        given.dlse = (cattn_tensor){0};
+    cattn_status status = real_backward(&spoiled, &given, &moved);
+    spoil_gradients(&given, &moved);
     return status;
 }

@@ -34,8 +34,18 @@ def on_fake_gpu(build, faulty, need):
         ("overrun", "bf16", "sliced", "wrote outside out"),
         ("workspace-overrun", "bf16", "dim-7", "wrote outside workspace"),
         ("unsteady", "fp32", "dim-7", "the same call twice gave other bits"),
-        ("dirty-tail", "fp32", "packed", "out is 1, not that of an unused query"),
+        ("dirty-tail", "fp32", "packed", "out is 1, not that of an unused token"),
         ("refuses", "fp32", "dim-7", "kernel   none"),
+        ("backward-scale", "fp32", "causal", "the relative L2 error is"),
+        ("backward-scale", "bf16", "causal", "; dq is"),
+        ("backward-scale", "fp16", "peaked", "; dq is"),
+        ("ignores-dlse", "bf16", "lse-gradient", "; dq is"),
+        ("first-dv", "fp32", "sink", "; dv is"),
+        ("dq-overrun", "bf16", "sliced", "wrote outside dq"),
+        ("backward-workspace-overrun", "bf16", "dim-7", "wrote outside workspace"),
+        ("unsteady-unless-asked", "fp32", "dim-7", "the same call twice gave other bits"),
+        ("dirty-dk-tail", "fp32", "packed", "dk is 1, not that of an unused token"),
+        ("refuses-backward", "fp32", "dim-7", "kernel   none"),
     ],
 )
 def test_check_catches_a_fault(faulty, fault, dtype, case, message):
@@ -55,18 +65,32 @@ def test_the_printed_command_repeats_a_failure(faulty):
     assert reason not in faulty(command.replace("--seed 7", "--seed 8"), **failing).stdout
 
 
-def test_bench_does_not_time_a_wrong_result(faulty):
-    result = faulty("bench --device cpu --length 64", CATTN_TEST_FAULT="scale", status=1)
+@pytest.mark.parametrize(("fault", "option"), [("scale", ""), ("backward-scale", "--backward")])
+def test_bench_does_not_time_a_wrong_result(faulty, fault, option):
+    result = faulty(f"bench --device cpu --length 64 {option}", CATTN_TEST_FAULT=fault, status=1)
     assert "above the limit" in result.stderr
     assert "TFLOP/s" not in result.stdout
 
 
-@pytest.mark.parametrize("case", ["packed-with-gaps", "reversed", "no-lse"])
+@pytest.mark.parametrize("case", ["packed-with-gaps", "reversed", "no-lse", "lse-gradient"])
 def test_check_visits_the_cpu_and_the_gpu(on_fake_gpu, case):
     result = on_fake_gpu(f"check --case {case}")
     assert re.search(r"^cpu: .*^cuda:0: .*1 not supported", result.stdout, re.M | re.S)
     assert result.stdout.endswith("5 passed, 0 failed\n")
     assert result.stderr == ""
+
+
+def test_a_gpu_must_repeat_its_gradients_only_when_asked(on_fake_gpu):
+    line = "check --device cuda --dtype fp16 --case dim-7"
+    assert "1 passed" in on_fake_gpu(line, CATTN_TEST_FAULT="unsteady-unless-asked").stdout
+    output = on_fake_gpu(line, CATTN_TEST_FAULT="unsteady-dq", status=1).stdout
+    assert re.search(r"gave other bits\n.*\n  kernel +\w+_backward, deterministic", output)
+
+
+def test_a_gpu_without_a_backward_kernel_does_not_pass(on_fake_gpu):
+    line = "check --device cuda --dtype bf16 --case dim-7"
+    output = on_fake_gpu(line, CATTN_TEST_FAULT="refuses-backward", status=1).stdout
+    assert "1 not supported" in output
 
 
 def test_a_check_that_ran_nothing_fails(on_fake_gpu):
@@ -85,4 +109,10 @@ def test_bench_times_a_graph_on_the_gpu(on_fake_gpu):
     assert result.stdout.startswith("device   cuda:0")
     assert "time     250 us" in result.stdout  # 1 ms for four calls
     assert "speed    0.004 TFLOP/s (1,000,000 FLOP" in result.stdout
+    assert result.stderr == ""
+
+
+def test_bench_times_the_backward_on_the_gpu(on_fake_gpu):
+    result = on_fake_gpu("bench --length 100 --heads 1 --dim 25 --backward --deterministic")
+    assert "speed    0.01 TFLOP/s (2,500,000 FLOP" in result.stdout
     assert result.stderr == ""

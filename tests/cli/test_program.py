@@ -43,6 +43,7 @@ def test_the_manual_has_every_option(program, repository, command):
         ("bench --heads 6 --kv-heads 4", "--kv-heads is 4; it must divide --heads, which is 6"),
         ("bench --dtype fp8", "--dtype is 'fp8'; it must be fp32, bf16 or fp16"),
         ("bench --causal=no", "--causal takes no value"),
+        ("bench --deterministic", "--deterministic needs --backward"),
         ("traffic --tile 0", "--tile is '0'"),
         ("traffic --bandwidth -3", "--bandwidth is '-3'"),
         ("traffic --peak nan", "--peak is 'nan'"),
@@ -116,6 +117,14 @@ def test_bench_reports_kernel_error_and_memory(program):
     assert "median of 3" in output
     assert "768 KiB of inputs and output" in output
     assert "standard attention  1 MiB of scores" in output
+
+
+def test_bench_reports_the_backward(program):
+    output = program("bench --device cpu --length 256 --heads 2 --dim 64 --backward").stdout
+    assert re.search(r"^kernel +\w+_backward,", output, re.M)
+    assert re.findall(r"^error (\w+) \S+ largest, on 512 rows", output, re.M) == ["dq", "dk", "dv"]
+    assert f"({2 * 256 * 256 * 10 * 64:,} FLOP on visible pairs)" in output
+    assert "512 KiB of inputs, output and gradients" in output
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the levels are those of x86-64")

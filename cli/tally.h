@@ -1,0 +1,56 @@
+/* What the judges of the output and of the gradients share: which rows they look at, and how the
+ * errors there add up to a verdict. */
+#ifndef CATTN_CLI_TALLY_H
+#define CATTN_CLI_TALLY_H
+
+#include "trial.h"
+
+/* A row of a tensor, by its indices. */
+typedef struct Row {
+    int64_t batch, token, head;
+} Row;
+
+Text row_text(Row row);
+
+/* Whether some sequence uses the row of that tensor. */
+bool is_used(const Trial *trial, int which, Row row);
+
+/* Calls `visit` until it fails: for every row of a tensor, or for about `rows` of those in use,
+ * with the first and the last of a sequence among them. */
+typedef bool VisitRow(const Trial *trial, int which, Row row, Text *why);
+typedef bool VisitSample(const Trial *trial, int64_t sequence, Row row, void *context, Text *why);
+bool visit_all(const Trial *trial, int which, VisitRow *visit, Text *why);
+bool visit_sample(const Trial *trial, int which, int64_t rows, VisitSample *visit, void *context,
+                  Text *why);
+
+/* How many rows of so many pairs a reference gets through in about `work` multiplications. */
+int64_t rows_for_work(const Shape *shape, int64_t pairs, double work);
+
+/* A row must be finite, and zero if no sequence uses it. */
+bool is_written(const Trial *trial, int which, Row row, Text *why);
+
+typedef struct Errors {
+    double largest, squares;
+} Errors;
+
+typedef struct Tally {
+    int which;
+    int64_t rows;
+    Errors kernel, plain, expected; /* the last is of the reference against 0: its size */
+    double cancellation;            /* what sums in fp32 may lose where their terms cancel */
+    Text worst;
+} Tally;
+
+void tally_row(Tally *tally, const Trial *trial, Row row, const float *expected,
+               const float *plain);
+
+typedef struct Accuracy {
+    int64_t rows;        /* that were compared */
+    const char *measure; /* "largest" or "relative L2" */
+    double error, plain_error, limit;
+} Accuracy;
+
+/* Applies the limits that docs/cli.md states. */
+bool is_within_limit(const Tally *tally, const Trial *trial, Accuracy *accuracy, Text *why);
+
+#endif
