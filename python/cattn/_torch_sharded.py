@@ -33,11 +33,16 @@ def _placements(axes: list[int | None], moved: dict[int, int]) -> list[Any]:
     return [Shard(moved[a]) if a is not None and a in moved else Replicate() for a in axes]
 
 
+def _count_ranks(q: DTensor, axes: list[int | None], axis: int) -> int:
+    """Among how many an axis of q is split."""
+    return math.prod([q.device_mesh.size(i) for i, split in enumerate(axes) if split == axis])
+
+
 def _local_keys(x: DTensor, q: DTensor, axes: list[int | None]) -> torch.Tensor:
     """This rank's part of k or v. Heads are repeated until they divide among ranks as q's do."""
     mesh, head = q.device_mesh, q.ndim - 2
     heads, kv_heads = q.shape[head], x.shape[head]
-    ranks = math.prod([mesh.size(i) for i, axis in enumerate(axes) if axis == head])
+    ranks = _count_ranks(q, axes, head)
     if kv_heads != heads and kv_heads % ranks:
         fewest = next(
             (n for n in range(kv_heads, heads, kv_heads) if n % ranks == heads % n == 0), heads
@@ -59,13 +64,14 @@ def _local_indices(values: Any, q: DTensor, placements: list[Any]) -> Any:
     return values.redistribute(mesh, placements).to_local()
 
 
-def _join(
-    local: torch.Tensor, q: DTensor, placements: list[Any], shape: tuple[int, ...]
-) -> DTensor:
-    """The shape is spelled out because shards may be uneven."""
+def _join(local: torch.Tensor, q: DTensor, axes: list[int | None], moved: dict[int, int], shape: tuple[int, ...]) -> DTensor:
+    mesh, placements = q.device_mesh, _placements(axes, moved)
+    if all(q.shape[axis] % _count_ranks(q, axes, axis) == 0 for axis in (0, q.ndim - 2)):
+        return DTensor.from_local(local, mesh, placements, run_check=False)
+    # Uneven shards need the shape spelled out, which torch.compile takes only as constants.
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return DTensor.from_local(
-        local, q.device_mesh, placements, run_check=False, shape=torch.Size(shape), stride=strides
+        local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=strides
     )
 
 
@@ -88,7 +94,7 @@ def forward_on_shards(
     axes, head = _sharded_axes(q, packed), q.ndim - 2
     *batch, queries, heads, _ = q.shape
     # Shards could fit each other on some ranks though the whole tensors do not.
-    if k.shape[:-1] != v.shape[:-1] or list(k.shape[:-3]) != batch or heads % max(k.shape[-2], 1):
+    if k.shape[:-1] != v.shape[:-1] or k.shape[:-3] != q.shape[:-3] or heads % max(k.shape[-2], 1):
         raise ValueError(f"k and v have shapes {k.shape} and {v.shape}, which do not fit {q.shape}")
     by_batch = {} if packed else {0: 0}
     if sequences is not None:
@@ -96,6 +102,6 @@ def forward_on_shards(
     local = q.to_local(), _local_keys(k, q, axes), _local_keys(v, q, axes)
     out, lse = forward(*local, sequences, rules, out_dtype, True, deterministic)
     return (
-        _join(out, q, list(q.placements), (*batch, queries, heads, v.shape[-1])),
-        _join(lse, q, _placements(axes, {**by_batch, head: head - 1}), (*batch, heads, queries)),
+        _join(out, q, axes, {**by_batch, head: head}, (*batch, queries, heads, v.shape[-1])),
+        _join(lse, q, axes, {**by_batch, head: head - 1}, (*batch, heads, queries)),
     )

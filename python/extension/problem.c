@@ -5,11 +5,10 @@
 int64_t spare_multiprocessors;
 
 cattn_where where_on(int32_t device) {
-    cattn_where where = {.size = sizeof where};
+    cattn_where where = {.size = sizeof where, .spare_multiprocessors = spare_multiprocessors};
     if (device != HOST) {
         where.backend = CATTN_CUDA;
         where.device = device;
-        where.spare_multiprocessors = spare_multiprocessors;
     }
     return where;
 }

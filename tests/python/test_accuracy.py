@@ -15,8 +15,7 @@ def test_generated_cases(target, seed, count):
     for_generated_cases(check, *target, seed, count)
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["dense", pytest.param("causal", marks=pytest.mark.quick), pytest.param("window", marks=pytest.mark.quick), "padded", "packed"])
 @pytest.mark.parametrize("values", ["normal", *HARD_VALUES])
 def test_hard_values(target, values, kind):
     check(Case(*target, values=values, **KINDS[kind]))
@@ -37,10 +36,10 @@ def test_wide_heads_beside_cudnn(target, dim, value_dim):
     check(case, cudnn=True)
 
 
-@pytest.mark.parametrize("residue", [pytest.param(0, marks=pytest.mark.quick), 1, 2])
+@pytest.mark.parametrize("residue", [pytest.param(0, marks=pytest.mark.quick), 1, 2, 3, 4])
 def test_head_dimensions(target, residue):
     case = Case(*target, batch=1, queries=70, keys=140, causal=True)
-    for dim, value_dim in head_dimensions(case.device)[residue::3]:
+    for dim, value_dim in head_dimensions(case.device)[residue::5]:
         check(case.but(dim=dim, value_dim=value_dim))
 
 
@@ -50,9 +49,8 @@ def test_head_groups(target, heads, kv_heads, queries):
     check(Case(*target, queries=queries, heads=heads, kv_heads=kv_heads, causal=True))
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("scale", [0.0, -0.125, -3.0, 1.0, 1e-30])
-@pytest.mark.parametrize("kind", ["dense", "causal", "packed"])
+@pytest.mark.parametrize("kind", ["dense", "causal", pytest.param("packed", marks=pytest.mark.quick)])
 def test_any_scale(target, scale, kind):
     check(Case(*target, scale=scale, **KINDS[kind]))
 

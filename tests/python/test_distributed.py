@@ -37,6 +37,7 @@ SHARDINGS = {
     "packed heads": (BASE.but(**packing([5, 0, 12], tail=2)), 1, 1),
     "packed on one KV head": (BASE.but(kv_heads=1, **packing([5, 12])), 1, None),
     "compiled": (BASE.but(kv_heads=1), 2, None),
+    "compiled for any length": (BASE, 2, 2),
 }
 
 
@@ -53,7 +54,8 @@ def check_sharding(mesh, name):
     def attend_on_shards(q, k, v):
         return attend(q, k, v, return_lse=True, **options)
 
-    if name == "compiled":
+    if name.startswith("compiled"):
+        torch.compiler.reset()
         attend_on_shards = torch.compile(attend_on_shards, backend="aot_eager", fullgraph=True)
 
     def strip(x):
@@ -63,6 +65,8 @@ def check_sharding(mesh, name):
     inputs = leaves(
         distribute_tensor(strip(x), mesh, p) for x, p in zip(whole, placements, strict=True)
     )
+    if name == "compiled for any length":
+        attend_on_shards(*leaves(x[:, :7].contiguous() for x in inputs))
     results = attend_on_shards(*inputs)
     assert list(results[0].placements) == placements[0]
     results = [x.full_tensor() for x in results]

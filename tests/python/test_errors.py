@@ -9,6 +9,7 @@ import torch
 
 import cattn
 from cattn import _torch
+from harness.cases import Case
 
 DENSE = [
     (TypeError, "q is a list", lambda x: {"q": [1.0]}),
@@ -110,6 +111,16 @@ def test_a_wrong_count_of_spare_multiprocessors(count, error):
     with pytest.raises(error):
         cattn.set_spare_multiprocessors(count)
     assert cattn.get_spare_multiprocessors() == 0
+
+
+def test_the_count_of_spare_multiprocessors_reaches_the_library(device, spare):
+    """Only the library's refusal shows that from outside."""
+    case = Case(device, torch.bfloat16)
+    tensors = case.tensors()
+    cattn._native.set_spare_multiprocessors(-1)
+    for call in (lambda: case.run(*tensors[:3]), lambda: case.backward(*tensors)):
+        with pytest.raises(ValueError, match="spare_multiprocessors is -1"):
+            call()
 
 
 @pytest.mark.gpu

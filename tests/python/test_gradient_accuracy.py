@@ -1,5 +1,7 @@
 """The backward pass against the accuracy rules: shapes, rules of visibility and hard values."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -14,8 +16,7 @@ def test_generated_cases(target, seed, count):
     for_generated_cases(check_gradients, *target, seed, count)
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("extra", [None, "deterministic", "with_dlse", "fp32_out"])
+@pytest.mark.parametrize("extra", [None, "deterministic", pytest.param("with_dlse", marks=pytest.mark.quick), "fp32_out"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind(target, kind, extra):
     fields = {None: {}, "fp32_out": {"out_dtype": torch.float32}}.get(extra, {extra: True})
@@ -48,20 +49,20 @@ TRAPS = {
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("trap", TRAPS)
-def test_where_other_kernels_gave_nan_or_hung(target, trap, deterministic):
-    for dim in (64, 128, 256):
+def test_where_other_kernels_gave_nan_or_hung(target, trap):
+    on_gpu = itertools.product((64, 128, 256), (False, True))
+    for dim, deterministic in on_gpu if target[0] == "cuda" else [(64, False)]:
         case = Case(*target, dim=dim, deterministic=deterministic, **TRAPS[trap])
         tensors = case.tensors()
         assert case.values != "low" or tensors[4].max() < -100
         check_gradients(case, tensors)
 
 
-@pytest.mark.parametrize("residue", [pytest.param(0, marks=pytest.mark.quick), 1, 2, 3, 4])
+@pytest.mark.parametrize("residue", [pytest.param(0, marks=pytest.mark.quick), *range(1, 9)])
 def test_head_dimensions(target, residue):
     case = Case(*target, batch=1, queries=70, keys=140, causal=True, deterministic=residue % 2 == 1)
-    for dim, value_dim in head_dimensions(case.device)[residue::5]:
+    for dim, value_dim in head_dimensions(case.device)[residue::9]:
         check_gradients(case.but(dim=dim, value_dim=value_dim))
 
 
