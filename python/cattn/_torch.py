@@ -86,13 +86,14 @@ def _forward_any(
         results = _dispatch(q, k, v, sequences, rules, out_dtype, deterministic)
         return results if return_lse else results[0]
     prepared = _torch_direct.prepare(q, k, v, sequences, rules, out_dtype)
-    if q.requires_grad or k.requires_grad or v.requires_grad:
-        if torch.is_grad_enabled():
-            results = ops.record_eagerly(q, k, v, prepared, deterministic)
-            return results if return_lse else results[0]
-    elif not may_cast:
+    needs_gradient = q.requires_grad or k.requires_grad or v.requires_grad
+    if needs_gradient and torch.is_grad_enabled():
+        results = ops.record_eagerly(q, k, v, prepared, deterministic)
+        return results if return_lse else results[0]
+    results = _native.forward(*prepared, return_lse)
+    if not (needs_gradient or may_cast):
         remember(q, k, v)
-    return _native.forward(*prepared, return_lse)
+    return results
 
 
 def _dispatch(

@@ -43,6 +43,7 @@ _working: bool | None = None
 
 
 def remember(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Only for inputs that the extension has taken: making a guard of a nested tensor aborts."""
     global _working
     if _working is None:  # not at import, which may happen under a tracer
         _working = _guards_work()

@@ -44,9 +44,8 @@ def _local_keys(x: DTensor, q: DTensor, axes: list[int | None]) -> torch.Tensor:
     heads, kv_heads = q.shape[head], x.shape[head]
     ranks = _count_ranks(q, axes, head)
     if kv_heads != heads and kv_heads % ranks:
-        fewest = next(
-            (n for n in range(kv_heads, heads, kv_heads) if n % ranks == heads % n == 0), heads
-        )
+        counts = [n for n in range(kv_heads, heads, kv_heads) if n % ranks == 0 and heads % n == 0]
+        fewest = counts[0] if counts else heads
         whole = x.redistribute(mesh, _placements(axes, {0: 0} if head == 2 else {}))
         shape = (*x.shape[:-1], fewest // kv_heads, x.shape[-1])
         x = whole.unsqueeze(-2).expand(shape).flatten(-3, -2)  # type: ignore[assignment]
@@ -64,7 +63,13 @@ def _local_indices(values: Any, q: DTensor, placements: list[Any]) -> Any:
     return values.redistribute(mesh, placements).to_local()
 
 
-def _join(local: torch.Tensor, q: DTensor, axes: list[int | None], moved: dict[int, int], shape: tuple[int, ...]) -> DTensor:
+def _join(
+    local: torch.Tensor,
+    q: DTensor,
+    axes: list[int | None],
+    moved: dict[int, int],
+    shape: tuple[int, ...],
+) -> DTensor:
     mesh, placements = q.device_mesh, _placements(axes, moved)
     if all(q.shape[axis] % _count_ranks(q, axes, axis) == 0 for axis in (0, q.ndim - 2)):
         return DTensor.from_local(local, mesh, placements, run_check=False)

@@ -15,7 +15,16 @@ def test_generated_cases(target, seed, count):
     for_generated_cases(check, *target, seed, count)
 
 
-@pytest.mark.parametrize("kind", ["dense", pytest.param("causal", marks=pytest.mark.quick), pytest.param("window", marks=pytest.mark.quick), "padded", "packed"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "dense",
+        pytest.param("causal", marks=pytest.mark.quick),
+        pytest.param("window", marks=pytest.mark.quick),
+        "padded",
+        "packed",
+    ],
+)
 @pytest.mark.parametrize("values", ["normal", *HARD_VALUES])
 def test_hard_values(target, values, kind):
     check(Case(*target, values=values, **KINDS[kind]))
@@ -50,7 +59,9 @@ def test_head_groups(target, heads, kv_heads, queries):
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.125, -3.0, 1.0, 1e-30])
-@pytest.mark.parametrize("kind", ["dense", "causal", pytest.param("packed", marks=pytest.mark.quick)])
+@pytest.mark.parametrize(
+    "kind", ["dense", "causal", pytest.param("packed", marks=pytest.mark.quick)]
+)
 def test_any_scale(target, scale, kind):
     check(Case(*target, scale=scale, **KINDS[kind]))
 

@@ -1,6 +1,7 @@
 """DTensors and FSDP2 on two ranks of CPUs. Each rank runs this file as a program."""
 
 import datetime
+import functools
 import os
 import subprocess
 import sys
@@ -39,6 +40,8 @@ SHARDINGS = {
     "compiled": (BASE.but(kv_heads=1), 2, None),
     "compiled for any length": (BASE, 2, 2),
 }
+IS_OLD = torch.__version__ < "2.6"
+NEWER = ("compiled for any length", "fsdp")  # checks that need what an old PyTorch lacks
 
 
 def check_sharding(mesh, name):
@@ -122,18 +125,18 @@ def check_fsdp(mesh):
             optimizer.zero_grad()
 
 
+CHECKS = {name: functools.partial(check_sharding, name=name) for name in SHARDINGS}
+CHECKS |= {"refusals": check_refusals, "fsdp": check_fsdp}
+
+
 def run_rank(rank, store):
     timeout = datetime.timedelta(seconds=200)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    for name in SHARDINGS:
-        check_sharding(mesh, name)
-        print(f"passed: {name}.", flush=True)
-    check_refusals(mesh)
-    print("passed: refusals.", flush=True)
-    if torch.__version__ >= "2.6":
-        check_fsdp(mesh)
-        print("passed: fsdp.", flush=True)
+    for name in CHECKS:
+        if not (IS_OLD and name in NEWER):
+            CHECKS[name](mesh)
+            print(f"passed: {name}.", flush=True)
     dist.barrier()
     dist.destroy_process_group()
 
@@ -157,10 +160,10 @@ def logs(tmp_path_factory):
     return [path.read_text() for path in paths]
 
 
-@pytest.mark.parametrize("name", [*SHARDINGS, "refusals", "fsdp"])
+@pytest.mark.parametrize("name", CHECKS)
 def test_two_ranks(name, logs):
-    if name == "fsdp" and torch.__version__ < "2.6":
-        pytest.skip("this PyTorch has no FSDP2 for CPUs")
+    if IS_OLD and name in NEWER:
+        pytest.skip("needs PyTorch 2.6")
     if not all(f"passed: {name}." in log for log in logs):
         pytest.fail("\n".join(log[-4000:] for log in logs), pytrace=False)
 

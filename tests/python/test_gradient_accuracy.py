@@ -16,7 +16,9 @@ def test_generated_cases(target, seed, count):
     for_generated_cases(check_gradients, *target, seed, count)
 
 
-@pytest.mark.parametrize("extra", [None, "deterministic", pytest.param("with_dlse", marks=pytest.mark.quick), "fp32_out"])
+@pytest.mark.parametrize(
+    "extra", [None, "deterministic", pytest.param("with_dlse", marks=pytest.mark.quick), "fp32_out"]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind(target, kind, extra):
     fields = {None: {}, "fp32_out": {"out_dtype": torch.float32}}.get(extra, {extra: True})

@@ -90,8 +90,14 @@ def freed(x):
     return view
 
 
-@pytest.mark.parametrize("change", [torch.Tensor.to_sparse, freed])
+def nested(x):
+    return torch.nested.nested_tensor([x[0], x[1, 1:]])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("change", [torch.Tensor.to_sparse, freed, nested])
 def test_tensors_without_strided_memory_are_refused(change, lending):
+    SMALL.run(*SMALL.inputs())
     for name, inputs in with_one_changed(SMALL.inputs(), change):
         with pytest.raises(TypeError, match=f"{name} must be a strided tensor"):
             cattn.attention(*inputs)
