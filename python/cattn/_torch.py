@@ -10,10 +10,12 @@ from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
     _is_any_autocast_enabled,
+    _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _python_dispatch
 
 from cattn import _native, _torch_direct, ops
 from cattn._library import (
@@ -28,7 +30,6 @@ from cattn._library import (
 )
 from cattn._torch_direct import expect_tensor, is_plain, readable
 from cattn._torch_library import LIBRARY
-from cattn._torch_recent import RECENT, remember
 
 
 def forward(
@@ -42,13 +43,28 @@ def forward(
     deterministic: bool,
 ) -> Any:
     # A small GPU call is mostly host time, so inference gets one short test and no further call.
-    if not (is_dynamo_compiling() or _len_torch_dispatch_stack() or forward_ad._current_level >= 0):
-        for is_like_before in RECENT:
-            if is_like_before(q, k, v):
-                if sequences is out_dtype is None:
-                    return _native.forward(LIBRARY, q, k, v, None, rules, False, return_lse)
-                prepared = _torch_direct.prepare(q, k, v, sequences, rules, out_dtype)
-                return _native.forward(*prepared, return_lse)
+    if not (
+        is_dynamo_compiling()
+        or not (type(q) is type(k) is type(v) is Tensor)
+        or q.requires_grad
+        or k.requires_grad
+        or v.requires_grad
+        or q.is_neg()
+        or k.is_neg()
+        or v.is_neg()
+        or forward_ad._current_level >= 0
+        or _python_dispatch._is_in_torch_dispatch_mode  # on any thread, but an export's too
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or _is_any_autocast_enabled()
+    ):
+        try:
+            if sequences is out_dtype is None:
+                return _native.forward(LIBRARY, q, k, v, None, rules, False, return_lse)
+            prepared = _torch_direct.prepare(q, k, v, sequences, rules, out_dtype)
+            return _native.forward(*prepared, return_lse)
+        except TypeError:
+            pass  # perhaps a tensor without memory: the long way serves it, or says why not
     return _forward_any(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
 
 
@@ -79,21 +95,16 @@ def _forward_any(
     deterministic: bool,
 ) -> Any:
     _refuse_transforms("qkv", (expect_tensor("q", q), expect_tensor("k", k), expect_tensor("v", v)))
-    may_cast = is_dynamo_compiling() or _is_any_autocast_enabled()
-    if may_cast:
+    if is_dynamo_compiling() or _is_any_autocast_enabled():
         q, k, v = ops.autocast(q, k, v)
     if not is_plain(q, k, v, *(sequences or ())):
         results = _dispatch(q, k, v, sequences, rules, out_dtype, deterministic)
         return results if return_lse else results[0]
     prepared = _torch_direct.prepare(q, k, v, sequences, rules, out_dtype)
-    needs_gradient = q.requires_grad or k.requires_grad or v.requires_grad
-    if needs_gradient and torch.is_grad_enabled():
+    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
         results = ops.record_eagerly(q, k, v, prepared, deterministic)
         return results if return_lse else results[0]
-    results = _native.forward(*prepared, return_lse)
-    if not (needs_gradient or may_cast):
-        remember(q, k, v)
-    return results
+    return _native.forward(*prepared, return_lse)
 
 
 def _dispatch(

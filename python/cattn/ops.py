@@ -173,7 +173,7 @@ def _refuse_second_derivative(*_: Any) -> None:
     )
 
 
-class _Eager(torch.autograd.Function):
+class Attention(torch.autograd.Function):
     """The operator's autograd for plain tensors, without two trips through the dispatcher."""
 
     @staticmethod
@@ -188,7 +188,7 @@ class _Eager(torch.autograd.Function):
 
 
 # Function.apply wraps this in slow preparations for torch.func, which the caller has refused.
-record_eagerly: Callable[..., Any] = super(torch.autograd.Function, _Eager).apply
+record_eagerly: Callable[..., Any] = super(torch.autograd.Function, Attention).apply
 
 for _key in ("CPU", "CUDA"):
     _library.impl("attention", _forward, _key)  # type: ignore[no-untyped-call]

@@ -1,6 +1,8 @@
 /* Borrowing and allocating the arrays of a library. */
 #include "extension.h"
 
+#include <string.h>
+
 enum { MAX_RANK = 4 };
 
 bool read_library(PyObject *tuple, Library *library) {
@@ -166,7 +168,7 @@ bool find_stream(const Library *library, int32_t device, void **stream) {
     return !PyErr_Occurred();
 }
 
-static PyObject *tuple_of(const int64_t *values, int32_t count) {
+static PyObject *new_tuple(const int64_t *values, int32_t count) {
     PyObject *tuple = PyTuple_New(count);
     for (int32_t i = 0; tuple && i < count; i++) {
         PyObject *value = PyLong_FromLongLong(values[i]);
@@ -176,12 +178,32 @@ static PyObject *tuple_of(const int64_t *values, int32_t count) {
     return tuple;
 }
 
+typedef struct Latest {
+    int64_t values[MAX_RANK];
+    PyObject *tuple;
+} Latest;
+
+/* Calls tend to repeat their shapes, so the latest tuple of each length is kept. The GIL guards
+ * them. */
+static PyObject *tuple_of(Latest by_count[MAX_RANK], const int64_t *values, int32_t count) {
+    Latest *latest = &by_count[count - 1];
+    size_t bytes = (size_t)count * sizeof *values;
+    if (latest->tuple && memcmp(latest->values, values, bytes) == 0)
+        return Py_NewRef(latest->tuple);
+    PyObject *tuple = new_tuple(values, count); /* may collect garbage, and so let threads in */
+    Py_XDECREF(latest->tuple);
+    latest->tuple = Py_XNewRef(tuple);
+    memcpy(latest->values, values, bytes);
+    return tuple;
+}
+
 PyObject *allocate_array(const Library *library, Array *array) {
+    static Latest latest_shapes[MAX_RANK], latest_strides[MAX_RANK];
     PyObject *dtype = PyTuple_GetItem(library->dtypes, array->view.dtype - CATTN_F32);
     PyObject *device = dtype ? PyLong_FromLong(array->device) : NULL;
     PyObject *allocator = device ? PyObject_GetItem(library->allocators, device) : NULL;
-    PyObject *shape = allocator ? tuple_of(array->view.shape, array->rank) : NULL;
-    PyObject *strides = shape ? tuple_of(array->view.stride, array->rank) : NULL;
+    PyObject *shape = allocator ? tuple_of(latest_shapes, array->view.shape, array->rank) : NULL;
+    PyObject *strides = shape ? tuple_of(latest_strides, array->view.stride, array->rank) : NULL;
     PyObject *object =
         strides ? PyObject_CallFunctionObjArgs(allocator, shape, strides, dtype, NULL) : NULL;
     Py_XDECREF(device);

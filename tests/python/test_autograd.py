@@ -171,11 +171,8 @@ def test_autocast(small, dtype, route):
     q, k, v = small.inputs()
     mixed = (q.float(), k, v.half())
     tensors = case.tensors([x.to(dtype) for x in mixed])
-    with torch.autocast(case.device, small.dtype):
-        small.run(q, k, v)
-    small.run(q, k, v)
     with torch.autocast(case.device, dtype):
-        assert case.run(q, k, v)[0].dtype == dtype  # though the same call has just needed no cast
+        assert case.run(q, k, v)[0].dtype == dtype
         expect_same_bits(case.run(*mixed), tensors[3:5])
         expect_same_bits(cattn.ops.attention(*mixed, causal=True), tensors[3:5])
         gradients = through_autograd(case, mixed)

@@ -190,7 +190,6 @@ def test_tracers_of_real_tensors_record_the_call(trace):
         return cattn.attention(x, k, v, causal=True)
 
     x, k, v = SMALL.inputs()
-    attend(x)  # so that the short way is open
     expect_same_bits([trace(attend, x)(x + 1)], [attend(x + 1)])
 
 
@@ -200,6 +199,5 @@ def test_tracers_of_real_tensors_record_the_call(trace):
     ids=["vmap", "functionalize", "grad"],
 )
 def test_torch_func_is_refused(transform):
-    SMALL.run(*SMALL.inputs())
     with pytest.raises(NotImplementedError, match="cannot run under vmap"):
         transform(lambda x: cattn.attention(x[1:], x[1:], x[1:]).sum())(SMALL.inputs()[0])

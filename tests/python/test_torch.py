@@ -62,22 +62,19 @@ def test_no_reference_is_kept(lending):
     assert list(map(sys.getrefcount, watched)) == before
 
 
-def test_a_repeated_call_takes_the_short_way(device, monkeypatch):
+def test_inference_takes_the_short_way(device, monkeypatch):
     case = Case(device, torch.bfloat16, **KINDS["packed"])
-    case.run(*case.inputs())
     monkeypatch.delattr(_torch, "_forward_any")
-    check(case.but(heads=2, dim=32))
+    check(case)
 
 
 def test_negated_views(device, lending):
     case = Case(device, torch.bfloat16)
-    case.run(*case.inputs())  # so that the short way is open
     for _, inputs in with_one_changed(case.inputs(), torch._neg_view):
         expect_same_bits(case.run(*inputs), case.run(*(x.resolve_neg() for x in inputs)))
 
 
 def test_tangents_are_refused():
-    SMALL.run(*SMALL.inputs())
     with forward_ad.dual_level():
         for name, inputs in with_one_changed(SMALL.inputs(), lambda x: forward_ad.make_dual(x, x)):
             with pytest.raises(NotImplementedError, match=f"{name} has a tangent"):
@@ -97,7 +94,6 @@ def nested(x):
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("change", [torch.Tensor.to_sparse, freed, nested])
 def test_tensors_without_strided_memory_are_refused(change, lending):
-    SMALL.run(*SMALL.inputs())
     for name, inputs in with_one_changed(SMALL.inputs(), change):
         with pytest.raises(TypeError, match=f"{name} must be a strided tensor"):
             cattn.attention(*inputs)
