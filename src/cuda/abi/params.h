@@ -78,10 +78,10 @@ INLINE uint32_t piece_offset(uint32_t piece, uint32_t token) {
 }
 
 typedef struct AttentionParams {
-    TensorMap resident[2], streamed[2], outputs[2];
+    TensorMap resident[2], streamed[2], outputs[2], blank;
     Work work;
     View outputs_fp32[2]; /* if the first one's data is not NULL, they replace the maps */
-    int32_t output_dims[2];
+    int32_t input_dims[2], output_dims[2];
     View dq_sums;
     View lse;     /* forward: written if data is not NULL. Backward: LSE_LOG2 and DELTA */
     float *aside; /* [blocks][ASIDE_FLOATS]; NULL if no sum can pass LONGEST_SUM */

@@ -17,7 +17,8 @@
     X(cuCtxPopCurrent) X(cuLibraryLoadData) X(cuLibraryGetKernel) \
     X(cuKernelGetFunction) X(cuKernelSetAttribute) X(cuLaunchKernelEx) \
     X(cuTensorMapEncodeTiled) X(cuPointerGetAttributes) X(cuStreamIsCapturing) \
-    X(cuStreamSynchronize) X(cuMemcpyDtoHAsync)
+    X(cuStreamSynchronize) X(cuMemcpyDtoHAsync) \
+    X(cuTensorMapReplaceAddress) X(cuCtxGetId)
 // clang-format on
 
 #define DECLARE_FUNCTION(name) __typeof__(name) *(name);

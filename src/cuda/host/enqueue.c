@@ -97,12 +97,14 @@ static cattn_status launch_part(const Job *job, const Part *part, CUstream strea
     Kernel *kernel = part->choice.kernel;
     AttentionParams params = {.work = part->choice.work,
                               .lse = is_backward(p) ? job->prepared : cattn_view(&p->lse),
+                              .input_dims = {p->dim, p->value_dim},
                               .dq_sums = job->dq_sums,
                               .aside = part->aside,
                               .relay = ALONE};
     if (job->relay)
         params.relay = part == job->parts ? OPENS_RELAY : FOLLOWS_IN_RELAY;
     set_scale(p, &params);
+    TRY(cattn_map_blank(&p->q, &params.blank));
     for (int which = 0; which < RESIDENTS_OF(kind_of(part)); which++)
         TRY(cattn_map_tensor(part->resident[which], GROUP_ROWS, &params.resident[which]));
     for (int which = 0; which < 2; which++)

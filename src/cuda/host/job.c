@@ -33,8 +33,19 @@ static void stage_tensors(Arena *arena, Problem *p) {
             move_to_workspace(arena, by_pieces[i]);
 }
 
+/* Searching the environment is slow. So the variable is read again at each call only as long as
+ * it is there, be it empty. */
+static const char *forced_name(void) {
+    static atomic_bool absent;
+    const char *name =
+        atomic_load_explicit(&absent, memory_order_relaxed) ? NULL : getenv("CATTN_CUDA_KERNEL");
+    if (!name)
+        atomic_store_explicit(&absent, true, memory_order_relaxed);
+    return name;
+}
+
 static cattn_status find_forced_kernel(const Problem *p, Kernel **forced) {
-    const char *name = getenv("CATTN_CUDA_KERNEL");
+    const char *name = forced_name();
     if (!name || !*name)
         return CATTN_OK;
     for (int i = 0; i < cattn_attention_kernel_count; i++) {

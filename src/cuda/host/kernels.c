@@ -103,9 +103,31 @@ cattn_status cattn_load_all_kernels(const Gpu *gpu) {
     return load(&cattn_copy_kernel, gpu);
 }
 
+/* The driver would look this up at each launch, more slowly than a thread can remember it. */
+static cattn_status find_function(Kernel *kernel, const Gpu *gpu, CUfunction *function) {
+    static _Thread_local struct {
+        const Kernel *kernel;
+        unsigned long long context;
+        CUfunction function;
+    } latest;
+    unsigned long long context = 0;
+    TRY(cattn_driver_status(cattn_driver.cuCtxGetId(NULL, &context), "identify the GPU's context"));
+    if (latest.kernel != kernel || latest.context != context) {
+        latest.kernel = NULL;
+        TRY(load(kernel, gpu));
+        TRY(cattn_driver_status(cattn_driver.cuKernelGetFunction(&latest.function, kernel->handle),
+                                "load a kernel onto the GPU"));
+        latest.kernel = kernel;
+        latest.context = context;
+    }
+    *function = latest.function;
+    return CATTN_OK;
+}
+
 cattn_status cattn_launch(Kernel *kernel, const Gpu *gpu, CUstream stream, int64_t blocks,
                           void *params) {
-    TRY(load(kernel, gpu));
+    CUfunction function;
+    TRY(find_function(kernel, gpu, &function));
     /* Every kernel of ours waits for its predecessor itself, so its start-up can overlap it. */
     CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                  .value.programmaticStreamSerializationAllowed = 1};
@@ -119,7 +141,6 @@ cattn_status cattn_launch(Kernel *kernel, const Gpu *gpu, CUstream stream, int64
                              .hStream = stream,
                              .attrs = &overlap,
                              .numAttrs = 1};
-    return cattn_driver_status(
-        cattn_driver.cuLaunchKernelEx(&launch, (CUfunction)kernel->handle, &params, NULL),
-        "launch a kernel");
+    return cattn_driver_status(cattn_driver.cuLaunchKernelEx(&launch, function, &params, NULL),
+                               "launch a kernel");
 }

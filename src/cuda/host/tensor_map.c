@@ -1,5 +1,6 @@
 #include "cuda/host/tensor_map.h"
 
+#include "base/error.h"
 #include "cuda/host/driver.h"
 
 _Static_assert(sizeof(TensorMap) == sizeof(CUtensorMap) &&
@@ -25,25 +26,55 @@ bool cattn_is_mappable(const cattn_tensor *tensor) {
     return tensor->stride[DIM] == 1 && address % ROW_ALIGNMENT == 0 && can_start_early;
 }
 
-/* The dimensions are column, row of the tile, token, head and batch. Row and token have the same
- * stride, and the map starts one tile before the data, which is never read: kernels/sm90/rows.cuh
- * tells how that lets a tile end anywhere. */
+/* The dimensions are column, row of the tile, token, head and batch. */
+typedef struct Layout {
+    cuuint64_t sizes[5], strides[4];
+} Layout;
+
+/* Giving a recent map a new address takes less time than encoding one. */
+static cattn_status encode(void *start, const Layout *layout, TensorMap *map) {
+    enum { KEPT = 4 };
+    static _Thread_local struct {
+        TensorMap maps[KEPT];
+        Layout layouts[KEPT];
+        unsigned made;
+    } recent;
+    for (int i = 0; i < KEPT; i++) {
+        if (memcmp(&recent.layouts[i], layout, sizeof *layout) == 0) {
+            *map = recent.maps[i];
+            return cattn_driver_status(
+                cattn_driver.cuTensorMapReplaceAddress((CUtensorMap *)map, start),
+                "describe a tensor to the GPU");
+        }
+    }
+    cuuint32_t box[] = {BOX_COLUMNS, (cuuint32_t)layout->sizes[1], 1, 1, 1},
+               steps[] = {1, 1, 1, 1, 1};
+    TRY(cattn_driver_status(
+        cattn_driver.cuTensorMapEncodeTiled(
+            (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, start, layout->sizes,
+            layout->strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describe a tensor to the GPU"));
+    recent.maps[recent.made % KEPT] = *map;
+    recent.layouts[recent.made++ % KEPT] = *layout;
+    return CATTN_OK;
+}
+
+/* Row and token have the same stride, and the map starts one tile before the data:
+ * kernels/sm90/rows.cuh tells how that lets a tile end anywhere. */
 cattn_status cattn_map_tensor(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map) {
     if (is_empty(tensor))
         return CATTN_OK;
     View view = cattn_view(tensor);
     const int64_t *shape = tensor->shape;
-    cuuint64_t sizes[] = {shape[DIM], tile_rows, shape[TOKEN] + 1, shape[HEAD], shape[BATCH]};
-    cuuint64_t strides[] = {view.token_stride, view.token_stride, view.head_stride,
-                            view.batch_stride};
-    cuuint32_t box[] = {BOX_COLUMNS, tile_rows, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
-    void *start = view.data - tile_rows * view.token_stride;
-    return cattn_driver_status(cattn_driver.cuTensorMapEncodeTiled(
-                                   (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, start,
-                                   sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                   CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-                               "describe a tensor to the GPU");
+    Layout layout = {{shape[DIM], tile_rows, shape[TOKEN] + 1, shape[HEAD], shape[BATCH]},
+                     {view.token_stride, view.token_stride, view.head_stride, view.batch_stride}};
+    return encode(view.data - tile_rows * view.token_stride, &layout, map);
+}
+
+cattn_status cattn_map_blank(const cattn_tensor *some, TensorMap *map) {
+    return is_empty(some) ? CATTN_OK
+                          : encode(some->data, &(Layout){.sizes = {1, BLANK_ROWS, 1, 1, 1}}, map);
 }
 
 View cattn_view(const cattn_tensor *tensor) {

@@ -12,6 +12,14 @@ static bool is_capturing(CUstream stream) {
 
 static cattn_status check_pointer(const char *name, const void *pointer, const Gpu *gpu,
                                   CUstream stream) {
+    /* GPU memory is mapped in pages of 2 MiB. Those that this thread has lately found on the right
+     * GPU are not looked up again; at worst, a pointer into one that was since freed gets by. */
+    enum { PAGE_BITS = 21, KEPT = 16 };
+    static _Thread_local uint64_t known[KEPT];
+    uint64_t page = (uintptr_t)pointer >> PAGE_BITS, tag = page << PAGE_BITS | (gpu->ordinal + 1);
+    if (known[page % KEPT] == tag)
+        return CATTN_OK;
+
     unsigned type = 0, managed = 0;
     int ordinal = 0;
     CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -28,6 +36,8 @@ static cattn_status check_pointer(const char *name, const void *pointer, const G
     if (type == CU_MEMORYTYPE_DEVICE && !managed && ordinal != gpu->ordinal)
         return FAIL(CATTN_INVALID, "%s is on GPU %d; it must be on GPU %d, which is where->device",
                     name, ordinal, gpu->ordinal);
+    if (type == CU_MEMORYTYPE_DEVICE && !managed)
+        known[page % KEPT] = tag;
     return CATTN_OK;
 }
 
@@ -66,7 +76,7 @@ cattn_status cattn_validate(const Problem *p, const cattn_where *where, const Gp
     for (int i = 0; i < count; i++)
         TRY(check_pointer(arguments[i].name, arguments[i].data, gpu, where->stream));
 
-    const char *wanted = getenv("CATTN_VALIDATE");
+    const char *wanted = has_ragged_side(p) ? getenv("CATTN_VALIDATE") : NULL;
     if (!wanted || !*wanted || strcmp(wanted, "0") == 0)
         return CATTN_OK;
     TRY(check_contents("q", p->queries, p->sequences, where->stream));

@@ -34,7 +34,8 @@ INLINE void load_block(const AttentionParams *params, Shared *shared, Rows block
         await_free(ring, step);
         if (lane_index() == 0)
             load_rows(streamed_address(shared, which, step), TILE_COLUMNS, INPUT_DIM(which),
-                      &params->streamed[which], block, full_barrier(ring, step));
+                      &params->streamed[which], block, params->input_dims[which], &params->blank,
+                      full_barrier(ring, step));
         if (ROWS_ARE_KEYS(PART) && which == 0)
             load_prepared(&params->lse, shared, block, step);
         __syncwarp();
@@ -112,7 +113,6 @@ INLINE Task task_of_group(const AttentionParams *params, const Tile *tile, int g
         task.dq_sums = view_row(&params->dq_sums, tile->columns.batch, tile->columns.start,
                                 tile->head * params->work.repeats);
         task.first_token = tile->columns.start;
-        task.rows.count = max32(task.rows.count, 0);
         task.skipped_before = 0;
         task.first_column = tile->seen.begin;
         task.blocks = blocks_between(tile->seen.begin, tile->seen.end);
@@ -157,7 +157,8 @@ INLINE void serve_group(const AttentionParams *params, Shared *shared, int group
             uint32_t full = full_barrier(RING(shared->task_gates[group]), round);
             if (task.blocks > 0)
                 load_rows(resident_address(shared, group, round) + RESIDENT_AT(which), GROUP_ROWS,
-                          INPUT_DIM(which), &params->resident[which], rows, full);
+                          INPUT_DIM(which), &params->resident[which], rows,
+                          params->input_dims[which], &params->blank, full);
             else
                 barrier_arrive(full);
         }

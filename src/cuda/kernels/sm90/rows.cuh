@@ -23,13 +23,22 @@ INLINE Corner corner_of(Rows rows, int tile_rows, int column) {
     return corner;
 }
 
-/* Fills a tile, with zeros past the rows and columns that exist, and arrives on `barrier`. */
+/* Fills a tile, with zeros past the rows and the `width` that exist, and arrives on `barrier`.
+ * Loading a box with nothing in it reads the map's first address, which lies before the tensor. So
+ * such a box is taken from the map `blank`, whose first address is sound. */
 INLINE void load_rows(uint32_t tile, int tile_rows, int columns, const TensorMap *map, Rows rows,
-                      uint32_t barrier) {
+                      int width, const TensorMap *blank, uint32_t barrier) {
     barrier_arrive_expecting(barrier, TILE_BYTES(tile_rows, columns));
-    UNROLLED_FOR (int column = 0; column < columns; column += BOX_COLUMNS)
-        tma_load(tile + TILE_BYTES(tile_rows, column), map, corner_of(rows, tile_rows, column),
-                 barrier);
+    UNROLLED_FOR (int column = 0; column < columns; column += BOX_COLUMNS) {
+        uint32_t box = tile + TILE_BYTES(tile_rows, column);
+        if (rows.count > 0 && (column == 0 || column < width)) {
+            tma_load(box, map, corner_of(rows, tile_rows, column), barrier);
+            continue;
+        }
+#pragma unroll 1
+        for (int row = 0; row < tile_rows; row += BLANK_ROWS)
+            tma_load(box + row * BOX_ROW_BYTES, blank, Corner{{BOX_COLUMNS}}, barrier);
+    }
 }
 
 INLINE void prefetch_rows(int tile_rows, int columns, const TensorMap *map, Rows rows) {
