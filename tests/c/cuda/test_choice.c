@@ -1,0 +1,93 @@
+/* Which kernel and schedule a problem gets on an H100. */
+#include "harness.h"
+
+#include "cuda/host/choose.h"
+
+static const Means h100 = {.multiprocessors = 132, .cache_bytes = 50 << 20};
+
+static Problem dense(int32_t batch, int32_t tokens, int32_t heads, int32_t kv_heads, int32_t dim) {
+    return (Problem){.q.dtype = CATTN_BF16,
+                     .queries.tokens = tokens,
+                     .keys.tokens = tokens,
+                     .sequences = batch,
+                     .heads = heads,
+                     .kv_heads = kv_heads,
+                     .dim = dim,
+                     .value_dim = dim,
+                     .rules = {.left = UNBOUNDED, .right = UNBOUNDED}};
+}
+
+static Choice choose(int32_t part, Problem problem) {
+    Choice choice;
+    assert_int_equal(cattn_choose(part, &problem, &h100, &choice), CATTN_OK);
+    return choice;
+}
+
+TEST(every_pair_of_dimensions_has_its_kernels) {
+    Problem problem = dense(1, 100, 1, 1, 1);
+    for (int i = 0; i < 2 * 256 * 256; i++) {
+        problem.q.dtype = i % 2 ? CATTN_F16 : CATTN_BF16;
+        problem.dim = 1 + i / 2 % 256;
+        problem.value_dim = 1 + i / 512;
+        for (int32_t part = FORWARD; part <= BACKWARD_DV; part++)
+            if (part != BACKWARD_DKV)
+                assert_true(cattn_kernel_holds(choose(part, problem).kernel, &problem));
+    }
+}
+
+TEST(what_no_kernel_holds_is_refused_by_name) {
+    Choice choice;
+    Problem problem = dense(1, 100, 1, 1, 257);
+    assert_refused(cattn_choose(FORWARD, &problem, &h100, &choice), CATTN_UNSUPPORTED, "most 256");
+    problem = dense(1, 100, 1, 1, 64);
+    problem.q.dtype = CATTN_F32;
+    assert_refused(cattn_choose(FORWARD, &problem, &h100, &choice), CATTN_UNSUPPORTED, "fp32");
+    problem = dense(1 << 20, 100, 1 << 12, 1, 64);
+    assert_refused(cattn_choose(FORWARD, &problem, &h100, &choice), CATTN_UNSUPPORTED, "tiles");
+}
+
+TEST(tiles_follow_the_shape) {
+    assert_int_equal(choose(FORWARD, dense(4, 8192, 32, 32, 64)).kernel->variant.tile_queries, 192);
+    assert_int_equal(choose(FORWARD, dense(64, 256, 32, 32, 64)).kernel->variant.tile_queries, 128);
+    assert_int_equal(choose(FORWARD, dense(256, 77, 12, 12, 64)).kernel->variant.tile_keys, 80);
+    assert_int_equal(choose(FORWARD, dense(1, 100, 1, 1, 72)).kernel->variant.dim, 96);
+}
+
+TEST(only_uneven_or_long_work_needs_an_agenda) {
+    Problem few = dense(1, 128, 8, 8, 64), many = dense(8, 1024, 16, 16, 64);
+    assert_false(choose(FORWARD, many).needs_agenda);
+    assert_true(choose(FORWARD, dense(8, 8192, 16, 16, 64)).needs_agenda);
+    few.rules.right = many.rules.right = 0;
+    assert_false(choose(FORWARD, few).needs_agenda);
+    assert_true(choose(FORWARD, many).needs_agenda);
+    few.keys.lengths = INTEGERS(5);
+    assert_true(choose(FORWARD, few).needs_agenda);
+}
+
+TEST(light_tiles_are_shared_among_all_blocks) {
+    /* Six tiles a head, the first with one group: 132 blocks would leave those to every sixth. */
+    assert_int_equal(choose(FORWARD, dense(8, 1024, 16, 16, 64)).blocks, 131);
+    assert_int_equal(choose(FORWARD, dense(8, 1152, 16, 16, 64)).blocks, 132);
+}
+
+TEST(head_groups_are_split_only_if_tiles_are_few) {
+    assert_int_equal(choose(BACKWARD_DKV, dense(16, 4096, 32, 8, 128)).work.splits, 1);
+    for (int32_t group = 8; group <= 40; group++) {
+        Work work = choose(BACKWARD_DKV, dense(1, 1024, group, 1, 128)).work;
+        assert_true(work.splits >= 8);
+        assert_int_equal(work.heads, work.splits);
+        assert_int_equal(work.splits * work.repeats, group);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_pair_of_dimensions_has_its_kernels),
+        cmocka_unit_test(what_no_kernel_holds_is_refused_by_name),
+        cmocka_unit_test(tiles_follow_the_shape),
+        cmocka_unit_test(only_uneven_or_long_work_needs_an_agenda),
+        cmocka_unit_test(light_tiles_are_shared_among_all_blocks),
+        cmocka_unit_test(head_groups_are_split_only_if_tiles_are_few),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

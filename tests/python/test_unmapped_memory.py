@@ -1,0 +1,79 @@
+"""GPU tensors that border on unmapped addresses, where a stray read is a fault.
+
+Guard bands full of NaN cannot show a read whose result is thrown away.
+"""
+
+import contextlib
+import ctypes
+import types
+from ctypes import byref, c_int32, c_size_t, c_uint64
+
+import pytest
+import torch
+
+import cattn
+from harness.accuracy import check, check_gradients, naming
+from harness.busy import read_kernel_name
+
+pytestmark = pytest.mark.gpu
+
+PAGE = 2**21
+PINNED, ON_DEVICE, READ_WRITE = 1, 1, 3
+
+
+@pytest.fixture(scope="module")
+def islands():
+    """Five pages of GPU memory as bytes, each between pages that are not mapped."""
+    torch.cuda.init()
+    torch.cuda.synchronize()
+    driver, device = ctypes.CDLL("libcuda.so.1"), torch.cuda.current_device()
+    properties = (c_int32 * 8)(PINNED, 0, ON_DEVICE, device)  # a CUmemAllocationProp
+    access = (c_int32 * 3)(ON_DEVICE, device, READ_WRITE)  # a CUmemAccessDesc
+    page, zero, start = c_size_t(PAGE), c_uint64(0), c_uint64()
+
+    def call(name, *arguments):
+        assert getattr(driver, name)(*arguments) == 0, name
+
+    with contextlib.ExitStack() as undo:
+        call("cuMemAddressReserve", byref(start), c_size_t(11 * PAGE), zero, zero, zero)
+        undo.callback(driver.cuMemAddressFree, start, c_size_t(11 * PAGE))
+        pages = []
+        for i in range(5):
+            address, handle = c_uint64(start.value + (2 * i + 1) * PAGE), c_uint64()
+            call("cuMemCreate", byref(handle), page, properties, zero)
+            undo.callback(driver.cuMemRelease, handle)
+            call("cuMemMap", address, page, zero, handle, zero)
+            undo.callback(driver.cuMemUnmap, address, page)
+            call("cuMemSetAccess", address, page, access, c_size_t(1))
+            lent = {
+                "shape": (PAGE,),
+                "typestr": "|u1",
+                "data": (address.value, False),
+                "version": 2,
+            }
+            pages.append(torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=lent)))
+            assert pages[-1].data_ptr() == address.value
+        yield pages
+
+
+def on_shore(island, tensor, edge):
+    memory = island[: tensor.nbytes] if edge == "start" else island[-tensor.nbytes :]
+    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("edge", ["start", "end"])
+@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize("kernel", [name for name in cattn.kernels("cuda") if "_bf16_" in name])
+def test_nothing_beside_a_tensor_is_read(kernel, narrow, edge, islands, monkeypatch):
+    """Narrow heads leave whole boxes of columns empty, and these lengths whole warpgroups."""
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
+    case = read_kernel_name(kernel)[0].but(queries=133, keys=135, causal=True)
+    if narrow:
+        case = case.but(dim=24, value_dim=16)
+    q, k, v, out, lse, dout, dlse = case.tensors()
+    with naming(case):
+        q, k, v, out, dout = map(on_shore, islands, (q, k, v, out, dout), [edge] * 5)
+    if "forward" in kernel:
+        check(case, [q, k, v])
+    else:
+        check_gradients(case, [q, k, v, out, lse, dout, dlse])
