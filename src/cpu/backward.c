@@ -225,6 +225,9 @@ void cattn_cpu_backward(const Problem *problem, const Kernels *kernels, const ca
     Backward call = {.workspace = where->workspace};
     cattn_plan_partition(&call.partition, problem, kernels, cattn_count_threads(where));
     call.scratch_bytes = lay_out(&call.partition, NULL).bytes;
+    cattn_expect_writes(&problem->dq);
+    cattn_expect_writes(&problem->dk);
+    cattn_expect_writes(&problem->dv);
     cattn_start_partition(&call.partition);
     cattn_run_in_parallel(where, call.partition.threads, differentiate_parts, &call);
 }

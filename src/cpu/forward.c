@@ -147,6 +147,7 @@ void cattn_cpu_forward(const Problem *problem, const Kernels *kernels, const cat
                      .strip_tiles = sizes.strip_tiles,
                      .threads = (int32_t)(where->workspace_bytes / sizes.bytes)},
     };
+    cattn_expect_writes(&problem->out);
     cattn_start_schedule(&call.schedule);
     cattn_run_in_parallel(where, call.schedule.threads, attend_strips, &call);
 }

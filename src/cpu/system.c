@@ -2,12 +2,14 @@
 #include "cpu/system.h"
 
 #include "base/freestanding.h"
+#include "base/tensor.h"
 
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -120,6 +122,25 @@ bool cattn_start_thread(pthread_t *thread, void *(*run)(void *)) {
     bool started = pthread_create(thread, NULL, run, NULL) == 0;
     pthread_sigmask(SIG_SETMASK, &saved, NULL);
     return started;
+}
+
+void cattn_expect_writes(const cattn_tensor *tensor) {
+#ifdef MADV_HUGEPAGE
+    enum { HUGE_PAGE = 2 << 20 };
+    int64_t elements = 1, span = 1;
+    for (int axis = 0; axis < AXES; axis++) {
+        if (tensor->stride[axis] < 0)
+            return;
+        elements *= tensor->shape[axis];
+        span += (tensor->shape[axis] - 1) * tensor->stride[axis];
+    }
+    int64_t skipped = (int64_t)(-(uintptr_t)tensor->data % HUGE_PAGE);
+    int64_t pages = (elements * element_bytes(tensor->dtype) - skipped) / HUGE_PAGE;
+    if (span == elements && pages > 0) /* an output never overlaps itself, so it has no gaps */
+        (void)madvise((char *)tensor->data + skipped, (size_t)pages * HUGE_PAGE, MADV_HUGEPAGE);
+#else
+    (void)tensor;
+#endif
 }
 
 #ifdef __x86_64__
