@@ -107,6 +107,8 @@ static void look_ahead(const Worker *worker, const GradientTile *tile, const Gra
                        const Step *step, int32_t end) {
     const Head *head = &worker->part.head;
     const Problem *problem = head->problem;
+    step->upcoming->tile =
+        (uintptr_t)(tile < last ? tile + 1 : worker->scratch.tiles)->base.queries;
     if (tile == last) {
         Range next = block_from(step->block.end, end, worker->kernels->backward_block_keys);
         cattn_expect_keys(head, next, &problem->v, step->upcoming);

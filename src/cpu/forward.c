@@ -66,6 +66,7 @@ static void look_ahead(Worker *worker, const QueryTile *tile, const QueryTile *l
                        const Step *step) {
     const Head *head = &worker->strip.head;
     const Problem *problem = head->problem;
+    step->upcoming->tile = (uintptr_t)(tile < last ? tile + 1 : worker->scratch.tiles)->queries;
     if (last - tile == min32(PREFETCH_TILES, worker->strip.tiles) - 1) {
         Range next = block_from(step->block.end, last->seen.some.end, worker->kernels->block_keys);
         cattn_expect_keys(head, next, &problem->v, step->upcoming);

@@ -2,8 +2,9 @@
 
 #include "cpu/tiles.h"
 
-/* A strip's tiles are revisited for each block of keys, so they should stay in L2. */
-enum { STRIP_ROWS = 1024, STRIP_BYTES = 512 * 1024 };
+/* Longer strips pack the keys less often. But a strip's tiles are revisited for each block of keys,
+ * so they should fit in a core's share of the caches. */
+enum { STRIP_ROWS = 2048, STRIP_BYTES = 1024 * 1024 };
 
 typedef struct Arena {
     const Kernels *kernels;

@@ -23,9 +23,9 @@ int64_t cattn_nanoseconds(void);
 /* Starts a thread that takes no signals: they belong to the application's threads. */
 bool cattn_start_thread(pthread_t *thread, void *(*run)(void *));
 
-/* Says that a tensor is about to be written. If it is contiguous, the whole huge pages inside it are
- * advised to be such: an output is often fresh memory, and faulting that in by small pages can take
- * a tenth of a call's time. */
+/* Says that a tensor is about to be written. If it is contiguous, the whole huge pages inside it
+ * are advised to be such: an output is often fresh memory, and faulting that in by small pages can
+ * take a tenth of a call's time. */
 void cattn_expect_writes(const cattn_tensor *tensor);
 
 /* One turn of a busy wait. */

@@ -137,7 +137,7 @@ TEST(the_workspace_stops_growing_with_length) {
         bytes[i] = plan.workspace_bytes;
     }
     assert_int_equal(bytes[0], bytes[1]);
-    assert_in_range(bytes[0], 1, 4 << 20);
+    assert_in_range(bytes[0], 1, 5 << 20); /* a strip of 1 MiB and a block, for each thread */
 }
 
 int main(void) {

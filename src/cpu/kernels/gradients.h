@@ -10,7 +10,7 @@ VECTOR_INLINE void dweight_patch(int rows, int vectors, const GradientTile *tile
                                  int64_t lane) {
     Patch sums;
     multiply_patch(rows, vectors, sums, row_of_step(values, &step->base, offset), values->stride,
-                   tile->douts + lane, TILE_ROWS, values->width);
+                   tile->douts + lane, TILE_ROWS, values->width, step->base.upcoming);
     store_patch(rows, vectors, step->dweights + offset * TILE_ROWS + lane, TILE_ROWS, sums, false);
 }
 
@@ -60,10 +60,11 @@ static void differentiate_scores(const GradientTile *tile, const GradientStep *s
 
 /* Here the sum runs over the tile's rows, and the head dimension runs along the lanes. */
 VECTOR_INLINE void key_patch(int rows, int vectors, float *to, int64_t stride, const Word *factors,
-                             const Word *from, int64_t from_stride, int64_t words) {
+                             const Word *from, int64_t from_stride, int64_t words,
+                             Upcoming *upcoming) {
     Patch sums;
     multiply_patch(rows, vectors, sums, factors, TILE_ROWS / WORD_ELEMENTS, from, from_stride,
-                   words);
+                   words, upcoming);
     store_patch(rows, vectors, to, stride, sums, true);
 }
 
@@ -77,7 +78,8 @@ static void add_to_keys(const Panel *sums, const GradientTile *tile, const Step 
             WITH_PATCH_SIZE(key_patch, stair.rows, vectors,
                             sums->words + key * sums->stride + column, sums->stride,
                             factors + key * (TILE_ROWS / WORD_ELEMENTS) + word,
-                            rows->words + word * rows->stride + column, rows->stride, words - word);
+                            rows->words + word * rows->stride + column, rows->stride, words - word,
+                            step->upcoming);
         }
     }
 }

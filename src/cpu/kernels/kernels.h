@@ -44,10 +44,11 @@ typedef struct Rows {
     void *at[MAX_ROWS];
 } Rows;
 
-/* What will be read or written soon, the soonest last. The products prefetch it in passing. */
+/* What will be read or written soon. The products prefetch it in passing. */
 typedef struct Upcoming {
+    uintptr_t tile; /* the next tile's arrays, from the first byte not yet asked for */
     int32_t count;
-    Rows rows[MAX_UPCOMING];
+    Rows rows[MAX_UPCOMING]; /* the soonest last */
 } Upcoming;
 
 /* Rows, copied from the caller's layout and dtype into words. For a sum along the rows a word holds

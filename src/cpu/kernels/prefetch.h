@@ -1,5 +1,6 @@
-/* The rows of the caller's tensors lie a whole token apart, often each in a page of its own, where
- * the hardware does not foresee them. */
+/* What the hardware does not foresee: the rows of the caller's tensors, which lie a whole token
+ * apart and often each in a page of its own, and the start of work on a tile that has left the
+ * cache. */
 #ifndef CATTN_CPU_KERNELS_PREFETCH_H
 #define CATTN_CPU_KERNELS_PREFETCH_H
 
@@ -24,6 +25,22 @@ VECTOR_INLINE void prefetch_some(Upcoming *upcoming) {
     for (int i = 0; i < ROWS_PER_PATCH && rows->count > 0; i++)
         prefetch_row(rows->at[--rows->count], elements * element_bytes(tensor->dtype));
     upcoming->count -= rows->count == 0;
+}
+
+/* A product asks for this much of the next tile with each word that it sums. Over a whole step
+ * that comes to about one tile, at any head dimension. */
+enum { TILE_BYTES_PER_WORD = TILE_ROWS / 4 };
+
+/* The stretch of the next tile for a patch of so many words. It may run past the tile. */
+VECTOR_INLINE uintptr_t take_stretch(Upcoming *upcoming, int64_t words) {
+    uintptr_t stretch = upcoming->tile;
+    upcoming->tile += words * TILE_BYTES_PER_WORD;
+    return stretch;
+}
+
+VECTOR_INLINE void prefetch_stretch(uintptr_t stretch, int64_t word) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array
+    __builtin_prefetch((const void *)(stretch + word * TILE_BYTES_PER_WORD));
 }
 
 #endif

@@ -52,12 +52,15 @@ VECTOR_INLINE void add_outer_product(int rows, int first, int vectors, Patch sum
 
 /* sums = a b, where a is [rows][words] and b is [words][vectors]. */
 VECTOR_INLINE void multiply_patch(int rows, int vectors, Patch sums, const Word *a,
-                                  int64_t a_stride, const Word *b, int64_t b_stride,
-                                  int64_t words) {
+                                  int64_t a_stride, const Word *b, int64_t b_stride, int64_t words,
+                                  Upcoming *upcoming) {
+    uintptr_t stretch = take_stretch(upcoming, words);
     clear_patch(rows, vectors, sums);
     UNROLL_PRODUCT
-    for (int64_t word = 0; word < words; word++)
+    for (int64_t word = 0; word < words; word++) {
+        prefetch_stretch(stretch, word);
         add_outer_product(rows, 0, vectors, sums, a + word, a_stride, b + word * b_stride);
+    }
 }
 
 VECTOR_INLINE void store_patch(int rows, int vectors, float *to, int64_t stride, Patch sums,
@@ -96,7 +99,7 @@ VECTOR_INLINE void score_patch(int rows, int vectors, QueryTile *tile, const Ste
                                const Panel *keys, int64_t offset, int64_t lane) {
     Patch sums;
     multiply_patch(rows, vectors, sums, row_of_step(keys, step, offset), keys->stride,
-                   tile->queries + lane, TILE_ROWS, keys->width);
+                   tile->queries + lane, TILE_ROWS, keys->width, step->upcoming);
 
     int32_t key = step->first_key + (int32_t)offset;
     bool masked = key < tile->seen.all.begin || key + rows > tile->seen.all.end;
@@ -134,6 +137,7 @@ VECTOR_INLINE void accumulate_patch(int rows, int vectors, QueryTile *tile, cons
     int64_t stride = block->stride, word = 0;
     const Word *values =
         block->words + (step->first_key - step->block.begin) / WORD_ELEMENTS * stride + column;
+    uintptr_t stretch = take_stretch(step->upcoming, step->keys[vectors - 1] / WORD_ELEMENTS);
     Patch sums;
     clear_patch(rows, vectors, sums);
     /* Down the staircase: one vector after another runs out of keys. */
@@ -141,9 +145,11 @@ VECTOR_INLINE void accumulate_patch(int rows, int vectors, QueryTile *tile, cons
     for (int first = 0; first < vectors; first++) {
         int64_t words = step->keys[first] / WORD_ELEMENTS;
         UNROLL_PRODUCT
-        for (; word < words; word++)
+        for (; word < words; word++) {
+            prefetch_stretch(stretch, word);
             add_outer_product(rows, first, vectors, sums, values + word * stride, 1,
                               step->scores + word * TILE_ROWS);
+        }
     }
 
     float *output = tile->output + column * TILE_ROWS;
