@@ -54,7 +54,8 @@ static int64_t count_parts(const Partition *partition, Grid grid) {
     int64_t best = max64(CEIL_DIV(grid.blocks, blocks_that_fit), 1);
     int64_t most = min64(most_parts(grid), 2 * (int64_t)partition->threads);
     double heads = partition->work / grid.work, soonest = INFINITY;
-    if (heads >= 3.0 * partition->threads) /* an idle last round costs less than any cut */
+    /* After three rounds, a last one with idle threads costs less than any cut. */
+    if (partition->threads == 1 || heads >= 3.0 * partition->threads)
         return best;
     for (int64_t parts = best; parts <= most; parts++) {
         double rounds = ceil(round(heads * (double)parts) / partition->threads);
