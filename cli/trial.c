@@ -169,6 +169,7 @@ cattn_status begin_trial(Trial *trial, const Case *spec, const Device *device, u
     trial->host = trial->placed = shape->options;
     add_tensors(trial);
     trial->placed.sequences = shape->batch;
+    trial->placed.has_sequences = true;
     trial->placed.q_offsets = add_offsets(trial, Q_OFFSETS, &spec->q);
     trial->placed.k_offsets = add_offsets(trial, K_OFFSETS, &spec->k);
     trial->placed.q_lengths = add_lengths(trial, Q_LENGTHS, &spec->q);

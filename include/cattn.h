@@ -17,7 +17,8 @@
  *   its sizeof and leave zero whatever you do not use: zero means default or off. A library that is
  *   older than your header accepts the struct as long as the fields it does not know are zero.
  * - Every function may be called from any thread, at the same time as any other.
- * - The library never prints and never exits. A call that is refused has written nothing.
+ * - The library never prints and never exits. A call that fails has written nothing, unless the
+ *   CUDA driver failed while the call was putting its kernels on the stream.
  */
 #ifndef CATTN_H
 #define CATTN_H
@@ -34,7 +35,8 @@ extern "C" {
 #define CATTN_VERSION_MINOR 1
 #define CATTN_VERSION_PATCH 0
 
-/* The most tokens along a tensor's second axis, and the largest head dimension. */
+/* The most tokens along a tensor's second axis, and the largest head dimension. A later release may
+ * raise them. */
 #define CATTN_MAX_TOKENS 1000000000
 #define CATTN_MAX_DIM 512
 
@@ -48,7 +50,7 @@ extern "C" {
 
 typedef enum cattn_status {
     CATTN_OK = 0,
-    CATTN_INVALID = 1,             /* the arguments are wrong on any machine */
+    CATTN_INVALID = 1,             /* the arguments are wrong, or unknown to this version */
     CATTN_UNSUPPORTED = 2,         /* they are right, but this build or device cannot serve them */
     CATTN_WORKSPACE_TOO_SMALL = 3, /* a plan gives the size */
     CATTN_DEVICE_ERROR = 4,        /* the CUDA driver is missing, or reported a failure */
@@ -115,7 +117,8 @@ typedef struct cattn_where {
 
     /* CUDA: the device's ordinal, and a cudaStream_t or CUstream (NULL is the default stream). The
      * call works in the thread's current context if that is on this device, and otherwise in the
-     * device's primary context. It neither allocates nor waits, so a graph can capture it. */
+     * device's primary context. It neither allocates nor waits, so a graph can capture it,
+     * but the driver may do both when it loads a kernel for its first use: see cattn_preload. */
     int32_t device;
     void *stream;
 
@@ -159,7 +162,8 @@ typedef struct cattn_attention {
      *
      * A query that no sequence uses gets an output of 0 and an LSE of -infinity. Values out of
      * range are an error on the host. A GPU clamps them, unless the environment has
-     * CATTN_VALIDATE=1, which makes the call wait for the stream and check. */
+     * CATTN_VALIDATE=1, which makes the call wait for the stream and check, and so cannot be
+     * captured. */
     int64_t sequences;        /* needed with offsets; otherwise 0 or the batch */
     const int32_t *q_offsets; /* optional: [sequences + 1] */
     const int32_t *k_offsets; /* optional: [sequences + 1] */
@@ -179,11 +183,12 @@ typedef struct cattn_attention {
     bool causal;            /* j <= p */
 
     /* A field above counts if it is not zero, or if its flag here says that the zero is meant. */
+    bool has_sequences;
     bool has_scale;
     bool has_query_position;
     bool has_window_left;
     bool has_window_right;
-    uint8_t reserved[3]; /* 0 */
+    uint8_t reserved[2]; /* 0 */
 } cattn_attention;
 
 /* Computes problem->out, and problem->lse if it is given. Every element of both is written. */
@@ -215,9 +220,13 @@ CATTN_API cattn_status cattn_backward(const cattn_attention *problem,
 typedef struct cattn_plan {
     size_t size;            /* set by the caller; the library fills in the rest */
     size_t workspace_bytes; /* often 0; never more than linear in the tensors' sizes */
-    const char *kernel;     /* one of the names that cattn_kernel_name lists */
+    const char *kernel;     /* as cattn_kernel_name lists it; the first, if several run */
     int32_t tile_queries;   /* the tile of scores that the kernel holds at one time */
     int32_t tile_keys;
+
+    /* CUDA: a smaller problem may need a larger workspace. This much serves every problem that has
+     * no more sequences or tokens, and is otherwise the same. 0 on the host, which can allocate. */
+    size_t workspace_bound;
 } cattn_plan;
 
 /* These say whether a pass supports this problem there, and how it would run it. They read no
@@ -248,7 +257,7 @@ CATTN_API cattn_status cattn_describe_device(const cattn_where *where, cattn_dev
 CATTN_API const char *cattn_kernel_name(cattn_backend backend, int32_t index);
 
 /* Does now what first calls would otherwise do: loads all of a GPU's kernels, or starts the CPU's
- * threads. Never required. */
+ * threads. No result depends on it. */
 CATTN_API cattn_status cattn_preload(const cattn_where *where);
 
 #ifdef __cplusplus

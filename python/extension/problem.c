@@ -79,6 +79,7 @@ static bool read_sequences(const Library *library, PyObject *sequences, int32_t 
     const int32_t **fields[] = {&problem->q_offsets, &problem->k_offsets, &problem->q_lengths,
                                 &problem->k_lengths};
     problem->sequences = problem->q.shape[0];
+    problem->has_sequences = true;
     for (int i = 0; i < 4; i++) {
         PyObject *object = PyTuple_GetItem(sequences, i);
         Array array;

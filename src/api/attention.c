@@ -28,8 +28,6 @@ static cattn_status plan_call(Call *call, const cattn_where *where) {
     const Problem *problem = &call->problem;
     TRY(cattn_check_where(where, &call->where, &call->backend));
     call->plan = (cattn_plan){0};
-    if (is_backward(problem) && !call->backend->plan_backward)
-        return FAIL(CATTN_UNSUPPORTED, "this back end has no backward pass");
     TRY((is_backward(problem) ? call->backend->plan_backward
                               : call->backend->plan)(problem, &call->where, &call->plan));
     if (!has_work(problem))
@@ -41,6 +39,8 @@ static cattn_status report_plan(Call *call, const cattn_where *where, cattn_plan
     TRY(cattn_check_sized("plan", plan));
     TRY(plan_call(call, where));
     call->plan.workspace_bytes = with_slack(call->plan.workspace_bytes);
+    if (!call->backend->on_host)
+        call->plan.workspace_bound = with_slack(call->backend->workspace_bound());
     cattn_write_sized(plan, &call->plan, sizeof call->plan);
     return CATTN_OK;
 }

@@ -139,7 +139,11 @@ static cattn_status check_batch(const cattn_attention *given, Problem *p) {
     if (given->sequences < 0 || given->sequences > CATTN_MAX_TOKENS)
         return FAIL(CATTN_INVALID, "sequences is %" PRId64 "; it must be from 0 to %d",
                     given->sequences, CATTN_MAX_TOKENS);
-    bool counted = given->sequences || given->q_offsets || given->k_offsets;
+    bool counted = given->sequences || given->has_sequences;
+    if (!counted && (given->q_offsets || given->k_offsets))
+        return FAIL(
+            CATTN_INVALID,
+            "sequences is not set; with offsets it must be (has_sequences says that 0 is meant)");
     p->sequences = (int32_t)(counted ? given->sequences : p->q.shape[BATCH]);
     p->queries = (Sequences){given->q_offsets, given->q_lengths, (int32_t)p->q.shape[TOKEN]};
     p->keys = (Sequences){given->k_offsets, given->k_lengths, (int32_t)p->k.shape[TOKEN]};
@@ -159,7 +163,7 @@ static cattn_status read_extent(const char *name, int64_t value, bool given, int
 }
 
 static cattn_status check_options(const cattn_attention *given, Problem *p) {
-    if (given->reserved[0] || given->reserved[1] || given->reserved[2])
+    if (given->reserved[0] || given->reserved[1])
         return FAIL(CATTN_INVALID, "problem->reserved is not zero; it must be");
     if (!(fabs(given->scale) <= FLT_MAX))
         return FAIL(CATTN_INVALID, "scale is %g; it must be finite as a float", given->scale);

@@ -11,7 +11,7 @@ cattn_status cattn_check_sized(const char *name, const void *theirs) {
     if (!theirs)
         return FAIL(CATTN_INVALID, "%s is NULL; it must point to a struct", name);
     size_t size = *(const size_t *)theirs;
-    if (size < sizeof size || size > LARGEST_SIZE || size % sizeof size)
+    if (size <= sizeof(void *) || size > LARGEST_SIZE || size % sizeof size)
         return FAIL(CATTN_INVALID, "%s->size is %zu; set it to the sizeof the struct", name, size);
     return CATTN_OK;
 }

@@ -11,7 +11,7 @@ typedef struct Backend {
      * lengths, provides a workspace if the user gave none, and fills the rows of unused tokens. */
     bool on_host;
 
-    /* Fills in all of `plan` but its size. Reads nothing that the problem points to. */
+    /* Fills in `plan` but for its size and bound. Reads nothing that the problem points to. */
     cattn_status (*plan)(const Problem *problem, const cattn_where *where, cattn_plan *plan);
 
     /* Called straight after a `plan` that succeeded, if the output has elements. where->workspace
@@ -24,6 +24,9 @@ typedef struct Backend {
     cattn_status (*plan_backward)(const Problem *problem, const cattn_where *where,
                                   cattn_plan *plan);
     cattn_status (*backward)(const Problem *problem, const cattn_where *where);
+
+    /* Not on the host: cattn_plan's workspace_bound, straight after a plan that succeeded. */
+    size_t (*workspace_bound)(void);
 
     cattn_status (*count_devices)(int32_t *count);
     cattn_status (*describe_device)(const cattn_where *where, cattn_device *device);

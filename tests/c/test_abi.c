@@ -25,10 +25,11 @@ TEST(structs_have_no_padding_and_keep_their_order) {
     LAYOUT(cattn_attention, 496, FIELD(size), FIELD(q), FIELD(k), FIELD(v), FIELD(out), FIELD(lse),
            FIELD(sequences), FIELD(q_offsets), FIELD(k_offsets), FIELD(q_lengths), FIELD(k_lengths),
            FIELD(scale), FIELD(query_position), FIELD(window_left), FIELD(window_right),
-           FIELD(chunk), FIELD(causal), FIELD(has_scale), FIELD(has_query_position),
-           FIELD(has_window_left), FIELD(has_window_right), FIELD(reserved));
-    LAYOUT(cattn_plan, 32, FIELD(size), FIELD(workspace_bytes), FIELD(kernel), FIELD(tile_queries),
-           FIELD(tile_keys));
+           FIELD(chunk), FIELD(causal), FIELD(has_sequences), FIELD(has_scale),
+           FIELD(has_query_position), FIELD(has_window_left), FIELD(has_window_right),
+           FIELD(reserved));
+    LAYOUT(cattn_plan, 40, FIELD(size), FIELD(workspace_bytes), FIELD(kernel), FIELD(tile_queries),
+           FIELD(tile_keys), FIELD(workspace_bound));
     LAYOUT(cattn_device, 184, FIELD(size), FIELD(name), FIELD(architecture), FIELD(memory_bytes),
            FIELD(processors));
 }
@@ -77,7 +78,7 @@ TEST(results_fit_the_callers_struct) {
 }
 
 TEST(a_size_that_was_never_set_is_refused) {
-    const size_t sizes[] = {0, 4, sizeof(cattn_attention) - 1, SIZE_MAX - 7};
+    const size_t sizes[] = {0, 4, sizeof(void *), sizeof(cattn_attention) - 1, SIZE_MAX - 7};
     const cattn_attention valid = small_problem();
     for (size_t i = 0; i < COUNT(sizes); i++) {
         assert_refused(cattn_forward(&(cattn_attention){.size = sizes[i]}, NULL), CATTN_INVALID,

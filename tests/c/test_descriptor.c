@@ -75,7 +75,8 @@ TEST(options_are_checked) {
     REFUSES("window_left is -1", p.window_left = -1);
     REFUSES("window_right is -2", p.window_right = -2);
     REFUSES("chunk is -3", p.chunk = -3);
-    REFUSES("reserved", p.reserved[2] = 1);
+    REFUSES("reserved", p.reserved[1] = 1);
+    REFUSES("sequences is not set", p.q_offsets = INTEGERS(0, 1), p.sequences = 0);
 }
 
 static void pack_queries(const int32_t *offsets) {

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ import cattn
 pytest.register_assert_rewrite("harness")
 
 from harness.faults import FaultGuard  # noqa: E402
+
+# The library follows changes to this variable only if its first GPU call finds it.
+os.environ.setdefault("CATTN_CUDA_KERNEL", "")
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Each GPU kernel of the backward pass in turn, on problems that keep every processor busy."""
 
+import time
+
 import pytest
 import torch
 
@@ -62,3 +64,26 @@ def test_spare_multiprocessors(device, kind, count, spare):
     tensors = case.tensors()
     check(case, tensors[:3], tensors[3:5])
     check_gradients(case, tensors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backward", [False, True])
+def test_spare_multiprocessors_serve_another_stream(backward, spare):
+    """Another stream gets in before the first kernel ends, though more wait behind that one."""
+    case = Case("cuda", torch.bfloat16, batch=1, queries=2**17, keys=2**17, heads=16, kv_heads=16)
+    case = case.but(deterministic=True)
+    tensors, other, small = case.tensors(), torch.cuda.Stream(), torch.ones(8, device="cuda")
+    start, served, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+    spare(8)
+    for _ in range(2):  # the first time loads kernels and fills the allocator
+        torch.cuda.synchronize()
+        start.record()
+        for _ in range(2):
+            case.backward(*tensors) if backward else case.run(*tensors[:3])
+        end.record()
+        time.sleep(0.005)
+        with torch.cuda.stream(other):
+            small.add_(1)
+            served.record()
+    torch.cuda.synchronize()
+    assert start.elapsed_time(served) < start.elapsed_time(end) / 5

@@ -103,7 +103,7 @@ def test_workspace_is_linear(target, packed, deterministic):
         x = torch.empty(1, tokens, 1, 64, dtype=case.dtype, device=case.device)
         return case.plan(x, x, x, backward=True).workspace_bytes
 
-    tokens = 2**18
+    tokens = 2**22  # so that both lengths have the fixed room that long rows take on a GPU
     assert workspace(tokens) <= 16 * workspace(tokens // 16) + 2**20
     assert workspace(tokens) <= 8 * (tokens * 64 * 4) + 2**26  # all eight tensors in fp32
 

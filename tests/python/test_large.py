@@ -16,7 +16,7 @@ def test_counts_above_65535(device, what):
     check(Case(device, torch.bfloat16, queries=2, keys=3, dim=8, causal=True).but(**MANY[what]))
 
 
-@pytest.mark.parametrize("values", ["normal", "offset"])
+@pytest.mark.parametrize("values", ["normal", "offset", "rising", "sink"])
 def test_very_long_rows(target, values):
     shape = {"batch": 1, "queries": 9, "keys": 300_000, "heads": 1, "kv_heads": 1, "dim": 16}
     check(Case(*target, **shape, values=values))

@@ -115,7 +115,7 @@ def test_workspace_is_linear(target, step, packed):
         x = torch.empty(1, tokens, 1, 64 * step, dtype=case.dtype, device=case.device)[..., ::step]
         return case.plan(x, x, x).workspace_bytes
 
-    tokens = 2**18
+    tokens = 2**22  # so that both lengths have the fixed room that long rows take on a GPU
     assert workspace(tokens) <= 16 * workspace(tokens // 16) + 2**20
     assert workspace(tokens) <= 4 * (tokens * 64 * 4) + 2**26  # q, k, v and out in fp32
 

@@ -14,6 +14,7 @@ import torch
 import cattn
 from harness.accuracy import check, check_gradients, naming
 from harness.busy import read_kernel_name
+from harness.c_call import Call, view_of
 
 pytestmark = pytest.mark.gpu
 
@@ -23,7 +24,7 @@ PINNED, ON_DEVICE, READ_WRITE = 1, 1, 3
 
 @pytest.fixture(scope="module")
 def islands():
-    """Five pages of GPU memory as bytes, each between pages that are not mapped."""
+    """Eight pages of GPU memory as bytes, each between pages that are not mapped."""
     torch.cuda.init()
     torch.cuda.synchronize()
     driver, device = ctypes.CDLL("libcuda.so.1"), torch.cuda.current_device()
@@ -35,10 +36,10 @@ def islands():
         assert getattr(driver, name)(*arguments) == 0, name
 
     with contextlib.ExitStack() as undo:
-        call("cuMemAddressReserve", byref(start), c_size_t(11 * PAGE), zero, zero, zero)
-        undo.callback(driver.cuMemAddressFree, start, c_size_t(11 * PAGE))
+        call("cuMemAddressReserve", byref(start), c_size_t(17 * PAGE), zero, zero, zero)
+        undo.callback(driver.cuMemAddressFree, start, c_size_t(17 * PAGE))
         pages = []
-        for i in range(5):
+        for i in range(8):
             address, handle = c_uint64(start.value + (2 * i + 1) * PAGE), c_uint64()
             call("cuMemCreate", byref(handle), page, properties, zero)
             undo.callback(driver.cuMemRelease, handle)
@@ -64,16 +65,22 @@ def on_shore(island, tensor, edge):
 @pytest.mark.parametrize("edge", ["start", "end"])
 @pytest.mark.parametrize("narrow", [False, True])
 @pytest.mark.parametrize("kernel", [name for name in cattn.kernels("cuda") if "_bf16_" in name])
-def test_nothing_beside_a_tensor_is_read(kernel, narrow, edge, islands, monkeypatch):
+def test_nothing_beside_a_tensor_is_touched(kernel, narrow, edge, islands, spare, monkeypatch):
     """Narrow heads leave whole boxes of columns empty, and these lengths whole warpgroups."""
     monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
+    spare(10**6)  # one block takes all tiles, so it also prefetches
     case = read_kernel_name(kernel)[0].but(queries=133, keys=135, causal=True)
     if narrow:
         case = case.but(dim=24, value_dim=16)
     q, k, v, out, lse, dout, dlse = case.tensors()
-    with naming(case):
-        q, k, v, out, dout = map(on_shore, islands, (q, k, v, out, dout), [edge] * 5)
+    tensors = (q, k, v, out, dout, q, k, v)
+    q, k, v, out, dout, *gradients = map(on_shore, islands, tensors, [edge] * 8)
     if "forward" in kernel:
-        check(case, [q, k, v])
+        call = Call(case, [q, k, v])
+        call.problem.out = view_of(out.fill_(torch.nan))
+        with naming(case):
+            check(case, [q, k, v], (out, call.results()[1]))
     else:
-        check_gradients(case, [q, k, v, out, lse, dout, dlse])
+        tensors = [q, k, v, out, lse, dout, dlse]
+        with naming(case):
+            check_gradients(case, tensors, case.backward(*tensors, into=gradients))

@@ -8,6 +8,8 @@
 #define GROUP_THREADS 128
 #define GROUP_ROWS 64
 
+#define LARGEST_TILE 256 /* along either side, which is the most rows of a box */
+
 /* A tile of 16-bit elements lies in shared memory as boxes of 64 columns, one after another. */
 #define BOX_COLUMNS 64
 #define BOX_ROW_BYTES 128

@@ -62,9 +62,17 @@ INLINE bool work_is_ragged(const Work *work) {
 #define LONGEST_SUM 32768
 #define ASIDE_FLOATS(tile_rows, output_columns) ((tile_rows) * ((output_columns) + 4))
 
-/* The kernels of one backward pass need nothing from each other, so each may start on the
- * multiprocessors that the one before it has left. */
-enum { ALONE, OPENS_RELAY, FOLLOWS_IN_RELAY };
+/* How an attention kernel overlaps its neighbours on the stream.
+ *
+ * Usually a kernel lets the next one start at once, and that one waits for it to end before it
+ * touches global memory. But the parts of one backward pass need nothing from each other, so they
+ * run as a relay, each on the multiprocessors that the one before it has left. The first waits for
+ * the inputs before it lets the second start. The others then need not wait at all, except that one
+ * of their blocks does so before it ends, which keeps the stream's order for what follows.
+ *
+ * A kernel that started early would sit on the spare multiprocessors, so with those none may.
+ */
+enum { USUAL, OPENS_RELAY, FOLLOWS_IN_RELAY, STARTS_NO_OTHER };
 
 /* BACKWARD_DQKV adds up dQ in fp32 as [batch, head, strip, token, STRIP_COLUMNS], so that a warp's
  * 16 queries are one run of memory. As a View, its last axis is the strip. Within a row, the
@@ -83,9 +91,10 @@ typedef struct AttentionParams {
     View outputs_fp32[2]; /* if the first one's data is not NULL, they replace the maps */
     int32_t input_dims[2], output_dims[2];
     View dq_sums;
-    View lse;     /* forward: written if data is not NULL. Backward: LSE_LOG2 and DELTA */
-    float *aside; /* [blocks][ASIDE_FLOATS]; NULL if no sum can pass LONGEST_SUM */
-    int32_t relay;
+    View lse;      /* forward: written if its data is not NULL */
+    View prepared; /* backward: LSE_LOG2 and DELTA */
+    float *aside;  /* [blocks][ASIDE_FLOATS]; NULL if no sum can pass LONGEST_SUM */
+    int32_t overlap;
     /* A score is sign * scale * q.k. Forward, the sign is 1, -1 or 0 and the scale above 0;
      * backward, the sign is 1. */
     float sign, scale, scale_log2;

@@ -33,7 +33,7 @@ static cattn_status preload(const cattn_where *where) {
     return refuse();
 }
 
-/* With no plan that succeeds, it needs neither `forward` nor `backward`. */
+/* With no plan that succeeds, it needs none of the steps that follow one. */
 const Backend cattn_cuda_backend = {
     .plan = plan,
     .plan_backward = plan,

@@ -12,20 +12,25 @@
 static _Thread_local Job planned;
 
 static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
-    Arena counted = {0};
-    TRY(cattn_arrange_job(problem, where, &counted, &planned));
+    TRY(cattn_find_gpu(where->device, &planned.gpu));
+    TRY(cattn_check_architecture(planned.gpu));
+    TRY(cattn_arrange_job(problem, where->spare_multiprocessors, NULL, &planned));
     const Kernel *kernel = planned.parts[0].choice.kernel;
-    plan->workspace_bytes = counted.used;
+    plan->workspace_bytes = planned.workspace.used;
     plan->kernel = kernel->name;
     plan->tile_queries = kernel->variant.tile_queries;
     plan->tile_keys = kernel->variant.tile_keys;
     return CATTN_OK;
 }
 
+static size_t workspace_bound(void) {
+    return cattn_workspace_bound(&planned);
+}
+
 static cattn_status run(const Problem *problem, const cattn_where *where) {
     Job *job = &planned;
     if (where->workspace_bytes)
-        TRY(cattn_arrange_job(problem, where, &(Arena){.base = where->workspace}, job));
+        TRY(cattn_arrange_job(problem, where->spare_multiprocessors, where->workspace, job));
     bool pushed;
     TRY(cattn_enter_gpu(job->gpu, &pushed));
     cattn_status status = cattn_validate(problem, where, job->gpu);
@@ -70,6 +75,7 @@ const Backend cattn_cuda_backend = {
     .forward = run,
     .plan_backward = plan,
     .backward = run,
+    .workspace_bound = workspace_bound,
     .count_devices = cattn_count_gpus,
     .describe_device = describe_device,
     .kernel_name = kernel_name,

@@ -117,19 +117,24 @@ static Kernel *cheapest_kernel(int32_t part, const Problem *p, const Load *load,
 static cattn_status refuse(const Problem *p) {
     if (p->q.dtype == CATTN_F32)
         return FAIL(CATTN_UNSUPPORTED, "q is fp32; on a GPU it must be bf16 or fp16");
+    int32_t widest = 0;
+    for (int i = 0; i < cattn_attention_kernel_count; i++)
+        widest = max32(widest, cattn_attention_kernels[i].variant.dim);
     return FAIL(CATTN_UNSUPPORTED,
                 "q has a head dimension of %d and v of %d; on a GPU both must be at most %d",
-                p->dim, p->value_dim,
-                cattn_attention_kernels[cattn_attention_kernel_count - 1].variant.dim);
+                p->dim, p->value_dim, widest);
 }
 
 /* A tile of keys that goes through a whole group of query heads may outlast all the rest of the
  * backward pass, dQ included. Then the group is split among tiles, whose sums are added later. */
 static void split_groups(int32_t part, const Estimate *cost, Work *work) {
     double room = (part == BACKWARD_DQKV ? 0.7 : 1.4) * cost->shared_out;
+    int64_t rows =
+        (int64_t)(work->rows.offsets ? 1 : work->sequences) * work->rows.tokens * work->heads;
+    int64_t most = min64(work->repeats, MOST_SPLIT_ROWS / max64(rows, 1));
     int32_t splits = 1;
-    while (splits < work->repeats && (work->repeats % splits || cost->longest > splits * room))
-        splits++;
+    for (int32_t more = 2; more <= most && cost->longest > splits * room; more++)
+        splits = work->repeats % more ? splits : more;
     work->splits = splits;
     work->heads *= splits;
     work->repeats /= splits;

@@ -11,6 +11,9 @@ typedef struct Means {
     Kernel *forced;
 } Means;
 
+/* Split head groups need this many rows of fp32 sums at most. More would fill the chip anyway. */
+#define MOST_SPLIT_ROWS (1 << 18)
+
 typedef struct Choice {
     Kernel *kernel;
     Work work; /* but for the agenda's address */

@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "cuda/host/tensor_map.h"
 
-#include <float.h>
 #include <math.h>
 
 #define LOG2_E 1.4426950408889634
@@ -89,20 +88,27 @@ static void set_scale(const Problem *p, AttentionParams *params) {
         scale = (float)scale < 0 ? -scale : 1;
     }
     params->scale = (float)scale;
-    params->scale_log2 = (float)fmax(fmin(scale * LOG2_E, FLT_MAX), -FLT_MAX);
+    params->scale_log2 = (float)(scale * LOG2_E);
+}
+
+static int32_t overlap_of(const Job *job, const Part *part) {
+    if (job->spares_multiprocessors)
+        return STARTS_NO_OTHER;
+    if (job->part_count == 1)
+        return USUAL;
+    return part == job->parts ? OPENS_RELAY : FOLLOWS_IN_RELAY;
 }
 
 static cattn_status launch_part(const Job *job, const Part *part, CUstream stream) {
     const Problem *p = &job->staged;
     Kernel *kernel = part->choice.kernel;
     AttentionParams params = {.work = part->choice.work,
-                              .lse = is_backward(p) ? job->prepared : cattn_view(&p->lse),
+                              .lse = cattn_view(&p->lse),
+                              .prepared = job->prepared,
                               .input_dims = {p->dim, p->value_dim},
                               .dq_sums = job->dq_sums,
                               .aside = part->aside,
-                              .relay = ALONE};
-    if (job->relay)
-        params.relay = part == job->parts ? OPENS_RELAY : FOLLOWS_IN_RELAY;
+                              .overlap = overlap_of(job, part)};
     set_scale(p, &params);
     TRY(cattn_map_blank(&p->q, &params.blank));
     for (int which = 0; which < RESIDENTS_OF(kind_of(part)); which++)

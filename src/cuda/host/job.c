@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "cuda/host/tensor_map.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 static void *take(Arena *arena, int64_t bytes) {
@@ -21,20 +22,27 @@ static void move_to_workspace(Arena *arena, cattn_tensor *tensor) {
     tensor->shape[DIM] = dim;
 }
 
-static void stage_tensors(Arena *arena, Problem *p) {
-    cattn_tensor *by_boxes[] = {&p->q, &p->k, &p->v};
-    for (size_t i = 0; i < sizeof by_boxes / sizeof *by_boxes; i++)
-        if (!cattn_is_mappable(by_boxes[i]))
-            move_to_workspace(arena, by_boxes[i]);
-    /* These are read or written in whole pieces. */
-    cattn_tensor *by_pieces[] = {&p->out, &p->dout, &p->dq, &p->dk, &p->dv};
-    for (size_t i = 0; i < sizeof by_pieces / sizeof *by_pieces; i++)
-        if (!cattn_is_mappable(by_pieces[i]) || by_pieces[i]->shape[DIM] % PIECE_COLUMNS)
-            move_to_workspace(arena, by_pieces[i]);
+static void stage(Arena *arena, cattn_tensor *tensor, bool needs_whole_pieces) {
+    if (!cattn_is_mappable(tensor) || (needs_whole_pieces && tensor->shape[DIM] % PIECE_COLUMNS))
+        move_to_workspace(arena, tensor);
 }
 
-/* Searching the environment is slow. So the variable is read again at each call only as long as
- * it is there, be it empty. */
+/* Only the copy engine's loads can stop in the middle of a piece. */
+static void stage_tensors(Arena *arena, Problem *p) {
+    stage(arena, &p->q, false);
+    stage(arena, &p->k, false);
+    stage(arena, &p->v, false);
+    stage(arena, &p->out, true);
+    if (!is_backward(p))
+        return;
+    stage(arena, &p->dout, true);
+    stage(arena, &p->dq, true);
+    stage(arena, &p->dk, true);
+    stage(arena, &p->dv, true);
+}
+
+/* Searching the environment is slow. So once a call has found the variable unset, it is not read
+ * again: a program that wants to change it starts with it empty. */
 static const char *forced_name(void) {
     static atomic_bool absent;
     const char *name =
@@ -79,23 +87,30 @@ static void assign_tensors(int32_t kind, const Problem *p, Part *part) {
     part->results[1] = &p->dv;
 }
 
-static cattn_status add_part(int32_t kind, const Means *means, Arena *arena, Job *job) {
+static int64_t agenda_bytes(const Problem *p) {
+    return (int64_t)(sizeof(Agenda) + (has_ragged_side(p) ? p->sequences : 0) * sizeof(Entry));
+}
+
+static int64_t aside_bytes(const Variant *variant) {
+    return ASIDE_FLOATS(tile_rows(variant), OUTPUTS_OF(variant->part) * variant->dim) *
+           (int64_t)sizeof(float);
+}
+
+static cattn_status add_part(int32_t kind, const Means *means, Job *job) {
     const Problem *p = &job->staged;
+    Arena *arena = &job->workspace;
     Part *part = &job->parts[job->part_count++];
     TRY(cattn_choose(kind, p, means, &part->choice));
     assign_tensors(kind, p, part);
 
     Work *work = &part->choice.work;
-    int64_t entries = has_ragged_side(p) ? p->sequences : 0;
     if (part->choice.needs_agenda)
-        work->agenda = take(arena, (int64_t)(sizeof(Agenda) + entries * sizeof(Entry)));
+        work->agenda = take(arena, agenda_bytes(p));
 
     const Variant *variant = &part->choice.kernel->variant;
     int64_t blocks = (int64_t)work->repeats * CEIL_DIV(work->columns.tokens, tile_columns(variant));
-    int64_t floats = ASIDE_FLOATS((int64_t)tile_rows(variant), OUTPUTS_OF(kind) * variant->dim);
-    part->aside = blocks > LONGEST_SUM / tile_columns(variant)
-                      ? take(arena, part->choice.blocks * floats * (int64_t)sizeof(float))
-                      : NULL;
+    bool sums_are_long = blocks > LONGEST_SUM / tile_columns(variant);
+    part->aside = sums_are_long ? take(arena, part->choice.blocks * aside_bytes(variant)) : NULL;
 
     for (int which = 0; which < OUTPUTS_OF(kind); which++) {
         cattn_tensor *output = &part->outputs[which];
@@ -123,50 +138,78 @@ static bool one_kernel_is_faster(const Problem *p, const Means *means) {
 }
 
 /* The keys' parts go first: their tiles are the longer, and dQ's fill the gaps that they leave. */
-static cattn_status add_backward_parts(const Means *means, Arena *arena, Job *job) {
+static cattn_status add_backward_parts(const Means *means, Job *job) {
     const Problem *p = &job->staged;
+    Arena *arena = &job->workspace;
     int32_t forced = means->forced ? means->forced->variant.part : FORWARD;
     if (forced == BACKWARD_DQKV && p->deterministic)
         return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which is not deterministic",
                     means->forced->name);
     if (forced == BACKWARD_DQKV || (forced == FORWARD && one_kernel_is_faster(p, means))) {
-        TRY(add_part(BACKWARD_DQKV, means, arena, job));
+        TRY(add_part(BACKWARD_DQKV, means, job));
         int64_t strip = p->queries.tokens * (int64_t)STRIP_ROW_BYTES;
-        int64_t head = job->parts[0].choice.kernel->variant.dim / STRIP_COLUMNS * strip,
-                batch = p->heads * head;
-        job->dq_sums =
-            (View){take(arena, p->q.shape[BATCH] * batch), batch, STRIP_ROW_BYTES, head, strip};
+        int64_t head = job->parts[0].choice.kernel->variant.dim / STRIP_COLUMNS * strip;
+        char *sums = take(arena, p->q.shape[BATCH] * p->heads * head);
+        job->dq_sums = (View){sums, p->heads * head, STRIP_ROW_BYTES, head, strip};
     } else if (cattn_has_kernel(BACKWARD_DKV, p) && forced != BACKWARD_DK &&
                forced != BACKWARD_DV) {
-        TRY(add_part(BACKWARD_DKV, means, arena, job));
-        TRY(add_part(BACKWARD_DQ, means, arena, job));
+        TRY(add_part(BACKWARD_DKV, means, job));
+        TRY(add_part(BACKWARD_DQ, means, job));
     } else {
-        TRY(add_part(BACKWARD_DK, means, arena, job));
-        TRY(add_part(BACKWARD_DV, means, arena, job));
-        TRY(add_part(BACKWARD_DQ, means, arena, job));
+        TRY(add_part(BACKWARD_DK, means, job));
+        TRY(add_part(BACKWARD_DV, means, job));
+        TRY(add_part(BACKWARD_DQ, means, job));
     }
 
     /* [2, batch, heads, tokens] */
-    int64_t line = p->queries.tokens * (int64_t)sizeof(float),
-            plane = p->q.shape[BATCH] * p->heads * line;
+    int64_t line = p->queries.tokens * (int64_t)sizeof(float);
+    int64_t plane = p->q.shape[BATCH] * p->heads * line;
     job->prepared = (View){take(arena, 2 * plane), p->heads * line, sizeof(float), line, plane};
     return CATTN_OK;
 }
 
-cattn_status cattn_arrange_job(const Problem *problem, const cattn_where *where, Arena *arena,
-                               Job *job) {
-    TRY(cattn_find_gpu(where->device, &job->gpu));
-    TRY(cattn_check_architecture(job->gpu));
-    Means means = {.multiprocessors =
-                       (int32_t)max64(job->gpu->multiprocessors - where->spare_multiprocessors, 1),
-                   .cache_bytes = job->gpu->cache_bytes};
+cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiprocessors,
+                               void *workspace, Job *job) {
+    if (fabs(problem->scale) > 2e38) /* the kernels need it times log2(e), as a float */
+        return FAIL(CATTN_UNSUPPORTED, "scale is %g; on a GPU it must be within 2e38 of 0",
+                    problem->scale);
+    int64_t multiprocessors = max64(job->gpu->multiprocessors - spare_multiprocessors, 1);
+    Means means = {(int32_t)multiprocessors, job->gpu->cache_bytes, NULL};
     TRY(find_forced_kernel(problem, &means.forced));
+    job->workspace = (Arena){.base = workspace};
     job->staged = *problem;
     job->part_count = 0;
     job->dq_sums = (View){0};
-    job->relay =
-        is_backward(problem) && !where->spare_multiprocessors; /* a follower would take them */
-    stage_tensors(arena, &job->staged);
-    return is_backward(problem) ? add_backward_parts(&means, arena, job)
-                                : add_part(FORWARD, &means, arena, job);
+    job->spares_multiprocessors = spare_multiprocessors > 0;
+    stage_tensors(&job->workspace, &job->staged);
+    return is_backward(problem) ? add_backward_parts(&means, job) : add_part(FORWARD, &means, job);
+}
+
+/* What a job takes shrinks with its problem. But a smaller one may get other kernels or another
+ * schedule, so this adds the most that any of those choices can take. */
+size_t cattn_workspace_bound(const Job *job) {
+    const Problem *p = &job->staged;
+    int64_t parts = is_backward(p) ? MOST_PARTS : 1, aside = 0, dq_columns = 0;
+    for (int i = cattn_attention_kernel_count - 1; i >= 0; i--) {
+        const Kernel *kernel = &cattn_attention_kernels[i];
+        if (!cattn_kernel_holds(kernel, p) || (kernel->variant.part != FORWARD) != is_backward(p))
+            continue;
+        aside = max64(aside, aside_bytes(&kernel->variant));
+        if (kernel->variant.part == BACKWARD_DQKV && !p->deterministic &&
+            !job->dq_sums.batch_stride)
+            dq_columns = kernel->variant.dim;
+    }
+    int64_t group = is_backward(p) ? p->heads / max32(p->kv_heads, 1) : 0;
+    int64_t longest = max64(p->keys.tokens, group * (p->queries.tokens + LARGEST_TILE));
+    int64_t split_rows = group > 1 ? min64(group * cattn_extent(&p->k).rows, MOST_SPLIT_ROWS) : 0;
+
+    Arena arena = {.used = job->workspace.used};
+    for (int part = 0; part < parts; part++) {
+        take(&arena, agenda_bytes(p));
+        take(&arena, longest > LONGEST_SUM - LARGEST_TILE ? job->gpu->multiprocessors * aside : 0);
+    }
+    take(&arena, cattn_extent(&p->q).rows * dq_columns * (int64_t)sizeof(float));
+    take(&arena, split_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
+    take(&arena, split_rows * ROUND_UP(p->value_dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
+    return arena.used;
 }

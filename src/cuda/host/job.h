@@ -20,6 +20,7 @@ typedef struct Part {
 
 typedef struct Job {
     Gpu *gpu;
+    Arena workspace;
     /* The problem, with a dense stand-in in the workspace for each tensor that the kernels cannot
      * use where it is. */
     Problem staged;
@@ -27,10 +28,14 @@ typedef struct Job {
     int part_count;
     View prepared; /* in the backward pass */
     View dq_sums;  /* for BACKWARD_DQKV; otherwise zero */
-    bool relay;    /* the parts may overlap */
+    bool spares_multiprocessors;
 } Job;
 
-cattn_status cattn_arrange_job(const Problem *problem, const cattn_where *where, Arena *arena,
-                               Job *job);
+/* Fills in a job whose `gpu` is set. With a NULL workspace it only counts the bytes. */
+cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiprocessors,
+                               void *workspace, Job *job);
+
+/* Enough for this job, and for any with fewer sequences or tokens. */
+size_t cattn_workspace_bound(const Job *job);
 
 #endif

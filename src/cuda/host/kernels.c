@@ -128,7 +128,8 @@ cattn_status cattn_launch(Kernel *kernel, const Gpu *gpu, CUstream stream, int64
                           void *params) {
     CUfunction function;
     TRY(find_function(kernel, gpu, &function));
-    /* Every kernel of ours waits for its predecessor itself, so its start-up can overlap it. */
+    /* Our kernels order themselves after their predecessors, so their start-up can overlap those.
+     */
     CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                  .value.programmaticStreamSerializationAllowed = 1};
     CUlaunchConfig launch = {.gridDimX = (unsigned)blocks,

@@ -9,7 +9,6 @@ _Static_assert(sizeof(TensorMap) == sizeof(CUtensorMap) &&
 
 #define ROW_ALIGNMENT 16 /* bytes */
 #define LARGEST_STRIDE ((int64_t)1 << 40)
-#define LARGEST_TILE_ROWS 256
 
 bool cattn_is_mappable(const cattn_tensor *tensor) {
     if (is_empty(tensor))
@@ -21,8 +20,9 @@ bool cattn_is_mappable(const cattn_tensor *tensor) {
         if (stride < 0 || stride >= LARGEST_STRIDE || stride % ROW_ALIGNMENT)
             return false;
     }
-    bool can_start_early =
-        !address || address > (uintptr_t)(LARGEST_TILE_ROWS * tensor->stride[TOKEN] * bytes);
+    /* A map starts up to a tile early. Below 4 GiB, an address is an offset from NULL in a plan. */
+    uintptr_t early = (uintptr_t)(LARGEST_TILE * tensor->stride[TOKEN] * bytes);
+    bool can_start_early = address > early || address >> 32 == 0;
     return tensor->stride[DIM] == 1 && address % ROW_ALIGNMENT == 0 && can_start_early;
 }
 

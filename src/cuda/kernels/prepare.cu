@@ -1,4 +1,4 @@
-/* Runs first in the backward pass. It leaves two numbers for each query, so that
+/* Runs before the backward's attention kernels. It leaves two numbers for each query, so that
  * weight = exp2(q.k * scale_log2 - lse_log2) and dscore = weight * (dout.v - delta). */
 #include "cuda/abi/params.h"
 #include "cuda/kernels/fragment.cuh"

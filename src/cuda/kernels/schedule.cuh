@@ -32,6 +32,7 @@ INLINE const Entry *find_entry(const Agenda *agenda, int32_t *latest, int32_t ti
 /* Orders the tiles of `lines` heads of equal length. Heads go in sections whose streamed tensors
  * fit in the L2 cache together. A section gives out each head's tile that a causal mask leaves
  * longest, then each one's next, and so on, which leaves short tiles to fill the end.
+ * With heads a to e of two tiles, in sections of two, the order is e1 e0, d1 c1 d0 c0, b1 a1 b0 a0.
  * Returns the line, and sets the tile's first row. */
 INLINE uint32_t place_tile(const Work *work, uint32_t index, uint32_t lines, Tile *tile) {
     uint32_t groups = CEIL_DIV(tile->rows.length, GROUP_ROWS);

@@ -55,8 +55,9 @@ INLINE void fence_async_proxy(void) {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* Dependent launch: a kernel may start before its predecessor on the stream has ended. It lets its
- * own successor do the same, and must wait for the predecessor before it touches global memory. */
+/* Dependent launch: a kernel may start before its predecessor on the stream has ended, once all of
+ * that one's blocks have allowed it. It must then wait before it touches what that one may touch.
+ */
 INLINE void let_next_kernel_start(void) {
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }

@@ -1,7 +1,7 @@
-/* Which kernel and schedule a problem gets on an H100. */
+/* Which kernels, schedule and workspace a problem gets on an H100. */
 #include "harness.h"
 
-#include "cuda/host/choose.h"
+#include "cuda/host/job.h"
 
 static const Means h100 = {.multiprocessors = 132, .cache_bytes = 50 << 20};
 
@@ -80,6 +80,47 @@ TEST(head_groups_are_split_only_if_tiles_are_few) {
     }
 }
 
+static size_t workspace(Problem p, int32_t batch, int32_t queries, int32_t keys, size_t *bound) {
+    static Gpu gpu = {.architecture = 90, .multiprocessors = 132, .cache_bytes = 50 << 20};
+    p.sequences = batch;
+    p.queries.tokens = queries;
+    p.keys.tokens = keys;
+    p.q = p.out = cattn_dense(NULL, CATTN_BF16, batch, queries, p.heads, p.dim);
+    p.k = p.v = cattn_dense(NULL, CATTN_BF16, batch, keys, p.kv_heads, p.dim);
+    if (is_backward(&p)) {
+        p.dq = p.dout = p.q;
+        p.dk = p.dv = p.k;
+    }
+    Job job = {.gpu = &gpu};
+    assert_int_equal(cattn_arrange_job(&p, 0, NULL, &job), CATTN_OK);
+    *bound = cattn_workspace_bound(&job);
+    return job.workspace.used;
+}
+
+static int32_t any_size(int32_t most) {
+    return (int32_t)max64(random_between(1, most) >> random_between(0, 4), 1);
+}
+
+TEST(the_bound_serves_every_smaller_problem) {
+    int larger = 0;
+    for (int trial = 0; trial < 3000; trial++) {
+        int32_t kv_heads = any_size(16), batch = any_size(16);
+        int32_t queries = any_size(100000), keys = any_size(100000);
+        Problem p = dense(0, 0, kv_heads * any_size(32), kv_heads, any_size(256));
+        p.rules.right = trial % 2 ? 0 : UNBOUNDED;
+        p.dq.dtype = trial % 3 ? CATTN_BF16 : CATTN_ABSENT;
+        p.deterministic = trial % 3 == 1;
+        size_t bound, unused, own = workspace(p, batch, queries, keys, &bound);
+        for (int i = 0; i < 20; i++) {
+            size_t bytes =
+                workspace(p, any_size(batch), any_size(queries), any_size(keys), &unused);
+            assert_true(bytes <= bound);
+            larger += bytes > own;
+        }
+    }
+    assert_true(larger > 0); /* or there would be no need of a bound */
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_pair_of_dimensions_has_its_kernels),
@@ -88,6 +129,7 @@ int main(void) {
         cmocka_unit_test(only_uneven_or_long_work_needs_an_agenda),
         cmocka_unit_test(light_tiles_are_shared_among_all_blocks),
         cmocka_unit_test(head_groups_are_split_only_if_tiles_are_few),
+        cmocka_unit_test(the_bound_serves_every_smaller_problem),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -37,7 +37,8 @@ class Problem(ctypes.Structure):
         *fields(c_void_p, " ".join(SEQUENCES)),
         ("scale", c_double),
         *fields(c_int64, "query_position window_left window_right chunk"),
-        *fields(c_bool, "causal has_scale has_query_position has_window_left has_window_right"),
+        *fields(c_bool, "causal has_sequences has_scale has_query_position"),
+        *fields(c_bool, "has_window_left has_window_right"),
     )
 
 
@@ -80,6 +81,7 @@ def view_of(tensor):
 def describe_problem(case, tensors, sequences):
     problem = Problem(sizeof(Problem), *map(view_of, tensors))
     problem.sequences = len(case.q_offsets) - 1 if case.packed else case.batch
+    problem.has_sequences = True
     problem.causal, problem.chunk = case.causal, case.chunk or 0
     for name, array in sequences.items():
         setattr(problem, name, array.data_ptr())

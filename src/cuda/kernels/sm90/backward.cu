@@ -31,12 +31,12 @@ typedef struct State {
 } State;
 
 INLINE void begin(const Consumer *c, State *s) {
-    const View *prepared = &c->params->lse;
+    const View *prepared = &c->params->prepared;
     UNROLLED_FOR (int side = 0; side < 2 && !ROWS_ARE_KEYS(PART); side++) {
         const char *row = (const char *)own_row(c, prepared, side);
         UNROLLED_FOR (int which = 0; which < 2; which++)
             s->prepared[which][side] =
-                row ? __ldcg((const float *)(row + which * prepared->dim_stride)) : 0;
+                row ? *(const float *)(row + which * prepared->dim_stride) : 0;
     }
     UNROLLED_FOR (int which = 0; which < RESIDENTS; which++)
         hold_rows(c, which, s->held[which], HELD_COLUMNS(which));

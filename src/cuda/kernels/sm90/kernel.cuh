@@ -36,7 +36,7 @@ INLINE void work_through(Consumer *c, State *state, int blocks, int first_column
             add_back(c, state);
         if (last)
             return;
-        if (room == 0 || !ROWS_ARE_KEYS(PART)) {
+        if (room == 0 || !ROWS_ARE_KEYS(PART)) { /* with one head, no other reason is left */
             set_aside(c, state);
             some_aside = true;
             room = longest;
@@ -85,8 +85,7 @@ INLINE void produce(const AttentionParams *params, Shared *shared, int warp) {
     else if (warp <= GROUPS && lane_index() == 0)
         serve_group(params, shared, warp - 1);
 
-    /* A relay's kernels may overlap, but must end in order for what follows on the stream. */
-    if (blockIdx.x == gridDim.x - 1 && warp == 0)
+    if (blockIdx.x == gridDim.x - 1 && warp == 0) /* a relay must end in order */
         await_previous_kernel();
 }
 
@@ -105,10 +104,12 @@ extern "C" __global__ void __launch_bounds__((1 + GROUPS) * GROUP_THREADS, 1)
             tma_prefetch_map(&params.outputs[which % OUTPUTS]);
         }
     }
-    /* The followers in a relay do not wait, so they may start only when its inputs are ready. */
-    if (PART != FORWARD && params.relay == OPENS_RELAY)
+    if (PART != FORWARD && params.overlap == OPENS_RELAY)
         await_previous_kernel();
-    let_next_kernel_start();
+    if (PART != FORWARD && params.overlap == FOLLOWS_IN_RELAY && threadIdx.x == 64)
+        __threadfence(); /* drops what the L1 cache may hold of an earlier call's workspace */
+    if (params.overlap != STARTS_NO_OTHER)
+        let_next_kernel_start();
     __syncthreads();
 
     if (warp >= 4) { /* they touch global memory only once a producer has given them a task */

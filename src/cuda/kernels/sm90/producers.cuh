@@ -10,7 +10,7 @@
 
 /* Called as late as can be, so that a first tile is worked out while the previous kernel ends. */
 INLINE void await_inputs(const AttentionParams *params) {
-    if (PART == FORWARD || params->relay != FOLLOWS_IN_RELAY)
+    if (PART == FORWARD || params->overlap != FOLLOWS_IN_RELAY)
         await_previous_kernel();
 }
 
@@ -37,7 +37,7 @@ INLINE void load_block(const AttentionParams *params, Shared *shared, Rows block
                       &params->streamed[which], block, params->input_dims[which], &params->blank,
                       full_barrier(ring, step));
         if (ROWS_ARE_KEYS(PART) && which == 0)
-            load_prepared(&params->lse, shared, block, step);
+            load_prepared(&params->prepared, shared, block, step);
         __syncwarp();
     }
 }

@@ -31,7 +31,8 @@ INLINE void pool_dscores(const Consumer *c, const uint32_t *packed) {
                      packed + query / 4);
 }
 
-/* Starts square [64, 64] = dscores^T K, for the block before c->step. */
+/* Starts square [64, 64] = dscores^T K, for the block before c->step. If there was none, the
+ * product of whatever the pool holds is simply not added: that spares the loop a branch. */
 INLINE void start_square(const Consumer *c, float *square) {
     uint32_t pool = pool_of(c, c->step - 1);
     uint32_t group_bytes = sizeof c->shared->resident[0];
