@@ -2,6 +2,8 @@
 
 #include "base/freestanding.h"
 
+#include <stdlib.h>
+
 Footprint cattn_array_footprint(const void *data, int64_t bytes) {
     Footprint footprint = {.low = (uintptr_t)data, .reach = data ? bytes - 1 : -1};
     footprint.stride[AXES] = 1;
@@ -12,19 +14,18 @@ Footprint cattn_array_footprint(const void *data, int64_t bytes) {
 Footprint cattn_tensor_footprint(const cattn_tensor *tensor) {
     if (is_empty(tensor))
         return cattn_array_footprint(NULL, 0);
-    int64_t bytes = element_bytes(tensor->dtype);
-    Footprint footprint = cattn_array_footprint(tensor->data, bytes);
+    int64_t bytes = element_bytes(tensor->dtype), stride[AXES], last[AXES], below = 0,
+            reach = bytes - 1;
     for (int axis = 0; axis < AXES; axis++) {
-        int64_t stride = tensor->stride[axis] * bytes, last = tensor->shape[axis] - 1;
-        if (stride < 0) {
-            stride = -stride;
-            footprint.low -= (uintptr_t)(stride * last);
-        }
-        footprint.stride[axis] = stride;
-        footprint.last[axis] = last;
-        footprint.reach += stride * last;
+        stride[axis] = llabs(tensor->stride[axis]) * bytes;
+        last[axis] = tensor->shape[axis] - 1;
+        below += tensor->stride[axis] < 0 ? stride[axis] * last[axis] : 0;
+        reach += stride[axis] * last[axis];
     }
-    return footprint;
+    return (Footprint){(uintptr_t)tensor->data - (uintptr_t)below,
+                       reach,
+                       {stride[0], stride[1], stride[2], stride[3], 1},
+                       {last[0], last[1], last[2], last[3], bytes - 1}};
 }
 
 /* All sums of stride[i] * (0 to last[i]), with the strides in falling order. */

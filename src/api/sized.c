@@ -25,7 +25,8 @@ cattn_status cattn_read_sized(const char *name, const void *theirs, void *ours, 
                         "%s sets a field at byte %zu, but cattn %s knows only its first %zu bytes; "
                         "use a newer library",
                         name, at, cattn_version(), our_size);
-    memset(ours, 0, our_size);
+    if (size < our_size)
+        memset(ours, 0, our_size);
     memcpy(ours, theirs, size < our_size ? size : our_size);
     return CATTN_OK;
 }

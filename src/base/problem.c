@@ -2,35 +2,41 @@
 
 #include "base/error.h"
 
+static int add_tensor(Argument *argument, const char *name, const cattn_tensor *tensor,
+                      bool written) {
+    if (is_empty(tensor))
+        return 0;
+    *argument = (Argument){name, tensor, tensor->data, 0, written};
+    return 1;
+}
+
+static int add_array(Argument *argument, const char *name, const void *data, int64_t bytes,
+                     bool written) {
+    if (!data || !bytes)
+        return 0;
+    *argument = (Argument){name, NULL, data, bytes, written};
+    return 1;
+}
+
 int cattn_list_arguments(const Problem *p, const void *workspace, size_t workspace_bytes,
-                         Argument arguments[MOST_ARGUMENTS]) {
+                         Argument list[MOST_ARGUMENTS]) {
     int64_t lengths_bytes = p->sequences * (int64_t)sizeof(int32_t);
     int64_t offsets_bytes = lengths_bytes + (int64_t)sizeof(int32_t);
-    const Argument all[MOST_ARGUMENTS] = {
-        {"q", .tensor = &p->q},
-        {"k", .tensor = &p->k},
-        {"v", .tensor = &p->v},
-        {"out", .tensor = &p->out, .written = !is_backward(p)},
-        {"lse", .tensor = &p->lse, .written = !is_backward(p)},
-        {"dout", .tensor = &p->dout},
-        {"dlse", .tensor = &p->dlse},
-        {"dq", .tensor = &p->dq, .written = true},
-        {"dk", .tensor = &p->dk, .written = true},
-        {"dv", .tensor = &p->dv, .written = true},
-        {"workspace", .data = workspace, .bytes = (int64_t)workspace_bytes, .written = true},
-        {"q_offsets", .data = p->queries.offsets, .bytes = offsets_bytes},
-        {"k_offsets", .data = p->keys.offsets, .bytes = offsets_bytes},
-        {"q_lengths", .data = p->queries.lengths, .bytes = lengths_bytes},
-        {"k_lengths", .data = p->keys.lengths, .bytes = lengths_bytes},
-    };
-    int count = 0;
-    for (const Argument *next = all; next < all + MOST_ARGUMENTS; next++) {
-        if (next->tensor ? is_empty(next->tensor) : !next->data || !next->bytes)
-            continue;
-        arguments[count] = *next;
-        arguments[count++].data = next->tensor ? next->tensor->data : next->data;
-    }
-    return count;
+    int count = add_tensor(list, "q", &p->q, false);
+    count += add_tensor(list + count, "k", &p->k, false);
+    count += add_tensor(list + count, "v", &p->v, false);
+    count += add_tensor(list + count, "out", &p->out, !is_backward(p));
+    count += add_tensor(list + count, "lse", &p->lse, !is_backward(p));
+    count += add_tensor(list + count, "dout", &p->dout, false);
+    count += add_tensor(list + count, "dlse", &p->dlse, false);
+    count += add_tensor(list + count, "dq", &p->dq, true);
+    count += add_tensor(list + count, "dk", &p->dk, true);
+    count += add_tensor(list + count, "dv", &p->dv, true);
+    count += add_array(list + count, "workspace", workspace, (int64_t)workspace_bytes, true);
+    count += add_array(list + count, "q_offsets", p->queries.offsets, offsets_bytes, false);
+    count += add_array(list + count, "k_offsets", p->keys.offsets, offsets_bytes, false);
+    count += add_array(list + count, "q_lengths", p->queries.lengths, lengths_bytes, false);
+    return count + add_array(list + count, "k_lengths", p->keys.lengths, lengths_bytes, false);
 }
 
 cattn_status cattn_check_sequences(const char *name, const Sequences *side, int32_t count) {

@@ -42,7 +42,7 @@ enum { MOST_ARGUMENTS = 15 };
 
 /* Lists those that have elements, and returns how many they are. */
 int cattn_list_arguments(const Problem *problem, const void *workspace, size_t workspace_bytes,
-                         Argument arguments[MOST_ARGUMENTS]);
+                         Argument list[MOST_ARGUMENTS]);
 
 /* Checks the contents of one side's offsets and lengths, which must be in host memory. `name` is
  * "q" or "k". */

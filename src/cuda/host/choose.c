@@ -163,7 +163,7 @@ static int32_t fair_blocks(int32_t blocks, int64_t all_tiles, int32_t tiles_of_h
  * and V in the cache, and the launch that an agenda costs no longer shows. */
 #define LONG_RUN 300e3
 
-cattn_status cattn_choose(int32_t part, const Problem *p, const Means *means, Choice *choice) {
+static cattn_status choose(int32_t part, const Problem *p, const Means *means, Choice *choice) {
     Work *work = &choice->work;
     *work = work_of(part, p);
     Load load = load_of(part, work);
@@ -201,5 +201,42 @@ cattn_status cattn_choose(int32_t part, const Problem *p, const Means *means, Ch
                            (tiles > choice->blocks && (load.uneven || cost.time > LONG_RUN));
     if (!choice->needs_agenda && load.groups % (rows / GROUP_ROWS))
         choice->blocks = fair_blocks(choice->blocks, tiles, CEIL_DIV(tokens, rows));
+    return CATTN_OK;
+}
+
+/* A model's layers ask the same question in a row, so each thread keeps its last answer. */
+cattn_status cattn_choose(int32_t part, const Problem *p, const Means *means, Choice *choice) {
+    const Visibility *rules = &p->rules;
+    const int64_t question[] = {part,
+                                p->q.dtype,
+                                p->dim,
+                                p->value_dim,
+                                p->sequences,
+                                p->heads,
+                                p->kv_heads,
+                                p->queries.tokens,
+                                (intptr_t)p->queries.offsets,
+                                (intptr_t)p->queries.lengths,
+                                p->keys.tokens,
+                                (intptr_t)p->keys.offsets,
+                                (intptr_t)p->keys.lengths,
+                                rules->left,
+                                rules->right,
+                                rules->chunk,
+                                rules->position,
+                                rules->has_position,
+                                means->multiprocessors,
+                                means->cache_bytes,
+                                (intptr_t)means->forced};
+    static _Thread_local struct {
+        char question[sizeof question];
+        Choice answer;
+    } last;
+    if (memcmp(last.question, question, sizeof question) != 0) {
+        TRY(choose(part, p, means, choice));
+        memcpy(last.question, question, sizeof question);
+        last.answer = *choice;
+    }
+    *choice = last.answer;
     return CATTN_OK;
 }

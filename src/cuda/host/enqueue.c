@@ -99,6 +99,13 @@ static int32_t overlap_of(const Job *job, const Part *part) {
     return part == job->parts ? OPENS_RELAY : FOLLOWS_IN_RELAY;
 }
 
+/* If a head is a whole box narrower than the kernel's, or a group with no rows takes part. */
+static bool may_load_empty_boxes(const Variant *variant, const Problem *p) {
+    return ROUND_UP(p->dim, BOX_COLUMNS) < variant->dim ||
+           ROUND_UP(p->value_dim, BOX_COLUMNS) < variant->value_dim ||
+           variant->part == BACKWARD_DQKV;
+}
+
 static cattn_status launch_part(const Job *job, const Part *part, CUstream stream) {
     const Problem *p = &job->staged;
     Kernel *kernel = part->choice.kernel;
@@ -110,7 +117,8 @@ static cattn_status launch_part(const Job *job, const Part *part, CUstream strea
                               .aside = part->aside,
                               .overlap = overlap_of(job, part)};
     set_scale(p, &params);
-    TRY(cattn_map_blank(&p->q, &params.blank));
+    if (may_load_empty_boxes(&kernel->variant, p))
+        TRY(cattn_map_blank(&p->q, &params.blank));
     for (int which = 0; which < RESIDENTS_OF(kind_of(part)); which++)
         TRY(cattn_map_tensor(part->resident[which], GROUP_ROWS, &params.resident[which]));
     for (int which = 0; which < 2; which++)
