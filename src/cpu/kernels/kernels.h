@@ -13,7 +13,7 @@ enum {
     LINE_WORDS = CACHE_LINE / sizeof(float),
     MAX_TILE_ROWS = 64,
     MAX_TILE_VECTORS = 4,
-    MAX_ROWS = 144, /* in a tile or a block */
+    MAX_ROWS = 192, /* in a tile or a block */
     MAX_UPCOMING = 4,
     KEY_STEP = 2 /* ranges of keys begin and end on multiples of this */
 };
