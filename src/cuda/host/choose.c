@@ -52,14 +52,12 @@ static Load load_of(int32_t part, const Work *work) {
     return load;
 }
 
-/* In nanoseconds: for all tiles if they could be shared out perfectly, for the longest, and in all.
- */
+/* In nanoseconds: all tiles shared out perfectly, the longest tile, and the likely time. */
 typedef struct Estimate {
     double shared_out, longest, time;
 } Estimate;
 
-/* Large tiles are cheaper by the score, but waste more at the edges and fill the chip less evenly.
- */
+/* Large tiles are cheaper by the score, but waste more at the edges and fill the chip worse. */
 static Estimate estimate(const Variant *variant, const Load *load, int multiprocessors) {
     int32_t groups_in_tile = tile_rows(variant) / GROUP_ROWS;
     int32_t tiles = CEIL_DIV(load->groups, groups_in_tile), all_blocks = 0, most_blocks = 0;

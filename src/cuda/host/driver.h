@@ -43,8 +43,7 @@ typedef struct Gpu {
 cattn_status cattn_count_gpus(int32_t *count);
 cattn_status cattn_find_gpu(int32_t ordinal, Gpu **gpu);
 
-/* Makes a context on the GPU current, unless one is. Hand `pushed` to cattn_leave_gpu afterwards.
- */
+/* Makes a context on the GPU current, unless one is. `pushed` is for cattn_leave_gpu. */
 cattn_status cattn_enter_gpu(Gpu *gpu, bool *pushed);
 void cattn_leave_gpu(Gpu *gpu, bool pushed);
 

@@ -26,8 +26,7 @@ INLINE int64_t sum_before(int64_t value, int64_t *total) {
     return sum - value;
 }
 
-/* One of 256 classes, eight to an octave, with the most columns in the first: a float's top bits.
- */
+/* One of 256 classes, eight to an octave, the longest first: the top bits of a float. */
 INLINE int class_of(const Entry *entry) {
     int logarithm = (__float_as_int(entry->columns.length + 1.0F) - __float_as_int(1.0F)) >> 20;
     return PLANNER_THREADS - 1 - logarithm;

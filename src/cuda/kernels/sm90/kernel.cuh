@@ -18,8 +18,7 @@
 
 #include "cuda/kernels/sm90/producers.cuh"
 
-/* Goes through a task's blocks once for each streamed head, in runs that keep within LONGEST_SUM.
- */
+/* Goes through a task's blocks once for each streamed head, in runs of at most LONGEST_SUM. */
 INLINE void work_through(Consumer *c, State *state, int blocks, int first_column,
                          int skipped_between) {
     const int longest = LONGEST_SUM / TILE_COLUMNS;
