@@ -40,7 +40,7 @@ cmocka = $(if $(CI),ON,$(shell $(CC) -E -include cmocka.h -x c /dev/null >/dev/n
 all:
 	$(call compile)
 
-demo: no_gpu = $(shell PATH="$(PATH)" tools/why_no_gpu.sh)
+demo: no_gpu = $(if $(filter OFF,$(CUDA)),CUDA is OFF,$(shell PATH="$(PATH)" tools/why_no_gpu.sh))
 demo: compiler
 	@$(call compile,-DCATTN_CUDA=$(if $(no_gpu),OFF,ON))
 	@echo; echo "$(if $(no_gpu),Running on the CPU: $(no_gpu).,Running on the GPU.)"; echo

@@ -1,6 +1,6 @@
 /* Causal attention on the CPU, as a soft look-up in a table.
  *
- *     cc attention_cpu.c $(pkg-config --cflags --libs cattn)
+ *     cc attention_cpu.c $(pkg-config --cflags --libs cattn) -Wl,-rpath,<prefix>/lib
  */
 #include <cattn.h>
 

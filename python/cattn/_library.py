@@ -66,5 +66,5 @@ def to_int32(name: str, values: Any) -> "array.array[int]":
 
 def wants_fp32(out_dtype: object, q_dtype: object, fp32: object) -> bool:
     if out_dtype not in (q_dtype, fp32):
-        raise TypeError(f"out_dtype is {out_dtype!r}; it must be {q_dtype}, like q, or {fp32}")
+        raise TypeError(f"out_dtype is {out_dtype!r}; it must be q's dtype or {fp32}")
     return out_dtype == fp32

@@ -57,13 +57,21 @@ def _indices(name: str, values: Any) -> NDArray[np.int32] | None:
     return np.array(to_int32(name, values), np.int32)
 
 
+def _dtype(out_dtype: Any) -> "np.dtype[Any]":
+    try:
+        dtype: np.dtype[Any] = np.dtype(out_dtype)
+    except TypeError:
+        raise TypeError(f"out_dtype is {out_dtype!r}; it must be a NumPy dtype") from None
+    return dtype
+
+
 def prepare(
     q: Any, k: Any, v: Any, sequences: Sequences | None, rules: Rules, out_dtype: Any
 ) -> Prepared:
     q, k, v = _readable("q", q), _readable("k", k), _readable("v", v)
     if sequences is not None:
         sequences = tuple(map(_indices, SEQUENCE_NAMES, sequences))
-    fp32_out = out_dtype is not None and wants_fp32(np.dtype(out_dtype), q.dtype, np.dtype("f4"))
+    fp32_out = out_dtype is not None and wants_fp32(_dtype(out_dtype), q.dtype, np.dtype("f4"))
     return _LIBRARY, q, k, v, sequences, rules, fp32_out
 
 

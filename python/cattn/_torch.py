@@ -128,6 +128,15 @@ def _dispatch(
     return ops.attention(q, k, v, out_dtype, *ops.flatten(sequences, rules, deterministic))
 
 
+def _check_target(name: str, target: Tensor, of: Tensor, tensors: dict[str, Tensor]) -> None:
+    """As much of the library's checks as a tracer allows: it has no addresses to compare."""
+    if (target.shape, target.dtype, target.device) != (of.shape, of.dtype, of.device):
+        raise ValueError(f"{name} must have the shape, dtype and device of {name[1]}")
+    for other, x in tensors.items():
+        if x is target and other != name:
+            raise ValueError(f"{name} overlaps {other}; it needs memory of its own")
+
+
 def backward(
     q: Any,
     k: Any,
@@ -148,19 +157,19 @@ def backward(
     for name, x in tensors.items():
         if _is_sharded(x):
             raise NotImplementedError(f"{name} is a DTensor; pass its local shard, or use autograd")
-    if ops.can_skip_operator(*tensors.values(), *sequences):
+    if torch.is_grad_enabled() and any(target is not None for target in into):
+        with torch.no_grad():  # a write in place is not recorded
+            return backward(q, k, v, sequences, rules, deterministic, given, into)
+    q, k, v = ops.autocast(q, k, v)
+    if ops.can_skip_operator(q, k, v, *given, *into, *sequences):
         gradients = _torch_direct.backward(q, k, v, sequences, rules, deterministic, given, into)
         for target in into:
             if target is not None:  # so that autograd notices if it had saved the old contents
                 torch.autograd.graph.increment_version(target)
         return gradients
     for name, target, of in zip(GRADIENT_NAMES, into, (q, k, v), strict=True):
-        if target is not None and (target.shape, target.dtype, target.device) != (
-            of.shape,
-            q.dtype,
-            q.device,
-        ):
-            raise ValueError(f"{name} must have the shape, dtype and device of {name[1]}")
+        if target is not None:
+            _check_target(name, target, of, tensors)
     new = ops.attention_backward(q, k, v, *given, *ops.flatten(sequences, rules, deterministic))
     dq, dk, dv = (
         x if target is None else target.copy_(x) for x, target in zip(new, into, strict=True)

@@ -56,6 +56,11 @@ attention = torch.ops.cattn.attention.default
 attention_backward = torch.ops.cattn.attention_backward.default
 
 
+def _python_number(x: Any) -> Any:
+    """The compiler takes a NumPy scalar, such as 1 / np.sqrt(dim), for an array."""
+    return x.item() if type(x).__module__ == "numpy" else x
+
+
 def flatten(sequences: Sequences | None, rules: Rules, deterministic: bool) -> tuple[Any, ...]:
     """To `Options`. The dispatcher would convert some wrong types that the extension refuses."""
     causal, scale, window, chunk, query_position = rules
@@ -68,7 +73,8 @@ def flatten(sequences: Sequences | None, rules: Rules, deterministic: bool) -> t
         for x in sequences or (None,) * 4
     ]
     left, right = window or (None, None)
-    return (*arrays, bool(causal), scale, left, right, chunk, query_position, bool(deterministic))
+    numbers = [_python_number(x) for x in (scale, left, right, chunk, query_position)]
+    return (*arrays, bool(causal), *numbers, bool(deterministic))
 
 
 def _unflatten(*flat: Any) -> tuple[Sequences, Rules, bool]:
@@ -181,7 +187,8 @@ class Attention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, prepared: Prepared, deterministic: bool
     ) -> Any:
         results = _native.forward(*prepared, True)
-        _save(ctx, (q, k, v, *results), prepared[4], prepared[5], deterministic)
+        *_, sequences, rules, _ = prepared
+        _save(ctx, (q, k, v, *results), sequences, rules, deterministic)
         return results
 
     backward = staticmethod(_differentiate)

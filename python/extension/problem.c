@@ -144,6 +144,13 @@ static bool read_scale(PyObject *scale, cattn_attention *problem) {
     return !PyErr_Occurred();
 }
 
+/* A mask or a word in a flag's place would have a truth value too, or a puzzling error. */
+static bool read_causal(PyObject *causal, bool *flag) {
+    if (PyType_GetSlot(Py_TYPE(causal), Py_mp_length))
+        return RAISE(PyExc_TypeError, "causal is a %R; it must be True or False", Py_TYPE(causal));
+    return read_flag(causal, flag);
+}
+
 bool read_flag(PyObject *object, bool *flag) {
     int truth = PyObject_IsTrue(object);
     *flag = truth > 0;
@@ -155,7 +162,7 @@ static bool read_rules(PyObject *rules, cattn_attention *problem) {
     if (PyTuple_Size(rules) != 5)
         return RAISE(PyExc_TypeError, "rules must be a tuple of 5");
     bool has_chunk;
-    if (!read_flag(PyTuple_GetItem(rules, 0), &problem->causal) ||
+    if (!read_causal(PyTuple_GetItem(rules, 0), &problem->causal) ||
         !read_scale(PyTuple_GetItem(rules, 1), problem) ||
         !read_window(PyTuple_GetItem(rules, 2), problem) ||
         !read_integer("chunk", PyTuple_GetItem(rules, 3), &problem->chunk, &has_chunk) ||

@@ -114,7 +114,8 @@ static cattn_status check_outputs(Problem *p) {
     const int64_t *q = p->q.shape;
     TRY(check_tensor("out", &p->out));
     if (p->out.dtype != CATTN_F32)
-        TRY(expect_dtype("out", &p->out, p->q.dtype, ", like q, or fp32"));
+        TRY(expect_dtype("out", &p->out, p->q.dtype,
+                         p->q.dtype == CATTN_F32 ? ", like q" : ", like q, or fp32"));
     TRY(expect_shape("out", &p->out, (int64_t[]){q[BATCH], q[TOKEN], q[HEAD], p->value_dim},
                      "like q with v's head dimension"));
     return check_per_query("lse", &p->lse, &p->q);

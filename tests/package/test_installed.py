@@ -31,8 +31,9 @@ def test_the_cpu_example_by_pkg_config(repository, libraries, execute, tool, tmp
     flags = execute(*query, PKG_CONFIG_PATH=libraries / "pkgconfig").stdout.split()
     if static:
         flags[flags.index("-lcattn")] = "-l:libcattn.a"
+    flags.append(f"-Wl,-rpath,{libraries}")
     execute("cc", repository / "examples/attention_cpu.c", *flags, "-o", tmp_path / "user")
-    assert execute(tmp_path / "user", LD_LIBRARY_PATH=libraries).stdout == LOOK_UP
+    assert execute(tmp_path / "user").stdout == LOOK_UP
 
 
 def test_the_gpu_example_builds_and_says_when_there_is_no_gpu(examples, execute, tool):

@@ -290,3 +290,32 @@ def test_a_whole_training_step_in_a_graph():
         train_eagerly()
         expect_close([p.grad for p in graphed.parameters()], [p.grad for p in eager.parameters()])
     expect_close(graphed.parameters(), eager.parameters())
+
+
+def test_given_gradients_are_written_though_the_inputs_need_one():
+    q, k, v = (torch.randn(2, 8, 4, 16, requires_grad=True) for _ in range(3))
+    out, lse = cattn.attention(q, k, v, return_lse=True)
+    dout, packed = torch.randn_like(out), torch.empty(2, 8, 3, 4, 16)
+    dq, dk, dv = packed.unbind(2)
+    cattn.attention_backward(dout, q, k, v, out, lse, dq=dq, dk=dk, dv=dv)
+    assert not packed.requires_grad
+    assert torch.equal(packed, torch.stack(torch.autograd.grad(out, (q, k, v), dout), 2))
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_given_gradient_may_not_be_an_input(watched):
+    q, k, v = torch.randn(2, 8, 4, 16, requires_grad=True), *torch.randn(2, 2, 8, 4, 16)
+    out, lse = cattn.attention(q, k, v, return_lse=True)
+    before = v.clone()
+    watching = Watching() if watched else contextlib.nullcontext()
+    with watching, pytest.raises(ValueError, match="dq overlaps v"):
+        cattn.attention_backward(torch.ones_like(out), q, k, v, out, lse, dq=v)
+    assert torch.equal(v, before)
+
+
+def test_the_explicit_backward_follows_autocast():
+    inputs = torch.randn(3, 2, 8, 4, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        out, lse = cattn.attention(*inputs, return_lse=True)
+        got = cattn.attention_backward(out, *inputs, out, lse)
+    expect_same_bits(got, cattn.attention_backward(out, *inputs.bfloat16(), out, lse))

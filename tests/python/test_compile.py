@@ -1,5 +1,6 @@
 """The operators, and all that traces them: torch.compile, torch.export and fake tensors."""
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -201,3 +202,11 @@ def test_tracers_of_real_tensors_record_the_call(trace):
 def test_torch_func_is_refused(transform):
     with pytest.raises(NotImplementedError, match="cannot run under vmap"):
         transform(lambda x: cattn.attention(x[1:], x[1:], x[1:]).sum())(SMALL.inputs()[0])
+
+
+def test_numpy_scalars_as_options():
+    def attend(q):
+        return cattn.attention(q, q, q, scale=1 / np.sqrt(9), window=(np.int64(3), 0))
+
+    q = torch.randn(1, 8, 2, 16)
+    assert torch.equal(torch.compile(attend, backend="aot_eager")(q), attend(q))

@@ -175,3 +175,17 @@ def test_describing_a_device(device):
 def test_unknown_devices(name):
     with pytest.raises(ValueError, match="device is"):
         cattn.describe(name)
+
+
+@pytest.mark.parametrize("causal", ["no", torch.ones(4, 4, dtype=torch.bool)])
+def test_causal_must_be_a_flag(causal):
+    q = torch.randn(1, 4, 2, 8)
+    with pytest.raises(TypeError, match="causal is a"):
+        cattn.attention(q, q, q, causal=causal)
+
+
+@pytest.mark.parametrize("out_dtype", ["foo", torch.float32])
+def test_numpy_needs_a_numpy_out_dtype(out_dtype):
+    q = torch.randn(1, 4, 2, 8).numpy()
+    with pytest.raises(TypeError, match="out_dtype"):
+        cattn.attention(q, q, q, out_dtype=out_dtype)
