@@ -26,10 +26,10 @@ find_package(Threads REQUIRED)
 # The code is compiled once. Each back end's folder adds its sources to cattn_objects, and any
 # object libraries of its own to both libraries.
 add_library(cattn_objects OBJECT
-  src/api/attention.c src/api/check.c src/api/library.c src/api/memory.c src/api/overlap.c
-  src/api/sized.c src/api/where.c
-  src/base/dtype.c src/base/error.c src/base/problem.c src/base/tensor.c
-  src/ref/reference.c)
+  src/api/attention.c src/api/check.c src/api/library.c src/api/memory.c src/api/modifiers.c
+  src/api/overlap.c src/api/sized.c src/api/summarize.c src/api/views.c src/api/where.c
+  src/base/dtype.c src/base/error.c src/base/problem.c src/base/summary.c src/base/tensor.c
+  src/ref/backend.c src/ref/reference.c)
 target_include_directories(cattn_objects PRIVATE include src)
 
 add_library(cattn SHARED $<TARGET_OBJECTS:cattn_objects>)

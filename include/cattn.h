@@ -70,7 +70,8 @@ typedef enum cattn_dtype {
     CATTN_ABSENT = 0, /* an optional tensor that is not given */
     CATTN_F32 = 1,
     CATTN_BF16 = 2,
-    CATTN_F16 = 3
+    CATTN_F16 = 3,
+    CATTN_BOOL = 4 /* one byte, which is true unless it is 0 */
 } cattn_dtype;
 
 /* A view of memory that the caller owns. Element (a, b, c, d) lies at
@@ -92,7 +93,7 @@ CATTN_API cattn_tensor cattn_dense(const void *data, cattn_dtype dtype, int64_t 
 CATTN_API size_t cattn_dtype_bytes(cattn_dtype dtype);
 CATTN_API const char *cattn_dtype_name(cattn_dtype dtype);
 
-/* Converts `count` contiguous elements in host memory, rounding to nearest even. It is here because
+/* Converts `count` contiguous numbers in host memory, rounding to nearest even. It is here because
  * C has no 16-bit floating types. The two arrays must not overlap. */
 CATTN_API cattn_status cattn_convert(void *to, cattn_dtype to_dtype, const void *from,
                                      cattn_dtype from_dtype, size_t count);
@@ -141,7 +142,8 @@ typedef struct cattn_where {
 
 /* ---- Attention ------------------------------------------------------------------------------- */
 
-/* out = softmax(scale * q k^T over the visible keys) v, for each sequence and head. */
+/* out = dropout(softmax(scores over the visible keys)) v, for each sequence and head, where
+ * scores = softcap(scale * q k^T) - alibi * distance + bias. */
 typedef struct cattn_attention {
     size_t size;
 
@@ -189,6 +191,44 @@ typedef struct cattn_attention {
     bool has_window_left;
     bool has_window_right;
     uint8_t reserved[2]; /* 0 */
+
+    /* All that follows is optional. The tensors have the axes of the scores, [sequences, heads,
+     * queries, keys], and an axis of size 1 is broadcast. Queries and keys count from the start of
+     * their own sequence. On a side with offsets, the axis may have any size that holds the longest
+     * sequence, and a longer sequence is out of range. Numbers are in q's dtype or in fp32. */
+    cattn_tensor mask; /* CATTN_BOOL; a key is visible only where this is true */
+    cattn_tensor bias; /* -infinity hides a key, as a mask does */
+
+    /* What cattn_summarize made of that mask and that bias, with its size. Otherwise each call
+     * makes its own. */
+    const void *mask_summary;
+    size_t mask_summary_bytes;
+    const void *bias_summary;
+    size_t bias_summary_bytes;
+
+    /* A mask with one CATTN_BOOL for each block of so many queries and keys, where the last blocks
+     * may be cut short. Multiples of 64 are fastest. */
+    cattn_tensor block_mask;
+    int64_t block_queries;
+    int64_t block_keys;
+
+    double softcap;     /* above 0: score = softcap * tanh(score / softcap) */
+    cattn_tensor alibi; /* [sequences, heads, 1, 1]: score -= alibi * |p - j| */
+
+    /* [1, heads, 1, 1]: one more score for each query, taken as it is. It has no value, so it only
+     * adds to the softmax's denominator and to the LSE. */
+    cattn_tensor sinks;
+
+    /* The share of the weights to drop, from 0 to 1. The rest are divided by 1 - dropout, and the
+     * LSE does not change. Which are dropped depends on the seed, the offset, the sequence, the
+     * head, the query and the key, and on nothing else. The two pointers lead to memory on the
+     * tensors' device, whose contents are added to the seed and the offset when the work runs, so
+     * a captured graph can drop other weights in each replay. */
+    double dropout;
+    uint64_t dropout_seed;
+    uint64_t dropout_offset;
+    const uint64_t *dropout_seed_at;
+    const uint64_t *dropout_offset_at;
 } cattn_attention;
 
 /* Computes problem->out, and problem->lse if it is given. Every element of both is written. */
@@ -208,6 +248,11 @@ typedef struct cattn_gradients {
     /* CUDA: add up in a fixed order, so that the same call gives the same bits. CPUs always do. */
     bool deterministic;
     uint8_t reserved[7]; /* 0 */
+
+    /* Written if given, in the shapes and dtypes of bias and sinks. They are summed over the axes
+     * of size 1, always in a fixed order. */
+    cattn_tensor dbias;
+    cattn_tensor dsinks;
 } cattn_gradients;
 
 /* Computes dq, dk and dv. Here problem->out and problem->lse are both inputs, and the weights are
@@ -237,6 +282,18 @@ CATTN_API cattn_status cattn_plan_forward(const cattn_attention *problem, const 
 CATTN_API cattn_status cattn_plan_backward(const cattn_attention *problem,
                                            const cattn_gradients *gradients,
                                            const cattn_where *where, cattn_plan *plan);
+
+/* ---- Summaries of masks ---------------------------------------------------------------------- */
+
+/* A call first sorts the tiles of its mask, and of its bias, into those that are hidden (all false
+ * or -infinity), which it skips, those that are full (all true or 0), which it need not read, and
+ * the rest. cattn_summarize does that ahead, for any number of calls of either pass that are given
+ * the same view with the same contents. The summary lies on the back end's device and is aligned to
+ * 16 bytes. Its format is private to the back end and the release, so do not store it. */
+CATTN_API cattn_status cattn_plan_summary(const cattn_tensor *mask_or_bias,
+                                          const cattn_where *where, size_t *summary_bytes);
+CATTN_API cattn_status cattn_summarize(const cattn_tensor *mask_or_bias, void *summary,
+                                       size_t summary_bytes, const cattn_where *where);
 
 /* ---- Devices and kernels --------------------------------------------------------------------- */
 

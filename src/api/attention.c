@@ -1,6 +1,7 @@
 /* The forward and backward passes: check, plan, find the workspace, and hand over to a back end. */
 #include "api/check.h"
 #include "api/memory.h"
+#include "api/modifiers.h"
 #include "api/sized.h"
 #include "api/where.h"
 #include "base/error.h"
@@ -16,7 +17,9 @@ typedef struct Call {
 } Call;
 
 static bool has_work(const Problem *p) {
-    return is_backward(p) ? !is_empty(&p->dq) || !is_empty(&p->dk) : !is_empty(&p->out);
+    if (!is_backward(p))
+        return !is_empty(&p->out);
+    return !is_empty(&p->dq) || !is_empty(&p->dk) || !is_empty(&p->dbias) || !is_empty(&p->dsinks);
 }
 
 /* The user's workspace may have any alignment, so it is asked for with room to move its start. */
@@ -30,6 +33,8 @@ static cattn_status plan_call(Call *call, const cattn_where *where) {
     call->plan = (cattn_plan){0};
     TRY((is_backward(problem) ? call->backend->plan_backward
                               : call->backend->plan)(problem, &call->where, &call->plan));
+    TRY(cattn_check_summary("mask_summary", problem->mask_summary, &problem->mask, call->backend));
+    TRY(cattn_check_summary("bias_summary", problem->bias_summary, &problem->bias, call->backend));
     if (!has_work(problem))
         call->plan.workspace_bytes = 0;
     return CATTN_OK;

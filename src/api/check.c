@@ -1,63 +1,12 @@
 #include "api/check.h"
 
+#include "api/modifiers.h"
 #include "api/sized.h"
+#include "api/views.h"
 #include "base/error.h"
 
 #include <float.h>
-#include <inttypes.h>
 #include <math.h>
-
-#define SHAPE_FORMAT "[%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 "]"
-#define SHAPE_VALUES(shape) (shape)[0], (shape)[1], (shape)[2], (shape)[3]
-
-/* Far beyond any memory, and low enough that sums and small multiples of sizes cannot overflow. */
-#define MAX_ELEMENTS 0x1p48
-
-static cattn_status check_tensor(const char *name, cattn_tensor *tensor) {
-    if (!cattn_dtype_name((cattn_dtype)tensor->dtype))
-        return FAIL(CATTN_INVALID, "%s.dtype is %d; it must be CATTN_F32, CATTN_BF16 or CATTN_F16",
-                    name, tensor->dtype);
-    if (tensor->reserved)
-        return FAIL(CATTN_INVALID, "%s.reserved is %d; it must be 0", name, tensor->reserved);
-    if ((uintptr_t)tensor->data % (size_t)element_bytes(tensor->dtype))
-        return FAIL(CATTN_INVALID, "%s.data is %p; it must be aligned to one %s element", name,
-                    tensor->data, cattn_dtype_name((cattn_dtype)tensor->dtype));
-    double elements = 1, reach = 0;
-    for (int axis = 0; axis < AXES; axis++) {
-        int64_t size = tensor->shape[axis];
-        if (size < 0 || size > CATTN_MAX_TOKENS)
-            return FAIL(CATTN_INVALID,
-                        "%s has shape " SHAPE_FORMAT "; each size must be from 0 to %d", name,
-                        SHAPE_VALUES(tensor->shape), CATTN_MAX_TOKENS);
-        if (size <= 1)
-            tensor->stride[axis] = axis == DIM;
-        elements *= (double)max64(size, 1);
-        reach += fabs((double)tensor->stride[axis]) * (double)max64(size - 1, 0);
-    }
-    if (elements > MAX_ELEMENTS || reach > MAX_ELEMENTS)
-        return FAIL(CATTN_INVALID,
-                    "%s has shape " SHAPE_FORMAT " and strides " SHAPE_FORMAT
-                    "; it must hold and span at most 2^48 elements",
-                    name, SHAPE_VALUES(tensor->shape), SHAPE_VALUES(tensor->stride));
-    return CATTN_OK;
-}
-
-static cattn_status expect_shape(const char *name, const cattn_tensor *tensor,
-                                 const int64_t shape[AXES], const char *reason) {
-    if (memcmp(tensor->shape, shape, sizeof tensor->shape) == 0)
-        return CATTN_OK;
-    return FAIL(CATTN_INVALID, "%s has shape " SHAPE_FORMAT "; it must be " SHAPE_FORMAT ", %s",
-                name, SHAPE_VALUES(tensor->shape), SHAPE_VALUES(shape), reason);
-}
-
-static cattn_status expect_dtype(const char *name, const cattn_tensor *tensor, int32_t dtype,
-                                 const char *reason) {
-    if (tensor->dtype == dtype)
-        return CATTN_OK;
-    return FAIL(CATTN_INVALID, "%s is %s; it must be %s%s", name,
-                cattn_dtype_name((cattn_dtype)tensor->dtype), cattn_dtype_name((cattn_dtype)dtype),
-                reason);
-}
 
 static cattn_status expect_head_dim(const char *name, const cattn_tensor *tensor) {
     if (tensor->shape[DIM] >= 1 && tensor->shape[DIM] <= CATTN_MAX_DIM)
@@ -67,11 +16,13 @@ static cattn_status expect_head_dim(const char *name, const cattn_tensor *tensor
 }
 
 static cattn_status check_inputs(Problem *p) {
-    TRY(check_tensor("q", &p->q));
-    TRY(check_tensor("k", &p->k));
-    TRY(check_tensor("v", &p->v));
-    TRY(expect_dtype("k", &p->k, p->q.dtype, ", like q"));
-    TRY(expect_dtype("v", &p->v, p->q.dtype, ", like q"));
+    TRY(cattn_check_view("q", &p->q));
+    if (!is_number(p->q.dtype))
+        return FAIL(CATTN_INVALID, "q is bool; it must be fp32, bf16 or fp16");
+    TRY(cattn_check_view("k", &p->k));
+    TRY(cattn_check_view("v", &p->v));
+    TRY(cattn_expect_dtype("k", &p->k, p->q.dtype, ", like q"));
+    TRY(cattn_expect_dtype("v", &p->v, p->q.dtype, ", like q"));
     TRY(expect_head_dim("q", &p->q));
     TRY(expect_head_dim("v", &p->v));
     p->heads = (int32_t)p->q.shape[HEAD];
@@ -80,10 +31,10 @@ static cattn_status check_inputs(Problem *p) {
     p->value_dim = (int32_t)p->v.shape[DIM];
 
     const int64_t *k = p->k.shape;
-    TRY(expect_shape("k", &p->k, (int64_t[]){k[BATCH], k[TOKEN], k[HEAD], p->dim},
-                     "with q's head dimension"));
-    TRY(expect_shape("v", &p->v, (int64_t[]){k[BATCH], k[TOKEN], k[HEAD], p->value_dim},
-                     "with k's batch, keys and heads"));
+    TRY(cattn_expect_shape("k", &p->k, (int64_t[]){k[BATCH], k[TOKEN], k[HEAD], p->dim},
+                           "with q's head dimension"));
+    TRY(cattn_expect_shape("v", &p->v, (int64_t[]){k[BATCH], k[TOKEN], k[HEAD], p->value_dim},
+                           "with k's batch, keys and heads"));
     if (p->heads != p->kv_heads && (!p->heads || !p->kv_heads || p->heads % p->kv_heads))
         return FAIL(CATTN_INVALID,
                     "k has %d heads; that must divide q's %d (the layout is "
@@ -94,30 +45,25 @@ static cattn_status check_inputs(Problem *p) {
 
 /* An optional fp32 [batch, heads, queries, 1], which is turned to have the axes of q. */
 static cattn_status check_per_query(const char *name, cattn_tensor *tensor, const cattn_tensor *q) {
-    if (tensor->dtype == CATTN_ABSENT && !tensor->data) {
-        *tensor = (cattn_tensor){0};
+    if (is_left_out(tensor))
         return CATTN_OK;
-    }
-    TRY(check_tensor(name, tensor));
-    TRY(expect_dtype(name, tensor, CATTN_F32, ""));
-    TRY(expect_shape(name, tensor, (int64_t[]){q->shape[BATCH], q->shape[HEAD], q->shape[TOKEN], 1},
-                     "which is [batch, heads, queries, 1]"));
-    cattn_tensor given = *tensor;
-    tensor->shape[TOKEN] = given.shape[2];
-    tensor->stride[TOKEN] = given.stride[2];
-    tensor->shape[HEAD] = given.shape[1];
-    tensor->stride[HEAD] = given.stride[1];
+    TRY(cattn_check_view(name, tensor));
+    TRY(cattn_expect_dtype(name, tensor, CATTN_F32, ""));
+    TRY(cattn_expect_shape(name, tensor,
+                           (int64_t[]){q->shape[BATCH], q->shape[HEAD], q->shape[TOKEN], 1},
+                           "which is [batch, heads, queries, 1]"));
+    cattn_swap_heads_and_queries(tensor);
     return CATTN_OK;
 }
 
 static cattn_status check_outputs(Problem *p) {
     const int64_t *q = p->q.shape;
-    TRY(check_tensor("out", &p->out));
+    TRY(cattn_check_view("out", &p->out));
     if (p->out.dtype != CATTN_F32)
-        TRY(expect_dtype("out", &p->out, p->q.dtype,
-                         p->q.dtype == CATTN_F32 ? ", like q" : ", like q, or fp32"));
-    TRY(expect_shape("out", &p->out, (int64_t[]){q[BATCH], q[TOKEN], q[HEAD], p->value_dim},
-                     "like q with v's head dimension"));
+        TRY(cattn_expect_dtype("out", &p->out, p->q.dtype,
+                               p->q.dtype == CATTN_F32 ? ", like q" : ", like q, or fp32"));
+    TRY(cattn_expect_shape("out", &p->out, (int64_t[]){q[BATCH], q[TOKEN], q[HEAD], p->value_dim},
+                           "like q with v's head dimension"));
     return check_per_query("lse", &p->lse, &p->q);
 }
 
@@ -146,8 +92,8 @@ static cattn_status check_batch(const cattn_attention *given, Problem *p) {
             CATTN_INVALID,
             "sequences is not set; with offsets it must be (has_sequences says that 0 is meant)");
     p->sequences = (int32_t)(counted ? given->sequences : p->q.shape[BATCH]);
-    p->queries = (Sequences){given->q_offsets, given->q_lengths, (int32_t)p->q.shape[TOKEN]};
-    p->keys = (Sequences){given->k_offsets, given->k_lengths, (int32_t)p->k.shape[TOKEN]};
+    p->queries = (Sequences){given->q_offsets, given->q_lengths, (int32_t)p->q.shape[TOKEN], 0};
+    p->keys = (Sequences){given->k_offsets, given->k_lengths, (int32_t)p->k.shape[TOKEN], 0};
     TRY(check_side("q", &p->q, &p->queries, p->sequences));
     return check_side("k", &p->k, &p->keys, p->sequences);
 }
@@ -193,14 +139,16 @@ cattn_status cattn_check_problem(const cattn_attention *descriptor, Problem *pro
     TRY(check_inputs(problem));
     TRY(check_batch(&given, problem));
     TRY(check_outputs(problem));
-    return check_options(&given, problem);
+    TRY(check_options(&given, problem));
+    return cattn_check_modifiers(&given, problem);
 }
 
 static cattn_status check_gradient(const char *name, cattn_tensor *gradient, const cattn_tensor *of,
                                    int32_t dtype) {
-    TRY(check_tensor(name, gradient));
-    TRY(expect_dtype(name, gradient, dtype, ", like q"));
-    return expect_shape(name, gradient, of->shape, "like the tensor that it is the gradient of");
+    TRY(cattn_check_view(name, gradient));
+    TRY(cattn_expect_dtype(name, gradient, dtype, ", like q"));
+    return cattn_expect_shape(name, gradient, of->shape,
+                              "like the tensor that it is the gradient of");
 }
 
 cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *p) {
@@ -221,5 +169,6 @@ cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *p
     TRY(check_gradient("dq", &p->dq, &p->q, p->q.dtype));
     TRY(check_gradient("dk", &p->dk, &p->k, p->q.dtype));
     TRY(check_gradient("dv", &p->dv, &p->v, p->q.dtype));
-    return check_per_query("dlse", &p->dlse, &p->q);
+    TRY(check_per_query("dlse", &p->dlse, &p->q));
+    return cattn_check_modifier_gradients(&given, p);
 }

@@ -19,11 +19,15 @@ typedef struct Backend {
      */
     cattn_status (*forward)(const Problem *problem, const cattn_where *where);
 
-    /* The same two steps. `backward` is called if dq or dk has elements: the other may have none.
+    /* The same two steps. `backward` is called if any gradient has elements: others may have none.
      */
     cattn_status (*plan_backward)(const Problem *problem, const cattn_where *where,
                                   cattn_plan *plan);
     cattn_status (*backward)(const Problem *problem, const cattn_where *where);
+
+    /* Of a checked mask or bias. `summarize` is called if that has any bytes. */
+    size_t (*summary_bytes)(const cattn_tensor *tensor);
+    cattn_status (*summarize)(const cattn_tensor *tensor, void *summary, const cattn_where *where);
 
     /* Not on the host: cattn_plan's workspace_bound, straight after a plan that succeeded. */
     size_t (*workspace_bound)(void);

@@ -10,6 +10,8 @@ const char *cattn_dtype_name(cattn_dtype dtype) {
         return "bf16";
     case CATTN_F16:
         return "fp16";
+    case CATTN_BOOL:
+        return "bool";
     default:
         return NULL;
     }
@@ -21,7 +23,7 @@ size_t cattn_dtype_bytes(cattn_dtype dtype) {
 
 static cattn_status check_array(const char *name, const void *data, cattn_dtype dtype,
                                 size_t count) {
-    if (!cattn_dtype_name(dtype))
+    if (!is_number(dtype))
         return FAIL(CATTN_INVALID, "%s_dtype is %d; it must be CATTN_F32, CATTN_BF16 or CATTN_F16",
                     name, (int)dtype);
     if (count && (!data || (uintptr_t)data % (size_t)element_bytes(dtype)))

@@ -7,7 +7,11 @@
 #include <string.h>
 
 static inline int64_t element_bytes(int32_t dtype) {
-    return dtype == CATTN_F32 ? 4 : 2;
+    return dtype == CATTN_F32 ? 4 : dtype == CATTN_BOOL ? 1 : 2;
+}
+
+static inline bool is_number(int32_t dtype) {
+    return dtype == CATTN_F32 || dtype == CATTN_BF16 || dtype == CATTN_F16;
 }
 
 static inline uint32_t bits_of_float(float value) {

@@ -7,8 +7,10 @@
 
 #ifdef __CUDACC__
 #define INLINE static __device__ __forceinline__
+#define ROLLED_FOR _Pragma("unroll 1") for /* nvcc unrolls even what is rarely long */
 #else
 #define INLINE static inline
+#define ROLLED_FOR for
 #endif
 
 INLINE int32_t min32(int32_t a, int32_t b) {

@@ -18,6 +18,29 @@ static int add_array(Argument *argument, const char *name, const void *data, int
     return 1;
 }
 
+static int add_summary(Argument *argument, const char *name, Summary summary) {
+    if (!summary.bytes)
+        return 0;
+    *argument = (Argument){name, NULL, summary.data, (int64_t)summary.bytes, false};
+    return 1;
+}
+
+static int list_modifiers(const Problem *p, Argument *list) {
+    int count = add_tensor(list, "sinks", &p->sinks, false);
+    count += add_tensor(list + count, "dsinks", &p->dsinks, true);
+    if (!has_modifiers(p))
+        return count;
+    count += add_tensor(list + count, "mask", &p->mask, false);
+    count += add_tensor(list + count, "bias", &p->bias, false);
+    count += add_tensor(list + count, "dbias", &p->dbias, true);
+    count += add_tensor(list + count, "block_mask", &p->block_mask, false);
+    count += add_tensor(list + count, "alibi", &p->alibi, false);
+    count += add_summary(list + count, "mask_summary", p->mask_summary);
+    count += add_summary(list + count, "bias_summary", p->bias_summary);
+    count += add_array(list + count, "dropout_seed_at", p->dropout.seed_at, 8, false);
+    return count + add_array(list + count, "dropout_offset_at", p->dropout.offset_at, 8, false);
+}
+
 int cattn_list_arguments(const Problem *p, const void *workspace, size_t workspace_bytes,
                          Argument list[MOST_ARGUMENTS]) {
     int64_t lengths_bytes = p->sequences * (int64_t)sizeof(int32_t);
@@ -32,6 +55,7 @@ int cattn_list_arguments(const Problem *p, const void *workspace, size_t workspa
     count += add_tensor(list + count, "dq", &p->dq, true);
     count += add_tensor(list + count, "dk", &p->dk, true);
     count += add_tensor(list + count, "dv", &p->dv, true);
+    count += list_modifiers(p, list + count);
     count += add_array(list + count, "workspace", workspace, (int64_t)workspace_bytes, true);
     count += add_array(list + count, "q_offsets", p->queries.offsets, offsets_bytes, false);
     count += add_array(list + count, "k_offsets", p->keys.offsets, offsets_bytes, false);
@@ -55,6 +79,14 @@ cattn_status cattn_check_sequences(const char *name, const Sequences *side, int3
                         "%s_lengths[%d] is %d; it must be from 0 to %d, the tokens that the "
                         "sequence owns",
                         name, s, side->lengths[s], owned);
+    }
+    for (int32_t s = 0; side->longest && s < count; s++) {
+        int32_t length = side->lengths ? side->lengths[s] : side->offsets[s + 1] - side->offsets[s];
+        if (length > side->longest)
+            return FAIL(CATTN_INVALID,
+                        "%s_offsets gives sequence %d a length of %d; it must be at most %d, which "
+                        "is as far as the mask, bias or block mask reaches",
+                        name, s, length, side->longest);
     }
     return CATTN_OK;
 }

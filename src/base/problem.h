@@ -2,9 +2,16 @@
 #ifndef CATTN_BASE_PROBLEM_H
 #define CATTN_BASE_PROBLEM_H
 
+#include "base/dropout.h"
 #include "base/sequences.h"
 #include "base/tensor.h"
 #include "base/visible.h"
+
+/* Of a mask or a bias. With 0 bytes the caller gave none. */
+typedef struct Summary {
+    const void *data;
+    size_t bytes;
+} Summary;
 
 typedef struct Problem {
     /* All are [batch, token, head, dim], the LSE too (with a dim of 1; its dtype is CATTN_ABSENT
@@ -15,14 +22,31 @@ typedef struct Problem {
     Visibility rules;
     double scale;
 
-    /* Of the backward pass, and otherwise zero. dlse is laid out like the LSE, and may be absent.
-     */
-    cattn_tensor dout, dlse, dq, dk, dv;
+    /* The modifiers, each absent or zero unless it is given. The tensors are [sequence, query,
+     * head, key], and here every axis of size 1 has a stride of 0. */
+    cattn_tensor mask, bias, block_mask, alibi, sinks;
+    Summary mask_summary, bias_summary;
+    int32_t block_queries, block_keys;
+    double softcap;
+    Dropout dropout;
+
+    /* Of the backward pass, and otherwise zero. Each is laid out like what it is the gradient of.
+     * dlse, dbias and dsinks may be absent. */
+    cattn_tensor dout, dlse, dq, dk, dv, dbias, dsinks;
     bool deterministic;
 } Problem;
 
 static inline bool has_ragged_side(const Problem *problem) {
     return is_ragged(&problem->queries) || is_ragged(&problem->keys);
+}
+
+static inline bool has_cells(const Problem *p) {
+    return is_given(&p->mask) || is_given(&p->bias) || is_given(&p->block_mask);
+}
+
+/* Sinks do not count: they touch no score or weight, only a finished row. */
+static inline bool has_modifiers(const Problem *p) {
+    return has_cells(p) || p->softcap != 0 || is_given(&p->alibi) || p->dropout.threshold;
 }
 
 static inline bool is_backward(const Problem *problem) {
@@ -38,7 +62,7 @@ typedef struct Argument {
     bool written;
 } Argument;
 
-enum { MOST_ARGUMENTS = 15 };
+enum { MOST_ARGUMENTS = 26 };
 
 /* Lists those that have elements, and returns how many they are. */
 int cattn_list_arguments(const Problem *problem, const void *workspace, size_t workspace_bytes,

@@ -9,6 +9,7 @@ typedef struct Sequences {
     const int32_t *offsets; /* [sequences + 1] if the side is packed, else NULL */
     const int32_t *lengths; /* [sequences] if not every token is used, else NULL */
     int32_t tokens;         /* the size of the tensor's second axis */
+    int32_t longest;        /* that a packed sequence may be, for a mask's sake; or 0 */
 } Sequences;
 
 /* The sequence is tensor[batch, start : start + length]. */
@@ -30,6 +31,8 @@ INLINE Span sequence_span(const Sequences *side, int32_t sequence) {
     }
     if (side->lengths)
         span.length = clamp32(side->lengths[sequence], 0, span.length);
+    if (side->longest)
+        span.length = min32(span.length, side->longest);
     return span;
 }
 

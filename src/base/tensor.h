@@ -4,8 +4,13 @@
 
 #include "base/dtype.h"
 
-/* The axes of q, k, v and out, and of the LSE once it is checked. */
+/* The axes of q, k, v and out. Once checked, the LSE has them too, and so has a tensor over the
+ * scores, such as a mask, with its sequences as BATCH, its queries as TOKEN and its keys as DIM. */
 enum { BATCH, TOKEN, HEAD, DIM, AXES };
+
+static inline bool is_given(const cattn_tensor *tensor) {
+    return tensor->dtype != CATTN_ABSENT;
+}
 
 static inline bool is_empty(const cattn_tensor *tensor) {
     return !tensor->shape[0] || !tensor->shape[1] || !tensor->shape[2] || !tensor->shape[3];

@@ -1,6 +1,7 @@
 /* The CPU back end, as the API sees it. */
 #include "base/backend.h"
 #include "base/error.h"
+#include "base/summary.h"
 #include "cpu/backward.h"
 #include "cpu/forward.h"
 #include "cpu/levels.h"
@@ -10,6 +11,8 @@
 #include <stdio.h>
 
 static cattn_status choose_kernels(const Problem *problem, const Kernels **kernels) {
+    if (has_modifiers(problem) || is_given(&problem->sinks))
+        return FAIL(CATTN_UNSUPPORTED, "the CPU kernels take no masks or other modifiers");
     const Level *level;
     TRY(cattn_current_cpu_level(&level));
     *kernels = kernels_for(level, problem->q.dtype);
@@ -84,12 +87,23 @@ static cattn_status preload(const cattn_where *where) {
     return CATTN_OK;
 }
 
+static size_t summary_bytes(const cattn_tensor *tensor) {
+    return (size_t)cattn_count_cells(tensor);
+}
+
+static cattn_status summarize(const cattn_tensor *tensor, void *summary, const cattn_where *where) {
+    (void)tensor, (void)summary, (void)where;
+    return FAIL(CATTN_UNSUPPORTED, "this back end takes no masks");
+}
+
 const Backend cattn_cpu_backend = {
     .on_host = true,
     .plan = plan,
     .forward = forward,
     .plan_backward = plan_backward,
     .backward = backward,
+    .summary_bytes = summary_bytes,
+    .summarize = summarize,
     .count_devices = count_devices,
     .describe_device = describe_device,
     .kernel_name = kernel_name,

@@ -1,21 +1,16 @@
 /* Attention as a reader would write it: one query at a time, in double. It states the rules of
  * visibility again, key by key, so that it can catch a mistake in the ranges that the kernels use.
  */
-#include "base/backend.h"
+#include "ref/reference.h"
 
 #include <math.h>
-#include <stdio.h>
 
-static bool is_visible(const Visibility *rules, Span queries, Span keys, int64_t query,
-                       int64_t key) {
-    int64_t position =
-        query + (rules->has_position ? rules->position : keys.length - queries.length);
-    if (rules->left != UNBOUNDED && key < position - rules->left)
-        return false;
-    if (rules->right != UNBOUNDED && key > position + rules->right)
-        return false;
-    return !rules->chunk || (position >= 0 && key / rules->chunk == position / rules->chunk);
-}
+/* One query head of one sequence. Below, i counts its queries and j its keys. */
+typedef struct Head {
+    const Problem *problem;
+    Span queries, keys;
+    int32_t sequence, head, kv_head;
+} Head;
 
 static Span locate(const Sequences *side, int32_t sequence) {
     Span span = {.batch = sequence, .length = side->tokens};
@@ -27,174 +22,263 @@ static Span locate(const Sequences *side, int32_t sequence) {
     return span;
 }
 
-static double element(const cattn_tensor *tensor, Span span, int32_t token, int32_t head,
-                      int32_t column) {
-    const void *row = row_at(tensor, span.batch, span.start + token, head);
+static Head head_of(const Problem *p, int32_t sequence, int32_t head) {
+    return (Head){.problem = p,
+                  .queries = locate(&p->queries, sequence),
+                  .keys = locate(&p->keys, sequence),
+                  .sequence = sequence,
+                  .head = head,
+                  .kv_head = head / (p->heads / p->kv_heads)};
+}
+
+static double element(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head,
+                      int64_t column) {
+    const uint8_t *row = row_at(tensor, batch, token, head);
+    if (tensor->dtype == CATTN_BOOL)
+        return row[column * tensor->stride[DIM]];
     return load_element(row, tensor->dtype, column * tensor->stride[DIM]);
 }
 
-static double score(const Problem *p, Span queries, Span keys, int32_t i, int32_t j, int32_t head) {
-    int32_t kv_head = head / (p->heads / p->kv_heads);
-    double dot = 0;
-    for (int32_t c = 0; c < p->dim; c++)
-        dot += element(&p->q, queries, i, head, c) * element(&p->k, keys, j, kv_head, c);
-    return p->scale * dot;
+static double of_query(const Head *h, const cattn_tensor *tensor, int32_t i, int32_t column) {
+    return element(tensor, h->queries.batch, h->queries.start + i, h->head, column);
 }
 
-static void store_row(const cattn_tensor *tensor, Span span, int32_t token, int32_t head,
+static double of_key(const Head *h, const cattn_tensor *tensor, int32_t j, int32_t column) {
+    return element(tensor, h->keys.batch, h->keys.start + j, h->kv_head, column);
+}
+
+static double of_pair(const Head *h, const cattn_tensor *tensor, int32_t i, int32_t j,
+                      double if_absent) {
+    return is_given(tensor) ? element(tensor, h->sequence, i, h->head, j) : if_absent;
+}
+
+static void store_row(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head,
                       const double *values, double factor) {
-    void *row = row_at(tensor, span.batch, span.start + token, head);
+    void *row = row_at(tensor, batch, token, head);
     for (int32_t c = 0; c < tensor->shape[DIM]; c++)
         store_element(row, tensor->dtype, c * tensor->stride[DIM], (float)(values[c] * factor));
 }
 
-/* One query of one head. `scores` has room for [keys.length]. */
-static void attend(const Problem *p, Span queries, Span keys, int32_t i, int32_t head,
-                   double *scores) {
-    int32_t kv_head = head / (p->heads / p->kv_heads);
+/* ---- The rules ------------------------------------------------------------------------------- */
 
-    double row_max = -INFINITY;
-    for (int32_t j = 0; j < keys.length; j++) {
-        if (!is_visible(&p->rules, queries, keys, i, j))
+static int64_t position_of(const Head *h, int64_t i) {
+    const Visibility *rules = &h->problem->rules;
+    return i + (rules->has_position ? rules->position : h->keys.length - h->queries.length);
+}
+
+static bool is_visible(const Head *h, int32_t i, int32_t j) {
+    const Problem *p = h->problem;
+    const Visibility *rules = &p->rules;
+    int64_t position = position_of(h, i);
+    if (rules->left != UNBOUNDED && j < position - rules->left)
+        return false;
+    if (rules->right != UNBOUNDED && j > position + rules->right)
+        return false;
+    if (rules->chunk && (position < 0 || j / rules->chunk != position / rules->chunk))
+        return false;
+    if (p->block_keys &&
+        of_pair(h, &p->block_mask, i / p->block_queries, j / p->block_keys, 1) == 0)
+        return false;
+    return of_pair(h, &p->mask, i, j, 1) != 0 && of_pair(h, &p->bias, i, j, 0) != -INFINITY;
+}
+
+static double capped_dot(const Head *h, int32_t i, int32_t j) {
+    const Problem *p = h->problem;
+    double dot = 0;
+    for (int32_t c = 0; c < p->dim; c++)
+        dot += of_query(h, &p->q, i, c) * of_key(h, &p->k, j, c);
+    return p->softcap != 0 ? p->softcap * tanh(p->scale * dot / p->softcap) : p->scale * dot;
+}
+
+static double score(const Head *h, int32_t i, int32_t j) {
+    double distance = fabs((double)(position_of(h, i) - j));
+    return capped_dot(h, i, j) - of_pair(h, &h->problem->alibi, 0, 0, 0) * distance +
+           of_pair(h, &h->problem->bias, i, j, 0);
+}
+
+/* What dropout multiplies a weight by. */
+static double dropout_factor(const Head *h, int32_t i, int32_t j) {
+    const Dropout *dropout = &h->problem->dropout;
+    if (!dropout->threshold)
+        return 1;
+    uint64_t state = dropout_state(dropout);
+    uint32_t query = dropout_word(dropout_source(state, h->sequence, h->head, OF_QUERIES), i);
+    uint32_t key = dropout_word(dropout_source(state, h->sequence, h->head, OF_KEYS), j);
+    return is_kept(query, key, dropout->threshold) ? dropout->factor : 0;
+}
+
+/* ---- Forward --------------------------------------------------------------------------------- */
+
+/* `scores` has room for [keys.length]. */
+static void attend(const Head *h, int32_t i, double *scores) {
+    const Problem *p = h->problem;
+    double sink = of_pair(h, &p->sinks, 0, 0, -INFINITY), row_max = sink;
+    for (int32_t j = 0; j < h->keys.length; j++) {
+        if (!is_visible(h, i, j))
             continue;
-        scores[j] = score(p, queries, keys, i, j, head);
+        scores[j] = score(h, i, j);
         row_max = fmax(row_max, scores[j]);
     }
 
-    double row_sum = 0, total[CATTN_MAX_DIM] = {0};
-    for (int32_t j = 0; j < keys.length; j++) {
-        if (!is_visible(&p->rules, queries, keys, i, j))
+    double row_sum = sink == -INFINITY ? 0 : exp(sink - row_max), total[CATTN_MAX_DIM] = {0};
+    for (int32_t j = 0; j < h->keys.length; j++) {
+        if (!is_visible(h, i, j))
             continue;
         double weight = scores[j] == -INFINITY ? 0 : exp(scores[j] - row_max);
         row_sum += weight;
+        weight *= dropout_factor(h, i, j);
         for (int32_t c = 0; c < p->value_dim; c++)
-            total[c] += weight * element(&p->v, keys, j, kv_head, c);
+            total[c] += weight * of_key(h, &p->v, j, c);
     }
 
-    store_row(&p->out, queries, i, head, total, row_sum == 0 ? 0 : 1 / row_sum);
-    if (p->lse.dtype)
-        *(float *)row_at(&p->lse, queries.batch, queries.start + i, head) =
-            (float)(row_max + log(row_sum));
+    int64_t batch = h->queries.batch, token = h->queries.start + i;
+    double lse = row_max + log(row_sum);
+    store_row(&p->out, batch, token, h->head, total, row_sum == 0 ? 0 : 1 / row_sum);
+    if (is_given(&p->lse))
+        store_row(&p->lse, batch, token, h->head, &lse, 1);
 }
 
-static cattn_status forward(const Problem *problem, const cattn_where *where) {
-    for (int32_t sequence = 0; sequence < problem->sequences; sequence++) {
-        Span queries = locate(&problem->queries, sequence), keys = locate(&problem->keys, sequence);
-        for (int32_t head = 0; head < problem->heads; head++)
-            for (int32_t i = 0; i < queries.length; i++)
-                attend(problem, queries, keys, i, head, where->workspace);
+cattn_status cattn_reference_forward(const Problem *p, const cattn_where *where) {
+    for (int32_t sequence = 0; sequence < p->sequences; sequence++) {
+        for (int32_t head = 0; head < p->heads; head++) {
+            Head h = head_of(p, sequence, head);
+            for (int32_t i = 0; i < h.queries.length; i++)
+                attend(&h, i, where->workspace);
+        }
     }
     return CATTN_OK;
 }
 
-/* Of one query and one key: the weight, and the loss's derivative with respect to their score. */
+/* ---- Backward -------------------------------------------------------------------------------- */
+
+/* A weight is at most 1, though the rounding of a huge LSE could say otherwise. */
+static double weight_of(double score, double lse) {
+    return score - lse > 0 ? 1 : exp(score - lse);
+}
+
+/* Raising a score raises the LSE, and pulls the output towards the key's value, of which dropout
+ * leaves `share`. A sink has no value: its share is 0. */
+static double pull_of(const Head *h, int32_t i, int32_t j, double share) {
+    const Problem *p = h->problem;
+    double pull = is_given(&p->dlse) ? of_query(h, &p->dlse, i, 0) : 0;
+    for (int32_t c = 0; c < p->value_dim; c++) {
+        double value = share == 0 ? 0 : share * of_key(h, &p->v, j, c);
+        pull += of_query(h, &p->dout, i, c) * (value - of_query(h, &p->out, i, c));
+    }
+    return pull;
+}
+
+/* Of one query and one key: the weight after dropout, and the loss's derivatives with respect to
+ * their score and to scale * q.k. */
 typedef struct Pair {
-    double weight, dscore;
+    double weight, dscore, ddot;
 } Pair;
 
-static Pair differentiate(const Problem *p, Span queries, Span keys, int32_t i, int32_t j,
-                          int32_t head) {
-    int32_t kv_head = head / (p->heads / p->kv_heads);
-    double lse = element(&p->lse, queries, i, head, 0);
+static Pair differentiate(const Head *h, int32_t i, int32_t j) {
+    const Problem *p = h->problem;
+    double lse = of_query(h, &p->lse, i, 0);
     if (lse == -INFINITY)
-        return (Pair){0, 0};
-    /* A weight is at most 1, though the rounding of a huge LSE could say otherwise. */
-    double exponent = score(p, queries, keys, i, j, head) - lse;
-    double weight = exponent > 0 ? 1 : exp(exponent);
-
-    /* Raising the score raises the LSE, and pulls the output towards this key's value. */
-    double pull = p->dlse.dtype ? element(&p->dlse, queries, i, head, 0) : 0;
-    for (int32_t c = 0; c < p->value_dim; c++)
-        pull += element(&p->dout, queries, i, head, c) *
-                (element(&p->v, keys, j, kv_head, c) - element(&p->out, queries, i, head, c));
-    return (Pair){weight, weight * pull};
+        return (Pair){0, 0, 0};
+    double weight = weight_of(score(h, i, j), lse), share = dropout_factor(h, i, j);
+    double dscore = weight * pull_of(h, i, j, share);
+    double saturation = p->softcap != 0 ? capped_dot(h, i, j) / p->softcap : 0;
+    return (Pair){weight * share, dscore, dscore * (1 - saturation * saturation)};
 }
 
-static void query_gradient(const Problem *p, Span queries, Span keys, int32_t i, int32_t head) {
-    int32_t kv_head = head / (p->heads / p->kv_heads);
+static void query_gradient(const Head *h, int32_t i) {
+    const Problem *p = h->problem;
     double dq[CATTN_MAX_DIM] = {0};
-    for (int32_t j = 0; j < keys.length; j++) {
-        if (!is_visible(&p->rules, queries, keys, i, j))
+    for (int32_t j = 0; j < h->keys.length; j++) {
+        if (!is_visible(h, i, j))
             continue;
-        Pair pair = differentiate(p, queries, keys, i, j, head);
+        Pair pair = differentiate(h, i, j);
         for (int32_t c = 0; c < p->dim; c++)
-            dq[c] += pair.dscore * element(&p->k, keys, j, kv_head, c);
+            dq[c] += pair.ddot * of_key(h, &p->k, j, c);
     }
-    store_row(&p->dq, queries, i, head, dq, p->scale);
+    store_row(&p->dq, h->queries.batch, h->queries.start + i, h->head, dq, p->scale);
 }
 
-static void key_gradients(const Problem *p, Span queries, Span keys, int32_t j, int32_t kv_head) {
+static void key_gradients(const Problem *p, int32_t sequence, int32_t kv_head, int32_t j) {
     int32_t group = p->heads / p->kv_heads;
     double dk[CATTN_MAX_DIM] = {0}, dv[CATTN_MAX_DIM] = {0};
     for (int32_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
-        for (int32_t i = 0; i < queries.length; i++) {
-            if (!is_visible(&p->rules, queries, keys, i, j))
+        Head h = head_of(p, sequence, head);
+        for (int32_t i = 0; i < h.queries.length; i++) {
+            if (!is_visible(&h, i, j))
                 continue;
-            Pair pair = differentiate(p, queries, keys, i, j, head);
+            Pair pair = differentiate(&h, i, j);
             for (int32_t c = 0; c < p->dim; c++)
-                dk[c] += pair.dscore * element(&p->q, queries, i, head, c);
+                dk[c] += pair.ddot * of_query(&h, &p->q, i, c);
             for (int32_t c = 0; c < p->value_dim; c++)
-                dv[c] += pair.weight * element(&p->dout, queries, i, head, c);
+                dv[c] += pair.weight * of_query(&h, &p->dout, i, c);
         }
     }
-    store_row(&p->dk, keys, j, kv_head, dk, p->scale);
-    store_row(&p->dv, keys, j, kv_head, dv, 1);
+    Span keys = locate(&p->keys, sequence);
+    store_row(&p->dk, keys.batch, keys.start + j, kv_head, dk, p->scale);
+    store_row(&p->dv, keys.batch, keys.start + j, kv_head, dv, 1);
 }
 
-static cattn_status backward(const Problem *problem, const cattn_where *where) {
-    (void)where;
-    for (int32_t sequence = 0; sequence < problem->sequences; sequence++) {
-        Span queries = locate(&problem->queries, sequence), keys = locate(&problem->keys, sequence);
-        for (int32_t head = 0; head < problem->heads; head++)
-            for (int32_t i = 0; i < queries.length; i++)
-                query_gradient(problem, queries, keys, i, head);
-        for (int32_t kv_head = 0; kv_head < problem->kv_heads; kv_head++)
-            for (int32_t j = 0; j < keys.length; j++)
-                key_gradients(problem, queries, keys, j, kv_head);
+/* Of `count` things, those that entry `at` of the bias's axis is added to. */
+static Range served_by(const Problem *p, int axis, const int32_t at[AXES], int32_t count) {
+    return p->bias.shape[axis] == 1 ? (Range){0, count}
+                                    : (Range){at[axis], min32(at[axis] + 1, count)};
+}
+
+static double bias_gradient(const Problem *p, const int32_t at[AXES]) {
+    Range sequences = served_by(p, BATCH, at, p->sequences);
+    Range heads = served_by(p, HEAD, at, p->heads);
+    double sum = 0;
+    for (int32_t sequence = sequences.begin; sequence < sequences.end; sequence++) {
+        for (int32_t head = heads.begin; head < heads.end; head++) {
+            Head h = head_of(p, sequence, head);
+            Range queries = served_by(p, TOKEN, at, h.queries.length);
+            Range keys = served_by(p, DIM, at, h.keys.length);
+            for (int32_t i = queries.begin; i < queries.end; i++)
+                for (int32_t j = keys.begin; j < keys.end; j++)
+                    sum += is_visible(&h, i, j) ? differentiate(&h, i, j).dscore : 0;
+        }
     }
-    return CATTN_OK;
+    return sum;
 }
 
-static const char *kernel_name(int32_t index) {
-    return index == 0 ? "reference" : NULL;
+static void store_bias_gradient(const Problem *p) {
+    const cattn_tensor *dbias = &p->dbias;
+    int32_t at[AXES];
+    for (at[BATCH] = 0; at[BATCH] < dbias->shape[BATCH]; at[BATCH]++)
+        for (at[TOKEN] = 0; at[TOKEN] < dbias->shape[TOKEN]; at[TOKEN]++)
+            for (at[HEAD] = 0; at[HEAD] < dbias->shape[HEAD]; at[HEAD]++)
+                for (at[DIM] = 0; at[DIM] < dbias->shape[DIM]; at[DIM]++)
+                    store_element(row_at(dbias, at[BATCH], at[TOKEN], at[HEAD]), dbias->dtype,
+                                  at[DIM] * dbias->stride[DIM], (float)bias_gradient(p, at));
 }
 
-static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
+static void sink_gradient(const Problem *p, int32_t head) {
+    double sum = 0;
+    for (int32_t sequence = 0; sequence < p->sequences; sequence++) {
+        Head h = head_of(p, sequence, head);
+        for (int32_t i = 0; i < h.queries.length; i++) {
+            double lse = of_query(&h, &p->lse, i, 0);
+            if (lse != -INFINITY)
+                sum += weight_of(of_pair(&h, &p->sinks, 0, 0, 0), lse) * pull_of(&h, i, 0, 0);
+        }
+    }
+    store_row(&p->dsinks, 0, 0, head, &sum, 1);
+}
+
+cattn_status cattn_reference_backward(const Problem *p, const cattn_where *where) {
     (void)where;
-    plan->workspace_bytes =
-        is_backward(problem) ? 0 : (size_t)problem->keys.tokens * sizeof(double);
-    plan->kernel = kernel_name(0);
-    plan->tile_queries = 1;
-    plan->tile_keys = problem->keys.tokens;
+    for (int32_t sequence = 0; sequence < p->sequences; sequence++) {
+        for (int32_t head = 0; head < p->heads; head++) {
+            Head h = head_of(p, sequence, head);
+            for (int32_t i = 0; i < h.queries.length; i++)
+                query_gradient(&h, i);
+        }
+        for (int32_t kv_head = 0; kv_head < p->kv_heads; kv_head++)
+            for (int32_t j = 0; j < locate(&p->keys, sequence).length; j++)
+                key_gradients(p, sequence, kv_head, j);
+    }
+    store_bias_gradient(p);
+    for (int32_t head = 0; head < p->dsinks.shape[HEAD]; head++)
+        sink_gradient(p, head);
     return CATTN_OK;
 }
-
-static cattn_status count_devices(int32_t *count) {
-    *count = 1;
-    return CATTN_OK;
-}
-
-static cattn_status describe_device(const cattn_where *where, cattn_device *device) {
-    (void)where;
-    (void)snprintf(device->name, sizeof device->name, "reference in double");
-    (void)snprintf(device->architecture, sizeof device->architecture, "portable");
-    device->processors = 1;
-    return CATTN_OK;
-}
-
-static cattn_status preload(const cattn_where *where) {
-    (void)where;
-    return CATTN_OK;
-}
-
-const Backend cattn_reference_backend = {
-    .on_host = true,
-    .plan = plan,
-    .forward = forward,
-    .plan_backward = plan,
-    .backward = backward,
-    .count_devices = count_devices,
-    .describe_device = describe_device,
-    .kernel_name = kernel_name,
-    .preload = preload,
-};

@@ -20,14 +20,18 @@ TEST(structs_have_no_padding_and_keep_their_order) {
     LAYOUT(cattn_where, 72, FIELD(size), FIELD(backend), FIELD(device), FIELD(stream),
            FIELD(workspace), FIELD(workspace_bytes), FIELD(run_tasks), FIELD(run_tasks_context),
            FIELD(threads), FIELD(spare_multiprocessors));
-    LAYOUT(cattn_gradients, 416, FIELD(size), FIELD(dout), FIELD(dlse), FIELD(dq), FIELD(dk),
-           FIELD(dv), FIELD(deterministic), FIELD(reserved));
-    LAYOUT(cattn_attention, 496, FIELD(size), FIELD(q), FIELD(k), FIELD(v), FIELD(out), FIELD(lse),
+    LAYOUT(cattn_gradients, 576, FIELD(size), FIELD(dout), FIELD(dlse), FIELD(dq), FIELD(dk),
+           FIELD(dv), FIELD(deterministic), FIELD(reserved), FIELD(dbias), FIELD(dsinks));
+    LAYOUT(cattn_attention, 992, FIELD(size), FIELD(q), FIELD(k), FIELD(v), FIELD(out), FIELD(lse),
            FIELD(sequences), FIELD(q_offsets), FIELD(k_offsets), FIELD(q_lengths), FIELD(k_lengths),
            FIELD(scale), FIELD(query_position), FIELD(window_left), FIELD(window_right),
            FIELD(chunk), FIELD(causal), FIELD(has_sequences), FIELD(has_scale),
            FIELD(has_query_position), FIELD(has_window_left), FIELD(has_window_right),
-           FIELD(reserved));
+           FIELD(reserved), FIELD(mask), FIELD(bias), FIELD(mask_summary),
+           FIELD(mask_summary_bytes), FIELD(bias_summary), FIELD(bias_summary_bytes),
+           FIELD(block_mask), FIELD(block_queries), FIELD(block_keys), FIELD(softcap), FIELD(alibi),
+           FIELD(sinks), FIELD(dropout), FIELD(dropout_seed), FIELD(dropout_offset),
+           FIELD(dropout_seed_at), FIELD(dropout_offset_at));
     LAYOUT(cattn_plan, 40, FIELD(size), FIELD(workspace_bytes), FIELD(kernel), FIELD(tile_queries),
            FIELD(tile_keys), FIELD(workspace_bound));
     LAYOUT(cattn_device, 184, FIELD(size), FIELD(name), FIELD(architecture), FIELD(memory_bytes),

@@ -13,7 +13,7 @@ TEST(valid_arrays_give_the_tokens_that_they_name) {
         for (int32_t s = 0; s < count; s++)
             offsets[s + 1] = offsets[s] + (int32_t)random_between(0, 3);
         Sequences side = {packed ? offsets : NULL, padded ? lengths : NULL,
-                          offsets[count] + (int32_t)random_between(0, 2)};
+                          offsets[count] + (int32_t)random_between(0, 2), 0};
 
         bool used[MOST][3 * MOST + 4] = {0};
         for (int32_t s = 0; s < count; s++) {
@@ -41,8 +41,8 @@ TEST(garbage_never_leads_outside_the_tensor) {
     const int32_t tokens[] = {0, 10, CATTN_MAX_TOKENS};
     for (int trial = 0; trial < TRIALS; trial++) {
         const int32_t offsets[] = {garbage(), garbage()}, lengths[] = {garbage()};
-        Sequences side = {trial & 1 ? offsets : NULL, trial & 2 ? lengths : NULL,
-                          tokens[trial % 3]};
+        Sequences side = {trial & 1 ? offsets : NULL, trial & 2 ? lengths : NULL, tokens[trial % 3],
+                          0};
         Span span = sequence_span(&side, 0);
         assert_true(span.start >= 0 && span.length >= 0);
         assert_true((int64_t)span.start + span.length <= side.tokens);

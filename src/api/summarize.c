@@ -1,0 +1,51 @@
+/* Summaries that are made ahead of the calls that use them. */
+#include "api/modifiers.h"
+#include "api/overlap.h"
+#include "api/views.h"
+#include "api/where.h"
+#include "base/error.h"
+
+typedef struct Call {
+    cattn_tensor tensor;
+    cattn_where where;
+    const Backend *backend;
+} Call;
+
+static cattn_status check_call(const cattn_tensor *tensor, const cattn_where *where, Call *call) {
+    if (!tensor)
+        return FAIL(CATTN_INVALID, "mask_or_bias is NULL; it must point to a cattn_tensor");
+    call->tensor = *tensor;
+    TRY(cattn_check_view("mask_or_bias", &call->tensor));
+    cattn_arrange_over_scores(&call->tensor);
+    TRY(cattn_check_where(where, &call->where, &call->backend));
+    int32_t devices;
+    return call->backend->count_devices(&devices);
+}
+
+cattn_status cattn_plan_summary(const cattn_tensor *mask_or_bias, const cattn_where *where,
+                                size_t *summary_bytes) {
+    if (!summary_bytes)
+        return FAIL(CATTN_INVALID, "summary_bytes is NULL; it must point to a size_t");
+    Call call;
+    TRY(check_call(mask_or_bias, where, &call));
+    *summary_bytes = call.backend->summary_bytes(&call.tensor);
+    return CATTN_OK;
+}
+
+cattn_status cattn_summarize(const cattn_tensor *mask_or_bias, void *summary, size_t summary_bytes,
+                             const cattn_where *where) {
+    Call call;
+    TRY(check_call(mask_or_bias, where, &call));
+    if (!call.backend->summary_bytes(&call.tensor))
+        return CATTN_OK;
+    if (!summary || !call.tensor.data)
+        return FAIL(CATTN_INVALID, "%s is NULL; only an empty tensor may have no data",
+                    summary ? "mask_or_bias.data" : "summary");
+    TRY(cattn_check_summary("summary", (Summary){summary, summary_bytes}, &call.tensor,
+                            call.backend));
+    Footprint from = cattn_tensor_footprint(&call.tensor);
+    Footprint to = cattn_array_footprint(summary, (int64_t)summary_bytes);
+    if (cattn_footprints_overlap(&to, &from))
+        return FAIL(CATTN_INVALID, "summary overlaps mask_or_bias; it needs memory of its own");
+    return call.backend->summarize(&call.tensor, summary, &call.where);
+}

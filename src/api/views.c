@@ -1,0 +1,65 @@
+#include "api/views.h"
+
+#include "base/error.h"
+#include "base/freestanding.h"
+
+#include <math.h>
+
+/* Far beyond any memory, and low enough that sums and small multiples of sizes cannot overflow. */
+#define MAX_ELEMENTS 0x1p48
+
+cattn_status cattn_check_view(const char *name, cattn_tensor *tensor) {
+    if (!cattn_dtype_name((cattn_dtype)tensor->dtype))
+        return FAIL(CATTN_INVALID,
+                    "%s.dtype is %d; it must be CATTN_F32, CATTN_BF16 or CATTN_F16, or for a mask "
+                    "CATTN_BOOL",
+                    name, tensor->dtype);
+    if (tensor->reserved)
+        return FAIL(CATTN_INVALID, "%s.reserved is %d; it must be 0", name, tensor->reserved);
+    if ((uintptr_t)tensor->data % (size_t)element_bytes(tensor->dtype))
+        return FAIL(CATTN_INVALID, "%s.data is %p; it must be aligned to one %s element", name,
+                    tensor->data, cattn_dtype_name((cattn_dtype)tensor->dtype));
+    double elements = 1, reach = 0;
+    for (int axis = 0; axis < AXES; axis++) {
+        int64_t size = tensor->shape[axis];
+        if (size < 0 || size > CATTN_MAX_TOKENS)
+            return FAIL(CATTN_INVALID,
+                        "%s has shape " SHAPE_FORMAT "; each size must be from 0 to %d", name,
+                        SHAPE_VALUES(tensor->shape), CATTN_MAX_TOKENS);
+        if (size <= 1)
+            tensor->stride[axis] = axis == DIM;
+        elements *= (double)max64(size, 1);
+        reach += fabs((double)tensor->stride[axis]) * (double)max64(size - 1, 0);
+    }
+    if (elements > MAX_ELEMENTS || reach > MAX_ELEMENTS)
+        return FAIL(CATTN_INVALID,
+                    "%s has shape " SHAPE_FORMAT " and strides " SHAPE_FORMAT
+                    "; it must hold and span at most 2^48 elements",
+                    name, SHAPE_VALUES(tensor->shape), SHAPE_VALUES(tensor->stride));
+    return CATTN_OK;
+}
+
+cattn_status cattn_expect_shape(const char *name, const cattn_tensor *tensor,
+                                const int64_t shape[AXES], const char *reason) {
+    if (memcmp(tensor->shape, shape, sizeof tensor->shape) == 0)
+        return CATTN_OK;
+    return FAIL(CATTN_INVALID, "%s has shape " SHAPE_FORMAT "; it must be " SHAPE_FORMAT ", %s",
+                name, SHAPE_VALUES(tensor->shape), SHAPE_VALUES(shape), reason);
+}
+
+cattn_status cattn_expect_dtype(const char *name, const cattn_tensor *tensor, int32_t dtype,
+                                const char *reason) {
+    if (tensor->dtype == dtype)
+        return CATTN_OK;
+    return FAIL(CATTN_INVALID, "%s is %s; it must be %s%s", name,
+                cattn_dtype_name((cattn_dtype)tensor->dtype), cattn_dtype_name((cattn_dtype)dtype),
+                reason);
+}
+
+void cattn_swap_heads_and_queries(cattn_tensor *tensor) {
+    cattn_tensor given = *tensor;
+    tensor->shape[TOKEN] = given.shape[HEAD];
+    tensor->stride[TOKEN] = given.stride[HEAD];
+    tensor->shape[HEAD] = given.shape[TOKEN];
+    tensor->stride[HEAD] = given.stride[TOKEN];
+}

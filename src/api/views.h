@@ -1,0 +1,32 @@
+/* Checks of a single tensor. */
+#ifndef CATTN_API_VIEWS_H
+#define CATTN_API_VIEWS_H
+
+#include "base/tensor.h"
+
+#include <inttypes.h>
+
+#define SHAPE_FORMAT "[%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 "]"
+#define SHAPE_VALUES(shape) (shape)[0], (shape)[1], (shape)[2], (shape)[3]
+
+/* Whether the caller left an optional tensor out. If so, it is cleared. */
+static inline bool is_left_out(cattn_tensor *tensor) {
+    if (is_given(tensor) || tensor->data)
+        return false;
+    *tensor = (cattn_tensor){0};
+    return true;
+}
+
+/* What holds of any tensor. This gives the axes of size 1 the strides that Problem promises. */
+cattn_status cattn_check_view(const char *name, cattn_tensor *tensor);
+
+/* `reason` ends the message. */
+cattn_status cattn_expect_shape(const char *name, const cattn_tensor *tensor,
+                                const int64_t shape[AXES], const char *reason);
+cattn_status cattn_expect_dtype(const char *name, const cattn_tensor *tensor, int32_t dtype,
+                                const char *reason);
+
+/* From the caller's [batch, heads, queries, ...] to the axes of q, or back. */
+void cattn_swap_heads_and_queries(cattn_tensor *tensor);
+
+#endif

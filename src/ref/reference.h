@@ -1,0 +1,10 @@
+/* The two passes in double. The forward's workspace holds one row of scores. */
+#ifndef CATTN_REF_REFERENCE_H
+#define CATTN_REF_REFERENCE_H
+
+#include "base/problem.h"
+
+cattn_status cattn_reference_forward(const Problem *problem, const cattn_where *where);
+cattn_status cattn_reference_backward(const Problem *problem, const cattn_where *where);
+
+#endif
