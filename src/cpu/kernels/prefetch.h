@@ -38,7 +38,10 @@ VECTOR_INLINE uintptr_t take_stretch(Upcoming *upcoming, int64_t words) {
     return stretch;
 }
 
+/* A narrow tile's products have too few multiply-adds to a word to hide another instruction. */
 VECTOR_INLINE void prefetch_stretch(uintptr_t stretch, int64_t word) {
+    if (TILE_VECTORS < 4)
+        return;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array
     __builtin_prefetch((const void *)(stretch + word * TILE_BYTES_PER_WORD));
 }

@@ -7,7 +7,7 @@
 enum { LANES = 8, TILE_VECTORS = 2 };
 typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
 
-#define UNROLL_PRODUCT _Pragma("GCC unroll 2")
+#define UNROLL_PRODUCT _Pragma("GCC unroll 4")
 
 #include "cpu/simd/vector.h"
 
