@@ -1,7 +1,7 @@
 """Exact attention, computed in tiles, for NumPy arrays and PyTorch tensors on CPUs and GPUs."""
 
 from cattn import _native
-from cattn._attention import Plan, attention, attention_backward, packed_attention, plan
+from cattn._attention import Plan, attention, attention_backward, packed_attention, plan, summarize
 from cattn._devices import (
     Device,
     describe,
@@ -10,10 +10,13 @@ from cattn._devices import (
     kernels,
     set_spare_multiprocessors,
 )
+from cattn._modifiers import BlockMask, Summary
 
 __all__ = [
+    "BlockMask",
     "Device",
     "Plan",
+    "Summary",
     "__version__",
     "attention",
     "attention_backward",
@@ -24,6 +27,7 @@ __all__ = [
     "packed_attention",
     "plan",
     "set_spare_multiprocessors",
+    "summarize",
 ]
 
 __version__: str = _native.version()

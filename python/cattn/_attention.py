@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypedDict,
 from cattn import _native
 from cattn._layers import find_layer, layers
 from cattn._library import Prepared, Sequences, Window
+from cattn._modifiers import BlockMask, Summary, gather
 
 
 class _Shaped(Protocol):
@@ -15,6 +16,7 @@ class _Shaped(Protocol):
 
 Array = TypeVar("Array", bound=_Shaped)
 Indices = _Shaped | Sequence[int]
+Seed = int | tuple[int, int] | _Shaped
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -25,23 +27,18 @@ if TYPE_CHECKING:
         window: Window | None
         mask: object
         bias: object
+        block_mask: BlockMask | None
         softcap: float | None
         alibi: object
         sinks: object
         dropout: float
+        seed: Seed | None
         deterministic: bool
         chunk: int | None
         query_position: int | None
         q_lengths: Indices | None
         k_lengths: Indices | None
         out_dtype: object
-
-
-def _refuse_options(*values: object) -> None:
-    names = ("mask", "bias", "softcap", "alibi", "sinks", "dropout")
-    given = [name for name, value in zip(names, values, strict=True) if value is not None]
-    if given:
-        raise NotImplementedError(f"this version of cattn does not support {', '.join(given)}")
 
 
 @overload
@@ -66,10 +63,12 @@ def attention(
     window: Window | None = None,
     mask: Any = None,
     bias: Any = None,
+    block_mask: BlockMask | None = None,
     softcap: float | None = None,
     alibi: Any = None,
     sinks: Any = None,
     dropout: float = 0.0,
+    seed: Seed | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     chunk: int | None = None,
@@ -78,7 +77,9 @@ def attention(
     k_lengths: Indices | None = None,
     out_dtype: object = None,
 ) -> Any:
-    """Computes softmax(scale * q k^T) v over the visible keys, without storing the scores.
+    """Computes dropout(softmax(scores)) v over the visible keys, without storing the scores.
+
+    scores = softcap * tanh(scale * q k^T / softcap) - alibi * |p - j| + bias
 
     Query i stands at position p = query_position + i among the keys. Key j is visible if every
     rule that is given allows it. A query that sees no key gets an output of 0 and an LSE of -inf.
@@ -90,7 +91,16 @@ def attention(
         causal: Allow only j <= p.
         scale: By default dim ** -0.5.
         window: (left, right) allows p - left <= j <= p + right. None is no bound.
-        mask, bias, softcap, alibi, sinks, dropout: Raise NotImplementedError if set.
+        mask: Allow only where it is true. It is bool and broadcasts to
+            [batch, heads, queries, keys], or is the `Summary` of such an array.
+        bias: Like mask, but in q's dtype or float32. -inf hides a key.
+        block_mask: Allow only the blocks of this `BlockMask` that are true.
+        softcap: A number above 0.
+        alibi: Slopes, [heads] or [batch, heads], in q's dtype or float32.
+        sinks: [heads], in q's dtype or float32. One more score for each query, which has no value.
+        dropout: The share of the weights to drop. The rest are divided by 1 - dropout.
+        seed: For dropout: an integer, (seed, offset), or those two as an int64 array on q's device.
+            By default it is drawn from PyTorch's generator for that device, or from numpy.random.
         deterministic: Make a GPU's backward pass give the same bits each time, as all else does.
         return_lse: Also return ln(sum(exp(score))), as float32 [batch, heads, queries].
         chunk: Allow only j // chunk == p // chunk.
@@ -102,12 +112,16 @@ def attention(
     Returns:
         out or (out, lse), of q's library and device. out is [batch, queries, heads, value_dim].
     """
-    if dropout or not (mask is bias is softcap is alibi is sinks is None):
-        _refuse_options(mask, bias, softcap, alibi, sinks, dropout or None)
     sequences = None if q_lengths is k_lengths is None else (None, None, q_lengths, k_lengths)
     rules = (causal, scale, window, chunk, query_position)
     layer = layers.torch if type(q).__module__ == "torch" else find_layer(q)
-    return layer.forward(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
+    if not dropout and mask is block_mask is bias is softcap is alibi is sinks is None:
+        return layer.forward(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
+    seed = layer.draw_seed(q) if dropout and seed is None else seed
+    modifiers = gather(mask, bias, block_mask, softcap, alibi, sinks, dropout, seed)
+    return layer.forward_any(
+        q, k, v, sequences, rules, modifiers, out_dtype, return_lse, deterministic
+    )
 
 
 @overload
@@ -155,10 +169,12 @@ def packed_attention(
     window: Window | None = None,
     mask: Any = None,
     bias: Any = None,
+    block_mask: BlockMask | None = None,
     softcap: float | None = None,
     alibi: Any = None,
     sinks: Any = None,
     dropout: float = 0.0,
+    seed: Seed | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     chunk: int | None = None,
@@ -173,16 +189,32 @@ def packed_attention(
     the tokens from offsets[s] up to offsets[s + 1]; k_offsets defaults to q_offsets. With q_lengths
     or k_lengths it uses only the first of them. Queries that no sequence uses get an output of 0.
 
+    A mask or a bias broadcasts to [sequences, heads, queries, keys], where queries and keys count
+    from the start of each sequence, and those axes hold at least the longest.
+
     Offsets and lengths are read in place if they are int32 on q's device, and otherwise converted.
     """
-    if dropout or not (mask is bias is softcap is alibi is sinks is None):
-        _refuse_options(mask, bias, softcap, alibi, sinks, dropout or None)
     if q_offsets is None:
         raise TypeError("q_offsets is None; it must be an array or a list of integers")
     sequences = (q_offsets, q_offsets if k_offsets is None else k_offsets, q_lengths, k_lengths)
     rules = (causal, scale, window, chunk, query_position)
     layer = layers.torch if type(q).__module__ == "torch" else find_layer(q)
-    return layer.forward(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
+    if not dropout and mask is block_mask is bias is softcap is alibi is sinks is None:
+        return layer.forward(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
+    seed = layer.draw_seed(q) if dropout and seed is None else seed
+    modifiers = gather(mask, bias, block_mask, softcap, alibi, sinks, dropout, seed)
+    return layer.forward_any(
+        q, k, v, sequences, rules, modifiers, out_dtype, return_lse, deterministic
+    )
+
+
+def summarize(mask_or_bias: _Shaped) -> Summary:
+    """Finds the tiles that a mask or a bias hides or leaves alone, as each call otherwise would.
+
+    Pass the result in its place, to any number of calls, for as long as it does not change.
+    """
+    summary: Summary = find_layer(mask_or_bias, "mask_or_bias").summarize(mask_or_bias)
+    return summary
 
 
 def _sequences(q_offsets: Any, k_offsets: Any, q_lengths: Any, k_lengths: Any) -> Sequences:
@@ -205,9 +237,19 @@ def attention_backward(
     dq: Array | None = None,
     dk: Array | None = None,
     dv: Array | None = None,
+    dbias: Array | None = None,
+    dsinks: Array | None = None,
     causal: bool = False,
     scale: float | None = None,
     window: Window | None = None,
+    mask: Any = None,
+    bias: Any = None,
+    block_mask: BlockMask | None = None,
+    softcap: float | None = None,
+    alibi: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: Seed | None = None,
     deterministic: bool = False,
     chunk: int | None = None,
     query_position: int | None = None,
@@ -225,14 +267,20 @@ def attention_backward(
         out, lse: The results of the forward pass.
         dlse: The gradient of lse, in float32.
         dq, dk, dv: Arrays to overwrite in place of new ones, such as views of one packed gradient.
+        dbias, dsinks: Arrays like bias and sinks, to overwrite with their gradients.
+        seed: The forward's, which dropout needs.
 
     Returns:
         (dq, dk, dv), in the shapes and the dtype of q, k and v.
     """
     sequences = _sequences(q_offsets, k_offsets, q_lengths, k_lengths)
     rules = (causal, scale, window, chunk, query_position)
+    if dropout and seed is None:
+        raise TypeError("seed is None; with dropout it must be the one that the forward was given")
+    modifiers = gather(mask, bias, block_mask, softcap, alibi, sinks, dropout, seed)
+    given, into = (out, lse, dout, dlse), (dq, dk, dv, dbias, dsinks)
     gradients: tuple[Array, Array, Array] = find_layer(q).backward(
-        q, k, v, sequences, rules, deterministic, (out, lse, dout, dlse), (dq, dk, dv)
+        q, k, v, sequences, rules, modifiers, deterministic, given, into
     )
     return gradients
 
@@ -256,6 +304,14 @@ def plan(
     causal: bool = False,
     scale: float | None = None,
     window: Window | None = None,
+    mask: Any = None,
+    bias: Any = None,
+    block_mask: BlockMask | None = None,
+    softcap: float | None = None,
+    alibi: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: Seed | None = None,
     return_lse: bool = False,
     chunk: int | None = None,
     query_position: int | None = None,
@@ -263,15 +319,20 @@ def plan(
     k_lengths: Indices | None = None,
     out_dtype: object = None,
     backward: bool = False,
+    dbias: bool = False,
     deterministic: bool = False,
 ) -> Plan:
     """Says how `attention`, or with offsets `packed_attention`, would run, or why it cannot.
 
-    With `backward`, it says that of their backward pass, for contiguous gradients.
+    With `backward`, it says that of their backward pass, for contiguous gradients. These include
+    that of any sinks, and with `dbias` that of the bias.
     """
     sequences = _sequences(q_offsets, k_offsets, q_lengths, k_lengths)
     rules = (causal, scale, window, chunk, query_position)
-    arguments: Prepared = find_layer(q).prepare(q, k, v, sequences, rules, out_dtype)
+    if dbias and (bias is None or not backward):
+        raise ValueError("dbias is set; it needs bias and backward=True")
+    modifiers = gather(mask, bias, block_mask, softcap, alibi, sinks, dropout, seed)
+    arguments: Prepared = find_layer(q).prepare(q, k, v, sequences, rules, modifiers, out_dtype)
     if backward:
-        return Plan(*_native.plan_backward(*arguments, deterministic))
+        return Plan(*_native.plan_backward(*arguments, deterministic, dbias))
     return Plan(*_native.plan_forward(*arguments, return_lse))

@@ -1,6 +1,7 @@
 """Finds the layer for an array library, and imports it on first use.
 
-A layer is a module with the functions `forward`, `backward` and `prepare`.
+A layer is a module with the functions `forward`, `forward_any` (which takes modifiers too),
+`backward`, `prepare`, `summarize` and `draw_seed`.
 """
 
 import importlib
@@ -25,10 +26,10 @@ layers = ModuleType("layers")
 layers.__getattr__ = _load  # type: ignore[method-assign]
 
 
-def find_layer(q: object) -> Any:
+def find_layer(q: object, name: str = "q") -> Any:
     """Imports neither library: if q belongs to one, the caller already has."""
     if isinstance(q, getattr(sys.modules.get("torch"), "Tensor", ())):
         return layers.torch
     if isinstance(q, getattr(sys.modules.get("numpy"), "ndarray", ())):
         return layers.numpy
-    raise TypeError(f"q is a {type_name(q)}; it must be a NumPy array or a torch.Tensor")
+    raise TypeError(f"{name} is a {type_name(q)}; it must be a NumPy array or a torch.Tensor")

@@ -17,15 +17,52 @@ Sequences = tuple[Any, ...]
 
 SEQUENCE_NAMES = ("q_offsets", "k_offsets", "q_lengths", "k_lengths")
 
+
+class Modifiers(NamedTuple):
+    """What changes scores or weights. The extension and the operators take it by position."""
+
+    bias: Any = None
+    sinks: Any = None
+    alibi: Any = None
+    bias_summary: Any = None
+    mask: Any = None
+    mask_summary: Any = None
+    block_mask: Any = None
+    seed_array: Any = None  # int64 [2], added to seed and offset on the device
+    block_queries: int = 0
+    block_keys: int = 0
+    softcap: float | None = None
+    dropout: float = 0.0
+    seed: int = 0
+    offset: int = 0
+
+
+ARRAY_NAMES = (
+    "bias",
+    "sinks",
+    "alibi",
+    "bias's summary",
+    "mask",
+    "mask's summary",
+    "block_mask",
+    "seed",
+)
+"""The modifiers that are arrays come first. The user knows them by these names."""
+
+ARRAYS = len(ARRAY_NAMES)
+
 Given = tuple[Any, ...]
 """What the backward pass reads beside q, k and v: out, lse, dout, and dlse or None"""
 
 GIVEN_NAMES = ("out", "lse", "dout", "dlse")
 
 Gradients = tuple[Any, Any, Any]
-"""dq, dk, dv. As an argument, None stands for a new array."""
+"""dq, dk, dv"""
 
-GRADIENT_NAMES = ("dq", "dk", "dv")
+Targets = tuple[Any, ...]
+"""Where gradients go: dq, dk and dv, each None for a new array; dbias and dsinks, None for none"""
+
+TARGET_NAMES = ("dq", "dk", "dv", "dbias", "dsinks")
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
 """From a shape, its contiguous strides and a dtype to an uninitialised array."""
@@ -43,8 +80,8 @@ class Library(NamedTuple):
     exchange: object = None  # DLPack's exchange API, a faster to_dlpack and current_stream
 
 
-Prepared = tuple[Library, Any, Any, Any, Sequences | None, Rules, bool]
-"""The first arguments of a forward pass or a plan: library, q, k, v, sequences, rules, fp32_out"""
+Prepared = tuple[Library, Any, Any, Any, Sequences | None, Rules, Modifiers | None, bool]
+"""The first arguments of a forward pass or a plan, of which the last is fp32_out"""
 
 
 def type_name(value: object) -> str:

@@ -1,6 +1,6 @@
 from typing import Any
 
-from cattn._library import Library, Rules, Sequences
+from cattn._library import Library, Modifiers, Rules, Sequences
 
 def forward(
     library: Library,
@@ -9,6 +9,7 @@ def forward(
     v: object,
     sequences: Sequences | None,
     rules: Rules,
+    modifiers: Modifiers | None,
     fp32_out: bool,
     return_lse: bool,
     /,
@@ -20,6 +21,7 @@ def plan_forward(
     v: object,
     sequences: Sequences | None,
     rules: Rules,
+    modifiers: Modifiers | None,
     fp32_out: bool,
     return_lse: bool,
     /,
@@ -31,6 +33,7 @@ def backward(
     v: object,
     sequences: Sequences | None,
     rules: Rules,
+    modifiers: Modifiers | None,
     deterministic: bool,
     out: object,
     lse: object,
@@ -39,6 +42,8 @@ def backward(
     dq: object,
     dk: object,
     dv: object,
+    dbias: object,
+    dsinks: object,
     /,
 ) -> tuple[Any, Any, Any]: ...
 def plan_backward(
@@ -48,10 +53,14 @@ def plan_backward(
     v: object,
     sequences: Sequences | None,
     rules: Rules,
+    modifiers: Modifiers | None,
     fp32_out: bool,
     deterministic: bool,
+    dbias: bool,
     /,
 ) -> tuple[str, int, int, int]: ...
+def plan_summary(library: Library, mask_or_bias: object, /) -> int: ...
+def summarize(library: Library, mask_or_bias: object, summary: object, /) -> Any: ...
 def get_spare_multiprocessors() -> int: ...
 def set_spare_multiprocessors(count: int, /) -> None: ...
 def count_gpus() -> int: ...

@@ -7,36 +7,51 @@ from numpy.typing import NDArray
 
 from cattn import _native
 from cattn._library import (
+    ARRAY_NAMES,
+    ARRAYS,
     GIVEN_NAMES,
-    GRADIENT_NAMES,
     HOST,
     SEQUENCE_NAMES,
+    TARGET_NAMES,
     Given,
     Gradients,
     Library,
+    Modifiers,
     Prepared,
     Rules,
     Sequences,
+    Targets,
     to_int32,
     type_name,
     wants_fp32,
 )
+from cattn._modifiers import NUMBERS, Summary, check, check_gradient
 
 # NumPy knows the name bfloat16 once ml_dtypes is imported, as it is if q has that dtype.
-_DTYPES = ("float32", "bfloat16", "float16")
-_LIBRARY = Library({HOST: lambda shape, _strides, dtype: np.empty(shape, dtype)}, _DTYPES)
+_LIBRARY = Library({HOST: lambda shape, _strides, dtype: np.empty(shape, dtype)}, NUMBERS)
 
 
-def _readable(name: str, array: object) -> NDArray[Any]:
+def _expect_array(name: str, array: object) -> NDArray[Any]:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"{name} is a {type_name(array)}; it must be a NumPy array, like q")
     if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; it must be a plain one")
-    if array.dtype.type.__name__ not in _DTYPES:
-        raise TypeError(f"{name} has dtype {array.dtype}; it must be float32, bfloat16 or float16")
+    return array
+
+
+def _native_order(array: NDArray[Any]) -> NDArray[Any]:
+    """Aligned too. A copy stays broadcast where the array is."""
     if array.dtype.isnative and array.flags.aligned:
         return array
-    return array.astype(array.dtype.newbyteorder("="))
+    stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    return np.broadcast_to(stored.astype(array.dtype.newbyteorder("=")), array.shape)
+
+
+def _readable(name: str, value: object) -> NDArray[Any]:
+    array = _expect_array(name, value)
+    if array.dtype.type.__name__ not in NUMBERS:
+        raise TypeError(f"{name} has dtype {array.dtype}; it must be float32, bfloat16 or float16")
+    return _native_order(array)
 
 
 def _writable(name: str, array: object) -> object:
@@ -66,13 +81,26 @@ def _dtype(out_dtype: Any) -> "np.dtype[Any]":
 
 
 def prepare(
-    q: Any, k: Any, v: Any, sequences: Sequences | None, rules: Rules, out_dtype: Any
+    q: Any,
+    k: Any,
+    v: Any,
+    sequences: Sequences | None,
+    rules: Rules,
+    modifiers: Modifiers | None,
+    out_dtype: Any,
 ) -> Prepared:
     q, k, v = _readable("q", q), _readable("k", k), _readable("v", v)
     if sequences is not None:
         sequences = tuple(map(_indices, SEQUENCE_NAMES, sequences))
+    if modifiers is not None:
+        arrays = [
+            None if x is None else _native_order(_expect_array(name, x))
+            for name, x in zip(ARRAY_NAMES, modifiers, strict=False)
+        ]
+        modifiers = Modifiers._make((*arrays, *modifiers[ARRAYS:]))
+        check(q, k, sequences, modifiers)
     fp32_out = out_dtype is not None and wants_fp32(_dtype(out_dtype), q.dtype, np.dtype("f4"))
-    return _LIBRARY, q, k, v, sequences, rules, fp32_out
+    return _LIBRARY, q, k, v, sequences, rules, modifiers, fp32_out
 
 
 def forward(
@@ -85,7 +113,21 @@ def forward(
     return_lse: bool,
     _deterministic: bool,
 ) -> Any:
-    return _native.forward(*prepare(q, k, v, sequences, rules, out_dtype), return_lse)
+    return _native.forward(*prepare(q, k, v, sequences, rules, None, out_dtype), return_lse)
+
+
+def forward_any(
+    q: Any,
+    k: Any,
+    v: Any,
+    sequences: Sequences | None,
+    rules: Rules,
+    modifiers: Modifiers | None,
+    out_dtype: Any,
+    return_lse: bool,
+    _deterministic: bool,
+) -> Any:
+    return _native.forward(*prepare(q, k, v, sequences, rules, modifiers, out_dtype), return_lse)
 
 
 def backward(
@@ -94,14 +136,33 @@ def backward(
     v: Any,
     sequences: Sequences,
     rules: Rules,
+    modifiers: Modifiers | None,
     deterministic: bool,
     given: Given,
-    into: Gradients,
+    into: Targets,
 ) -> Gradients:
-    shared = prepare(q, k, v, sequences, rules, None)[:-1]
+    shared = prepare(q, k, v, sequences, rules, modifiers, None)[:-1]
     out, lse, dout = map(_readable, GIVEN_NAMES, given[:3])
     dlse = None if given[3] is None else _readable("dlse", given[3])
     if dout.dtype == out.dtype == np.float32:
         dout = dout.astype(shared[1].dtype, copy=False)
-    dq, dk, dv = map(_writable, GRADIENT_NAMES, into)
-    return _native.backward(*shared, deterministic, out, lse, dout, dlse, dq, dk, dv)
+    dq, dk, dv, dbias, dsinks = map(_writable, TARGET_NAMES, into)
+    modifiers = shared[-1] or Modifiers()
+    check_gradient("dbias", dbias, modifiers.bias)
+    check_gradient("dsinks", dsinks, modifiers.sinks)
+    return _native.backward(*shared, deterministic, out, lse, dout, dlse, dq, dk, dv, dbias, dsinks)
+
+
+def summarize(mask_or_bias: object) -> Summary:
+    array = _expect_array("mask_or_bias", mask_or_bias)
+    if array.dtype != bool and array.dtype.type.__name__ not in NUMBERS:
+        raise TypeError(
+            f"mask_or_bias has dtype {array.dtype}; it must be bool, float32, bfloat16 or float16"
+        )
+    array = _native_order(array)
+    data = np.empty(_native.plan_summary(_LIBRARY, array), np.uint8)
+    return Summary(array, _native.summarize(_LIBRARY, array, data))
+
+
+def draw_seed(_q: object) -> object:
+    return np.random.randint(2**62, size=2, dtype=np.int64)

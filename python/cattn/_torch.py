@@ -19,15 +19,20 @@ from torch.utils import _python_dispatch
 
 from cattn import _native, _torch_direct, ops
 from cattn._library import (
+    ARRAY_NAMES,
+    ARRAYS,
     GIVEN_NAMES,
-    GRADIENT_NAMES,
+    TARGET_NAMES,
     Given,
     Gradients,
+    Modifiers,
     Prepared,
     Rules,
     Sequences,
+    Targets,
     wants_fp32,
 )
+from cattn._modifiers import Summary, check_gradient
 from cattn._torch_direct import expect_tensor, is_plain, readable
 from cattn._torch_library import LIBRARY
 
@@ -60,12 +65,12 @@ def forward(
     ):
         try:
             if sequences is out_dtype is None:
-                return _native.forward(LIBRARY, q, k, v, None, rules, False, return_lse)
-            prepared = _torch_direct.prepare(q, k, v, sequences, rules, out_dtype)
+                return _native.forward(LIBRARY, q, k, v, None, rules, None, False, return_lse)
+            prepared = _torch_direct.prepare(q, k, v, sequences, rules, None, out_dtype)
             return _native.forward(*prepared, return_lse)
         except TypeError:
             pass  # perhaps a tensor without memory: the long way serves it, or says why not
-    return _forward_any(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
+    return forward_any(q, k, v, sequences, rules, None, out_dtype, return_lse, deterministic)
 
 
 def _refuse_transforms(names: Iterable[str], tensors: Iterable[Tensor]) -> None:
@@ -84,25 +89,44 @@ def _is_sharded(x: Tensor) -> bool:
     return type(x).__name__ == "DTensor"
 
 
-def _forward_any(
+def _named_tensors(modifiers: Modifiers | None) -> dict[str, Tensor]:
+    if modifiers is None:
+        return {}
+    arrays = zip(ARRAY_NAMES, modifiers[:ARRAYS], strict=True)
+    return {name: expect_tensor(name, x) for name, x in arrays if x is not None}
+
+
+def forward_any(
     q: Any,
     k: Any,
     v: Any,
     sequences: Sequences | None,
     rules: Rules,
+    modifiers: Modifiers | None,
     out_dtype: Any,
     return_lse: bool,
     deterministic: bool,
 ) -> Any:
     _refuse_transforms("qkv", (expect_tensor("q", q), expect_tensor("k", k), expect_tensor("v", v)))
+    others, learned = sequences or (), False
+    if modifiers is not None:
+        tensors = _named_tensors(modifiers)
+        _refuse_transforms(tensors, tensors.values())
+        if torch.is_grad_enabled():
+            ops.refuse_learned_slopes(modifiers)
+        others = (*others, *tensors.values())
+        learned = any(x is not None and x.requires_grad for x in (modifiers.bias, modifiers.sinks))
     if is_dynamo_compiling() or _is_any_autocast_enabled():
-        q, k, v = ops.autocast(q, k, v)
-    if not is_plain(q, k, v, *(sequences or ())):
-        results = _dispatch(q, k, v, sequences, rules, out_dtype, deterministic)
+        q, k, v, modifiers = ops.autocast(q, k, v, modifiers)
+    if not is_plain(q, k, v, *others):
+        results = _dispatch(q, k, v, sequences, rules, modifiers, out_dtype, deterministic)
         return results if return_lse else results[0]
-    prepared = _torch_direct.prepare(q, k, v, sequences, rules, out_dtype)
-    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
-        results = ops.record_eagerly(q, k, v, prepared, deterministic)
+    prepared = _torch_direct.prepare(q, k, v, sequences, rules, modifiers, out_dtype)
+    if (
+        q.requires_grad or k.requires_grad or v.requires_grad or learned
+    ) and torch.is_grad_enabled():
+        bias_and_sinks = () if modifiers is None else modifiers[:2]
+        results = ops.record_eagerly(q, k, v, prepared, deterministic, *bias_and_sinks)
         return results if return_lse else results[0]
     return _native.forward(*prepared, return_lse)
 
@@ -113,25 +137,29 @@ def _dispatch(
     v: Any,
     sequences: Sequences | None,
     rules: Rules,
+    modifiers: Modifiers | None,
     out_dtype: Any,
     deterministic: bool,
 ) -> Any:
     if _is_sharded(q):
         from cattn._torch_sharded import forward_on_shards
 
-        return forward_on_shards(_forward_any, q, k, v, sequences, rules, out_dtype, deterministic)
-    for name, x in (("k", k), ("v", v)):
+        return forward_on_shards(
+            forward_any, q, k, v, sequences, rules, modifiers, out_dtype, deterministic
+        )
+    for name, x in (("k", k), ("v", v), *_named_tensors(modifiers).items()):
         if _is_sharded(x):
             raise TypeError(f"{name} is a DTensor; q must be one too")
     if out_dtype is not None:
         wants_fp32(out_dtype, q.dtype, torch.float32)
-    return ops.attention(q, k, v, out_dtype, *ops.flatten(sequences, rules, deterministic))
+    return ops.attention(
+        q, k, v, out_dtype, *ops.flatten(sequences, rules, modifiers, deterministic)
+    )
 
 
-def _check_target(name: str, target: Tensor, of: Tensor, tensors: dict[str, Tensor]) -> None:
+def _check_target(name: str, target: Tensor, tensors: dict[str, Tensor]) -> None:
     """As much of the library's checks as a tracer allows: it has no addresses to compare."""
-    if (target.shape, target.dtype, target.device) != (of.shape, of.dtype, of.device):
-        raise ValueError(f"{name} must have the shape, dtype and device of {name[1]}")
+    check_gradient(name, target, tensors.get(name[1:]))
     for other, x in tensors.items():
         if x is target and other != name:
             raise ValueError(f"{name} overlaps {other}; it needs memory of its own")
@@ -143,42 +171,83 @@ def backward(
     v: Any,
     sequences: Sequences,
     rules: Rules,
+    modifiers: Modifiers | None,
     deterministic: bool,
     given: Given,
-    into: Gradients,
+    into: Targets,
 ) -> Gradients:
-    names = ("q", "k", "v", *GIVEN_NAMES, *GRADIENT_NAMES)
+    if torch.is_grad_enabled() and any(target is not None for target in into):
+        with torch.no_grad():  # a write in place is not recorded
+            return backward(q, k, v, sequences, rules, modifiers, deterministic, given, into)
+    names = ("q", "k", "v", *GIVEN_NAMES, *TARGET_NAMES)
     tensors = {
         name: expect_tensor(name, x)
         for name, x in zip(names, (q, k, v, *given, *into), strict=True)
-        if x is not None or name not in ("dlse", *GRADIENT_NAMES)
+        if x is not None or name not in ("dlse", *TARGET_NAMES)
     }
+    tensors.update(_named_tensors(modifiers))
     _refuse_transforms(tensors, tensors.values())
     for name, x in tensors.items():
         if _is_sharded(x):
             raise NotImplementedError(f"{name} is a DTensor; pass its local shard, or use autograd")
-    if torch.is_grad_enabled() and any(target is not None for target in into):
-        with torch.no_grad():  # a write in place is not recorded
-            return backward(q, k, v, sequences, rules, deterministic, given, into)
-    q, k, v = ops.autocast(q, k, v)
-    if ops.can_skip_operator(q, k, v, *given, *into, *sequences):
-        gradients = _torch_direct.backward(q, k, v, sequences, rules, deterministic, given, into)
+    q, k, v, modifiers = ops.autocast(q, k, v, modifiers)
+    tensors.update({"q": q, "k": k, "v": v, **_named_tensors(modifiers)})
+    dbias, dsinks = into[3:]
+    if ops.can_skip_operator(*tensors.values(), *sequences):
+        check_gradient("dbias", dbias, tensors.get("bias"))
+        check_gradient("dsinks", dsinks, tensors.get("sinks"))
+        gradients = _torch_direct.backward(
+            q, k, v, sequences, rules, modifiers, deterministic, given, into
+        )
         for target in into:
             if target is not None:  # so that autograd notices if it had saved the old contents
                 torch.autograd.graph.increment_version(target)
         return gradients
-    for name, target, of in zip(GRADIENT_NAMES, into, (q, k, v), strict=True):
+    for name, target in zip(TARGET_NAMES, into, strict=True):
         if target is not None:
-            _check_target(name, target, of, tensors)
-    new = ops.attention_backward(q, k, v, *given, *ops.flatten(sequences, rules, deterministic))
-    dq, dk, dv = (
+            _check_target(name, target, tensors)
+    options = ops.flatten(sequences, rules, modifiers, deterministic)
+    new = ops.dispatch_backward(q, k, v, given, dbias is not None, dsinks is not None, options)
+    dq, dk, dv, _, _ = (
         x if target is None else target.copy_(x) for x, target in zip(new, into, strict=True)
     )
     return dq, dk, dv
 
 
 def prepare(
-    q: Any, k: Any, v: Any, sequences: Sequences | None, rules: Rules, out_dtype: Any
+    q: Any,
+    k: Any,
+    v: Any,
+    sequences: Sequences | None,
+    rules: Rules,
+    modifiers: Modifiers | None,
+    out_dtype: Any,
 ) -> Prepared:
-    q, k, v = ops.autocast(readable("q", q), readable("k", k), readable("v", v))
-    return _torch_direct.prepare(q, k, v, sequences, rules, out_dtype)
+    if modifiers is not None:
+        arrays = [
+            None if x is None else readable(name, x)
+            for name, x in zip(ARRAY_NAMES, modifiers, strict=False)
+        ]
+        modifiers = Modifiers._make((*arrays, *modifiers[ARRAYS:]))
+    q, k, v, modifiers = ops.autocast(
+        readable("q", q), readable("k", k), readable("v", v), modifiers
+    )
+    return _torch_direct.prepare(q, k, v, sequences, rules, modifiers, out_dtype)
+
+
+def summarize(mask_or_bias: Tensor) -> Summary:
+    if _is_sharded(mask_or_bias):
+        raise NotImplementedError("mask_or_bias is a DTensor; pass it to attention as it is")
+    _refuse_transforms(["mask_or_bias"], [mask_or_bias])
+    if mask_or_bias.is_meta:
+        return Summary(mask_or_bias, None)
+    if not is_plain(mask_or_bias):
+        return Summary(mask_or_bias, ops.summarize(mask_or_bias.detach()))
+    data = _torch_direct.summarize(mask_or_bias)
+    _torch_direct.watch_for_changes(mask_or_bias, data)
+    return Summary(mask_or_bias, data)
+
+
+def draw_seed(q: Tensor) -> Tensor:
+    """Checkpointing, compilers and CUDA graphs all know how to repeat or advance this draw."""
+    return torch.randint(2**62, (2,), dtype=torch.int64, device=q.device)

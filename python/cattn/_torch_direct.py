@@ -15,24 +15,32 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch.compiler import is_dynamo_compiling
+from torch.utils.weak import WeakIdKeyDictionary
 
 from cattn import _native
 from cattn._library import (
     Given,
     Gradients,
+    Modifiers,
     Prepared,
     Rules,
     Sequences,
+    Targets,
     to_int32,
     type_name,
     wants_fp32,
 )
+from cattn._modifiers import check
 from cattn._torch_library import LIBRARY
 
 _INT32 = torch.iinfo(torch.int32)
 _OTHER_INTEGERS = (torch.int64, torch.int16, torch.int8, torch.uint8)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+# From a summary's data to its tensor and that tensor's version at the time. Were the version in the
+# Summary, compiled code would be specialised on it, and could not compare it when it runs.
+_sources: Any = WeakIdKeyDictionary()
 
 
 def is_plain(*values: object) -> bool:
@@ -97,13 +105,44 @@ def convert_sequences(sequences: Sequences, q: Tensor) -> Sequences:
     )
 
 
+def summarize(mask_or_bias: Tensor) -> Tensor:
+    data = mask_or_bias.new_empty(_native.plan_summary(LIBRARY, mask_or_bias), dtype=torch.uint8)
+    _native.summarize(LIBRARY, mask_or_bias, data)
+    return data
+
+
+def watch_for_changes(mask_or_bias: Tensor, data: Tensor) -> None:
+    if not mask_or_bias.is_inference():  # those count no versions
+        _sources[data] = mask_or_bias, mask_or_bias._version
+
+
+def check_modifiers(
+    q: Tensor, k: Tensor, sequences: Sequences | None, modifiers: Modifiers
+) -> None:
+    check(q, k, sequences, modifiers)
+    for name, data in (("mask", modifiers.mask_summary), ("bias", modifiers.bias_summary)):
+        source = None if data is None else _sources.get(data)
+        if source is not None and source[0]._version != source[1]:
+            raise ValueError(
+                f"{name} was changed in place after cattn.summarize; it needs a new summary"
+            )
+
+
 def prepare(
-    q: Any, k: Any, v: Any, sequences: Sequences | None, rules: Rules, out_dtype: Any
+    q: Any,
+    k: Any,
+    v: Any,
+    sequences: Sequences | None,
+    rules: Rules,
+    modifiers: Modifiers | None,
+    out_dtype: Any,
 ) -> Prepared:
     if sequences is not None:
         sequences = convert_sequences(sequences, q)
+    if modifiers is not None:
+        check_modifiers(q, k, sequences, modifiers)
     fp32_out = out_dtype is not None and wants_fp32(out_dtype, q.dtype, torch.float32)
-    return LIBRARY, q, k, v, sequences, rules, fp32_out
+    return LIBRARY, q, k, v, sequences, rules, modifiers, fp32_out
 
 
 def backward(
@@ -112,15 +151,18 @@ def backward(
     v: Tensor,
     sequences: Sequences,
     rules: Rules,
+    modifiers: Modifiers | None,
     deterministic: bool,
     given: Given,
-    into: Gradients = (None, None, None),
+    into: Targets,
 ) -> Gradients:
     out, lse, dout, dlse = given
     if dout.dtype is not q.dtype and dout.dtype is out.dtype is torch.float32:
         dout = dout.to(q.dtype)
     sequences = convert_sequences(sequences, q)
+    if modifiers is not None:
+        check_modifiers(q, k, sequences, modifiers)
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     return _native.backward(
-        LIBRARY, q, k, v, sequences, rules, deterministic, out, lse, dout, dlse, *into
+        LIBRARY, q, k, v, sequences, rules, modifiers, deterministic, out, lse, dout, dlse, *into
     )

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from cattn._library import Rules, Sequences, type_name
+from cattn._library import Modifiers, Rules, Sequences, type_name
+from cattn._modifiers import check
 
 if TYPE_CHECKING or torch.__version__ >= "2.5":
-    from torch.distributed.tensor import DTensor, Replicate, Shard
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 else:
-    from torch.distributed._tensor import DTensor, Replicate, Shard
+    from torch.distributed._tensor import DTensor, Partial, Replicate, Shard
 
 
 def _sharded_axes(q: DTensor, packed: bool) -> list[int | None]:
@@ -63,6 +64,42 @@ def _local_indices(values: Any, q: DTensor, placements: list[Any]) -> Any:
     return values.redistribute(mesh, placements).to_local()
 
 
+def _local_modifier(x: Any, rank: int, q: DTensor, axes: list[int | None]) -> Any:
+    """This rank's part of a tensor that broadcasts to `rank` axes, of which [batch, heads] lead."""
+    if x is None:
+        return None
+    mesh, missing = q.device_mesh, rank - x.ndim
+    places = ((0, -missing), (q.ndim - 2, 1 - missing))
+    moved = {axis: place for axis, place in places if place >= 0 and x.shape[place] != 1}
+    placements = _placements(axes, moved)
+    if not isinstance(x, DTensor):
+        if not x.requires_grad and all(placement.is_replicate() for placement in placements):
+            return x
+        x = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    # Where ranks share an entry but not the scores, each finds only a part of its gradient.
+    of_gradient = [
+        Partial() if axis is not None and axis not in moved else placement
+        for axis, placement in zip(axes, placements, strict=True)
+    ]
+    return x.redistribute(mesh, placements).to_local(grad_placements=of_gradient)
+
+
+def _local_modifiers(m: Modifiers, q: DTensor, axes: list[int | None]) -> Modifiers:
+    mask, bias, blocks = [_local_modifier(x, 4, q, axes) for x in (m.mask, m.bias, m.block_mask)]
+    sinks, alibi = [_local_modifier(x, 2, q, axes) for x in (m.sinks, m.alibi)]
+    mask_summary = m.mask_summary if mask is m.mask else None
+    bias_summary = m.bias_summary if bias is m.bias else None
+    seed_array = _local_indices(m.seed_array, q, _placements(axes, {}))
+    # Each shard counts its sequences and heads from 0, so with one offset all would drop alike.
+    shard = 0
+    for i, axis in enumerate(axes):
+        if axis is not None and m.dropout:
+            shard = shard * q.device_mesh.size(i) + q.device_mesh.get_local_rank(i)
+    offset = m.offset + shard * 2**40 if m.offset < 2**62 else m.offset - shard * 2**40
+    arrays = (bias, sinks, alibi, bias_summary, mask, mask_summary, blocks, seed_array)
+    return Modifiers(*arrays, m.block_queries, m.block_keys, m.softcap, m.dropout, m.seed, offset)
+
+
 def _join(
     local: torch.Tensor,
     q: DTensor,
@@ -87,6 +124,7 @@ def forward_on_shards(
     v: Any,
     sequences: Sequences | None,
     rules: Rules,
+    modifiers: Modifiers | None,
     out_dtype: Any,
     deterministic: bool,
 ) -> tuple[DTensor, DTensor]:
@@ -102,10 +140,14 @@ def forward_on_shards(
     if k.shape[:-1] != v.shape[:-1] or k.shape[:-3] != q.shape[:-3] or heads % max(k.shape[-2], 1):
         raise ValueError(f"k and v have shapes {k.shape} and {v.shape}, which do not fit {q.shape}")
     by_batch = {} if packed else {0: 0}
+    if modifiers is not None:
+        if not torch.compiler.is_dynamo_compiling():
+            check(q, k, sequences, modifiers)
+        modifiers = _local_modifiers(modifiers, q, axes)
     if sequences is not None:
         sequences = tuple(_local_indices(x, q, _placements(axes, by_batch)) for x in sequences)
     local = q.to_local(), _local_keys(k, q, axes), _local_keys(v, q, axes)
-    out, lse = forward(*local, sequences, rules, out_dtype, True, deterministic)
+    out, lse = forward(*local, sequences, rules, modifiers, out_dtype, True, deterministic)
     return (
         _join(out, q, axes, {**by_batch, head: head}, (*batch, queries, heads, v.shape[-1])),
         _join(lse, q, axes, {**by_batch, head: head - 1}, (*batch, heads, queries)),

@@ -1,12 +1,12 @@
-"""The PyTorch operators, `cattn::attention` and `cattn::attention_backward`.
+"""The PyTorch operators, `cattn::attention`, `cattn::attention_backward` and `cattn::summarize`.
 
 Importing this module registers them, as does the first call with a tensor. Compilers, exporters and
-dispatch modes see cattn as these two.
+dispatch modes see cattn as these.
 
-Exported programs hold their schemas, so those only grow. A new option goes at the end of `Options`
-with a default that turns it off. The forward's results never change, and it stays free of side
-effects, so random state must come in as a tensor. A further gradient needs a new overload of the
-backward.
+Exported programs hold their schemas, so those only grow. A new option goes at the end of
+`Modifiers` with a default that turns it off. The forward's results never change, and it stays free
+of side effects, so random state comes in as an argument. A further gradient needs a new overload of
+the backward.
 """
 
 from collections.abc import Callable
@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from cattn import _native, _torch_direct
-from cattn._library import Given, Gradients, Prepared, Rules, Sequences
+from cattn._library import ARRAYS, Given, Gradients, Modifiers, Prepared, Rules, Sequences
+from cattn._modifiers import check
 
-__all__ = ["attention", "attention_backward"]
+__all__ = ["attention", "attention_backward", "attention_backward_all", "summarize"]
 
 
 class Options(NamedTuple):
-    """What both operators' arguments end with. The dispatcher drops trailing defaults."""
+    """The passes end with these, then `Modifiers`. The dispatcher drops trailing defaults."""
 
     q_offsets: Tensor | None = None
     k_offsets: Tensor | None = None
@@ -37,11 +38,16 @@ class Options(NamedTuple):
     deterministic: bool = False
 
 
+_NO_MODIFIERS = Modifiers()
+_MODIFIERS_AT = len(Options._fields)
 _OPTIONS = (
     "Tensor? q_offsets=None, Tensor? k_offsets=None, Tensor? q_lengths=None, "
     "Tensor? k_lengths=None, bool causal=False, float? scale=None, SymInt? window_left=None, "
     "SymInt? window_right=None, SymInt? chunk=None, SymInt? query_position=None, "
-    "bool deterministic=False"
+    "bool deterministic=False, Tensor? bias=None, Tensor? sinks=None, Tensor? alibi=None, "
+    "Tensor? bias_summary=None, Tensor? mask=None, Tensor? mask_summary=None, "
+    "Tensor? block_mask=None, Tensor? seed_array=None, SymInt block_queries=0, "
+    "SymInt block_keys=0, float? softcap=None, float dropout=0.0, SymInt seed=0, SymInt offset=0"
 )
 _library = torch.library.Library("cattn", "FRAGMENT")  # type: ignore[no-untyped-call]
 for _schema in (
@@ -49,11 +55,18 @@ for _schema in (
     " -> (Tensor out, Tensor lse)",
     "attention_backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, "
     f"Tensor? dlse=None, {_OPTIONS}) -> (Tensor dq, Tensor dk, Tensor dv)",
+    # A gradient that is not asked for comes back with no elements.
+    "attention_backward.all(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, "
+    f"Tensor? dlse, bool with_dbias, bool with_dsinks, {_OPTIONS})"
+    " -> (Tensor dq, Tensor dk, Tensor dv, Tensor dbias, Tensor dsinks)",
+    "summarize(Tensor mask_or_bias) -> Tensor",
 ):
     _library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
 
 attention = torch.ops.cattn.attention.default
 attention_backward = torch.ops.cattn.attention_backward.default
+attention_backward_all = torch.ops.cattn.attention_backward.all
+summarize = torch.ops.cattn.summarize.default
 
 
 def _python_number(x: Any) -> Any:
@@ -61,34 +74,47 @@ def _python_number(x: Any) -> Any:
     return x.item() if type(x).__module__ == "numpy" else x
 
 
-def flatten(sequences: Sequences | None, rules: Rules, deterministic: bool) -> tuple[Any, ...]:
-    """To `Options`. The dispatcher would convert some wrong types that the extension refuses."""
+def _real(name: str, x: Any) -> Any:
+    if isinstance(x, Tensor):
+        raise TypeError(f"{name} is a tensor; it must be a number or None")
+    return _python_number(x)
+
+
+def flatten(
+    sequences: Sequences | None, rules: Rules, modifiers: Modifiers | None, deterministic: bool
+) -> tuple[Any, ...]:
+    """To `Options` and `Modifiers`. The dispatcher would convert some types that are wrong."""
     causal, scale, window, chunk, query_position = rules
     if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
         raise TypeError(f"window is {window!r}; it must be (left, right) or None")
-    if isinstance(scale, Tensor):
-        raise TypeError("scale is a tensor; it must be a number or None")
     arrays = [
         x if x is None or isinstance(x, Tensor) else torch.as_tensor(x, device="cpu")
         for x in sequences or (None,) * 4
     ]
     left, right = window or (None, None)
-    numbers = [_python_number(x) for x in (scale, left, right, chunk, query_position)]
-    return (*arrays, bool(causal), *numbers, bool(deterministic))
+    integers = [_python_number(x) for x in (left, right, chunk, query_position)]
+    options = (*arrays, bool(causal), _real("scale", scale), *integers, bool(deterministic))
+    if modifiers is None:
+        return options
+    m = modifiers
+    reals = _real("softcap", m.softcap), _real("dropout", m.dropout)
+    return (*options, *m[:ARRAYS], m.block_queries, m.block_keys, *reals, m.seed, m.offset)
 
 
-def _unflatten(*flat: Any) -> tuple[Sequences, Rules, bool]:
-    o = Options(*flat)
+def _unflatten(*flat: Any) -> tuple[Sequences, Rules, Modifiers | None, bool]:
+    o, rest = Options(*flat[:_MODIFIERS_AT]), flat[_MODIFIERS_AT:]
     if o.q_offsets is None and o.k_offsets is not None:
         raise TypeError("k_offsets is given; it needs q_offsets")
     k_offsets = o.q_offsets if o.k_offsets is None else o.k_offsets
+    sequences = (o.q_offsets, k_offsets, o.q_lengths, o.k_lengths)
     rules = (o.causal, o.scale, (o.window_left, o.window_right), o.chunk, o.query_position)
-    return (o.q_offsets, k_offsets, o.q_lengths, o.k_lengths), rules, o.deterministic
+    return sequences, rules, Modifiers(*rest) if rest else None, o.deterministic
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, out_dtype: Any = None, *options: Any) -> Any:
-    sequences, rules, _ = _unflatten(*options)
-    return _native.forward(*_torch_direct.prepare(q, k, v, sequences, rules, out_dtype), True)
+    sequences, rules, modifiers, _ = _unflatten(*options)
+    prepared = _torch_direct.prepare(q, k, v, sequences, rules, modifiers, out_dtype)
+    return _native.forward(*prepared, True)
 
 
 def _backward(
@@ -101,57 +127,161 @@ def _backward(
     dlse: Any = None,
     *options: Any,
 ) -> Gradients:
-    return _torch_direct.backward(q, k, v, *_unflatten(*options), (out, lse, dout, dlse))
+    given = (out, lse, dout, dlse)
+    return _torch_direct.backward(q, k, v, *_unflatten(*options), given, (None,) * 5)
+
+
+def _new_gradients(
+    modifiers: Modifiers | None, with_dbias: bool, with_dsinks: bool
+) -> tuple[Any, Any]:
+    """dbias and dsinks, uninitialised, or None."""
+    bias, sinks = (modifiers or _NO_MODIFIERS)[:2]
+    if (with_dbias and bias is None) or (with_dsinks and sinks is None):
+        raise ValueError("with_dbias needs bias, and with_dsinks needs sinks")
+    return (
+        bias.new_empty(bias.shape) if with_dbias else None,
+        sinks.new_empty(sinks.shape) if with_dsinks else None,
+    )
+
+
+def _backward_all(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    given, wanted, options = rest[:4], rest[4:6], _unflatten(*rest[6:])
+    more = _new_gradients(options[2], *wanted)
+    gradients = _torch_direct.backward(q, k, v, *options, given, (None, None, None, *more))
+    return (*gradients, *(q.new_empty(0) if x is None else x for x in more))
+
+
+def dispatch_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    given: Given,
+    with_dbias: bool,
+    with_dsinks: bool,
+    options: tuple[Any, ...],
+) -> tuple[Any, ...]:
+    """dq, dk, dv, dbias or None, and dsinks or None, from the overload that has them."""
+    if not (with_dbias or with_dsinks):
+        return (*attention_backward(q, k, v, *given, *options), None, None)
+    *three, dbias, dsinks = attention_backward_all(
+        q, k, v, *given, with_dbias, with_dsinks, *options
+    )
+    return (*three, dbias if with_dbias else None, dsinks if with_dsinks else None)
+
+
+def _refuse_stray_meta(
+    q: Tensor, k: Tensor, tensors: tuple[Any, ...], options: tuple[Any, ...]
+) -> None:
+    """One meta tensor is enough to bring a call here, which would leave real results unwritten."""
+    if not q.is_meta and any(isinstance(x, Tensor) and x.is_meta for x in (k, *tensors, *options)):
+        sequences, _, modifiers, _ = _unflatten(*options)
+        check(q, k, sequences, modifiers or _NO_MODIFIERS)
+        raise ValueError(f"an argument is on meta; all must be on {q.device}, like q")
 
 
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, out_dtype: Any = None, *options: Any) -> Any:
     """Checks only what it relies on. The extension checks the rest when the call runs."""
-    packed = Options(*options).q_offsets is not None
+    packed = bool(options) and options[0] is not None
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.dim() != 4 - packed:
             axes = "[tokens, heads, dim]" if packed else "[batch, tokens, heads, dim]"
             raise ValueError(f"{name} has shape {x.shape}; it must be {axes}")
+    _refuse_stray_meta(q, k, (v,), options)
     *batch, queries, heads, _ = q.shape
     out = q.new_empty((*batch, queries, heads, v.shape[-1]), dtype=out_dtype)
     return out, q.new_empty((*batch, heads, queries), dtype=torch.float32)
 
 
-def _backward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Gradients:
+def _backward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Gradients:
+    _refuse_stray_meta(q, k, (v, *rest[:4]), rest[4:])
     return q.new_empty(q.shape), q.new_empty(k.shape), q.new_empty(v.shape)
 
 
-def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+def _backward_all_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    given, wanted, options = rest[:4], rest[4:6], rest[6:]
+    more = _new_gradients(_unflatten(*options)[2], *wanted)
+    gradients = _backward_shapes(q, k, v, *given, *options)
+    return (*gradients, *(q.new_empty(0) if x is None else x for x in more))
+
+
+def _summary_shape(mask_or_bias: Tensor) -> Tensor:
+    """The size is the library's to choose, in the release that runs the program."""
+    return mask_or_bias.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)
+
+
+def unexpanded(x: Tensor) -> Tensor:
+    """With a size of 1 where the stride is 0, unless the gradient must tell those entries apart."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return x
+    for axis, (size, stride) in enumerate(zip(x.shape, x.stride(), strict=True)):
+        if stride == 0 and size > 1:
+            x = x.narrow(axis, 0, 1)
+    return x
+
+
+def _widened(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """A modifier may be in q's dtype or in fp32, which holds the other 16-bit dtype exactly."""
+    if x is None or x.dtype == dtype or x.dtype not in (torch.bfloat16, torch.float16):
+        return x
+    return unexpanded(x).float().expand(x.shape)
+
+
+def autocast(
+    q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers | None
+) -> tuple[Tensor, Tensor, Tensor, Modifiers | None]:
     """Like PyTorch's attention, cattn runs in autocast's lower precision."""
     device = "cuda" if q.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):
-        return q, k, v
+        return q, k, v, modifiers
     dtype, eligible = (
         torch.get_autocast_dtype(device),
         (torch.float32, torch.bfloat16, torch.float16),
     )
-    return tuple(x.to(dtype) if x.dtype in eligible else x for x in (q, k, v))
+    q, k, v = [x.to(dtype) if x.dtype in eligible else x for x in (q, k, v)]
+    if modifiers is not None:
+        bias, sinks, alibi = [_widened(x, dtype) for x in modifiers[:3]]
+        summary = modifiers.bias_summary if bias is modifiers.bias else None
+        modifiers = Modifiers(bias, sinks, alibi, summary, *modifiers[4:])
+    return q, k, v, modifiers
 
 
-def _forward_in_autocast(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-    inputs = autocast(q, k, v)
+def _forward_in_autocast(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: Any = None, *options: Any
+) -> Any:
+    q, k, v, modifiers = autocast(q, k, v, _unflatten(*options)[2])
+    if modifiers is not None:
+        options = (*options[:_MODIFIERS_AT], *modifiers)
     with torch.autocast("cpu", enabled=False), torch.autocast(q.device.type, enabled=False):
-        return attention(*inputs, *rest)
+        return attention(q, k, v, out_dtype, *options)
+
+
+def refuse_learned_slopes(modifiers: Modifiers) -> None:
+    if modifiers.alibi is not None and modifiers.alibi.requires_grad:
+        raise NotImplementedError(
+            "alibi requires a gradient, and cattn has none for it; detach it, or learn a bias"
+        )
 
 
 def _save(
     ctx: Any,
     tensors: tuple[Tensor, ...],
+    bias_at: int,
     sequences: Sequences | None,
     rules: Rules,
+    modifiers: Modifiers | None,
     deterministic: bool,
 ) -> None:
-    ctx.save_for_backward(*tensors, *(sequences or (None,) * 4))
-    ctx.options = rules, deterministic
+    """`bias_at` is the bias's place among the inputs. The sinks follow it."""
+    arrays, numbers = ((), ()) if modifiers is None else (modifiers[:ARRAYS], modifiers[ARRAYS:])
+    ctx.save_for_backward(*tensors, *(sequences or (None,) * 4), *arrays)
+    ctx.options = bias_at, rules, numbers, deterministic
     ctx.set_materialize_grads(False)
 
 
 def _save_flat(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _save(ctx, (*inputs[:3], *output), *_unflatten(*inputs[4:]))
+    options = _unflatten(*inputs[4:])
+    refuse_learned_slopes(options[2] or _NO_MODIFIERS)
+    _save(ctx, (*inputs[:3], *output), 4 + _MODIFIERS_AT, *options)
 
 
 def can_skip_operator(*values: Any) -> bool:
@@ -163,14 +293,24 @@ def can_skip_operator(*values: Any) -> bool:
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
     q, k, v, out, lse, *arrays = ctx.saved_tensors
-    rules, deterministic = ctx.options
-    sequences = tuple(arrays)
+    bias_at, rules, numbers, deterministic = ctx.options
+    sequences, needed = tuple(arrays[:4]), ctx.needs_input_grad
+    modifiers = Modifiers(*arrays[4:], *numbers) if numbers else None
+    with_dbias, with_dsinks, *_ = (*needed[bias_at : bias_at + 2], False, False)
     given: Given = (out, lse, q.new_zeros(out.shape) if dout is None else dout, dlse)
-    if can_skip_operator(q, k, v, *given, *sequences):
-        gradients = _torch_direct.backward(q, k, v, sequences, rules, deterministic, given)
+    if can_skip_operator(q, k, v, *given, *arrays):
+        dbias, dsinks = _new_gradients(modifiers, with_dbias, with_dsinks)
+        into = (None, None, None, dbias, dsinks)
+        dq, dk, dv = _torch_direct.backward(
+            q, k, v, sequences, rules, modifiers, deterministic, given, into
+        )
     else:
-        gradients = attention_backward(q, k, v, *given, *flatten(sequences, rules, deterministic))
-    return (*gradients, *(None,) * (len(ctx.needs_input_grad) - 3))
+        options = flatten(sequences, rules, modifiers, deterministic)
+        dq, dk, dv, dbias, dsinks = dispatch_backward(
+            q, k, v, given, with_dbias, with_dsinks, options
+        )
+    gradients = (dq, dk, dv, *(None,) * (bias_at - 3), dbias, dsinks, *(None,) * len(needed))
+    return gradients[: len(needed)]
 
 
 def _refuse_second_derivative(*_: Any) -> None:
@@ -184,11 +324,17 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, prepared: Prepared, deterministic: bool
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        prepared: Prepared,
+        deterministic: bool,
+        *_bias_and_sinks: Any,
     ) -> Any:
         results = _native.forward(*prepared, True)
-        *_, sequences, rules, _ = prepared
-        _save(ctx, (q, k, v, *results), sequences, rules, deterministic)
+        *_, sequences, rules, modifiers, _ = prepared
+        _save(ctx, (q, k, v, *results), 5, sequences, rules, modifiers, deterministic)
         return results
 
     backward = staticmethod(_differentiate)
@@ -201,7 +347,12 @@ for _key in ("CPU", "CUDA"):
     _library.impl("attention", _forward, _key)  # type: ignore[no-untyped-call]
     _library.impl("attention", _forward_in_autocast, f"Autocast{_key}")  # type: ignore[no-untyped-call]
     _library.impl("attention_backward", _backward, _key)  # type: ignore[no-untyped-call]
+    _library.impl("attention_backward.all", _backward_all, _key)  # type: ignore[no-untyped-call]
+    _library.impl("summarize", _torch_direct.summarize, _key)  # type: ignore[no-untyped-call]
 torch.library.register_fake(attention, _forward_shapes, lib=_library)
 torch.library.register_fake(attention_backward, _backward_shapes, lib=_library)
+torch.library.register_fake(attention_backward_all, _backward_all_shapes, lib=_library)
+torch.library.register_fake(summarize, _summary_shape, lib=_library)
 torch.library.register_autograd(attention, _differentiate, setup_context=_save_flat, lib=_library)
-torch.library.register_autograd(attention_backward, _refuse_second_derivative, lib=_library)
+for _operator in (attention_backward, attention_backward_all):
+    torch.library.register_autograd(_operator, _refuse_second_derivative, lib=_library)

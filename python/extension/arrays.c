@@ -36,7 +36,26 @@ static int32_t dtype_of(DLDataType type) {
         return CATTN_F16;
     if (type.lanes == 1 && type.bits == 32 && type.code == kDLFloat)
         return CATTN_F32;
-    return type.lanes == 1 && type.bits == 32 && type.code == kDLInt ? INT32 : CATTN_ABSENT;
+    if (type.lanes == 1 && type.bits == 32 && type.code == kDLInt)
+        return INT32;
+    if (type.lanes == 1 && type.bits == 64 && type.code == kDLInt)
+        return INT64;
+    if (type.lanes == 1 && type.bits == 8 && type.code == kDLUInt)
+        return UINT8;
+    return type.lanes == 1 && type.bits == 8 && type.code == kDLBool ? CATTN_BOOL : CATTN_ABSENT;
+}
+
+static size_t element_bytes(int32_t dtype) {
+    switch (dtype) {
+    case INT32:
+        return sizeof(int32_t);
+    case INT64:
+        return sizeof(int64_t);
+    case UINT8:
+        return sizeof(uint8_t);
+    default:
+        return cattn_dtype_bytes((cattn_dtype)dtype);
+    }
 }
 
 static bool read_dltensor(const char *name, const DLTensor *tensor, Array *array) {
@@ -92,23 +111,37 @@ typedef struct ArrayInterface {
     void *data;
 } ArrayInterface;
 
-/* cattn._numpy passes only aligned arrays in native byte order, and of the opaque kind 'V' only
- * bfloat16. */
+/* Of the opaque kind 'V', cattn._numpy passes only bfloat16. */
+static uint8_t code_of(char kind) {
+    switch (kind) {
+    case 'f':
+        return kDLFloat;
+    case 'V':
+        return kDLBfloat;
+    case 'b':
+        return kDLBool;
+    case 'i':
+        return kDLInt;
+    case 'u':
+        return kDLUInt;
+    default:
+        return kDLOpaqueHandle;
+    }
+}
+
+/* cattn._numpy passes only aligned arrays in native byte order. */
 static bool borrow_from_numpy(const char *name, PyObject *object, Array *array) {
     PyObject *capsule = PyObject_GetAttrString(object, "__array_struct__");
     const ArrayInterface *lent = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
     bool done = false;
     if (lent) {
         int64_t shape[MAX_RANK] = {0}, strides[MAX_RANK] = {0};
-        DLTensor tensor = {
-            .data = lent->data,
-            .device = {kDLCPU, 0},
-            .ndim = lent->rank,
-            .dtype = {lent->kind == 'i' ? kDLInt : kDLFloat, (uint8_t)(8 * lent->element_bytes), 1},
-            .shape = shape,
-            .strides = strides};
-        if (lent->kind == 'V')
-            tensor.dtype.code = kDLBfloat;
+        DLTensor tensor = {.data = lent->data,
+                           .device = {kDLCPU, 0},
+                           .ndim = lent->rank,
+                           .dtype = {code_of(lent->kind), (uint8_t)(8 * lent->element_bytes), 1},
+                           .shape = shape,
+                           .strides = strides};
         for (int axis = 0; axis < lent->rank && axis < MAX_RANK; axis++) {
             shape[axis] = lent->shape[axis];
             strides[axis] = lent->byte_strides[axis] / lent->element_bytes;
@@ -143,9 +176,7 @@ static bool expect_memory(const char *name, PyObject *tensor, const Array *array
     Py_XDECREF(result);
     if (PyErr_Occurred())
         return false;
-    size_t bytes = array->view.dtype == INT32 ? sizeof(int32_t)
-                                              : cattn_dtype_bytes((cattn_dtype)array->view.dtype);
-    return (address != 0 && address != offset * bytes) ||
+    return (address != 0 && address != offset * element_bytes(array->view.dtype)) ||
            RAISE(PyExc_TypeError, "%s must be a strided tensor with memory of its own", name);
 }
 

@@ -19,8 +19,8 @@
 /* A device is a GPU's ordinal, or this. */
 enum { HOST = -1 };
 
-/* Beside the cattn_dtypes: offsets and lengths. */
-enum { INT32 = -1 };
+/* Beside the cattn_dtypes: those of offsets and lengths, of a seed, and of a summary. */
+enum { INT32 = -1, INT64 = -2, UINT8 = -3 };
 
 /* NumPy or PyTorch. The references are borrowed from a cattn._library.Library, which describes
  * each field. */
@@ -47,7 +47,7 @@ PyObject *allocate_array(const Library *library, Array *array);
 /* ---- problem.c ---- */
 
 /* The arguments that all calls start with. _native.pyi gives their types, and the others. */
-enum { LIBRARY, Q, K, V, SEQUENCES, RULES, SHARED_ARGUMENTS };
+enum { LIBRARY, Q, K, V, SEQUENCES, RULES, MODIFIERS, SHARED_ARGUMENTS };
 
 typedef struct Call {
     Library library;
@@ -63,9 +63,19 @@ typedef enum Axes { PER_QUERY = 3, PER_ELEMENT = 4 } Axes;
 
 /* Reads the shared arguments, which `own` more must follow. It leaves out and lse absent. */
 bool read_call(PyObject *const *arguments, Py_ssize_t count, int own, Call *call);
-bool read_tensor(const Call *call, const char *name, PyObject *object, Axes axes,
-                 cattn_tensor *tensor);
 bool read_flag(PyObject *object, bool *flag);
+
+/* For a tensor whose shape is described already, and must stay the same, for that `reason`. */
+bool read_described(const Call *call, const char *name, PyObject *object, Axes axes,
+                    const char *reason, cattn_tensor *tensor);
+
+/* None leaves the value unset. Integers beyond 64 bits saturate. */
+bool read_integer(const char *name, PyObject *object, int64_t *value, bool *given);
+bool read_number(const char *name, PyObject *object, double *value, bool *given);
+
+bool expect_device(const char *name, const Array *array, int32_t device);
+bool refuse_attribute(PyObject *type, const char *name, PyObject *object, const char *attribute,
+                      const char *wanted);
 
 /* Describes out and lse as contiguous, without memory. */
 void describe_outputs(cattn_attention *problem, bool fp32_out, bool with_lse);
@@ -81,8 +91,24 @@ cattn_where where_on(int32_t device);
 
 bool succeeded(cattn_status status);
 
+/* Puts the library's threads or its current stream in call->where. `team` must outlive the call. */
+struct Team;
+bool find_workers(Call *call, struct Team *team);
+
 typedef PyObject *Function(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 Function forward, backward, plan_forward, plan_backward;
+
+/* ---- modifiers.c ---- */
+
+/* Where among the scores' axes an array's last one belongs. */
+typedef enum ScoreAxis { HEADS = 1, KEYS = 3 } ScoreAxis;
+
+/* None leaves the tensor as it is. */
+bool read_over_scores(const Call *call, const char *name, PyObject *object, ScoreAxis last,
+                      cattn_tensor *tensor);
+bool read_modifiers(Call *call, PyObject *modifiers);
+
+Function plan_summary, summarize;
 
 /* ---- threads.c ---- */
 

@@ -65,6 +65,8 @@ static PyMethodDef functions[] = {
     {"plan_forward", (PyCFunction)(void (*)(void))plan_forward, METH_FASTCALL, NULL},
     {"backward", (PyCFunction)(void (*)(void))backward, METH_FASTCALL, NULL},
     {"plan_backward", (PyCFunction)(void (*)(void))plan_backward, METH_FASTCALL, NULL},
+    {"summarize", (PyCFunction)(void (*)(void))summarize, METH_FASTCALL, NULL},
+    {"plan_summary", (PyCFunction)(void (*)(void))plan_summary, METH_FASTCALL, NULL},
     {"get_spare_multiprocessors", get_spare, METH_NOARGS, NULL},
     {"set_spare_multiprocessors", set_spare, METH_O, NULL},
     {"count_gpus", count_gpus, METH_NOARGS, NULL},

@@ -51,10 +51,14 @@ static bool run_with_workspace(Call *call) {
     return done;
 }
 
+bool find_workers(Call *call, Team *team) {
+    return call->device == HOST ? choose_threads(&call->library, team, &call->where)
+                                : find_stream(&call->library, call->device, &call->where.stream);
+}
+
 /* Most forward calls need no workspace from here, so they are first tried without one. */
 static bool run(Call *call, Team *team) {
-    if (call->device == HOST ? !choose_threads(&call->library, team, &call->where)
-                             : !find_stream(&call->library, call->device, &call->where.stream))
+    if (!find_workers(call, team))
         return false;
     if (call->gradients)
         return run_with_workspace(call);
@@ -71,16 +75,17 @@ static PyObject *report_plan(Call *call, Team *team) {
                          plan.tile_queries, plan.tile_keys);
 }
 
-/* The shared arguments, then two flags. */
-static bool read_with_flags(PyObject *const *arguments, Py_ssize_t count, Call *call, bool *first,
-                            bool *second) {
-    return read_call(arguments, count, 2, call) && read_flag(arguments[SHARED_ARGUMENTS], first) &&
+/* The shared arguments, then two flags and `more`. */
+static bool read_with_flags(PyObject *const *arguments, Py_ssize_t count, int more, Call *call,
+                            bool *first, bool *second) {
+    return read_call(arguments, count, 2 + more, call) &&
+           read_flag(arguments[SHARED_ARGUMENTS], first) &&
            read_flag(arguments[SHARED_ARGUMENTS + 1], second);
 }
 
 static bool read_forward(PyObject *const *arguments, Py_ssize_t count, Call *call) {
     bool fp32_out, return_lse;
-    if (!read_with_flags(arguments, count, call, &fp32_out, &return_lse))
+    if (!read_with_flags(arguments, count, 0, call, &fp32_out, &return_lse))
         return false;
     describe_outputs(&call->problem, fp32_out, return_lse);
     return true;
@@ -114,34 +119,40 @@ PyObject *plan_forward(PyObject *module, PyObject *const *arguments, Py_ssize_t 
     return read_forward(arguments, count, &call) ? report_plan(&call, &team) : NULL;
 }
 
-static cattn_tensor gradient_of(const cattn_tensor *tensor, const Call *call) {
+static cattn_tensor gradient_of(const cattn_tensor *tensor, int32_t dtype) {
     const int64_t *shape = tensor->shape;
-    return cattn_dense(NULL, (cattn_dtype)call->problem.q.dtype, shape[0], shape[1], shape[2],
-                       shape[3]);
+    return cattn_dense(NULL, (cattn_dtype)dtype, shape[0], shape[1], shape[2], shape[3]);
 }
 
-/* Contiguous and without memory. */
-static void describe_gradients(Call *call, bool deterministic, cattn_gradients *gradients) {
+/* With out and lse. All are contiguous and without memory. */
+static void describe_gradients(Call *call, bool fp32_out, bool deterministic,
+                               cattn_gradients *gradients) {
+    cattn_attention *problem = &call->problem;
+    describe_outputs(problem, fp32_out, true);
     *gradients = (cattn_gradients){.size = sizeof *gradients,
-                                   .dout = gradient_of(&call->problem.out, call),
-                                   .dq = gradient_of(&call->problem.q, call),
-                                   .dk = gradient_of(&call->problem.k, call),
-                                   .dv = gradient_of(&call->problem.v, call),
+                                   .dout = gradient_of(&problem->out, problem->q.dtype),
+                                   .dq = gradient_of(&problem->q, problem->q.dtype),
+                                   .dk = gradient_of(&problem->k, problem->q.dtype),
+                                   .dv = gradient_of(&problem->v, problem->q.dtype),
                                    .deterministic = deterministic};
     call->gradients = gradients;
 }
+
+static const char like_its_tensor[] = "like the tensor that it is the gradient of";
 
 /* The caller's array for a gradient, or in place of None a new one. */
 static PyObject *provide(const Call *call, const char *name, PyObject *given,
                          cattn_tensor *tensor) {
     if (given == Py_None)
         return allocate_tensor(call, PER_ELEMENT, tensor);
-    return read_tensor(call, name, given, PER_ELEMENT, tensor) ? Py_NewRef(given) : NULL;
+    return read_described(call, name, given, PER_ELEMENT, like_its_tensor, tensor)
+               ? Py_NewRef(given)
+               : NULL;
 }
 
 PyObject *backward(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     (void)module;
-    enum { DETERMINISTIC = SHARED_ARGUMENTS, OUT, LSE, DOUT, DLSE, DQ, DK, DV, END };
+    enum { DETERMINISTIC = SHARED_ARGUMENTS, OUT, LSE, DOUT, DLSE, DQ, DK, DV, DBIAS, DSINKS, END };
     Call call;
     Team team;
     cattn_gradients gradients;
@@ -149,12 +160,19 @@ PyObject *backward(PyObject *module, PyObject *const *arguments, Py_ssize_t coun
     if (!read_call(arguments, count, END - SHARED_ARGUMENTS, &call) ||
         !read_flag(arguments[DETERMINISTIC], &deterministic))
         return NULL;
-    describe_gradients(&call, deterministic, &gradients);
-    if (!read_tensor(&call, "out", arguments[OUT], PER_ELEMENT, &call.problem.out) ||
-        !read_tensor(&call, "lse", arguments[LSE], PER_QUERY, &call.problem.lse) ||
-        !read_tensor(&call, "dout", arguments[DOUT], PER_ELEMENT, &gradients.dout) ||
-        (arguments[DLSE] != Py_None &&
-         !read_tensor(&call, "dlse", arguments[DLSE], PER_QUERY, &gradients.dlse)))
+    describe_gradients(&call, false, deterministic, &gradients);
+    if (arguments[DLSE] != Py_None)
+        gradients.dlse = call.problem.lse;
+    if (!read_described(&call, "out", arguments[OUT], PER_ELEMENT, "like q with v's head dimension",
+                        &call.problem.out) ||
+        !read_described(&call, "lse", arguments[LSE], PER_QUERY,
+                        "with the heads before the queries", &call.problem.lse) ||
+        !read_described(&call, "dout", arguments[DOUT], PER_ELEMENT, like_its_tensor,
+                        &gradients.dout) ||
+        (arguments[DLSE] != Py_None && !read_described(&call, "dlse", arguments[DLSE], PER_QUERY,
+                                                       like_its_tensor, &gradients.dlse)) ||
+        !read_over_scores(&call, "dbias", arguments[DBIAS], KEYS, &gradients.dbias) ||
+        !read_over_scores(&call, "dsinks", arguments[DSINKS], HEADS, &gradients.dsinks))
         return NULL;
     PyObject *dq = provide(&call, "dq", arguments[DQ], &gradients.dq);
     PyObject *dk = dq ? provide(&call, "dk", arguments[DK], &gradients.dk) : NULL;
@@ -171,10 +189,14 @@ PyObject *plan_backward(PyObject *module, PyObject *const *arguments, Py_ssize_t
     Call call;
     Team team;
     cattn_gradients gradients;
-    bool fp32_out, deterministic;
-    if (!read_with_flags(arguments, count, &call, &fp32_out, &deterministic))
+    bool fp32_out, deterministic, dbias;
+    if (!read_with_flags(arguments, count, 1, &call, &fp32_out, &deterministic) ||
+        !read_flag(arguments[count - 1], &dbias))
         return NULL;
-    describe_outputs(&call.problem, fp32_out, true);
-    describe_gradients(&call, deterministic, &gradients);
+    describe_gradients(&call, fp32_out, deterministic, &gradients);
+    if (dbias)
+        gradients.dbias = gradient_of(&call.problem.bias, call.problem.bias.dtype);
+    if (call.problem.sinks.dtype != CATTN_ABSENT)
+        gradients.dsinks = gradient_of(&call.problem.sinks, call.problem.sinks.dtype);
     return report_plan(&call, &team);
 }

@@ -2,6 +2,8 @@
  * such as ranks, devices and the sizes of offsets. The library checks the rest. */
 #include "extension.h"
 
+#include <string.h>
+
 int64_t spare_multiprocessors;
 
 cattn_where where_on(int32_t device) {
@@ -24,14 +26,14 @@ static DeviceName name_device(int32_t device) {
     return name;
 }
 
-static bool expect_device(const char *name, const Array *array, int32_t device) {
+bool expect_device(const char *name, const Array *array, int32_t device) {
     return array->device == device ||
            RAISE(PyExc_ValueError, "%s is on %s; it must be on %s, like q", name,
                  name_device(array->device).text, name_device(device).text);
 }
 
-static bool refuse_attribute(PyObject *type, const char *name, PyObject *object,
-                             const char *attribute, const char *wanted) {
+bool refuse_attribute(PyObject *type, const char *name, PyObject *object, const char *attribute,
+                      const char *wanted) {
     PyObject *value = PyObject_GetAttrString(object, attribute);
     if (value)
         PyErr_Format(type, "%s has %s %S; it must be %s", name, attribute, value, wanted);
@@ -46,7 +48,7 @@ static bool read_array(const Call *call, const char *name, PyObject *object, Axe
         {"[batch, heads, queries]", "[heads, queries]"}};
     if (!borrow_array(&call->library, name, object, array))
         return false;
-    if (array->view.dtype == CATTN_ABSENT || array->view.dtype == INT32)
+    if (array->view.dtype < CATTN_F32 || array->view.dtype > CATTN_F16)
         return refuse_attribute(PyExc_TypeError, name, object, "dtype",
                                 axes == PER_QUERY ? "float32" : "float32, bfloat16 or float16");
     if (array->rank != (int)axes - call->packed)
@@ -62,13 +64,54 @@ static bool read_array(const Call *call, const char *name, PyObject *object, Axe
     return true;
 }
 
-bool read_tensor(const Call *call, const char *name, PyObject *object, Axes axes,
-                 cattn_tensor *tensor) {
+static bool read_tensor(const Call *call, const char *name, PyObject *object, Axes axes,
+                        cattn_tensor *tensor) {
     Array array;
     if (!read_array(call, name, object, axes, &array) || !expect_device(name, &array, call->device))
         return false;
     *tensor = array.view;
     return true;
+}
+
+static PyObject *list_of(const int64_t *shape, int first, int end) {
+    static const char *const formats[] = {"[LL]", "[LLL]"};
+    long long sizes[3] = {0};
+    for (int axis = first; axis < end; axis++)
+        sizes[axis - first] = shape[axis];
+    return Py_BuildValue(formats[end - first - 2], sizes[0], sizes[1], sizes[2]);
+}
+
+/* The library's own message would show axes that Python does not see, if there are any. */
+static bool expect_shape(const Call *call, const char *name, const cattn_tensor *tensor, Axes axes,
+                         const int64_t shape[4], const char *reason) {
+    if ((axes == PER_ELEMENT && !call->packed) ||
+        memcmp(tensor->shape, shape, sizeof tensor->shape) == 0)
+        return true;
+    PyObject *given = list_of(tensor->shape, call->packed, (int)axes);
+    PyObject *wanted = given ? list_of(shape, call->packed, (int)axes) : NULL;
+    if (wanted)
+        PyErr_Format(PyExc_ValueError, "%s has shape %S; it must be %S, %s", name, given, wanted,
+                     reason);
+    Py_XDECREF(given);
+    Py_XDECREF(wanted);
+    return false;
+}
+
+bool read_described(const Call *call, const char *name, PyObject *object, Axes axes,
+                    const char *reason, cattn_tensor *tensor) {
+    cattn_tensor described = *tensor;
+    return read_tensor(call, name, object, axes, tensor) &&
+           expect_shape(call, name, tensor, axes, described.shape, reason);
+}
+
+static bool check_packed_keys(const Call *call) {
+    const cattn_attention *problem = &call->problem;
+    const int64_t *k = problem->k.shape;
+    return expect_shape(call, "k", &problem->k, PER_ELEMENT,
+                        (int64_t[]){1, k[1], k[2], problem->q.shape[3]},
+                        "with q's head dimension") &&
+           expect_shape(call, "v", &problem->v, PER_ELEMENT,
+                        (int64_t[]){1, k[1], k[2], problem->v.shape[3]}, "with k's keys and heads");
 }
 
 /* `sequences` is (q_offsets, k_offsets, q_lengths, k_lengths). */
@@ -106,8 +149,7 @@ static bool read_sequences(const Library *library, PyObject *sequences, int32_t 
     return true;
 }
 
-/* None leaves the field unset. Integers beyond 64 bits saturate. */
-static bool read_integer(const char *name, PyObject *object, int64_t *value, bool *given) {
+bool read_integer(const char *name, PyObject *object, int64_t *value, bool *given) {
     *given = object != Py_None;
     if (!*given)
         return true;
@@ -133,14 +175,14 @@ static bool read_window(PyObject *window, cattn_attention *problem) {
     return done;
 }
 
-static bool read_scale(PyObject *scale, cattn_attention *problem) {
-    problem->has_scale = scale != Py_None;
-    if (!problem->has_scale)
+bool read_number(const char *name, PyObject *object, double *value, bool *given) {
+    *given = object != Py_None;
+    if (!*given)
         return true;
     /* A tensor converts to a float too, but would wait for its device and lose its gradient. */
-    if (!PyNumber_Check(scale) || PyType_GetSlot(Py_TYPE(scale), Py_mp_length))
-        return RAISE(PyExc_TypeError, "scale is %R; it must be a number or None", scale);
-    problem->scale = PyFloat_AsDouble(scale);
+    if (!PyNumber_Check(object) || PyType_GetSlot(Py_TYPE(object), Py_mp_length))
+        return RAISE(PyExc_TypeError, "%s is %R; it must be a number or None", name, object);
+    *value = PyFloat_AsDouble(object);
     return !PyErr_Occurred();
 }
 
@@ -163,7 +205,7 @@ static bool read_rules(PyObject *rules, cattn_attention *problem) {
         return RAISE(PyExc_TypeError, "rules must be a tuple of 5");
     bool has_chunk;
     if (!read_causal(PyTuple_GetItem(rules, 0), &problem->causal) ||
-        !read_scale(PyTuple_GetItem(rules, 1), problem) ||
+        !read_number("scale", PyTuple_GetItem(rules, 1), &problem->scale, &problem->has_scale) ||
         !read_window(PyTuple_GetItem(rules, 2), problem) ||
         !read_integer("chunk", PyTuple_GetItem(rules, 3), &problem->chunk, &has_chunk) ||
         !read_integer("query_position", PyTuple_GetItem(rules, 4), &problem->query_position,
@@ -193,7 +235,9 @@ bool read_call(PyObject *const *arguments, Py_ssize_t count, int own, Call *call
     return read_tensor(call, "k", arguments[K], PER_ELEMENT, &problem->k) &&
            read_tensor(call, "v", arguments[V], PER_ELEMENT, &problem->v) &&
            read_rules(arguments[RULES], problem) &&
-           (sequences == Py_None || read_sequences(&call->library, sequences, q.device, problem));
+           (sequences == Py_None || (read_sequences(&call->library, sequences, q.device, problem) &&
+                                     check_packed_keys(call))) &&
+           (arguments[MODIFIERS] == Py_None || read_modifiers(call, arguments[MODIFIERS]));
 }
 
 void describe_outputs(cattn_attention *problem, bool fp32_out, bool with_lse) {

@@ -155,7 +155,7 @@ def test_a_second_derivative_is_refused(small, route):
 @pytest.mark.parametrize(("asked", "globally"), [(False, False), (True, False), (False, True)])
 def test_determinism_reaches_the_library(small, asked, globally, route, monkeypatch):
     calls, backward = [], cattn._native.backward
-    monkeypatch.setattr(cattn._native, "backward", lambda *a: calls.append(a[6]) or backward(*a))
+    monkeypatch.setattr(cattn._native, "backward", lambda *a: calls.append(a[7]) or backward(*a))
     # The public setter also imports Inductor.
     torch._C._set_deterministic_algorithms(globally)
     try:

@@ -9,6 +9,7 @@ from torch.utils import checkpoint
 
 import cattn
 import cattn.ops
+from cattn._library import Modifiers
 from harness.accuracy import expect_same_bits
 from harness.cases import KINDS, Case
 from harness.process import run_python
@@ -40,9 +41,10 @@ def test_the_schemas_only_grow():
     }
     for operator, schema in released.items():
         assert operator._schema.is_backward_compatible_with(torch._C.parse_schema(schema))
-        tail = operator._schema.arguments[-len(cattn.ops.Options._fields) :]
-        assert {x.name: x.default_value for x in tail} == cattn.ops.Options._field_defaults
-        assert tuple(x.name for x in tail) == cattn.ops.Options._fields
+    defaults = cattn.ops.Options._field_defaults | Modifiers._field_defaults
+    for operator in (*released, cattn.ops.attention_backward_all):
+        tail = operator._schema.arguments[-len(defaults) :]
+        assert [(x.name, x.default_value) for x in tail] == list(defaults.items())
 
 
 @pytest.mark.patience(90)

@@ -44,10 +44,6 @@ DENSE = [
     (TypeError, "k_lengths", lambda x: {"k_lengths": x[:, 0, 0, 0]}),
     (TypeError, "k_lengths", lambda x: {"k_lengths": x[:, 0, 0, 0].bool()}),
     (ValueError, "k_lengths has shape", lambda x: {"k_lengths": x[:, :, 0, 0].int()}),
-    (NotImplementedError, "support mask$", lambda x: {"mask": x > 0}),
-    (NotImplementedError, "support bias, alibi, sinks", {"bias": 0, "alibi": 0, "sinks": 0}),
-    (NotImplementedError, "support softcap", {"softcap": 30.0}),
-    (NotImplementedError, "support dropout", {"dropout": 0.1}),
 ]
 
 PACKED = [
@@ -57,7 +53,8 @@ PACKED = [
     (TypeError, r"q_offsets\[1\] is 5.0", {"q_offsets": [0, 5.0]}),
     (ValueError, "k_offsets has 2 entries; it must have 3", {"k_offsets": [0, 5]}),
     (ValueError, "q_lengths has 1 entries; it must have 2", {"q_lengths": [1]}),
-    (NotImplementedError, "support dropout", {"dropout": 0.1}),
+    (ValueError, r"k has shape \[5, 4, 8\]; it must be \[5, 4, 16\]", lambda x: {"k": x[..., :8]}),
+    (ValueError, r"v has shape \[3, 4, 16\]; it must be \[5, 4, 16\]", lambda x: {"v": x[:3]}),
 ]
 
 
@@ -83,7 +80,11 @@ BACKWARD = [
     (ValueError, "dout is fp32; it must be bf16", lambda x: {"dout": x.float()}),
     (ValueError, "out is fp16", lambda x: {"out": x.half()}),
     (ValueError, r"lse has shape .*\[batch, heads, queries\]", lambda x: {"lse": x.float()}),
-    (ValueError, "lse has shape", lambda x: {"lse": x[..., 0].float()}),
+    (
+        ValueError,
+        r"lse has shape \[2, 5, 4\]; it must be \[2, 4, 5\],",
+        lambda x: {"lse": x[..., 0].float()},
+    ),
     (ValueError, "dlse is bf16; it must be fp32", lambda x: {"dlse": x[..., 0].mT}),
     (ValueError, "dk has shape", lambda x: {"dk": x[:1].clone()}),
     (ValueError, "dv is fp32", lambda x: {"dv": x.float()}),
@@ -104,6 +105,17 @@ def test_wrong_arguments_of_the_backward(device, error, message, changes):
     with pytest.raises(error, match=message):
         cattn.attention_backward(**arguments | changes(x))
     assert (untouched == 7).all()
+
+
+@pytest.mark.parametrize("name", ["out", "lse", "dout", "dlse", "dq", "dk", "dv"])
+def test_wrong_packed_shapes_are_given_as_the_caller_has_them(name):
+    x = torch.ones(5, 4, 16)
+    out, lse = cattn.packed_attention(x, x, x, [0, 5], return_lse=True)
+    arguments = {"dout": x, "q": x, "k": x, "v": x, "out": out, "lse": lse, "dlse": lse}
+    right = arguments.get(name, x)
+    message = f"{name} has shape {list(right[1:].shape)}; it must be {list(right.shape)},"
+    with pytest.raises(ValueError, match=re.escape(message)):
+        cattn.attention_backward(**arguments | {name: right[1:].clone()}, q_offsets=[0, 5])
 
 
 @pytest.mark.parametrize(("count", "error"), [(-1, ValueError), (1.5, TypeError)])

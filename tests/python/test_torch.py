@@ -64,7 +64,7 @@ def test_no_reference_is_kept(lending):
 
 def test_inference_takes_the_short_way(device, monkeypatch):
     case = Case(device, torch.bfloat16, **KINDS["packed"])
-    monkeypatch.delattr(_torch, "_forward_any")
+    monkeypatch.delattr(_torch, "forward_any")
     check(case)
 
 

@@ -1,0 +1,193 @@
+"""Masks, biases and the other modifiers of scores and weights, for any array library."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from cattn._library import Modifiers, Sequences, type_name
+
+NUMBERS = ("float32", "bfloat16", "float16")
+
+
+class Summary(NamedTuple):
+    """What `summarize` returns. Pass it as `mask` or `bias`, in place of its tensor."""
+
+    tensor: Any
+    data: Any  # bytes on the tensor's device, in a format that is private to this release
+
+
+class BlockMask(NamedTuple):
+    """A mask with one bool for each block of scores. The last blocks may be cut short."""
+
+    blocks: Any  # broadcasts to [batch, heads, blocks of queries, blocks of keys]
+    size: int | tuple[int, int]  # a block's queries and keys; multiples of 64 are fastest
+
+
+def _integer(name: str, value: Any, wanted: str) -> int:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value
+    if isinstance(value, bool) or hasattr(value, "__dlpack__") or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}; it must be {wanted}")
+    return operator.index(value)
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, (tuple, list)) and len(value) == 2
+
+
+def _open_block_mask(block_mask: object) -> tuple[Any, int, int]:
+    if block_mask is None:
+        return None, 0, 0
+    if not isinstance(block_mask, BlockMask):
+        raise TypeError(f"block_mask is a {type_name(block_mask)}; it must be a cattn.BlockMask")
+    if block_mask.blocks is None:
+        raise TypeError("block_mask.blocks is None; it must be an array")
+    size: Any = block_mask.size
+    queries, keys = [
+        _integer("block_mask.size", x, "an integer or (queries, keys)")
+        for x in (size if _is_pair(size) else (size, size))
+    ]
+    return block_mask.blocks, queries, keys
+
+
+def _signed_word(value: object) -> int:
+    """The same 64 bits as a signed integer, which is all that PyTorch's operators take."""
+    word = _integer("seed", value, "an integer, (seed, offset), an int64 array [2] or None")
+    if not -(2**63) <= word < 2**64:
+        raise ValueError(f"seed is {word}; it must fit in 64 bits")
+    return word if word < 2**63 else word - 2**64
+
+
+def _open_seed(seed: Any) -> tuple[Any, int, int]:
+    if seed is None:
+        return None, 0, 0
+    if _is_pair(seed):
+        return None, _signed_word(seed[0]), _signed_word(seed[1])
+    if not isinstance(seed, int) and hasattr(seed, "__dlpack__"):
+        return seed, 0, 0
+    return None, _signed_word(seed), 0
+
+
+def gather(
+    mask: Any,
+    bias: Any,
+    block_mask: Any,
+    softcap: Any,
+    alibi: Any,
+    sinks: Any,
+    dropout: Any,
+    seed: Any,
+) -> Modifiers | None:
+    """From the arguments of a public call."""
+    if not dropout and mask is bias is block_mask is softcap is alibi is sinks is None:
+        return None
+    mask, mask_summary = mask if isinstance(mask, Summary) else (mask, None)
+    bias, bias_summary = bias if isinstance(bias, Summary) else (bias, None)
+    blocks, queries, keys = _open_block_mask(block_mask)
+    seed_array, seed, offset = _open_seed(seed)
+    arrays = (bias, sinks, alibi, bias_summary, mask, mask_summary, blocks, seed_array)
+    return Modifiers(*arrays, queries, keys, softcap, dropout or 0.0, seed, offset)
+
+
+@functools.cache
+def dtype_name(dtype: object) -> str:
+    """The same for NumPy and PyTorch."""
+    return str(dtype).removeprefix("torch.")
+
+
+def _device(x: object) -> object:
+    return getattr(x, "device", "cpu")
+
+
+def _spell(shape: Any) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def _broadcasts(shape: tuple[int, ...], target: tuple[int | str, ...]) -> bool:
+    """A word in the target stands for a size that only the library can find."""
+    for size, wanted in zip(reversed(shape), reversed(target), strict=False):
+        if size != 1 and size != wanted and not isinstance(wanted, str):
+            return False
+    return len(shape) <= len(target)
+
+
+def check_array(name: str, x: Any, target: tuple[int | str, ...], axes: str, q: Any) -> None:
+    """Of a modifier that must broadcast to `target`, whose axes have the names `axes`."""
+    dtype, fault = dtype_name(x.dtype), ""
+    kind: type[Exception] = ValueError
+    if name in ("mask", "block_mask"):
+        if dtype != "bool":
+            advice = " (a mask that is added goes in bias=)" * (name == "mask" and "float" in dtype)
+            kind, fault = TypeError, f"be bool{advice} and "
+    elif dtype != "float32" and x.dtype != q.dtype:
+        kind = ValueError if dtype in NUMBERS else TypeError
+        allowed = " or ".join(dict.fromkeys((dtype_name(q.dtype), "float32")))
+        advice = " (a boolean mask goes in mask=)" * (name == "bias" and dtype == "bool")
+        fault = f"be {allowed}{advice} and "
+    if _device(x) != _device(q):
+        fault += f"be on {_device(q)} and "
+    if fault or not _broadcasts(x.shape, target):
+        raise kind(
+            f"{name} has shape {_spell(x.shape)} and is {dtype} on {_device(x)}; "
+            f"it must {fault}broadcast to {_spell(target)}, which is [{axes}]"
+        )
+
+
+def _targets(
+    q: Any, k: Any, offsets: Any, m: Modifiers
+) -> Iterator[tuple[str, Any, tuple[int | str, ...], str]]:
+    """Each modifier, with the shape that it must broadcast to and the names of those axes."""
+    heads = q.shape[-2]
+    if offsets is None:
+        batch, first, tokens = q.shape[0], "batch", (q.shape[1], k.shape[1])
+    else:
+        batch, first, tokens = len(offsets) - 1, "sequences", ("most queries", "most keys")
+    yield "mask", m.mask, (batch, heads, *tokens), f"{first}, heads, queries, keys"
+    yield "bias", m.bias, (batch, heads, *tokens), f"{first}, heads, queries, keys"
+    yield "alibi", m.alibi, (batch, heads), f"{first}, heads"
+    yield "sinks", m.sinks, (heads,), "heads"
+    if m.block_mask is not None:
+        size = (m.block_queries, m.block_keys)
+        if not 1 <= min(size) <= max(size) <= 10**9:
+            raise ValueError(f"block_mask.size is {size}; each must be from 1 to {10**9}")
+        blocks = [
+            f"{n} / {each}" if isinstance(n, str) else -(-n // each)
+            for n, each in zip(tokens, size, strict=True)
+        ]
+        axes = f"{first}, heads, blocks of queries, blocks of keys"
+        yield "block_mask", m.block_mask, (batch, heads, *blocks), axes
+
+
+def _is_vector(offsets: Any) -> bool:
+    return getattr(offsets, "ndim", 1) == 1 and len(offsets) > 0
+
+
+def check(q: Any, k: Any, sequences: Sequences | None, modifiers: Modifiers) -> None:
+    """The library checks these too, but knows them only with the four axes that it is given."""
+    offsets = None if sequences is None else sequences[0]
+    rank = 4 if offsets is None else 3
+    if q.ndim != rank or k.ndim != rank or (rank == 3 and not _is_vector(offsets)):
+        return  # the extension refuses those
+    if modifiers.sinks is not None and modifiers.sinks.shape != q.shape[-2:-1]:
+        raise ValueError(
+            f"sinks has shape {_spell(modifiers.sinks.shape)}; it must be [{q.shape[-2]}], "
+            "which is [heads]"
+        )
+    for name, x, target, axes in _targets(q, k, offsets, modifiers):
+        if x is not None:
+            check_array(name, x, target, axes, q)
+
+
+def check_gradient(name: str, gradient: Any, of: Any) -> None:
+    """Of dq, dbias or the like, if it is given."""
+    if gradient is None:
+        return
+    if of is None:
+        raise ValueError(f"{name} is given; it needs {name[1:]}")
+    if (gradient.shape, gradient.dtype, _device(gradient)) != (of.shape, of.dtype, _device(of)):
+        raise ValueError(
+            f"{name} must have the shape, dtype and device of {name[1:]}: "
+            f"{_spell(of.shape)}, {of.dtype} and {_device(of)}, "
+            f"not {_spell(gradient.shape)}, {gradient.dtype} and {_device(gradient)}"
+        )
