@@ -1,18 +1,16 @@
 /* The CPU back end, as the API sees it. */
 #include "base/backend.h"
 #include "base/error.h"
-#include "base/summary.h"
 #include "cpu/backward.h"
 #include "cpu/forward.h"
 #include "cpu/levels.h"
 #include "cpu/pool.h"
+#include "cpu/summarize.h"
 #include "cpu/system.h"
 
 #include <stdio.h>
 
 static cattn_status choose_kernels(const Problem *problem, const Kernels **kernels) {
-    if (has_modifiers(problem) || is_given(&problem->sinks))
-        return FAIL(CATTN_UNSUPPORTED, "the CPU kernels take no masks or other modifiers");
     const Level *level;
     TRY(cattn_current_cpu_level(&level));
     *kernels = kernels_for(level, problem->q.dtype);
@@ -92,8 +90,8 @@ static size_t summary_bytes(const cattn_tensor *tensor) {
 }
 
 static cattn_status summarize(const cattn_tensor *tensor, void *summary, const cattn_where *where) {
-    (void)tensor, (void)summary, (void)where;
-    return FAIL(CATTN_UNSUPPORTED, "this back end takes no masks");
+    cattn_cpu_summarize(tensor, summary, where);
+    return CATTN_OK;
 }
 
 const Backend cattn_cpu_backend = {

@@ -4,13 +4,20 @@
  *
  *     dP = dout V^T       dS = P * (dP - delta)
  *     dV = P^T dout       dK = scale * dS^T Q       dQ = scale * dS K
+ *
+ * Dropout multiplies dP, and the P in dV. dbias is dS, and a soft cap then multiplies dS by its
+ * derivative.
  */
 #include "cpu/backward.h"
 
+#include "cpu/bias_sums.h"
 #include "cpu/key_sums.h"
+#include "cpu/modifiers.h"
 #include "cpu/parts.h"
 #include "cpu/pool.h"
 #include "cpu/scratch.h"
+#include "cpu/sinks.h"
+#include "cpu/summarize.h"
 #include "cpu/system.h"
 
 #include <math.h>
@@ -19,6 +26,7 @@
 typedef struct Backward {
     char *workspace;
     size_t scratch_bytes;
+    Cells cells[SOURCES];
     Partition partition;
 } Backward;
 
@@ -29,6 +37,8 @@ typedef struct Worker {
     BackwardScratch scratch;
     Part part;
     Upcoming upcoming;
+    Modifiers *modifiers; /* or NULL */
+    BiasSums *dbias;      /* or NULL */
 } Worker;
 
 /* Takes each row's LSE. A row is live if it has one and sees a key. The others get weights of 0. */
@@ -80,6 +90,8 @@ static void load_tile(const Worker *worker, GradientTile *tile) {
         for (int32_t i = 0; i < rows.count; i++)
             tile->delta[i] -= rows.at[i] ? *(float *)rows.at[i] : 0;
     }
+    if (worker->modifiers)
+        cattn_load_modifiers(worker->modifiers, &tile->base);
     tile->base.is_loaded = true;
 }
 
@@ -120,6 +132,34 @@ static void look_ahead(const Worker *worker, const GradientTile *tile, const Gra
     }
 }
 
+static void differentiate_step(Worker *worker, GradientTile *tile, const GradientStep *step,
+                               bool owns_tile, bool owns_block) {
+    const Kernels *kernels = worker->kernels;
+    const BackwardScratch *scratch = &worker->scratch;
+    Modifiers *modifiers = worker->modifiers;
+    if (owns_block && worker->dbias)
+        cattn_find_bias_sums(worker->dbias, &worker->part.head, &tile->base, &step->base);
+    if (modifiers)
+        cattn_prepare_changes(modifiers, &tile->base, &step->base);
+
+    kernels->score(&tile->base, &step->base, &scratch->keys);
+    if (modifiers)
+        cattn_modify_scores(modifiers, &tile->base, &step->base);
+    kernels->differentiate_weights(tile, step, &scratch->values);
+    kernels->differentiate_scores(tile, step, (float)(worker->scale.in_softmax * LOG2_E),
+                                  modifiers ? &modifiers->changes : NULL);
+    if (owns_tile)
+        kernels->accumulate(&tile->base, &step->base, &scratch->keys_across);
+    if (!owns_block)
+        return;
+    if (worker->dbias)
+        kernels->add_transposed(&worker->dbias->rows, scratch->modifiers.dbias, &step->base);
+    Panel dk = sums_from(&scratch->dk, step->base.first_key);
+    Panel dv = sums_from(&scratch->dv, step->base.first_key);
+    kernels->add_to_keys(&dk, tile, &step->base, step->dscores, &tile->query_rows);
+    kernels->add_to_keys(&dv, tile, &step->base, step->weights, &tile->dout_rows);
+}
+
 /* As in the forward, each block of keys is packed once and serves a strip of tiles. The part owns
  * either all of the strip's tiles or none. Returns the keys that they see. */
 static Range differentiate_strip(Worker *worker, int64_t first_tile, int32_t tiles) {
@@ -130,7 +170,7 @@ static Range differentiate_strip(Worker *worker, int64_t first_tile, int32_t til
     bool owns_tiles = first_tile >= part->first_tile && first_tile < part->end_tile;
     GradientStep step = scratch->step;
     step.base.upcoming = &worker->upcoming;
-    float to_exponent = (float)(worker->scale.in_softmax * LOG2_E);
+    Modifiers *modifiers = worker->modifiers;
 
     for (int32_t t = 0; t < tiles; t++)
         cattn_place_tile(&part->head, kernels, first_tile + t, &first[t].base);
@@ -140,26 +180,18 @@ static Range differentiate_strip(Worker *worker, int64_t first_tile, int32_t til
     for (int32_t key = keys.begin; key < keys.end; key = step.base.block.end) {
         bool owns_block = key >= part->keys.begin && key < part->keys.end;
         step.base.block = block_from(key, keys.end, kernels->backward_block_keys);
+        if (modifiers && !cattn_enter_block(modifiers, &first->base, &last->base, step.base.block))
+            continue;
         load_block(worker, step.base.block);
         worker->upcoming.count = 0;
         for (GradientTile *tile = first; tile <= last; tile++) {
-            if (!cattn_find_step(&tile->base, kernels->lanes, &step.base))
+            if (!cattn_find_step(&tile->base, kernels->lanes, &step.base) ||
+                (modifiers && !cattn_narrow_step(modifiers, &tile->base, &step.base)))
                 continue;
             if (!tile->base.is_loaded)
                 load_tile(worker, tile);
             look_ahead(worker, tile, last, &step.base, keys.end);
-
-            kernels->score(&tile->base, &step.base, &scratch->keys);
-            kernels->differentiate_weights(tile, &step, &scratch->values);
-            kernels->differentiate_scores(tile, &step, to_exponent);
-            if (owns_tiles)
-                kernels->accumulate(&tile->base, &step.base, &scratch->keys_across);
-            if (owns_block) {
-                Panel dk = sums_from(&scratch->dk, step.base.first_key);
-                Panel dv = sums_from(&scratch->dv, step.base.first_key);
-                kernels->add_to_keys(&dk, tile, &step.base, step.dscores, &tile->query_rows);
-                kernels->add_to_keys(&dv, tile, &step.base, step.weights, &tile->dout_rows);
-            }
+            differentiate_step(worker, tile, &step, owns_tiles, owns_block);
         }
     }
 
@@ -188,13 +220,17 @@ static void differentiate_part(Worker *worker) {
     KeySums *dk = &worker->scratch.dk, *dv = &worker->scratch.dv;
     cattn_clear_sums(dk, part->keys);
     cattn_clear_sums(dv, part->keys);
+    if (worker->dbias && part->is_first_member)
+        cattn_clear_bias_sums(worker->dbias, part);
     for (int64_t tile = 0; tile < part->tiles_in_head; tile += RUN_TILES) {
         Range seen = differentiate_run(worker, tile, min64(tile + RUN_TILES, part->tiles_in_head));
         cattn_end_run(dk, seen);
         cattn_end_run(dv, seen);
     }
     cattn_store_sums(dk, worker->kernels, &part->head, &problem->dk, (float)problem->scale);
-    cattn_store_sums(dv, worker->kernels, &part->head, &problem->dv, 1);
+    cattn_store_sums(dv, worker->kernels, &part->head, &problem->dv, dropout_factor(problem));
+    if (worker->dbias && part->members_left == 0)
+        cattn_store_bias_sums(worker->dbias, worker->kernels);
 }
 
 static BackwardScratch lay_out(const Partition *partition, void *memory) {
@@ -205,31 +241,59 @@ static BackwardScratch lay_out(const Partition *partition, void *memory) {
 static void differentiate_parts(void *argument, int32_t thread) {
     Backward *call = argument;
     Partition *partition = &call->partition;
+    const Problem *problem = partition->problem;
     FloatMode saved = cattn_enter_float_mode();
     Worker worker = {.kernels = partition->kernels,
-                     .scale = cattn_split_scale(partition->problem->scale),
+                     .scale = cattn_split_scale(problem->scale),
                      .scratch = lay_out(partition, call->workspace + thread * call->scratch_bytes)};
+    Modifiers modifiers;
+    BiasSums dbias;
+    if (has_modifiers(problem)) {
+        modifiers = (Modifiers){.kernels = worker.kernels,
+                                .head = &worker.part.head,
+                                .cells = call->cells,
+                                .scratch = worker.scratch.modifiers};
+        cattn_start_modifiers(&modifiers, problem, &worker.scale);
+        worker.modifiers = &modifiers;
+        dbias.memory = worker.scratch.bias_sums;
+        worker.dbias = is_empty(&problem->dbias) ? NULL : &dbias;
+    }
     while (cattn_claim_part(partition, &worker.part))
         differentiate_part(&worker);
     cattn_restore_float_mode(saved);
 }
 
+static bool has_parts(const Problem *problem) {
+    return problem->sequences > 0 && !(is_empty(&problem->dq) && is_empty(&problem->dk));
+}
+
 size_t cattn_cpu_backward_bytes(const Problem *problem, const Kernels *kernels,
                                 const cattn_where *where) {
-    if (is_empty(&problem->dq) && is_empty(&problem->dk))
+    if (!has_parts(problem))
         return 0;
     Partition partition;
     cattn_plan_partition(&partition, problem, kernels, cattn_count_threads(where));
-    return partition.threads * lay_out(&partition, NULL).bytes;
+    return cattn_missing_summary_bytes(problem) +
+           partition.threads * lay_out(&partition, NULL).bytes;
 }
 
 void cattn_cpu_backward(const Problem *problem, const Kernels *kernels, const cattn_where *where) {
-    Backward call = {.workspace = where->workspace};
+    if (!is_empty(&problem->dsinks))
+        cattn_differentiate_sinks(problem, kernels, where);
+    if (!has_parts(problem)) {
+        cattn_clear_tensor(&problem->dbias);
+        return;
+    }
+    Backward call = {.workspace = (char *)where->workspace + cattn_missing_summary_bytes(problem)};
+    if (has_cells(problem))
+        cattn_prepare_cells(problem, where, call.cells);
     cattn_plan_partition(&call.partition, problem, kernels, cattn_count_threads(where));
     call.scratch_bytes = lay_out(&call.partition, NULL).bytes;
     cattn_expect_writes(&problem->dq);
     cattn_expect_writes(&problem->dk);
     cattn_expect_writes(&problem->dv);
+    if (!is_empty(&problem->dbias))
+        cattn_expect_writes(&problem->dbias);
     cattn_start_partition(&call.partition);
     cattn_run_in_parallel(where, call.partition.threads, differentiate_parts, &call);
 }

@@ -9,6 +9,10 @@
  *             . . . k k . . .       products. Any other is taken by two parts, and costs three for
  *     tiles   q q q * * q q q       dq and four for dk and dv. So a head stays whole unless
  *             . . . k k . . .       threads would be idle otherwise.
+ *
+ * dbias goes with the columns. The heads that add to the same elements of it, because the bias is
+ * broadcast over sequences or heads, form a family. They are all cut at the same keys, and a thread
+ * takes its part of one after the other. Without dbias, each head is a family of its own.
  */
 #ifndef CATTN_CPU_PARTS_H
 #define CATTN_CPU_PARTS_H
@@ -22,6 +26,7 @@ typedef struct Partition {
     const Kernels *kernels;
     int32_t threads;
     int32_t most_keys; /* that a part may own: a thread holds their gradients in fp32 */
+    int32_t family_sequences, family_kv_heads;
     double work;
     _Atomic int64_t claimed;
 } Partition;
@@ -32,8 +37,13 @@ typedef struct Part {
     int64_t first_tile, end_tile, tiles_in_head;
     Range keys; /* whole blocks, but for the head's last, which ends on a whole step */
 
+    int64_t index;        /* among the head's parts */
+    Range family_keys;    /* `keys`, in the family's longest sequence */
+    int64_t members_left; /* of the family, after this head */
+    bool is_first_member;
+
     /* Claims only move forward, so the search for the next one's sequence resumes here. */
-    int32_t next_sequence;
+    int32_t next_sequence, longest_keys;
     int64_t parts_per_head, parts_before_next;
 } Part;
 
@@ -44,7 +54,7 @@ void cattn_plan_partition(Partition *partition, const Problem *problem, const Ke
 /* Lowers partition->threads to what the actual lengths are worth. */
 void cattn_start_partition(Partition *partition);
 
-/* False once every part is claimed. */
+/* Moves on to the next head of the family, or else claims another part. False once none is left. */
 bool cattn_claim_part(Partition *partition, Part *part);
 
 #endif

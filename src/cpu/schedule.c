@@ -43,6 +43,7 @@ static void locate_strip(const Schedule *schedule, int64_t claimed, Strip *strip
     strip->tiles = (int32_t)min64(min64(share, left_in_head), schedule->strip_tiles);
     strip->first_tile = left_in_head - strip->tiles;
     head->problem = problem;
+    head->sequence = strip->sequence;
     head->kv_head = (int32_t)(index / per_head);
     head->keys = sequence_span(&problem->keys, strip->sequence);
 }

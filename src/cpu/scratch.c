@@ -1,6 +1,6 @@
 #include "cpu/scratch.h"
 
-#include "cpu/tiles.h"
+#include "cpu/bias_sums.h"
 
 /* Longer strips pack the keys less often. But a strip's tiles are revisited for each block of keys,
  * so they should fit in a core's share of the caches. */
@@ -42,13 +42,15 @@ static Panel take_across(Arena *arena, int32_t rows, int32_t dim) {
                       CEIL_DIV(dim, LINE_WORDS) | 1);
 }
 
-static void take_tile(Arena *arena, int32_t dim, int32_t output_dim, QueryTile *tile) {
-    tile->queries = take_transposed(arena, dim);
+static void take_tile(Arena *arena, const Problem *problem, int32_t output_dim, QueryTile *tile) {
+    bool has_terms = is_given(&problem->alibi) || problem->dropout.threshold;
+    tile->terms = has_terms ? take(arena, 1, sizeof(RowTerms)) : NULL;
+    tile->queries = take_transposed(arena, problem->dim);
     tile->output = take_lanes(arena, ROUND_UP(output_dim, LINE_WORDS));
 }
 
 static void take_gradient_tile(Arena *arena, const Problem *problem, GradientTile *tile) {
-    take_tile(arena, problem->dim, problem->dim, &tile->base);
+    take_tile(arena, problem, problem->dim, &tile->base);
     tile->douts = take_transposed(arena, problem->value_dim);
     tile->query_rows = take_across(arena, arena->kernels->tile_rows, problem->dim);
     tile->dout_rows = take_across(arena, arena->kernels->tile_rows, problem->value_dim);
@@ -62,6 +64,19 @@ static KeySums take_sums(Arena *arena, const Problem *problem, int32_t keys, int
     return sums;
 }
 
+static ModifierScratch take_modifiers(Arena *arena, const Problem *problem, int32_t keys) {
+    ModifierScratch scratch = {0};
+    if (is_given(&problem->mask) || is_given(&problem->block_mask))
+        scratch.flags = take(arena, arena->kernels->tile_rows, sizeof(Flags));
+    if (problem->dropout.threshold)
+        scratch.key_words = (uint32_t *)take_lanes(arena, keys);
+    if (problem->softcap != 0 && is_backward(problem))
+        scratch.dcaps = take_lanes(arena, keys);
+    if (!is_empty(&problem->dbias))
+        scratch.dbias = take_lanes(arena, keys);
+    return scratch;
+}
+
 static int32_t count_strip_tiles(const Problem *problem, int32_t tile_rows, size_t tile_bytes) {
     int64_t tiles = tiles_per_head(problem, tile_rows, problem->queries.tokens);
     return clamp32((int32_t)min64(tiles, STRIP_BYTES / (int64_t)tile_bytes), 1,
@@ -71,16 +86,17 @@ static int32_t count_strip_tiles(const Problem *problem, int32_t tile_rows, size
 ForwardScratch cattn_lay_out_forward(const Problem *problem, const Kernels *kernels, void *memory) {
     Arena arena = {kernels, memory, 0}, one_tile = {kernels, NULL, 0};
     QueryTile measured;
-    take_tile(&one_tile, problem->dim, problem->value_dim, &measured);
+    take_tile(&one_tile, problem, problem->value_dim, &measured);
 
     ForwardScratch scratch;
     scratch.scores = take_lanes(&arena, kernels->block_keys);
     scratch.keys = take_along(&arena, kernels->block_keys, problem->dim);
     scratch.values = take_across(&arena, kernels->block_keys, problem->value_dim);
+    scratch.modifiers = take_modifiers(&arena, problem, kernels->block_keys);
     scratch.strip_tiles = count_strip_tiles(problem, kernels->tile_rows, one_tile.bytes);
     scratch.tiles = take(&arena, scratch.strip_tiles, sizeof *scratch.tiles);
     for (int32_t i = 0; i < scratch.strip_tiles; i++)
-        take_tile(&arena, problem->dim, problem->value_dim, memory ? scratch.tiles + i : &measured);
+        take_tile(&arena, problem, problem->value_dim, memory ? scratch.tiles + i : &measured);
     scratch.bytes = arena.bytes;
     return scratch;
 }
@@ -104,12 +120,16 @@ BackwardScratch cattn_lay_out_backward(const Problem *problem, const Kernels *ke
         scratch.keys_across = take_across(&arena, keys, dim);
     }
     scratch.values = take_along(&arena, keys, value_dim);
+    scratch.modifiers = take_modifiers(&arena, problem, keys);
     scratch.strip_tiles = count_strip_tiles(problem, kernels->tile_rows, one_tile.bytes);
     scratch.tiles = take(&arena, scratch.strip_tiles, sizeof *scratch.tiles);
     for (int32_t i = 0; i < scratch.strip_tiles; i++)
         take_gradient_tile(&arena, problem, memory ? scratch.tiles + i : &measured);
     scratch.dk = take_sums(&arena, problem, owned_keys, dim);
     scratch.dv = take_sums(&arena, problem, owned_keys, value_dim);
+    size_t bias_sums = cattn_count_bias_sums(problem, owned_keys);
+    if (bias_sums) /* the last row is read in whole vectors */
+        scratch.bias_sums = take(&arena, bias_sums + LINE_WORDS, sizeof(float));
     scratch.bytes = arena.bytes;
     return scratch;
 }

@@ -5,12 +5,20 @@
 
 #include "cpu/key_sums.h"
 
+/* The arrays of Changes, each NULL unless the problem needs it. */
+typedef struct ModifierScratch {
+    Flags *flags;
+    uint32_t *key_words; /* of a whole block */
+    float *dcaps, *dbias;
+} ModifierScratch;
+
 /* Its size stops growing with length once a strip is full. */
 typedef struct ForwardScratch {
     QueryTile *tiles; /* [strip_tiles] */
     int32_t strip_tiles;
     Panel keys, values; /* one block: keys along, values across */
     float *scores;
+    ModifierScratch modifiers;
     size_t bytes;
 } ForwardScratch;
 
@@ -22,6 +30,8 @@ typedef struct BackwardScratch {
     Panel keys, values, keys_across; /* one block; the first two along */
     KeySums dk, dv;                  /* with room for `owned_keys` */
     GradientStep step;               /* only its buffers are set */
+    ModifierScratch modifiers;
+    float *bias_sums; /* likewise with room for `owned_keys`; or NULL */
     size_t bytes;
 } BackwardScratch;
 

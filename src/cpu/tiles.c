@@ -19,7 +19,7 @@ void cattn_place_tile(const Head *head, const Kernels *kernels, int64_t index, Q
     tile->first_row = index * kernels->tile_rows;
     tile->rows = (int32_t)min64((int64_t)queries * group - tile->first_row, kernels->tile_rows);
     tile->vectors = CEIL_DIV(tile->rows, kernels->lanes);
-    tile->is_loaded = tile->has_output = false;
+    tile->is_loaded = tile->has_output = tile->is_stored = false;
 
     int32_t first = first_position(rules, queries, keys) + (int32_t)(tile->first_row / group);
     int32_t position = first, member = (int32_t)(tile->first_row % group);
@@ -37,11 +37,12 @@ void cattn_place_tile(const Head *head, const Kernels *kernels, int64_t index, Q
     tile->seen = keys_of_tile(rules, first, position - first + 1, keys);
 }
 
-void cattn_find_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
-                        Rows *rows) {
+/* The sequence starts at tensor[batch, start]. */
+static void find_rows(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
+                      int32_t batch, int32_t start, Rows *rows) {
     int32_t group = group_size(head->problem), member = (int32_t)(tile->first_row % group);
-    int64_t token = head->queries.start + tile->first_row / group;
-    char *first = row_at(tensor, head->queries.batch, token, (int64_t)head->kv_head * group);
+    int64_t token = start + tile->first_row / group;
+    char *first = row_at(tensor, batch, token, (int64_t)head->kv_head * group);
     int64_t token_bytes = tensor->stride[TOKEN] * element_bytes(tensor->dtype);
     int64_t head_bytes = tensor->stride[HEAD] * element_bytes(tensor->dtype);
     rows->tensor = tensor;
@@ -53,6 +54,16 @@ void cattn_find_queries(const Head *head, const QueryTile *tile, const cattn_ten
             offset += token_bytes;
         }
     }
+}
+
+void cattn_find_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
+                        Rows *rows) {
+    find_rows(head, tile, tensor, head->queries.batch, head->queries.start, rows);
+}
+
+void cattn_find_pairs(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
+                      Rows *rows) {
+    find_rows(head, tile, tensor, head->sequence, 0, rows);
 }
 
 void cattn_find_keys(const Head *head, Range keys, const cattn_tensor *tensor, Rows *rows) {
@@ -76,6 +87,12 @@ void cattn_expect_keys(const Head *head, Range keys, const cattn_tensor *tensor,
                        Upcoming *upcoming) {
     if (upcoming->count < MAX_UPCOMING)
         cattn_find_keys(head, keys, tensor, &upcoming->rows[upcoming->count++]);
+}
+
+void cattn_expect_rows(const Rows *rows, Upcoming *upcoming) {
+    if (upcoming->count < MAX_UPCOMING)
+        memcpy(&upcoming->rows[upcoming->count++], rows,
+               offsetof(Rows, at) + rows->count * sizeof *rows->at);
 }
 
 bool cattn_find_step(const QueryTile *tile, int32_t lanes, Step *step) {

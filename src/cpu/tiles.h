@@ -8,8 +8,6 @@
 
 #include "cpu/kernels/kernels.h"
 
-#define LOG2_E 1.4426950408889634
-
 /* scale = in_queries * in_softmax. The first is the sign and a power of two, which costs even a
  * bf16 query no precision. The second is at least 1, so it keeps the order of the scores, and the
  * dot products are finite wherever the scores are. */
@@ -24,7 +22,7 @@ Scale cattn_split_scale(double scale);
 typedef struct Head {
     const Problem *problem;
     Span queries, keys;
-    int32_t kv_head;
+    int32_t sequence, kv_head;
 } Head;
 
 static inline int32_t group_size(const Problem *problem) {
@@ -33,6 +31,28 @@ static inline int32_t group_size(const Problem *problem) {
 
 static inline int64_t tiles_per_head(const Problem *problem, int32_t tile_rows, int32_t queries) {
     return CEIL_DIV((int64_t)queries * group_size(problem), tile_rows);
+}
+
+/* The query within its sequence, and the query head, that a row stands for. */
+typedef struct Row {
+    int32_t query, head;
+} Row;
+
+static inline Row first_row_of(const Head *head, const QueryTile *tile) {
+    int32_t group = group_size(head->problem);
+    return (Row){(int32_t)(tile->first_row / group),
+                 head->kv_head * group + (int32_t)(tile->first_row % group)};
+}
+
+static inline Row next_row(const Head *head, Row row) {
+    int32_t group = group_size(head->problem), first = head->kv_head * group;
+    return row.head + 1 < first + group ? (Row){row.query, row.head + 1}
+                                        : (Row){row.query + 1, first};
+}
+
+/* What dropout multiplies the weights that it keeps by. */
+static inline float dropout_factor(const Problem *problem) {
+    return problem->dropout.threshold ? problem->dropout.factor : 1;
 }
 
 /* Gives the head's index-th tile its rows, and each row the keys that it sees. */
@@ -44,11 +64,25 @@ void cattn_find_queries(const Head *head, const QueryTile *tile, const cattn_ten
                         Rows *rows);
 void cattn_find_keys(const Head *head, Range keys, const cattn_tensor *tensor, Rows *rows);
 
+/* A tile's rows in a tensor over the scores, such as a bias. */
+void cattn_find_pairs(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
+                      Rows *rows);
+
+/* The part of such a tensor that belongs to these keys. */
+static inline cattn_tensor columns_of(const cattn_tensor *tensor, Range keys) {
+    cattn_tensor columns = *tensor;
+    columns.data =
+        (char *)tensor->data + keys.begin * tensor->stride[DIM] * element_bytes(tensor->dtype);
+    columns.shape[DIM] = keys.end - keys.begin;
+    return columns;
+}
+
 /* Have the products prefetch those rows, as far as there is room. It affects only the speed. */
 void cattn_expect_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
                           Upcoming *upcoming);
 void cattn_expect_keys(const Head *head, Range keys, const cattn_tensor *tensor,
                        Upcoming *upcoming);
+void cattn_expect_rows(const Rows *rows, Upcoming *upcoming);
 
 static inline Range intersect(Range a, Range b) {
     return (Range){max32(a.begin, b.begin), min32(a.end, b.end)};
@@ -66,6 +100,12 @@ static inline Range block_from(int32_t key, int32_t end, int32_t block_keys) {
 
 /* Finds what the tile sees of step->block. False if that is nothing. */
 bool cattn_find_step(const QueryTile *tile, int32_t lanes, Step *step);
+
+/* Without the key that may pad it. */
+static inline Range keys_of_step(const Head *head, const QueryTile *tile, const Step *step) {
+    return (Range){step->first_key,
+                   min32(step->first_key + step->keys[tile->vectors - 1], head->keys.length)};
+}
 
 static inline bool is_last_step(const QueryTile *tile, const Step *step) {
     return tile->seen.some.end <= step->block.end;

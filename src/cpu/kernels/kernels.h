@@ -8,18 +8,27 @@
 
 #include "base/problem.h"
 
+#define LOG2_E 1.4426950408889634
+
 enum {
     CACHE_LINE = 64,
     LINE_WORDS = CACHE_LINE / sizeof(float),
     MAX_TILE_ROWS = 64,
     MAX_TILE_VECTORS = 4,
     MAX_ROWS = 192, /* in a tile or a block */
-    MAX_UPCOMING = 4,
+    MAX_UPCOMING = 6,
     KEY_STEP = 2 /* ranges of keys begin and end on multiples of this */
 };
 
 /* 32 bits of an operand: one float, or two bf16 that are neighbours along the summed axis. */
 typedef float Word;
+
+/* What ALiBi and dropout know of each row of a tile. */
+typedef struct RowTerms {
+    float slope[MAX_TILE_ROWS];
+    int32_t position[MAX_TILE_ROWS];
+    uint32_t dropout_word[MAX_TILE_ROWS];
+} RowTerms;
 
 /* Rows of attention that read the same keys, and their running state. The arrays have one entry a
  * row. Lanes past the last row hold zeros, and are never stored. */
@@ -30,11 +39,13 @@ typedef struct QueryTile {
     float rescale[MAX_TILE_ROWS];                      /* from `softmax` to `accumulate` */
     int32_t begin[MAX_TILE_ROWS], end[MAX_TILE_ROWS];  /* visible keys; neither ever falls */
     Word *queries;                                     /* [words in a row][tile_rows] */
-    float *output; /* [value_dim, rounded up to a line][tile_rows], not yet divided by row_sum */
+    float *output;   /* [value_dim, rounded up to a line][tile_rows], not yet divided by row_sum */
+    RowTerms *terms; /* NULL without ALiBi and dropout */
     TileKeys seen;
     int64_t first_row;
     int32_t rows, vectors;
     bool is_loaded, has_output; /* false until the first step, and until the first `accumulate` */
+    bool is_stored;
 } QueryTile;
 
 /* Some rows of one of the caller's tensors. A NULL row reads as zeros, like any past the last. */
@@ -68,6 +79,27 @@ typedef struct Step {
     int32_t keys[MAX_TILE_VECTORS];
     float *scores; /* [key][tile_rows]; then weights, in words: [key / word_elements][tile_rows] */
 } Step;
+
+/* For one row, a byte for each of a step's keys: 0 if a mask hides it. */
+typedef uint8_t Flags[MAX_ROWS];
+
+/* What the modifiers do in one step. The arrays have the layout of the step's scores. What does not
+ * apply is 0 or NULL. */
+typedef struct Changes {
+    float scale; /* comes first, and is always applied */
+    float cap;
+    bool has_alibi;
+    const Rows *bias;   /* from the step's first key on */
+    const Flags *flags; /* [tile_rows] */
+
+    /* Dropout. */
+    const uint32_t *key_words;
+    uint32_t threshold;
+    float factor;
+
+    /* Written in the backward pass: the derivative of the cap, and dS before it is applied. */
+    float *dcaps, *dbias;
+} Changes;
 
 /* A tile of the backward pass. dq takes the place of the output, with a `rescale` of 1, and with a
  * `row_sum` of 1, or of 0 for a row that has no gradient. */
@@ -104,9 +136,18 @@ typedef struct Kernels {
     /* scores = K Q^T, or -infinity where hidden. */
     void (*score)(QueryTile *tile, const Step *step, const Panel *keys);
 
+    /* Changes the scores, and finds their maximum again. */
+    void (*modify)(QueryTile *tile, const Step *step, const Changes *changes);
+
     /* weights = 2^((scores - row_max) * to_exponent), with row_max and row_sum brought up to date.
      * to_exponent is positive and finite. */
     void (*softmax)(QueryTile *tile, const Step *step, float to_exponent);
+
+    /* words[key - keys.begin][i] = dropout_word(sources[i], key), for all tile_rows lanes. */
+    void (*draw_words)(uint32_t *words, const uint64_t *sources, Range keys);
+
+    /* Sets the weights that are not kept to 0. The factor for the others is left to the output. */
+    void (*drop)(const QueryTile *tile, const Step *step, const Changes *changes);
 
     /* output = output * rescale + V^T weights. In the backward pass, dq += K^T dS. */
     void (*accumulate)(QueryTile *tile, const Step *step, const Panel *values);
@@ -118,9 +159,14 @@ typedef struct Kernels {
     void (*differentiate_weights)(const GradientTile *tile, const GradientStep *step,
                                   const Panel *values);
 
-    /* P = 2^((scores - level) * to_exponent + remainder), and dS = P * (dP - delta). */
+    /* P = 2^((scores - level) * to_exponent + remainder), and dS = P * (dP - delta). With
+     * `changes`, dropout applies to dP and then to P, and dS goes back through the cap. */
     void (*differentiate_scores)(const GradientTile *tile, const GradientStep *step,
-                                 float to_exponent);
+                                 float to_exponent, const Changes *changes);
+
+    /* Adds an array in the layout of the step's scores to rows that run along the keys. Rows may
+     * share their address, and so may a row's columns. */
+    void (*add_transposed)(const Rows *to, const float *from, const Step *step);
 
     /* sums += factors rows, from the step's first key on: dk += dS Q, or dv += P dout. */
     void (*add_to_keys)(const Panel *sums, const GradientTile *tile, const Step *step,

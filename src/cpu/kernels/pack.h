@@ -114,6 +114,15 @@ VECTOR_INLINE void load_square(Vector square[LANES], Staged staged, int64_t colu
         square[i] = load(staged[i] + column);
 }
 
+/* Of the rows from `first` on, the columns from `column` on: a vector for each column. */
+VECTOR_INLINE void load_transposed(RowFormat format, Vector square[LANES], const Rows *rows,
+                                   int32_t first, int32_t column) {
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        square[i] = load_columns(format, row_or_null(rows, first + i), column);
+    transpose(square);
+}
+
 static void pack_transposed(Word *to, const Rows *rows, float factor) {
     _Alignas(CACHE_LINE) Staged staged;
     for (int32_t lane = 0; lane < rows->count; lane += LANES) {
@@ -209,6 +218,42 @@ static void store_output(const Rows *to, const QueryTile *tile, float factor) {
         WITH_FORMAT(store_rows, to->tensor, to->at + lane, min32(LANES, to->count - lane),
                     staged[0], STAGED_STRIDE, 1);
     }
+}
+
+VECTOR_INLINE void add_columns(RowFormat format, void *row, int32_t column, Vector x) {
+    if (!format.whole && format.stride == 0) {
+        for (int i = 1; i < LANES; i++)
+            x[0] += x[i];
+        format.dim = column + 1;
+    }
+    store_columns(format, row, column, load_columns(format, row, column) + x);
+}
+
+/* Neighbouring rows with one address are added up first, which keeps the running sum short. */
+VECTOR_INLINE void add_vector(RowFormat format, const Rows *to, int32_t lane, const float *from,
+                              int32_t columns) {
+    for (int32_t column = 0; column < columns; column += LANES) {
+        Vector square[LANES], sum = splat(0);
+        UNROLL
+        for (int i = 0; i < LANES; i++)
+            square[i] = column + i < columns ? load(from + (column + i) * TILE_ROWS) : splat(0);
+        transpose(square);
+        UNROLL
+        for (int i = 0; i < LANES; i++) {
+            const void *row = row_or_null(to, lane + i);
+            sum += square[i];
+            if (row && (i == LANES - 1 || row != row_or_null(to, lane + i + 1))) {
+                add_columns(format, to->at[lane + i], column, sum);
+                sum = splat(0);
+            }
+        }
+    }
+}
+
+static void add_transposed(const Rows *to, const float *from, const Step *step) {
+    for (int32_t lane = 0; lane < to->count; lane += LANES)
+        WITH_FORMAT(add_vector, to->tensor, to, lane, from + lane,
+                    min32(step->keys[lane / LANES], (int32_t)to->tensor->shape[DIM]));
 }
 
 #endif

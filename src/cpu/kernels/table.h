@@ -3,6 +3,7 @@
 #define CATTN_CPU_KERNELS_TABLE_H
 
 #include "cpu/kernels/gradients.h"
+#include "cpu/kernels/modifiers.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/softmax.h"
@@ -14,9 +15,11 @@
         .backward_block_keys = BACKWARD_BLOCK_KEYS, .word_elements = WORD_ELEMENTS,                \
         .pack_transposed = pack_transposed, .pack_along = pack_along, .pack_across = pack_across,  \
         .store_output = store_output, .store_panel = store_panel, .score = score,                  \
-        .softmax = softmax, .accumulate = accumulate, .dot_rows = dot_rows,                        \
+        .modify = modify, .softmax = softmax, .draw_words = draw_words, .drop = drop,              \
+        .accumulate = accumulate, .dot_rows = dot_rows,                                            \
         .differentiate_weights = differentiate_weights,                                            \
-        .differentiate_scores = differentiate_scores, .add_to_keys = add_to_keys,                  \
+        .differentiate_scores = differentiate_scores, .add_transposed = add_transposed,            \
+        .add_to_keys = add_to_keys,                                                                \
     }
 
 #endif

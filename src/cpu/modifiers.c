@@ -1,0 +1,174 @@
+#include "cpu/modifiers.h"
+
+/* Steps are trimmed in pieces of so many keys, of which both cells and blocks are multiples. */
+enum { PIECE_KEYS = 32 };
+
+void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem, Scale *scale) {
+    modifiers->dropout_state = dropout_state(&problem->dropout);
+    modifiers->changes = (Changes){.scale = 1,
+                                   .cap = (float)problem->softcap,
+                                   .has_alibi = is_given(&problem->alibi),
+                                   .threshold = problem->dropout.threshold,
+                                   .factor = problem->dropout.factor,
+                                   .dcaps = modifiers->scratch.dcaps,
+                                   .dbias = modifiers->scratch.dbias};
+    if (problem->softcap != 0 || is_given(&problem->alibi) || is_given(&problem->bias)) {
+        modifiers->changes.scale = (float)scale->in_softmax;
+        scale->in_softmax = 1;
+    }
+}
+
+/* ---- What to skip ---------------------------------------------------------------------------- */
+
+static Box box_of(const Head *head, const QueryTile *first, const QueryTile *last, Range keys) {
+    int32_t group = group_size(head->problem);
+    return (Box){.sequence = head->sequence,
+                 .heads = {head->kv_head * group, (head->kv_head + 1) * group},
+                 .queries = {(int32_t)(first->first_row / group),
+                             (int32_t)CEIL_DIV(last->first_row + last->rows, group)},
+                 .keys = {keys.begin, min32(keys.end, head->keys.length)}};
+}
+
+bool cattn_enter_block(Modifiers *modifiers, const QueryTile *first, const QueryTile *last,
+                       Range block) {
+    modifiers->drawn_for = -1;
+    return judge_box(modifiers->cells, box_of(modifiers->head, first, last, block)) !=
+           BOX_IS_HIDDEN;
+}
+
+static Range without_hidden_ends(const Cells cells[SOURCES], Box box) {
+    Range keys = box.keys, kept = {keys.end, keys.begin};
+    for (int32_t key = keys.begin; key < keys.end; key = box.keys.end) {
+        box.keys = block_from(key, keys.end, PIECE_KEYS);
+        if (judge_box(cells, box) != BOX_IS_HIDDEN)
+            kept = (Range){min32(kept.begin, key), box.keys.end};
+    }
+    return kept;
+}
+
+bool cattn_narrow_step(Modifiers *modifiers, const QueryTile *tile, Step *step) {
+    Box box = box_of(modifiers->head, tile, tile, keys_of_step(modifiers->head, tile, step));
+    modifiers->verdict = judge_box(modifiers->cells, box);
+    if (modifiers->verdict == 0 || modifiers->verdict == BOX_IS_HIDDEN)
+        return modifiers->verdict == 0;
+
+    box.keys = without_hidden_ends(modifiers->cells, box);
+    if (box.keys.begin >= box.keys.end)
+        return false;
+    modifiers->verdict = judge_box(modifiers->cells, box);
+    Range keys = whole_steps(box.keys.begin, box.keys.end);
+    for (int32_t v = 0; v < tile->vectors; v++)
+        step->keys[v] = max32(min32(step->first_key + step->keys[v], keys.end) - keys.begin, 0);
+    step->first_key = keys.begin;
+    return true;
+}
+
+/* ---- What to change -------------------------------------------------------------------------- */
+
+void cattn_load_modifiers(const Modifiers *modifiers, QueryTile *tile) {
+    const Head *head = modifiers->head;
+    const Problem *problem = head->problem;
+    const cattn_tensor *alibi = &problem->alibi;
+    if (!tile->terms)
+        return;
+    int32_t origin = first_position(&problem->rules, head->queries.length, head->keys.length);
+    Row row = first_row_of(head, tile);
+    for (int32_t i = 0; i < tile->vectors * modifiers->kernels->lanes; i++) {
+        uint64_t source =
+            dropout_source(modifiers->dropout_state, head->sequence, row.head, OF_QUERIES);
+        tile->terms->dropout_word[i] = dropout_word(source, (uint32_t)row.query);
+        tile->terms->position[i] = origin + row.query;
+        if (is_given(alibi))
+            tile->terms->slope[i] =
+                load_element(row_at(alibi, head->sequence, 0, row.head), alibi->dtype, 0);
+        if (i + 1 < tile->rows)
+            row = next_row(head, row);
+    }
+}
+
+/* Each query head has its own words for the keys. They are drawn for a whole block, and serve all
+ * its tiles where the size of a group divides that of a tile. */
+static void draw_key_words(Modifiers *modifiers, const QueryTile *tile, const Step *step) {
+    const Head *head = modifiers->head;
+    int32_t tile_rows = modifiers->kernels->tile_rows;
+    uint32_t *words = modifiers->scratch.key_words;
+    modifiers->changes.key_words = words + (step->first_key - step->block.begin) * tile_rows;
+    Row row = first_row_of(head, tile);
+    if (modifiers->drawn_for == row.head)
+        return;
+    modifiers->drawn_for = row.head;
+    uint64_t sources[MAX_TILE_ROWS];
+    for (int32_t i = 0; i < tile_rows; i++, row = next_row(head, row))
+        sources[i] = dropout_source(modifiers->dropout_state, head->sequence, row.head, OF_KEYS);
+    modifiers->kernels->draw_words(words, sources, step->block);
+}
+
+void cattn_prepare_changes(Modifiers *modifiers, const QueryTile *tile, const Step *step) {
+    const Head *head = modifiers->head;
+    Range keys = keys_of_step(head, tile, step);
+    if (modifiers->changes.threshold)
+        draw_key_words(modifiers, tile, step);
+    if (modifiers->verdict & MUST_READ(OF_MASK)) {
+        modifiers->mask = columns_of(&head->problem->mask, keys);
+        cattn_find_pairs(head, tile, &modifiers->mask, &modifiers->mask_rows);
+        cattn_expect_rows(&modifiers->mask_rows, step->upcoming);
+    }
+    if (modifiers->verdict & MUST_READ(OF_BIAS)) {
+        modifiers->bias = columns_of(&head->problem->bias, keys);
+        cattn_find_pairs(head, tile, &modifiers->bias, &modifiers->bias_rows);
+        cattn_expect_rows(&modifiers->bias_rows, step->upcoming);
+    }
+}
+
+static void copy_mask(Flags flags[], const Rows *rows) {
+    int64_t keys = rows->tensor->shape[DIM], stride = rows->tensor->stride[DIM];
+    for (int32_t i = 0; i < rows->count; i++) {
+        const uint8_t *from = rows->at[i];
+        if (stride == 1)
+            memcpy(flags[i], from, (size_t)keys);
+        else
+            for (int64_t key = 0; key < keys; key++)
+                flags[i][key] = from[key * stride];
+    }
+}
+
+static void clear_hidden_blocks(Flags flags[], const Head *head, const QueryTile *tile,
+                                Range keys) {
+    const Problem *p = head->problem;
+    int32_t first_column = keys.begin / p->block_keys;
+    Row row = first_row_of(head, tile);
+    for (int32_t i = 0; i < tile->rows; i++, row = next_row(head, row)) {
+        const uint8_t *blocks =
+            row_at(&p->block_mask, head->sequence, row.query / p->block_queries, row.head);
+        for (int32_t key = keys.begin, column = first_column, end; key < keys.end;
+             key = end, column++) {
+            end = min32((column + 1) * p->block_keys, keys.end);
+            if (!blocks[column * p->block_mask.stride[DIM]])
+                memset(flags[i] + (key - keys.begin), 0, (size_t)(end - key));
+        }
+    }
+}
+
+/* The mask and the block mask together, or NULL if neither hides anything in the step. */
+static const Flags *gather_flags(const Modifiers *modifiers, const QueryTile *tile,
+                                 const Step *step) {
+    Flags *flags = modifiers->scratch.flags;
+    if (modifiers->verdict & MUST_READ(OF_MASK))
+        copy_mask(flags, &modifiers->mask_rows);
+    else if (modifiers->verdict & MUST_READ(OF_BLOCK_MASK))
+        memset(flags, true, tile->rows * sizeof *flags);
+    else
+        return NULL;
+    if (modifiers->verdict & MUST_READ(OF_BLOCK_MASK))
+        clear_hidden_blocks(flags, modifiers->head, tile,
+                            keys_of_step(modifiers->head, tile, step));
+    return (const Flags *)flags;
+}
+
+void cattn_modify_scores(Modifiers *modifiers, QueryTile *tile, const Step *step) {
+    Changes *changes = &modifiers->changes;
+    changes->flags = gather_flags(modifiers, tile, step);
+    changes->bias = modifiers->verdict & MUST_READ(OF_BIAS) ? &modifiers->bias_rows : NULL;
+    if (modifiers->verdict || changes->scale != 1 || changes->cap != 0 || changes->has_alibi)
+        modifiers->kernels->modify(tile, step, changes);
+}

@@ -1,0 +1,132 @@
+#include "cpu/summarize.h"
+
+#include "cpu/pool.h"
+#include "cpu/schedule.h"
+
+/* So many cells side by side are read row by row, which is the order of their memory. */
+enum { BAND_CELLS = 128, BAND_KEYS = BAND_CELLS * SUMMARY_CELL };
+
+/* What has been seen in a cell. With both, it is partial, and need not be read further. */
+enum { NOT_HIDDEN = 1, NOT_FULL = 2 };
+
+/* What the threads of a call share. They claim rows of cells. */
+typedef struct Survey {
+    const cattn_tensor *tensor;
+    uint8_t *kinds;
+    int64_t rows_of_cells;
+    _Atomic int64_t claimed;
+} Survey;
+
+static inline uint8_t findings(bool not_hidden, bool not_full) {
+    return (uint8_t)(not_hidden * NOT_HIDDEN | not_full * NOT_FULL);
+}
+
+/* These loops compare bits and have no branches, so the compiler turns them into vector code. */
+static inline uint8_t inspect(const void *from, int32_t dtype, int64_t stride, int64_t count) {
+    if (dtype == CATTN_BOOL) {
+        uint8_t not_false = 0, not_true = 0;
+        for (int64_t i = 0; i < count; i++) {
+            not_false |= ((const uint8_t *)from)[i * stride];
+            not_true |= ((const uint8_t *)from)[i * stride] == 0;
+        }
+        return findings(not_false, not_true);
+    }
+    uint32_t minus_infinity = dtype == CATTN_F32    ? 0xff800000
+                              : dtype == CATTN_BF16 ? 0xff80
+                                                    : 0xfc00;
+    uint32_t sign = dtype == CATTN_F32 ? 0x80000000 : 0x8000, not_hidden = 0, not_zero = 0;
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t bits = dtype == CATTN_F32 ? bits_of_float(((const float *)from)[i * stride])
+                                           : ((const uint16_t *)from)[i * stride];
+        not_hidden |= bits ^ minus_infinity;
+        not_zero |= bits;
+    }
+    return findings(not_hidden, not_zero & ~sign);
+}
+
+static void sort_band(const cattn_tensor *tensor, const char *corner, int64_t rows, int64_t keys,
+                      uint8_t *kinds) {
+    static const uint8_t kind_of[] = {
+        [NOT_HIDDEN] = FULL, [NOT_FULL] = HIDDEN, [NOT_HIDDEN | NOT_FULL] = PARTIAL};
+    int32_t dtype = tensor->dtype;
+    int64_t bytes = element_bytes(dtype), stride = tensor->stride[DIM];
+    int64_t cells = CEIL_DIV(keys, SUMMARY_CELL), undecided = cells;
+    uint8_t seen[BAND_CELLS] = {0};
+    for (int64_t row = 0; row < rows && undecided > 0; row++) {
+        for (int64_t cell = 0; cell < cells; cell++) {
+            if (kind_of[seen[cell]] == PARTIAL)
+                continue;
+            int64_t key = cell * SUMMARY_CELL, count = min64(keys - key, SUMMARY_CELL);
+            const char *from = corner + (row * tensor->stride[TOKEN] + key * stride) * bytes;
+            seen[cell] |= stride == 1 && count == SUMMARY_CELL
+                              ? inspect(from, dtype, 1, SUMMARY_CELL)
+                              : inspect(from, dtype, stride, count);
+            undecided -= kind_of[seen[cell]] == PARTIAL;
+        }
+    }
+    for (int64_t cell = 0; cell < cells; cell++)
+        kinds[cell] = kind_of[seen[cell]];
+}
+
+static int64_t distinct_along(const cattn_tensor *tensor, int axis) {
+    return tensor->stride[axis] ? tensor->shape[axis] : 1;
+}
+
+static void sort_rows(void *argument, int32_t thread) {
+    (void)thread;
+    Survey *survey = argument;
+    const cattn_tensor *tensor = survey->tensor;
+    int64_t heads = cattn_cells_along(tensor, HEAD), per_head = cattn_cells_along(tensor, TOKEN);
+    int64_t keys = distinct_along(tensor, DIM);
+    int64_t key_bytes = tensor->stride[DIM] * element_bytes(tensor->dtype);
+    for (int64_t index; (index = survey->claimed++) < survey->rows_of_cells;) {
+        int64_t query = index % per_head * SUMMARY_CELL, head = index / per_head;
+        int64_t rows = min64(distinct_along(tensor, TOKEN) - query, SUMMARY_CELL);
+        const char *row = row_at(tensor, head / heads, query, head % heads);
+        uint8_t *kinds = survey->kinds + index * cattn_cells_along(tensor, DIM);
+        for (int64_t key = 0; key < keys; key += BAND_KEYS)
+            sort_band(tensor, row + key * key_bytes, rows, min64(keys - key, BAND_KEYS),
+                      kinds + key / SUMMARY_CELL);
+    }
+}
+
+void cattn_cpu_summarize(const cattn_tensor *tensor, void *summary, const cattn_where *where) {
+    Survey survey = {.tensor = tensor,
+                     .kinds = summary,
+                     .rows_of_cells = cattn_count_cells(tensor) / cattn_cells_along(tensor, DIM)};
+    double work = 4; /* a byte takes about as long as so many multiply-adds */
+    for (int axis = 0; axis < AXES; axis++)
+        work *= (double)distinct_along(tensor, axis);
+    int32_t threads = useful_threads(cattn_count_threads(where), (double)survey.rows_of_cells,
+                                     work * (double)element_bytes(tensor->dtype));
+    cattn_run_in_parallel(where, threads, sort_rows, &survey);
+}
+
+static size_t bytes_to_make(const cattn_tensor *tensor, Summary given) {
+    return given.bytes || is_empty(tensor) ? 0 : (size_t)cattn_count_cells(tensor);
+}
+
+size_t cattn_missing_summary_bytes(const Problem *p) {
+    return ROUND_UP(bytes_to_make(&p->mask, p->mask_summary) +
+                        bytes_to_make(&p->bias, p->bias_summary),
+                    CACHE_LINE);
+}
+
+/* Returns the bytes that it took. */
+static size_t make_if_missing(const cattn_tensor *tensor, Summary *summary, char *memory,
+                              const cattn_where *where) {
+    size_t bytes = bytes_to_make(tensor, *summary);
+    if (bytes) {
+        cattn_cpu_summarize(tensor, memory, where);
+        *summary = (Summary){memory, bytes};
+    }
+    return bytes;
+}
+
+void cattn_prepare_cells(const Problem *problem, const cattn_where *where, Cells cells[SOURCES]) {
+    Problem p = *problem;
+    char *memory = where->workspace;
+    memory += make_if_missing(&p.mask, &p.mask_summary, memory, where);
+    make_if_missing(&p.bias, &p.bias_summary, memory, where);
+    cattn_find_cells(&p, cells);
+}
