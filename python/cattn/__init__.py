@@ -1,7 +1,15 @@
 """Exact attention, computed in tiles, for NumPy arrays and PyTorch tensors on CPUs and GPUs."""
 
 from cattn import _native
-from cattn._attention import Plan, attention, attention_backward, packed_attention, plan, summarize
+from cattn._attention import (
+    Plan,
+    attention,
+    attention_backward,
+    packed_attention,
+    plan,
+    scaled_dot_product_attention,
+    summarize,
+)
 from cattn._devices import (
     Device,
     describe,
@@ -26,6 +34,7 @@ __all__ = [
     "kernels",
     "packed_attention",
     "plan",
+    "scaled_dot_product_attention",
     "set_spare_multiprocessors",
     "summarize",
 ]

@@ -208,6 +208,39 @@ def packed_attention(
     )
 
 
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | Summary | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Array:
+    """A stand-in for PyTorch's function of this name, for torch tensors in its layout.
+
+    Args:
+        query: [..., heads, queries, dim]. All axes but the last two are optional, and broadcast.
+        key: [..., heads, keys, dim].
+        value: [..., heads, keys, value_dim].
+        attn_mask: Broadcasts to [..., heads, queries, keys]. If it is bool, it allows the keys
+            where it is true. If it is in query's dtype or float32, it is added to the scores.
+        dropout_p: The share of the weights to drop.
+        is_causal: Let query i see only the keys up to i.
+        scale: By default dim ** -0.5.
+        enable_gqa: Let key and value have any number of heads that divides query's.
+
+    Returns:
+        [..., heads, queries, value_dim]. A query that sees no key gets 0.
+    """
+    out: Array = layers.torch_sdpa.attend(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    )
+    return out
+
+
 def summarize(mask_or_bias: _Shaped) -> Summary:
     """Finds the tiles that a mask or a bias hides or leaves alone, as each call otherwise would.
 

@@ -13,7 +13,7 @@ from cattn._library import type_name
 
 
 def _load(name: str) -> ModuleType:
-    if name not in ("numpy", "torch"):
+    if name not in ("numpy", "torch", "torch_sdpa"):
         raise AttributeError(name)
     layer = importlib.import_module(f"cattn._{name}")
     setattr(layers, name, layer)

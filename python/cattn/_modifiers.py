@@ -100,11 +100,11 @@ def _device(x: object) -> object:
     return getattr(x, "device", "cpu")
 
 
-def _spell(shape: Any) -> str:
+def spell(shape: Any) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def _broadcasts(shape: tuple[int, ...], target: tuple[int | str, ...]) -> bool:
+def broadcasts(shape: tuple[int, ...], target: tuple[int | str, ...]) -> bool:
     """A word in the target stands for a size that only the library can find."""
     for size, wanted in zip(reversed(shape), reversed(target), strict=False):
         if size != 1 and size != wanted and not isinstance(wanted, str):
@@ -112,25 +112,32 @@ def _broadcasts(shape: tuple[int, ...], target: tuple[int | str, ...]) -> bool:
     return len(shape) <= len(target)
 
 
+def _allowed_dtypes(name: str, q_dtype: str) -> tuple[str, ...]:
+    if name in ("mask", "block_mask"):
+        return ("bool",)
+    numbers = ("float32",) if q_dtype == "float32" else (q_dtype, "float32")
+    return ("bool", *numbers) if name == "attn_mask" else numbers
+
+
 def check_array(name: str, x: Any, target: tuple[int | str, ...], axes: str, q: Any) -> None:
     """Of a modifier that must broadcast to `target`, whose axes have the names `axes`."""
     dtype, fault = dtype_name(x.dtype), ""
     kind: type[Exception] = ValueError
-    if name in ("mask", "block_mask"):
-        if dtype != "bool":
-            advice = " (a mask that is added goes in bias=)" * (name == "mask" and "float" in dtype)
-            kind, fault = TypeError, f"be bool{advice} and "
-    elif dtype != "float32" and x.dtype != q.dtype:
-        kind = ValueError if dtype in NUMBERS else TypeError
-        allowed = " or ".join(dict.fromkeys((dtype_name(q.dtype), "float32")))
-        advice = " (a boolean mask goes in mask=)" * (name == "bias" and dtype == "bool")
-        fault = f"be {allowed}{advice} and "
+    allowed = _allowed_dtypes(name, dtype_name(q.dtype))
+    if dtype not in allowed:
+        kind = ValueError if dtype in NUMBERS and "float32" in allowed else TypeError
+        fault = f"be {' or '.join(allowed)}"
+        if name == "mask" and "float" in dtype:
+            fault += " (a mask that is added goes in bias=)"
+        if name == "bias" and dtype == "bool":
+            fault += " (a boolean mask goes in mask=)"
+        fault += " and "
     if _device(x) != _device(q):
         fault += f"be on {_device(q)} and "
-    if fault or not _broadcasts(x.shape, target):
+    if fault or not broadcasts(x.shape, target):
         raise kind(
-            f"{name} has shape {_spell(x.shape)} and is {dtype} on {_device(x)}; "
-            f"it must {fault}broadcast to {_spell(target)}, which is [{axes}]"
+            f"{name} has shape {spell(x.shape)} and is {dtype} on {_device(x)}; "
+            f"it must {fault}broadcast to {spell(target)}, which is [{axes}]"
         )
 
 
@@ -171,7 +178,7 @@ def check(q: Any, k: Any, sequences: Sequences | None, modifiers: Modifiers) -> 
         return  # the extension refuses those
     if modifiers.sinks is not None and modifiers.sinks.shape != q.shape[-2:-1]:
         raise ValueError(
-            f"sinks has shape {_spell(modifiers.sinks.shape)}; it must be [{q.shape[-2]}], "
+            f"sinks has shape {spell(modifiers.sinks.shape)}; it must be [{q.shape[-2]}], "
             "which is [heads]"
         )
     for name, x, target, axes in _targets(q, k, offsets, modifiers):
@@ -188,6 +195,6 @@ def check_gradient(name: str, gradient: Any, of: Any) -> None:
     if (gradient.shape, gradient.dtype, _device(gradient)) != (of.shape, of.dtype, _device(of)):
         raise ValueError(
             f"{name} must have the shape, dtype and device of {name[1:]}: "
-            f"{_spell(of.shape)}, {of.dtype} and {_device(of)}, "
-            f"not {_spell(gradient.shape)}, {gradient.dtype} and {_device(gradient)}"
+            f"{spell(of.shape)}, {of.dtype} and {_device(of)}, "
+            f"not {spell(gradient.shape)}, {gradient.dtype} and {_device(gradient)}"
         )

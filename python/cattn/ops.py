@@ -296,7 +296,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     bias_at, rules, numbers, deterministic = ctx.options
     sequences, needed = tuple(arrays[:4]), ctx.needs_input_grad
     modifiers = Modifiers(*arrays[4:], *numbers) if numbers else None
-    with_dbias, with_dsinks, *_ = (*needed[bias_at : bias_at + 2], False, False)
+    with_dbias, with_dsinks = [at < len(needed) and needed[at] for at in (bias_at, bias_at + 1)]
     given: Given = (out, lse, q.new_zeros(out.shape) if dout is None else dout, dlse)
     if can_skip_operator(q, k, v, *given, *arrays):
         dbias, dsinks = _new_gradients(modifiers, with_dbias, with_dsinks)

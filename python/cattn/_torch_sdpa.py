@@ -1,0 +1,151 @@
+"""From the shapes that PyTorch's attention takes to the four axes of cattn's.
+
+Here tensors are [*batch, heads, tokens, dim], and masks [*batch, heads, queries, keys].
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cattn import ops
+from cattn._attention import attention
+from cattn._library import Modifiers, type_name
+from cattn._modifiers import Summary, broadcasts, check_array, spell
+
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
+
+
+def _common_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> list[int] | None:
+    """[*batch, heads] for tensors of one rank, or None if they do not fit each other."""
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        return None
+    shape = []
+    for axis in range(q.ndim - 2):
+        sizes = [x.shape[axis] for x in (q, k, v) if x.shape[axis] != 1] or [1]
+        is_grouped = enable_gqa and axis == q.ndim - 3 and q.shape[axis] != 1
+        for size in sizes[1:]:
+            if size != sizes[0] and not (is_grouped and size > 0 and sizes[0] % size == 0):
+                return None
+        shape.append(sizes[0])
+    return shape
+
+
+def _spread(x: Tensor, batch: list[int], heads: int) -> Tensor:
+    if x.shape[-3] != 1 and x.shape[-3] != heads:
+        x = x.repeat_interleave(heads // x.shape[-3], -3)
+    shape = (*batch, heads, *x.shape[-2:])
+    return x if x.shape == shape else x.expand(shape)
+
+
+def _merges(x: Tensor, axes: list[int]) -> bool:
+    """Whether one stride can step through these axes."""
+    axes = [axis for axis in axes if x.shape[axis] != 1]
+    return x.numel() == 0 or all(x.stride(a) == x.stride(b) * x.shape[b] for a, b in pairwise(axes))
+
+
+def _fold(attend: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Brings many batch axes down to one. It may copy q, k and v, but never the mask.
+
+    An axis along which the mask varies cannot merge with one along which it is broadcast. So the
+    batch axes that are like the heads in this merge with the heads, and the others with each other.
+    """
+    if q.ndim == 4:
+        return attend(q, k, v, mask)
+    head = q.ndim - 3
+    varying = [] if mask is None else [axis for axis in range(head + 1) if mask.shape[axis] != 1]
+    inner = [a for a in range(head) if q.shape[a] != 1 and (a in varying) == (head in varying)]
+    outer = [axis for axis in range(head) if axis not in inner]
+    if all(q.shape[axis] == 1 for axis in outer):
+        outer, inner = list(range(head)), []
+    if mask is not None and not (_merges(mask, outer) and _merges(mask, [*inner, head])):
+        slices = zip(*[x.unbind(varying[0]) for x in (q, k, v, mask)], strict=True)
+        return torch.stack([_fold(attend, *tensors) for tensors in slices], varying[0])
+
+    order = [*outer, *inner, head, head + 1, head + 2]
+
+    def merge(x: Tensor) -> Tensor:
+        return x.permute(order).flatten(len(outer), head).flatten(0, len(outer) - 1)
+
+    out = attend(merge(q), merge(k), merge(v), None if mask is None else merge(mask))
+    out = out.reshape([*[q.shape[axis] for axis in order[:-1]], v.shape[-1]])
+    return out.permute([order.index(axis) for axis in range(q.ndim)])
+
+
+def _check_tensors(query: Any, key: Any, value: Any, mask: Any) -> None:
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} is a {type_name(x)}; it must be a torch.Tensor")
+        if x.is_nested:
+            raise NotImplementedError(f"{name} is a nested tensor; use cattn.packed_attention")
+        if x.ndim < 2:
+            raise ValueError(f"{name} has shape {spell(x.shape)}; it must be [..., tokens, dim]")
+    if mask is not None and not isinstance(mask, Tensor):
+        raise TypeError(f"attn_mask is a {type_name(mask)}; it must be a torch.Tensor or None")
+
+
+def attend(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    mask, summary = attn_mask if isinstance(attn_mask, Summary) else (attn_mask, None)
+    _check_tensors(query, key, value, mask)
+    rank = max(query.ndim, key.ndim, value.ndim)
+    q, k, v, cast = ops.autocast(query, key, value, Modifiers(bias=mask, bias_summary=summary))
+    assert cast is not None
+    mask, summary = cast.bias, cast.bias_summary
+
+    q, k, v = [_with_rank(x, max(rank, 4)) for x in (q, k, v)]
+    shape = _common_shape(q, k, v, enable_gqa)
+    if shape is None:
+        raise ValueError(
+            f"query, key and value have shapes {spell(query.shape)}, {spell(key.shape)} and "
+            f"{spell(value.shape)}; they must be [..., queries, dim], [..., keys, dim] and "
+            "[..., keys, value_dim], whose other axes broadcast. With enable_gqa, the heads of "
+            "key and value need only divide those of query"
+        )
+    *batch, heads = shape
+    kv_heads = v.shape[-3] if k.shape[-3] == 1 else k.shape[-3]
+    if heads == 0 or (v.shape[-3] != 1 and v.shape[-3] != kv_heads):
+        kv_heads = heads
+    q, k, v = _spread(q, batch, heads), _spread(k, batch, kv_heads), _spread(v, batch, kv_heads)
+
+    if mask is not None:
+        scores = (*shape, q.shape[-2], k.shape[-2])[-rank:]
+        is_typed = mask.dtype in (torch.bool, torch.float32, q.dtype)
+        if not (is_typed and mask.device == q.device and broadcasts(mask.shape, scores)):
+            check_array("attn_mask", mask, scores, "..., queries, keys", q)
+        if rank > 4 and mask.ndim > 3:  # the library will see another view than was summarized
+            mask, summary = ops.unexpanded(mask), None
+        mask = _with_rank(mask, q.ndim)
+
+    def attend_folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        is_boolean = mask is not None and mask.dtype == torch.bool
+        given = mask if summary is None else Summary(mask, summary)
+        out = attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            mask=given if is_boolean else None,
+            bias=None if is_boolean else given,
+            dropout=dropout_p,
+            causal=is_causal,
+            query_position=0,
+            scale=scale,
+        )
+        return out.transpose(1, 2)
+
+    out = _fold(attend_folded, q, k, v, mask)
+    return out if rank >= 4 else out.squeeze(tuple(range(4 - rank)))

@@ -1,0 +1,208 @@
+"""The stand-in for PyTorch's attention, beside the original in fp64."""
+
+import inspect
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import cattn
+from harness.training import expect_close, leaves
+
+sdpa = cattn.scaled_dot_product_attention
+QUERIES, KEYS = 5, 7
+
+# The leading axes of query, key and value, and the mask's whole shape.
+SHAPES = {
+    "no batch": ((), (), (), (QUERIES, KEYS)),
+    "one axis": ((3,), (3,), (3,), (3, 1, KEYS)),
+    "usual": ((2, 3), (2, 3), (2, 3), (2, 1, QUERIES, KEYS)),
+    "no mask": ((2, 3, 2), (2, 3, 2), (2, 3, 2), None),
+    "shared keys": ((2, 3), (), (1, 1), (KEYS,)),
+    "shared queries": ((1,), (2, 3), (2, 1), (3, QUERIES, KEYS)),
+    "values alone have heads": ((2, 1), (2, 1), (3,), (QUERIES, 1)),
+    "groups": ((2, 6), (2, 2), (2, 2), (6, QUERIES, KEYS)),
+    "unlike groups": ((2, 6), (2, 2), (1, 3), (1, KEYS)),
+    "by the first axis": ((2, 3, 4), (2, 3, 2), (2, 3, 2), (2, 1, 1, QUERIES, KEYS)),
+    "by the second axis": ((2, 3, 4), (2, 1, 2), (2, 3, 2), (3, 1, QUERIES, KEYS)),
+    "by the first and heads": ((2, 3, 4), (2, 3, 2), (2, 3, 2), (2, 1, 4, QUERIES, KEYS)),
+    "by heads": ((2, 3, 4), (2, 3, 4), (2, 3, 4), (4, QUERIES, KEYS)),
+    "by all": ((2, 3, 2), (2, 3, 2), (2, 3, 2), (2, 3, 2, QUERIES, KEYS)),
+    "alternating": ((2, 3, 1, 2, 2), (3, 1, 2, 2), (2, 2), (2, 1, 1, 2, 1, QUERIES, KEYS)),
+}
+
+
+def make(device, name, kind, dim=8):
+    """The inputs, of which a float mask is the fourth that has a gradient, and the options."""
+    torch.manual_seed(0)
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    *leading, mask_shape = SHAPES[name]
+    tails = [(QUERIES, dim), (KEYS, dim), (KEYS, 2 * dim)]
+    tensors = [torch.randn(*a, *b).to(device, dtype) for a, b in zip(leading, tails, strict=True)]
+    options = (
+        {"enable_gqa": True} if len({x.shape[-3:-2] for x in tensors} - {(1,), ()}) > 1 else {}
+    )
+    if mask_shape and kind == "float":
+        tensors.append(torch.randn(mask_shape).to(device, dtype))
+    elif mask_shape and kind == "bool":
+        visible = torch.rand(mask_shape) < 0.6
+        visible[..., 0] = True
+        options["attn_mask"] = visible.to(device)
+    return tensors, options
+
+
+def with_gradients(function, tensors, options):
+    tensors = leaves(tensors)
+    out = function(*tensors, **options)
+    dout = torch.arange(out.numel(), device=out.device).cos().half().view(out.shape)
+    return [out.detach(), *torch.autograd.grad(out, tensors, dout.to(out.dtype))]
+
+
+def original(tensors, options):
+    if "enable_gqa" in options and torch.__version__ < "2.5":
+        pytest.skip("this PyTorch has no enable_gqa")
+    with sdpa_kernel(SDPBackend.MATH):
+        wide = [x.double() for x in tensors]
+        results = with_gradients(functional.scaled_dot_product_attention, wide, options)
+    return [x.to(tensors[0].dtype) for x in results]
+
+
+@pytest.fixture
+def masks_seen(monkeypatch):
+    """Each mask, bias and gradient of a bias that reaches the extension."""
+    seen, forward, backward = [], cattn._native.forward, cattn._native.backward
+
+    def note(*tensors):
+        seen.extend(x for x in tensors if x is not None)
+
+    monkeypatch.setattr(
+        cattn._native, "forward", lambda *a: (a[6] and note(a[6].mask, a[6].bias)) or forward(*a)
+    )
+    monkeypatch.setattr(cattn._native, "backward", lambda *a: note(a[-2]) or backward(*a))
+    return seen
+
+
+def test_the_signature_is_pytorchs():
+    parameters = inspect.signature(sdpa).parameters.values()
+    schema = torch.ops.aten.scaled_dot_product_attention.default._schema
+    for ours, theirs in zip(parameters, schema.arguments, strict=False):
+        default = None if ours.default is ours.empty else ours.default
+        assert (ours.name, default) == (theirs.name, theirs.default_value)
+        assert (ours.kind == ours.KEYWORD_ONLY) == theirs.kwarg_only
+
+
+@pytest.mark.parametrize("kind", ["bool", "float"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_shapes_broadcast_and_masks_do_not_grow(device, name, kind, masks_seen):
+    tensors, options = make(device, name, kind)
+    results, wanted = with_gradients(sdpa, tensors, options), original(tensors, options)
+    if name == "values alone have heads" and kind == "float":  # a whole row's shift has no effect
+        results, wanted = results[:4], wanted[:4]
+    expect_close(results, wanted)
+    if SHAPES[name][3]:
+        mask = options.get("attn_mask", tensors[-1])
+        assert [x.numel() for x in masks_seen] == [mask.numel()] * (1 + (kind == "float"))
+        assert masks_seen[0].data_ptr() == mask.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+        lambda x: torch.cat([x, x], 1)[:, :3],
+    ],
+    ids=["transposed", "sliced"],
+)
+def test_a_mask_whose_strides_do_not_merge_is_read_in_place(device, change, masks_seen):
+    (*inputs, mask), _ = make(device, "by all", "float")
+    tensors = [*map(change, inputs), change(mask)]
+    expect_close(with_gradients(sdpa, tensors, {}), original(tensors, {}))
+    assert masks_seen[0].data_ptr() == tensors[3].data_ptr()
+    assert max(x.numel() for x in masks_seen) < mask.numel()
+
+
+def test_an_expanded_mask_is_read_in_place(device, masks_seen):
+    tensors, options = make(device, "by the first and heads", "bool")
+    mask = options["attn_mask"]
+    out = sdpa(*tensors, mask.expand(2, 3, 4, QUERIES, KEYS), enable_gqa=True)
+    assert [(x.data_ptr(), x.numel()) for x in masks_seen] == [(mask.data_ptr(), mask.numel())]
+    assert torch.equal(out, sdpa(*tensors, **options))
+
+
+@pytest.mark.parametrize("keys", [3, KEYS])
+def test_is_causal_starts_at_the_top_left(device, keys):
+    (q, k, v), _ = make(device, "usual", None)
+    tensors, options = [q, k[:, :, :keys], v[:, :, :keys]], {"is_causal": True, "scale": 0.2}
+    expect_close(with_gradients(sdpa, tensors, options), original(tensors, options))
+
+
+@pytest.mark.parametrize("kind", ["bool", "float"])
+@pytest.mark.parametrize("name", ["no batch", "usual", "by heads", "by the second axis"])
+def test_a_summary_as_the_mask(device, name, kind):
+    tensors, options = make(device, name, kind)
+    mask = options.pop("attn_mask") if kind == "bool" else tensors.pop()
+    summary = cattn.summarize(mask)
+    assert torch.equal(sdpa(*tensors, summary, **options), sdpa(*tensors, mask, **options))
+
+
+def test_dropout_is_that_of_attention(device):
+    tensors, _ = make(device, "usual", None)
+    torch.manual_seed(1)
+    out = sdpa(*tensors, None, 0.5)
+    torch.manual_seed(1)
+    wanted = cattn.attention(*(x.transpose(1, 2) for x in tensors), dropout=0.5)
+    assert torch.equal(out, wanted.transpose(1, 2)) and not torch.equal(out, sdpa(*tensors))
+
+
+@pytest.mark.parametrize(
+    "leading", [(0,), (0, 2), (2, 0), (0, 3, 2), (2, 0, 2), (2, 3, 0)], ids=str
+)
+def test_empty_batches(leading):
+    q, k = torch.ones(*leading, QUERIES, 8), torch.ones(KEYS, 8)
+    mask = torch.ones(leading[0], *[1] * len(leading), KEYS)
+    out, _, dk, _, dmask = with_gradients(sdpa, [q, k, k, mask], {})
+    assert out.shape == q.shape and not dk.any() and not dmask.any()
+
+
+@pytest.mark.parametrize("mask_dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_autocast(device, mask_dtype):
+    (*inputs, mask), _ = make(device, "usual", "float")
+    mask = mask.to(mask_dtype)
+    with torch.autocast(device, torch.bfloat16):
+        out = sdpa(*inputs, mask)
+    expect_close([out], [sdpa(*(x.bfloat16() for x in inputs), mask.float())])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("name", "dynamic"), [("groups", True), ("by the first and heads", False)])
+def test_it_compiles(name, dynamic):
+    tensors, options = make("cpu", name, "float")
+    torch.compiler.reset()
+    compiled = torch.compile(sdpa, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    expect_close(with_gradients(compiled, tensors, options), with_gradients(sdpa, tensors, options))
+
+
+X = torch.ones(2, 3, 4, 5, 8)
+SCORES = r"broadcast to \[2, 3, 4, 5, 5\]"
+WRONG = [
+    (TypeError, "key is a numpy.ndarray", {"key": X.numpy()}),
+    (TypeError, "attn_mask is a list", {"attn_mask": [True]}),
+    (ValueError, r"value has shape \[8\]", {"value": torch.ones(8)}),
+    (ValueError, r"shapes \[2, 3, 4, 5, 8\], \[2, 3, 4, 5, 4\] and", {"key": X[..., :4]}),
+    (ValueError, r"and \[2, 3, 4, 4, 8\]", {"value": X[..., :4, :]}),
+    (ValueError, r"\[2, 2, 4, 5, 8\].*broadcast", {"key": X[:, :2]}),
+    (ValueError, "With enable_gqa", {"key": X[:, :, :2], "value": X[:, :, :2]}),
+    (ValueError, r"\[2, 3, 3, 5, 8\].*divide", {"key": X[:, :, :3], "enable_gqa": True}),
+    (ValueError, rf"shape \[3, 2, 1, 5, 5\].*{SCORES}", {"attn_mask": torch.ones(3, 2, 1, 5, 5)}),
+    (ValueError, rf"shape \[1, 1, 1, 1, 1, 5\].*{SCORES}", {"attn_mask": torch.ones(*[1] * 5, 5)}),
+    (TypeError, rf"\[5\] and is int64.*bool or float32.*{SCORES}", {"attn_mask": torch.arange(5)}),
+    (ValueError, rf"\[5\].*be on cpu.*{SCORES}", {"attn_mask": torch.ones(5, device="meta")}),
+    (ValueError, "dropout is 1.5", {"dropout_p": 1.5}),
+]
+
+
+@pytest.mark.parametrize(("error", "message", "changes"), WRONG, ids=[row[1] for row in WRONG])
+def test_wrong_arguments(error, message, changes):
+    with pytest.raises(error, match=message):
+        sdpa(**{"query": X, "key": X, "value": X} | changes)
