@@ -9,12 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import recorded, table
+from .cases import Case
 from .results import DEFAULT_FOLDER, Entry, Results, Row, Section, load, save
 from .suites import DEVICES, DIRECTIONS, SUITES, Suite
+from .warm_up import warm_up
 from .worker import Worker, describe_machine, run_case
 
 # PyTorch, cattn and matplotlib are imported where they are needed: redrawing needs only the last,
 # and measuring only the first two.
+
+Chosen = list[tuple[Suite, Section]]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,25 +28,27 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
     add("--device", choices=DEVICES, help="default: cuda if PyTorch finds a GPU")
-    add("--pass", choices=DIRECTIONS, default="forward", dest="direction", help="default: forward")
+    add("--pass", nargs="+", choices=DIRECTIONS, dest="directions", help="default: forward")
     add("--suite", nargs="+", choices=names, help="default: all but the slowest")
     add("--case", nargs="+", metavar="TEXT", help="only cases with one of these in their name")
     add("--peers", nargs="*", choices=peers, help="only these peers; with no name, none")
     add("--slow-peers", action="store_true", help="give the sparse suite its peers")
+    add("--warm-up", action="store_true", help="only compile this run's FlexAttention, in parallel")
     add("--timeout", type=float, default=300, metavar="SECONDS", help="for a case; default: 300")
     add("--out", type=Path, default=DEFAULT_FOLDER, metavar="DIR", help="default: bench/results")
     add("--no-plot", action="store_true", help="leave the plot to a later --redraw")
     add("--redraw", type=Path, metavar="JSON", help="only draw the table and plot of a past run")
+    parser.set_defaults(directions=["forward"])
     return parser
 
 
-def _choose(options: argparse.Namespace, device: str) -> list[tuple[Suite, Section]]:
+def _choose(options: argparse.Namespace, device: str, direction: str) -> Chosen:
     """The suites cut down to what was asked for, each with an empty section for its results."""
-    suites = {suite.name: suite for suite in SUITES[device, options.direction]}
+    suites = {suite.name: suite for suite in SUITES[device, direction]}
     chosen = []
     for name in options.suite or [name for name, suite in suites.items() if suite.by_default]:
         if name not in suites:
-            where = f"the {options.direction} pass on {device}"
+            where = f"the {direction} pass on {device}"
             raise ValueError(f"--suite {name}: {where} has only {', '.join(suites)}")
         suite = suites[name]
         cases = [
@@ -60,21 +66,29 @@ def _choose(options: argparse.Namespace, device: str) -> list[tuple[Suite, Secti
     return chosen
 
 
-def _run(
-    worker: Worker,
-    results: Results,
-    chosen: list[tuple[Suite, Section]],
-    options: argparse.Namespace,
-) -> None:
+def _measure(
+    worker: Worker, suite: Suite, case: Case, device: str, timeout: float
+) -> dict[str, Entry]:
+    """If a peer brings the worker down, the case is run again without it."""
+    crashed: dict[str, Entry] = {}
+    while True:
+        peers = [peer for peer in suite.peers_in(case) if peer not in crashed]
+        try:
+            entries = worker.call(run_case, case, peers, suite.method, device, timeout=timeout)
+        except ChildProcessError as error:
+            if worker.announced not in peers:
+                return {"cattn": Entry("crashed", str(error))} | crashed
+            crashed[worker.announced] = Entry("crashed", str(error))
+        else:
+            return entries | crashed
+
+
+def _run(worker: Worker, results: Results, chosen: Chosen, options: argparse.Namespace) -> None:
     began = time.perf_counter()
     for suite, section in chosen:
         results.sections.append(section)
         for case in suite.cases:
-            task = (case, suite.peers, suite.method, results.device)
-            try:
-                entries = worker.call(run_case, *task, timeout=options.timeout)
-            except ChildProcessError as error:
-                entries = {"cattn": Entry("crashed", str(error))}
+            entries = _measure(worker, suite, case, results.device, options.timeout)
             row = Row(case, entries, suite.multiples.get(case.name))
             section.rows.append(row)
             save(results, options.out / f"{results.name}.json")
@@ -94,6 +108,31 @@ def _write_reports(results: Results, options: argparse.Namespace) -> None:
         draw(results, stem.with_suffix(".png"))
 
 
+def _warm_up(options: argparse.Namespace) -> bool:
+    # Asking the machine which device it has would need cattn, which may not be built yet.
+    device = options.device or "cuda"
+    cases = [
+        case
+        for direction in options.directions
+        for suite, _ in _choose(options, device, direction)
+        for case in suite.cases
+        if "flex" in suite.peers_in(case)
+    ]
+    return warm_up(cases, device, options.timeout)
+
+
+def _plan_runs(worker: Worker, options: argparse.Namespace) -> list[tuple[Results, Chosen]]:
+    """For each pass, the results so far and what is still to be measured."""
+    options.out.mkdir(parents=True, exist_ok=True)
+    if options.redraw:
+        return [(load(options.redraw), [])]
+    device, machine = worker.call(describe_machine, options.device)
+    return [
+        (Results(device, machine, recorded.SOURCE, [], each), _choose(options, device, each))
+        for each in options.directions
+    ]
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
@@ -101,24 +140,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"--timeout {options.timeout:g}: it must be above 0, and at most a day")
     with closing(Worker()) as worker:
         try:
-            options.out.mkdir(parents=True, exist_ok=True)
-            if options.redraw:
-                results, chosen = load(options.redraw), []
-            else:
-                device, machine = worker.call(describe_machine, options.device)
-                results = Results(device, machine, recorded.SOURCE, direction=options.direction)
-                chosen = _choose(options, device)
+            if options.warm_up:
+                return 0 if _warm_up(options) else 1
+            runs = _plan_runs(worker, options)
         except ChildProcessError as error:
             parser.error(f"{error}: see bench/README.md for what the benchmark needs")
         except (OSError, ValueError) as error:
             parser.error(str(error))
-        try:
-            _run(worker, results, chosen, options)
-        finally:
-            _write_reports(results, options)
-    for failure in results.failures():
+        for results, chosen in runs:
+            try:
+                _run(worker, results, chosen, options)
+            finally:
+                _write_reports(results, options)
+    failures = [f"{results.name} {line}" for results, _ in runs for line in results.failures()]
+    for failure in failures:
         print(f"FAILED {failure}", file=sys.stderr)
-    return 1 if results.failures() else 0
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

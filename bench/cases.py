@@ -1,9 +1,10 @@
 """An attention problem: its shape, which keys each query sees, and the work that it counts for."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from typing import Literal
 
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 
@@ -25,6 +26,21 @@ class Case:
     deterministic: bool = False
     layers: int = 0  # if not 0, a training step of a GPT with this attention in each layer
 
+    # How cattn is told which keys are visible: by its own rules, or only by a [queries, keys] mask.
+    dense: Literal["", "bool", "additive"] = ""
+    scattered: bool = False  # in a full and dense case: each query sees a random half of the keys
+    bias: bool = False  # a learned one, [1, heads, queries, keys]
+    softcap: float = 0.0
+    alibi: bool = False
+    sinks: bool = False
+    dropout: float = 0.0
+
+    @property
+    def plain(self) -> "Case":
+        """The nearest case that takes cattn's plain path."""
+        unmasked = replace(self, dense="", scattered=False)
+        return replace(unmasked, bias=False, softcap=0.0, alibi=False, sinks=False, dropout=0.0)
+
     @cached_property
     def offsets(self) -> list[int]:
         return [0, *accumulate(self.documents)]
@@ -32,9 +48,11 @@ class Case:
     @property
     def needs_mask(self) -> bool:
         """Whether a peer's `is_causal` flag is too little to say which keys are visible."""
-        return bool(self.documents or self.window or (self.causal and self.queries != self.keys))
+        continues = self.causal and self.queries != self.keys
+        return bool(self.documents or self.window or self.scattered or continues)
 
     def visible_keys(self, query: int) -> range:
+        """In a scattered case, the query sees half of these."""
         first, end = 0, self.keys
         if self.documents:
             document = bisect_right(self.offsets, query) - 1
@@ -48,6 +66,8 @@ class Case:
     @cached_property
     def pairs(self) -> float:
         """Visible query-key pairs of one head. By convention a causal square counts half."""
+        if self.scattered:
+            return self.queries * (self.keys // 2)
         if not self.window and self.queries == self.keys:
             squares = sum(length**2 for length in self.documents or (self.keys,))
             return squares / 2 if self.causal else squares

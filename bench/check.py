@@ -1,56 +1,18 @@
-"""A case's inputs, and the check of an output against fp64 on sampled rows."""
+"""The check of an output against fp64 on sampled rows."""
 
 import math
 import random
-import zlib
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .cases import Case
+from .inputs import DTYPES, Inputs
+from .modifiers import EVERY, Modifiers
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 RANDOM_HEADS = 2
 RANDOM_ROWS = 32
-
-
-class Inputs(NamedTuple):
-    q: Tensor  # [batch, queries, heads, dim]
-    k: Tensor  # [batch, keys, kv_heads, dim]
-    v: Tensor  # [batch, keys, kv_heads, dim]
-
-
-def _normal(case: Case, device: str, name: str, length: int, heads: int) -> Tensor:
-    # Each case has its own seeds, so that an output left in recycled memory is never right.
-    generator = torch.Generator(device).manual_seed(zlib.crc32(f"{name} of {case}".encode()))
-    shape = (case.batch, length, heads, case.dim)
-    return torch.randn(shape, generator=generator, device=device, dtype=DTYPES[case.dtype])
-
-
-def make_inputs(case: Case, device: str) -> Inputs:
-    k, v = (_normal(case, device, name, case.keys, case.kv_heads) for name in "kv")
-    return Inputs(_normal(case, device, "q", case.queries, case.heads), k, v)
-
-
-def make_dout(case: Case, device: str) -> Tensor:
-    return _normal(case, device, "dout", case.queries, case.heads)
-
-
-def key_bounds(case: Case, queries: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each query's first visible key, and the one past its last."""
-    ranges = [case.visible_keys(query) for query in queries]
-    first = torch.tensor([keys.start for keys in ranges], device=device, dtype=torch.int32)
-    end = torch.tensor([keys.stop for keys in ranges], device=device, dtype=torch.int32)
-    return first, end
-
-
-def hidden_keys(case: Case, queries: list[int], device: torch.device) -> Tensor:
-    """[queries, keys], true where the query does not see the key."""
-    first, end = key_bounds(case, queries, device)
-    keys = torch.arange(case.keys, device=device, dtype=torch.int32)
-    return (keys < first[:, None]) | (keys >= end[:, None])
 
 
 def sample_rows(case: Case, length: int, pick: Callable[[int], int]) -> list[int]:
@@ -90,16 +52,21 @@ class Reference:
         def rounded(values: Tensor) -> Tensor:
             return values.to(inputs.q.dtype).double()
 
-        hidden = hidden_keys(case, self.queries, inputs.q.device)
-        exact, plain = [], []
+        rows = self.queries, EVERY
+        exact, plain, undropped = [], [], []
         for q, (batch, head) in zip(self._sample(inputs.q), self.heads, strict=True):
             kv_head = head // (case.heads // case.kv_heads)
             k, v = (tensor[batch, :, kv_head].double() for tensor in (inputs.k, inputs.v))
-            scores = (q @ k.T * case.dim**-0.5).masked_fill(hidden, -math.inf)
-            exact.append(scores.softmax(-1) @ v)
-            plain.append(rounded(rounded(rounded(scores).softmax(-1)) @ v))
-        self.exact = torch.stack(exact)  # [sampled heads, sampled queries, dim]
-        self.plain = torch.stack(plain)  # standard attention, rounded after each of its steps
+            modifiers = Modifiers(case, inputs, batch, slice(head, head + 1))
+            scores = modifiers.scores(q[None] @ k.T * case.dim**-0.5, *rows)
+            weights, rough = ((x - modifiers.lse(x)).exp() for x in (scores, rounded(scores)))
+            exact.append(modifiers.dropped(weights, *rows) @ v)
+            plain.append(rounded(rounded(modifiers.dropped(rough, *rows)) @ v))
+            undropped.append(weights @ v)
+        self.exact = torch.cat(exact)  # [sampled heads, sampled queries, dim]
+        self.plain = torch.cat(plain)  # standard attention, rounded after each of its steps
+        # Dropout can leave nothing of a short row.
+        self.size = torch.cat(undropped).square().mean(-1, keepdim=True).sqrt()
 
     def _sample(self, tensor: Tensor) -> Tensor:
         rows = [tensor[batch, :, head][self.queries] for batch, head in self.heads]
@@ -119,5 +86,4 @@ class Reference:
         got = self._sample(out)
         if case.dtype == "fp32":
             return float((got - self.exact).norm() / self.exact.norm()) / fp32_bound(case)
-        size = self.exact.square().mean(-1, keepdim=True).sqrt()
-        return share_of_bound(case, got, self.exact, self.plain, size, times_plain=2)
+        return share_of_bound(case, got, self.exact, self.plain, self.size, times_plain=2)

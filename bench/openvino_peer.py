@@ -8,7 +8,7 @@ import torch
 
 from .call import Call, swap_heads
 from .cases import Case
-from .check import Inputs
+from .inputs import Inputs
 
 # OpenVINO's names for a dtype: as a type, and as something that a CPU can do.
 _NAMES = {"fp32": ("f32", "FP32"), "bf16": ("bf16", "BF16"), "fp16": ("f16", "FP16")}
@@ -23,8 +23,8 @@ def _import_openvino() -> Any:
 
 
 def prepare_openvino(case: Case, inputs: Inputs) -> Call:
-    if case.needs_mask or case.heads != case.kv_heads:
-        raise ValueError("only full and causal attention without head groups are set up")
+    if case.needs_mask or case != case.plain or case.heads != case.kv_heads:
+        raise ValueError("only plain full and causal attention without head groups are set up")
     openvino = _import_openvino()
     core = openvino.Core()
     type_name, capability = _NAMES[case.dtype]
@@ -37,7 +37,7 @@ def prepare_openvino(case: Case, inputs: Inputs) -> Call:
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
     }
 
-    tensors = [swap_heads(tensor).contiguous() for tensor in inputs]
+    tensors = [swap_heads(tensor).contiguous() for tensor in inputs.qkv]
     parameters = [openvino.opset13.parameter(list(tensor.shape), element) for tensor in tensors]
     attention = openvino.opset13.scaled_dot_product_attention(*parameters, causal=case.causal)
     model = core.compile_model(openvino.Model([attention], parameters), "CPU", settings)

@@ -15,7 +15,7 @@ import cattn
 
 from .call import Call
 from .cases import Case
-from .check import Inputs
+from .inputs import Inputs
 
 # By cattn's name for the level: what the loop runs, and the flags that select it.
 _LOOPS = {

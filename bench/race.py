@@ -2,23 +2,29 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import torch
 
-from .call import Call
+from .call import Call, backward_of
 from .cases import Case
-from .check import Reference, make_dout, make_inputs
-from .contenders import CONTENDERS, backward_of
+from .check import Reference
+from .contenders import CONTENDERS
 from .gradient_check import GradientReference
-from .results import Entry
-from .timing import METHODS, Timer, measure_call
+from .inputs import make_dout, make_inputs
+from .results import OURS, Entry
+from .timing import METHODS, Method, Timer, measure_call
+from .worker import announce
 
 # The accuracy rule is cattn's own promise. A peer only has to be computing the same thing.
 PEER_ALLOWANCE = 4.0
 SLOW_CALL_SECONDS = 1.0
 FAR_BEHIND = 10
+TIGHT_CAP = 2.0
 
 
 @contextmanager
@@ -38,7 +44,7 @@ def record_error(entry: Entry, name: str, error: float) -> None:
     """Notes an error, given as a share of what is allowed, and puts out a wrong contender."""
     error = max(error, entry.error or 0)
     entry.error = error if math.isfinite(error) else None
-    if not error <= (1 if name == "cattn" else PEER_ALLOWANCE):
+    if not error <= (1 if name in OURS else PEER_ALLOWANCE):
         entry.status = "wrong"
         entry.note = f"{error:.3g} times the allowed error ({entry.note or name})"
 
@@ -54,6 +60,7 @@ def take_turns(timers: dict[str, Timer], entries: dict[str, Entry], rounds: int)
     for _ in range(rounds):
         for name, timer in timers.items():
             if not _far_behind(entries[name], entries["cattn"]):
+                announce(name)
                 entries[name].seconds.append(timer.turn())
 
 
@@ -66,8 +73,6 @@ class Problem:
         if case.backward:
             self.dout = make_dout(case, device)
             self.reference = GradientReference(case, self.inputs, self.dout)
-            for tensor in self.inputs:
-                tensor.requires_grad_()
         else:
             self.reference = Reference(case, self.inputs)
 
@@ -77,39 +82,69 @@ class Problem:
             return backward_of(call, self.inputs, self.dout)
         return call
 
+    def error(self, call: Call, out: Any) -> float:
+        return self.reference.error(call.view(out))
+
+
+Pose = Callable[[Case], Problem]
+
+
+def _enter(name: str, entry: Entry, case: Case, method: Method, pose: Pose) -> Call:
+    """Prepares a contender's call, makes it once, and checks it."""
+
+    def check_on(other: Case) -> None:
+        call = pose(other).prepare(name)
+        record_error(entry, name, pose(other).error(call, call.run()))
+
+    call = pose(case).prepare(name)
+    entry.note, entry.flop = call.note, call.own_flop or case.flop
+    if method.rounds:
+        out = call.run()
+    else:
+        out, seconds, peak_bytes = measure_call(call.run)
+        entry.seconds, entry.extra_bytes = [seconds], peak_bytes - out.nbytes
+    if call.own_flop:
+        return call
+
+    if case.dropout and name not in OURS:
+        # Which weights a peer drops is its own secret.
+        entry.note = ", ".join(filter(None, [call.note, "checked with dropout off"]))
+        check_on(replace(case, dropout=0.0))
+    else:
+        record_error(entry, name, pose(case).error(call, out))
+    if case.softcap > TIGHT_CAP and name in OURS and entry.status == "ok":
+        # A wide cap moves normal scores by less than a 16-bit rounding does.
+        check_on(replace(case, softcap=TIGHT_CAP))
+    return call
+
 
 def race(case: Case, peers: Sequence[str], method_name: str, device: str) -> dict[str, Entry]:
     method = METHODS[method_name]
-    problem = Problem(case, device)
+    pose = cache(partial(Problem, device=device))
     entries = {name: Entry() for name in ("cattn", *peers)}
+    problems: dict[str, Problem] = {}
     calls: dict[str, Call] = {}
     timers: dict[str, Timer] = {}
 
     for name, entry in entries.items():
+        announce(name)
+        problems[name] = pose(case.plain if name == "plain" else case)
         with noting_refusal(entry):
-            call = calls[name] = problem.prepare(name)
-            entry.note, entry.flop = call.note, call.own_flop or case.flop
-            if method.rounds:
-                out = call.run()
-            else:
-                out, seconds, peak_bytes = measure_call(call.run)
-                entry.seconds, entry.extra_bytes = [seconds], peak_bytes - out.nbytes
-            if not call.own_flop:
-                record_error(entry, name, problem.reference.error(call.view(out)))
-        # A failed capture is no refusal: it leaves PyTorch unfit for the next case.
+            calls[name] = _enter(name, entry, problems[name].case, method, pose)
+        # A kernel's fault or a failed capture is no refusal: it leaves PyTorch unfit to go on.
+        if device == "cuda":
+            torch.cuda.synchronize()
         if entry.status == "ok" and method.rounds:
-            timers[name] = method.timer(call.run)
+            timers[name] = method.timer(calls[name].run)
 
     take_turns(timers, entries, method.rounds)
 
     # A kernel can be right once and do nothing when replayed, which would look very fast.
-    if "cattn" in timers:
-        ours, call, out = entries["cattn"], calls["cattn"], timers["cattn"].output()
-        record_error(ours, "cattn", problem.reference.error(call.view(out)))
-        if (
-            ours.status == "ok"
-            and case.deterministic
-            and not all(map(torch.equal, out, call.run()))
-        ):
-            ours.status, ours.note = "wrong", f"two calls gave different bits ({ours.note})"
+    for name in (name for name in timers if name in OURS):
+        announce(name)
+        entry, call, out = entries[name], calls[name], timers[name].output()
+        record_error(entry, name, problems[name].error(call, out))
+        must_repeat = name == "cattn" and case.deterministic and entry.status == "ok"
+        if must_repeat and not all(map(torch.equal, out, call.run())):
+            entry.status, entry.note = "wrong", f"two calls gave different bits ({entry.note})"
     return entries

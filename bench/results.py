@@ -11,6 +11,7 @@ from typing import Any, Literal
 from .cases import Case
 
 BEST_PEER = "best peer"
+OURS = ("cattn", "ordinary", "unprepared", "plain")  # the contenders that are ways to call cattn
 DEFAULT_FOLDER = Path(__file__).parent / "results"
 
 
@@ -48,9 +49,9 @@ class Row:
         seconds = self.seconds(name)
         return self.entries[name].flop / seconds if seconds else None
 
-    def ratio(self, name: str) -> float | None:
-        """cattn's speed as a multiple of another's."""
-        ours, theirs = self.rate("cattn"), self.rate(name)
+    def ratio(self, name: str, of: str = "cattn") -> float | None:
+        """One contender's speed as a multiple of another's."""
+        ours, theirs = self.rate(of), self.rate(name)
         return ours / theirs if ours and theirs else None
 
 
@@ -89,12 +90,14 @@ class Results:
         return f"cattn's {self.direction} pass on {self.machine['device']}"
 
     def failures(self) -> list[str]:
-        """The cases that cattn got wrong or refused, and those that crashed."""
+        """The cases that cattn got wrong, refused or crashed on, however it was called."""
         return [
-            f"{section.name} {row.case.name}: {entry.status}: {entry.note}"
+            f"{section.name} {row.case.name}{'' if name == 'cattn' else f', {name}'}: "
+            f"{entry.status}: {entry.note}"
             for section in self.sections
             for row in section.rows
-            if (entry := row.entries["cattn"]).status != "ok"
+            for name, entry in row.entries.items()
+            if name in OURS and entry.status != "ok"
         ]
 
 

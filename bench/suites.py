@@ -1,6 +1,6 @@
 """The suites: which cases each one has, whom cattn races in it, and how they are timed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
@@ -19,6 +19,11 @@ class Suite:
     slow_peers: Sequence[str] = ()  # slow to start, so they run only on request
     multiples: Mapping[str, float] = field(default_factory=dict)  # best peer / cuDNN, recorded
     by_default: bool = True
+    # Which cases a peer enters, if not all.
+    only: Mapping[str, Callable[[Case], object]] = field(default_factory=dict)
+
+    def peers_in(self, case: Case) -> list[str]:
+        return [peer for peer in self.peers if peer not in self.only or self.only[peer](case)]
 
 
 _MASKS = (False, True)
@@ -67,6 +72,58 @@ _GPU_AWKWARD = Suite(
     "awkward", "Awkward shapes from real models", "burst", _AWKWARD, peers=("cudnn",)
 )
 
+_MODIFIERS: dict[str, dict[str, Any]] = {
+    "softcap": {"softcap": 50.0},
+    "alibi": {"alibi": True},
+    "dropout": {"dropout": 0.1},
+    "sinks": {"sinks": True},
+}
+
+
+def _as_masks(sparse: Sequence[Case], full: Case) -> list[Case]:
+    return [
+        *(replace(case, name=f"{case.name}/bool", dense="bool") for case in sparse),
+        *(replace(case, name=f"{case.name}/additive", dense="additive") for case in sparse),
+        replace(full, name="random/bool", dense="bool", scattered=True),
+    ]
+
+
+def _is_boolean(case: Case) -> bool:
+    """For an additive mask, a peer would make the very same call again."""
+    return case.dense == "bool"
+
+
+def _modified(shapes: Sequence[Case], *names: str) -> list[Case]:
+    return [
+        replace(case, name=f"{name}/d{case.dim}", **_MODIFIERS[name])
+        for name, case in product(names, shapes)
+    ]
+
+
+_GPU_MASKS = Suite(
+    "masks",
+    "The documents, the window and a random half of the keys, each given as a dense mask",
+    "burst",
+    _as_masks(_SPARSE, square(4, 4096, 16, 128, False)),
+    peers=("unprepared", "plain", "flex", "cudnn"),
+    only={"flex": _is_boolean, "cudnn": _is_boolean},
+)
+_GPU_BIAS = Suite(
+    "bias",
+    "A learned bias that the batch shares",
+    "burst",
+    [Case("bias", 8, 2048, 2048, 16, 16, 64, bias=True)],
+    peers=("plain", "cudnn", "efficient"),
+)
+_GPU_MODIFIERS = Suite(
+    "modifiers",
+    "Soft cap, ALiBi, dropout and sinks, on the grid's causal cells of length 4,096",
+    "burst",
+    _modified([square(4, 4096, 2048 // dim, dim, True) for dim in (64, 128)], *_MODIFIERS),
+    peers=("plain", "flex", "cudnn"),
+    only={"flex": lambda case: case.softcap or case.alibi, "cudnn": lambda case: case.dropout},
+)
+
 _GPU_FORWARD = (
     _GPU_GRID,
     Suite(
@@ -100,6 +157,9 @@ _GPU_FORWARD = (
         multiples=recorded.SUSTAINED_FORWARD,
         by_default=False,
     ),
+    _GPU_MASKS,
+    _GPU_BIAS,
+    _GPU_MODIFIERS,
 )
 
 _CPU_GRID = Suite(
@@ -113,6 +173,30 @@ _CPU_GRID = Suite(
         )
     ],
     peers=("peak", "openvino", "pytorch", "standard"),
+)
+
+# The GPU's, at an eighth of the length.
+_SHORT_DOCUMENTS = (375, 15, 65, 512, 4, 112, 256, 188, 8, 97, 312, 104)
+_SHORT_SPARSE = (
+    Case("documents", 1, 2048, 2048, 8, 8, 128, causal=True, documents=_SHORT_DOCUMENTS),
+    Case("window", 1, 2048, 2048, 8, 8, 128, causal=True, window=128),
+)
+
+_CPU_MODIFIERS = Suite(
+    "modifiers",
+    "Dense masks, a learned bias, ALiBi and dropout",
+    "alternate",
+    [
+        replace(case, name=f"{dtype}/{case.name}", dtype=dtype)
+        for dtype in ("fp32", "bf16")
+        for case in (
+            *_as_masks(_SHORT_SPARSE, square(1, 2048, 8, 128, False)),
+            Case("bias", 4, 1024, 1024, 8, 8, 64, bias=True),
+            *_modified([square(1, 2048, 8, dim, True) for dim in (64, 128)], "alibi", "dropout"),
+        )
+    ],
+    peers=("unprepared", "plain", "pytorch"),
+    only={"unprepared": lambda case: case.dense},
 )
 
 
@@ -138,11 +222,15 @@ _GPU_BACKWARD = (
         [replace(square(4, 4096, 16, 128, True), backward=True, deterministic=True)],
         peers=("ordinary",),
     ),
+    _backward(_GPU_MASKS, peers=("unprepared", "plain", "flex"), only={"flex": _is_boolean}),
+    _backward(_GPU_BIAS, peers=("plain", "efficient")),  # cuDNN has no gradient for a bias
+    _backward(_GPU_MODIFIERS),
     _training(12, 12, "bf16", peers=("pytorch", "cudnn")),
 )
 
 _CPU_BACKWARD = (
     _backward(_CPU_GRID, method="brief", peers=("peak", "pytorch")),
+    _backward(_CPU_MODIFIERS, method="brief"),
     replace(_training(2, 2, "fp32", peers=("pytorch",)), by_default=False),
 )
 
@@ -152,6 +240,6 @@ DIRECTIONS = ("forward", "backward")
 SUITES: dict[tuple[str, str], Sequence[Suite]] = {
     ("cuda", "forward"): _GPU_FORWARD,
     ("cuda", "backward"): _GPU_BACKWARD,
-    ("cpu", "forward"): (_CPU_GRID,),
+    ("cpu", "forward"): (_CPU_GRID, _CPU_MODIFIERS),
     ("cpu", "backward"): _CPU_BACKWARD,
 }

@@ -1,10 +1,11 @@
 """Each suite's headline figures, stated against their targets."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import geometric_mean
+from typing import NamedTuple
 
 from .cases import DTYPE_BYTES, Case
 from .results import BEST_PEER, Results, Section
@@ -35,6 +36,7 @@ class Ratios:
     peer: str
     by_case: dict[str, float]
     planned: int
+    of: str  # the way in which cattn is called
 
     def _qualified(self, figure: Figure) -> Figure:
         if len(self.by_case) == self.planned:
@@ -45,21 +47,23 @@ class Ratios:
         self, what: str = "", least: float | None = None, aim: str = "", form: str = "{:.3f}x"
     ) -> Iterator[Figure]:
         if self.by_case:
-            what = f"{what or f'cattn / {self.peer}'}, geometric mean"
+            what = f"{what or f'{self.of} / {self.peer}'}, geometric mean"
             mean = geometric_mean(self.by_case.values())
             yield self._qualified(_against(what, mean, form, least, aim))
 
     def worst(self, least: float | None) -> Iterator[Figure]:
         if self.by_case:
             name = min(self.by_case, key=self.by_case.__getitem__)
-            what = f"cattn / {self.peer}, worst case ({name})"
+            what = f"{self.of} / {self.peer}, worst case ({name})"
             yield self._qualified(_against(what, self.by_case[name], "{:.3f}x", least))
 
 
-def _ratios(section: Section, peer: str, keep: Callable[[Case], bool] = lambda _: True) -> Ratios:
+def _ratios(
+    section: Section, peer: str, keep: Callable[[Case], bool] = lambda _: True, of: str = "cattn"
+) -> Ratios:
     rows = (row for row in section.rows if keep(row.case))
-    by_case = {row.case.name: ratio for row in rows if (ratio := row.ratio(peer))}
-    return Ratios(peer, by_case, sum(map(keep, section.planned)))
+    by_case = {row.case.name: ratio for row in rows if (ratio := row.ratio(peer, of))}
+    return Ratios(peer, by_case, sum(map(keep, section.planned)), of)
 
 
 def _gpu_grid(section: Section, *, backward: bool) -> Iterator[Figure]:
@@ -98,6 +102,35 @@ def _deterministic(section: Section) -> Iterator[Figure]:
     for row in section.rows:
         if ratio := row.ratio("ordinary"):
             yield _against("deterministic / ordinary", ratio, "{:.3f}x", None, "0.95x")
+
+
+class Target(NamedTuple):
+    """For the speed of one contender over another's, in each case whose name starts so."""
+
+    cases: tuple[str, ...]
+    peer: str
+    least: float | None
+    aim: str = ""
+    of: str = "cattn"
+
+
+_SPARSE_MASKS = ("documents/bool", "window/bool")
+_MASK_TARGETS = (Target(_SPARSE_MASKS, "flex", 1.4), Target(_SPARSE_MASKS, "plain", None, "0.90x"))
+_FORWARD_MASK_TARGETS = (*_MASK_TARGETS, Target(_SPARSE_MASKS, "cudnn", 13, of="unprepared"))
+_MODIFIER_TARGETS = (
+    Target(("softcap", "alibi"), "flex", 1.2),
+    Target(("dropout",), "cudnn", 1),
+    Target(("sinks",), "plain", 0.97),
+)
+
+
+def _each_case(section: Section, targets: Sequence[Target]) -> Iterator[Figure]:
+    for row, target in product(section.rows, targets):
+        if row.case.name.startswith(target.cases):
+            what = f"{row.case.name}: {target.of} / {target.peer}"
+            ratio = row.ratio(target.peer, target.of)
+            figure = _against(what, ratio or 0, "{:.3f}x", target.least, target.aim)
+            yield figure if ratio else replace(figure, measured="-", verdict="not measured")
 
 
 def _training(section: Section) -> Iterator[Figure]:
@@ -182,6 +215,12 @@ def _cpu_grid(section: Section, least: dict[str, float], aims: tuple[str, str]) 
         yield from _ratios(section, peer).worst(least=1)
 
 
+def _cpu_modifiers(section: Section) -> Iterator[Figure]:
+    yield from _ratios(section, "pytorch").mean()
+    yield from _ratios(section, "pytorch").worst(least=1)
+    yield from _ratios(section, "pytorch", lambda case: bool(case.dense), "unprepared").worst(1)
+
+
 # By the name of the results, and then of the suite.
 _SUMMARIES: dict[str, dict[str, Callable[[Section], Iterator[Figure]]]] = {
     "cuda": {
@@ -192,17 +231,27 @@ _SUMMARIES: dict[str, dict[str, Callable[[Section], Iterator[Figure]]]] = {
         "host": _host,
         "long": _long,
         "sustained": _sustained,
+        "masks": partial(_each_case, targets=_FORWARD_MASK_TARGETS),
+        "bias": partial(_each_case, targets=[Target(("bias",), "cudnn", 1.2)]),
+        "modifiers": partial(_each_case, targets=_MODIFIER_TARGETS),
     },
     "cuda-backward": {
         "grid": partial(_gpu_grid, backward=True),
         "sparse": partial(_rates, least={"documents": 460, "window": 420}),
         "awkward": _awkward,
         "deterministic": _deterministic,
+        "masks": partial(_each_case, targets=_MASK_TARGETS),
+        "bias": partial(_each_case, targets=[Target(("bias",), "efficient", 2.5)]),
+        "modifiers": partial(_each_case, targets=_MODIFIER_TARGETS),
         "training": _training,
     },
-    "cpu": {"grid": partial(_cpu_grid, least={"fp32": 0.82, "bf16": 0.77}, aims=("90%", "80%"))},
+    "cpu": {
+        "grid": partial(_cpu_grid, least={"fp32": 0.82, "bf16": 0.77}, aims=("90%", "80%")),
+        "modifiers": _cpu_modifiers,
+    },
     "cpu-backward": {
         "grid": partial(_cpu_grid, least={"fp32": 0.70, "bf16": 0.60}, aims=("85%", "")),
+        "modifiers": _cpu_modifiers,
         "training": _training,
     },
 }

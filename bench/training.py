@@ -14,6 +14,7 @@ from .cases import Case
 from .race import noting_refusal, record_error, take_turns
 from .results import Entry
 from .timing import METHODS, Timer, measure_call
+from .worker import announce
 
 ATTENTIONS: dict[str, train_gpt.Attention] = {
     **train_gpt.ATTENTIONS,
@@ -58,6 +59,7 @@ def race_training(
     timers: dict[str, Timer] = {}
 
     for name, entry in entries.items():
+        announce(name)
         with noting_refusal(entry):
             training = Training(ATTENTIONS[name], case, tokens)
             distance = float((training.gradient() - expected).norm() / expected.norm())

@@ -4,6 +4,7 @@ After a kernel's fault, CUDA fails every later call of that process.
 """
 
 import multiprocessing
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -15,8 +16,18 @@ from .results import Entry
 
 Result = TypeVar("Result")
 
+_to_command: Connection | None = None  # set in a worker
+
+
+def announce(contender: str) -> None:
+    """Tells the command whom to blame if this process fails from now on."""
+    if _to_command:
+        _to_command.send(contender)
+
 
 def _serve(connection: Connection) -> None:
+    global _to_command
+    _to_command = connection
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:
             function, arguments = connection.recv()
@@ -32,6 +43,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._running: tuple[BaseProcess, Connection] | None = None
+        self.announced = ""  # last, during the latest call
 
     def _start(self) -> tuple[BaseProcess, Connection]:
         # The server has imported PyTorch but never used a device, so its forks start quickly.
@@ -48,13 +60,20 @@ class Worker:
     ) -> Result:
         """Raises ChildProcessError if the function raises, crashes or is out of time."""
         process, connection = self._running = self._running or self._start()
+        deadline = time.monotonic() + timeout if timeout else None
         result: Result
+        self.announced = ""
         try:
             connection.send((function, arguments))
-            if connection.poll(timeout):
-                result, reason = connection.recv()
+            while connection.poll(deadline and max(deadline - time.monotonic(), 0)):
+                message = connection.recv()
+                if isinstance(message, str):
+                    self.announced = message
+                    continue
+                result, reason = message
                 if reason is None:
                     return result
+                break
             else:
                 reason = f"no result after {timeout:g} s"
         except (EOFError, ConnectionError):
@@ -79,6 +98,12 @@ def describe_machine(asked: str | None) -> tuple[str, dict[str, str]]:
     from .machine import open_device
 
     return open_device(asked)
+
+
+def compile_flex(case: Case, device: str) -> None:
+    from .flex_peer import fill_cache
+
+    fill_cache(case, device)
 
 
 def run_case(case: Case, peers: Sequence[str], method: str, device: str) -> dict[str, Entry]:

@@ -10,8 +10,9 @@ import torch
 import cattn
 
 from ..cases import Case, square
-from ..check import Reference, make_inputs
+from ..check import Reference
 from ..contenders import CONTENDERS as PREPARE
+from ..inputs import make_inputs
 from ..machine import open_device
 from ..race import record_error
 from ..results import Entry, save
@@ -29,7 +30,7 @@ CASES = [
 def _sample_case(case: Case) -> Iterator[Sample]:
     inputs = make_inputs(case, "cuda")
     reference = Reference(case, inputs)
-    plan = cattn.plan(*inputs, causal=case.causal)
+    plan = cattn.plan(*inputs.qkv, causal=case.causal)
     for name in CONTENDERS:
         call = PREPARE[name](case, inputs)
         call.run()  # what a library sets up once is no part of a call

@@ -67,6 +67,7 @@ def test_the_gpu_grid_has_a_recorded_multiple_for_each_cell(direction, mean):
 def test_a_suite_is_well_formed(suite):
     assert len({case.name for case in suite.cases}) == len(suite.cases)
     assert set(suite.multiples) <= {case.name for case in suite.cases}
+    assert set(suite.only) <= {peer for case in suite.cases for peer in suite.peers_in(case)}
     for case in suite.cases:
         assert case.heads % case.kv_heads == 0
         assert not case.documents or sum(case.documents) == case.queries == case.keys

@@ -14,7 +14,7 @@ from bench.contenders import CONTENDERS, prepare_cattn
 from bench.results import Entry, Results, Row, Section, load, save
 from bench.suites import SUITES
 from bench.summary import summarise
-from bench.worker import Worker
+from bench.worker import Worker, announce, compile_flex
 
 TINY = [square(1, 48, 2, 16, causal, "fp32") for causal in (False, True)]
 
@@ -64,6 +64,49 @@ def test_the_backward_has_files_of_its_own(run, tmp_path):
     assert row.entries["cattn"].flop == row.entries["pytorch"].flop == 2.5 * TINY[1].flop
     assert (tmp_path / "cpu-backward.md").read_text().startswith("# cattn's backward pass on")
     assert (tmp_path / "cpu-backward.png").exists()
+
+
+def test_one_run_can_measure_both_passes(run, tmp_path):
+    assert run("--pass", "forward", "backward", "--peers", "--no-plot") == 0
+    for name, backward in [("cpu", False), ("cpu-backward", True)]:
+        rows = load(tmp_path / f"{name}.json").sections[0].rows
+        assert [(row.case.backward, *row.entries) for row in rows] == [(backward, "cattn")] * 2
+
+
+def test_a_warm_up_compiles_each_case_that_flex_enters(monkeypatch, capsys):
+    compiled = []
+
+    def call(worker, function, case, device, timeout):
+        assert (function, device) == (compile_flex, "cuda")
+        if case.name == "alibi/d64":
+            raise ChildProcessError("no compiler")
+        compiled.append((case.name, case.backward))
+
+    monkeypatch.setattr(Worker, "call", call)
+    assert main(["--warm-up", "--pass", "forward", "backward", "--case", "/d64"]) == 1
+    assert sorted(compiled) == [("softcap/d64", False), ("softcap/d64", True)]
+    assert "alibi/d64, backward: FAILED: no compiler" in capsys.readouterr().out
+
+
+def race_until_a_crash(case, peers, method, device):
+    """Runs in the worker, where the contender that the case is named after ends the process."""
+    for name in ("cattn", *peers):
+        announce(name)
+        if name == case.name:
+            os._exit(7)
+    return {name: Entry(flop=1, seconds=[1]) for name in ("cattn", *peers)}
+
+
+def test_a_peer_that_crashes_costs_only_itself(run_with_worker, monkeypatch, tmp_path):
+    monkeypatch.setattr("bench.__main__.run_case", race_until_a_crash)
+    cases = [replace(TINY[0], name="pytorch")]
+    monkeypatch.setitem(
+        SUITES, ("cpu", "forward"), [replace(SUITES["cpu", "forward"][0], cases=cases)]
+    )
+    assert run_with_worker("--peers", "pytorch", "standard", "--no-plot") == 0
+    (row,) = load(tmp_path / "cpu.json").sections[0].rows
+    statuses = {name: entry.status for name, entry in row.entries.items()}
+    assert statuses == {"cattn": "ok", "standard": "ok", "pytorch": "crashed"}
 
 
 def test_a_case_that_crashes_costs_only_itself(run_with_worker, monkeypatch, tmp_path):
@@ -141,7 +184,8 @@ def gpu_results(speed_up, direction="forward"):
         for case in suite.cases:
             seconds = case.flop / 500e12
             entries = {"cattn": Entry(flop=case.flop, seconds=[seconds / speed_up], extra_bytes=64)}
-            entries |= {peer: Entry(flop=case.flop, seconds=[seconds]) for peer in suite.peers}
+            for peer in suite.peers_in(case):
+                entries[peer] = Entry(flop=case.flop, seconds=[seconds])
             section.rows.append(Row(case, entries, suite.multiples.get(case.name)))
         results.sections.append(section)
     return results
@@ -175,6 +219,36 @@ def test_the_backward_is_judged_against_its_own_targets():
         "d128/causal/4096": ("450.0 TFLOP/s", "met"),
         "deterministic / ordinary": ("0.900x", ""),
     }
+
+
+def test_masks_and_modifiers_are_judged_case_by_case():
+    results = gpu_results(1.3)
+    masks, bias, modifiers = range(7, 10)
+    window = results.sections[masks].rows[1].entries
+    window["unprepared"].seconds[0] /= 14
+    window["flex"] = Entry("refused", "no compiler")
+    assert figures(results, masks) == {
+        "documents/bool: cattn / flex": ("1.300x", "MISSED"),
+        "documents/bool: cattn / plain": ("1.300x", ""),
+        "documents/bool: unprepared / cudnn": ("1.000x", "MISSED"),
+        "window/bool: cattn / flex": ("-", "not measured"),
+        "window/bool: cattn / plain": ("1.300x", ""),
+        "window/bool: unprepared / cudnn": ("14.000x", "met"),
+    }
+    assert figures(results, bias) == {"bias: cattn / cudnn": ("1.300x", "met")}
+    assert list(figures(results, modifiers).values()) == [("1.300x", "met")] * 8
+
+    results = gpu_results(0.98, "backward")
+    assert figures(results, 5) == {"bias: cattn / efficient": ("0.980x", "MISSED")}
+    met = [what for what, (_, verdict) in figures(results, 6).items() if verdict == "met"]
+    assert met == ["sinks/d64: cattn / plain", "sinks/d128: cattn / plain"]
+
+
+def test_every_way_to_call_cattn_can_fail_the_run():
+    results = gpu_results(1)
+    entries = results.sections[7].rows[0].entries
+    entries["unprepared"] = entries["flex"] = Entry("wrong", "far off")
+    assert results.failures() == ["masks documents/bool, unprepared: wrong: far off"]
 
 
 def test_a_target_is_not_judged_on_part_of_a_suite():

@@ -9,20 +9,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import timing, training
+from bench import training
 from bench.cases import DTYPE_BYTES, Case, square
 from bench.contenders import CONTENDERS, prepare_cattn
+from bench.inputs import Inputs
 from bench.race import race, take_turns
 from bench.results import Entry
 
+pytestmark = pytest.mark.usefixtures("one_round")
+
 CASE = square(2, 600, 2, 32, True, "bf16")
-
-
-@pytest.fixture(autouse=True)
-def one_round(monkeypatch):
-    monkeypatch.setitem(timing.METHODS, "alternate", timing.Method(timing.Alternate, 1))
-    monkeypatch.setitem(timing.METHODS, "step", timing.Method(timing.Step, 1))
-    monkeypatch.setattr(timing, "CPU_TURN_SECONDS", 0)
 
 
 def statuses(entries):
@@ -112,9 +108,9 @@ BACKWARD = replace(CASE, kv_heads=1, backward=True)
 
 def with_gradient_altered(index, change):
     def prepare(case, inputs):
-        views = [tensor.view_as(tensor) for tensor in inputs]
+        views = [tensor.view_as(tensor) for tensor in inputs.qkv]
         views[index].register_hook(lambda gradient: change(gradient.clone()))
-        return prepare_cattn(case, inputs._make(views))
+        return prepare_cattn(case, Inputs(*views))
 
     return prepare
 
