@@ -241,10 +241,12 @@ def summarize(mask_or_bias: Tensor) -> Summary:
     _refuse_transforms(["mask_or_bias"], [mask_or_bias])
     if mask_or_bias.is_meta:
         return Summary(mask_or_bias, None)
-    if not is_plain(mask_or_bias):
-        return Summary(mask_or_bias, ops.summarize(mask_or_bias.detach()))
-    data = _torch_direct.summarize(mask_or_bias)
-    _torch_direct.watch_for_changes(mask_or_bias, data)
+    if is_plain(mask_or_bias):
+        data = _torch_direct.summarize(mask_or_bias)
+    else:
+        data = ops.summarize(mask_or_bias.detach())
+    if not is_dynamo_compiling() and type(data) is Tensor:
+        _torch_direct.watch_for_changes(mask_or_bias, data)
     return Summary(mask_or_bias, data)
 
 

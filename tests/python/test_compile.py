@@ -10,6 +10,7 @@ from torch.utils import checkpoint
 import cattn
 import cattn.ops
 from cattn._library import Modifiers
+from every_modifier import by_autograd, explicitly, make, summarized
 from harness.accuracy import expect_same_bits
 from harness.cases import KINDS, Case
 from harness.process import run_python
@@ -204,6 +205,78 @@ def test_tracers_of_real_tensors_record_the_call(trace):
 def test_torch_func_is_refused(transform):
     with pytest.raises(NotImplementedError, match="cannot run under vmap"):
         transform(lambda x: cattn.attention(x[1:], x[1:], x[1:]).sum())(SMALL.inputs()[0])
+
+
+@pytest.mark.patience(90)
+def test_opcheck_with_modifiers(device):
+    inputs, options = make(device)
+    mask, blocks = cattn.summarize(options["mask"]), options.pop("block_mask").blocks
+    options |= {"mask_summary": mask.data, "block_mask": blocks}
+    options |= {"block_queries": 32, "block_keys": 64, "seed_array": torch.arange(2, device=device)}
+    out, lse = cattn.ops.attention(*inputs, **options)
+    quick = ("test_schema", "test_faketensor", "test_autograd_registration")
+    arguments = (*inputs, out, lse, out, None, True, False)
+    torch.library.opcheck(cattn.ops.attention_backward_all, arguments, options, test_utils=quick)
+    torch.library.opcheck(cattn.ops.summarize, (mask.tensor,), test_utils=quick)
+    options["bias"].requires_grad_(), options["sinks"].requires_grad_()
+    torch.library.opcheck(cattn.ops.attention, tuple(inputs), options)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_every_modifier_compiles_for_any_length():
+    inputs, options = make()
+    compiled = torch.compile(cattn.attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for queries, seed in ((70, 7), (66, 8)):
+            mask, bias = (options[name][..., :queries, :].clone() for name in ("mask", "bias"))
+            changed = options | {"mask": cattn.summarize(mask), "bias": bias, "seed": seed}
+            shorter = [inputs[0][:, :queries].clone(), *inputs[1:]]
+            expect_same_bits(by_autograd(shorter, changed, compiled), explicitly(shorter, changed))
+        mask.zero_()
+        with pytest.raises(ValueError, match="mask was changed in place"):
+            by_autograd(shorter, changed, compiled)
+
+
+@pytest.mark.patience(150)
+def test_inductor_summarizes_and_recomputes_dropout(device):
+    """The output is linear in v, so sum(v * dv) is sum(out * dout) if the passes drop alike."""
+    (q, k, v), options = make(device, torch.float32 if device == "cpu" else torch.float16)
+    options["seed"] = None
+
+    def attend(v):
+        return cattn.attention(q, k, v, **summarized(options)).square().sum(dtype=torch.float32)
+
+    compiled = torch.compile(
+        lambda v: checkpoint.checkpoint(attend, v, use_reentrant=False), fullgraph=True
+    )
+    losses = []
+    with torch._inductor.config.patch(compile_threads=1):
+        for seed in (1, None, 1):
+            if seed:
+                torch.manual_seed(seed)
+            losses.append(compiled(v.requires_grad_()))
+            (dv,) = torch.autograd.grad(losses[-1], v)
+            torch.testing.assert_close((v.float() * dv).sum(), 2 * losses[-1], rtol=2e-3, atol=0)
+    assert losses[0] == losses[2] != losses[1]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_modifiers(strict):
+    inputs, options = make()
+    options["seed"] = None
+
+    class Attend(torch.nn.Module):
+        def forward(self, q, k, v, mask, bias, block_mask):
+            given = {"mask": mask, "bias": cattn.summarize(bias), "block_mask": block_mask}
+            return cattn.attention(q, k, v, **options | given)
+
+    arguments = (*inputs, cattn.summarize(options["mask"]), options["bias"], options["block_mask"])
+    exported = torch.export.export(Attend(), arguments, strict=strict).module()
+    results = []
+    for module in (exported, Attend()):
+        torch.manual_seed(1)
+        results.append([module(*arguments), module(*arguments)])
+    expect_same_bits(*results)
 
 
 def test_numpy_scalars_as_options():

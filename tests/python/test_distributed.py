@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import cattn
+from every_modifier import explicitly, make
 from harness.cases import Case, packing
 from harness.training import Block, expect_close, leaves, through_autograd
 
@@ -41,7 +42,7 @@ SHARDINGS = {
     "compiled for any length": (BASE, 2, 2),
 }
 IS_OLD = torch.__version__ < "2.6"
-NEWER = ("compiled for any length", "fsdp")  # checks that need what an old PyTorch lacks
+NEWER = ("compiled for any length", "dropout", "fsdp")  # checks that need what an old PyTorch lacks
 
 
 def check_sharding(mesh, name):
@@ -81,6 +82,41 @@ def check_sharding(mesh, name):
     expect_close([x.full_tensor() for x in gradients], map(strip, through_autograd(case, whole)))
 
 
+def check_modifiers(mesh, axis):
+    """Modifiers describe the whole batch, and each rank's part of their gradients is summed."""
+    inputs, options = make(dtype=torch.float32)
+    options["dropout"] = 0
+    wanted = explicitly(inputs, options)
+    placements = [Replicate() if axis is None else Shard(axis)]
+    learned = leaves(
+        [
+            *(distribute_tensor(x, mesh, placements) for x in inputs),
+            distribute_tensor(options["bias"], mesh, [Shard(0)]),
+            options["sinks"],
+        ]
+    )
+    options |= {"mask": cattn.summarize(options["mask"]), "bias": learned[3], "sinks": learned[4]}
+    out = cattn.attention(*learned[:3], **options).full_tensor()
+    *gradients, dsinks = torch.autograd.grad(out, learned, out.detach())
+    expect_close([out.detach(), *(x.full_tensor() for x in gradients), dsinks], wanted)
+
+
+def check_dropout(mesh):
+    """Shards with equal inputs and equal generators drop different weights. Replicas agree."""
+    x = torch.randn(1, 20, 1, 8).expand(2, -1, 2, -1).contiguous()
+
+    def attend(q):
+        return cattn.attention(q, q, q, dropout=0.5)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    for placement, run in [(Shard(0), attend), (Shard(2), compiled), (Replicate(), attend)]:
+        local = run(distribute_tensor(x, mesh, [placement])).to_local()
+        both = [torch.empty_like(local) for _ in range(2)]
+        dist.all_gather(both, local)
+        assert torch.equal(*both) == placement.is_replicate()
+
+
 def check_refusals(mesh):
     q, k, v = (distribute_tensor(x, mesh, [Shard(0)]) for x in BASE.inputs())
     for placement in (Shard(1), Shard(3), Partial()):
@@ -92,6 +128,12 @@ def check_refusals(mesh):
         cattn.attention(q.to_local(), k.to_local(), v)
     with pytest.raises(ValueError, match="k and v have shapes"):
         cattn.attention(q, k[:, :, :1], v)
+    with pytest.raises(ValueError, match=r"bias has shape \[2, 1, 1, 1\].* \[4, 4, 20, 30\]"):
+        cattn.attention(q, k, v, bias=torch.ones(2, 1, 1, 1))
+    with pytest.raises(TypeError, match="bias is a DTensor"):
+        cattn.attention(q.to_local(), k.to_local(), v.to_local(), bias=q)
+    with pytest.raises(NotImplementedError, match="mask_or_bias is a DTensor"):
+        cattn.summarize(q)
     with pytest.raises(NotImplementedError, match="q is a DTensor"):
         cattn.attention_backward(q, q, k, v, q, q)
 
@@ -126,7 +168,8 @@ def check_fsdp(mesh):
 
 
 CHECKS = {name: functools.partial(check_sharding, name=name) for name in SHARDINGS}
-CHECKS |= {"refusals": check_refusals, "fsdp": check_fsdp}
+CHECKS |= {f"modifiers along {a}": functools.partial(check_modifiers, axis=a) for a in (None, 0, 2)}
+CHECKS |= {"dropout": check_dropout, "refusals": check_refusals, "fsdp": check_fsdp}
 
 
 def run_rank(rank, store):
@@ -134,6 +177,7 @@ def run_rank(rank, store):
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
     for name in CHECKS:
+        torch.manual_seed(0)
         if not (IS_OLD and name in NEWER):
             CHECKS[name](mesh)
             print(f"passed: {name}.", flush=True)
