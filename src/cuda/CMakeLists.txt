@@ -42,6 +42,7 @@ endfunction()
 
 add_kernel(planner planner.cu)
 add_kernel(copy copy.cu)
+add_kernel(summarize summarize.cu)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS abi/variants.def)
 file(STRINGS abi/variants.def variants REGEX "^VARIANT")
@@ -49,24 +50,29 @@ foreach(dtype bf16 fp16)
   string(REPLACE fp f ptx_dtype ${dtype})
   add_kernel(prepare_${dtype} prepare.cu -DDTYPE=${ptx_dtype})
   add_kernel(gather_${dtype} gather.cu -DDTYPE=${ptx_dtype})
+  add_kernel(dsinks_${dtype} dsinks.cu -DDTYPE=${ptx_dtype})
+  add_kernel(sm90_dbias_${dtype} sm90/dbias.cu -DDTYPE=${ptx_dtype})
   foreach(variant IN LISTS variants)
     string(REGEX MATCHALL "[a-z_0-9]+" fields "${variant}")
-    list(POP_FRONT fields part dim value_dim queries keys)
+    list(POP_FRONT fields part features dim value_dim queries keys)
     string(REGEX MATCH "^[a-z]+" pass ${part})
     string(TOUPPER ${part} PART)
+    string(TOUPPER ${features} FEATURES)
+    string(REPLACE _plain "" suffix _${features})
     if(part MATCHES "forward|dq$")
       set(tile -DTILE_ROWS=${queries} -DTILE_COLUMNS=${keys})
     else()
       set(tile -DTILE_ROWS=${keys} -DTILE_COLUMNS=${queries})
     endif()
-    add_kernel(sm90_${part}_${dtype}_d${dim}_v${value_dim}_q${queries}_k${keys} sm90/${pass}.cu
-      -DPART=${PART} -DDTYPE=${ptx_dtype} -DQK_DIM=${dim} -DVALUE_DIM=${value_dim} ${tile})
+    add_kernel(sm90_${part}_${dtype}_d${dim}_v${value_dim}_q${queries}_k${keys}${suffix}
+      sm90/${pass}.cu -DPART=${PART} -DFEATURES=${FEATURES} -DDTYPE=${ptx_dtype}
+      -DQK_DIM=${dim} -DVALUE_DIM=${value_dim} ${tile})
   endforeach()
 endforeach()
 
 add_library(cattn_cuda OBJECT
   host/backend.c host/choose.c host/driver.c host/enqueue.c host/job.c host/kernels.c
-  host/tensor_map.c host/validate.c ${images})
+  host/modifier_gradients.c host/modifiers.c host/tensor_map.c host/validate.c ${images})
 target_include_directories(cattn_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(cattn_cuda SYSTEM PRIVATE ${CATTN_CUDA_INCLUDE})
 set_source_files_properties(host/kernels.c PROPERTIES

@@ -16,7 +16,7 @@
 
 #include "base/sequences.h"
 #include "base/visible.h"
-#include "cuda/abi/layout.h"
+#include "cuda/abi/modifiers.h"
 
 /* Macros, so that a kernel can test its -DPART with the preprocessor. */
 #define FORWARD 0
@@ -33,6 +33,7 @@
  * sequence that has rows, longest first. */
 typedef struct __attribute__((aligned(16))) Entry {
     int32_t first_tile; /* the tiles of all earlier entries, for one head */
+    int32_t sequence;
     Span rows, columns;
 } Entry;
 
@@ -51,6 +52,7 @@ typedef struct Work {
     int32_t splits, repeats, sharers;
     int32_t most_tiles;      /* for one head: exact for a dense batch, a bound for a ragged one */
     int32_t section_columns; /* how many, over all heads, to keep in the L2 cache at once */
+    bool head_by_head;       /* through a dense batch, whose sequences share each head's bias */
 } Work;
 
 INLINE bool work_is_ragged(const Work *work) {
@@ -95,10 +97,46 @@ typedef struct AttentionParams {
     View prepared; /* backward: LSE_LOG2 and DELTA */
     float *aside;  /* [blocks][ASIDE_FLOATS]; NULL if no sum can pass LONGEST_SUM */
     int32_t overlap;
-    /* A score is sign * scale * q.k. Forward, the sign is 1, -1 or 0 and the scale above 0;
-     * backward, the sign is 1. */
+    /* A score is sign * scale * x, where x is q.k or what the modifiers have made of it. Forward,
+     * the sign is 1, -1 or 0 and the scale above 0. Backward, the sign is 1, and `scale` is instead
+     * the problem's own, for dQ and dK. */
     float sign, scale, scale_log2;
+    Numbers sinks; /* forward */
 } AttentionParams;
+
+/* For the variants that are not PLAIN. */
+typedef struct ModifiedParams {
+    AttentionParams attention;
+    TensorMap bias;
+    Modifiers modifiers;
+} ModifiedParams;
+
+#define DBIAS_THREADS (3 * GROUP_THREADS)
+#define DBIAS_TILE 128 /* queries, and keys */
+
+typedef struct DbiasParams {
+    TensorMap of_queries[2], of_keys[2]; /* Q and dout; K and V */
+    TensorMap bias, blank;
+    Modifiers modifiers;
+    Sequences queries, keys;
+    Visibility rules;
+    int32_t sequences, heads, group;
+    int32_t input_dims[2];
+    View prepared;
+    Numbers dbias;
+    int32_t shape[4];  /* of dbias: sequences, queries, heads, keys */
+    uint32_t steps[4]; /* that each of its tiles sums along those axes */
+    uint32_t tiles;
+} DbiasParams;
+
+#define DSINKS_THREADS 1024
+
+typedef struct DsinksParams {
+    Numbers sinks, dsinks;
+    View lse, prepared;
+    Sequences queries;
+    int32_t sequences, batch;
+} DsinksParams;
 
 /* The two floats that the backward pass needs of each query, as the last axis of a View. */
 enum { LSE_LOG2, DELTA };

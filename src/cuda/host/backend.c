@@ -2,8 +2,8 @@
 #include "base/backend.h"
 
 #include "base/error.h"
-#include "base/summary.h"
 #include "cuda/host/enqueue.h"
+#include "cuda/host/modifiers.h"
 #include "cuda/host/validate.h"
 
 #include <stdio.h>
@@ -13,8 +13,6 @@
 static _Thread_local Job planned;
 
 static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
-    if (has_modifiers(problem) || is_given(&problem->sinks))
-        return FAIL(CATTN_UNSUPPORTED, "the GPU kernels take no masks or other modifiers");
     TRY(cattn_find_gpu(where->device, &planned.gpu));
     TRY(cattn_check_architecture(planned.gpu));
     TRY(cattn_arrange_job(problem, where->spare_multiprocessors, NULL, &planned));
@@ -40,6 +38,21 @@ static cattn_status run(const Problem *problem, const cattn_where *where) {
     if (status == CATTN_OK)
         status = cattn_enqueue_job(problem, job, where->stream);
     cattn_leave_gpu(job->gpu, pushed);
+    return status;
+}
+
+static cattn_status summarize(const cattn_tensor *tensor, void *summary, const cattn_where *where) {
+    Gpu *gpu;
+    bool pushed;
+    TRY(cattn_find_gpu(where->device, &gpu));
+    TRY(cattn_check_architecture(gpu));
+    TRY(cattn_enter_gpu(gpu, &pushed));
+    cattn_status status = cattn_check_pointer("mask_or_bias", tensor->data, gpu, where->stream);
+    if (status == CATTN_OK)
+        status = cattn_check_pointer("summary", summary, gpu, where->stream);
+    if (status == CATTN_OK)
+        status = cattn_launch_summarize(tensor, summary, gpu, where->stream);
+    cattn_leave_gpu(gpu, pushed);
     return status;
 }
 
@@ -73,22 +86,13 @@ static cattn_status preload(const cattn_where *where) {
     return status;
 }
 
-static size_t summary_bytes(const cattn_tensor *tensor) {
-    return (size_t)cattn_count_cells(tensor);
-}
-
-static cattn_status summarize(const cattn_tensor *tensor, void *summary, const cattn_where *where) {
-    (void)tensor, (void)summary, (void)where;
-    return FAIL(CATTN_UNSUPPORTED, "this back end takes no masks");
-}
-
 const Backend cattn_cuda_backend = {
     .plan = plan,
     .forward = run,
     .plan_backward = plan,
     .backward = run,
     .workspace_bound = workspace_bound,
-    .summary_bytes = summary_bytes,
+    .summary_bytes = cattn_cuda_summary_bytes,
     .summarize = summarize,
     .count_devices = cattn_count_gpus,
     .describe_device = describe_device,

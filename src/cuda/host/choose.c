@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "cuda/abi/grid.h"
+#include "cuda/host/modifiers.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -17,6 +18,10 @@ typedef struct Load {
     bool uneven; /* tiles differ in length */
 } Load;
 
+static bool shares_bias_of_head(const Problem *p) {
+    return !has_ragged_side(p) && !p->bias.stride[BATCH] && p->bias.stride[HEAD];
+}
+
 static Work work_of(int32_t part, const Problem *p) {
     int32_t group = p->kv_heads ? p->heads / p->kv_heads : 1;
     bool keys = ROWS_ARE_KEYS(part);
@@ -27,14 +32,15 @@ static Work work_of(int32_t part, const Problem *p) {
                   .heads = keys ? p->kv_heads : p->heads,
                   .splits = 1,
                   .repeats = keys ? group : 1,
-                  .sharers = keys ? 1 : group};
+                  .sharers = keys ? 1 : group,
+                  .head_by_head = shares_bias_of_head(p)};
 }
 
 static int32_t typical_length(const Sequences *side, int32_t sequences) {
     return max32(side->offsets ? CEIL_DIV(side->tokens, max32(sequences, 1)) : side->tokens, 1);
 }
 
-static Load load_of(int32_t part, const Work *work) {
+static Load load_of(int32_t part, const Work *work, bool sparse) {
     const Visibility *rules = &work->rules;
     int32_t rows = typical_length(&work->rows, work->sequences);
     Grid grid = grid_of(part, rules, rows, typical_length(&work->columns, work->sequences));
@@ -42,7 +48,7 @@ static Load load_of(int32_t part, const Work *work) {
     Load load = {.lines = (int64_t)work->sequences * work->heads,
                  .groups = CEIL_DIV(rows, GROUP_ROWS),
                  .repeats = work->repeats,
-                 .uneven = masked || work_is_ragged(work)};
+                 .uneven = masked || sparse || work_is_ragged(work)};
     for (int i = 0; i < SAMPLES; i++) {
         int32_t first = (2 * i + 1) * load.groups / (2 * SAMPLES) * GROUP_ROWS;
         int32_t last = min32(first + GROUP_ROWS, rows) - 1;
@@ -80,26 +86,39 @@ static Estimate estimate(const Variant *variant, const Load *load, int multiproc
 bool cattn_kernel_holds(const Kernel *kernel, const Problem *p) {
     const Variant *variant = &kernel->variant;
     return (int32_t)variant->dtype == p->q.dtype && variant->dim >= p->dim &&
-           variant->value_dim >= p->value_dim;
+           variant->value_dim >= p->value_dim && (variant->features != PLAIN || !has_modifiers(p));
 }
 
-static Kernel *next_kernel(Kernel *from, int32_t part, const Problem *p) {
+static Kernel *next_kernel(Kernel *from, int32_t part, int32_t features, const Problem *p) {
     for (; from < cattn_attention_kernels + cattn_attention_kernel_count; from++)
-        if (from->variant.part == part && cattn_kernel_holds(from, p))
+        if (from->variant.part == part && from->variant.features == features &&
+            cattn_kernel_holds(from, p))
             return from;
     return NULL;
 }
 
+static int32_t wanted_features(const Problem *p) {
+    return !has_modifiers(p) ? PLAIN : cattn_can_map_bias(p) ? BIASED : MODIFIED;
+}
+
+static Kernel *first_kernel(int32_t part, const Problem *p) {
+    int32_t features = wanted_features(p);
+    Kernel *kernel = next_kernel(cattn_attention_kernels, part, features, p);
+    return kernel || features != BIASED ? kernel
+                                        : next_kernel(cattn_attention_kernels, part, MODIFIED, p);
+}
+
 bool cattn_has_kernel(int32_t part, const Problem *p) {
-    return next_kernel(cattn_attention_kernels, part, p) != NULL;
+    return first_kernel(part, p) != NULL;
 }
 
 /* Of the kernels with the smallest dimensions that hold the problem. */
 static Kernel *cheapest_kernel(int32_t part, const Problem *p, const Load *load,
                                const Means *means) {
-    Kernel *best = next_kernel(cattn_attention_kernels, part, p);
+    Kernel *best = first_kernel(part, p);
     double least = INFINITY;
-    for (Kernel *kernel = best; kernel; kernel = next_kernel(kernel + 1, part, p)) {
+    for (Kernel *kernel = best; kernel;
+         kernel = next_kernel(kernel + 1, part, best->variant.features, p)) {
         if (kernel->variant.dim != best->variant.dim ||
             kernel->variant.value_dim != best->variant.value_dim)
             break;
@@ -164,7 +183,7 @@ static int32_t fair_blocks(int32_t blocks, int64_t all_tiles, int32_t tiles_of_h
 static cattn_status choose(int32_t part, const Problem *p, const Means *means, Choice *choice) {
     Work *work = &choice->work;
     *work = work_of(part, p);
-    Load load = load_of(part, work);
+    Load load = load_of(part, work, has_cells(p));
     bool forced = means->forced && means->forced->variant.part == part;
     choice->kernel = forced ? means->forced : cheapest_kernel(part, p, &load, means);
     if (!choice->kernel)
@@ -172,7 +191,7 @@ static cattn_status choose(int32_t part, const Problem *p, const Means *means, C
     Estimate cost = estimate(&choice->kernel->variant, &load, means->multiprocessors);
     if (work->repeats > 1) {
         split_groups(part, &cost, work);
-        load = load_of(part, work);
+        load = load_of(part, work, has_cells(p));
         cost = estimate(&choice->kernel->variant, &load, means->multiprocessors);
     }
     choice->time = part == BACKWARD_DQKV ? cost.time : cost.shared_out;
@@ -218,6 +237,11 @@ cattn_status cattn_choose(int32_t part, const Problem *p, const Means *means, Ch
                                 p->keys.tokens,
                                 (intptr_t)p->keys.offsets,
                                 (intptr_t)p->keys.lengths,
+                                p->queries.longest,
+                                p->keys.longest,
+                                wanted_features(p),
+                                has_cells(p),
+                                shares_bias_of_head(p),
                                 rules->left,
                                 rules->right,
                                 rules->chunk,

@@ -22,7 +22,7 @@ typedef struct Choice {
     double time; /* an estimate, in nanoseconds */
 } Choice;
 
-/* Whether a kernel takes this dtype and these head dimensions. */
+/* Whether a kernel takes this dtype, these head dimensions and these modifiers. */
 bool cattn_kernel_holds(const Kernel *kernel, const Problem *problem);
 bool cattn_has_kernel(int32_t part, const Problem *problem);
 

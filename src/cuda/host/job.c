@@ -2,6 +2,8 @@
 
 #include "base/backend.h"
 #include "base/error.h"
+#include "cuda/host/modifier_gradients.h"
+#include "cuda/host/modifiers.h"
 #include "cuda/host/tensor_map.h"
 
 #include <math.h>
@@ -41,6 +43,11 @@ static void stage_tensors(Arena *arena, Problem *p) {
     stage(arena, &p->dv, true);
 }
 
+static void find_room_for_summary(Arena *arena, const cattn_tensor *tensor, Summary *summary) {
+    if (is_given(tensor) && !summary->bytes)
+        summary->data = take(arena, (int64_t)cattn_cuda_summary_bytes(tensor));
+}
+
 /* Searching the environment is slow. So once a call has found the variable unset, it is not read
  * again: a program that wants to change it starts with it empty. */
 static const char *forced_name(void) {
@@ -65,9 +72,11 @@ static cattn_status find_forced_kernel(const Problem *p, Kernel **forced) {
         *forced = kernel;
         if (cattn_kernel_holds(kernel, p))
             return CATTN_OK;
-        return FAIL(CATTN_UNSUPPORTED,
-                    "CATTN_CUDA_KERNEL is %s, which cannot take %s with head dimensions %d and %d",
-                    name, cattn_dtype_name(p->q.dtype), p->dim, p->value_dim);
+        return FAIL(
+            CATTN_UNSUPPORTED,
+            "CATTN_CUDA_KERNEL is %s, which cannot take %s with head dimensions %d and %d%s", name,
+            cattn_dtype_name(p->q.dtype), p->dim, p->value_dim,
+            has_modifiers(p) ? " and modifiers" : "");
     }
     return FAIL(CATTN_INVALID,
                 "CATTN_CUDA_KERNEL is \"%s\"; it must name a kernel that `cattn info` lists", name);
@@ -141,6 +150,7 @@ static bool one_kernel_is_faster(const Problem *p, const Means *means) {
 static cattn_status add_backward_parts(const Means *means, Job *job) {
     const Problem *p = &job->staged;
     Arena *arena = &job->workspace;
+    TRY(cattn_check_dbias(p));
     int32_t forced = means->forced ? means->forced->variant.part : FORWARD;
     if (forced == BACKWARD_DQKV && p->deterministic)
         return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which is not deterministic",
@@ -180,8 +190,10 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     job->staged = *problem;
     job->part_count = 0;
     job->dq_sums = (View){0};
-    job->spares_multiprocessors = spare_multiprocessors > 0;
+    job->multiprocessors = means.multiprocessors;
     stage_tensors(&job->workspace, &job->staged);
+    find_room_for_summary(&job->workspace, &problem->mask, &job->staged.mask_summary);
+    find_room_for_summary(&job->workspace, &problem->bias, &job->staged.bias_summary);
     return is_backward(problem) ? add_backward_parts(&means, job) : add_part(FORWARD, &means, job);
 }
 

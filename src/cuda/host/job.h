@@ -22,13 +22,13 @@ typedef struct Job {
     Gpu *gpu;
     Arena workspace;
     /* The problem, with a dense stand-in in the workspace for each tensor that the kernels cannot
-     * use where it is. */
+     * use where it is, and room for each summary that the caller did not give. */
     Problem staged;
     Part parts[MOST_PARTS];
     int part_count;
-    View prepared; /* in the backward pass */
-    View dq_sums;  /* for BACKWARD_DQKV; otherwise zero */
-    bool spares_multiprocessors;
+    View prepared;           /* in the backward pass */
+    View dq_sums;            /* for BACKWARD_DQKV; otherwise zero */
+    int32_t multiprocessors; /* that it may use */
 } Job;
 
 /* Fills in a job whose `gpu` is set. With a NULL workspace it only counts the bytes. */

@@ -12,26 +12,43 @@
 #define EMBED(name) EMBED_AS_IS(name)
 #define IMAGE_AS_IS(kernel) .name = #kernel, .image = cattn_image_##kernel
 #define IMAGE(kernel) IMAGE_AS_IS(kernel)
-#define NAME(part, dtype, dim, value_dim, queries, keys, ...)                                      \
+#define PLAIN_NAME(part, dtype, dim, value_dim, queries, keys, ...)                                \
     sm90_##part##_##dtype##_d##dim##_v##value_dim##_q##queries##_k##keys
+#define JOIN_AS_IS(a, b) a##b
+#define JOIN(a, b) JOIN_AS_IS(a, b)
+#define NAME_plain(...) PLAIN_NAME(__VA_ARGS__)
+#define NAME_modified(...) JOIN(PLAIN_NAME(__VA_ARGS__), _modified)
+#define NAME_biased(...) JOIN(PLAIN_NAME(__VA_ARGS__), _biased)
+#define NAME(part, features, ...) NAME_##features(part, __VA_ARGS__)
+#define EMBED_BOTH(name) EMBED(name##_bf16) EMBED(name##_fp16)
 
 EMBED(planner)
 EMBED(copy)
-EMBED(prepare_bf16)
-EMBED(prepare_fp16)
-EMBED(gather_bf16)
-EMBED(gather_fp16)
-#define VARIANT(part, ...) EMBED(NAME(part, bf16, __VA_ARGS__)) EMBED(NAME(part, fp16, __VA_ARGS__))
+EMBED(summarize)
+EMBED_BOTH(prepare)
+EMBED_BOTH(gather)
+EMBED_BOTH(dsinks)
+EMBED_BOTH(sm90_dbias)
+#define VARIANT(part, features, ...)                                                               \
+    EMBED(NAME(part, features, bf16, __VA_ARGS__)) EMBED(NAME(part, features, fp16, __VA_ARGS__))
 #include "cuda/abi/variants.def"
 #undef VARIANT
 
-Kernel cattn_planner_kernel = {IMAGE(planner), .threads = PLANNER_THREADS};
-Kernel cattn_copy_kernel = {IMAGE(copy), .threads = COPY_THREADS};
-Kernel cattn_prepare_kernels[] = {{IMAGE(prepare_bf16), .threads = PREPARE_THREADS},
-                                  {IMAGE(prepare_fp16), .threads = PREPARE_THREADS}};
-Kernel cattn_gather_kernels[] = {{IMAGE(gather_bf16), .threads = GATHER_THREADS},
-                                 {IMAGE(gather_fp16), .threads = GATHER_THREADS}};
+#define BOTH(index, name, ...)                                                                     \
+    [index] = {IMAGE(name##_bf16), __VA_ARGS__}, [(index) + 1] = {IMAGE(name##_fp16), __VA_ARGS__}
+Kernel cattn_helper_kernels[] = {
+    [PLANNER] = {IMAGE(planner), .threads = PLANNER_THREADS},
+    [COPY] = {IMAGE(copy), .threads = COPY_THREADS},
+    [SUMMARIZE] = {IMAGE(summarize), .threads = SUMMARIZE_THREADS},
+    BOTH(PREPARE, prepare, .threads = PREPARE_THREADS),
+    BOTH(GATHER, gather, .threads = GATHER_THREADS),
+    BOTH(DSINKS, dsinks, .threads = DSINKS_THREADS),
+    BOTH(DBIAS, sm90_dbias, .threads = DBIAS_THREADS, .shared_bytes = SM90_SHARED_BYTES),
+};
 
+#define FEATURES_plain PLAIN
+#define FEATURES_modified MODIFIED
+#define FEATURES_biased BIASED
 #define PART_forward FORWARD
 #define PART_backward_dq BACKWARD_DQ
 #define PART_backward_dkv BACKWARD_DKV
@@ -41,11 +58,13 @@ Kernel cattn_gather_kernels[] = {{IMAGE(gather_bf16), .threads = GATHER_THREADS}
 #define THREADS(part, dim, value_dim, queries, keys, ...)                                          \
     ((1 + (ROWS_ARE_KEYS(part) * (keys) + !ROWS_ARE_KEYS(part) * (queries)) / GROUP_ROWS) *        \
      GROUP_THREADS)
-#define ENTRY(part, word, dtype, ...)                                                              \
-    {IMAGE(NAME(part, word, __VA_ARGS__)), .threads = THREADS(PART_##part, __VA_ARGS__),           \
-     .shared_bytes = SM90_SHARED_BYTES, .variant = {PART_##part, dtype, __VA_ARGS__}},
-#define VARIANT(part, ...)                                                                         \
-    ENTRY(part, bf16, CATTN_BF16, __VA_ARGS__) ENTRY(part, fp16, CATTN_F16, __VA_ARGS__)
+#define ENTRY(part, features, word, dtype, ...)                                                    \
+    {IMAGE(NAME(part, features, word, __VA_ARGS__)), .threads = THREADS(PART_##part, __VA_ARGS__), \
+     .shared_bytes = SM90_SHARED_BYTES,                                                            \
+     .variant = {PART_##part, FEATURES_##features, dtype, __VA_ARGS__}},
+#define VARIANT(part, features, ...)                                                               \
+    ENTRY(part, features, bf16, CATTN_BF16, __VA_ARGS__)                                           \
+    ENTRY(part, features, fp16, CATTN_F16, __VA_ARGS__)
 Kernel cattn_attention_kernels[] = {
 #include "cuda/abi/variants.def"
 };
@@ -95,12 +114,9 @@ static cattn_status load(Kernel *kernel, const Gpu *gpu) {
 cattn_status cattn_load_all_kernels(const Gpu *gpu) {
     for (int i = 0; i < cattn_attention_kernel_count; i++)
         TRY(load(&cattn_attention_kernels[i], gpu));
-    for (int i = 0; i < 2; i++) {
-        TRY(load(&cattn_prepare_kernels[i], gpu));
-        TRY(load(&cattn_gather_kernels[i], gpu));
-    }
-    TRY(load(&cattn_planner_kernel, gpu));
-    return load(&cattn_copy_kernel, gpu);
+    for (int i = 0; i < HELPERS; i++)
+        TRY(load(&cattn_helper_kernels[i], gpu));
+    return CATTN_OK;
 }
 
 /* The driver would look this up at each launch, more slowly than a thread can remember it. */

@@ -7,7 +7,8 @@
 
 /* A line of abi/variants.def, for one dtype. */
 typedef struct Variant {
-    int32_t part; /* FORWARD, BACKWARD_DQ, ... */
+    int32_t part;     /* FORWARD, BACKWARD_DQ, ... */
+    int32_t features; /* PLAIN, MODIFIED or BIASED */
     cattn_dtype dtype;
     int32_t dim, value_dim, tile_queries, tile_keys, block_cost, tile_cost;
 } Variant;
@@ -30,8 +31,23 @@ typedef struct Kernel {
     atomic_uint_fast64_t ready; /* a bit for each of the first 64 GPUs */
 } Kernel;
 
-extern Kernel cattn_planner_kernel, cattn_copy_kernel;
-extern Kernel cattn_prepare_kernels[2], cattn_gather_kernels[2]; /* for bf16 and fp16 */
+/* The kernels around those. Each of the later ones is there for bf16, and then for fp16. */
+enum {
+    PLANNER,
+    COPY,
+    SUMMARIZE,
+    PREPARE,
+    GATHER = PREPARE + 2,
+    DSINKS = GATHER + 2,
+    DBIAS = DSINKS + 2,
+    HELPERS = DBIAS + 2
+};
+extern Kernel cattn_helper_kernels[HELPERS];
+
+static inline Kernel *helper_for(int helper, int32_t dtype) {
+    return &cattn_helper_kernels[helper + (helper >= PREPARE && dtype == CATTN_F16)];
+}
+
 extern Kernel cattn_attention_kernels[];
 extern const int cattn_attention_kernel_count;
 

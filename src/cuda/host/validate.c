@@ -10,8 +10,8 @@ static bool is_capturing(CUstream stream) {
     return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-static cattn_status check_pointer(const char *name, const void *pointer, const Gpu *gpu,
-                                  CUstream stream) {
+cattn_status cattn_check_pointer(const char *name, const void *pointer, const Gpu *gpu,
+                                 CUstream stream) {
     /* GPU memory is mapped in pages of 2 MiB. Those that this thread has lately found on the right
      * GPU are not looked up again; at worst, a pointer into one that was since freed gets by. */
     enum { PAGE_BITS = 21, KEPT = 16 };
@@ -74,7 +74,7 @@ cattn_status cattn_validate(const Problem *p, const cattn_where *where, const Gp
     Argument arguments[MOST_ARGUMENTS];
     int count = cattn_list_arguments(p, where->workspace, where->workspace_bytes, arguments);
     for (int i = 0; i < count; i++)
-        TRY(check_pointer(arguments[i].name, arguments[i].data, gpu, where->stream));
+        TRY(cattn_check_pointer(arguments[i].name, arguments[i].data, gpu, where->stream));
 
     const char *wanted = has_ragged_side(p) ? getenv("CATTN_VALIDATE") : NULL;
     if (!wanted || !*wanted || strcmp(wanted, "0") == 0)

@@ -9,4 +9,8 @@
  * checks what the offsets and lengths hold. */
 cattn_status cattn_validate(const Problem *problem, const cattn_where *where, const Gpu *gpu);
 
+/* Whether the GPU can reach this memory. */
+cattn_status cattn_check_pointer(const char *name, const void *pointer, const Gpu *gpu,
+                                 CUstream stream);
+
 #endif

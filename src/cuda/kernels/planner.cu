@@ -33,7 +33,7 @@ INLINE int class_of(const Entry *entry) {
 }
 
 INLINE Entry entry_of(const Work *work, int sequence) {
-    Entry entry = {0, sequence_span(&work->rows, sequence),
+    Entry entry = {0, sequence, sequence_span(&work->rows, sequence),
                    sequence_span(&work->columns, sequence)};
     return entry;
 }

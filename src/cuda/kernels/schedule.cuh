@@ -10,6 +10,8 @@ typedef struct Tile {
     int32_t head;       /* negative when the work is done */
     int32_t row;        /* the first, within the sequence; see place_tile */
     Range seen;         /* the columns that any of the rows sees */
+    int32_t sequence;
+    int32_t blocks; /* of a sparse tile: those that are not hidden */
 } Tile;
 
 /* The last entry that starts at or before `tile`. It is not before the `latest` that this block
@@ -68,12 +70,16 @@ INLINE Tile next_tile(const Work *work, uint32_t round, int32_t *latest_entry) {
         return tile;
     if (ragged) {
         const Entry *entry = find_entry(work->agenda, latest_entry, index / heads);
+        tile.sequence = entry->sequence;
         tile.rows = entry->rows;
         tile.columns = entry->columns;
         index -= entry->first_tile * heads;
     }
     uint32_t line = place_tile(work, index, ragged ? heads : work->sequences * heads, &tile);
+    if (FEATURES != PLAIN && work->head_by_head)
+        line = line % work->sequences * heads + line / work->sequences;
     tile.head = line % heads;
+    tile.sequence += line / heads;
     tile.rows.batch += line / heads;
     tile.columns.batch += line / heads;
 

@@ -102,12 +102,22 @@ INLINE void softmax_step(Softmax *softmax, float *scores, bool masked, float sca
     softmax->sum[1] += added[1];
 }
 
-/* Gives each row's factor for the output, and its LSE: 0 and -infinity if it saw no key. */
-INLINE void softmax_finish(const Softmax *softmax, float scale, float normalizer[2], float lse[2]) {
+/* Gives each row's factor for the output, and its LSE: 0 and the sink if it saw no key. A sink is
+ * one more step of the softmax, with one score and no value. No sink is one of -infinity. */
+INLINE void softmax_finish(const Softmax *softmax, float scale, float sink, float normalizer[2],
+                           float lse[2]) {
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float sum = quad_sum(softmax->sum[side]);
-        normalizer[side] = sum == 0 ? 0 : fast_reciprocal(sum);
-        lse[side] = fmaf(softmax->reference[side], scale, __logf(sum));
+        float sum = quad_sum(softmax->sum[side]), reference = softmax->reference[side];
+        if (sink == -INFINITY) {
+            normalizer[side] = sum == 0 ? 0 : fast_reciprocal(sum);
+            lse[side] = fmaf(reference, scale, __logf(sum));
+            continue;
+        }
+        float score = __fmul_rn(reference, scale), largest = fmaxf(score, sink);
+        float shrink = __expf(score - largest);
+        sum = fmaf(sum, shrink, __expf(sink - largest));
+        normalizer[side] = shrink * fast_reciprocal(sum);
+        lse[side] = largest + __logf(sum);
     }
 }
 

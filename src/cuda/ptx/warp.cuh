@@ -55,6 +55,14 @@ INLINE void load_matrix(uint32_t pairs[4], uint32_t address) {
                  : "memory");
 }
 
+/* The matrix that load_matrix would give, transposed. */
+INLINE void load_matrix_transposed(uint32_t pairs[4], uint32_t address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[2]), "=r"(pairs[1]), "=r"(pairs[3])
+                 : "r"(address)
+                 : "memory");
+}
+
 INLINE void store_matrix(uint32_t address, const uint32_t pairs[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(pairs[0]),
                  "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(address)

@@ -23,11 +23,12 @@ enum { FOR_SCORES, FOR_DWEIGHTS }; /* the first and the second tensor of a pair 
 /* Matrices are laid out as fragment.cuh says. */
 typedef struct State {
     float weights[TILE_COLUMNS / 2]; /* the scores at first; once packed, room for a square of dQ */
-    float dweights[TILE_COLUMNS / 2]; /* dout.v */
+    float dweights[TILE_COLUMNS / 2]; /* dout.v, and then the pulls */
     float sums[SUMS];
     uint32_t packed_weights[TILE_COLUMNS / 4], packed_dscores[TILE_COLUMNS / 4];
     uint32_t held[2][QK_DIM / 4]; /* of the resident rows */
     float prepared[2][2];         /* [LSE_LOG2 or DELTA][side], if the rows are queries */
+    uint32_t kept[CEIL_DIV(TILE_COLUMNS / 2, 32)]; /* by dropout; a bit for each element */
 } State;
 
 INLINE void begin(const Consumer *c, State *s) {
@@ -63,12 +64,48 @@ INLINE void start_dweights(const Consumer *c, State *s) {
 }
 
 /* The product for dweights runs on, under the exponentials. */
-INLINE void await_scores(State *s) {
+INLINE void await_scores(Consumer *c, State *s) {
+    read_note(c);
     await_products(SUMS_DSCORES);
     pin_floats(s->weights, TILE_COLUMNS / 2);
 }
 
-INLINE void find_weights(const Consumer *c, State *s) {
+INLINE void await_dweights(State *s) {
+    await_products(0);
+    pin_floats(s->dweights, TILE_COLUMNS / 2);
+}
+
+/* dscore = weight * pull. A dropped weight still has one, through the softmax's denominator. */
+INLINE void find_pulls(const Consumer *c, State *s) {
+    UNROLLED_FOR (int word = 0; word < sizeof s->kept / 4; word++)
+        s->kept[word] = 0;
+    if (has_dropout(c)) {
+        Draw draw = draw_words(modifiers_of(c->params), note_of(c), row_in_tile(c));
+        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++) {
+            if (keeps(&draw, i))
+                s->kept[i / 32] |= 1U << i % 32;
+            else
+                s->dweights[i] = 0;
+        }
+    }
+    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 2) {
+        float2 delta = prepared_pair(c, s, DELTA, i);
+        s->dweights[i] = fmaf(s->dweights[i], dropout_factor(c), -delta.x);
+        s->dweights[i + 1] = fmaf(s->dweights[i + 1], dropout_factor(c), -delta.y);
+    }
+}
+
+/* There are no registers to keep a soft cap's derivative in, so it goes into the pulls at once.
+ * Returns whether they have been found. */
+INLINE bool find_weights(Consumer *c, State *s) {
+    bool capped = cap(c, s->weights);
+    if (capped && SUMS_DSCORES) {
+        await_dweights(s);
+        find_pulls(c, s);
+        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+            s->dweights[i] *= fmaf(-s->weights[i], s->weights[i], 1);
+    }
+    add_terms(c, s->weights);
     UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 2) {
         float2 lse = prepared_pair(c, s, LSE_LOG2, i);
         s->weights[i] = fast_exp2(fmaf(s->weights[i], c->params->scale_log2, -lse.x));
@@ -76,28 +113,33 @@ INLINE void find_weights(const Consumer *c, State *s) {
     }
     if (needs_mask(c))
         mask(c, s->weights, 0);
+    return capped;
 }
 
 /* Rounds what the sums need, and lets go of a streamed tensor that they do not. */
-INLINE void find_dscores(const Consumer *c, State *s) {
+INLINE void find_dscores(const Consumer *c, State *s, bool has_pulls) {
     if (SUMS_DSCORES) {
-        await_products(0);
-        pin_floats(s->dweights, TILE_COLUMNS / 2);
+        await_dweights(s);
     } else {
         __syncwarp();
         release_block(c, FOR_SCORES, c->step);
     }
     if (!SUMS_WEIGHTS)
         release_block(c, FOR_DWEIGHTS, c->step);
+    if (SUMS_DSCORES && !has_pulls)
+        find_pulls(c, s);
     UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 2) {
-        if (SUMS_DSCORES) {
-            float2 delta = prepared_pair(c, s, DELTA, i);
+        if (SUMS_DSCORES)
             s->packed_dscores[i / 2] =
-                pack_pair(s->weights[i] * (s->dweights[i] - delta.x),
-                          s->weights[i + 1] * (s->dweights[i + 1] - delta.y));
-        }
+                pack_pair(s->weights[i] * s->dweights[i], s->weights[i + 1] * s->dweights[i + 1]);
         if (SUMS_WEIGHTS)
             s->packed_weights[i / 2] = pack_pair(s->weights[i], s->weights[i + 1]);
+    }
+    if (has_dropout(c) && !SUMS_DSCORES) {
+        drop_weights(s->packed_weights, modifiers_of(c->params), note_of(c), row_in_tile(c));
+    } else if (has_dropout(c) && SUMS_WEIGHTS) {
+        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+            drop_unless(s->kept[i / 32] & 1U << i % 32, s->packed_weights, i);
     }
 }
 
@@ -134,11 +176,11 @@ INLINE void await_gradients(Consumer *c, State *s, bool first, int pending) {
 INLINE void work(Consumer *c, State *s, int blocks) {
     start_scores(c, s, c->step);
     start_dweights(c, s);
-    await_scores(s);
+    await_scores(c, s);
     bool first = true;
-    for (;; c->column += TILE_COLUMNS, first = false) {
-        find_weights(c, s);
-        find_dscores(c, s);
+    for (;; c->column += COLUMNS_TO_NEXT_BLOCK, first = false) {
+        bool has_pulls = find_weights(c, s);
+        find_dscores(c, s, has_pulls);
         await_turn(c);
         if (--blocks == 0)
             break;
@@ -147,7 +189,7 @@ INLINE void work(Consumer *c, State *s, int blocks) {
         await_gradients(c, s, first, 1); /* which frees the registers for dweights */
         start_dweights(c, s);
         pass_turn(c);
-        await_scores(s);
+        await_scores(c, s);
     }
     start_gradients(c, s);
     pass_turn(c); /* finish_dq waits for all groups, so the last pool needs no turn to order it */
@@ -166,11 +208,12 @@ INLINE void add_back(const Consumer *c, State *s) {
 }
 
 INLINE void finish(const Consumer *c, const State *s) {
-    const float scaled[2] = {c->params->scale, c->params->scale}, whole[2] = {1, 1};
+    const float scaled[2] = {c->params->scale, c->params->scale};
+    const float undropped[2] = {dropout_factor(c), dropout_factor(c)};
     if (SUMS_DSCORES)
         write_output(c, 0, s->sums, scaled);
     if (SUMS_WEIGHTS)
-        write_output(c, OUTPUTS - 1, s->sums, whole);
+        write_output(c, OUTPUTS - 1, s->sums, undropped);
 }
 
 #include "cuda/kernels/sm90/kernel.cuh"

@@ -2,7 +2,9 @@
 #ifndef CATTN_CUDA_KERNELS_SM90_CONSUMER_CUH
 #define CATTN_CUDA_KERNELS_SM90_CONSUMER_CUH
 
+#include "cuda/kernels/dropout.cuh"
 #include "cuda/kernels/mask.cuh"
+#include "cuda/kernels/mask_bits.cuh"
 #include "cuda/kernels/sm90/shared.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -11,7 +13,8 @@
 #define CONSUMER_REGISTERS (GROUPS == 2 ? 232 : 160)
 
 /* How many resident columns there is room to hold, beside this many registers of other matrices. */
-#define ROOM_TO_HOLD(matrices) ((CONSUMER_REGISTERS - 32 - (matrices)) / 4 * 16)
+#define ROOM_TO_HOLD(matrices)                                                                     \
+    ((CONSUMER_REGISTERS - (IS_MODIFIED ? 48 : 32) - (matrices)) / 4 * 16)
 
 typedef struct Consumer {
     const AttentionParams *params;
@@ -23,11 +26,11 @@ typedef struct Consumer {
     int column;      /* the block's first */
     int repeat;      /* which of the task's streamed heads */
     int group, row;  /* row: the warp's first, within the group */
-} Consumer;
 
-INLINE void release_as_warp(Ring ring, uint32_t use) {
-    barrier_arrive_if(free_barrier(ring, use), lane_index() == 0);
-}
+    /* Of the block, if IS_MODIFIED. */
+    uint32_t verdict;
+    Bits bits;
+} Consumer;
 
 INLINE void await_block(const Consumer *c, int which, uint32_t step) {
     await_full(RING(c->shared->stream_gates[which]), step);
@@ -61,11 +64,64 @@ INLINE void skip_blocks(Consumer *c, int blocks) {
     }
 }
 
-INLINE bool needs_mask(const Consumer *c) {
+INLINE const Note *note_of(const Consumer *c) {
+    return &c->shared->notes[c->step % NOTES];
+}
+
+INLINE int row_in_tile(const Consumer *c) {
+    return c->group * GROUP_ROWS + c->row;
+}
+
+/* Plain blocks follow one another. Others may not, and say in their notes where they are. */
+#define COLUMNS_TO_NEXT_BLOCK (IS_MODIFIED ? 0 : TILE_COLUMNS)
+
+/* While the block's scores are being computed. */
+INLINE void read_note(Consumer *c) {
+    if (!IS_MODIFIED)
+        return;
+    c->column = uniform(note_of(c)->column);
+    c->verdict = uniform(verdict_of_group(note_of(c)->verdicts, c->group));
+    fetch_bits(&c->bits, modifiers_of(c->params), note_of(c), c->verdict, row_in_tile(c));
+}
+
+/* Says whether there is a soft cap. If so, the scores become its tanh. */
+INLINE bool cap(const Consumer *c, float *scores) {
+    if (!IS_MODIFIED || modifiers_of(c->params)->softcap == 0)
+        return false;
+    take_tanh(scores, modifiers_of(c->params)->scale);
+    return true;
+}
+
+/* ALiBi and the bias. */
+INLINE void add_terms(const Consumer *c, float *scores) {
+    if (IS_MODIFIED)
+        add_to_scores(scores, modifiers_of(c->params), note_of(c), c->verdict, row_in_tile(c),
+                      bias_address(c->shared, c->group, c->step));
+}
+
+INLINE bool has_dropout(const Consumer *c) {
+    return IS_MODIFIED && modifiers_of(c->params)->dropout.threshold;
+}
+
+INLINE float dropout_factor(const Consumer *c) {
+    return IS_MODIFIED ? modifiers_of(c->params)->dropout.factor : 1;
+}
+
+/* Of what the rules of visibility allow. */
+INLINE bool meets_edge(const Consumer *c) {
     return c->column < c->unmasked.begin || c->column + TILE_COLUMNS > c->unmasked.end;
 }
 
-INLINE void mask(const Consumer *c, float *block, float hidden) {
+INLINE bool needs_mask(const Consumer *c) {
+    return meets_edge(c) || (IS_MODIFIED && c->verdict & HIDES_SOME);
+}
+
+INLINE void mask(Consumer *c, float *block, float hidden) {
+    if (IS_MODIFIED && c->verdict & HIDES_SOME)
+        hide_by_bits(block, hidden, &c->bits, modifiers_of(c->params), note_of(c), c->verdict,
+                     row_in_tile(c));
+    if (IS_MODIFIED && !meets_edge(c))
+        return;
     int rows = SHARES_DSCORES ? c->task->rows.count - c->row : 16;
     mask_block(block, hidden, &c->params->work.rules, c->task->grid, c->task->row + c->row,
                c->column, rows);

@@ -25,7 +25,8 @@ INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
 }
 
 /* Waits for the block's values too, since here the warp has nothing else to do. */
-INLINE void await_scores(const Consumer *c, State *s) {
+INLINE void await_scores(Consumer *c, State *s) {
+    read_note(c);
     await_block(c, VALUES, c->step);
     await_products(0);
     pin_floats(s->scores, TILE_COLUMNS / 2);
@@ -38,7 +39,7 @@ INLINE void await_sums(Consumer *c, State *s, int pending) {
     release_block(c, VALUES, c->step++);
 }
 
-INLINE void mask_scores(const Consumer *c, State *s) {
+INLINE void mask_scores(Consumer *c, State *s) {
     if (c->params->sign != 1) {
         UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
             s->scores[i] *= c->params->sign;
@@ -46,15 +47,19 @@ INLINE void mask_scores(const Consumer *c, State *s) {
     mask(c, s->scores, -INFINITY);
 }
 
-/* The algorithm: for each block of keys, scores, mask, online softmax, accumulate. */
+/* The algorithm: for each block of keys, scores, modify, mask, online softmax, accumulate. */
 INLINE void work(Consumer *c, State *s, int blocks) {
     start_scores(c, s, c->step);
     await_scores(c, s);
-    for (;; c->column += TILE_COLUMNS) {
+    for (;; c->column += COLUMNS_TO_NEXT_BLOCK) {
+        cap(c, s->scores);
+        add_terms(c, s->scores);
         bool masked = needs_mask(c);
         if (masked)
             mask_scores(c, s);
         softmax_step(&s->softmax, s->scores, masked, c->params->scale_log2, s->weights, s->sums);
+        if (has_dropout(c))
+            drop_weights(s->weights, modifiers_of(c->params), note_of(c), row_in_tile(c));
         await_turn(c);
         if (--blocks == 0)
             break;
@@ -85,7 +90,10 @@ INLINE void add_back(const Consumer *c, State *s) {
 
 INLINE void finish(const Consumer *c, const State *s) {
     float normalizer[2], lse[2];
-    softmax_finish(&s->softmax, c->params->scale, normalizer, lse);
+    float sink = c->params->sinks.view.data ? c->task->sink : -INFINITY;
+    softmax_finish(&s->softmax, c->params->scale, sink, normalizer, lse);
+    UNROLLED_FOR (int side = 0; side < 2; side++)
+        normalizer[side] *= dropout_factor(c);
     write_output(c, 0, s->sums, normalizer);
     if (!c->params->lse.data)
         return;

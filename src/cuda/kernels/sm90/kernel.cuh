@@ -81,15 +81,22 @@ INLINE void consume(const AttentionParams *params, Shared *shared, int warp) {
 INLINE void produce(const AttentionParams *params, Shared *shared, int warp) {
     if (warp == 0)
         stream_columns(params, shared);
-    else if (warp <= GROUPS && lane_index() == 0)
+    else if (warp <= GROUPS)
         serve_group(params, shared, warp - 1);
 
     if (blockIdx.x == gridDim.x - 1 && warp == 0) /* a relay must end in order */
         await_previous_kernel();
 }
 
+#if IS_MODIFIED
+typedef ModifiedParams Params;
+#else
+typedef AttentionParams Params;
+#endif
+
 extern "C" __global__ void __launch_bounds__((1 + GROUPS) * GROUP_THREADS, 1)
-    KERNEL(const __grid_constant__ AttentionParams params) {
+    KERNEL(const __grid_constant__ Params given) {
+    const AttentionParams *params = (const AttentionParams *)&given;
     extern __shared__ __align__(1024) char memory[];
     /* Hiding where the address comes from keeps it in a register, not recomputed in the loop. */
     Shared *shared = (Shared *)__cvta_shared_to_generic(uniform(shared_address(memory)));
@@ -98,25 +105,25 @@ extern "C" __global__ void __launch_bounds__((1 + GROUPS) * GROUP_THREADS, 1)
         init_barriers(shared);
     if (threadIdx.x == 32) {
         UNROLLED_FOR (int which = 0; which < 2; which++) {
-            tma_prefetch_map(&params.resident[which % RESIDENTS]);
-            tma_prefetch_map(&params.streamed[which]);
-            tma_prefetch_map(&params.outputs[which % OUTPUTS]);
+            tma_prefetch_map(&params->resident[which % RESIDENTS]);
+            tma_prefetch_map(&params->streamed[which]);
+            tma_prefetch_map(&params->outputs[which % OUTPUTS]);
         }
     }
-    if (PART != FORWARD && params.overlap == OPENS_RELAY)
+    if (PART != FORWARD && params->overlap == OPENS_RELAY)
         await_previous_kernel();
-    if (PART != FORWARD && params.overlap == FOLLOWS_IN_RELAY && threadIdx.x == 64)
+    if (PART != FORWARD && params->overlap == FOLLOWS_IN_RELAY && threadIdx.x == 64)
         __threadfence(); /* drops what the L1 cache may hold of an earlier call's workspace */
-    if (params.overlap != STARTS_NO_OTHER)
+    if (params->overlap != STARTS_NO_OTHER)
         let_next_kernel_start();
     __syncthreads();
 
     if (warp >= 4) { /* they touch global memory only once a producer has given them a task */
         TAKE_REGISTERS(CONSUMER_REGISTERS);
-        consume(&params, shared, warp - 4);
+        consume(params, shared, warp - 4);
     } else {
         GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
-        produce(&params, shared, warp);
+        produce(params, shared, warp);
     }
 }
 

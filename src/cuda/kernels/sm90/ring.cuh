@@ -3,6 +3,7 @@
 #ifndef CATTN_CUDA_KERNELS_SM90_RING_CUH
 #define CATTN_CUDA_KERNELS_SM90_RING_CUH
 
+#include "cuda/kernels/fragment.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 /* The two mbarriers of one stage. */
@@ -43,6 +44,10 @@ INLINE void await_full(Ring ring, uint32_t use) {
 
 INLINE void release(Ring ring, uint32_t use) {
     barrier_arrive(free_barrier(ring, use));
+}
+
+INLINE void release_as_warp(Ring ring, uint32_t use) {
+    barrier_arrive_if(free_barrier(ring, use), lane_index() == 0);
 }
 
 #endif

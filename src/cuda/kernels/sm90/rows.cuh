@@ -7,9 +7,9 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/tma.cuh"
 
-/* tensor[batch, token : token + count, head], as the first `count` rows of a tile. */
+/* tensor[batch, token : token + count, head, column :], as the first `count` rows of a tile. */
 typedef struct Rows {
-    int32_t batch, token, head, count;
+    int32_t batch, token, head, count, column;
 } Rows;
 
 /* The copy engine clips at the edge of a tensor, but a tile must stop at the end of its sequence:
@@ -18,8 +18,8 @@ typedef struct Rows {
  * Moving `count` from one coordinate to the other leaves the address as it is, and puts the edge of
  * the first dimension just after the last row that is wanted. */
 INLINE Corner corner_of(Rows rows, int tile_rows, int column) {
-    Corner corner = {
-        {column, tile_rows - rows.count, rows.token + rows.count, rows.head, rows.batch}};
+    Corner corner = {{rows.column + column, tile_rows - rows.count, rows.token + rows.count,
+                      rows.head, rows.batch}};
     return corner;
 }
 

@@ -4,23 +4,27 @@
 #define CATTN_CUDA_KERNELS_SM90_SHARED_CUH
 
 #include "cuda/kernels/schedule.cuh"
+#include "cuda/kernels/sm90/modify.cuh"
 #include "cuda/kernels/sm90/ring.cuh"
-#include "cuda/kernels/sm90/rows.cuh"
 
 #define GROUPS (TILE_ROWS / GROUP_ROWS)
 #define RESIDENTS RESIDENTS_OF(PART)
 #define OUTPUTS OUTPUTS_OF(PART)
+#define IS_MODIFIED (FEATURES != PLAIN)
 
 /* Of each pair of tensors the first is as wide as Q and K, and the second as V. */
 #define INPUT_DIM(which) ((which) == 0 ? QK_DIM : VALUE_DIM)
 #define OUTPUT_DIM(which) ((which) == 0 && RESIDENTS == 2 ? QK_DIM : VALUE_DIM)
 
-/* Two resident tensors lie one after the other, and so do two streamed ones. */
+/* Two resident tensors lie one after the other, and so do two streamed ones. Each group's block
+ * of the bias follows those, and passes through the second one's gates. */
 #define RESIDENT_AT(which) ((which)*TILE_BYTES(GROUP_ROWS, QK_DIM))
 #define RESIDENT_BYTES                                                                             \
     (RESIDENT_AT(RESIDENTS - 1) + TILE_BYTES(GROUP_ROWS, INPUT_DIM(RESIDENTS - 1)))
 #define STREAMED_AT(which) ((which)*TILE_BYTES(TILE_COLUMNS, QK_DIM))
-#define STREAMED_BYTES (STREAMED_AT(1) + TILE_BYTES(TILE_COLUMNS, VALUE_DIM))
+#define BIAS_AT(group) (STREAMED_AT(1) + TILE_BYTES(TILE_COLUMNS, VALUE_DIM) + (group)*BIAS_BYTES)
+#define BIAS_LOADS (FEATURES == BIASED ? GROUPS : 0)
+#define STREAMED_BYTES BIAS_AT(BIAS_LOADS)
 
 /* For dQ the groups pool their blocks of dscores. Then every row of a tile counts, so no group can
  * skip a block, and rows past the end of a sequence must be masked. */
@@ -46,12 +50,17 @@ typedef struct __align__(16) Task {
     Grid grid;
     Rows rows;   /* of the outputs; the count may be 0 or less */
     int32_t row; /* the first, within the sequence */
+    float sink;
 
     /* For SHARES_DSCORES. */
     int32_t first_token; /* of the sequence's queries */
     char *dq_sums;       /* of the first of them, in the first streamed head */
 }
 Task;
+
+/* A block's note arrives with its first tensor. There are more notes than stages, so it outlasts
+ * the block. */
+#define NOTES 8
 
 typedef struct Shared {
     /* A group's outputs leave through the buffers that its resident rows came in. */
@@ -62,11 +71,31 @@ typedef struct Shared {
     float prepared[STREAM_STAGES][2][ROWS_ARE_KEYS(PART) ? TILE_COLUMNS : 2];
     Task tasks[GROUPS][RESIDENT_STAGES];
     Tile tile;
+    Note notes[IS_MODIFIED ? NOTES : 1];
+    /* What the producers of a modified kernel have no registers for. */
+    Tile next_tile, own_tile;
+    Site next_site;
+    Note draft;
     Gate tile_gates[1], task_gates[GROUPS][RESIDENT_STAGES], stream_gates[2][STREAM_STAGES];
 } Shared;
 
 static_assert(sizeof(Shared) <= SM90_SHARED_BYTES && STREAM_STAGES >= 2, "the tiles do not fit");
 static_assert(VALUE_DIM <= QK_DIM, "an output must fit in the buffer that it leaves through");
+static_assert(!IS_MODIFIED || (TILE_COLUMNS % 32 == 0 && !SHARES_DSCORES), "not provided for");
+
+/* Only if IS_MODIFIED. */
+INLINE const ModifiedParams *whole_params(const AttentionParams *params) {
+    return (const ModifiedParams *)params;
+}
+
+INLINE const Modifiers *modifiers_of(const AttentionParams *params) {
+    return &whole_params(params)->modifiers;
+}
+
+/* Whether a tile leaves out some of the blocks that the rules of visibility give it. */
+INLINE bool is_sparse(const AttentionParams *params) {
+    return IS_MODIFIED && modifiers_of(params)->has_cells;
+}
 
 INLINE uint32_t resident_address(Shared *shared, int group, uint32_t round) {
     return shared_address(shared->resident[group][round % RESIDENT_STAGES]);
@@ -76,6 +105,10 @@ INLINE uint32_t streamed_address(Shared *shared, int which, uint32_t step) {
     return shared_address(shared->streamed[step % STREAM_STAGES]) + STREAMED_AT(which);
 }
 
+INLINE uint32_t bias_address(Shared *shared, int group, uint32_t step) {
+    return streamed_address(shared, 0, step) + BIAS_AT(group);
+}
+
 INLINE int repeats_of(const Work *work) {
     return ROWS_ARE_KEYS(PART) ? work->repeats : 1;
 }
@@ -83,7 +116,7 @@ INLINE int repeats_of(const Work *work) {
 INLINE void init_barriers(Shared *shared) {
     ring_init(RING(shared->tile_gates), 1, 1 + GROUPS);
     ring_init(RING(shared->stream_gates[0]), ROWS_ARE_KEYS(PART) ? 1 + 32 : 1, 4 * GROUPS);
-    ring_init(RING(shared->stream_gates[1]), 1, 4 * GROUPS);
+    ring_init(RING(shared->stream_gates[1]), 1 + BIAS_LOADS, 4 * GROUPS);
     for (int group = 0; group < GROUPS; group++)
         ring_init(RING(shared->task_gates[group]), RESIDENTS, 4);
     fence_async_proxy();

@@ -27,8 +27,7 @@ INLINE uint32_t pool_of(const Consumer *c, uint32_t step) {
 INLINE void pool_dscores(const Consumer *c, const uint32_t *packed) {
     uint32_t pool = pool_of(c, c->step);
     UNROLLED_FOR (int query = 0; query < TILE_COLUMNS; query += 16)
-        store_matrix(pool + matrix_offset(TILE_ROWS, c->group * GROUP_ROWS + c->row, query),
-                     packed + query / 4);
+        store_matrix(pool + matrix_offset(TILE_ROWS, row_in_tile(c), query), packed + query / 4);
 }
 
 /* Starts square [64, 64] = dscores^T K, for the block before c->step. If there was none, the
@@ -51,7 +50,7 @@ INLINE void start_square(const Consumer *c, float *square) {
 }
 
 INLINE char *own_square_rows(const Consumer *c) {
-    int row = c->group * GROUP_ROWS + c->row;
+    int row = row_in_tile(c);
     return c->shared->exchange + (2 * POOL_BYTES + row * STRIP_ROW_BYTES);
 }
 

@@ -1,0 +1,69 @@
+#include "cuda/host/modifier_gradients.h"
+
+#include "base/error.h"
+#include "cuda/host/modifiers.h"
+#include "cuda/host/tensor_map.h"
+
+/* Scores are taken in tiles along their queries and keys, and one by one along the other axes. */
+static int64_t steps_along(int axis, int64_t size) {
+    return axis == TOKEN || axis == DIM ? CEIL_DIV(size, DBIAS_TILE) : size;
+}
+
+static int64_t steps_summed(const Problem *p, int axis) {
+    int64_t scores[] = {p->sequences, p->queries.tokens, p->heads, p->keys.tokens};
+    return p->dbias.shape[axis] == 1 ? steps_along(axis, scores[axis]) : 1;
+}
+
+cattn_status cattn_check_dbias(const Problem *p) {
+    double tiles = 1, steps = 1;
+    for (int axis = 0; axis < AXES; axis++) {
+        tiles *= (double)steps_along(axis, p->dbias.shape[axis]);
+        steps *= (double)steps_summed(p, axis);
+    }
+    if (tiles <= INT32_MAX && steps <= INT32_MAX)
+        return CATTN_OK;
+    return FAIL(
+        CATTN_UNSUPPORTED,
+        "dbias has %.0f tiles that each sum %.0f tiles of scores; a GPU takes 2^31 - 1 of either",
+        tiles, steps);
+}
+
+cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {
+    const Problem *p = &job->staged;
+    DbiasParams params = {.modifiers = cattn_describe_modifiers(p),
+                          .queries = p->queries,
+                          .keys = p->keys,
+                          .rules = p->rules,
+                          .sequences = p->sequences,
+                          .heads = p->heads,
+                          .group = p->heads / max32(p->kv_heads, 1),
+                          .input_dims = {p->dim, p->value_dim},
+                          .prepared = job->prepared,
+                          .dbias = cattn_numbers(&p->dbias),
+                          .tiles = 1};
+    for (int axis = 0; axis < AXES; axis++) {
+        params.shape[axis] = (int32_t)p->dbias.shape[axis];
+        params.steps[axis] = (uint32_t)steps_summed(p, axis);
+        params.tiles *= (uint32_t)steps_along(axis, p->dbias.shape[axis]);
+    }
+    TRY(cattn_map_tensor(&p->q, DBIAS_TILE, &params.of_queries[0]));
+    TRY(cattn_map_tensor(&p->dout, DBIAS_TILE, &params.of_queries[1]));
+    TRY(cattn_map_tensor(&p->k, DBIAS_TILE, &params.of_keys[0]));
+    TRY(cattn_map_tensor(&p->v, DBIAS_TILE, &params.of_keys[1]));
+    TRY(cattn_map_bias(p, GROUP_ROWS, &params.bias));
+    TRY(cattn_map_blank(&p->q, &params.blank));
+    int64_t blocks = min64(params.tiles, job->multiprocessors);
+    return cattn_launch(helper_for(DBIAS, p->q.dtype), job->gpu, stream, blocks, &params);
+}
+
+cattn_status cattn_launch_dsinks(const Job *job, CUstream stream) {
+    const Problem *p = &job->staged;
+    DsinksParams params = {.sinks = cattn_numbers(&p->sinks),
+                           .dsinks = cattn_numbers(&p->dsinks),
+                           .lse = cattn_view(&p->lse),
+                           .prepared = job->prepared,
+                           .queries = p->queries,
+                           .sequences = p->sequences,
+                           .batch = (int32_t)p->q.shape[BATCH]};
+    return cattn_launch(helper_for(DSINKS, p->q.dtype), job->gpu, stream, p->heads, &params);
+}

@@ -1,0 +1,89 @@
+#include "cuda/host/modifiers.h"
+
+#include "base/summary.h"
+#include "cuda/host/tensor_map.h"
+
+#include <float.h>
+#include <math.h>
+
+size_t cattn_cuda_summary_bytes(const cattn_tensor *tensor) {
+    size_t cells = (size_t)cattn_count_cells(tensor);
+    size_t bits = tensor->dtype == CATTN_BOOL ? cells * CELL_WORDS * sizeof(uint32_t) : 0;
+    return KINDS_BYTES(cells) + bits;
+}
+
+static uint32_t *bits_of(const cattn_tensor *mask, const void *summary) {
+    return mask->dtype == CATTN_BOOL && summary
+               ? (uint32_t *)((char *)summary + KINDS_BYTES(cattn_count_cells(mask)))
+               : NULL;
+}
+
+cattn_status cattn_launch_summarize(const cattn_tensor *tensor, void *summary, const Gpu *gpu,
+                                    CUstream stream) {
+    int64_t cells = cattn_count_cells(tensor), columns = cattn_cells_along(tensor, DIM);
+    if (cells == 0)
+        return CATTN_OK;
+    View view = cattn_view(tensor);
+    int64_t offsets =
+        (int64_t)(intptr_t)view.data | view.batch_stride | view.token_stride | view.head_stride;
+    SummarizeParams params = {
+        .tensor = view,
+        .kinds = summary,
+        .bits = bits_of(tensor, summary),
+        .cells = {cells / columns, (int32_t)cattn_cells_along(tensor, TOKEN),
+                  (int32_t)cattn_cells_along(tensor, HEAD), (int32_t)columns},
+        .queries = (int32_t)tensor->shape[TOKEN],
+        .keys = (int32_t)tensor->shape[DIM],
+        .element_bytes = (int32_t)element_bytes(tensor->dtype),
+        .minus_infinity = tensor->dtype == CATTN_F32   ? bits_of_float(-INFINITY)
+                          : tensor->dtype == CATTN_F16 ? float_to_f16(-INFINITY) * 0x10001U
+                                                       : float_to_bf16(-INFINITY) * 0x10001U,
+        .magnitude = tensor->dtype == CATTN_F32 ? 0x7fffffff : 0x7fff7fff,
+        .has_aligned_rows = tensor->stride[DIM] == 1 && offsets % 16 == 0};
+    int64_t blocks = min64(CEIL_DIV(cells, SUMMARIZE_THREADS / 32), INT32_MAX);
+    return cattn_launch(helper_for(SUMMARIZE, tensor->dtype), gpu, stream, blocks, &params);
+}
+
+Numbers cattn_numbers(const cattn_tensor *tensor) {
+    return is_empty(tensor) ? (Numbers){0}
+                            : (Numbers){cattn_view(tensor), tensor->dtype == CATTN_F32};
+}
+
+/* The kernels need a score over the cap as a normal float. A larger cap than this changes no score
+ * below 1e26, and the order of no others. */
+static double softcap_of(const Problem *p) {
+    return fmin(p->softcap, 1e30);
+}
+
+Modifiers cattn_describe_modifiers(const Problem *p) {
+    double scale = p->softcap != 0 ? p->scale / softcap_of(p) : p->scale;
+    Modifiers modifiers = {.mask_bits = bits_of(&p->mask, p->mask_summary.data),
+                           .bias = cattn_numbers(&p->bias),
+                           .alibi = cattn_numbers(&p->alibi),
+                           .dropout = p->dropout,
+                           .softcap = (float)softcap_of(p),
+                           .scale = (float)fmax(fmin(scale, FLT_MAX), -FLT_MAX),
+                           .has_cells = has_cells(p),
+                           .bias_is_mapped = cattn_can_map_bias(p)};
+    cattn_find_cells(p, modifiers.cells);
+    return modifiers;
+}
+
+double cattn_last_factor(const Problem *p) {
+    if (is_given(&p->alibi) || is_given(&p->bias))
+        return 1;
+    return p->softcap != 0 ? softcap_of(p) : p->scale;
+}
+
+bool cattn_can_map_bias(const Problem *p) {
+    return p->bias.dtype == p->q.dtype && !is_empty(&p->bias) && cattn_is_mappable(&p->bias);
+}
+
+cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, TensorMap *map) {
+    cattn_tensor whole = p->bias; /* a map has no size that means "broadcast" */
+    whole.shape[BATCH] = p->sequences;
+    whole.shape[HEAD] = p->heads;
+    if (whole.shape[TOKEN] == 1)
+        whole.shape[TOKEN] = p->queries.tokens;
+    return cattn_can_map_bias(p) ? cattn_map_tensor(&whole, block_queries, map) : CATTN_OK;
+}

@@ -1,0 +1,47 @@
+/* The gradient of the sinks. A sink is a score with no value, so for each query its dscore is
+ * -weight * delta. One thread block adds those up for a head, in a fixed order. */
+#include "cuda/abi/params.h"
+#include "cuda/kernels/fragment.cuh"
+#include "cuda/kernels/numbers.cuh"
+#include "cuda/ptx/barrier.cuh"
+
+#include <math.h>
+
+INLINE double warp_sum(double x) {
+    UNROLLED_FOR (int distance = 1; distance < 32; distance *= 2)
+        x += __shfl_xor_sync(ALL_LANES, x, distance);
+    return x;
+}
+
+INLINE float dscore_of_sink(const DsinksParams *params, float sink, int batch, int token) {
+    const View *prepared = &params->prepared;
+    float lse = *(const float *)view_row(&params->lse, batch, token, blockIdx.x);
+    float delta = *(const float *)(view_row(prepared, batch, token, blockIdx.x) +
+                                   DELTA * prepared->dim_stride);
+    bool counts =
+        lse != -INFINITY && (!is_ragged(&params->queries) ||
+                             token_is_used(&params->queries, params->sequences, batch, token));
+    return counts ? -(sink > lse ? 1 : __expf(sink - lse)) * delta : 0;
+}
+
+extern "C" __global__ void __launch_bounds__(DSINKS_THREADS)
+    KERNEL(const __grid_constant__ DsinksParams params) {
+    static_assert(DSINKS_THREADS == 32 * 32, "one warp adds up the warps' sums");
+    __shared__ double of_warps[32];
+    let_next_kernel_start();
+    await_previous_kernel();
+    float sink = number_of_head(&params.sinks, 0, blockIdx.x);
+    int64_t tokens = params.queries.tokens;
+    double sum = 0;
+#pragma unroll 4
+    for (int64_t query = threadIdx.x; query < params.batch * tokens; query += DSINKS_THREADS)
+        sum += dscore_of_sink(&params, sink, query / tokens, query % tokens);
+
+    sum = warp_sum(sum);
+    if (lane_index() == 0)
+        of_warps[threadIdx.x / 32] = sum;
+    __syncthreads();
+    sum = warp_sum(of_warps[lane_index()]);
+    if (threadIdx.x == 0)
+        store_number(view_row(&params.dsinks.view, 0, 0, blockIdx.x), params.dsinks.is_fp32, sum);
+}

@@ -1,0 +1,160 @@
+/* The warp that streams a tile's columns into shared memory, block by block. */
+#ifndef CATTN_CUDA_KERNELS_SM90_STREAM_CUH
+#define CATTN_CUDA_KERNELS_SM90_STREAM_CUH
+
+#include "cuda/kernels/sm90/survey.cuh"
+#include "cuda/ptx/copy.cuh"
+
+/* Called as late as can be, so that a first tile is worked out while the previous kernel ends. */
+INLINE void await_inputs(const AttentionParams *params) {
+    if (PART == FORWARD || params->overlap != FOLLOWS_IN_RELAY)
+        await_previous_kernel();
+}
+
+INLINE void load_prepared(const View *prepared, Shared *shared, Rows queries, uint32_t step) {
+    const char *first = view_row(prepared, queries.batch, queries.token, queries.head);
+    UNROLLED_FOR (int which = 0; which < 2; which++)
+        UNROLLED_FOR (int base = 0; base < TILE_COLUMNS; base += 32) {
+            int query = base + lane_index();
+            if (query < TILE_COLUMNS)
+                copy_float_async(
+                    shared_address(&shared->prepared[step % STREAM_STAGES][which][query]),
+                    (const float *)(first + which * prepared->dim_stride) + query,
+                    query < queries.count);
+        }
+    arrive_after_copies(full_barrier(RING(shared->stream_gates[0]), step));
+}
+
+/* By one lane, for each group whose verdict asks for it. */
+INLINE void load_biases(const AttentionParams *params, Shared *shared, uint32_t step) {
+    const Note *note = &shared->notes[step % NOTES];
+    const Site *site = &note->site;
+    uint32_t full = full_barrier(RING(shared->stream_gates[1]), step);
+    ROLLED_FOR (int group = 0; group < BIAS_LOADS; group++) {
+        int row = site->row + group * GROUP_ROWS;
+        uint32_t verdict = verdict_of_group(note->verdicts, group);
+        if (!brings_bias(modifiers_of(params)) || !(verdict & MUST_READ(OF_BIAS)))
+            barrier_arrive(full);
+        else if (ROWS_ARE_KEYS(PART))
+            load_bias(bias_address(shared, group, step), &whole_params(params)->bias,
+                      &params->blank, site->sequence, site->head, note->column, row,
+                      site->grid.columns, site->rows, full);
+        else
+            load_bias(bias_address(shared, group, step), &whole_params(params)->bias,
+                      &params->blank, site->sequence, site->head, row, note->column, site->rows,
+                      site->grid.columns, full);
+    }
+}
+
+INLINE void load_block(const AttentionParams *params, Shared *shared, Rows block, uint32_t step) {
+    UNROLLED_FOR (int which = 0; which < 2; which++) {
+        Ring ring = RING(shared->stream_gates[which]);
+        await_free(ring, step);
+        if (lane_index() == 0)
+            load_rows(streamed_address(shared, which, step), TILE_COLUMNS, INPUT_DIM(which),
+                      &params->streamed[which], block, params->input_dims[which], &params->blank,
+                      full_barrier(ring, step));
+        if (ROWS_ARE_KEYS(PART) && which == 0)
+            load_prepared(&params->prepared, shared, block, step);
+        if (FEATURES == BIASED && which == 1 && lane_index() == 0)
+            load_biases(params, shared, step);
+        __syncwarp();
+    }
+}
+
+/* Releasing a tile lets the next be picked. That is done this far before its end: early enough for
+ * the next rows to arrive in time, and late enough that blocks claim work as they need it. */
+#define LEAD_COLUMNS 128
+
+typedef struct Stream {
+    uint32_t round, step; /* tiles and blocks so far */
+    bool holds_tile;      /* in lane 0 */
+} Stream;
+
+INLINE void release_tile(Shared *shared, Stream *stream, bool now) {
+    if (stream->holds_tile && now) {
+        release(RING(shared->tile_gates), stream->round);
+        stream->holds_tile = false;
+    }
+}
+
+INLINE void stream_plain_tile(const AttentionParams *params, Shared *shared, Stream *stream) {
+    const Work *work = &params->work;
+    const Tile *tile = &shared->tile;
+    int end = tile->columns.start + tile->seen.end, columns = tile->seen.end - tile->seen.begin;
+    Rows block = {tile->columns.batch, 0,
+                  ROWS_ARE_KEYS(PART) ? tile->head * work->repeats : tile->head / work->sharers};
+    __syncwarp();
+    await_inputs(params);
+    for (int heads_left = repeats_of(work); heads_left > 0; heads_left--, block.head++) {
+        for (int left = columns;; left -= TILE_COLUMNS) {
+            release_tile(shared, stream, heads_left == 1 && left <= LEAD_COLUMNS);
+            if (left <= 0)
+                break;
+            block.token = end - left;
+            block.count = min32(left, TILE_COLUMNS);
+            load_block(params, shared, block, stream->step++);
+        }
+    }
+}
+
+/* Sends the blocks of the draft's head that are not hidden, each with its note. */
+INLINE void stream_noted_blocks(const AttentionParams *params, Shared *shared, Stream *stream,
+                                bool is_last_head) {
+    const Tile *tile = &shared->own_tile;
+    int left = blocks_of(params, tile);
+    ROLLED_FOR (int first = tile->seen.begin; left > 0; first += 32 * TILE_COLUMNS) {
+        uint32_t verdicts = judge_blocks(params, &shared->draft.site, first, tile->seen.end);
+        ROLLED_FOR (uint32_t lanes = __ballot_sync(ALL_LANES, verdicts != ALL_HIDDEN);
+                    lanes && left > 0; lanes &= lanes - 1, left--) {
+            release_tile(shared, stream, is_last_head && left <= LEAD_COLUMNS / TILE_COLUMNS);
+            int lane = __ffs(lanes) - 1, column = first + lane * TILE_COLUMNS;
+            if (lane_index() == lane) {
+                shared->draft.column = column;
+                shared->draft.verdicts = verdicts;
+            }
+            __syncwarp();
+            if (lane_index() < sizeof(Note) / 8)
+                ((uint64_t *)&shared->notes[stream->step % NOTES])[lane_index()] =
+                    ((const uint64_t *)&shared->draft)[lane_index()];
+            __syncwarp();
+            Rows block = {tile->columns.batch, tile->columns.start + column,
+                          shared->draft.site.head / params->work.sharers,
+                          min32(tile->seen.end - column, TILE_COLUMNS)};
+            load_block(params, shared, block, stream->step++);
+        }
+    }
+}
+
+INLINE void stream_modified_tile(const AttentionParams *params, Shared *shared, Stream *stream) {
+    int repeats = repeats_of(&params->work);
+    ROLLED_FOR (int repeat = 0; repeat < repeats; repeat++) {
+        __syncwarp();
+        if (lane_index() == 0) {
+            if (repeat == 0)
+                shared->own_tile = shared->tile;
+            shared->draft.site = site_of(&params->work, &shared->own_tile, repeat);
+            complete_note(modifiers_of(params), &shared->draft);
+        }
+        __syncwarp();
+        stream_noted_blocks(params, shared, stream, repeat == repeats - 1);
+    }
+    release_tile(shared, stream, true);
+}
+
+INLINE void stream_columns(const AttentionParams *params, Shared *shared) {
+    for (Stream stream = {};; stream.round++) {
+        await_full(RING(shared->tile_gates), stream.round);
+        if (shared->tile.head < 0)
+            return;
+        stream.holds_tile = lane_index() == 0;
+        if (IS_MODIFIED) {
+            await_inputs(params);
+            stream_modified_tile(params, shared, &stream);
+        } else {
+            stream_plain_tile(params, shared, &stream);
+        }
+    }
+}
+
+#endif
