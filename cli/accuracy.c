@@ -38,7 +38,42 @@ static cattn_attention isolate(const Trial *trial, int64_t sequence, Row row) {
         position_of(&shape->options, row.token - queries.start, queries.length, keys.length);
     alone.has_query_position = true;
     alone.scale = scale_of(shape);
+    alone.dropout = 0;
     return alone;
+}
+
+/* For each key of the row's sequence, or NULL for plain attention. The caller frees them. */
+static Terms *terms_of_row(const Trial *trial, int64_t sequence, Row row) {
+    if (!has_terms(trial))
+        return NULL;
+    int64_t keys = keys_of(trial, sequence).length;
+    Terms *terms = allocate((size_t)keys * sizeof *terms);
+    Spot spot = {sequence, row.head, row.token - queries_of(trial, sequence).start, 0};
+    for (; spot.key < keys; spot.key++)
+        terms[spot.key] = terms_at(trial, spot);
+    return terms;
+}
+
+/* A row that is taken out of its problem would drop other weights, so the reference gets a copy in
+ * fp32 whose values carry the shares, and whose bias holds the other terms. Returns its memory. */
+static float *fold_terms(cattn_attention *alone, const Terms *terms) {
+    int64_t keys = alone->k.shape[TOKEN], dim = alone->q.shape[DIM];
+    int64_t value_dim = alone->v.shape[DIM];
+    float *q = allocate((size_t)(dim + keys * (dim + value_dim + 1)) * sizeof *q);
+    float *k = q + dim, *v = k + keys * dim, *bias = v + keys * value_dim;
+    load_row(&alone->q, 0, 0, 0, q);
+    for (int64_t j = 0; j < keys; j++) {
+        load_row(&alone->k, 0, j, 0, k + j * dim);
+        load_row(&alone->v, 0, j, 0, v + j * value_dim);
+        for (int64_t c = 0; c < value_dim; c++)
+            v[j * value_dim + c] *= terms[j].share;
+        bias[j] = (float)(terms[j].bias - terms[j].distance_term);
+    }
+    alone->q = cattn_dense(q, CATTN_F32, 1, 1, 1, dim);
+    alone->k = cattn_dense(k, CATTN_F32, 1, keys, 1, dim);
+    alone->v = cattn_dense(v, CATTN_F32, 1, keys, 1, value_dim);
+    alone->bias = cattn_dense(bias, CATTN_F32, 1, 1, 1, keys);
+    return q;
 }
 
 static bool compare_row(const Trial *trial, int64_t sequence, Row row, void *tally, Text *why) {
@@ -48,10 +83,18 @@ static bool compare_row(const Trial *trial, int64_t sequence, Row row, void *tal
     cattn_attention alone = isolate(trial, sequence, row);
     alone.out = cattn_dense(expected, CATTN_F32, 1, 1, 1, value_dim);
     alone.lse = cattn_dense(&expected_lse, CATTN_F32, 1, 1, 1, 1);
+    float sink = sink_of(trial, row.head);
+    if (trial->spec.sinks)
+        alone.sinks = cattn_dense(&sink, CATTN_F32, 1, 1, 1, 1);
+    Terms *terms = terms_of_row(trial, sequence, row);
+    double score_size = plain_attention(&alone, terms, sink, plain);
+    float *folded = terms ? fold_terms(&alone, terms) : NULL;
     const cattn_where reference = {.size = sizeof reference, .backend = CATTN_REFERENCE};
-    if (cattn_forward(&alone, &reference) != CATTN_OK)
+    cattn_status status = cattn_forward(&alone, &reference);
+    free(folded);
+    free(terms);
+    if (status != CATTN_OK)
         return failure(why, "the reference failed: %s", cattn_last_error());
-    double score_size = plain_attention(&alone, plain);
     tally_row(tally, trial, row, expected, plain);
     if (trial->spec.no_lse)
         return true;

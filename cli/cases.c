@@ -5,6 +5,8 @@
 #define CAUSAL .options.causal = true
 #define SCALE(value) .options.scale = (value), .options.has_scale = true
 #define POSITION(value) .options.query_position = (value), .options.has_query_position = true
+#define BLOCKS(queries, keys) .options.block_queries = (queries), .options.block_keys = (keys)
+#define SHARED (OVER_BATCH | OVER_HEADS)
 
 const Case conformance_cases[] = {
     {"one-token", .shape = {SIZES(1, 1, 64), .heads = 2}},
@@ -76,6 +78,41 @@ const Case conformance_cases[] = {
     {"offset", .shape = {SIZES(200, 500, 64)}, .inputs = OFFSET},
     {"huge-scores", .shape = {SIZES(200, 300, 64), CAUSAL}, .inputs = HUGE_SCORES},
     {"large-values", .shape = {SIZES(100, 2000, 64)}, .inputs = LARGE_VALUES},
+
+    {"mask-documents", .shape = {SIZES(600, 600, 128), .heads = 2, CAUSAL},
+     .mask = {DOCUMENTS, SHARED}, .summarized = true},
+    {"mask-scattered", .shape = {SIZES(200, 301, 64), .batch = 2, .heads = 4, .kv_heads = 2},
+     .mask = {SCATTERED, 0}},
+    {"mask-key-padding", .shape = {SIZES(150, 400, 64), .batch = 3, .heads = 2},
+     .mask = {KEY_PADDING, OVER_HEADS | OVER_QUERIES}},
+    {"block-mask", .shape = {SIZES(700, 900, 128), .heads = 2, BLOCKS(128, 128)},
+     .block_mask = {SCATTERED, 0}},
+    {"block-mask-odd", .shape = {SIZES(300, 400, 64), .heads = 2, CAUSAL, BLOCKS(24, 50)},
+     .block_mask = {SCATTERED, SHARED}},
+    {"bias", .shape = {SIZES(200, 320, 64), .batch = 3, .heads = 2}, .bias = {LEARNED, OVER_BATCH}},
+    {"bias-fp32", .shape = {SIZES(150, 271, 256), .batch = 2, .heads = 2, .kv_heads = 1, CAUSAL},
+     .bias = {LEARNED, OVER_HEADS}, .fp32_bias = true},
+    {"bias-of-keys", .shape = {SIZES(70, 200, 40), .batch = 2, .heads = 2},
+     .bias = {LEARNED, OVER_BATCH | OVER_QUERIES}},
+    {"bias-documents", .shape = {SIZES(500, 504, 128), .heads = 2}, .bias = {DOCUMENTS, 0},
+     .summarized = true},
+    {"softcap", .shape = {SIZES(300, 300, 128), CAUSAL, .options.softcap = 10}, .inputs = PEAKED},
+    {"alibi", .shape = {SIZES(200, 450, 64), .batch = 2, .heads = 4, .kv_heads = 2}, .alibi = true},
+    {"sinks", .shape = {SIZES(300, 270, 64), .batch = 2, .heads = 4, .kv_heads = 2, CAUSAL},
+     .sinks = true, .dlse = true},
+    {"dropout",
+     .shape = {SIZES(150, 270, 128), .heads = 3, .kv_heads = 1, .options.dropout = 0.25}},
+    {"all-modifiers",
+     .shape = {.batch = 3,
+               .heads = 2,
+               .kv_heads = 1,
+               .dim = 64,
+               CAUSAL,
+               BLOCKS(16, 16),
+               .options.softcap = 3,
+               .options.dropout = 0.1},
+     .q = {PACKED, {140, 0, 33}}, .k = {PACKED, {200, 7, 131}}, .mask = {SCATTERED, OVER_HEADS},
+     .bias = {LEARNED, 0}, .block_mask = {SCATTERED, OVER_BATCH}, .alibi = true, .sinks = true},
 };
 
 const size_t conformance_case_count = COUNT(conformance_cases);

@@ -36,6 +36,23 @@ typedef struct Side {
     int32_t lengths[MAX_RAGGED_BATCH];
 } Side;
 
+typedef enum Pattern {
+    NO_PATTERN,
+    DOCUMENTS,   /* squares along the diagonal, so tiles are hidden, full and partial */
+    KEY_PADDING, /* at both ends */
+    SCATTERED,   /* half of the keys at random, and some rows without any */
+    LEARNED,     /* of a bias: random numbers */
+} Pattern;
+
+enum { OVER_BATCH = 1, OVER_HEADS = 2, OVER_QUERIES = 4 };
+
+/* A mask, a block mask or a bias, which has -infinity where a mask would be false. With a bias,
+ * whose gradient is judged by rows, a case may have up to CATTN_MAX_DIM keys. */
+typedef struct Overlay {
+    Pattern pattern;
+    int broadcast;
+} Overlay;
+
 typedef struct Case {
     const char *name;
     Shape shape;
@@ -44,6 +61,8 @@ typedef struct Case {
     Inputs inputs;
     bool fp32_out, no_lse; /* without an LSE there is no backward pass */
     bool dlse;
+    Overlay mask, bias, block_mask;
+    bool fp32_bias, summarized, alibi, sinks;
 } Case;
 
 /* Their shapes have no dtype, and zeros for complete_shape. */

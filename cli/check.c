@@ -187,11 +187,12 @@ int check_command(char **arguments) {
          .integer = &settings.rows, .least = 1, .most = INT64_MAX},
         {0},
     };
-    const Usage usage = {"check",
-                         "Tests the forward and backward kernels on this machine against a "
-                         "reference in double, over masks,\nhead groups, ragged batches, layouts "
-                         "and hard inputs. The exit status is 0 if cases ran and all\npassed.",
-                         {options}};
+    const Usage usage = {
+        "check",
+        "Tests the forward and backward kernels on this machine against a "
+        "reference in double, over masks,\nbiases, dropout, head groups, ragged batches, layouts "
+        "and hard inputs. The exit status is 0 if\ncases ran and all passed.",
+        {options}};
     parse_options(&usage, arguments);
     if (settings.name && !is_case(settings.name))
         quit(EXIT_USAGE, "--case is '%s'; it must be a name that --list prints", settings.name);

@@ -3,6 +3,7 @@
 #include "rows.h"
 #include "shape.h"
 
+#include <float.h>
 #include <math.h>
 
 float rounded(float value, cattn_dtype dtype) {
@@ -31,33 +32,45 @@ static float multiply_keys(const cattn_attention *row, Interval seen, float *pro
     return largest;
 }
 
+float plain_score(float product, double scale, double softcap, Terms terms, cattn_dtype dtype) {
+    float score = rounded(rounded(product, dtype) * (float)scale, dtype);
+    if (softcap != 0)
+        score = rounded((float)softcap * tanhf(score / (float)softcap), dtype);
+    if (terms.distance_term != 0 || terms.bias != 0)
+        score = rounded(score - (float)terms.distance_term + terms.bias, dtype);
+    return score;
+}
+
 /* Turns products into weights, in place. */
-static void softmax(float *scores, int64_t count, float scale, cattn_dtype dtype) {
+static void softmax(const cattn_attention *row, const Terms *terms, float sink, float *scores,
+                    int64_t count) {
     /* Where the dtype cannot hold the scores, the yardstick is plain attention in fp32. */
+    cattn_dtype dtype = (cattn_dtype)row->q.dtype;
     for (int64_t j = 0; j < count; j++)
-        if (isinf(rounded(rounded(scores[j], dtype) * scale, dtype)))
+        if (isinf(plain_score(scores[j], row->scale, 0, NO_TERMS, dtype)))
             dtype = CATTN_F32;
-    float row_max = -INFINITY;
+    float row_max = fmaxf(sink, -FLT_MAX);
     for (int64_t j = 0; j < count; j++) {
-        scores[j] = rounded(rounded(scores[j], dtype) * scale, dtype);
+        scores[j] =
+            plain_score(scores[j], row->scale, row->softcap, terms ? terms[j] : NO_TERMS, dtype);
         row_max = fmaxf(row_max, scores[j]);
     }
-    double row_sum = 0;
+    double row_sum = expf(sink - row_max);
     for (int64_t j = 0; j < count; j++) {
         scores[j] = expf(scores[j] - row_max);
         row_sum += scores[j];
     }
-    for (int64_t j = 0; j < count; j++)
-        scores[j] = rounded(scores[j] / (float)row_sum, dtype);
+    for (int64_t j = 0; j < count && row_sum > 0; j++)
+        scores[j] = rounded(scores[j] / (float)row_sum * (terms ? terms[j].share : 1), dtype);
 }
 
-double plain_attention(const cattn_attention *row, float *out) {
+double plain_attention(const cattn_attention *row, const Terms *terms, float sink, float *out) {
     cattn_dtype dtype = (cattn_dtype)row->q.dtype;
     int64_t value_dim = row->v.shape[DIM];
     Interval seen = keys_seen(row, row->query_position, row->k.shape[TOKEN]);
     float *weights = allocate((size_t)(seen.end - seen.begin) * sizeof *weights);
     float largest = multiply_keys(row, seen, weights);
-    softmax(weights, seen.end - seen.begin, (float)row->scale, dtype);
+    softmax(row, terms ? terms + seen.begin : NULL, sink, weights, seen.end - seen.begin);
 
     float value[CATTN_MAX_DIM], total[CATTN_MAX_DIM] = {0};
     for (int64_t j = seen.begin; j < seen.end; j++) {

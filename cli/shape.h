@@ -8,7 +8,7 @@
 typedef struct Shape {
     int64_t batch, queries, keys, heads, kv_heads, dim, value_dim;
     cattn_dtype dtype;
-    cattn_attention options; /* only its scale and its rules of visibility */
+    cattn_attention options; /* only its numbers and flags */
 } Shape;
 
 /* From `begin` up to but without `end`. */

@@ -20,6 +20,8 @@ static Place place_in(const Trial *trial, int which, int64_t sequence) {
 }
 
 bool is_used(const Trial *trial, int which, Row row) {
+    if (which == DBIAS || which == DSINKS)
+        return true;
     if ((is_of_keys(which) ? trial->spec.k : trial->spec.q).packing == DENSE)
         return true;
     for (int64_t sequence = 0; sequence < trial->spec.shape.batch; sequence++) {

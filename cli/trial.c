@@ -2,6 +2,7 @@
 
 #include "gpu.h"
 #include "inputs.h"
+#include "modifiers.h"
 #include "rows.h"
 
 #include <string.h>
@@ -12,7 +13,8 @@ enum {
 };
 
 const char *const output_names[WORKSPACE] = {
-    [OUT] = "out", [LSE] = "lse", [DQ] = "dq", [DK] = "dk", [DV] = "dv"};
+    [OUT] = "out", [LSE] = "lse",     [DQ] = "dq",        [DK] = "dk",
+    [DV] = "dv",   [DBIAS] = "dbias", [DSINKS] = "dsinks"};
 
 static bool is_packed(const Side *side) {
     return side->packing == PACKED || side->packing == PACKED_WITH_GAPS;
@@ -142,6 +144,53 @@ static const int32_t *add_lengths(Trial *trial, int which, const Side *side) {
     return add_integers(trial, which, side->lengths, trial->spec.shape.batch);
 }
 
+static void add_modifier(Trial *trial, int which, cattn_tensor *host, cattn_tensor *placed) {
+    if (!host->dtype)
+        return;
+    add_tensor(trial, which, host, placed);
+    poison(&trial->buffers[which]);
+}
+
+static void add_modifiers(Trial *trial) {
+    cattn_attention *host = &trial->host, *placed = &trial->placed;
+    shape_modifiers(trial);
+    add_modifier(trial, MASK, &host->mask, &placed->mask);
+    add_modifier(trial, BIAS, &host->bias, &placed->bias);
+    add_modifier(trial, BLOCK_MASK, &host->block_mask, &placed->block_mask);
+    add_modifier(trial, ALIBI, &host->alibi, &placed->alibi);
+    add_modifier(trial, SINKS, &host->sinks, &placed->sinks);
+    if (host->dropout != 0) { /* the seed goes by value, and the offset by address */
+        Buffer *offset = add_buffer(trial, DROPOUT_OFFSET, sizeof(uint64_t));
+        memcpy(offset->host, &(uint64_t){~trial->seed}, offset->bytes);
+        host->dropout_seed = placed->dropout_seed = trial->seed;
+        host->dropout_offset_at = (const uint64_t *)offset->host;
+        placed->dropout_offset_at = (const uint64_t *)offset->device;
+    }
+}
+
+static cattn_status add_summary(Trial *trial, int which, const cattn_tensor *tensor,
+                                const void **summary, size_t *bytes) {
+    if (!trial->spec.summarized || !tensor->dtype)
+        return CATTN_OK;
+    cattn_status status = cattn_plan_summary(tensor, &trial->where, bytes);
+    if (status != CATTN_OK)
+        return status;
+    Buffer *buffer = add_buffer(trial, which, *bytes);
+    poison(buffer);
+    upload(buffer);
+    *summary = buffer->device;
+    return cattn_summarize(tensor, buffer->device, *bytes, &trial->where);
+}
+
+static cattn_status add_summaries(Trial *trial) {
+    cattn_attention *p = &trial->placed;
+    cattn_status status =
+        add_summary(trial, MASK_SUMMARY, &p->mask, &p->mask_summary, &p->mask_summary_bytes);
+    if (status != CATTN_OK)
+        return status;
+    return add_summary(trial, BIAS_SUMMARY, &p->bias, &p->bias_summary, &p->bias_summary_bytes);
+}
+
 /* Plans the trial's pass, and gives it exactly the workspace that it asks for. */
 static cattn_status plan_pass(Trial *trial) {
     cattn_plan *plan = &trial->plan;
@@ -168,6 +217,7 @@ cattn_status begin_trial(Trial *trial, const Case *spec, const Device *device, u
 
     trial->host = trial->placed = shape->options;
     add_tensors(trial);
+    add_modifiers(trial);
     trial->placed.sequences = shape->batch;
     trial->placed.has_sequences = true;
     trial->placed.q_offsets = add_offsets(trial, Q_OFFSETS, &spec->q);
@@ -184,7 +234,22 @@ cattn_status begin_trial(Trial *trial, const Case *spec, const Device *device, u
     make_inputs(trial);
     for (int which = Q; which <= V; which++)
         upload(&trial->buffers[which]);
-    return CATTN_OK;
+    make_modifiers(trial);
+    for (int which = DROPOUT_OFFSET; which <= SINKS; which++)
+        upload(&trial->buffers[which]);
+    status = add_summaries(trial);
+    return status == CATTN_OK && spec->summarized ? plan_pass(trial) : status;
+}
+
+/* On the host it gets the axes of the other gradients, so that it has rows like theirs. */
+static void add_modifier_gradient(Trial *trial, int which, cattn_tensor of, cattn_tensor *host,
+                                  cattn_tensor *placed) {
+    add_modifier(trial, which, &of, placed);
+    *host = of;
+    host->shape[TOKEN] = of.shape[HEAD];
+    host->shape[HEAD] = of.shape[TOKEN];
+    host->stride[TOKEN] = of.stride[HEAD];
+    host->stride[HEAD] = of.stride[TOKEN];
 }
 
 static void add_gradients(Trial *trial) {
@@ -198,6 +263,8 @@ static void add_gradients(Trial *trial) {
     add_tensor(trial, DQ, &host->dq, &placed->dq);
     add_tensor(trial, DK, &host->dk, &placed->dk);
     add_tensor(trial, DV, &host->dv, &placed->dv);
+    add_modifier_gradient(trial, DBIAS, problem->bias, &host->dbias, &placed->dbias);
+    add_modifier_gradient(trial, DSINKS, problem->sinks, &host->dsinks, &placed->dsinks);
     if (trial->spec.dlse) {
         host->dlse = problem->lse;
         add_tensor(trial, DLSE, &host->dlse, &placed->dlse);
@@ -220,15 +287,15 @@ cattn_status begin_backward(Trial *trial, bool deterministic) {
 void end_trial(Trial *trial) {
     for (int which = 0; which < BUFFERS; which++)
         free_buffer(&trial->buffers[which]);
+    free(trial->shares.data);
 }
 
 const cattn_tensor *host_tensor(const Trial *trial, int which) {
     const cattn_gradients *gradients = &trial->host_gradients;
-    const cattn_tensor *tensors[] = {[OUT] = &trial->host.out,
-                                     [LSE] = &trial->host.lse,
-                                     [DQ] = &gradients->dq,
-                                     [DK] = &gradients->dk,
-                                     [DV] = &gradients->dv};
+    const cattn_tensor *tensors[] = {
+        [OUT] = &trial->host.out,     [LSE] = &trial->host.lse, [DQ] = &gradients->dq,
+        [DK] = &gradients->dk,        [DV] = &gradients->dv,    [DBIAS] = &gradients->dbias,
+        [DSINKS] = &gradients->dsinks};
     return tensors[which];
 }
 
@@ -264,7 +331,7 @@ bool run_trial(Trial *trial, Text *why) {
 uint64_t hash_outputs(const Trial *trial) {
     uint64_t hash = 0;
     uint32_t word;
-    for (int which = first_output(trial); which <= DV; which++)
+    for (int which = first_output(trial); which < WORKSPACE; which++)
         for (size_t at = 0; at + sizeof word <= trial->buffers[which].bytes; at += sizeof word) {
             memcpy(&word, trial->buffers[which].host + at, sizeof word);
             hash = hash * 1000003 + word;
@@ -285,7 +352,7 @@ static void poison_elements(const cattn_tensor *tensor) {
 }
 
 bool wrote_only_outputs(Trial *trial, Text *why) {
-    for (int which = first_output(trial); which <= DV; which++)
+    for (int which = first_output(trial); which < WORKSPACE; which++)
         poison_elements(host_tensor(trial, which));
     memset(trial->buffers[WORKSPACE].host, POISON, trial->plan.workspace_bytes);
     for (int which = first_output(trial); which <= WORKSPACE; which++)

@@ -11,10 +11,12 @@ typedef struct Buffer {
     size_t bytes;
 } Buffer;
 
-enum { Q, K, V, DOUT, DLSE, OUT, LSE, DQ, DK, DV, WORKSPACE };
-enum { Q_OFFSETS = WORKSPACE + 1, K_OFFSETS, Q_LENGTHS, K_LENGTHS, BUFFERS };
+enum { Q, K, V, DOUT, DLSE, OUT, LSE, DQ, DK, DV, DBIAS, DSINKS, WORKSPACE };
+enum { Q_OFFSETS = WORKSPACE + 1, K_OFFSETS, Q_LENGTHS, K_LENGTHS, DROPOUT_OFFSET };
+enum { MASK = DROPOUT_OFFSET + 1, BIAS, BLOCK_MASK, ALIBI, SINKS, MASK_SUMMARY, BIAS_SUMMARY };
+enum { BUFFERS = BIAS_SUMMARY + 1 };
 
-/* From OUT to DV. */
+/* From OUT to DSINKS. */
 extern const char *const output_names[WORKSPACE];
 
 /* Whatever is not an input holds this byte before the call. It makes a NaN in every dtype. */
@@ -25,6 +27,7 @@ typedef struct Trial {
     uint64_t seed;
     cattn_attention host, placed; /* the problem, in host memory and in the device's */
     cattn_gradients host_gradients, placed_gradients;
+    cattn_tensor shares; /* with dropout: what it multiplies each weight by */
     bool is_backward;
     cattn_where where;
     cattn_plan plan;
@@ -45,7 +48,7 @@ void end_trial(Trial *trial);
  * outputs are the gradients. It may be called again, to change the mode. */
 cattn_status begin_backward(Trial *trial, bool deterministic);
 
-/* One of the tensors from OUT to DV. */
+/* One of the tensors from OUT to DSINKS. The last two have their queries before their heads. */
 const cattn_tensor *host_tensor(const Trial *trial, int which);
 
 /* Calls the library for the trial's pass, and nothing else. */

@@ -1,7 +1,8 @@
 # The program over a library with faults to order and a pretended GPU, for the tests in this folder.
 add_executable(cattn_faulty faults.c)
 target_link_libraries(cattn_faulty PRIVATE cattn_cli_objects cattn_static)
-foreach(function forward plan_forward backward plan_backward count_devices describe_device)
+foreach(function forward plan_forward backward plan_backward plan_summary summarize
+    count_devices describe_device)
   target_link_options(cattn_faulty PRIVATE LINKER:--wrap=cattn_${function})
 endforeach()
 

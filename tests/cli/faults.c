@@ -17,6 +17,8 @@ WRAP(forward);
 WRAP(plan_forward);
 WRAP(backward);
 WRAP(plan_backward);
+WRAP(plan_summary);
+WRAP(summarize);
 WRAP(count_devices);
 WRAP(describe_device);
 
@@ -60,15 +62,40 @@ cattn_status wrapped_plan_backward(const cattn_attention *problem, const cattn_g
 #define TO_HOST(pointer) ((pointer) = (void *)other_address((uintptr_t)(pointer)))
 
 static void to_host(cattn_attention *problem, cattn_where *where) {
-    cattn_tensor *tensors[] = {&problem->q, &problem->k, &problem->v, &problem->out, &problem->lse};
+    cattn_tensor *tensors[] = {
+        &problem->q,    &problem->k,    &problem->v,          &problem->out,   &problem->lse,
+        &problem->mask, &problem->bias, &problem->block_mask, &problem->alibi, &problem->sinks};
     for (size_t i = 0; i < sizeof tensors / sizeof(void *); i++)
         TO_HOST(tensors[i]->data);
     TO_HOST(problem->q_offsets);
     TO_HOST(problem->k_offsets);
     TO_HOST(problem->q_lengths);
     TO_HOST(problem->k_lengths);
+    TO_HOST(problem->mask_summary);
+    TO_HOST(problem->bias_summary);
+    TO_HOST(problem->dropout_offset_at);
     TO_HOST(where->workspace);
     *where = on_cpu(where);
+}
+
+cattn_status wrapped_plan_summary(const cattn_tensor *tensor, const cattn_where *where,
+                                  size_t *bytes) {
+    cattn_where moved = on_cpu(where);
+    return real_plan_summary(tensor, &moved, bytes);
+}
+
+cattn_status wrapped_summarize(const cattn_tensor *tensor, void *summary, size_t bytes,
+                               const cattn_where *where) {
+    cattn_tensor given = *tensor;
+    cattn_where moved = on_cpu(where);
+    if (where->backend == CATTN_CUDA) {
+        TO_HOST(given.data);
+        TO_HOST(summary);
+    }
+    cattn_status status = real_summarize(&given, summary, bytes, &moved);
+    if (summary && is_fault("summary"))
+        *(char *)summary = 0;
+    return status;
 }
 
 static void spoil_scale(cattn_attention *problem) {
@@ -89,6 +116,12 @@ static void spoil_problem(cattn_attention *problem) {
     }
     if (is_fault("no-lse"))
         problem->lse = (cattn_tensor){0};
+    if (is_fault("ignores-block-mask"))
+        problem->block_mask = (cattn_tensor){0};
+    if (is_fault("one-slope"))
+        problem->alibi.stride[1] = 0;
+    if (is_fault("ignores-offset"))
+        problem->dropout_offset_at = NULL;
 }
 
 static void spoil_result(const cattn_attention *problem, const cattn_where *where) {
@@ -125,6 +158,10 @@ static void spoil_gradients(const cattn_gradients *gradients, const cattn_where 
     static unsigned char calls;
     if (is_fault("first-dv"))
         *(float *)gradients->dv.data += 1e-2F;
+    if (is_fault("first-dsink"))
+        *(float *)gradients->dsinks.data += 1e-2F;
+    if (is_fault("dbias-overrun"))
+        ((char *)gradients->dbias.data)[-1] = 0;
     if (is_fault("dq-overrun"))
         ((char *)gradients->dq.data)[-1] = 0;
     if (is_fault("backward-workspace-overrun"))
@@ -135,14 +172,26 @@ static void spoil_gradients(const cattn_gradients *gradients, const cattn_where 
         ((float *)gradients->dk.data)[(gradients->dk.shape[1] - 1) * gradients->dk.stride[1]] = 1;
 }
 
+/* The other gradients stay as they are. */
+static void keep_first_sequence_in_dbias(cattn_attention p, cattn_gradients g) {
+    cattn_tensor *tensors[] = {&p.q, &p.k, &p.v, &p.out, &p.lse, &g.dout, &g.dq, &g.dk, &g.dv};
+    for (size_t i = 0; i < sizeof tensors / sizeof(void *); i++)
+        tensors[i]->shape[0] = 1;
+    p.sequences = 1;
+    real_backward(&p, &g, NULL);
+}
+
 cattn_status wrapped_backward(const cattn_attention *problem, const cattn_gradients *gradients,
                               const cattn_where *where) {
+    if (where->backend == CATTN_REFERENCE)
+        return real_backward(problem, gradients, where);
     cattn_attention spoiled = *problem;
     cattn_gradients given = *gradients;
     cattn_where moved = *where;
     if (where->backend == CATTN_CUDA) {
         to_host(&spoiled, &moved);
-        cattn_tensor *tensors[] = {&given.dout, &given.dlse, &given.dq, &given.dk, &given.dv};
+        cattn_tensor *tensors[] = {&given.dout, &given.dlse,  &given.dq,    &given.dk,
+                                   &given.dv,   &given.dbias, &given.dsinks};
         for (size_t i = 0; i < sizeof tensors / sizeof(void *); i++)
             TO_HOST(tensors[i]->data);
     }
@@ -150,7 +199,11 @@ cattn_status wrapped_backward(const cattn_attention *problem, const cattn_gradie
         spoil_scale(&spoiled);
     if (is_fault("ignores-dlse"))
         given.dlse = (cattn_tensor){0};
+    if (is_fault("backward-seed"))
+        spoiled.dropout_seed++;
     cattn_status status = real_backward(&spoiled, &given, &moved);
+    if (is_fault("dbias-of-one-sequence"))
+        keep_first_sequence_in_dbias(spoiled, given);
     spoil_gradients(&given, &moved);
     return status;
 }

@@ -46,6 +46,15 @@ def on_fake_gpu(build, faulty, need):
         ("unsteady-unless-asked", "fp32", "dim-7", "the same call twice gave other bits"),
         ("dirty-dk-tail", "fp32", "packed", "dk is 1, not that of an unused token"),
         ("refuses-backward", "fp32", "dim-7", "kernel   none"),
+        ("summary", "bf16", "mask-documents", "lse is"),
+        ("ignores-block-mask", "fp16", "block-mask-odd", "lse is"),
+        ("one-slope", "bf16", "alibi", "lse is"),
+        ("ignores-offset", "bf16", "dropout", "; out is"),
+        ("backward-seed", "bf16", "dropout", "; dq is"),
+        ("backward-scale", "bf16", "softcap", "; dq is"),
+        ("dbias-of-one-sequence", "bf16", "bias", "; dbias is"),
+        ("dbias-overrun", "fp16", "bias-of-keys", "wrote outside dbias"),
+        ("first-dsink", "fp32", "sinks", "; dsinks is"),
     ],
 )
 def test_check_catches_a_fault(faulty, fault, dtype, case, message):
@@ -72,7 +81,10 @@ def test_bench_does_not_time_a_wrong_result(faulty, fault, option):
     assert "TFLOP/s" not in result.stdout
 
 
-@pytest.mark.parametrize("case", ["packed-with-gaps", "reversed", "no-lse", "lse-gradient"])
+@pytest.mark.parametrize(
+    "case",
+    ["packed-with-gaps", "reversed", "no-lse", "lse-gradient", "bias-documents", "all-modifiers"],
+)
 def test_check_visits_the_cpu_and_the_gpu(on_fake_gpu, case):
     result = on_fake_gpu(f"check --case {case}")
     assert re.search(r"^cpu: .*^cuda:0: .*1 not supported", result.stdout, re.M | re.S)
