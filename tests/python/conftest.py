@@ -60,6 +60,17 @@ def target(request):
     return request.param
 
 
+@pytest.fixture(
+    params=[
+        pytest.param(("cpu", torch.float32), id="cpu-fp32"),
+        ON_GPU(("cuda", torch.bfloat16), id="cuda-bf16"),
+    ],
+)
+def one_target(request):
+    """One `target` for each device, for tests whose subject does not depend on the dtype."""
+    return request.param
+
+
 @pytest.fixture
 def change_library(monkeypatch):
     """Replaces fields of what the extension is told about PyTorch."""

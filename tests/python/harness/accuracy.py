@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from harness.reference import GradientReference, Reference
 
 GRADIENTS = ("dq", "dk", "dv")
-INTEGERS = {2: torch.int16, 4: torch.int32}
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 @contextlib.contextmanager
@@ -21,6 +21,24 @@ def naming(case):
         yield
     except (AssertionError, RuntimeError) as error:
         raise AssertionError(f"{error}\nin {case}").with_traceback(error.__traceback__) from None
+
+
+@contextlib.contextmanager
+def gathering():
+    """Gives `attempt`, a context whose failure is held back, to be reported with the others."""
+    failures = []
+
+    @contextlib.contextmanager
+    def attempt():
+        try:
+            yield
+        except AssertionError as error:
+            failures.append(error)
+
+    yield attempt
+    if failures:
+        message = "\n".join(map(str, failures))
+        raise AssertionError(message).with_traceback(failures[0].__traceback__)
 
 
 def expect_none(wrong, what, got, wanted=None):
@@ -42,9 +60,10 @@ def bits(tensor):
 
 
 def expect_same_bits(results, wanted):
-    """For out, (out, lse) or (dq, dk, dv)."""
+    """For out, (out, lse), or (dq, dk, dv) and then perhaps dbias and dsinks."""
     __tracebackhide__ = True
-    names = GRADIENTS if len(results) == 3 else ("out", "lse")
+    more = ("dsinks" if x.dim() == 1 else "dbias" for x in results[3:])
+    names = (*GRADIENTS, *more) if len(results) >= 3 else ("out", "lse")
     for name, got, other in zip(names, results, wanted, strict=False):
         assert (got.shape, got.dtype) == (other.shape, other.dtype)
         expect_none(bits(got) != bits(other), f"bits of {name} differ", got, other)
@@ -80,15 +99,17 @@ def check_16_bit(case, out, reference):
 
 def fp32_bound(case, exact, plain, times=1):
     """Of the relative L2 error. `plain` is called only for inputs that are not normal."""
-    if case.values == "normal" and case.scale is None and not case.dout_offset:
-        return times * 2e-6 * max(1, math.sqrt(case.keys / 131072))
-    return 4 * relative_l2(plain(), exact)
+    if case.values != "normal" or case.scale is not None or case.dout_offset:
+        return 4 * relative_l2(plain(), exact)
+    bound = times * 2e-6 * max(1, math.sqrt(case.keys / 131072))
+    # ALiBi leaves the scores of near keys normal, but a row may see only distant ones.
+    return bound if case.alibi is None else max(bound, 4 * relative_l2(plain(), exact))
 
 
 def check_fp32(case, out, reference):
     error = relative_l2(out, reference.out)
     bound = fp32_bound(case, reference.out, lambda: reference.plain(torch.float32))
-    assert error <= bound, f"relative L2 error {error:.3g} > {bound:.3g}"
+    assert error <= bound, f"out's relative L2 error {error:.3g} > {bound:.3g}"
 
 
 def check_lse(lse, reference):
@@ -122,46 +143,54 @@ def check(case, inputs=None, results=None, *, cudnn=False):
         assert (out.shape, out.dtype) == (reference.out.shape, case.out_dtype or case.dtype)
         assert out.device == lse.device == inputs[0].device
         expect_none(~out.isfinite(), "out is not finite", out, reference.out)
-        sees_nothing = (reference.lse == -torch.inf).mT[..., None]
+        sees_nothing = ~reference.seeing_queries()
         expect_none(sees_nothing & (out != 0), "out is not 0 where no key is visible", out)
-        check_lse(lse, reference)
-        if out.numel():
-            (check_fp32 if case.dtype == torch.float32 else check_16_bit)(case, out, reference)
+        with gathering() as attempt:
+            with attempt():
+                check_lse(lse, reference)
+            with attempt():
+                if out.numel():
+                    rule = check_fp32 if case.dtype == torch.float32 else check_16_bit
+                    rule(case, out, reference)
         if cudnn and out.is_cuda:
             check_beside_cudnn(case, out, reference)
     return out, lse
 
 
 def check_gradient(case, index, got, reference, plain):
-    """Of dq, dk or dv. `plain` gives all three of plain attention's, for a dtype."""
-    name, exact = GRADIENTS[index], reference.gradients[index]
+    """Of one of the reference's gradients. `plain` gives all of plain attention's, for a dtype."""
+    name, exact = reference.names[index], reference.gradients[index]
     cancellation = reference.cancellation[index]
     if case.dtype != torch.float32:
         theirs = plain(case.dtype)[index]
         if not theirs.isfinite().all():
-            theirs = plain(torch.float32)[index].to(case.dtype)
-        check_largest_error(name, case.dtype, got, exact, theirs, 3, cancellation)
+            theirs = plain(torch.float32)[index].to(got.dtype)
+        check_largest_error(name, got.dtype, got, exact, theirs, 3, cancellation)
     elif exact.abs().max() <= cancellation:
         # Rows of one key have a gradient of 0, to which no error can be relative.
         check_largest_error(name, case.dtype, got, exact, exact, 0, cancellation)
     else:
         error = relative_l2(got, exact)
         bound = fp32_bound(case, exact, lambda: plain(torch.float32)[index], 5)
+        if name not in GRADIENTS:  # perhaps a single sum, of terms that mostly cancel
+            bound += cancellation / exact.norm().item()
         assert error <= bound, f"{name}'s relative L2 error {error:.3g} > {bound:.3g}"
 
 
 def check_gradients(case, tensors=None, gradients=None, *, whole_rows=True):
-    """Judges cattn's dq, dk and dv, by default for `case.tensors()`, and returns them."""
-    with naming(case):
+    """Judges cattn's gradients, by default for `case.tensors()`, and returns them."""
+    with naming(case), gathering() as attempt:
         tensors = tensors or case.tensors()
         gradients = gradients or case.backward(*tensors)
         reference = GradientReference(case, *tensors)
         plain = functools.cache(lambda dtype: reference.plain(dtype, whole_rows))
+        dtypes = [case.dtype] * 3 + [x.dtype for x in case.differentiated().values()]
         for index, (got, seen) in enumerate(zip(gradients, reference.seen(), strict=True)):
-            name, exact = GRADIENTS[index], reference.gradients[index]
-            assert (got.shape, got.dtype, got.device) == (exact.shape, case.dtype, exact.device)
-            expect_none(~got.isfinite(), f"{name} is not finite", got, exact)
-            expect_none(~seen & (got != 0), f"{name} is not 0 for a token without a pair", got)
-            if got.numel():
-                check_gradient(case, index, got, reference, plain)
+            name, exact = reference.names[index], reference.gradients[index]
+            assert (got.shape, got.dtype, got.device) == (exact.shape, dtypes[index], exact.device)
+            with attempt():
+                expect_none(~got.isfinite(), f"{name} is not finite", got, exact)
+                expect_none(~seen & (got != 0), f"{name} is not 0 where no pair is visible", got)
+                if got.numel():
+                    check_gradient(case, index, got, reference, plain)
     return gradients

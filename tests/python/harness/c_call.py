@@ -2,7 +2,7 @@
 
 import ctypes
 import pathlib
-from ctypes import byref, c_bool, c_double, c_int32, c_int64, c_size_t, c_void_p, sizeof
+from ctypes import byref, c_bool, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p, sizeof
 
 import torch
 
@@ -13,7 +13,8 @@ from harness.layouts import LAYOUTS, expect_untouched, poisoned, take
 
 LIBRARY = ctypes.CDLL(str(next(pathlib.Path(cattn._native.__file__).parent.glob("libcattn.so*"))))
 LIBRARY.cattn_last_error.restype = ctypes.c_char_p
-DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
+DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 4}
+CUDA, REFERENCE = 1, 2
 STATUSES = ["ok", "invalid", "unsupported", "workspace too small", "device error", "out of memory"]
 
 
@@ -39,6 +40,18 @@ class Problem(ctypes.Structure):
         *fields(c_int64, "query_position window_left window_right chunk"),
         *fields(c_bool, "causal has_sequences has_scale has_query_position"),
         *fields(c_bool, "has_window_left has_window_right"),
+        *fields(Tensor, "mask bias"),
+        ("mask_summary", c_void_p),
+        ("mask_summary_bytes", c_size_t),
+        ("bias_summary", c_void_p),
+        ("bias_summary_bytes", c_size_t),
+        ("block_mask", Tensor),
+        *fields(c_int64, "block_queries block_keys"),
+        ("softcap", c_double),
+        *fields(Tensor, "alibi sinks"),
+        ("dropout", c_double),
+        *fields(c_uint64, "dropout_seed dropout_offset"),
+        *fields(c_void_p, "dropout_seed_at dropout_offset_at"),
     )
 
 
@@ -47,6 +60,7 @@ class Gradients(ctypes.Structure):
         ("size", c_size_t),
         *fields(Tensor, "dout dlse dq dk dv"),
         ("deterministic", c_bool),
+        *fields(Tensor, "dbias dsinks"),
     )
 
 
@@ -60,15 +74,16 @@ class Where(ctypes.Structure):
 
 
 class Plan(ctypes.Structure):
-    _fields_ = fields(c_size_t, "size workspace_bytes")
+    _fields_ = (*fields(c_size_t, "size workspace_bytes"), ("kernel", ctypes.c_char_p))
 
 
 class Refused(RuntimeError):
     pass
 
 
-def invoke(function, *structs):
-    if status := function(*map(byref, structs)):
+def invoke(function, *arguments):
+    passed = (byref(x) if isinstance(x, ctypes.Structure) else x for x in arguments)
+    if status := function(*passed):
         raise Refused(f"{STATUSES[status]}: {LIBRARY.cattn_last_error().decode()}")
 
 
@@ -91,6 +106,13 @@ def describe_problem(case, tensors, sequences):
     for name, value in flagged.items():
         setattr(problem, name, value or 0)
         setattr(problem, f"has_{name}", value is not None)
+    for name, tensor in case.modifiers.items():
+        setattr(problem, name, view_of(tensor))
+    if "block_mask" in case.modifiers:
+        problem.block_queries, problem.block_keys = case.block
+    if case.dropout:
+        problem.dropout_seed, problem.dropout_offset = case.dropout_seed
+    problem.softcap, problem.dropout = case.softcap or 0, case.dropout
     return problem
 
 
@@ -104,17 +126,29 @@ class Guarded:
         self.name, self.tensors, self.outputs = name, tensors, outputs
         self.device, self.sequences = tensors[0].device, case.sequences()
         self.problem = describe_problem(case, tensors[:5], self.sequences)
-        self.where = Where(sizeof(Where))
+        self.where = Where(sizeof(Where), REFERENCE if case.on_reference else 0)
         if self.device.type == "cuda":
-            self.where.backend, self.where.device = 1, self.device.index
+            self.where.backend, self.where.device = CUDA, self.device.index
             self.where.stream = torch.cuda.current_stream().cuda_stream
         self.structs = (self.problem, *gradients, self.where)
+        self.summaries = {}
+        for modifier in filter(case.is_summarized, ("mask", "bias")):
+            self.summarize(modifier)
         self.provide_workspace()
+
+    def summarize(self, name):
+        view, size = getattr(self.problem, name), c_size_t()
+        invoke(LIBRARY.cattn_plan_summary, view, self.where, byref(size))
+        summary = self.summaries[name] = poisoned((1, 1, 1, size.value), torch.int8, self.device)
+        invoke(LIBRARY.cattn_summarize, view, c_void_p(summary.data_ptr()), size, self.where)
+        setattr(self.problem, f"{name}_summary", summary.data_ptr())
+        setattr(self.problem, f"{name}_summary_bytes", size)
 
     def provide_workspace(self):
         """Of the planned size, at a poorly aligned address."""
         plan = Plan(sizeof(Plan))
         invoke(getattr(LIBRARY, f"cattn_plan_{self.name}"), *self.structs, plan)
+        self.kernel = (plan.kernel or b"no kernel").decode()
         shape = (1, 1, 1, (plan.workspace_bytes + 1) // 2)
         self.workspace = poisoned(shape, torch.float16, self.device, LAYOUTS["unaligned"])
         self.where.workspace = self.workspace.data_ptr()
@@ -127,6 +161,8 @@ class Guarded:
         """Makes the call, and checks the guard bands."""
         self.run()
         take("the workspace", self.workspace)
+        for name, summary in self.summaries.items():
+            summary.copy_(take(f"the summary of the {name}", summary))
         return [take(name, view) for name, view in self.outputs.items()]
 
     def expect_nothing_written(self):
@@ -150,13 +186,21 @@ class Call(Guarded):
 class BackwardCall(Guarded):
     def __init__(self, case, tensors, layout=LAYOUTS["dense"]):
         tensors = [x if x is None or x.dim() == 4 else x[..., None] for x in tensors]
+        sources = dict(zip(GRADIENTS, tensors, strict=False)) | case.differentiated()
         outputs = {
-            name: poisoned(x.shape, x.dtype, x.device, layout)
-            for name, x in zip(GRADIENTS, tensors, strict=False)
+            name: poisoned(x.shape, x.dtype, x.device, layout) for name, x in sources.items()
         }
-        views = map(view_of, (*tensors[5:], *outputs.values()))
-        self.gradients = Gradients(sizeof(Gradients), *views, case.deterministic)
+        self.gradients = Gradients(
+            sizeof(Gradients),
+            *map(view_of, tensors[5:]),
+            deterministic=case.deterministic,
+            **{name: view_of(x) for name, x in outputs.items()},
+        )
         super().__init__("backward", case, tensors, outputs, self.gradients)
+
+    def results(self):
+        named = zip(self.outputs, super().results(), strict=True)
+        return [x.flatten() if name == "dsinks" else x for name, x in named]
 
 
 def reverse(view, axis, itemsize):

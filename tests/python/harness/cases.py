@@ -1,6 +1,7 @@
 """A problem described by a few numbers, so that a failure message is enough to run it again."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import random
@@ -9,6 +10,7 @@ import torch
 
 import cattn
 from harness import SWEEP
+from harness.modifiers import TENSORS, Pattern, brief, realize
 
 RULES = ("causal", "scale", "window", "chunk", "query_position")
 SEQUENCES = ("q_offsets", "k_offsets", "q_lengths", "k_lengths")
@@ -35,20 +37,25 @@ class Case:
     k_offsets: list | None = None
     q_lengths: list | None = None
     k_lengths: list | None = None
+    mask: Pattern | torch.Tensor | None = None
+    bias: Pattern | torch.Tensor | None = None
+    block_mask: Pattern | torch.Tensor | None = None
+    block: tuple = (64, 64)
+    softcap: float | None = None
+    alibi: Pattern | torch.Tensor | None = None
+    sinks: Pattern | torch.Tensor | None = None
+    dropout: float = 0.0
+    dropout_seed: tuple = (2**40 + 7, 3)  # the seed and the offset
     out_dtype: torch.dtype | None = None
     deterministic: bool = False
     with_dlse: bool = False
+    with_dbias: bool = True  # and dsinks, of whichever is given
     dout_offset: float = 0.0
     values: str = "normal"
     seed: int = 0
+    on_reference: bool = False  # the C calls go to that back end
 
-    def __repr__(self):
-        given = [
-            f"{field.name}={value!r:.400}"
-            for field in dataclasses.fields(self)
-            if (value := getattr(self, field.name)) != field.default
-        ]
-        return f"Case({', '.join(given)})"
+    __repr__ = brief
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -61,6 +68,30 @@ class Case:
     def out_shape(self):
         batch = 1 if self.packed else self.batch
         return (batch, self.queries, self.heads, self.value_dim or self.dim)
+
+    @property
+    def scores_shape(self):
+        if not self.packed:
+            return (self.batch, self.heads, self.queries, self.keys)
+        longest = [
+            max([1, *(end - start for start, end in itertools.pairwise(offsets))])
+            for offsets in (self.q_offsets, self.k_offsets)
+        ]
+        return (len(self.q_offsets) - 1, self.heads, *longest)
+
+    @functools.cached_property
+    def modifiers(self):
+        """Those that are tensors, by name, each with the four axes of the scores."""
+        given = [name for name in TENSORS if getattr(self, name) is not None]
+        return {name: realize(name, getattr(self, name), self) for name in given}
+
+    def is_summarized(self, name):
+        return getattr(getattr(self, name), "summarized", False)
+
+    def differentiated(self):
+        """The bias and the sinks, by the names of the gradients that are wanted."""
+        names = [name for name in ("bias", "sinks") if name in self.modifiers and self.with_dbias]
+        return {f"d{name}": self.modifiers[name] for name in names}
 
     def inputs(self):
         """q, k and v with four axes, a packed batch too."""
@@ -99,8 +130,27 @@ class Case:
             if (values := getattr(self, name)) is not None
         }
 
+    def modifier_options(self):
+        """As Python takes them."""
+        forms = {
+            "block_mask": lambda x: cattn.BlockMask(x, self.block),
+            "alibi": lambda x: x[0, :, 0, 0] if len(x) == 1 else x[:, :, 0, 0],
+            "sinks": lambda x: x[0, :, 0, 0],
+        }
+        options = {
+            name: cattn.summarize(x)
+            if self.is_summarized(name)
+            else forms.get(name, lambda x: x)(x)
+            for name, x in self.modifiers.items()
+        }
+        if self.softcap is not None:
+            options["softcap"] = self.softcap
+        if self.dropout:
+            options |= {"dropout": self.dropout, "seed": self.dropout_seed}
+        return options
+
     def options(self, **changes):
-        rules = {name: getattr(self, name) for name in RULES}
+        rules = {name: getattr(self, name) for name in RULES} | self.modifier_options()
         return rules | {"deterministic": self.deterministic} | (changes or self.sequences())
 
     def run(self, q, k, v, **sequences):
@@ -112,18 +162,24 @@ class Case:
         return out[None], lse[None]
 
     def backward(self, *tensors, into=(None, None, None), **sequences):
-        """cattn's dq, dk and dv for what `tensors` gives."""
+        """cattn's dq, dk and dv for what `tensors` gives, then those of `differentiated`."""
         q, k, v, out, lse, dout, dlse, dq, dk, dv = (
             x[0] if self.packed and x is not None else x for x in (*tensors, *into)
         )
+        more = {name: x.new_full(x.shape, torch.nan) for name, x in self.differentiated().items()}
+        if "dsinks" in more:
+            more["dsinks"] = more["dsinks"].flatten()
+        options = self.options(**sequences) | more
         gradients = cattn.attention_backward(
-            dout, q, k, v, out, lse, dlse=dlse, dq=dq, dk=dk, dv=dv, **self.options(**sequences)
+            dout, q, k, v, out, lse, dlse=dlse, dq=dq, dk=dk, dv=dv, **options
         )
-        return [x[None] if self.packed else x for x in gradients]
+        return [*(x[None] if self.packed else x for x in gradients), *more.values()]
 
     def plan(self, q, k, v, backward=False):
         inputs = (q[0], k[0], v[0]) if self.packed else (q, k, v)
         options = self.options() | {"out_dtype": self.out_dtype, "backward": backward}
+        if backward and "dbias" in self.differentiated():
+            options["dbias"] = True
         return cattn.plan(*inputs, return_lse=True, **options)
 
 

@@ -1,11 +1,15 @@
 """Seeded random cases."""
 
+import itertools
+
 import hypothesis
 import torch
 from hypothesis import strategies as st
 
 from harness import SWEEP
 from harness.cases import Case, packing
+from harness.layouts import LAYOUTS
+from harness.modifiers import AXES, MASKS, Pattern
 
 EDGES = [size + step for size in (16, 64, 96, 128, 192, 256, 384) for step in (-1, 0, 1)]
 SIZES = st.one_of(st.integers(1, 420), st.sampled_from([1, 2, *EDGES]))
@@ -61,7 +65,51 @@ def cases(draw, device, dtype):
     )
 
 
-def for_generated_cases(check, device, dtype, seed, count):
+BROADCASTS = ["".join(axes) for n in range(4, -1, -1) for axes in itertools.combinations(AXES, n)]
+
+
+def patterns(kinds, **fields):
+    choices = {
+        "axes": st.one_of(
+            st.sampled_from([AXES, "qk", "hqk", "bqk", "bk"]), st.sampled_from(BROADCASTS)
+        ),
+        "expanded": st.booleans(),
+        "layout": st.one_of(st.just("dense"), st.sampled_from(list(LAYOUTS))),
+        "cell": st.sampled_from([128, 64, 192]),
+        "spare": st.sampled_from([0, 1, 8, 70]),
+    }
+    return st.builds(Pattern, st.sampled_from(kinds), **choices, **fields)
+
+
+@st.composite
+def modified_cases(draw, device, dtype):
+    kinds = ["tiles", "tiles", "pinholes", *MASKS]
+    either = st.booleans()
+    per_head = st.builds(
+        Pattern,
+        axes=st.sampled_from(["h", "bh"]),
+        fp32=either,
+        layout=st.sampled_from(["dense", "every_other"]),
+    )
+    strategies = {
+        "mask": patterns(kinds, summarized=either),
+        "bias": patterns(["normal"] * 6 + kinds, fp32=either, summarized=either),
+        "block_mask": patterns(["random"]),
+        "softcap": st.sampled_from([30.0, 2.0, 0.5]),
+        "alibi": per_head,
+        "sinks": per_head,
+        "dropout": st.sampled_from([0.1, 0.5, 0.9]),
+    }
+    names = draw(st.lists(st.sampled_from(list(strategies)), min_size=1, max_size=7, unique=True))
+    fields = {name: draw(strategies[name]) for name in names}
+    if "block_mask" in names:
+        fields["block"] = draw(st.tuples(*[st.sampled_from([64, 128, 1, 16, 48, 100])] * 2))
+    if "dropout" in names:
+        fields["dropout_seed"] = draw(st.tuples(*[st.integers(0, 2**63 - 1)] * 2))
+    return draw(cases(device, dtype)).but(**fields, with_dbias=draw(st.integers(0, 3)) < 3)
+
+
+def for_generated_cases(check, device, dtype, seed, count, strategy=cases):
     # Shrinking is left to the CPU: a GPU that has faulted fails every case.
     phases = [hypothesis.Phase.generate] + [hypothesis.Phase.shrink] * (device == "cpu")
 
@@ -74,7 +122,7 @@ def for_generated_cases(check, device, dtype, seed, count):
         derandomize=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(cases(device, dtype))
+    @hypothesis.given(strategy(device, dtype))
     def holds(case):
         check(case)
 
