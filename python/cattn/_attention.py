@@ -112,10 +112,20 @@ def attention(
     Returns:
         out or (out, lse), of q's library and device. out is [batch, queries, heads, value_dim].
     """
-    sequences = None if q_lengths is k_lengths is None else (None, None, q_lengths, k_lengths)
+    sequences = None
+    if q_lengths is not None or k_lengths is not None:
+        sequences = (None, None, q_lengths, k_lengths)
     rules = (causal, scale, window, chunk, query_position)
     layer = layers.torch if type(q).__module__ == "torch" else find_layer(q)
-    if not dropout and mask is block_mask is bias is softcap is alibi is sinks is None:
+    if (
+        mask is None
+        and bias is None
+        and block_mask is None
+        and softcap is None
+        and alibi is None
+        and sinks is None
+        and not dropout
+    ):
         return layer.forward(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
     seed = layer.draw_seed(q) if dropout and seed is None else seed
     modifiers = gather(mask, bias, block_mask, softcap, alibi, sinks, dropout, seed)
@@ -199,7 +209,15 @@ def packed_attention(
     sequences = (q_offsets, q_offsets if k_offsets is None else k_offsets, q_lengths, k_lengths)
     rules = (causal, scale, window, chunk, query_position)
     layer = layers.torch if type(q).__module__ == "torch" else find_layer(q)
-    if not dropout and mask is block_mask is bias is softcap is alibi is sinks is None:
+    if (
+        mask is None
+        and bias is None
+        and block_mask is None
+        and softcap is None
+        and alibi is None
+        and sinks is None
+        and not dropout
+    ):
         return layer.forward(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
     seed = layer.draw_seed(q) if dropout and seed is None else seed
     modifiers = gather(mask, bias, block_mask, softcap, alibi, sinks, dropout, seed)

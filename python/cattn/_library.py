@@ -1,7 +1,7 @@
 """What the NumPy and PyTorch layers share, and what they tell the extension."""
 
 import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 HOST = -1
@@ -71,7 +71,7 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
 class Library(NamedTuple):
     """How the extension reaches an array library. It reads the fields by position."""
 
-    allocators: Mapping[int, Allocator]  # by device
+    allocators: dict[int, Allocator]  # by device
     dtypes: tuple[object, object, object]  # fp32, bf16 and fp16, as the allocators take them
     to_dlpack: Callable[[Any], object] | None = None  # None: NumPy's array interface
     current_stream: Callable[[int], int] | None = None

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cattn._library import Modifiers, Sequences, type_name
@@ -141,49 +140,45 @@ def check_array(name: str, x: Any, target: tuple[int | str, ...], axes: str, q: 
         )
 
 
-def _targets(
-    q: Any, k: Any, offsets: Any, m: Modifiers
-) -> Iterator[tuple[str, Any, tuple[int | str, ...], str]]:
-    """Each modifier, with the shape that it must broadcast to and the names of those axes."""
-    heads = q.shape[-2]
-    if offsets is None:
-        batch, first, tokens = q.shape[0], "batch", (q.shape[1], k.shape[1])
-    else:
-        batch, first, tokens = len(offsets) - 1, "sequences", ("most queries", "most keys")
-    yield "mask", m.mask, (batch, heads, *tokens), f"{first}, heads, queries, keys"
-    yield "bias", m.bias, (batch, heads, *tokens), f"{first}, heads, queries, keys"
-    yield "alibi", m.alibi, (batch, heads), f"{first}, heads"
-    yield "sinks", m.sinks, (heads,), "heads"
-    if m.block_mask is not None:
-        size = (m.block_queries, m.block_keys)
-        if not 1 <= min(size) <= max(size) <= 10**9:
-            raise ValueError(f"block_mask.size is {size}; each must be from 1 to {10**9}")
-        blocks = [
-            f"{n} / {each}" if isinstance(n, str) else -(-n // each)
-            for n, each in zip(tokens, size, strict=True)
-        ]
-        axes = f"{first}, heads, blocks of queries, blocks of keys"
-        yield "block_mask", m.block_mask, (batch, heads, *blocks), axes
+def _count_blocks(tokens: tuple[int | str, ...], m: Modifiers) -> list[int | str]:
+    size = (m.block_queries, m.block_keys)
+    if not 1 <= min(size) <= max(size) <= 10**9:
+        raise ValueError(f"block_mask.size is {size}; each must be from 1 to {10**9}")
+    return [
+        f"{count} / {each}" if isinstance(count, str) else -(-count // each)
+        for count, each in zip(tokens, size, strict=True)
+    ]
 
 
 def _is_vector(offsets: Any) -> bool:
     return getattr(offsets, "ndim", 1) == 1 and len(offsets) > 0
 
 
-def check(q: Any, k: Any, sequences: Sequences | None, modifiers: Modifiers) -> None:
+def check(q: Any, k: Any, sequences: Sequences | None, m: Modifiers) -> None:
     """The library checks these too, but knows them only with the four axes that it is given."""
     offsets = None if sequences is None else sequences[0]
     rank = 4 if offsets is None else 3
     if q.ndim != rank or k.ndim != rank or (rank == 3 and not _is_vector(offsets)):
         return  # the extension refuses those
-    if modifiers.sinks is not None and modifiers.sinks.shape != q.shape[-2:-1]:
-        raise ValueError(
-            f"sinks has shape {spell(modifiers.sinks.shape)}; it must be [{q.shape[-2]}], "
-            "which is [heads]"
-        )
-    for name, x, target, axes in _targets(q, k, offsets, modifiers):
+    heads = q.shape[-2]
+    if offsets is None:
+        batch, first, tokens = q.shape[0], "batch", (q.shape[1], k.shape[1])
+    else:
+        batch, first, tokens = len(offsets) - 1, "sequences", ("most queries", "most keys")
+    for name, x in (("mask", m.mask), ("bias", m.bias)):
         if x is not None:
-            check_array(name, x, target, axes, q)
+            check_array(name, x, (batch, heads, *tokens), f"{first}, heads, queries, keys", q)
+    if m.block_mask is not None:
+        axes = f"{first}, heads, blocks of queries, blocks of keys"
+        check_array("block_mask", m.block_mask, (batch, heads, *_count_blocks(tokens, m)), axes, q)
+    if m.alibi is not None:
+        check_array("alibi", m.alibi, (batch, heads), f"{first}, heads", q)
+    if m.sinks is not None:
+        if m.sinks.shape != (heads,):
+            raise ValueError(
+                f"sinks has shape {spell(m.sinks.shape)}; it must be [{heads}], which is [heads]"
+            )
+        check_array("sinks", m.sinks, (heads,), "heads", q)
 
 
 def check_gradient(name: str, gradient: Any, of: Any) -> None:

@@ -33,6 +33,7 @@ from cattn._library import (
     wants_fp32,
 )
 from cattn._modifiers import Summary, check_gradient
+from cattn._torch_autocast import autocast
 from cattn._torch_direct import expect_tensor, is_plain, readable
 from cattn._torch_library import LIBRARY
 
@@ -50,7 +51,9 @@ def forward(
     # A small GPU call is mostly host time, so inference gets one short test and no further call.
     if not (
         is_dynamo_compiling()
-        or not (type(q) is type(k) is type(v) is Tensor)
+        or type(q) is not Tensor
+        or type(k) is not Tensor
+        or type(v) is not Tensor
         or q.requires_grad
         or k.requires_grad
         or v.requires_grad
@@ -64,7 +67,7 @@ def forward(
         or _is_any_autocast_enabled()
     ):
         try:
-            if sequences is out_dtype is None:
+            if sequences is None and out_dtype is None:
                 return _native.forward(LIBRARY, q, k, v, None, rules, None, False, return_lse)
             prepared = _torch_direct.prepare(q, k, v, sequences, rules, None, out_dtype)
             return _native.forward(*prepared, return_lse)
@@ -117,7 +120,7 @@ def forward_any(
         others = (*others, *tensors.values())
         learned = any(x is not None and x.requires_grad for x in (modifiers.bias, modifiers.sinks))
     if is_dynamo_compiling() or _is_any_autocast_enabled():
-        q, k, v, modifiers = ops.autocast(q, k, v, modifiers)
+        q, k, v, modifiers = autocast(q, k, v, modifiers)
     if not is_plain(q, k, v, *others):
         results = _dispatch(q, k, v, sequences, rules, modifiers, out_dtype, deterministic)
         return results if return_lse else results[0]
@@ -190,7 +193,7 @@ def backward(
     for name, x in tensors.items():
         if _is_sharded(x):
             raise NotImplementedError(f"{name} is a DTensor; pass its local shard, or use autograd")
-    q, k, v, modifiers = ops.autocast(q, k, v, modifiers)
+    q, k, v, modifiers = autocast(q, k, v, modifiers)
     tensors.update({"q": q, "k": k, "v": v, **_named_tensors(modifiers)})
     dbias, dsinks = into[3:]
     if ops.can_skip_operator(*tensors.values(), *sequences):
@@ -229,9 +232,7 @@ def prepare(
             for name, x in zip(ARRAY_NAMES, modifiers, strict=False)
         ]
         modifiers = Modifiers._make((*arrays, *modifiers[ARRAYS:]))
-    q, k, v, modifiers = ops.autocast(
-        readable("q", q), readable("k", k), readable("v", v), modifiers
-    )
+    q, k, v, modifiers = autocast(readable("q", q), readable("k", k), readable("v", v), modifiers)
     return _torch_direct.prepare(q, k, v, sequences, rules, modifiers, out_dtype)
 
 

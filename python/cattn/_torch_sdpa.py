@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cattn import ops
 from cattn._attention import attention
 from cattn._library import Modifiers, type_name
 from cattn._modifiers import Summary, broadcasts, check_array, spell
+from cattn._torch_autocast import autocast, unexpanded
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
@@ -26,6 +26,8 @@ def _common_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> list[int
     """[*batch, heads] for tensors of one rank, or None if they do not fit each other."""
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         return None
+    if q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+        return list(q.shape[:-2])
     shape = []
     for axis in range(q.ndim - 2):
         sizes = [x.shape[axis] for x in (q, k, v) if x.shape[axis] != 1] or [1]
@@ -58,7 +60,7 @@ def _fold(attend: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) 
     """
     if q.ndim == 4:
         return attend(q, k, v, mask)
-    head = q.ndim - 3
+    head, mask = q.ndim - 3, None if mask is None else _with_rank(mask, q.ndim)
     varying = [] if mask is None else [axis for axis in range(head + 1) if mask.shape[axis] != 1]
     inner = [a for a in range(head) if q.shape[a] != 1 and (a in varying) == (head in varying)]
     outer = [axis for axis in range(head) if axis not in inner]
@@ -103,9 +105,10 @@ def attend(
     mask, summary = attn_mask if isinstance(attn_mask, Summary) else (attn_mask, None)
     _check_tensors(query, key, value, mask)
     rank = max(query.ndim, key.ndim, value.ndim)
-    q, k, v, cast = ops.autocast(query, key, value, Modifiers(bias=mask, bias_summary=summary))
-    assert cast is not None
-    mask, summary = cast.bias, cast.bias_summary
+    as_bias = None if mask is None else Modifiers(bias=mask, bias_summary=summary)
+    q, k, v, as_bias = autocast(query, key, value, as_bias)
+    if as_bias is not None:
+        mask, summary = as_bias.bias, as_bias.bias_summary
 
     q, k, v = [_with_rank(x, max(rank, 4)) for x in (q, k, v)]
     shape = _common_shape(q, k, v, enable_gqa)
@@ -128,8 +131,7 @@ def attend(
         if not (is_typed and mask.device == q.device and broadcasts(mask.shape, scores)):
             check_array("attn_mask", mask, scores, "..., queries, keys", q)
         if rank > 4 and mask.ndim > 3:  # the library will see another view than was summarized
-            mask, summary = ops.unexpanded(mask), None
-        mask = _with_rank(mask, q.ndim)
+            mask, summary = unexpanded(mask), None
 
     def attend_folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         is_boolean = mask is not None and mask.dtype == torch.bool

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from cattn import _native, _torch_direct
 from cattn._library import ARRAYS, Given, Gradients, Modifiers, Prepared, Rules, Sequences
 from cattn._modifiers import check
+from cattn._torch_autocast import autocast
 
 __all__ = ["attention", "attention_backward", "attention_backward_all", "summarize"]
 
@@ -204,45 +206,13 @@ def _backward_all_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[T
     return (*gradients, *(q.new_empty(0) if x is None else x for x in more))
 
 
+# Without fullgraph, the compiler breaks its graph at this operator, and would then trace into it.
+_summarize = _disable_dynamo(_torch_direct.summarize)
+
+
 def _summary_shape(mask_or_bias: Tensor) -> Tensor:
     """The size is the library's to choose, in the release that runs the program."""
     return mask_or_bias.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)
-
-
-def unexpanded(x: Tensor) -> Tensor:
-    """With a size of 1 where the stride is 0, unless the gradient must tell those entries apart."""
-    if x.requires_grad and torch.is_grad_enabled():
-        return x
-    for axis, (size, stride) in enumerate(zip(x.shape, x.stride(), strict=True)):
-        if stride == 0 and size > 1:
-            x = x.narrow(axis, 0, 1)
-    return x
-
-
-def _widened(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """A modifier may be in q's dtype or in fp32, which holds the other 16-bit dtype exactly."""
-    if x is None or x.dtype == dtype or x.dtype not in (torch.bfloat16, torch.float16):
-        return x
-    return unexpanded(x).float().expand(x.shape)
-
-
-def autocast(
-    q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers | None
-) -> tuple[Tensor, Tensor, Tensor, Modifiers | None]:
-    """Like PyTorch's attention, cattn runs in autocast's lower precision."""
-    device = "cuda" if q.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device):
-        return q, k, v, modifiers
-    dtype, eligible = (
-        torch.get_autocast_dtype(device),
-        (torch.float32, torch.bfloat16, torch.float16),
-    )
-    q, k, v = [x.to(dtype) if x.dtype in eligible else x for x in (q, k, v)]
-    if modifiers is not None:
-        bias, sinks, alibi = [_widened(x, dtype) for x in modifiers[:3]]
-        summary = modifiers.bias_summary if bias is modifiers.bias else None
-        modifiers = Modifiers(bias, sinks, alibi, summary, *modifiers[4:])
-    return q, k, v, modifiers
 
 
 def _forward_in_autocast(
@@ -295,11 +265,15 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     q, k, v, out, lse, *arrays = ctx.saved_tensors
     bias_at, rules, numbers, deterministic = ctx.options
     sequences, needed = tuple(arrays[:4]), ctx.needs_input_grad
-    modifiers = Modifiers(*arrays[4:], *numbers) if numbers else None
-    with_dbias, with_dsinks = [at < len(needed) and needed[at] for at in (bias_at, bias_at + 1)]
+    modifiers, with_dbias, with_dsinks, dbias, dsinks = None, False, False, None, None
+    if numbers:
+        modifiers = Modifiers(*arrays[4:], *numbers)
+        with_dbias = modifiers.bias is not None and needed[bias_at]
+        with_dsinks = modifiers.sinks is not None and needed[bias_at + 1]
     given: Given = (out, lse, q.new_zeros(out.shape) if dout is None else dout, dlse)
     if can_skip_operator(q, k, v, *given, *arrays):
-        dbias, dsinks = _new_gradients(modifiers, with_dbias, with_dsinks)
+        if with_dbias or with_dsinks:
+            dbias, dsinks = _new_gradients(modifiers, with_dbias, with_dsinks)
         into = (None, None, None, dbias, dsinks)
         dq, dk, dv = _torch_direct.backward(
             q, k, v, sequences, rules, modifiers, deterministic, given, into
@@ -309,8 +283,12 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
         dq, dk, dv, dbias, dsinks = dispatch_backward(
             q, k, v, given, with_dbias, with_dsinks, options
         )
-    gradients = (dq, dk, dv, *(None,) * (bias_at - 3), dbias, dsinks, *(None,) * len(needed))
-    return gradients[: len(needed)]
+    gradients = [dq, dk, dv] + [None] * (len(needed) - 3)
+    if with_dbias:
+        gradients[bias_at] = dbias
+    if with_dsinks:
+        gradients[bias_at + 1] = dsinks
+    return tuple(gradients)
 
 
 def _refuse_second_derivative(*_: Any) -> None:
@@ -348,7 +326,7 @@ for _key in ("CPU", "CUDA"):
     _library.impl("attention", _forward_in_autocast, f"Autocast{_key}")  # type: ignore[no-untyped-call]
     _library.impl("attention_backward", _backward, _key)  # type: ignore[no-untyped-call]
     _library.impl("attention_backward.all", _backward_all, _key)  # type: ignore[no-untyped-call]
-    _library.impl("summarize", _torch_direct.summarize, _key)  # type: ignore[no-untyped-call]
+    _library.impl("summarize", _summarize, _key)  # type: ignore[no-untyped-call]
 torch.library.register_fake(attention, _forward_shapes, lib=_library)
 torch.library.register_fake(attention_backward, _backward_shapes, lib=_library)
 torch.library.register_fake(attention_backward_all, _backward_all_shapes, lib=_library)

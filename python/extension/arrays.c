@@ -5,7 +5,7 @@
 
 enum { MAX_RANK = 4 };
 
-bool read_library(PyObject *tuple, Library *library) {
+static bool open_library(PyObject *tuple, Library *library) {
     PyObject *exchange;
     PyObject **fields[] = {&library->allocators,
                            &library->dtypes,
@@ -27,6 +27,24 @@ bool read_library(PyObject *tuple, Library *library) {
         api->dltensor_from_py_object_no_sync)
         library->exchange = api;
     return api != NULL;
+}
+
+/* The latest is kept, with a reference so that no other tuple takes its address. The GIL guards
+ * it. */
+bool read_library(PyObject *tuple, Library *library) {
+    static PyObject *latest_tuple;
+    static Library latest;
+    if (tuple == latest_tuple) {
+        *library = latest;
+        return true;
+    }
+    if (!open_library(tuple, library))
+        return false;
+    PyObject *before = latest_tuple;
+    latest_tuple = Py_NewRef(tuple);
+    latest = *library;
+    Py_XDECREF(before);
+    return true;
 }
 
 static int32_t dtype_of(DLDataType type) {
@@ -228,11 +246,19 @@ static PyObject *tuple_of(Latest by_count[MAX_RANK], const int64_t *values, int3
     return tuple;
 }
 
+/* Indexing a subclass of dict is slow, so that is left for a device that is not in it yet. */
+static PyObject *find_allocator(const Library *library, PyObject *device) {
+    PyObject *known = PyDict_GetItemWithError(library->allocators, device);
+    if (known)
+        return Py_NewRef(known);
+    return PyErr_Occurred() ? NULL : PyObject_GetItem(library->allocators, device);
+}
+
 PyObject *allocate_array(const Library *library, Array *array) {
     static Latest latest_shapes[MAX_RANK], latest_strides[MAX_RANK];
     PyObject *dtype = PyTuple_GetItem(library->dtypes, array->view.dtype - CATTN_F32);
     PyObject *device = dtype ? PyLong_FromLong(array->device) : NULL;
-    PyObject *allocator = device ? PyObject_GetItem(library->allocators, device) : NULL;
+    PyObject *allocator = device ? find_allocator(library, device) : NULL;
     PyObject *shape = allocator ? tuple_of(latest_shapes, array->view.shape, array->rank) : NULL;
     PyObject *strides = shape ? tuple_of(latest_strides, array->view.stride, array->rank) : NULL;
     PyObject *object =

@@ -188,13 +188,13 @@ bool read_number(const char *name, PyObject *object, double *value, bool *given)
 
 /* A mask or a word in a flag's place would have a truth value too, or a puzzling error. */
 static bool read_causal(PyObject *causal, bool *flag) {
-    if (PyType_GetSlot(Py_TYPE(causal), Py_mp_length))
+    if (!PyBool_Check(causal) && PyType_GetSlot(Py_TYPE(causal), Py_mp_length))
         return RAISE(PyExc_TypeError, "causal is a %R; it must be True or False", Py_TYPE(causal));
     return read_flag(causal, flag);
 }
 
 bool read_flag(PyObject *object, bool *flag) {
-    int truth = PyObject_IsTrue(object);
+    int truth = PyBool_Check(object) ? object == Py_True : PyObject_IsTrue(object);
     *flag = truth > 0;
     return truth >= 0;
 }

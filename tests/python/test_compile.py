@@ -237,6 +237,17 @@ def test_every_modifier_compiles_for_any_length():
             by_autograd(shorter, changed, compiled)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_summarizing_without_fullgraph():
+    inputs, options = make()
+
+    def attend(mask):
+        return cattn.attention(*inputs, mask=cattn.summarize(mask))
+
+    mask = options["mask"]
+    expect_same_bits([torch.compile(attend, backend="eager")(mask)], [attend(mask)])
+
+
 @pytest.mark.patience(150)
 def test_inductor_summarizes_and_recomputes_dropout(device):
     """The output is linear in v, so sum(v * dv) is sum(out * dout) if the passes drop alike."""

@@ -17,7 +17,7 @@ import cattn
 import cattn.ops
 from every_modifier import HEADS, KEYS, QUERIES, by_autograd, explicitly, make, summarized
 from harness.accuracy import expect_same_bits
-from harness.training import keeping, leaves
+from harness.training import expect_close, keeping, leaves
 
 
 class Watching(TorchDispatchMode):
@@ -126,7 +126,7 @@ def test_packed_sequences_count_from_their_own_start(device, route):
     (q, k, v), options = make(device)
     offsets = [0, QUERIES, 2 * QUERIES], [0, KEYS, 2 * KEYS]
     out = cattn.packed_attention(*(x.flatten(0, 1) for x in (q, k, v)), *offsets, **options)
-    torch.testing.assert_close(out, cattn.attention(q, k, v, **options).flatten(0, 1))
+    expect_close([out], [cattn.attention(q, k, v, **options).flatten(0, 1)])
 
 
 def test_plans(device):
@@ -343,7 +343,7 @@ def test_wrong_masks_of_a_packed_batch():
     x = ones(9, HEADS, 8)
     with pytest.raises(ValueError, match=r"\[3, 1, 9, 9\] .* to \[2, 4, most queries, most keys\]"):
         cattn.packed_attention(x, x, x, [0, 4, 9], mask=true(3, 1, 9, 9))
-    with pytest.raises(ValueError, match="mask"):
+    with pytest.raises(ValueError, match="a length of 5; it must be at most 4"):
         cattn.packed_attention(x, x, x, [0, 4, 9], mask=true(4, 4))
 
 

@@ -1,0 +1,42 @@
+"""What autocast does to the arguments of a call."""
+
+import torch
+from torch import Tensor
+
+from cattn._library import Modifiers
+
+
+def unexpanded(x: Tensor) -> Tensor:
+    """With a size of 1 where the stride is 0, unless the gradient must tell those entries apart."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return x
+    for axis, (size, stride) in enumerate(zip(x.shape, x.stride(), strict=True)):
+        if stride == 0 and size > 1:
+            x = x.narrow(axis, 0, 1)
+    return x
+
+
+def _widened(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """A modifier may be in q's dtype or in fp32, which holds the other 16-bit dtype exactly."""
+    if x is None or x.dtype == dtype or x.dtype not in (torch.bfloat16, torch.float16):
+        return x
+    return unexpanded(x).float().expand(x.shape)
+
+
+def autocast(
+    q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers | None
+) -> tuple[Tensor, Tensor, Tensor, Modifiers | None]:
+    """Like PyTorch's attention, cattn runs in autocast's lower precision."""
+    device = "cuda" if q.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return q, k, v, modifiers
+    dtype, eligible = (
+        torch.get_autocast_dtype(device),
+        (torch.float32, torch.bfloat16, torch.float16),
+    )
+    q, k, v = [x.to(dtype) if x.dtype in eligible else x for x in (q, k, v)]
+    if modifiers is not None:
+        bias, sinks, alibi = [_widened(x, dtype) for x in modifiers[:3]]
+        summary = modifiers.bias_summary if bias is modifiers.bias else None
+        modifiers = Modifiers(bias, sinks, alibi, summary, *modifiers[4:])
+    return q, k, v, modifiers
