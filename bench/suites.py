@@ -190,9 +190,9 @@ _CPU_MODIFIERS = Suite(
         replace(case, name=f"{dtype}/{case.name}", dtype=dtype)
         for dtype in ("fp32", "bf16")
         for case in (
-            *_as_masks(_SHORT_SPARSE, square(1, 2048, 8, 128, False)),
+            *_as_masks(_SHORT_SPARSE, square(1, 1024, 8, 128, False)),
             Case("bias", 4, 1024, 1024, 8, 8, 64, bias=True),
-            *_modified([square(1, 2048, 8, dim, True) for dim in (64, 128)], "alibi", "dropout"),
+            *_modified([square(1, 1024, 8, dim, True) for dim in (64, 128)], "alibi", "dropout"),
         )
     ],
     peers=("unprepared", "plain", "pytorch"),
