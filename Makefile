@@ -10,6 +10,7 @@
 BUILD ?= build
 PREFIX ?= /usr/local
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+GPU_JOBS ?= 4
 CUDA ?= $(if $(CI),ON,AUTO)
 
 # Where the build also looks for nvcc.
@@ -22,6 +23,8 @@ ifdef PYTHON
 else
   python := .venv/bin/python
   environment := .venv/requirements.txt
+  # pip compiles nothing, and without a cache each import of torch would compile it again.
+  unexport PYTHONDONTWRITEBYTECODE
   test-gpu: python := $(firstword $(wildcard .venv/bin/python) $(shell command -v python3))
 endif
 
@@ -35,6 +38,9 @@ compile = cmake -S . -B $(BUILD) --log-level=NOTICE -DCATTN_CUDA=$(CUDA) -DCATTN
           MAKEFLAGS=--no-print-directory cmake --build $(BUILD) -j $(JOBS)
 with_python = -DCATTN_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(python))
 pytest = CATTN_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python $(python) -m pytest tests
+# $(call workers,COUNT): pytest's options for so many processes, if pytest-xdist is installed.
+workers = $(shell $(python) -c 'import xdist' 2>/dev/null && echo --dist=worksteal -n $(1))
+strictly = -DCATTN_STRICT=ON -DCATTN_TESTS=$(or $(cmocka),OFF)
 cmocka = $(if $(CI),ON,$(shell $(CC) -E -include cmocka.h -x c /dev/null >/dev/null 2>&1 && echo ON))
 
 all:
@@ -49,20 +55,21 @@ demo: compiler
 test: lint
 	$(if $(cmocka),ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error,\
 	  @echo "SKIPPED: the C tests, since cmocka is missing")
-	$(pytest)
+	$(pytest) -m "not gpu" $(call workers,$(JOBS))
 
 test-gpu: export HF_HUB_OFFLINE = 1
 test-gpu:
 	$(call compile,$(with_python) -DCATTN_CUDA=ON)
 	$(BUILD)/bin/cattn check --device cuda
-	$(pytest) -m gpu
+	$(pytest) -m "gpu and not alone" $(call workers,$(GPU_JOBS))
+	$(pytest) -m "gpu and alone"
 
 lint: test-build
 	@tools/lint.sh $(BUILD) $(python) $(JOBS)
 
 test-build: $(environment)
 	@command -v nvcc >/dev/null || echo "SKIPPED: compiling the CUDA kernels, since nvcc is not on PATH"
-	$(call compile,$(with_python) -DCATTN_STRICT=ON -DCATTN_TESTS=$(or $(cmocka),OFF))
+	$(call compile,$(with_python) $(strictly))
 
 install: all
 	cmake --install $(BUILD) --prefix $(PREFIX)
@@ -77,8 +84,11 @@ test-tools: compiler
 	@tools/install_packages.sh g++ pkg-config clang-format clang-tidy libcmocka-dev qemu-user \
 	  python3-venv python3-dev
 
+# pip keeps at most one core busy, so what needs no Python is built meanwhile. If that fails, it
+# fails again in test-build.
 .venv/requirements.txt: pyproject.toml tools/constraints.txt | test-tools
 	test -x $(python) || python3 -m venv .venv
 	$(python) tools/requirements.py > $@.new
-	$(python) -m pip install --quiet --no-compile -r $@.new -c tools/constraints.txt
+	$(python) -m pip install --quiet --no-compile -r $@.new -c tools/constraints.txt & \
+	  $(call compile,$(strictly)); wait $$!
 	mv $@.new $@

@@ -11,6 +11,11 @@ import pytest
 # This must be set before anything imports torch.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
+# Processes that run side by side share the cores, but each keeps two threads, for races to show.
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    cores = len(os.sched_getaffinity(0))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(2, cores // int(workers))))
+
 
 @pytest.fixture(scope="session")
 def repository():

@@ -68,6 +68,7 @@ def test_spare_multiprocessors(device, kind, count, spare):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.alone
 def test_spare_multiprocessors_serve_another_stream(backward, spare):
     """Another stream gets in before the first kernel ends, though more wait behind that one."""
     case = Case("cuda", torch.bfloat16, batch=1, queries=2**17, keys=2**17, heads=16, kv_heads=16)

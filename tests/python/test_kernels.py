@@ -4,7 +4,6 @@ import os
 import pathlib
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -59,27 +58,16 @@ def test_the_cpu_level_is_capped():
     assert cattn.describe("cpu").architecture in CPU_LEVELS[: CPU_LEVELS.index(cap) + 1]
 
 
-def run_quick_tests(level):
+@pytest.mark.parametrize("level", CPU_LEVELS[:-1])
+def test_lower_cpu_levels(level):
+    """A process reads its level once, so the tests marked `quick` run in another."""
+    if CPU_LEVELS.index(level) >= CPU_LEVELS.index(cattn.describe("cpu").architecture):
+        pytest.skip(f"{level} is not below this run's level")
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-m", "quick and not gpu"]
-    return subprocess.run(
+    run = subprocess.run(
         [sys.executable, "-m", "pytest", *options, pathlib.Path(__file__).parent],
         env=os.environ | {"CATTN_CPU_LEVEL": level},
         capture_output=True,
         text=True,
     )
-
-
-@pytest.fixture(scope="module")
-def runs_at_lower_levels():
-    """A process reads its level once, so the tests marked `quick` run in others, side by side."""
-    levels = CPU_LEVELS[: CPU_LEVELS.index(cattn.describe("cpu").architecture)]
-    with ThreadPoolExecutor() as threads:
-        return dict(zip(levels, threads.map(run_quick_tests, levels), strict=True))
-
-
-@pytest.mark.parametrize("level", CPU_LEVELS[:-1])
-def test_lower_cpu_levels(level, runs_at_lower_levels):
-    if level not in runs_at_lower_levels:
-        pytest.skip(f"{level} is not below this run's level")
-    run = runs_at_lower_levels[level]
     assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-2000:]

@@ -23,6 +23,7 @@ def test_very_long_rows(target, values):
 
 
 @pytest.mark.parametrize("axis", range(4))
+@pytest.mark.alone
 def test_strides_that_reach_past_32_bits(device, axis):
     case = Case(device, torch.bfloat16, queries=40, keys=40, heads=2, dim=16, causal=True)
     inputs = case.inputs()
@@ -40,6 +41,7 @@ def test_strides_that_reach_past_32_bits(device, axis):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["batch", "unaligned", "packed", "one sequence"])
+@pytest.mark.alone
 def test_more_than_2_to_the_31_elements(form):
     """The same 8,300 sequences of 256 tokens, presented in each way."""
     count, tokens = 8300, 256

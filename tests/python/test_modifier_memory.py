@@ -110,16 +110,15 @@ def test_counts_above_65535(device, what):
 
 
 @pytest.mark.parametrize("axis", range(4))
-def test_strides_that_reach_past_32_bits(device, axis):
-    case = Case(device, torch.bfloat16, 2, 40, 40, 2, 2, dim=16, deterministic=True)
-    case = case.but(
-        mask=Pattern("random"), bias=Pattern(), block_mask=Pattern("random"), block=(4, 4)
-    )
-    memory, far = reserve(FAR, device), {}
-    for start, (name, x) in zip((0, 8192, 32768), case.modifiers.items(), strict=True):
-        strides = far_strides(x.contiguous(), axis)
-        far[name] = memory.view(x.dtype).as_strided(x.shape, strides, start).copy_(x)
-    expect_same_passes(case, run_passes(case.but(**far)), check_passes(case))
+@pytest.mark.alone
+@pytest.mark.parametrize("name", ["mask", "bias", "block_mask"])
+def test_strides_that_reach_past_32_bits(device, name, axis):
+    case = Case(device, torch.bfloat16, 2, 40, 40, 2, 2, dim=16, block=(4, 4), deterministic=True)
+    case = case.but(**{name: Pattern("normal" if name == "bias" else "random")})
+    near = case.modifiers[name]
+    memory = reserve(FAR, device).view(near.dtype)
+    far = memory.as_strided(near.shape, far_strides(near, axis)).copy_(near)
+    expect_same_passes(case, run_passes(case.but(**{name: far})), check_passes(case))
 
 
 def check_part(case, tensors, gradients, rows, keys, **modifiers):
@@ -168,6 +167,7 @@ def test_a_block_mask_over_a_million_tokens():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["mask", "bias"])
+@pytest.mark.alone
 def test_more_than_2_to_the_31_elements(name):
     """Documents of 256 tokens, each with a pattern of its own."""
     documents = 260

@@ -1,7 +1,8 @@
 """Keeps a GPU kernel that faults or hangs from taking the remaining tests with it.
 
 Either one ruins the process's CUDA context. So the results so far are printed, and the run goes on
-from the next test in a new process, which ends in failure whatever else happens.
+from the next test in a new process, which ends in failure whatever else happens. A worker of
+pytest-xdist need only exit: its test then counts as failed, and another worker takes its place.
 """
 
 import json
@@ -57,6 +58,9 @@ class FaultGuard:
     def restart(self, item, what):
         self.faults.append([item.nodeid, what])
         self.config.pluginmanager.get_plugin("capturemanager").suspend_global_capture(in_=True)
+        if hasattr(self.config, "workerinput"):
+            print(f"\nFAILED {item.nodeid} - the GPU {what}", file=sys.stderr, flush=True)
+            os._exit(pytest.ExitCode.TESTS_FAILED)
         reporter = self.config.pluginmanager.get_plugin("terminalreporter")
         reporter.line("")
         reporter.summary_errors()
