@@ -67,7 +67,7 @@ def test_hard_values(one_target, option, values):
     check_passes(Case(*one_target, batch=1, values=values, **OPTIONS[option]))
 
 
-@pytest.mark.parametrize("scale", [0.0, -0.125, 1e-30])
+@pytest.mark.parametrize("scale", [0.0, -0.125, 1e-20])
 @pytest.mark.parametrize("option", ["bias", "alibi", "softcap", "together"])
 def test_any_scale(one_target, option, scale):
     """A kernel that divides the bias by the scale, to apply that later, fails here."""

@@ -7,8 +7,13 @@ import torch
 
 from harness.accuracy import check, check_gradients
 from harness.cases import Case, packing
+from harness.dropout import kept_weights
+from harness.generated import for_generated_cases, modified_cases
 from harness.layouts import poisoned, take
+from harness.modifiers import SINGLES, TOGETHER, Pattern
+from harness.passes import check_passes
 from harness.reference import GradientReference, Reference
+from harness.training import leaves
 
 
 @pytest.mark.parametrize(
@@ -73,6 +78,68 @@ def test_small_faults_in_gradients_are_caught(dtype):
         for i in affected:
             with pytest.raises(AssertionError, match=f"d{'qkv'[i]}'s"):
                 check_gradients(case, tensors, [*right[:i], wrong[i].to(dtype), *right[i + 1 :]])
+
+
+def test_the_two_references_agree():
+    """One is this harness's, and the other the library's own, in C."""
+
+    def check_on_reference(case):
+        check_passes(case.but(dim=8, value_dim=16, on_reference=True))
+
+    for_generated_cases(check_on_reference, "cpu", torch.float32, 4, 25, modified_cases)
+    check_on_reference(Case("cpu", torch.bfloat16, with_dlse=True, **TOGETHER))
+
+
+def test_modified_gradients_match_autograd():
+    case = Case("cpu", torch.float64, queries=40, keys=50, with_dlse=True, **TOGETHER)
+    case = case.but(sinks=Pattern(), block=(8, 8), dropout=0.5)
+    given = case.modifiers
+    q, k, v, bias, sinks = inputs = leaves([*case.inputs(), given["bias"], given["sinks"]])
+    keys, values = (x.repeat_interleave(2, 2) for x in (k, v))
+    scores = 5 * (torch.einsum("bihd,bjhd->bhij", q, keys) / 8 / 5).tanh() + bias
+    scores = scores - given["alibi"] * (torch.arange(10, 50)[:, None] - torch.arange(50)).abs()
+    blocks = given["block_mask"].repeat_interleave(8, 2).repeat_interleave(8, 3)[..., :50]
+    scores = scores.masked_fill(~(given["mask"] & blocks), -torch.inf)
+    lse = (scores.exp().sum(-1, keepdim=True) + sinks.exp()).log()
+    weights = 2 * (scores - lse).exp() * kept_weights(0.5, case.dropout_seed, scores.shape, "cpu")
+    results = torch.einsum("bhij,bjhd->bihd", weights, values), lse[..., 0]
+    upstream = [x.double() for x in case.upstream()]
+    theirs = [*results, *torch.autograd.grad(results, inputs, upstream)]
+
+    forward = Reference(case, *case.inputs())
+    backward = GradientReference(case, *case.inputs(), forward.out, forward.lse, *upstream)
+    for ours, other in zip([forward.out, forward.lse, *backward.gradients], theirs, strict=True):
+        assert (ours.flatten() - other.flatten()).abs().max() < 1e-12 < other.abs().max()
+
+
+NEAR_MISSES = {
+    "mask": {"seed": 1},
+    "softcap": {"softcap": 2.7},
+    "alibi": {"query_position": 184},
+    "sinks": {"sinks": None},
+    "dropout": {"dropout": 0.26},
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("option", NEAR_MISSES)
+def test_a_modifier_that_is_slightly_wrong_is_caught(option, dtype):
+    case = Case("cpu", dtype, batch=1, **SINGLES[option])
+    wrong = Reference(case.but(**NEAR_MISSES[option]), *case.inputs())
+    with pytest.raises(AssertionError, match=r"out's|wrong LSE|out is not 0"):
+        check(case, case.inputs(), (wrong.out.to(dtype), wrong.lse.float()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_small_faults_in_dbias_and_dsinks_are_caught(dtype):
+    case = Case("cpu", dtype, with_dlse=True, bias=Pattern(axes="hk"), sinks=Pattern())
+    *given, dout, dlse = tensors = case.tensors()
+    right = [x.to(dtype) for x in GradientReference(case, *tensors).gradients]
+    check_gradients(case, tensors, right)
+    one_query_short = dlse.index_fill(2, torch.tensor(0), 0)
+    wrong = GradientReference(case, *given, dout, one_query_short).gradients
+    with pytest.raises(AssertionError, match=r"(?s)dbias's.*dsinks's"):
+        check_gradients(case, tensors, [*right[:3], *(x.to(dtype) for x in wrong[3:])])
 
 
 def test_a_write_beside_a_tensor_is_caught():

@@ -106,7 +106,9 @@ def modified_cases(draw, device, dtype):
         fields["block"] = draw(st.tuples(*[st.sampled_from([64, 128, 1, 16, 48, 100])] * 2))
     if "dropout" in names:
         fields["dropout_seed"] = draw(st.tuples(*[st.integers(0, 2**63 - 1)] * 2))
-    return draw(cases(device, dtype)).but(**fields, with_dbias=draw(st.integers(0, 3)) < 3)
+    case = draw(cases(device, dtype)).but(**fields, with_dbias=draw(st.integers(0, 3)) < 3)
+    # A scale makes plain attention the yardstick in fp32, and on a single key that has no error.
+    return case if case.scores_shape[3] > 1 else case.but(scale=None)
 
 
 def for_generated_cases(check, device, dtype, seed, count, strategy=cases):

@@ -94,8 +94,9 @@ def draw(pattern, canvas):
     """Which pairs are visible, and where a bias has other numbers than 0."""
     if pattern.kind == "tiles":
         lot = canvas.uniform_by_cell(pattern.cell)
-        partial = lot > 0.6
-        return torch.where(partial, canvas.uniform() < 0.6, lot > 0.3), partial
+        on_diagonal = canvas.i // pattern.cell == canvas.j // pattern.cell
+        partial = (lot > 0.75) | on_diagonal  # so that even a small mask shows something
+        return torch.where(partial, canvas.uniform() < 0.6, lot > 0.375), partial
     if pattern.kind == "pinholes":
         return canvas.pinholes(pattern.cell), False
     if pattern.kind == "normal":
