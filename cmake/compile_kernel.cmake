@@ -1,8 +1,8 @@
 # Compiles one kernel and reads what ptxas says of it. A C75xx message means that the matrix
 # products were serialised or the registers not reassigned: the build would succeed and be slow.
 set(spill_allowance 32) # bytes; enough for a few values that are used once a tile
-if(IMAGE MATCHES "_modified|_biased|_dbias")
-  set(spill_allowance 256) # the producers, which have few registers, also survey masks
+if(IMAGE MATCHES "_masked|_modified|_biased|_dbias")
+  set(spill_allowance 128) # their producers, which have few registers, have more to do
 endif()
 
 execute_process(COMMAND ${NVCC} ${FLAGS} ${SOURCE} -o ${IMAGE}

@@ -17,7 +17,12 @@ typedef struct Cells {
     const uint8_t *kinds; /* NULL if there is no such tensor */
     int64_t sequence_stride, head_stride, query_stride, key_stride; /* 0 where it is broadcast */
     int32_t queries, keys;                                          /* in one cell */
+    bool are_booleans;                                              /* so any byte but 0 is FULL */
 } Cells;
+
+INLINE uint32_t kind_of_cell(const Cells *cells, uint8_t byte) {
+    return cells->are_booleans ? byte != 0 : byte;
+}
 
 /* Some scores of one sequence. The ranges are not empty, and lie within its lengths. */
 typedef struct Box {
@@ -39,7 +44,8 @@ INLINE int32_t kind_of_box(const Cells *cells, Box box) {
                 heads--, of_head += cells->head_stride) {
         ROLLED_FOR (uint32_t row = top; row <= bottom; row++) {
             ROLLED_FOR (uint32_t column = left; column <= right; column++) {
-                uint32_t kind = of_head[row * cells->query_stride + column * cells->key_stride];
+                uint32_t kind = kind_of_cell(
+                    cells, of_head[row * cells->query_stride + column * cells->key_stride]);
                 not_hidden |= kind;
                 not_full |= kind ^ FULL;
             }

@@ -34,5 +34,6 @@ void cattn_find_cells(const Problem *p, Cells cells[SOURCES]) {
                                    .query_stride = stride[TOKEN],
                                    .key_stride = stride[DIM],
                                    .queries = p->block_queries,
-                                   .keys = p->block_keys};
+                                   .keys = p->block_keys,
+                                   .are_booleans = true};
 }

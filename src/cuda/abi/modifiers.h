@@ -6,11 +6,22 @@
 #include "base/dropout.h"
 #include "cuda/abi/layout.h"
 
-/* The features of a kernel variant. The last two take every modifier, but only the last has room
- * for the copy engine to bring a bias. Macros, so that a kernel can test its -DFEATURES. */
+/* What a problem has. */
+enum {
+    HAS_CELLS = 1, /* a mask, a block mask or a bias */
+    HAS_BIAS = 2,
+    HAS_SOFTCAP = 4,
+    HAS_ALIBI = 8,
+    HAS_DROPOUT = 16,
+    HAS_MAPPED_BIAS = 32 /* which the copy engine can bring */
+};
+
+/* The features of a kernel variant: those of the above that it provides for. Each one costs time
+ * and registers even when it is not used. Macros, so that a kernel can test its -DFEATURES. */
 #define PLAIN 0
-#define MODIFIED 1
-#define BIASED 2
+#define MASKED 1
+#define MODIFIED 31
+#define BIASED 63
 
 /* A tensor over the scores, [sequence, query, head, key], in fp32 or in the kernel's DTYPE. */
 typedef struct Numbers {
@@ -31,8 +42,7 @@ typedef struct Modifiers {
     Dropout dropout;
     float softcap; /* or 0 */
     float scale;   /* over the softcap, if there is one */
-    bool has_cells;
-    bool bias_is_mapped; /* for the copy engine */
+    uint32_t has;
 } Modifiers;
 
 #define SUMMARIZE_THREADS 256

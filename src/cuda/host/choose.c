@@ -83,36 +83,38 @@ static Estimate estimate(const Variant *variant, const Load *load, int multiproc
     return (Estimate){shared_out, longest, load->uneven ? time : mean * (double)waves};
 }
 
-bool cattn_kernel_holds(const Kernel *kernel, const Problem *p) {
-    const Variant *variant = &kernel->variant;
+static bool fits(const Variant *variant, const Problem *p, uint32_t features) {
     return (int32_t)variant->dtype == p->q.dtype && variant->dim >= p->dim &&
-           variant->value_dim >= p->value_dim && (variant->features != PLAIN || !has_modifiers(p));
+           variant->value_dim >= p->value_dim && !(features & ~variant->features);
 }
 
-static Kernel *next_kernel(Kernel *from, int32_t part, int32_t features, const Problem *p) {
-    for (; from < cattn_attention_kernels + cattn_attention_kernel_count; from++)
-        if (from->variant.part == part && from->variant.features == features &&
-            cattn_kernel_holds(from, p))
+bool cattn_kernel_holds(const Kernel *kernel, const Problem *p) {
+    return fits(&kernel->variant, p, cattn_features_of(p) & ~HAS_MAPPED_BIAS);
+}
+
+static Kernel *next_kernel(Kernel *from, int32_t part, uint32_t features, const Problem *p) {
+    for (; from < cattn_attention_kernels + cattn_attention_kernel_count; from++) {
+        const Variant *variant = &from->variant;
+        if (variant->part == part && fits(variant, p, features) &&
+            (features || variant->features == PLAIN))
             return from;
+    }
     return NULL;
 }
 
-static int32_t wanted_features(const Problem *p) {
-    return !has_modifiers(p) ? PLAIN : cattn_can_map_bias(p) ? BIASED : MODIFIED;
-}
-
+/* Every kernel that takes a bias can also read it without the copy engine. */
 static Kernel *first_kernel(int32_t part, const Problem *p) {
-    int32_t features = wanted_features(p);
+    uint32_t features = cattn_features_of(p);
     Kernel *kernel = next_kernel(cattn_attention_kernels, part, features, p);
-    return kernel || features != BIASED ? kernel
-                                        : next_kernel(cattn_attention_kernels, part, MODIFIED, p);
+    return kernel ? kernel
+                  : next_kernel(cattn_attention_kernels, part, features & ~HAS_MAPPED_BIAS, p);
 }
 
 bool cattn_has_kernel(int32_t part, const Problem *p) {
     return first_kernel(part, p) != NULL;
 }
 
-/* Of the kernels with the smallest dimensions that hold the problem. */
+/* Of the kernels with the fewest features and smallest dimensions that hold the problem. */
 static Kernel *cheapest_kernel(int32_t part, const Problem *p, const Load *load,
                                const Means *means) {
     Kernel *best = first_kernel(part, p);
@@ -120,7 +122,8 @@ static Kernel *cheapest_kernel(int32_t part, const Problem *p, const Load *load,
     for (Kernel *kernel = best; kernel;
          kernel = next_kernel(kernel + 1, part, best->variant.features, p)) {
         if (kernel->variant.dim != best->variant.dim ||
-            kernel->variant.value_dim != best->variant.value_dim)
+            kernel->variant.value_dim != best->variant.value_dim ||
+            kernel->variant.features != best->variant.features)
             break;
         double time = estimate(&kernel->variant, load, means->multiprocessors).time;
         if (time < least) {
@@ -180,6 +183,8 @@ static int32_t fair_blocks(int32_t blocks, int64_t all_tiles, int32_t tiles_of_h
  * and V in the cache, and the launch that an agenda costs no longer shows. */
 #define LONG_RUN 300e3
 
+#define SPARSE_SECTION 16 /* heads */
+
 static cattn_status choose(int32_t part, const Problem *p, const Means *means, Choice *choice) {
     Work *work = &choice->work;
     *work = work_of(part, p);
@@ -213,6 +218,11 @@ static cattn_status choose(int32_t part, const Problem *p, const Means *means, C
     int32_t column_bytes = 2 * (p->dim + p->value_dim) + (part == BACKWARD_DQKV ? 4 * p->dim : 0);
     if (load.uneven)
         work->section_columns = means->cache_bytes / 3 / column_bytes / work->repeats;
+    /* A mask may put long tiles anywhere. With enough heads in a section, few come last. */
+    if (has_cells(p))
+        work->section_columns = (int32_t)min64(
+            max64(work->section_columns, SPARSE_SECTION * (int64_t)work->columns.tokens),
+            INT32_MAX);
     choice->blocks = (int32_t)max64(min64(tiles, means->multiprocessors), 1);
     choice->needs_agenda = part != FORWARD || has_ragged_side(p) ||
                            (tiles > choice->blocks && (load.uneven || cost.time > LONG_RUN));
@@ -239,8 +249,7 @@ cattn_status cattn_choose(int32_t part, const Problem *p, const Means *means, Ch
                                 (intptr_t)p->keys.lengths,
                                 p->queries.longest,
                                 p->keys.longest,
-                                wanted_features(p),
-                                has_cells(p),
+                                cattn_features_of(p),
                                 shares_bias_of_head(p),
                                 rules->left,
                                 rules->right,

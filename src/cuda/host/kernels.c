@@ -17,6 +17,7 @@
 #define JOIN_AS_IS(a, b) a##b
 #define JOIN(a, b) JOIN_AS_IS(a, b)
 #define NAME_plain(...) PLAIN_NAME(__VA_ARGS__)
+#define NAME_masked(...) JOIN(PLAIN_NAME(__VA_ARGS__), _masked)
 #define NAME_modified(...) JOIN(PLAIN_NAME(__VA_ARGS__), _modified)
 #define NAME_biased(...) JOIN(PLAIN_NAME(__VA_ARGS__), _biased)
 #define NAME(part, features, ...) NAME_##features(part, __VA_ARGS__)
@@ -47,6 +48,7 @@ Kernel cattn_helper_kernels[] = {
 };
 
 #define FEATURES_plain PLAIN
+#define FEATURES_masked MASKED
 #define FEATURES_modified MODIFIED
 #define FEATURES_biased BIASED
 #define PART_forward FORWARD

@@ -7,8 +7,8 @@
 
 /* A line of abi/variants.def, for one dtype. */
 typedef struct Variant {
-    int32_t part;     /* FORWARD, BACKWARD_DQ, ... */
-    int32_t features; /* PLAIN, MODIFIED or BIASED */
+    int32_t part;      /* FORWARD, BACKWARD_DQ, ... */
+    uint32_t features; /* PLAIN, MASKED, ... */
     cattn_dtype dtype;
     int32_t dim, value_dim, tile_queries, tile_keys, block_cost, tile_cost;
 } Variant;

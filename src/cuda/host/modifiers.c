@@ -63,8 +63,7 @@ Modifiers cattn_describe_modifiers(const Problem *p) {
                            .dropout = p->dropout,
                            .softcap = (float)softcap_of(p),
                            .scale = (float)fmax(fmin(scale, FLT_MAX), -FLT_MAX),
-                           .has_cells = has_cells(p),
-                           .bias_is_mapped = cattn_can_map_bias(p)};
+                           .has = cattn_features_of(p)};
     cattn_find_cells(p, modifiers.cells);
     return modifiers;
 }
@@ -75,8 +74,14 @@ double cattn_last_factor(const Problem *p) {
     return p->softcap != 0 ? softcap_of(p) : p->scale;
 }
 
-bool cattn_can_map_bias(const Problem *p) {
+static bool can_map_bias(const Problem *p) {
     return p->bias.dtype == p->q.dtype && !is_empty(&p->bias) && cattn_is_mappable(&p->bias);
+}
+
+uint32_t cattn_features_of(const Problem *p) {
+    return HAS_CELLS * has_cells(p) | HAS_BIAS * is_given(&p->bias) |
+           HAS_SOFTCAP * (p->softcap != 0) | HAS_ALIBI * is_given(&p->alibi) |
+           HAS_DROPOUT * (p->dropout.threshold != 0) | HAS_MAPPED_BIAS * can_map_bias(p);
 }
 
 cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, TensorMap *map) {
@@ -85,5 +90,5 @@ cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, TensorMap *
     whole.shape[HEAD] = p->heads;
     if (whole.shape[TOKEN] == 1)
         whole.shape[TOKEN] = p->queries.tokens;
-    return cattn_can_map_bias(p) ? cattn_map_tensor(&whole, block_queries, map) : CATTN_OK;
+    return can_map_bias(p) ? cattn_map_tensor(&whole, block_queries, map) : CATTN_OK;
 }

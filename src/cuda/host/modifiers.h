@@ -18,8 +18,10 @@ Modifiers cattn_describe_modifiers(const Problem *problem);
 /* What the scores have yet to be multiplied by when a kernel's modifiers are done with them. */
 double cattn_last_factor(const Problem *problem);
 
-/* Whether the copy engine can bring the bias, and a map for blocks of so many queries if so. */
-bool cattn_can_map_bias(const Problem *problem);
+/* HAS_CELLS, HAS_BIAS and so on. */
+uint32_t cattn_features_of(const Problem *problem);
+
+/* With HAS_MAPPED_BIAS, makes its map, for blocks of so many queries. */
 cattn_status cattn_map_bias(const Problem *problem, int32_t block_queries, TensorMap *map);
 
 #endif

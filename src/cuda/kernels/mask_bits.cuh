@@ -2,7 +2,7 @@
 #ifndef CATTN_CUDA_KERNELS_MASK_BITS_CUH
 #define CATTN_CUDA_KERNELS_MASK_BITS_CUH
 
-#include "cuda/kernels/note.cuh"
+#include "cuda/kernels/verdicts.cuh"
 
 #define HIDES_SOME (BOX_IS_HIDDEN | MUST_READ(OF_MASK) | MUST_READ(OF_BLOCK_MASK))
 #define BLOCK_WORDS CEIL_DIV(TILE_COLUMNS, 32)
@@ -11,20 +11,6 @@
 typedef struct Bits {
     uint32_t words[2][BLOCK_WORDS];
 } Bits;
-
-/* The cells of a source, as a kernel's rows and columns see them. */
-typedef struct Plane {
-    int64_t start, row_stride, column_stride;
-    uint32_t rows, columns; /* in a cell */
-} Plane;
-
-INLINE Plane plane_of(const Cells *cells, const Site *site) {
-    int64_t start = site->sequence * cells->sequence_stride + site->head * cells->head_stride;
-    uint32_t queries = cells->queries, keys = cells->keys;
-    return ROWS_ARE_KEYS(PART)
-               ? Plane{start, cells->key_stride, cells->query_stride, keys, queries}
-               : Plane{start, cells->query_stride, cells->key_stride, queries, keys};
-}
 
 /* Only starts the loads, so it can be called well before the bits are needed. */
 INLINE void fetch_bits(Bits *bits, const Modifiers *modifiers, const Note *note, uint32_t verdict,

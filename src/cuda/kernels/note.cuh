@@ -7,6 +7,13 @@
 #include "cuda/kernels/fragment.cuh"
 #include "cuda/kernels/numbers.cuh"
 
+#define GROUPS (TILE_ROWS / GROUP_ROWS)
+
+/* Whether the problem has this, which is known to be false if the kernel has not. */
+INLINE bool has(const Modifiers *modifiers, uint32_t feature) {
+    return FEATURES & feature && modifiers->has & feature;
+}
+
 /* Where a tile lies. Rows and columns count from the start of the sequence. */
 typedef struct Site {
     int32_t sequence, head; /* a query head */
@@ -17,45 +24,21 @@ typedef struct Site {
 typedef struct Note {
     Site site;
     int32_t column;    /* the block's first */
-    uint32_t verdicts; /* of judge_box, with VERDICT_BITS for each group of 64 rows */
+    uint32_t verdicts; /* see verdicts.cuh */
     float slope;       /* of ALiBi */
     uint64_t dropout_sources[2];
 } Note;
 
-#define VERDICT_BITS 4
-
-INLINE uint32_t verdict_of_group(uint32_t verdicts, int group) {
-    return verdicts >> VERDICT_BITS * group & (1 << VERDICT_BITS) - 1;
-}
-
 /* Fills in what follows from a note's site, and so holds for all the blocks of a tile. */
 INLINE void complete_note(const Modifiers *modifiers, Note *note) {
     const Site *site = &note->site;
-    if (modifiers->alibi.view.data)
+    if (has(modifiers, HAS_ALIBI))
         note->slope = number_of_head(&modifiers->alibi, site->sequence, site->head);
-    if (!modifiers->dropout.threshold)
+    if (!has(modifiers, HAS_DROPOUT))
         return;
     uint64_t state = dropout_state(&modifiers->dropout);
     ROLLED_FOR (int side = OF_QUERIES; side <= OF_KEYS; side++)
         note->dropout_sources[side] = dropout_source(state, site->sequence, site->head, side);
-}
-
-/* The verdict on some rows of the block at `column`, as far as they exist. A tile of keys may
- * serve several `heads`. They are judged together, so that all take the same blocks. */
-INLINE uint32_t judge_rows(const Modifiers *modifiers, const Site *site, int heads, int first_row,
-                           int count, int column) {
-    Range rows = {site->row + first_row, min32(site->row + first_row + count, site->rows)};
-    Range columns = {column, min32(column + TILE_COLUMNS, site->grid.columns)};
-    if (rows.begin < 0 || rows.begin >= rows.end)
-        return BOX_IS_HIDDEN;
-    if (!modifiers->has_cells)
-        return 0;
-    int first_head = site->head - site->head % heads;
-    Box box = {site->sequence,
-               {first_head, first_head + heads},
-               ROWS_ARE_KEYS(PART) ? columns : rows,
-               ROWS_ARE_KEYS(PART) ? rows : columns};
-    return judge_box(modifiers->cells, box);
 }
 
 /* One of this lane's two rows in the sequence, for a warp that starts at `row` of the tile. A row

@@ -14,7 +14,7 @@
 
 /* How many resident columns there is room to hold, beside this many registers of other matrices. */
 #define ROOM_TO_HOLD(matrices)                                                                     \
-    ((CONSUMER_REGISTERS - (IS_MODIFIED ? 48 : 32) - (matrices)) / 4 * 16)
+    ((CONSUMER_REGISTERS - (IS_MODIFIED ? 56 : 32) - (matrices)) / 4 * 16)
 
 typedef struct Consumer {
     const AttentionParams *params;
@@ -75,18 +75,22 @@ INLINE int row_in_tile(const Consumer *c) {
 /* Plain blocks follow one another. Others may not, and say in their notes where they are. */
 #define COLUMNS_TO_NEXT_BLOCK (IS_MODIFIED ? 0 : TILE_COLUMNS)
 
+/* A mask's bits come in the shadow of a product, where there are registers to hold them. */
+#define FETCHES_EARLY (FEATURES == MASKED)
+
 /* While the block's scores are being computed. */
 INLINE void read_note(Consumer *c) {
     if (!IS_MODIFIED)
         return;
     c->column = uniform(note_of(c)->column);
     c->verdict = uniform(verdict_of_group(note_of(c)->verdicts, c->group));
-    fetch_bits(&c->bits, modifiers_of(c->params), note_of(c), c->verdict, row_in_tile(c));
+    if (FETCHES_EARLY)
+        fetch_bits(&c->bits, modifiers_of(c->params), note_of(c), c->verdict, row_in_tile(c));
 }
 
 /* Says whether there is a soft cap. If so, the scores become its tanh. */
 INLINE bool cap(const Consumer *c, float *scores) {
-    if (!IS_MODIFIED || modifiers_of(c->params)->softcap == 0)
+    if (!has(modifiers_of(c->params), HAS_SOFTCAP))
         return false;
     take_tanh(scores, modifiers_of(c->params)->scale);
     return true;
@@ -94,17 +98,17 @@ INLINE bool cap(const Consumer *c, float *scores) {
 
 /* ALiBi and the bias. */
 INLINE void add_terms(const Consumer *c, float *scores) {
-    if (IS_MODIFIED)
+    if (has(modifiers_of(c->params), HAS_ALIBI | HAS_BIAS))
         add_to_scores(scores, modifiers_of(c->params), note_of(c), c->verdict, row_in_tile(c),
                       bias_address(c->shared, c->group, c->step));
 }
 
 INLINE bool has_dropout(const Consumer *c) {
-    return IS_MODIFIED && modifiers_of(c->params)->dropout.threshold;
+    return has(modifiers_of(c->params), HAS_DROPOUT);
 }
 
 INLINE float dropout_factor(const Consumer *c) {
-    return IS_MODIFIED ? modifiers_of(c->params)->dropout.factor : 1;
+    return FEATURES & HAS_DROPOUT ? modifiers_of(c->params)->dropout.factor : 1;
 }
 
 /* Of what the rules of visibility allow. */
@@ -117,9 +121,12 @@ INLINE bool needs_mask(const Consumer *c) {
 }
 
 INLINE void mask(Consumer *c, float *block, float hidden) {
-    if (IS_MODIFIED && c->verdict & HIDES_SOME)
-        hide_by_bits(block, hidden, &c->bits, modifiers_of(c->params), note_of(c), c->verdict,
-                     row_in_tile(c));
+    if (IS_MODIFIED && c->verdict & HIDES_SOME) {
+        const Modifiers *modifiers = modifiers_of(c->params);
+        if (!FETCHES_EARLY)
+            fetch_bits(&c->bits, modifiers, note_of(c), c->verdict, row_in_tile(c));
+        hide_by_bits(block, hidden, &c->bits, modifiers, note_of(c), c->verdict, row_in_tile(c));
+    }
     if (IS_MODIFIED && !meets_edge(c))
         return;
     int rows = SHARES_DSCORES ? c->task->rows.count - c->row : 16;

@@ -5,6 +5,7 @@
  * needs no atomics and no memory, and adds up in a fixed order. */
 #define PART BACKWARD_DQ /* rows are queries */
 #define FEATURES BIASED
+#define TILE_ROWS DBIAS_TILE
 #define TILE_COLUMNS 128
 
 #include "cuda/kernels/dropout.cuh"
@@ -67,9 +68,9 @@ INLINE void find_weights(Consumer *c, const Order *step, float *weights) {
     fetch_bits(&bits, modifiers, note, verdict, c->row);
     multiply(c, weights, 0);
 
-    if (modifiers->softcap != 0)
+    if (has(modifiers, HAS_SOFTCAP))
         take_tanh(weights, modifiers->scale);
-    if (brings_bias(modifiers))
+    if (has(modifiers, HAS_MAPPED_BIAS))
         await_full(RING(c->shared->bias_gates), c->uses.biases);
     add_to_scores(weights, modifiers, note, verdict, c->row,
                   shared_address(c->shared->bias[group]));
@@ -88,7 +89,7 @@ INLINE void add_dscores(Consumer *c, const Order *step, float *sums) {
     find_weights(c, step, weights);
     float2 delta = load_prepared(c, step, DELTA);
     multiply(c, dweights, 1);
-    if (modifiers->dropout.threshold) {
+    if (has(modifiers, HAS_DROPOUT)) {
         Draw draw = draw_words(modifiers, &step->note, c->row);
         UNROLLED_FOR (int i = 0; i < FLOATS; i++)
             dweights[i] = keeps(&draw, i) ? dweights[i] : 0;
@@ -103,30 +104,44 @@ INLINE void await_both_groups(void) {
     named_barrier_wait(1, GROUPS * GROUP_THREADS);
 }
 
-/* Adds each of the tile's lines up into its first element. */
-INLINE void fold(float *tile, int thread, int line_stride, int element_stride) {
+/* The swizzle spreads a warp's stores over the banks. */
+INLINE float *sum_at(Shared *shared, int row, int column) {
+    return &shared->sums[row][column ^ row % 4 * 8];
+}
+
+/* Adds up each of the tile's columns into the first row, or each row into the first column. */
+INLINE void fold(Shared *shared, int thread, bool columns) {
     if (thread < DBIAS_TILE) {
         float sum = 0;
         for (int i = 0; i < DBIAS_TILE; i++)
-            sum += tile[thread * line_stride + i * element_stride];
-        tile[thread * line_stride] = sum;
+            sum += columns ? *sum_at(shared, i, thread) : *sum_at(shared, thread, i);
+        *(columns ? sum_at(shared, 0, thread) : sum_at(shared, thread, 0)) = sum;
     }
     await_both_groups();
+}
+
+INLINE void store_column(const Consumer *c, char *to, bool is_fp32, int first_row, int rows,
+                         int column) {
+#pragma unroll 16
+    for (int row = first_row; row < rows;
+         row += GROUPS, to += GROUPS * c->params->dbias.view.token_stride)
+        store_number(to, is_fp32, *sum_at(c->shared, row, column));
 }
 
 /* By way of shared memory, which lets a warp write neighbouring keys. */
 INLINE void store_sums(const Consumer *c, const Note *note, const float *sums) {
     const DbiasParams *params = c->params;
-    float(*tile)[DBIAS_TILE + 1] = c->shared->sums;
     int thread = threadIdx.x - GROUP_THREADS;
     await_both_groups();
-    UNROLLED_FOR (int i = 0; i < FLOATS; i++)
-        tile[c->row + row_of_side(side_of(i))][lane_column() + column_of(i)] = sums[i];
+    UNROLLED_FOR (int i = 0; i < FLOATS; i += 2)
+        *(float2 *)(sum_at(c->shared, c->row + row_of_side(0), lane_column() + column_of(i) % 32) +
+                    8 * side_of(i) * DBIAS_TILE + column_of(i) / 32 * 32) =
+            make_float2(sums[i], sums[i + 1]);
     await_both_groups();
     if (is_broadcast(params, QUERY_AXIS))
-        fold(tile[0], thread, 1, DBIAS_TILE + 1);
+        fold(c->shared, thread, true);
     if (is_broadcast(params, KEY_AXIS))
-        fold(tile[0], thread, DBIAS_TILE + 1, 1);
+        fold(c->shared, thread, false);
 
     const View *dbias = &params->dbias.view;
     const Site *site = &note->site;
@@ -134,10 +149,13 @@ INLINE void store_sums(const Consumer *c, const Note *note, const float *sums) {
     int rows = key < params->shape[KEY_AXIS]
                    ? min32(params->shape[QUERY_AXIS] - site->row, DBIAS_TILE)
                    : 0;
-    char *to = view_row(dbias, site->sequence, site->row, site->head) + key * dbias->dim_stride;
-#pragma unroll 8
-    for (int row = thread / DBIAS_TILE; row < rows; row += GROUPS)
-        store_number(to + row * dbias->token_stride, params->dbias.is_fp32, tile[row][column]);
+    int row = thread / DBIAS_TILE;
+    char *to =
+        view_row(dbias, site->sequence, site->row + row, site->head) + key * dbias->dim_stride;
+    if (params->dbias.is_fp32)
+        store_column(c, to, true, row, rows, column);
+    else
+        store_column(c, to, false, row, rows, column);
 }
 
 INLINE void consume(Consumer *c) {
@@ -158,7 +176,7 @@ INLINE void consume(Consumer *c) {
         }
         if (kind == STOP)
             return;
-        if (steps > 0 && brings_bias(&c->params->modifiers))
+        if (steps > 0 && has(&c->params->modifiers, HAS_MAPPED_BIAS))
             release_as_warp(RING(c->shared->bias_gates), c->uses.biases++);
         store_sums(c, &order->note, sums);
         __syncwarp();

@@ -4,8 +4,8 @@
 
 #include "cuda/kernels/sm90/modify.cuh"
 #include "cuda/kernels/sm90/ring.cuh"
+#include "cuda/kernels/verdicts.cuh"
 
-#define GROUPS (DBIAS_TILE / GROUP_ROWS)
 #define SLICE_BYTES TILE_BYTES(DBIAS_TILE, BOX_COLUMNS)
 #define SLICE_STAGES 4
 #define ORDER_STAGES 4
@@ -28,7 +28,7 @@ typedef struct Shared {
     /* 64 columns of a tile of Q and of K, or of dout and of V. So any head dimension fits. */
     char slices[SLICE_STAGES][2][SLICE_BYTES];
     char bias[GROUPS][BIAS_BYTES];
-    float sums[DBIAS_TILE][DBIAS_TILE + 1];
+    float sums[DBIAS_TILE][DBIAS_TILE];
     Order orders[ORDER_STAGES];
     Order drafts[STEPS_AT_ONCE]; /* which the producer has no registers for */
     int32_t corner[4];           /* likewise: where its tile of dbias starts */
@@ -77,16 +77,9 @@ INLINE bool find_step(const DbiasParams *params, const Shared *shared, uint32_t 
     Note *note = &step->note;
     note->site = Site{at[SEQUENCE_AXIS], at[HEAD_AXIS], row, step->queries.length, grid};
     note->column = column;
-    note->verdicts = 0;
-    bool some = false;
-    ROLLED_FOR (int group = 0; group < GROUPS; group++) {
-        uint32_t verdict =
-            judge_rows(&params->modifiers, &note->site, 1, group * GROUP_ROWS, GROUP_ROWS, column);
-        note->verdicts |= verdict << VERDICT_BITS * group;
-        some |= verdict != BOX_IS_HIDDEN;
-    }
+    note->verdicts = judge_block(&params->modifiers, &note->site, 1, column);
     complete_note(&params->modifiers, note);
-    return some;
+    return note->verdicts != ALL_HIDDEN;
 }
 
 INLINE void give_order(Shared *shared, const Order *order, uint32_t use) {
@@ -145,7 +138,7 @@ INLINE void order_step(const DbiasParams *params, Shared *shared, const Order *s
 /* The lanes work out one step each, and those that add something are then ordered in turn. */
 INLINE void order_steps(const DbiasParams *params, Shared *shared, Uses *uses) {
     uint32_t steps = params->steps[0] * params->steps[1] * params->steps[2] * params->steps[3];
-    bool needs_bias = brings_bias(&params->modifiers);
+    bool needs_bias = has(&params->modifiers, HAS_MAPPED_BIAS);
     ROLLED_FOR (uint32_t first = 0; first < steps; first += STEPS_AT_ONCE) {
         int lane = lane_index();
         bool adds = lane < STEPS_AT_ONCE && first + lane < steps &&

@@ -10,10 +10,6 @@
 #define BIAS_KEYS (ROWS_ARE_KEYS(PART) ? GROUP_ROWS : TILE_COLUMNS)
 #define BIAS_BYTES TILE_BYTES(BIAS_QUERIES, BIAS_KEYS)
 
-INLINE bool brings_bias(const Modifiers *modifiers) {
-    return FEATURES == BIASED && modifiers->bias_is_mapped;
-}
-
 /* Loads the block at (query, key), of which only what lies before `queries` and `keys` is used. */
 INLINE void load_bias(uint32_t to, const TensorMap *map, const TensorMap *blank, int sequence,
                       int head, int query, int key, int queries, int keys, uint32_t barrier) {
@@ -42,17 +38,17 @@ INLINE void add_loaded_bias(float *scores, float factor, uint32_t bias, int row_
  * free. */
 INLINE void add_to_scores(float *scores, const Modifiers *modifiers, const Note *note,
                           uint32_t verdict, int row, uint32_t loaded_bias) {
-    float factor = modifiers->softcap != 0 ? modifiers->softcap : modifiers->scale;
-    if (modifiers->alibi.view.data) {
+    float factor = has(modifiers, HAS_SOFTCAP) ? modifiers->softcap : modifiers->scale;
+    if (has(modifiers, HAS_ALIBI)) {
         add_alibi(scores, factor, note, row);
         factor = 1;
     }
     if (verdict & MUST_READ(OF_BIAS)) {
-        if (brings_bias(modifiers))
+        if (has(modifiers, HAS_MAPPED_BIAS))
             add_loaded_bias(scores, factor, loaded_bias, row % GROUP_ROWS);
         else
             add_bias(scores, factor, &modifiers->bias, note, row);
-    } else if (modifiers->bias.view.data) {
+    } else if (has(modifiers, HAS_BIAS)) {
         UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
             scores[i] *= factor;
     }

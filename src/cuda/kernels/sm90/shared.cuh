@@ -6,8 +6,8 @@
 #include "cuda/kernels/schedule.cuh"
 #include "cuda/kernels/sm90/modify.cuh"
 #include "cuda/kernels/sm90/ring.cuh"
+#include "cuda/kernels/verdicts.cuh"
 
-#define GROUPS (TILE_ROWS / GROUP_ROWS)
 #define RESIDENTS RESIDENTS_OF(PART)
 #define OUTPUTS OUTPUTS_OF(PART)
 #define IS_MODIFIED (FEATURES != PLAIN)
@@ -74,7 +74,7 @@ typedef struct Shared {
     Note notes[IS_MODIFIED ? NOTES : 1];
     /* What the producers of a modified kernel have no registers for. */
     Tile next_tile, own_tile;
-    Site next_site;
+    Site next_site, own_site;
     Note draft;
     Gate tile_gates[1], task_gates[GROUPS][RESIDENT_STAGES], stream_gates[2][STREAM_STAGES];
 } Shared;
@@ -83,7 +83,7 @@ static_assert(sizeof(Shared) <= SM90_SHARED_BYTES && STREAM_STAGES >= 2, "the ti
 static_assert(VALUE_DIM <= QK_DIM, "an output must fit in the buffer that it leaves through");
 static_assert(!IS_MODIFIED || (TILE_COLUMNS % 32 == 0 && !SHARES_DSCORES), "not provided for");
 
-/* Only if IS_MODIFIED. */
+/* These may be read only if IS_MODIFIED. */
 INLINE const ModifiedParams *whole_params(const AttentionParams *params) {
     return (const ModifiedParams *)params;
 }
@@ -94,7 +94,7 @@ INLINE const Modifiers *modifiers_of(const AttentionParams *params) {
 
 /* Whether a tile leaves out some of the blocks that the rules of visibility give it. */
 INLINE bool is_sparse(const AttentionParams *params) {
-    return IS_MODIFIED && modifiers_of(params)->has_cells;
+    return has(modifiers_of(params), HAS_CELLS);
 }
 
 INLINE uint32_t resident_address(Shared *shared, int group, uint32_t round) {

@@ -33,7 +33,7 @@ INLINE void load_biases(const AttentionParams *params, Shared *shared, uint32_t 
     ROLLED_FOR (int group = 0; group < BIAS_LOADS; group++) {
         int row = site->row + group * GROUP_ROWS;
         uint32_t verdict = verdict_of_group(note->verdicts, group);
-        if (!brings_bias(modifiers_of(params)) || !(verdict & MUST_READ(OF_BIAS)))
+        if (!has(modifiers_of(params), HAS_MAPPED_BIAS) || !(verdict & MUST_READ(OF_BIAS)))
             barrier_arrive(full);
         else if (ROWS_ARE_KEYS(PART))
             load_bias(bias_address(shared, group, step), &whole_params(params)->bias,
@@ -104,7 +104,7 @@ INLINE void stream_noted_blocks(const AttentionParams *params, Shared *shared, S
     const Tile *tile = &shared->own_tile;
     int left = blocks_of(params, tile);
     ROLLED_FOR (int first = tile->seen.begin; left > 0; first += 32 * TILE_COLUMNS) {
-        uint32_t verdicts = judge_blocks(params, &shared->draft.site, first, tile->seen.end);
+        uint32_t verdicts = judge_blocks(params, &shared->own_site, first, tile->seen.end);
         ROLLED_FOR (uint32_t lanes = __ballot_sync(ALL_LANES, verdicts != ALL_HIDDEN);
                     lanes && left > 0; lanes &= lanes - 1, left--) {
             release_tile(shared, stream, is_last_head && left <= LEAD_COLUMNS / TILE_COLUMNS);
@@ -119,7 +119,7 @@ INLINE void stream_noted_blocks(const AttentionParams *params, Shared *shared, S
                     ((const uint64_t *)&shared->draft)[lane_index()];
             __syncwarp();
             Rows block = {tile->columns.batch, tile->columns.start + column,
-                          shared->draft.site.head / params->work.sharers,
+                          ROWS_ARE_KEYS(PART) ? shared->draft.site.head : tile->head,
                           min32(tile->seen.end - column, TILE_COLUMNS)};
             load_block(params, shared, block, stream->step++);
         }
@@ -128,12 +128,16 @@ INLINE void stream_noted_blocks(const AttentionParams *params, Shared *shared, S
 
 INLINE void stream_modified_tile(const AttentionParams *params, Shared *shared, Stream *stream) {
     int repeats = repeats_of(&params->work);
+    if (lane_index() == 0) {
+        shared->own_tile = shared->tile;
+        shared->own_site = site_of(&params->work, &shared->tile);
+        shared->own_tile.head = shared->own_site.head / params->work.sharers; /* to stream */
+    }
     ROLLED_FOR (int repeat = 0; repeat < repeats; repeat++) {
         __syncwarp();
         if (lane_index() == 0) {
-            if (repeat == 0)
-                shared->own_tile = shared->tile;
-            shared->draft.site = site_of(&params->work, &shared->own_tile, repeat);
+            shared->draft.site = shared->own_site;
+            shared->draft.site.head += repeat;
             complete_note(modifiers_of(params), &shared->draft);
         }
         __syncwarp();

@@ -5,9 +5,6 @@
 
 #include "cuda/kernels/sm90/shared.cuh"
 
-#define ALL_HIDDEN (BOX_IS_HIDDEN * (GROUPS == 2 ? 0x11 : 0x111))
-static_assert(VERDICT_BITS == 4 && BOX_IS_HIDDEN < 16, "a verdict must be one hexadecimal digit");
-
 INLINE int blocks_between(int begin, int end) {
     return CEIL_DIV((uint32_t)(end - begin), TILE_COLUMNS);
 }
@@ -17,23 +14,17 @@ INLINE int blocks_of(const AttentionParams *params, const Tile *tile) {
     return is_sparse(params) ? tile->blocks : blocks_between(tile->seen.begin, tile->seen.end);
 }
 
-INLINE Site site_of(const Work *work, const Tile *tile, int repeat) {
-    return Site{tile->sequence, tile->head * repeats_of(work) + repeat, tile->row,
-                tile->rows.length,
+/* With the first of the tile's query heads. */
+INLINE Site site_of(const Work *work, const Tile *tile) {
+    return Site{tile->sequence, tile->head * repeats_of(work), tile->row, tile->rows.length,
                 grid_of(PART, &work->rules, tile->rows.length, tile->columns.length)};
 }
 
 /* Each lane gives the verdicts on one of the 32 blocks from column `first` on. */
 INLINE uint32_t judge_blocks(const AttentionParams *params, const Site *site, int first, int end) {
     int column = first + lane_index() * TILE_COLUMNS;
-    if (column >= end)
-        return ALL_HIDDEN;
-    uint32_t verdicts = 0;
-    ROLLED_FOR (int group = 0; group < GROUPS; group++)
-        verdicts |= judge_rows(modifiers_of(params), site, repeats_of(&params->work),
-                               group * GROUP_ROWS, GROUP_ROWS, column)
-                    << VERDICT_BITS * group;
-    return verdicts;
+    return column < end ? judge_block(modifiers_of(params), site, repeats_of(&params->work), column)
+                        : ALL_HIDDEN;
 }
 
 /* Counts a sparse tile's blocks, and moves its start up to the first. They begin on multiples of
@@ -41,7 +32,7 @@ INLINE uint32_t judge_blocks(const AttentionParams *params, const Site *site, in
 INLINE void survey_tile(const AttentionParams *params, Tile *tile, Site *site) {
     int begin = tile->seen.begin, end = tile->seen.end, blocks = 0;
     if (lane_index() == 0)
-        *site = site_of(&params->work, tile, 0);
+        *site = site_of(&params->work, tile);
     __syncwarp();
     ROLLED_FOR (int first = begin < end ? begin - begin % TILE_COLUMNS : end; first < end;
                 first += 32 * TILE_COLUMNS) {
