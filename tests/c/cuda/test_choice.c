@@ -53,6 +53,37 @@ TEST(tiles_follow_the_shape) {
     assert_int_equal(choose(FORWARD, dense(1, 100, 1, 1, 72)).kernel->variant.dim, 96);
 }
 
+static uint32_t features(int32_t part, Problem problem) {
+    return choose(part, problem).kernel->variant.features;
+}
+
+TEST(a_problem_gets_the_fewest_features_that_serve) {
+    for (int32_t part = FORWARD; part <= BACKWARD_DKV; part++) {
+        Problem p = dense(2, 512, 4, 4, 64);
+        p.sinks = cattn_dense(NULL, CATTN_F32, 1, 1, 4, 1);
+        assert_int_equal(features(part, p), PLAIN);
+        p.mask = cattn_dense(NULL, CATTN_BOOL, 2, 512, 4, 512);
+        assert_int_equal(features(part, p), MASKED);
+        p.bias = cattn_dense(NULL, CATTN_F32, 2, 512, 4, 512);
+        assert_int_equal(features(part, p), MODIFIED);
+        p.bias.dtype = CATTN_BF16;
+        assert_int_equal(features(part, p), BIASED);
+        p.bias.stride[TOKEN]++;
+        assert_int_equal(features(part, p), MODIFIED);
+    }
+}
+
+TEST(every_head_dimension_takes_every_modifier) {
+    Problem problem = dense(1, 128, 1, 1, 1);
+    problem.bias = cattn_dense(NULL, CATTN_BF16, 1, 128, 1, 128);
+    for (problem.dim = 1; problem.dim <= 256; problem.dim++) {
+        problem.value_dim = 257 - problem.dim;
+        for (int32_t part = FORWARD; part <= BACKWARD_DV; part++)
+            if (part != BACKWARD_DKV)
+                assert_int_equal(features(part, problem) & MODIFIED, MODIFIED);
+    }
+}
+
 TEST(only_uneven_or_long_work_needs_an_agenda) {
     Problem few = dense(1, 128, 8, 8, 64), many = dense(8, 1024, 16, 16, 64);
     assert_false(choose(FORWARD, many).needs_agenda);
@@ -126,6 +157,8 @@ int main(void) {
         cmocka_unit_test(every_pair_of_dimensions_has_its_kernels),
         cmocka_unit_test(what_no_kernel_holds_is_refused_by_name),
         cmocka_unit_test(tiles_follow_the_shape),
+        cmocka_unit_test(a_problem_gets_the_fewest_features_that_serve),
+        cmocka_unit_test(every_head_dimension_takes_every_modifier),
         cmocka_unit_test(only_uneven_or_long_work_needs_an_agenda),
         cmocka_unit_test(light_tiles_are_shared_among_all_blocks),
         cmocka_unit_test(head_groups_are_split_only_if_tiles_are_few),
