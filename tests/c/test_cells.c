@@ -30,7 +30,8 @@ TEST(a_box_has_the_kind_that_its_scores_share) {
                        one_in(3) ? 0 : 20,
                        one_in(3) ? 0 : 1,
                        (int32_t)random_between(1, 7),
-                       (int32_t)random_between(1, 7)};
+                       (int32_t)random_between(1, 7),
+                       false};
         Box box = {round / 2 % 2, random_range(3), random_range(20), random_range(20)};
         int32_t expected = -1;
         for (int32_t head = box.heads.begin; head < box.heads.end; head++)
@@ -76,7 +77,7 @@ static const uint8_t *summarize(const cattn_tensor *tensor, size_t cells, int64_
     return summary;
 }
 
-static int32_t kind_of_cell(const cattn_tensor *t, int64_t head, int64_t row, int64_t column) {
+static int32_t expected_kind(const cattn_tensor *t, int64_t head, int64_t row, int64_t column) {
     int32_t kind = -1;
     for (int64_t i = row * 64; i < min64(row * 64 + 64, t->shape[2]); i++) {
         for (int64_t j = column * 64; j < min64(column * 64 + 64, t->shape[3]); j++) {
@@ -99,8 +100,8 @@ TEST(a_summary_has_the_exact_kind_of_each_cell) {
         int64_t cells = t.shape[0] * t.shape[1] * rows * columns;
         const uint8_t *kinds = summarize(&t, (size_t)cells, 1 + round % 3);
         for (int64_t i = 0; i < cells; i++)
-            assert_int_equal(kinds[i],
-                             kind_of_cell(&t, i / columns / rows, i / columns % rows, i % columns));
+            assert_int_equal(
+                kinds[i], expected_kind(&t, i / columns / rows, i / columns % rows, i % columns));
         release_all();
     }
 }

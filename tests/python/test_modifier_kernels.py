@@ -1,5 +1,7 @@
 """Each GPU kernel for modified scores in turn, on problems that keep every processor busy."""
 
+from itertools import product
+
 import pytest
 
 import cattn
@@ -17,11 +19,13 @@ from harness.passes import (
 
 KERNELS = [name for name in cattn.kernels("cuda") if "_bf16_" in name or "_fp16_" in name]
 MODIFIED = [name for name in KERNELS if name.endswith(("_modified", "_biased"))]
-PLAIN = [name for name in KERNELS if name not in MODIFIED]
+MASKED = [name for name in KERNELS if name.endswith("_masked")]
+PLAIN = [name for name in KERNELS if name not in MODIFIED + MASKED]
 
 # One of the busy problems, its modifiers, and whether a bias's rows are aligned to 16 bytes.
 PROBLEMS = {
     "mask": ("dense", {"mask": Pattern("tiles", cell=192)}, False),
+    "packed_masks": ("packed", SINGLES["mask"] | SINGLES["block_mask"], False),
     "aligned_bias": ("dense", {"bias": Pattern(axes="hqk")}, True),
     "aligned_additive_mask": ("causal", {"bias": Pattern("tiles", "bqk", cell=192)}, True),
     "softcap+alibi+dropout": (
@@ -48,8 +52,10 @@ def check_forced(kernel, case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("problem", PROBLEMS)
-@pytest.mark.parametrize("kernel", MODIFIED)
+@pytest.mark.parametrize(
+    ("kernel", "problem"),
+    [*product(MODIFIED, PROBLEMS), *product(MASKED, ["mask", "packed_masks"])],
+)
 def test_every_modified_kernel(kernel, problem, monkeypatch):
     monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
     case = busy_and_modified(problem, *read_kernel_name(kernel))
