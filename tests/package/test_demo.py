@@ -39,6 +39,8 @@ def test_without_a_usable_gpu_it_runs_on_the_cpu_and_says_why(
 ):
     command = [tool("make"), "demo", f"BUILD={tmp_path / 'build'}"]
     path = with_tools(nvidia_smi="8.0, 580.1")
-    said = execute(*command, cwd=repository, PATH=path, MAKEFLAGS="").stdout
+    # This build type compiles in half the time, and runs nearly as fast.
+    variables = {"PATH": path, "MAKEFLAGS": "", "CMAKE_BUILD_TYPE": "MinSizeRel"}
+    said = execute(*command, cwd=repository, **variables).stdout
     assert "Running on the CPU: no GPU here has compute capability 9.0" in said
     assert "FLOP/s" in said

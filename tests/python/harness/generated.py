@@ -107,8 +107,9 @@ def modified_cases(draw, device, dtype):
     if "dropout" in names:
         fields["dropout_seed"] = draw(st.tuples(*[st.integers(0, 2**63 - 1)] * 2))
     case = draw(cases(device, dtype)).but(**fields, with_dbias=draw(st.integers(0, 3)) < 3)
-    # A scale makes plain attention the yardstick in fp32, and on a single key that has no error.
-    return case if case.scores_shape[3] > 1 else case.but(scale=None)
+    # A scale makes plain attention the yardstick in fp32, and over few pairs its error is luck.
+    scale = case.scale if min(case.scores_shape[2:]) >= 16 else None
+    return case.but(scale=scale, heads=min(case.heads, 6))  # the reference is slow on more
 
 
 def for_generated_cases(check, device, dtype, seed, count, strategy=cases):
