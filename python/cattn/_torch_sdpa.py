@@ -92,6 +92,18 @@ def _check_tensors(query: Any, key: Any, value: Any, mask: Any) -> None:
         raise TypeError(f"attn_mask is a {type_name(mask)}; it must be a torch.Tensor or None")
 
 
+def _position_of_causal_bias(bias: Any, queries: int, keys: int, is_causal: bool) -> int:
+    """PyTorch's CausalBias is a tensor in name only: its shape and its memory mean nothing."""
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias; is_causal must then be False")
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        raise ValueError(
+            f"attn_mask is a CausalBias of shape {spell((bias.seq_len_q, bias.seq_len_kv))}; "
+            f"it must be {spell((queries, keys))}, which is [queries, keys]"
+        )
+    return keys - queries if bias.variant.name == "LOWER_RIGHT" else 0
+
+
 def attend(
     query: Any,
     key: Any,
@@ -104,6 +116,10 @@ def attend(
 ) -> Tensor:
     mask, summary = attn_mask if isinstance(attn_mask, Summary) else (attn_mask, None)
     _check_tensors(query, key, value, mask)
+    position = 0
+    if type(mask).__name__ == "CausalBias":  # its module is slow to import
+        position = _position_of_causal_bias(mask, query.shape[-2], key.shape[-2], is_causal)
+        mask, summary, is_causal = None, None, True
     rank = max(query.ndim, key.ndim, value.ndim)
     as_bias = None if mask is None else Modifiers(bias=mask, bias_summary=summary)
     q, k, v, as_bias = autocast(query, key, value, as_bias)
@@ -144,7 +160,7 @@ def attend(
             bias=None if is_boolean else given,
             dropout=dropout_p,
             causal=is_causal,
-            query_position=0,
+            query_position=position,
             scale=scale,
         )
         return out.transpose(1, 2)

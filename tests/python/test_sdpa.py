@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import cattn
 from harness.training import expect_close, leaves
@@ -165,6 +166,17 @@ def test_empty_batches(leading):
     assert out.shape == q.shape and not dk.any() and not dmask.any()
 
 
+@pytest.mark.parametrize(
+    ("make_bias", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, KEYS - QUERIES)]
+)
+def test_pytorchs_causal_biases(device, make_bias, diagonal):
+    tensors, _ = make(device, "usual", None)
+    mask = torch.ones(QUERIES, KEYS, dtype=torch.bool, device=device).tril(diagonal)
+    out = sdpa(*tensors, make_bias(QUERIES, KEYS))
+    assert type(out) is torch.Tensor
+    expect_close([out], [sdpa(*tensors, mask)])
+
+
 @pytest.mark.parametrize("mask_dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_autocast(device, mask_dtype):
     (*inputs, mask), _ = make(device, "usual", "float")
@@ -198,6 +210,8 @@ WRONG = [
     (ValueError, rf"shape \[1, 1, 1, 1, 1, 5\].*{SCORES}", {"attn_mask": torch.ones(*[1] * 5, 5)}),
     (TypeError, rf"\[5\] and is int64.*bool or float32.*{SCORES}", {"attn_mask": torch.arange(5)}),
     (ValueError, rf"\[5\].*be on cpu.*{SCORES}", {"attn_mask": torch.ones(5, device="meta")}),
+    (ValueError, r"CausalBias of shape \[5, 6\].*\[5, 5\]", {"attn_mask": causal_upper_left(5, 6)}),
+    (ValueError, "is_causal must", {"attn_mask": causal_upper_left(5, 5), "is_causal": True}),
     (ValueError, "dropout is 1.5", {"dropout_p": 1.5}),
 ]
 
