@@ -11,7 +11,11 @@ typedef struct Tile {
     int32_t row;        /* the first, within the sequence; see place_tile */
     Range seen;         /* the columns that any of the rows sees */
     int32_t sequence;
-    int32_t blocks; /* of a sparse tile: those that are not hidden */
+
+    /* Of a sparse tile: its blocks that are not hidden, and the run of them that each group needs.
+     */
+    int32_t blocks;
+    Range runs[TILE_ROWS / GROUP_ROWS];
 } Tile;
 
 /* The last entry that starts at or before `tile`. It is not before the `latest` that this block

@@ -20,13 +20,13 @@ INLINE void pick_sparse_tile(const AttentionParams *params, Shared *shared, uint
                              int32_t *entry) {
     await_inputs(params);
     if (lane_index() == 0)
-        shared->next_tile = next_tile(&params->work, round, entry);
+        shared->survey.tile = next_tile(&params->work, round, entry);
     __syncwarp();
-    if (shared->next_tile.head >= 0)
-        survey_tile(params, &shared->next_tile, &shared->next_site);
+    if (shared->survey.tile.head >= 0)
+        survey_tile(params, &shared->survey);
     if (lane_index() == 0) {
         await_free(RING(shared->tile_gates), round);
-        shared->tile = shared->next_tile;
+        shared->tile = shared->survey.tile;
         barrier_arrive(full_barrier(RING(shared->tile_gates), round));
     }
 }
@@ -45,8 +45,9 @@ INLINE Task task_of_group(const AttentionParams *params, const Tile *tile, int g
         /* The other signs are applied along with the mask. */
         if (params->sign == 1 && (!SHARES_DSCORES || task.rows.count == GROUP_ROWS))
             task.unmasked = Range{last.begin, first.end};
-        if (first.begin < last.end && is_sparse(params)) {
-            task.blocks = tile->blocks;
+        if (is_sparse(params)) {
+            task.skipped_before = min32(tile->runs[group].begin, tile->runs[group].end);
+            task.blocks = tile->runs[group].end - task.skipped_before;
         } else if (first.begin < last.end) {
             task.skipped_before = (uint32_t)(first.begin - tile->seen.begin) / TILE_COLUMNS;
             task.first_column = tile->seen.begin + task.skipped_before * TILE_COLUMNS;

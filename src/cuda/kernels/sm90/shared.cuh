@@ -58,6 +58,13 @@ typedef struct __align__(16) Task {
 }
 Task;
 
+/* The next tile, while survey.cuh looks at it. */
+typedef struct Survey {
+    Tile tile;
+    Site site;
+    Range columns[GROUPS]; /* that the rules of visibility give each group */
+} Survey;
+
 /* A block's note arrives with its first tensor. There are more notes than stages, so it outlasts
  * the block. */
 #define NOTES 8
@@ -73,8 +80,9 @@ typedef struct Shared {
     Tile tile;
     Note notes[IS_MODIFIED ? NOTES : 1];
     /* What the producers of a modified kernel have no registers for. */
-    Tile next_tile, own_tile;
-    Site next_site, own_site;
+    Survey survey;
+    Tile own_tile;
+    Site own_site;
     Note draft;
     Gate tile_gates[1], task_gates[GROUPS][RESIDENT_STAGES], stream_gates[2][STREAM_STAGES];
 } Shared;

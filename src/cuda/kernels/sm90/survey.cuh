@@ -27,23 +27,59 @@ INLINE uint32_t judge_blocks(const AttentionParams *params, const Site *site, in
                         : ALL_HIDDEN;
 }
 
-/* Counts a sparse tile's blocks, and moves its start up to the first. They begin on multiples of
- * their size, where the cells do. */
-INLINE void survey_tile(const AttentionParams *params, Tile *tile, Site *site) {
-    int begin = tile->seen.begin, end = tile->seen.end, blocks = 0;
-    if (lane_index() == 0)
-        *site = site_of(&params->work, tile);
-    __syncwarp();
-    ROLLED_FOR (int first = begin < end ? begin - begin % TILE_COLUMNS : end; first < end;
-                first += 32 * TILE_COLUMNS) {
-        uint32_t verdicts = judge_blocks(params, site, first, end);
-        uint32_t lanes = __ballot_sync(ALL_LANES, verdicts != ALL_HIDDEN);
-        if (blocks == 0 && lanes && lane_index() == 0)
-            tile->seen.begin = first + (__ffs(lanes) - 1) * TILE_COLUMNS;
-        blocks += __popc(lanes);
+/* The columns that the rules of visibility let a group's rows see. */
+INLINE Range columns_of_group(const Visibility *rules, const Site *site, int group) {
+    int first = clamp32(site->row + group * GROUP_ROWS, 0, site->rows - 1);
+    int last = min32(first + GROUP_ROWS, site->rows) - 1;
+    return Range{visible_columns(PART, rules, site->grid, first).begin,
+                 visible_columns(PART, rules, site->grid, last).end};
+}
+
+/* Takes in the 32 blocks from column `first` on. */
+INLINE void survey_blocks(const AttentionParams *params, Survey *survey, int first) {
+    Tile *tile = &survey->tile;
+    uint32_t verdicts = judge_blocks(params, &survey->site, first, tile->seen.end);
+    uint32_t live = __ballot_sync(ALL_LANES, verdicts != ALL_HIDDEN);
+    if (!live)
+        return;
+    int column = first + lane_index() * TILE_COLUMNS;
+    int index = tile->blocks + __popc(live & (1U << lane_index()) - 1);
+    ROLLED_FOR (int group = 0; group < GROUPS; group++) {
+        Range seen = survey->columns[group];
+        if (verdict_of_group(verdicts, group) != BOX_IS_HIDDEN && column < seen.end &&
+            column + TILE_COLUMNS > seen.begin) {
+            atomicMin(&tile->runs[group].begin, index);
+            atomicMax(&tile->runs[group].end, index + 1);
+        }
     }
+    __syncwarp();
+    if (lane_index() == __ffs(live) - 1) {
+        tile->blocks = index + __popc(live);
+        if (index == 0)
+            tile->seen.begin = column;
+    }
+    __syncwarp();
+}
+
+/* Counts a sparse tile's blocks, finds each group's run of them, and moves the tile's start up to
+ * the first. They begin on multiples of their size, where the cells do. */
+INLINE void survey_tile(const AttentionParams *params, Survey *survey) {
+    Tile *tile = &survey->tile;
+    int begin = tile->seen.begin;
     if (lane_index() == 0)
-        tile->blocks = blocks;
+        survey->site = site_of(&params->work, tile);
+    __syncwarp();
+    if (lane_index() < GROUPS) {
+        survey->columns[lane_index()] =
+            columns_of_group(&params->work.rules, &survey->site, lane_index());
+        tile->runs[lane_index()] = Range{INT32_MAX, 0};
+    }
+    __syncwarp();
+    if (begin >= tile->seen.end)
+        return;
+    ROLLED_FOR (int first = begin - begin % TILE_COLUMNS; first < tile->seen.end;
+                first += 32 * TILE_COLUMNS)
+        survey_blocks(params, survey, first);
 }
 
 #endif
