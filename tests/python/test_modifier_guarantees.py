@@ -7,7 +7,16 @@ import torch
 
 from harness.accuracy import check, check_gradients, expect_none, naming
 from harness.c_call import BackwardCall, Call
-from harness.cases import CORNERS, FIVE_SEQUENCES, KINDS, Case, packing
+from harness.cases import (
+    CORNERS,
+    FIVE_SEQUENCES,
+    GARBAGE,
+    KINDS,
+    SEQUENCES,
+    Case,
+    garbage_case,
+    packing,
+)
 from harness.modifiers import OPTIONS, TOGETHER, Pattern
 from harness.passes import check_passes, expect_same_passes, run_passes
 from harness.reference import Gathered
@@ -219,3 +228,37 @@ def test_the_thread_count_changes_no_bit(kind, axes):
         torch.set_num_threads(own)
     for other in passes[1:]:
         expect_same_passes(case, other, passes[0])
+
+
+@pytest.mark.parametrize("axes", ["hqk", "k", ""], ids="along_{}".format)
+@pytest.mark.parametrize("fp32", [False, True], ids=["like_q", "fp32"])
+def test_a_small_bias_that_many_sequences_share(one_target, axes, fp32):
+    case = Case(*one_target, batch=150, queries=49, keys=56, heads=3, kv_heads=3, dim=32)
+    check_passes(case.but(bias=Pattern(axes=axes, fp32=fp32), with_dlse=True))
+
+
+@pytest.mark.parametrize("option", ["mask", "together"])
+@pytest.mark.parametrize("side", ["queries", "keys"])
+def test_sums_of_more_than_32768_terms(one_target, option, side):
+    case = Case(*one_target, batch=1, queries=70, keys=70, heads=2, kv_heads=1, dim=16)
+    case = case.but(**OPTIONS[option]).but(mask=Pattern("random"), block_mask=None, alibi=None)
+    check_passes(case.but(**{side: 34000}))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("garbage", GARBAGE)
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_garbage_offsets_and_summaries_stay_inside_the_tensors(name, garbage, monkeypatch):
+    """The values mean nothing, so this looks only at the guard bands around what is written."""
+    monkeypatch.delenv("CATTN_VALIDATE", raising=False)
+    case = garbage_case("cuda", name, garbage)
+    sound = case.but(**packing([100] * 6), q_lengths=None, k_lengths=None, **TOGETHER)
+    case = case.but(**TOGETHER).but(**sound.modifiers)
+    tensors = sound.tensors()
+    for call in (Call(case, tensors[:3]), BackwardCall(case, tensors)):
+        with naming(case):
+            call.results()
+            for modifier in ("mask", "bias"):
+                call.summarize(modifier)
+                call.summaries[modifier].random_(0, 4)
+            call.results()

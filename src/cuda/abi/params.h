@@ -127,7 +127,19 @@ typedef struct DbiasParams {
     int32_t shape[4];  /* of dbias: sequences, queries, heads, keys */
     uint32_t steps[4]; /* that each of its tiles sums along those axes */
     uint32_t tiles;
+    /* With more than one split, each takes a share of every tile's steps, and `dbias` is their fp32
+     * sums, one split after another along its first axis. */
+    uint32_t splits;
 } DbiasParams;
+
+#define ADD_SPLITS_THREADS 256
+
+typedef struct AddSplitsParams {
+    Numbers to;
+    const float *from; /* [splits] dense copies of `to` */
+    Extent extent;
+    int32_t splits;
+} AddSplitsParams;
 
 #define DSINKS_THREADS 1024
 

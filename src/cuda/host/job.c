@@ -150,7 +150,6 @@ static bool one_kernel_is_faster(const Problem *p, const Means *means) {
 static cattn_status add_backward_parts(const Means *means, Job *job) {
     const Problem *p = &job->staged;
     Arena *arena = &job->workspace;
-    TRY(cattn_check_dbias(p));
     int32_t forced = means->forced ? means->forced->variant.part : FORWARD;
     if (forced == BACKWARD_DQKV && p->deterministic)
         return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which is not deterministic",
@@ -175,6 +174,10 @@ static cattn_status add_backward_parts(const Means *means, Job *job) {
     int64_t line = p->queries.tokens * (int64_t)sizeof(float);
     int64_t plane = p->q.shape[BATCH] * p->heads * line;
     job->prepared = (View){take(arena, 2 * plane), p->heads * line, sizeof(float), line, plane};
+
+    TRY(cattn_split_dbias(p, job->gpu->multiprocessors, &job->dbias_splits));
+    int64_t copy = cattn_extent(&p->dbias).rows * p->dbias.shape[DIM] * (int64_t)sizeof(float);
+    job->dbias_sums = job->dbias_splits > 1 ? take(arena, job->dbias_splits * copy) : NULL;
     return CATTN_OK;
 }
 
@@ -223,5 +226,7 @@ size_t cattn_workspace_bound(const Job *job) {
     take(&arena, cattn_extent(&p->q).rows * dq_columns * (int64_t)sizeof(float));
     take(&arena, split_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
     take(&arena, split_rows * ROUND_UP(p->value_dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
+    if (is_given(&p->dbias))
+        take(&arena, (int64_t)sizeof(float[DBIAS_TILE][DBIAS_TILE]) * job->gpu->multiprocessors);
     return arena.used;
 }

@@ -26,8 +26,10 @@ typedef struct Job {
     Problem staged;
     Part parts[MOST_PARTS];
     int part_count;
-    View prepared;           /* in the backward pass */
-    View dq_sums;            /* for BACKWARD_DQKV; otherwise zero */
+    View prepared; /* in the backward pass */
+    View dq_sums;  /* for BACKWARD_DQKV; otherwise zero */
+    int32_t dbias_splits;
+    float *dbias_sums;       /* of the splits, if there are several */
     int32_t multiprocessors; /* that it may use */
 } Job;
 

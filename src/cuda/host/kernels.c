@@ -30,6 +30,7 @@ EMBED_BOTH(prepare)
 EMBED_BOTH(gather)
 EMBED_BOTH(dsinks)
 EMBED_BOTH(sm90_dbias)
+EMBED_BOTH(add_splits)
 #define VARIANT(part, features, ...)                                                               \
     EMBED(NAME(part, features, bf16, __VA_ARGS__)) EMBED(NAME(part, features, fp16, __VA_ARGS__))
 #include "cuda/abi/variants.def"
@@ -45,6 +46,7 @@ Kernel cattn_helper_kernels[] = {
     BOTH(GATHER, gather, .threads = GATHER_THREADS),
     BOTH(DSINKS, dsinks, .threads = DSINKS_THREADS),
     BOTH(DBIAS, sm90_dbias, .threads = DBIAS_THREADS, .shared_bytes = SM90_SHARED_BYTES),
+    BOTH(ADD_SPLITS, add_splits, .threads = ADD_SPLITS_THREADS),
 };
 
 #define FEATURES_plain PLAIN

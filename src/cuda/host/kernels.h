@@ -40,7 +40,8 @@ enum {
     GATHER = PREPARE + 2,
     DSINKS = GATHER + 2,
     DBIAS = DSINKS + 2,
-    HELPERS = DBIAS + 2
+    ADD_SPLITS = DBIAS + 2,
+    HELPERS = ADD_SPLITS + 2
 };
 extern Kernel cattn_helper_kernels[HELPERS];
 

@@ -4,6 +4,8 @@
 #include "cuda/host/modifiers.h"
 #include "cuda/host/tensor_map.h"
 
+#include <math.h>
+
 /* Scores are taken in tiles along their queries and keys, and one by one along the other axes. */
 static int64_t steps_along(int axis, int64_t size) {
     return axis == TOKEN || axis == DIM ? CEIL_DIV(size, DBIAS_TILE) : size;
@@ -14,13 +16,17 @@ static int64_t steps_summed(const Problem *p, int axis) {
     return p->dbias.shape[axis] == 1 ? steps_along(axis, scores[axis]) : 1;
 }
 
-cattn_status cattn_check_dbias(const Problem *p) {
+/* Fewer steps than this would not pay for storing their sums. */
+#define FEWEST_STEPS 4
+
+cattn_status cattn_split_dbias(const Problem *p, int32_t multiprocessors, int32_t *splits) {
     double tiles = 1, steps = 1;
     for (int axis = 0; axis < AXES; axis++) {
         tiles *= (double)steps_along(axis, p->dbias.shape[axis]);
         steps *= (double)steps_summed(p, axis);
     }
-    if (tiles <= INT32_MAX && steps <= INT32_MAX)
+    *splits = tiles > 0 ? (int32_t)fmax(fmin(multiprocessors / tiles, steps / FEWEST_STEPS), 1) : 1;
+    if (tiles == 0 || (tiles <= INT32_MAX && steps <= INT32_MAX))
         return CATTN_OK;
     return FAIL(
         CATTN_UNSUPPORTED,
@@ -28,8 +34,20 @@ cattn_status cattn_check_dbias(const Problem *p) {
         tiles, steps);
 }
 
+static cattn_status add_splits(const Job *job, CUstream stream) {
+    const Problem *p = &job->staged;
+    AddSplitsParams params = {cattn_numbers(&p->dbias), job->dbias_sums, cattn_extent(&p->dbias),
+                              job->dbias_splits};
+    int64_t blocks = CEIL_DIV(params.extent.rows * params.extent.dim, ADD_SPLITS_THREADS);
+    return cattn_launch(helper_for(ADD_SPLITS, p->q.dtype), job->gpu, stream, blocks, &params);
+}
+
 cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {
     const Problem *p = &job->staged;
+    const int64_t *shape = p->dbias.shape;
+    int32_t splits = job->dbias_splits;
+    cattn_tensor sums = cattn_dense(job->dbias_sums, CATTN_F32, splits * shape[BATCH], shape[TOKEN],
+                                    shape[HEAD], shape[DIM]);
     DbiasParams params = {.modifiers = cattn_describe_modifiers(p),
                           .queries = p->queries,
                           .keys = p->keys,
@@ -39,12 +57,13 @@ cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {
                           .group = p->heads / max32(p->kv_heads, 1),
                           .input_dims = {p->dim, p->value_dim},
                           .prepared = job->prepared,
-                          .dbias = cattn_numbers(&p->dbias),
-                          .tiles = 1};
+                          .dbias = cattn_numbers(splits > 1 ? &sums : &p->dbias),
+                          .tiles = 1,
+                          .splits = (uint32_t)splits};
     for (int axis = 0; axis < AXES; axis++) {
-        params.shape[axis] = (int32_t)p->dbias.shape[axis];
+        params.shape[axis] = (int32_t)shape[axis];
         params.steps[axis] = (uint32_t)steps_summed(p, axis);
-        params.tiles *= (uint32_t)steps_along(axis, p->dbias.shape[axis]);
+        params.tiles *= (uint32_t)steps_along(axis, shape[axis]);
     }
     TRY(cattn_map_tensor(&p->q, DBIAS_TILE, &params.of_queries[0]));
     TRY(cattn_map_tensor(&p->dout, DBIAS_TILE, &params.of_queries[1]));
@@ -52,8 +71,9 @@ cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {
     TRY(cattn_map_tensor(&p->v, DBIAS_TILE, &params.of_keys[1]));
     TRY(cattn_map_bias(p, GROUP_ROWS, &params.bias));
     TRY(cattn_map_blank(&p->q, &params.blank));
-    int64_t blocks = min64(params.tiles, job->multiprocessors);
-    return cattn_launch(helper_for(DBIAS, p->q.dtype), job->gpu, stream, blocks, &params);
+    int64_t blocks = min64((int64_t)params.tiles * splits, job->multiprocessors);
+    TRY(cattn_launch(helper_for(DBIAS, p->q.dtype), job->gpu, stream, blocks, &params));
+    return splits > 1 ? add_splits(job, stream) : CATTN_OK;
 }
 
 cattn_status cattn_launch_dsinks(const Job *job, CUstream stream) {

@@ -5,8 +5,9 @@
 
 #include "cuda/host/job.h"
 
-/* Whether the kernel can count the tiles of the problem's dbias. */
-cattn_status cattn_check_dbias(const Problem *problem);
+/* Where dbias has too few tiles to fill the chip, several blocks share each one's steps. Together
+ * they have at most one tile for each multiprocessor. */
+cattn_status cattn_split_dbias(const Problem *problem, int32_t multiprocessors, int32_t *splits);
 
 cattn_status cattn_launch_dbias(const Job *job, CUstream stream);
 cattn_status cattn_launch_dsinks(const Job *job, CUstream stream);

@@ -2,7 +2,7 @@
  *
  * The other kernels of the backward pass keep a sum for each query or key. This one keeps a tile of
  * dbias, and goes through all that the tile is broadcast over. That costs two more products, but
- * needs no atomics and no memory, and adds up in a fixed order. */
+ * needs no atomics, and adds up in a fixed order. */
 #define PART BACKWARD_DQ /* rows are queries */
 #define FEATURES BIASED
 #define TILE_ROWS DBIAS_TILE

@@ -136,12 +136,13 @@ INLINE void order_step(const DbiasParams *params, Shared *shared, const Order *s
 }
 
 /* The lanes work out one step each, and those that add something are then ordered in turn. */
-INLINE void order_steps(const DbiasParams *params, Shared *shared, Uses *uses) {
+INLINE void order_steps(const DbiasParams *params, Shared *shared, uint32_t split, Uses *uses) {
     uint32_t steps = params->steps[0] * params->steps[1] * params->steps[2] * params->steps[3];
+    uint32_t share = CEIL_DIV(steps, params->splits), end = min(steps, (split + 1) * share);
     bool needs_bias = has(&params->modifiers, HAS_MAPPED_BIAS);
-    ROLLED_FOR (uint32_t first = 0; first < steps; first += STEPS_AT_ONCE) {
+    ROLLED_FOR (uint32_t first = split * share; first < end; first += STEPS_AT_ONCE) {
         int lane = lane_index();
-        bool adds = lane < STEPS_AT_ONCE && first + lane < steps &&
+        bool adds = lane < STEPS_AT_ONCE && first + lane < end &&
                     find_step(params, shared, first + lane, &shared->drafts[lane]);
         __syncwarp();
         ROLLED_FOR (uint32_t lanes = __ballot_sync(ALL_LANES, adds); lanes; lanes &= lanes - 1) {
@@ -151,13 +152,13 @@ INLINE void order_steps(const DbiasParams *params, Shared *shared, Uses *uses) {
     }
 }
 
-/* A STORE or a STOP. */
-INLINE void order_end(Shared *shared, int kind, Uses *uses) {
+/* A STORE, to this place along the output's first axis, or a STOP. */
+INLINE void order_end(Shared *shared, int kind, int32_t place, Uses *uses) {
     if (lane_index() == 0) {
         const int32_t *corner = shared->corner;
         Order *order = &shared->drafts[0];
         order->kind = kind;
-        order->note.site = Site{corner[SEQUENCE_AXIS], corner[HEAD_AXIS], corner[QUERY_AXIS]};
+        order->note.site = Site{place, corner[HEAD_AXIS], corner[QUERY_AXIS]};
         order->note.column = corner[KEY_AXIS];
         give_order(shared, order, uses->orders);
     }
@@ -167,23 +168,25 @@ INLINE void order_end(Shared *shared, int kind, Uses *uses) {
 
 /* Tiles go head by head, so that those in flight share their queries and keys in the cache. */
 INLINE void order_tiles(const DbiasParams *params, Shared *shared) {
-    uint32_t down = CEIL_DIV(params->shape[QUERY_AXIS], DBIAS_TILE),
-             across = CEIL_DIV(params->shape[KEY_AXIS], DBIAS_TILE),
-             heads = params->shape[HEAD_AXIS];
+    uint32_t down = CEIL_DIV(params->shape[QUERY_AXIS], DBIAS_TILE);
+    uint32_t across = CEIL_DIV(params->shape[KEY_AXIS], DBIAS_TILE);
+    uint32_t heads = params->shape[HEAD_AXIS], sequences = params->shape[SEQUENCE_AXIS];
     Uses uses = {};
-    ROLLED_FOR (uint32_t tile = blockIdx.x; tile < params->tiles; tile += gridDim.x) {
+    ROLLED_FOR (uint32_t tile = blockIdx.x; tile < params->tiles * params->splits;
+                tile += gridDim.x) {
+        uint32_t place = tile / across / down / heads;
         if (lane_index() == 0) {
             shared->corner[KEY_AXIS] = tile % across * DBIAS_TILE;
             shared->corner[QUERY_AXIS] = tile / across % down * DBIAS_TILE;
             shared->corner[HEAD_AXIS] = tile / across / down % heads;
-            shared->corner[SEQUENCE_AXIS] = tile / across / down / heads;
+            shared->corner[SEQUENCE_AXIS] = place % sequences;
         }
         __syncwarp();
-        order_steps(params, shared, &uses);
+        order_steps(params, shared, place / sequences, &uses);
         __syncwarp();
-        order_end(shared, STORE, &uses);
+        order_end(shared, STORE, place, &uses);
     }
-    order_end(shared, STOP, &uses);
+    order_end(shared, STOP, 0, &uses);
 }
 
 #endif

@@ -143,6 +143,7 @@ INLINE void stream_modified_tile(const AttentionParams *params, Shared *shared, 
         __syncwarp();
         stream_noted_blocks(params, shared, stream, repeat == repeats - 1);
     }
+    __syncwarp();
     release_tile(shared, stream, true);
 }
 
