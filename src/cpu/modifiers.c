@@ -20,12 +20,17 @@ void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem, Scale *
 
 /* ---- What to skip ---------------------------------------------------------------------------- */
 
+/* Rows of several queries get all the heads of the group. So a tile's box always lies within that
+ * of its strip, and what is skipped does not depend on how the tiles are cut into strips. */
 static Box box_of(const Head *head, const QueryTile *first, const QueryTile *last, Range keys) {
     int32_t group = group_size(head->problem);
+    int64_t last_row = last->first_row + last->rows - 1;
+    Range heads = {head->kv_head * group, (head->kv_head + 1) * group};
+    Row top = first_row_of(head, first);
+    Row bottom = {(int32_t)(last_row / group), heads.begin + (int32_t)(last_row % group)};
     return (Box){.sequence = head->sequence,
-                 .heads = {head->kv_head * group, (head->kv_head + 1) * group},
-                 .queries = {(int32_t)(first->first_row / group),
-                             (int32_t)CEIL_DIV(last->first_row + last->rows, group)},
+                 .heads = top.query == bottom.query ? (Range){top.head, bottom.head + 1} : heads,
+                 .queries = {top.query, bottom.query + 1},
                  .keys = {keys.begin, min32(keys.end, head->keys.length)}};
 }
 

@@ -133,6 +133,23 @@ def test_sizes_of_blocks(one_target, kind, block):
     check_passes(case.but(block_mask=Pattern("random"), block=block))
 
 
+@pytest.mark.parametrize("holder", ["mask", "block_mask"])
+def test_a_group_of_more_heads_than_a_tile_has_rows(device, holder):
+    """Runs of heads see other keys, so tiles within one query differ, and some end in the next."""
+    case = Case(device, torch.bfloat16, 1, 3, 300, 602, 2, dim=16, block=(1, 1), deterministic=True)
+    run = (torch.arange(602, device=device)[:, None, None] + 1) // 96
+    visible = (torch.arange(300, device=device) // 64 + run) % 3 == 0
+    case = case.but(**{holder: visible.expand(case.scores_shape)}, bias=Pattern())
+    results, threads = check_passes(case), torch.get_num_threads()
+    try:
+        for count in (1, 3, 7):
+            torch.set_num_threads(count)
+            tensors = case.tensors()
+            expect_same_passes(case, (tensors[3:5], case.backward(*tensors)), results)
+    finally:
+        torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("axes", ["bhqk", "qk", "bk", "hq"], ids="along_{}".format)
 @pytest.mark.parametrize("kind", ["causal", "packed"])
 @pytest.mark.parametrize("summarized", ["mask", "bias", "mask+bias"])

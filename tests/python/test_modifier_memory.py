@@ -106,9 +106,8 @@ def test_overlap_is_refused(device, output, other):
 @pytest.mark.parametrize("what", MANY)
 def test_counts_above_65535(device, what):
     case = Case(device, torch.bfloat16, queries=2, keys=3, dim=8, **TOGETHER).but(**MANY[what])
-    axes = "bqk" if what == "group" else "bhqk"  # each CPU tile looks at its whole group's cells
-    masks = {name: Pattern("random", axes) for name in ("mask", "block_mask")}
-    check_passes(case.but(**masks, block=(1, 2), bias=Pattern(axes=axes), alibi=Pattern()))
+    masks = {name: Pattern("random", "bhqk") for name in ("mask", "block_mask")}
+    check_passes(case.but(**masks, block=(1, 2), bias=Pattern(axes="bhqk"), alibi=Pattern()))
 
 
 @pytest.mark.parametrize("axis", range(4))
