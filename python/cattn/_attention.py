@@ -200,7 +200,8 @@ def packed_attention(
     or k_lengths it uses only the first of them. Queries that no sequence uses get an output of 0.
 
     A mask or a bias broadcasts to [sequences, heads, queries, keys], where queries and keys count
-    from the start of each sequence, and those axes hold at least the longest.
+    from the start of each sequence, and those axes hold at least the longest. One that several
+    sequences share is refused if it spans all the packed tokens, as [tokens, tokens] does.
 
     Offsets and lengths are read in place if they are int32 on q's device, and otherwise converted.
     """

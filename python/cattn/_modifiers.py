@@ -154,6 +154,19 @@ def _is_vector(offsets: Any) -> bool:
     return getattr(offsets, "ndim", 1) == 1 and len(offsets) > 0
 
 
+def _refuse_packed_axes(name: str, x: Any, q: Any, k: Any) -> None:
+    """The library would take such a tensor, and give every sequence its top left corner."""
+    sequences, _, queries, keys = (1, 1, 1, 1, *x.shape)[-4:]
+    if sequences == 1 and (1 < queries == q.shape[0] or 1 < keys == k.shape[0]):
+        raise ValueError(
+            f"{name} has shape {spell(x.shape)}, which spans all the packed tokens, "
+            f"{spell((q.shape[0], k.shape[0]))}; it must broadcast to [sequences, heads, most "
+            "queries, most keys], where queries and keys count from the start of each sequence. "
+            f"Give each sequence its own part, or pass this {name} to cattn.attention with a batch "
+            "of 1. If all sequences are to share its top left corner, expand it along their axis"
+        )
+
+
 def check(q: Any, k: Any, sequences: Sequences | None, m: Modifiers) -> None:
     """The library checks these too, but knows them only with the four axes that it is given."""
     offsets = None if sequences is None else sequences[0]
@@ -168,6 +181,8 @@ def check(q: Any, k: Any, sequences: Sequences | None, m: Modifiers) -> None:
     for name, x in (("mask", m.mask), ("bias", m.bias)):
         if x is not None:
             check_array(name, x, (batch, heads, *tokens), f"{first}, heads, queries, keys", q)
+            if offsets is not None and batch > 1:
+                _refuse_packed_axes(name, x, q, k)
     if m.block_mask is not None:
         axes = f"{first}, heads, blocks of queries, blocks of keys"
         check_array("block_mask", m.block_mask, (batch, heads, *_count_blocks(tokens, m)), axes, q)

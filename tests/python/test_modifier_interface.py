@@ -347,6 +347,38 @@ def test_wrong_masks_of_a_packed_batch():
         cattn.packed_attention(x, x, x, [0, 4, 9], mask=true(4, 4))
 
 
+@pytest.mark.parametrize("shape", [(9, 11), (11,), (9, 1), (1, HEADS, 5, 11)], ids=str)
+@pytest.mark.parametrize("name", ["mask", "bias"])
+@pytest.mark.parametrize("convert", [lambda x: x, to_numpy], ids=["torch", "numpy"])
+def test_a_mask_over_all_the_packed_tokens_is_refused(convert, name, shape, route):
+    q, k = convert(ones(9, HEADS, 8)), convert(ones(11, HEADS, 8))
+    x, offsets = true(*shape) if name == "mask" else ones(*shape), ([0, 4, 9], [0, 6, 11])
+    out, lse = cattn.packed_attention(q, k, k, *offsets, return_lse=True)
+    message = rf"{name} has shape \[{str(list(shape))[1:-1]}\], .* tokens, \[9, 11\]; .* batch of 1"
+    for given in (convert(x), cattn.summarize(convert(x))):
+        for call, arrays in [
+            (cattn.packed_attention, (q, k, k)),
+            (cattn.plan, (q, k, k)),
+            (cattn.attention_backward, (out, q, k, k, out, lse)),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                call(*arrays, *offsets, **{name: given})
+
+
+def test_masks_that_only_resemble_one_over_all_the_packed_tokens():
+    torch.manual_seed(0)
+    x, mask = torch.randn(9, HEADS, 8), torch.rand(10, 10) < 0.7
+
+    def attend(offsets, mask):
+        return cattn.packed_attention(x, x, x, offsets, mask=mask)
+
+    corners = [attend([0, 4, 9], m) for m in (mask, mask[:9, :9].expand(2, 1, 9, 9))]
+    expect_same_bits(corners, [attend([0, 4, 9], mask[:5, :5])] * 2)
+    expect_close([attend([0, 9], mask[:9, :9])], [attend([0, 9], mask)])
+    one = cattn.packed_attention(x[:1], x, x, [0, 0, 1], [0, 4, 9], mask=mask[:1, :5])
+    expect_close([one], [cattn.attention(x[None, :1], *[x[None, 4:]] * 2, mask=mask[:1, :5])[0]])
+
+
 @pytest.mark.parametrize(
     ("error", "message", "changes"),
     [

@@ -127,6 +127,10 @@ def realize(name, pattern, case):
         -((size + pattern.spare * case.packed) // -by)
         for size, by in zip(lengths, blocks, strict=True)
     ]
+    if name in ("mask", "bias") and case.packed and sequences > 1 and "b" not in pattern.axes:
+        # Python refuses a shared tensor that spans exactly the packed tokens.
+        tokens = (case.queries, case.keys)
+        lengths = [size + (1 < size == span) for size, span in zip(lengths, tokens, strict=True)]
     whole = {"alibi": (sequences, heads, 1, 1), "sinks": (1, heads, 1, 1)}
     whole = whole.get(name, (sequences, heads, *lengths))
     shape = [size if axis in pattern.axes else 1 for axis, size in zip(AXES, whole, strict=True)]
