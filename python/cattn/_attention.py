@@ -95,7 +95,7 @@ def attention(
             [batch, heads, queries, keys], or is the `Summary` of such an array.
         bias: Like mask, but in q's dtype or float32. -inf hides a key.
         block_mask: Allow only the blocks of this `BlockMask` that are true.
-        softcap: A number above 0.
+        softcap: A number above 0. None and 0 are no cap.
         alibi: Slopes, [heads] or [batch, heads], in q's dtype or float32.
         sinks: [heads], in q's dtype or float32. One more score for each query, which has no value.
         dropout: The share of the weights to drop. The rest are divided by 1 - dropout.

@@ -31,6 +31,12 @@ def _integer(name: str, value: Any, wanted: str) -> int:
     return operator.index(value)
 
 
+def _refuse_bool(name: str, value: object) -> None:
+    """True would count as 1, which is a valid cap and a valid rate."""
+    if type(value).__name__ in ("bool", "bool_"):  # NumPy's too
+        raise TypeError(f"{name} is {value}; it must be a number")
+
+
 def _is_pair(value: object) -> bool:
     return isinstance(value, (tuple, list)) and len(value) == 2
 
@@ -81,12 +87,15 @@ def gather(
     """From the arguments of a public call."""
     if not dropout and mask is bias is block_mask is softcap is alibi is sinks is None:
         return None
+    dropout = dropout or 0.0
+    _refuse_bool("softcap", softcap)
+    _refuse_bool("dropout", dropout)
     mask, mask_summary = mask if isinstance(mask, Summary) else (mask, None)
     bias, bias_summary = bias if isinstance(bias, Summary) else (bias, None)
     blocks, queries, keys = _open_block_mask(block_mask)
     seed_array, seed, offset = _open_seed(seed)
     arrays = (bias, sinks, alibi, bias_summary, mask, mask_summary, blocks, seed_array)
-    return Modifiers(*arrays, queries, keys, softcap, dropout or 0.0, seed, offset)
+    return Modifiers(*arrays, queries, keys, softcap, dropout, seed, offset)
 
 
 @functools.cache

@@ -93,16 +93,13 @@ static bool read_word(PyObject *object, uint64_t *word) {
 }
 
 static bool read_numbers(PyObject *const fields[FIELDS], cattn_attention *problem) {
-    bool given, has_softcap;
-    if (!read_integer("block_queries", fields[BLOCK_QUERIES], &problem->block_queries, &given) ||
-        !read_integer("block_keys", fields[BLOCK_KEYS], &problem->block_keys, &given) ||
-        !read_number("softcap", fields[SOFTCAP], &problem->softcap, &has_softcap) ||
-        !read_number("dropout", fields[DROPOUT], &problem->dropout, &given) ||
-        !read_word(fields[SEED], &problem->dropout_seed) ||
-        !read_word(fields[OFFSET], &problem->dropout_offset))
-        return false;
-    return !has_softcap || problem->softcap != 0 ||
-           RAISE(PyExc_ValueError, "softcap is 0; it must be above 0, or None");
+    bool given;
+    return read_integer("block_queries", fields[BLOCK_QUERIES], &problem->block_queries, &given) &&
+           read_integer("block_keys", fields[BLOCK_KEYS], &problem->block_keys, &given) &&
+           read_number("softcap", fields[SOFTCAP], &problem->softcap, &given) &&
+           read_number("dropout", fields[DROPOUT], &problem->dropout, &given) &&
+           read_word(fields[SEED], &problem->dropout_seed) &&
+           read_word(fields[OFFSET], &problem->dropout_offset);
 }
 
 bool read_modifiers(Call *call, PyObject *modifiers) {

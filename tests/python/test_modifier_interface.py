@@ -129,6 +129,14 @@ def test_packed_sequences_count_from_their_own_start(device, route):
     expect_close([out], [cattn.attention(q, k, v, **options).flatten(0, 1)])
 
 
+def test_a_softcap_of_0_is_none(device, route):
+    inputs, options = make(device)
+    zero, none = (explicitly(inputs, options | {"softcap": cap}) for cap in (0, None))
+    expect_same_bits(zero, none)
+    expect_same_bits([cattn.attention(*inputs, softcap=0.0)], [cattn.attention(*inputs)])
+    assert cattn.plan(*inputs, softcap=0) == cattn.plan(*inputs)
+
+
 def test_plans(device):
     inputs, options = make(device)
     state = torch.get_rng_state()
@@ -307,7 +315,9 @@ WRONG = [
     (ValueError, r"alibi has shape \[2\] .* to \[2, 4\]", {"alibi": ones(2)}),
     (ValueError, r"sinks has shape \[1\]; it must be \[4\]", {"sinks": ones(1)}),
     (TypeError, "sinks .* is int64", {"sinks": ones(HEADS).long()}),
-    (ValueError, "softcap is 0", {"softcap": 0}),
+    (TypeError, "softcap is True", {"softcap": True}),
+    (TypeError, "softcap is False", {"softcap": np.False_}),
+    (TypeError, "dropout is True", {"dropout": True}),
     (ValueError, "softcap is -1", {"softcap": -1.0}),
     (TypeError, "softcap is .*; it must be a number", {"softcap": ones()}),
     (ValueError, "dropout is -0.1", {"dropout": -0.1, "seed": 0}),
