@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypedDict,
 from cattn import _native
 from cattn._layers import find_layer, layers
 from cattn._library import Prepared, Sequences, Window
-from cattn._modifiers import BlockMask, Summary, gather
+from cattn._modifiers import BlockMask, Summary, gather, refuse_causal_bias
 
 
 class _Shaped(Protocol):
@@ -265,6 +265,7 @@ def summarize(mask_or_bias: _Shaped) -> Summary:
 
     Pass the result in its place, to any number of calls, for as long as it does not change.
     """
+    refuse_causal_bias("mask_or_bias", mask_or_bias)
     summary: Summary = find_layer(mask_or_bias, "mask_or_bias").summarize(mask_or_bias)
     return summary
 

@@ -37,6 +37,19 @@ def _refuse_bool(name: str, value: object) -> None:
         raise TypeError(f"{name} is {value}; it must be a number")
 
 
+def is_causal_bias(x: object) -> bool:
+    """PyTorch's CausalBias is a tensor in name only: its shape and its memory mean nothing."""
+    return type(x).__name__ == "CausalBias"  # its module is slow to import
+
+
+def refuse_causal_bias(name: str, x: object) -> None:
+    if is_causal_bias(x):
+        raise TypeError(
+            f"{name} is a CausalBias, which holds no values; use causal=True, with "
+            "query_position=0 for the upper left, or cattn.scaled_dot_product_attention"
+        )
+
+
 def _is_pair(value: object) -> bool:
     return isinstance(value, (tuple, list)) and len(value) == 2
 
@@ -92,6 +105,8 @@ def gather(
     _refuse_bool("dropout", dropout)
     mask, mask_summary = mask if isinstance(mask, Summary) else (mask, None)
     bias, bias_summary = bias if isinstance(bias, Summary) else (bias, None)
+    refuse_causal_bias("mask", mask)
+    refuse_causal_bias("bias", bias)
     blocks, queries, keys = _open_block_mask(block_mask)
     seed_array, seed, offset = _open_seed(seed)
     arrays = (bias, sinks, alibi, bias_summary, mask, mask_summary, blocks, seed_array)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cattn._attention import attention
 from cattn._library import Modifiers, type_name
-from cattn._modifiers import Summary, broadcasts, check_array, spell
+from cattn._modifiers import Summary, broadcasts, check_array, is_causal_bias, spell
 from cattn._torch_autocast import autocast, unexpanded
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
@@ -93,7 +93,6 @@ def _check_tensors(query: Any, key: Any, value: Any, mask: Any) -> None:
 
 
 def _position_of_causal_bias(bias: Any, queries: int, keys: int, is_causal: bool) -> int:
-    """PyTorch's CausalBias is a tensor in name only: its shape and its memory mean nothing."""
     if is_causal:
         raise ValueError("attn_mask is a CausalBias; is_causal must then be False")
     if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
@@ -117,7 +116,7 @@ def attend(
     mask, summary = attn_mask if isinstance(attn_mask, Summary) else (attn_mask, None)
     _check_tensors(query, key, value, mask)
     position = 0
-    if type(mask).__name__ == "CausalBias":  # its module is slow to import
+    if is_causal_bias(mask):
         position = _position_of_causal_bias(mask, query.shape[-2], key.shape[-2], is_causal)
         mask, summary, is_causal = None, None, True
     rank = max(query.ndim, key.ndim, value.ndim)

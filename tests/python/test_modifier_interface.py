@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.nn.attention.bias import causal_lower_right
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -347,6 +348,16 @@ def test_a_mask_on_another_device(device, name):
     message = rf"{name} has shape \[.*70, 130\] and is .* on {other}; .* on {device}.*{SCORES}"
     with pytest.raises(ValueError, match=message):
         cattn.attention(*inputs, **{name: options[name].to(other)})
+
+
+@pytest.mark.parametrize("name", ["mask", "bias"])
+def test_pytorchs_causal_bias_is_refused(name):
+    x, causal = ones(1, 5, HEADS, 8), causal_lower_right(5, 5)
+    for call in (cattn.attention, cattn.plan):
+        with pytest.raises(TypeError, match=f"{name} is a CausalBias.*causal=True"):
+            call(x, x, x, **{name: causal})
+    with pytest.raises(TypeError, match="mask_or_bias is a CausalBias"):
+        cattn.summarize(causal)
 
 
 def test_wrong_masks_of_a_packed_batch():
