@@ -85,7 +85,11 @@ Prepared = tuple[Library, Any, Any, Any, Sequences | None, Rules, Modifiers | No
 
 
 def type_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+    """With its module, unless that is private. cattn's own types are known by the package's."""
+    module, name = type(value).__module__, type(value).__qualname__
+    if module.startswith("cattn."):
+        return f"cattn.{name}"
+    return name if module == "builtins" or "._" in f".{module}" else f"{module}.{name}"
 
 
 def to_int32(name: str, values: Any) -> "array.array[int]":

@@ -360,6 +360,16 @@ def test_pytorchs_causal_bias_is_refused(name):
         cattn.summarize(causal)
 
 
+def test_errors_name_no_private_module():
+    inputs, _ = make()
+    with pytest.raises(TypeError, match=r"mask is a cattn\.BlockMask;"):
+        cattn.attention(*inputs, mask=cattn.BlockMask(true(1), 64))
+    with pytest.raises(TypeError, match=r"block_mask is a cattn\.Summary;"):
+        cattn.attention(*inputs, block_mask=cattn.summarize(true(1)))
+    with pytest.raises(TypeError, match="bias is a TorchDispatchMode;"):
+        cattn.attention(*inputs, bias=TorchDispatchMode())
+
+
 def test_wrong_masks_of_a_packed_batch():
     x = ones(9, HEADS, 8)
     with pytest.raises(ValueError, match=r"\[3, 1, 9, 9\] .* to \[2, 4, most queries, most keys\]"):
