@@ -48,23 +48,6 @@ INLINE void multiply(Consumer *c, float *dots, int which) {
         multiply_slice(c, dots, true);
 }
 
-/* The groups take turns, from a step's second product to the next step's first. So one takes its
- * exponentials while the tensor cores serve the other. That needs the ring to hold all the slices
- * of a turn, or the group that has it would wait for the one that has not. */
-INLINE bool takes_turns(const Consumer *c) {
-    return slices_of(c->params, 0) + slices_of(c->params, 1) < SLICE_STAGES;
-}
-
-INLINE void await_turn(const Consumer *c) {
-    if (takes_turns(c))
-        named_barrier_wait(2 + c->row / GROUP_ROWS, GROUPS * GROUP_THREADS);
-}
-
-INLINE void pass_turn(const Consumer *c) {
-    if (takes_turns(c))
-        named_barrier_arrive(2 + (c->row / GROUP_ROWS + 1) % GROUPS, GROUPS * GROUP_THREADS);
-}
-
 /* LSE_LOG2 or DELTA of this lane's two rows. */
 INLINE float2 load_prepared(const Consumer *c, const Order *step, int which) {
     const View *prepared = &c->params->prepared;
@@ -84,7 +67,6 @@ INLINE void find_weights(Consumer *c, const Order *step, float *weights) {
     Bits bits;
     fetch_bits(&bits, modifiers, note, verdict, c->row);
     multiply(c, weights, 0);
-    pass_turn(c);
 
     if (has(modifiers, HAS_SOFTCAP))
         take_tanh(weights, modifiers->scale);
@@ -106,7 +88,6 @@ INLINE void add_dscores(Consumer *c, const Order *step, float *sums) {
     float weights[FLOATS], dweights[FLOATS];
     find_weights(c, step, weights);
     float2 delta = load_prepared(c, step, DELTA);
-    await_turn(c);
     multiply(c, dweights, 1);
     if (has(modifiers, HAS_DROPOUT)) {
         Draw draw = draw_words(modifiers, &step->note, c->row);
@@ -179,13 +160,10 @@ INLINE void store_sums(const Consumer *c, const Note *note, const float *sums) {
 
 INLINE void consume(Consumer *c) {
     Ring orders = RING(c->shared->order_gates);
-    if (c->row / GROUP_ROWS == GROUPS - 1)
-        pass_turn(c);
     for (;;) {
         float sums[FLOATS] = {};
         const Order *order;
         int kind, steps = 0;
-        await_turn(c);
         for (;; steps++) {
             await_full(orders, c->uses.orders);
             order = &c->shared->orders[c->uses.orders % ORDER_STAGES];
@@ -196,7 +174,6 @@ INLINE void consume(Consumer *c) {
             __syncwarp();
             release_as_warp(orders, c->uses.orders++);
         }
-        pass_turn(c);
         if (kind == STOP)
             return;
         if (steps > 0 && has(&c->params->modifiers, HAS_MAPPED_BIAS))
