@@ -80,7 +80,7 @@ cattn_status cattn_check_sequences(const char *name, const Sequences *side, int3
                         "sequence owns",
                         name, s, side->lengths[s], owned);
     }
-    for (int32_t s = 0; side->longest && s < count; s++) {
+    for (int32_t s = 0; side->offsets && side->longest && s < count; s++) {
         int32_t length = side->lengths ? side->lengths[s] : side->offsets[s + 1] - side->offsets[s];
         if (length > side->longest)
             return FAIL(CATTN_INVALID,
