@@ -95,10 +95,11 @@ def lending(request, change_library):
         pytest.skip("this PyTorch has no exchange API")
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def release_gpu_memory():
+    """Other processes share the GPU, and cannot use what this one keeps in its cache."""
     yield
-    if torch.cuda.is_initialized():
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
         torch.cuda.empty_cache()
 
 

@@ -116,7 +116,7 @@ def test_counts_above_65535(device, what):
 
 @pytest.mark.parametrize("axis", range(4))
 @pytest.mark.alone
-def test_strides_that_reach_past_32_bits(device, axis, release_gpu_memory):
+def test_strides_that_reach_past_32_bits(device, axis):
     case = Case(device, torch.bfloat16, 2, 40, 40, 2, 2, dim=16, causal=True, deterministic=True)
     q, k, v, out, lse, dout, _ = tensors = case.tensors()
     memory = reserve(FAR, device)
@@ -133,7 +133,7 @@ def test_strides_that_reach_past_32_bits(device, axis, release_gpu_memory):
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["batch", "unaligned", "packed", "one sequence"])
 @pytest.mark.alone
-def test_more_than_2_to_the_31_elements(form, release_gpu_memory):
+def test_more_than_2_to_the_31_elements(form):
     """The same 8,300 sequences of 256 tokens, presented in each way."""
     count, tokens = 8300, 256
     shape = torch.Size([count, tokens, 8, 128])

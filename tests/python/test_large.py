@@ -8,8 +8,6 @@ from harness.c_call import Call, view_of
 from harness.cases import MANY, Case, packing
 from harness.huge import FAR, far_strides, normal_on_gpu, reserve
 
-pytestmark = pytest.mark.usefixtures("release_gpu_memory")
-
 
 @pytest.mark.parametrize("what", MANY)
 def test_counts_above_65535(device, what):

@@ -11,8 +11,6 @@ from harness.layouts import lay_out
 from harness.modifiers import TOGETHER, Pattern
 from harness.passes import check_passes, expect_same_passes, run_passes
 
-pytestmark = pytest.mark.usefixtures("release_gpu_memory")
-
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 @pytest.mark.parametrize("axes", ["k", "bk", "hq"], ids="along_{}".format)
