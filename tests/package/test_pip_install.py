@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
 USE = """
@@ -12,7 +13,8 @@ print(cattn.__file__, *cattn.attention(0 * v, v, v, causal=True).flat)
 
 
 def test_pip_install(repository, execute, need, tmp_path):
-    need(find_spec("pip"), "pip")
+    # Looking for the module would switch off the distutils of setuptools, which Inductor needs.
+    need(any(distributions(name="pip")), "pip")
     command = [sys.executable, "-m", "pip", "install", "--target", tmp_path, repository]
     if os.environ.get("CATTN_OFFLINE"):
         need(find_spec("scikit_build_core"), "scikit-build-core, or a network")
