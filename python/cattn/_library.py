@@ -105,6 +105,13 @@ def to_int32(name: str, values: Any) -> "array.array[int]":
     return array.array("i", listed)
 
 
+def convert_arrays(modifiers: Modifiers, convert: Callable[[str, Any], Any]) -> Modifiers:
+    """Replaces each array that is given with convert(name, array)."""
+    named = zip(ARRAY_NAMES, modifiers, strict=False)
+    arrays = [None if x is None else convert(name, x) for name, x in named]
+    return Modifiers._make((*arrays, *modifiers[ARRAYS:]))
+
+
 def wants_fp32(out_dtype: object, q_dtype: object, fp32: object) -> bool:
     if out_dtype not in (q_dtype, fp32):
         raise TypeError(f"out_dtype is {out_dtype!r}; it must be q's dtype or {fp32}")

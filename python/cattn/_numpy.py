@@ -7,8 +7,6 @@ from numpy.typing import NDArray
 
 from cattn import _native
 from cattn._library import (
-    ARRAY_NAMES,
-    ARRAYS,
     GIVEN_NAMES,
     HOST,
     SEQUENCE_NAMES,
@@ -21,6 +19,7 @@ from cattn._library import (
     Rules,
     Sequences,
     Targets,
+    convert_arrays,
     to_int32,
     type_name,
     wants_fp32,
@@ -93,11 +92,7 @@ def prepare(
     if sequences is not None:
         sequences = tuple(map(_indices, SEQUENCE_NAMES, sequences))
     if modifiers is not None:
-        arrays = [
-            None if x is None else _native_order(_expect_array(name, x))
-            for name, x in zip(ARRAY_NAMES, modifiers, strict=False)
-        ]
-        modifiers = Modifiers._make((*arrays, *modifiers[ARRAYS:]))
+        modifiers = convert_arrays(modifiers, lambda name, x: _native_order(_expect_array(name, x)))
         check(q, k, sequences, modifiers)
     fp32_out = out_dtype is not None and wants_fp32(_dtype(out_dtype), q.dtype, np.dtype("f4"))
     return _LIBRARY, q, k, v, sequences, rules, modifiers, fp32_out
@@ -111,9 +106,9 @@ def forward(
     rules: Rules,
     out_dtype: Any,
     return_lse: bool,
-    _deterministic: bool,
+    deterministic: bool,
 ) -> Any:
-    return _native.forward(*prepare(q, k, v, sequences, rules, None, out_dtype), return_lse)
+    return forward_any(q, k, v, sequences, rules, None, out_dtype, return_lse, deterministic)
 
 
 def forward_any(

@@ -30,6 +30,7 @@ from cattn._library import (
     Rules,
     Sequences,
     Targets,
+    convert_arrays,
     wants_fp32,
 )
 from cattn._modifiers import Summary, check_gradient
@@ -227,11 +228,7 @@ def prepare(
     out_dtype: Any,
 ) -> Prepared:
     if modifiers is not None:
-        arrays = [
-            None if x is None else readable(name, x)
-            for name, x in zip(ARRAY_NAMES, modifiers, strict=False)
-        ]
-        modifiers = Modifiers._make((*arrays, *modifiers[ARRAYS:]))
+        modifiers = convert_arrays(modifiers, readable)
     q, k, v, modifiers = autocast(readable("q", q), readable("k", k), readable("v", v), modifiers)
     return _torch_direct.prepare(q, k, v, sequences, rules, modifiers, out_dtype)
 

@@ -157,7 +157,7 @@ cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *p
     for (size_t i = 0; i < sizeof given.reserved; i++)
         if (given.reserved[i])
             return FAIL(CATTN_INVALID, "gradients->reserved is not zero; it must be");
-    if (p->lse.dtype == CATTN_ABSENT)
+    if (!is_given(&p->lse))
         return FAIL(CATTN_INVALID, "lse is absent; the backward pass needs the forward's");
     p->dout = given.dout;
     p->dlse = given.dlse;

@@ -85,7 +85,7 @@ static void load_tile(const Worker *worker, GradientTile *tile) {
 
     find_live_rows(head, tile, &problem->out, &rows);
     kernels->dot_rows(tile->delta, &douts, &rows);
-    if (problem->dlse.dtype != CATTN_ABSENT) {
+    if (is_given(&problem->dlse)) {
         find_live_rows(head, tile, &problem->dlse, &rows);
         for (int32_t i = 0; i < rows.count; i++)
             tile->delta[i] -= rows.at[i] ? *(float *)rows.at[i] : 0;
