@@ -102,7 +102,7 @@ static void load_block(const Worker *worker, Range block) {
     cattn_find_keys(head, block, &head->problem->k, &rows);
     worker->kernels->pack_along(&scratch->keys, &rows);
     if (scratch->keys_across.words != scratch->keys.words)
-        worker->kernels->pack_across(&scratch->keys_across, &rows);
+        worker->kernels->pack_values(&scratch->keys_across, &rows);
     cattn_find_keys(head, block, &head->problem->v, &rows);
     worker->kernels->pack_along(&scratch->values, &rows);
 }
@@ -175,7 +175,7 @@ static Range differentiate_strip(Worker *worker, int64_t first_tile, int32_t til
     for (int32_t t = 0; t < tiles; t++)
         cattn_place_tile(&part->head, kernels, first_tile + t, &first[t].base);
 
-    Range seen = whole_steps(first->base.seen.some.begin, last->base.seen.some.end);
+    Range seen = whole_steps(kernels, first->base.seen.some.begin, last->base.seen.some.end);
     Range keys = owns_tiles ? seen : intersect(seen, part->keys);
     for (int32_t key = keys.begin; key < keys.end; key = step.base.block.end) {
         bool owns_block = key >= part->keys.begin && key < part->keys.end;
@@ -185,7 +185,7 @@ static Range differentiate_strip(Worker *worker, int64_t first_tile, int32_t til
         load_block(worker, step.base.block);
         worker->upcoming.count = 0;
         for (GradientTile *tile = first; tile <= last; tile++) {
-            if (!cattn_find_step(&tile->base, kernels->lanes, &step.base) ||
+            if (!cattn_find_step(&tile->base, kernels, &step.base) ||
                 (modifiers && !cattn_narrow_step(modifiers, &tile->base, &step.base)))
                 continue;
             if (!tile->base.is_loaded)
@@ -258,8 +258,12 @@ static void differentiate_parts(void *argument, int32_t thread) {
         dbias.memory = worker.scratch.bias_sums;
         worker.dbias = is_empty(&problem->dbias) ? NULL : &dbias;
     }
+    if (worker.kernels->enter)
+        worker.kernels->enter();
     while (cattn_claim_part(partition, &worker.part))
         differentiate_part(&worker);
+    if (worker.kernels->leave)
+        worker.kernels->leave();
     cattn_restore_float_mode(saved);
 }
 

@@ -50,7 +50,7 @@ static void load_block(const Worker *worker, Range block) {
     cattn_find_keys(head, block, &head->problem->k, &rows);
     worker->kernels->pack_along(&worker->scratch.keys, &rows);
     cattn_find_keys(head, block, &head->problem->v, &rows);
-    worker->kernels->pack_across(&worker->scratch.values, &rows);
+    worker->kernels->pack_values(&worker->scratch.values, &rows);
 }
 
 static void find_lse(Scale scale, const QueryTile *tile, float lse[]) {
@@ -124,7 +124,7 @@ static void attend_strip(Worker *worker) {
     for (int32_t t = 0; t < strip->tiles; t++)
         cattn_place_tile(&strip->head, kernels, strip->first_tile + t, first + t);
 
-    Range keys = whole_steps(first->seen.some.begin, last->seen.some.end);
+    Range keys = whole_steps(kernels, first->seen.some.begin, last->seen.some.end);
     for (int32_t key = keys.begin; key < keys.end; key = step.block.end) {
         step.block = block_from(key, keys.end, kernels->block_keys);
         if (modifiers && !cattn_enter_block(modifiers, first, last, step.block))
@@ -132,7 +132,7 @@ static void attend_strip(Worker *worker) {
         load_block(worker, step.block);
         worker->upcoming.count = 0;
         for (QueryTile *tile = first; tile <= last; tile++) {
-            if (!cattn_find_step(tile, kernels->lanes, &step) ||
+            if (!cattn_find_step(tile, kernels, &step) ||
                 (modifiers && !cattn_narrow_step(modifiers, tile, &step)))
                 continue;
             if (!tile->is_loaded)
@@ -166,8 +166,12 @@ static void attend_strips(void *argument, int32_t thread) {
         cattn_start_modifiers(&modifiers, problem, &worker.scale);
         worker.modifiers = &modifiers;
     }
+    if (worker.kernels->enter)
+        worker.kernels->enter();
     while (cattn_claim_strip(&call->schedule, &worker.strip))
         attend_strip(&worker);
+    if (worker.kernels->leave)
+        worker.kernels->leave();
     cattn_restore_float_mode(saved);
 }
 

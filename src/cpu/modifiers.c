@@ -61,7 +61,7 @@ bool cattn_narrow_step(Modifiers *modifiers, const QueryTile *tile, Step *step) 
     if (box.keys.begin >= box.keys.end)
         return false;
     modifiers->verdict = judge_box(modifiers->cells, box);
-    Range keys = whole_steps(box.keys.begin, box.keys.end);
+    Range keys = whole_steps(modifiers->kernels, box.keys.begin, box.keys.end);
     for (int32_t v = 0; v < tile->vectors; v++)
         step->keys[v] = max32(min32(step->first_key + step->keys[v], keys.end) - keys.begin, 0);
     step->first_key = keys.begin;

@@ -168,6 +168,6 @@ bool cattn_claim_part(Partition *partition, Part *part) {
     part->first_tile = cut(tiles, part->parts_per_head, part->index);
     part->end_tile = cut(tiles, part->parts_per_head, part->index + 1);
     Range keys = intersect(part->family_keys, (Range){0, head->keys.length});
-    part->keys = whole_steps(keys.begin, max32(keys.begin, keys.end));
+    part->keys = whole_steps(partition->kernels, keys.begin, max32(keys.begin, keys.end));
     return true;
 }

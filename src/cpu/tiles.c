@@ -95,9 +95,10 @@ void cattn_expect_rows(const Rows *rows, Upcoming *upcoming) {
                offsetof(Rows, at) + rows->count * sizeof *rows->at);
 }
 
-bool cattn_find_step(const QueryTile *tile, int32_t lanes, Step *step) {
+bool cattn_find_step(const QueryTile *tile, const Kernels *kernels, Step *step) {
     for (int32_t v = 0; v < tile->vectors; v++) {
-        Range seen = whole_steps(tile->seen.some.begin, tile->end[(v + 1) * lanes - 1]);
+        Range seen =
+            whole_steps(kernels, tile->seen.some.begin, tile->end[(v + 1) * kernels->lanes - 1]);
         step->first_key = max32(seen.begin, step->block.begin);
         step->keys[v] = max32(min32(seen.end, step->block.end) - step->first_key, 0);
     }

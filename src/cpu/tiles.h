@@ -88,8 +88,9 @@ static inline Range intersect(Range a, Range b) {
     return (Range){max32(a.begin, b.begin), min32(a.end, b.end)};
 }
 
-static inline Range whole_steps(int32_t begin, int32_t end) {
-    return (Range){begin - begin % KEY_STEP, ROUND_UP(end, KEY_STEP)};
+static inline Range whole_steps(const Kernels *kernels, int32_t begin, int32_t end) {
+    int32_t rest = kernels->key_step - 1; /* it is a power of two */
+    return (Range){begin & ~rest, (end + rest) & ~rest};
 }
 
 /* The block that starts at `key`. Blocks end on multiples of their size wherever the keys begin,
@@ -99,9 +100,9 @@ static inline Range block_from(int32_t key, int32_t end, int32_t block_keys) {
 }
 
 /* Finds what the tile sees of step->block. False if that is nothing. */
-bool cattn_find_step(const QueryTile *tile, int32_t lanes, Step *step);
+bool cattn_find_step(const QueryTile *tile, const Kernels *kernels, Step *step);
 
-/* Without the key that may pad it. */
+/* Without the keys that may pad it. */
 static inline Range keys_of_step(const Head *head, const QueryTile *tile, const Step *step) {
     return (Range){step->first_key,
                    min32(step->first_key + step->keys[tile->vectors - 1], head->keys.length)};

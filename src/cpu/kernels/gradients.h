@@ -1,27 +1,9 @@
-/* The steps that only the backward pass has. */
+/* What the backward pass does between its products. */
 #ifndef CATTN_CPU_KERNELS_GRADIENTS_H
 #define CATTN_CPU_KERNELS_GRADIENTS_H
 
 #include "cpu/kernels/modifiers.h"
-#include "cpu/kernels/products.h"
 #include "cpu/kernels/softmax.h"
-
-VECTOR_INLINE void dweight_patch(int rows, int vectors, const GradientTile *tile,
-                                 const GradientStep *step, const Panel *values, int64_t offset,
-                                 int64_t lane) {
-    Patch sums;
-    multiply_patch(rows, vectors, sums, row_of_step(values, &step->base, offset), values->stride,
-                   tile->douts + lane, TILE_ROWS, values->width, step->base.upcoming);
-    store_patch(rows, vectors, step->dweights + offset * TILE_ROWS + lane, TILE_ROWS, sums, false);
-}
-
-static void differentiate_weights(const GradientTile *tile, const GradientStep *step,
-                                  const Panel *values) {
-    int32_t vectors = tile->base.vectors;
-    for (Stair stair = {0}; next_stair(&stair, &step->base, vectors);)
-        WITH_PATCH_SIZE(dweight_patch, stair.rows, vectors - stair.done, tile, step, values,
-                        stair.offset, (int64_t)stair.done * LANES);
-}
 
 /* One vector of rows against `count` keys. */
 VECTOR_INLINE void differentiate_keys(int count, const GradientTile *tile, GradientStep step,
@@ -76,32 +58,6 @@ static void differentiate_scores(const GradientTile *tile, const GradientStep *s
         differentiate_vectors(tile, *step, *changes, to_exponent);
     else
         differentiate_vectors(tile, *step, (Changes){0}, to_exponent);
-}
-
-/* Here the sum runs over the tile's rows, and the head dimension runs along the lanes. */
-VECTOR_INLINE void key_patch(int rows, int vectors, float *to, int64_t stride, const Word *factors,
-                             const Word *from, int64_t from_stride, int64_t words,
-                             Upcoming *upcoming) {
-    Patch sums;
-    multiply_patch(rows, vectors, sums, factors, TILE_ROWS / WORD_ELEMENTS, from, from_stride,
-                   words, upcoming);
-    store_patch(rows, vectors, to, stride, sums, true);
-}
-
-static void add_to_keys(const Panel *sums, const GradientTile *tile, const Step *step,
-                        const Word *factors, const Panel *rows) {
-    int64_t words = CEIL_DIV(tile->base.rows, WORD_ELEMENTS);
-    for (int32_t column = 0; column < sums->width; column += TILE_ROWS) {
-        int32_t vectors = min32(CEIL_DIV(sums->width - column, LANES), TILE_VECTORS);
-        for (Stair stair = {0}; next_stair(&stair, step, tile->base.vectors);) {
-            int64_t key = stair.offset, word = (int64_t)stair.done * LANES / WORD_ELEMENTS;
-            WITH_PATCH_SIZE(key_patch, stair.rows, vectors,
-                            sums->words + key * sums->stride + column, sums->stride,
-                            factors + key * (TILE_ROWS / WORD_ELEMENTS) + word,
-                            rows->words + word * rows->stride + column, rows->stride, words - word,
-                            step->upcoming);
-        }
-    }
 }
 
 #endif

@@ -17,7 +17,7 @@ enum {
     MAX_TILE_VECTORS = 4,
     MAX_ROWS = 192, /* in a tile or a block */
     MAX_UPCOMING = 6,
-    KEY_STEP = 2 /* ranges of keys begin and end on multiples of this */
+    KEY_STEP = 2 /* divides every level's key_step */
 };
 
 /* 32 bits of an operand: one float, or two bf16 that are neighbours along the summed axis. */
@@ -122,12 +122,17 @@ typedef struct GradientStep {
 typedef struct Kernels {
     const char *forward_name, *backward_name;
     int32_t lanes, tile_rows, block_keys, backward_block_keys, word_elements;
+    int32_t key_step; /* ranges of keys begin and end on multiples of this */
+
+    /* A thread calls these before and after its share of a call. They may be NULL. */
+    void (*enter)(void), (*leave)(void);
 
     /* Fill [words in a row][tile_rows] up to a whole vector of rows, or a panel up to a whole step.
      */
     void (*pack_transposed)(Word *to, const Rows *rows, float factor);
     void (*pack_along)(const Panel *to, const Rows *rows);
     void (*pack_across)(const Panel *to, const Rows *rows);
+    void (*pack_values)(const Panel *to, const Rows *rows); /* across, as `accumulate` reads it */
 
     /* Write output * factor / row_sum, or a panel of floats times factor. */
     void (*store_output)(const Rows *to, const QueryTile *tile, float factor);
@@ -174,6 +179,6 @@ typedef struct Kernels {
 } Kernels;
 
 extern const Kernels cattn_portable_kernels, cattn_avx2_kernels, cattn_avx512_kernels,
-    cattn_avx512_bf16_kernels;
+    cattn_avx512_bf16_kernels, cattn_amx_kernels, cattn_neon_kernels, cattn_neon_bf16_kernels;
 
 #endif

@@ -158,7 +158,7 @@ static void dot_rows(float *dots, const Rows *a, const Rows *b) {
 }
 
 VECTOR_INLINE void copy_along(RowFormat format, Panel to, const Rows *rows) {
-    for (int32_t i = 0; i < ROUND_UP(rows->count, KEY_STEP); i++, to.words += to.stride)
+    for (int32_t i = 0; i < ROUND_UP(rows->count, LEVEL_KEY_STEP); i++, to.words += to.stride)
         pack_row(to.words, format, row_or_null(rows, i), 1);
 }
 
@@ -167,7 +167,7 @@ static void pack_along(const Panel *to, const Rows *rows) {
 }
 
 VECTOR_INLINE void copy_across(RowFormat format, Panel to, const Rows *rows) {
-    for (int32_t first = 0; first < ROUND_UP(rows->count, KEY_STEP); first += WORD_ELEMENTS) {
+    for (int32_t first = 0; first < ROUND_UP(rows->count, LEVEL_KEY_STEP); first += WORD_ELEMENTS) {
         const void *from[WORD_ELEMENTS];
         UNROLL
         for (int i = 0; i < WORD_ELEMENTS; i++)

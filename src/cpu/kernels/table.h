@@ -5,21 +5,26 @@
 #include "cpu/kernels/gradients.h"
 #include "cpu/kernels/modifiers.h"
 #include "cpu/kernels/pack.h"
-#include "cpu/kernels/products.h"
 #include "cpu/kernels/softmax.h"
+
+/* A level with products of its own has included them already, and says what else they need. */
+#ifndef FOR_PRODUCTS
+#include "cpu/kernels/products.h"
+#define FOR_PRODUCTS .pack_values = pack_across
+#endif
 
 #define KERNEL_TABLE(level)                                                                        \
     {                                                                                              \
         .forward_name = level "_forward", .backward_name = level "_backward", .lanes = LANES,      \
         .tile_rows = TILE_ROWS, .block_keys = BLOCK_KEYS,                                          \
         .backward_block_keys = BACKWARD_BLOCK_KEYS, .word_elements = WORD_ELEMENTS,                \
-        .pack_transposed = pack_transposed, .pack_along = pack_along, .pack_across = pack_across,  \
-        .store_output = store_output, .store_panel = store_panel, .score = score,                  \
-        .modify = modify, .softmax = softmax, .draw_words = draw_words, .drop = drop,              \
-        .accumulate = accumulate, .dot_rows = dot_rows,                                            \
+        .key_step = LEVEL_KEY_STEP, .pack_transposed = pack_transposed, .pack_along = pack_along,  \
+        .pack_across = pack_across, .store_output = store_output, .store_panel = store_panel,      \
+        .score = score, .modify = modify, .softmax = softmax, .draw_words = draw_words,            \
+        .drop = drop, .accumulate = accumulate, .dot_rows = dot_rows,                              \
         .differentiate_weights = differentiate_weights,                                            \
         .differentiate_scores = differentiate_scores, .add_transposed = add_transposed,            \
-        .add_to_keys = add_to_keys,                                                                \
+        .add_to_keys = add_to_keys, FOR_PRODUCTS,                                                  \
     }
 
 #endif

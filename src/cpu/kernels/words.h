@@ -29,6 +29,10 @@ VECTOR_INLINE void store_along(Word *words, int64_t index, Vector x) {
 }
 #endif
 
+#ifndef LEVEL_KEY_STEP
+#define LEVEL_KEY_STEP KEY_STEP
+#endif
+
 /* A tile's weights for one block should stay in L1 while the values stream past them. */
 enum { TILE_ROWS = TILE_VECTORS * LANES, BLOCK_KEYS = WORD_ELEMENTS == 1 ? 96 : 192 };
 enum { BACKWARD_BLOCK_KEYS = 96 };
