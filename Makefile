@@ -2,6 +2,7 @@
 # make demo        attention on this machine's GPU, or else on its CPU; needs no Python
 # make test        every check that needs no GPU; installs what it needs, Python packages in .venv
 # make test-gpu    the tests that need a GPU; installs nothing
+# make test-gpu-portable   those again with the portable kernels: as smaller GPUs, and from the PTX
 # make lint        the static checks alone
 # make install     to PREFIX
 #
@@ -12,6 +13,8 @@ PREFIX ?= /usr/local
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 GPU_JOBS ?= 4
 CUDA ?= $(if $(CI),ON,AUTO)
+ARCHITECTURES ?= 80 90 120
+ACTED ?= sm_80 sm_86
 
 # Where the build also looks for nvcc.
 export PATH := $(PATH):$(or $(CUDA_HOME),$(CUDA_PATH),/usr/local/cuda)/bin
@@ -25,19 +28,23 @@ else
   environment := .venv/requirements.txt
   # pip compiles nothing, and without a cache each import of torch would compile it again.
   unexport PYTHONDONTWRITEBYTECODE
-  test-gpu: python := $(firstword $(wildcard .venv/bin/python) $(shell command -v python3))
+  test-gpu test-gpu-portable gpu-suite gpu-suite-from-ptx: \
+    python := $(firstword $(wildcard .venv/bin/python) $(shell command -v python3))
 endif
 
 .NOTPARALLEL:
-.PHONY: all demo test test-gpu test-build lint install clean compiler test-tools
+.PHONY: all demo test test-gpu test-gpu-portable gpu-suite gpu-suite-from-ptx
+.PHONY: test-build lint install clean compiler test-tools
 
 # $(call compile,OPTIONS): every option is set each time, so no target inherits another's. CMake's
 # own make takes none of this one's flags.
-compile = cmake -S . -B $(BUILD) --log-level=NOTICE -DCATTN_CUDA=$(CUDA) -DCATTN_PYTHON=OFF \
-            -DCATTN_TESTS=OFF -DCATTN_STRICT=OFF $(1) && \
+compile = cmake -S . -B $(BUILD) --log-level=NOTICE --no-warn-unused-cli -DCATTN_CUDA=$(CUDA) \
+            -DCATTN_PYTHON=OFF -DCATTN_TESTS=OFF -DCATTN_STRICT=OFF \
+            '-DCATTN_CUDA_ARCHITECTURES=$(subst $() ,;,$(strip $(ARCHITECTURES)))' $(1) && \
           MAKEFLAGS=--no-print-directory cmake --build $(BUILD) -j $(JOBS)
 with_python = -DCATTN_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(python))
-pytest = CATTN_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python $(python) -m pytest tests
+built_python = CATTN_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python $(python)
+pytest = $(built_python) -m pytest tests
 # $(call workers,COUNT): pytest's options for so many processes, if pytest-xdist is installed.
 workers = $(shell $(python) -c 'import xdist' 2>/dev/null && echo --dist=worksteal -n $(1))
 strictly = -DCATTN_STRICT=ON -DCATTN_TESTS=$(or $(cmocka),OFF)
@@ -57,12 +64,28 @@ test: lint
 	  @echo "SKIPPED: the C tests, since cmocka is missing")
 	$(pytest) -m "not gpu" $(call workers,$(JOBS))
 
-test-gpu: export HF_HUB_OFFLINE = 1
 test-gpu:
 	$(call compile,$(with_python) -DCATTN_CUDA=ON)
+	$(MAKE) $(or $(GPU_SUITE),gpu-suite)
+
+# A build for no architecture has only the PTX, and so only the portable kernels.
+test-gpu-portable: export CATTN_TEST_FAMILY = sm80
+test-gpu-portable:
+	for acted in $(ACTED); do CATTN_CUDA_ARCH=$$acted $(MAKE) test-gpu || exit; done
+	$(MAKE) test-gpu BUILD=$(BUILD)/ptx ARCHITECTURES= GPU_SUITE=gpu-suite-from-ptx
+
+# These two build nothing.
+gpu-suite: export HF_HUB_OFFLINE = 1
+gpu-suite:
 	$(BUILD)/bin/cattn check --device cuda
 	$(pytest) -m "gpu and not alone" $(call workers,$(GPU_JOBS))
 	$(pytest) -m "gpu and alone"
+
+gpu-suite-from-ptx: export CATTN_TEST_FAMILY = sm80
+gpu-suite-from-ptx: export CUDA_CACHE_PATH = $(abspath $(BUILD))/driver-cache
+gpu-suite-from-ptx:
+	$(built_python) tests/python/warm_kernels.py $(JOBS)
+	$(MAKE) gpu-suite
 
 lint: test-build
 	@tools/lint.sh $(BUILD) $(python) $(JOBS)

@@ -47,6 +47,8 @@ const Case conformance_cases[] = {
     {"dim-32-value-200", .shape = {SIZES(200, 300, 32), .value_dim = 200, .heads = 2}},
     {"dim-256", .shape = {SIZES(300, 300, 256), .heads = 2, CAUSAL}},
     {"dim-512", .shape = {SIZES(150, 200, 512)}},
+    {"dim-320-value-72", .shape = {SIZES(150, 200, 320), .value_dim = 72, CAUSAL}},
+    {"dim-64-value-500", .shape = {SIZES(150, 200, 64), .value_dim = 500, .heads = 2, CAUSAL}},
 
     {"packed", .shape = {.batch = 7, .heads = 4, .kv_heads = 2, .dim = 128, CAUSAL},
      .q = {PACKED, {0, 300, 1, 0, 129, 64, 0}}, .k = {PACKED, {0, 300, 1, 0, 129, 64, 0}}},
@@ -92,6 +94,7 @@ const Case conformance_cases[] = {
     {"bias", .shape = {SIZES(200, 320, 64), .batch = 3, .heads = 2}, .bias = {LEARNED, OVER_BATCH}},
     {"bias-fp32", .shape = {SIZES(150, 271, 256), .batch = 2, .heads = 2, .kv_heads = 1, CAUSAL},
      .bias = {LEARNED, OVER_HEADS}, .fp32_bias = true},
+    {"bias-dim-512", .shape = {SIZES(70, 140, 512), CAUSAL}, .bias = {LEARNED, 0}},
     {"bias-of-keys", .shape = {SIZES(70, 200, 40), .batch = 2, .heads = 2},
      .bias = {LEARNED, OVER_BATCH | OVER_QUERIES}},
     {"bias-documents", .shape = {SIZES(500, 504, 128), .heads = 2}, .bias = {DOCUMENTS, 0},

@@ -38,12 +38,17 @@ static bool conforms(Trial *trial, const Settings *settings, bool must_repeat, T
 
 typedef enum Verdict { PASSED, FAILED, UNSUPPORTED } Verdict;
 
-/* A GPU may lack a kernel for a case. The CPU may not. */
+/* Only then may a device refuse a case. */
+static bool has_forced_kernel(const Device *device) {
+    const char *name = getenv("CATTN_CUDA_KERNEL");
+    return is_gpu(device) && name && *name;
+}
+
 static Verdict judge_plan(cattn_status status, const Device *device, Text *why) {
     if (status == CATTN_OK)
         return PASSED;
     failure(why, "%s", cattn_last_error());
-    return status == CATTN_UNSUPPORTED && is_gpu(device) ? UNSUPPORTED : FAILED;
+    return status == CATTN_UNSUPPORTED && has_forced_kernel(device) ? UNSUPPORTED : FAILED;
 }
 
 static Verdict judge_passes(Trial *trial, const Device *device, const Settings *settings,
@@ -74,7 +79,8 @@ static void show_progress(const char *line) {
 }
 
 static Text command_to_repeat(const Trial *trial, const Device *device, const Settings *settings) {
-    static const char *const variables[] = {"CATTN_CPU_LEVEL", "CATTN_CUDA_KERNEL"};
+    static const char *const variables[] = {"CATTN_CPU_LEVEL", "CATTN_CUDA_ARCH",
+                                            "CATTN_CUDA_KERNEL"};
     Text command = {""};
     for (size_t i = 0; i < COUNT(variables); i++)
         if (getenv(variables[i]))
@@ -141,6 +147,11 @@ static bool check_dtype(cattn_dtype dtype, const Device *device, const Settings 
 }
 
 static void check_device(Device device, const Settings *settings, Score *total) {
+    Text why;
+    if (is_gpu(&device) && !has_forced_kernel(&device) && !is_usable(&device, &why)) {
+        printf("%s is not usable: %s\n", device.name, why.chars);
+        return;
+    }
     printf("%s: %s\n", device.name, device_text(&device).chars);
     open_device(&device);
     for (cattn_dtype dtype = CATTN_F32; dtype <= CATTN_F16; dtype++)
@@ -156,13 +167,8 @@ static void check_all_devices(const Settings *settings, Score *total) {
     int32_t gpus = count_gpus(&why);
     if (gpus == 0)
         printf("no GPU: %s\n", why.chars);
-    for (int32_t ordinal = 0; ordinal < gpus; ordinal++) {
-        Device gpu = device_at(CATTN_CUDA, ordinal);
-        if (is_usable(&gpu, &why))
-            check_device(gpu, settings, total);
-        else
-            printf("%s is not usable: %s\n", gpu.name, why.chars);
-    }
+    for (int32_t ordinal = 0; ordinal < gpus; ordinal++)
+        check_device(device_at(CATTN_CUDA, ordinal), settings, total);
 }
 
 static bool is_case(const char *name) {

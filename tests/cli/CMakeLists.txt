@@ -9,7 +9,9 @@ endforeach()
 # That GPU's driver. It is compiled against the real cuda.h, which fixes its names and signatures.
 find_package(CUDAToolkit 13 QUIET)
 if(CUDAToolkit_FOUND)
-  add_library(cattn_fake_driver SHARED fake_driver.c)
+  add_library(cattn_fake_driver SHARED fake_driver.c fake_device.c fake_remainder.c)
+  target_include_directories(cattn_fake_driver PRIVATE
+    ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_include_directories(cattn_fake_driver SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   set_target_properties(cattn_fake_driver PROPERTIES
     OUTPUT_NAME cuda SOVERSION 1 C_VISIBILITY_PRESET default)

@@ -1,6 +1,5 @@
 /* Stands between the program and the library, by the linker's --wrap. It commits the fault that
- * CATTN_TEST_FAULT names. With CATTN_TEST_GPU set, it shows one GPU, which takes no fp32 and whose
- * work the CPU does. */
+ * CATTN_TEST_FAULT names. With CATTN_TEST_GPU set, it shows one GPU, whose work the CPU does. */
 #include "fake_gpu.h"
 
 #include <cattn.h>
@@ -46,7 +45,7 @@ cattn_status wrapped_describe_device(const cattn_where *where, cattn_device *dev
 cattn_status wrapped_plan_forward(const cattn_attention *problem, const cattn_where *where,
                                   cattn_plan *plan) {
     cattn_where moved = on_cpu(where);
-    if (is_fault("refuses") || (where->backend == CATTN_CUDA && problem->q.dtype == CATTN_F32))
+    if (is_fault("refuses"))
         return CATTN_UNSUPPORTED;
     return real_plan_forward(problem, &moved, plan);
 }

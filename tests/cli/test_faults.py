@@ -16,7 +16,9 @@ def faulty(build, execute, need):
 def on_fake_gpu(build, faulty, need):
     folder = build / "tests/cli"
     need((folder / "libcuda.so.1").exists(), "cuda.h at build time")
-    return lambda line, **options: faulty(line, CATTN_TEST_GPU=1, LD_LIBRARY_PATH=folder, **options)
+    return lambda line, **options: faulty(
+        line, CATTN_TEST_GPU=90, LD_LIBRARY_PATH=folder, **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -87,8 +89,8 @@ def test_bench_does_not_time_a_wrong_result(faulty, fault, option):
 )
 def test_check_visits_the_cpu_and_the_gpu(on_fake_gpu, case):
     result = on_fake_gpu(f"check --case {case}")
-    assert re.search(r"^cpu: .*^cuda:0: .*1 not supported", result.stdout, re.M | re.S)
-    assert result.stdout.endswith("5 passed, 0 failed\n")
+    assert re.search(r"^cpu: .*^cuda:0: ", result.stdout, re.M | re.S)
+    assert result.stdout.endswith("6 passed, 0 failed\n")
     assert result.stderr == ""
 
 
@@ -99,15 +101,13 @@ def test_a_gpu_must_repeat_its_gradients_only_when_asked(on_fake_gpu):
     assert re.search(r"gave other bits\n.*\n  kernel +\w+_backward, deterministic", output)
 
 
-def test_a_gpu_without_a_backward_kernel_does_not_pass(on_fake_gpu):
+def test_a_gpu_may_refuse_a_case_only_for_a_forced_kernel(on_fake_gpu):
+    """And a check that ran nothing fails."""
     line = "check --device cuda --dtype bf16 --case dim-7"
-    output = on_fake_gpu(line, CATTN_TEST_FAULT="refuses-backward", status=1).stdout
-    assert "1 not supported" in output
-
-
-def test_a_check_that_ran_nothing_fails(on_fake_gpu):
-    output = on_fake_gpu("check --device cuda --dtype fp32", status=1).stdout
-    assert output.endswith("0 passed, 0 failed\n")
+    refusing = {"CATTN_TEST_FAULT": "refuses-backward", "status": 1}
+    assert on_fake_gpu(line, CATTN_CUDA_KERNEL="", **refusing).stdout.endswith(", 1 failed\n")
+    output = on_fake_gpu(line, CATTN_CUDA_KERNEL="any", **refusing).stdout
+    assert "1 not supported" in output and output.endswith("0 passed, 0 failed\n")
 
 
 def test_check_stops_at_a_kernel_that_crashes(on_fake_gpu):

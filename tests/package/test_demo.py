@@ -23,7 +23,9 @@ def with_tools(tmp_path):
     ("gpu", "release", "reason"),
     [
         ("9.0, 580.1", "13.0", None),
-        ("8.0, 580.1", "13.0", "compute capability 9.0"),
+        ("8.0, 580.1", "13.0", None),
+        ("7.5, 580.1\n12.0, 580.1", "13.0", None),
+        ("7.5, 580.1", "13.0", "compute capability 8.0"),
         ("9.0, 550.1", "13.0", "version 550"),
         ("9.0, 580.1", "12.8", "CUDA 13.0"),
     ],
@@ -38,9 +40,9 @@ def test_without_a_usable_gpu_it_runs_on_the_cpu_and_says_why(
     repository, execute, tool, with_tools, tmp_path
 ):
     command = [tool("make"), "demo", f"BUILD={tmp_path / 'build'}"]
-    path = with_tools(nvidia_smi="8.0, 580.1")
+    path = with_tools(nvidia_smi="7.5, 580.1")
     # This build type compiles in half the time, and runs nearly as fast.
     variables = {"PATH": path, "MAKEFLAGS": "", "CMAKE_BUILD_TYPE": "MinSizeRel"}
     said = execute(*command, cwd=repository, **variables).stdout
-    assert "Running on the CPU: no GPU here has compute capability 9.0" in said
+    assert "Running on the CPU: no GPU here has compute capability 8.0" in said
     assert "FLOP/s" in said

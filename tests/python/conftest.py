@@ -1,5 +1,4 @@
 import functools
-import os
 
 import pytest
 import torch
@@ -9,19 +8,18 @@ import cattn
 pytest.register_assert_rewrite("harness")
 
 from harness.faults import FaultGuard  # noqa: E402
+from harness.kernels import ARCHITECTURE, DTYPES, WHY_NO_GPU  # noqa: E402
 
-# The library follows changes to this variable only if its first GPU call finds it.
-os.environ.setdefault("CATTN_CUDA_KERNEL", "")
+# Plain attention in fp32 is a yardstick, so its products must not be in TF32.
+torch.set_float32_matmul_precision("highest")
 
 
 @functools.cache
 def why_no_gpu():
-    try:
-        architecture = cattn.describe("cuda").architecture
-    except RuntimeError as error:
-        return str(error)
-    if architecture != "sm_90":
-        return f"the GPU is {architecture}"
+    if WHY_NO_GPU:
+        return WHY_NO_GPU
+    if int(ARCHITECTURE.removeprefix("sm_")) < 80:
+        return f"the GPU is {ARCHITECTURE}"
     return None if torch.cuda.is_available() else "PyTorch sees no GPU"
 
 
@@ -31,7 +29,7 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and why_no_gpu():
-        pytest.skip(f"needs an sm_90 GPU: {why_no_gpu()}")
+        pytest.skip(f"needs a GPU of sm_80 or later: {why_no_gpu()}")
 
 
 def pytest_report_header():
@@ -51,23 +49,30 @@ def device(request):
         pytest.param(("cpu", torch.float32), id="cpu-fp32"),
         pytest.param(("cpu", torch.bfloat16), id="cpu-bf16"),
         pytest.param(("cpu", torch.float16), id="cpu-fp16"),
+        ON_GPU(("cuda", torch.float32), id="cuda-fp32"),
         ON_GPU(("cuda", torch.bfloat16), id="cuda-bf16"),
         ON_GPU(("cuda", torch.float16), id="cuda-fp16"),
     ],
 )
 def target(request):
-    """Each device with each dtype that it takes, as the first two arguments of a Case."""
+    """Each device with each dtype, as the first two arguments of a Case."""
     return request.param
 
 
 @pytest.fixture(
     params=[
         pytest.param(("cpu", torch.float32), id="cpu-fp32"),
+        ON_GPU(("cuda", torch.float32), id="cuda-fp32"),
         ON_GPU(("cuda", torch.bfloat16), id="cuda-bf16"),
     ],
 )
 def one_target(request):
-    """One `target` for each device, for tests whose subject does not depend on the dtype."""
+    """Fewer targets, for tests whose subject hardly depends on the dtype."""
+    return request.param
+
+
+@pytest.fixture(params=[ON_GPU(dtype, id=name) for name, dtype in DTYPES.items()])
+def gpu_dtype(request):
     return request.param
 
 

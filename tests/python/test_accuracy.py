@@ -48,7 +48,7 @@ def test_wide_heads_beside_cudnn(target, dim, value_dim):
 @pytest.mark.parametrize("residue", [pytest.param(0, marks=pytest.mark.quick), 1, 2, 3, 4])
 def test_head_dimensions(target, residue):
     case = Case(*target, batch=1, queries=70, keys=140, causal=True)
-    for dim, value_dim in head_dimensions(case.device)[residue::5]:
+    for dim, value_dim in head_dimensions()[residue::5]:
         check(case.but(dim=dim, value_dim=value_dim))
 
 

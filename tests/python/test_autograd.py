@@ -52,9 +52,9 @@ def test_autograd_gives_the_explicit_gradients(device, kind, route):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_gradients_are_the_derivatives_of_the_definition(kind):
+def test_gradients_are_the_derivatives_of_the_definition(device, kind):
     """PyTorch differentiates the forward reference, so no formula is shared with cattn."""
-    case = Case("cpu", torch.float32, with_dlse=True, **KINDS[kind])
+    case = Case(device, torch.float32, with_dlse=True, **KINDS[kind])
 
     def definition(q, k, v):
         gathered = Reference(case, *(x.detach() for x in (q, k, v)))

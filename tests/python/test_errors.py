@@ -135,15 +135,6 @@ def test_the_count_of_spare_multiprocessors_reaches_the_library(device, spare):
             call()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 64), (torch.bfloat16, 257)], ids=str)
-def test_what_the_gpu_cannot_serve(dtype, dim):
-    x = torch.ones(1, 5, 1, dim, dtype=dtype, device="cuda")
-    for function in (cattn.attention, cattn.plan):
-        with pytest.raises(NotImplementedError):
-            function(x, x, x)
-
-
 def lend_as_gpu_tensor(tensor):
     capsule = torch.utils.dlpack.to_dlpack(tensor)
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)

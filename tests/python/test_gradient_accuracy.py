@@ -53,7 +53,7 @@ TRAPS = {
 @pytest.mark.quick
 @pytest.mark.parametrize("trap", TRAPS)
 def test_where_other_kernels_gave_nan_or_hung(target, trap):
-    on_gpu = itertools.product((64, 128, 256), (False, True))
+    on_gpu = itertools.product((64, 128, 256, 512), (False, True))
     for dim, deterministic in on_gpu if target[0] == "cuda" else [(64, False)]:
         case = Case(*target, dim=dim, deterministic=deterministic, **TRAPS[trap])
         tensors = case.tensors()
@@ -64,7 +64,7 @@ def test_where_other_kernels_gave_nan_or_hung(target, trap):
 @pytest.mark.parametrize("residue", [pytest.param(0, marks=pytest.mark.quick), *range(1, 9)])
 def test_head_dimensions(target, residue):
     case = Case(*target, batch=1, queries=70, keys=140, causal=True, deterministic=residue % 2 == 1)
-    for dim, value_dim in head_dimensions(case.device)[residue::9]:
+    for dim, value_dim in head_dimensions()[residue::9]:
         check_gradients(case.but(dim=dim, value_dim=value_dim))
 
 

@@ -129,7 +129,7 @@ def test_one_packed_qkv_gradient(target, packed, kv_heads):
 def test_the_same_call_gives_the_same_bits(target, kind, kv_heads):
     on_gpu = target[0] == "cuda"
     heads = {"heads": 128, "kv_heads": kv_heads} if on_gpu else {"kv_heads": min(kv_heads, 2)}
-    for dim in (64, 96, 128, 192, 256) if on_gpu else (64,):
+    for dim in (64, 96, 128, 192, 256, 512) if on_gpu else (64,):
         case = Case(*target, **heads, **KINDS[kind], deterministic=on_gpu).but(dim=dim)
         tensors = case.tensors()
         first = case.backward(*tensors)

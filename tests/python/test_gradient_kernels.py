@@ -7,11 +7,12 @@ import torch
 
 import cattn
 from harness.accuracy import check, check_gradients, expect_same_bits, naming
-from harness.busy import PROBLEMS, busy_case, read_kernel_name
+from harness.busy import PROBLEMS, busy_case
 from harness.c_call import BackwardCall
 from harness.cases import KINDS, Case
+from harness.kernels import USABLE, force, name_of, with_problems
 
-GPU_KERNELS = [name for name in cattn.kernels("cuda") if name.startswith("sm90_backward")]
+GPU_KERNELS = [kernel for kernel in USABLE if kernel.is_backward]
 
 
 def check_between_guards(problem, base, tile_queries, tile_keys):
@@ -28,12 +29,11 @@ def check_between_guards(problem, base, tile_queries, tile_keys):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("problem", PROBLEMS)
-@pytest.mark.parametrize("kernel", GPU_KERNELS)
+@pytest.mark.parametrize(("kernel", "problem"), with_problems(GPU_KERNELS, PROBLEMS), ids=name_of)
 def test_every_gpu_kernel(kernel, problem, monkeypatch):
-    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
-    base, *tile = read_kernel_name(kernel)
-    check_between_guards(problem, base.but(deterministic="_dqkv_" not in kernel), *tile)
+    force(kernel, monkeypatch)
+    base = kernel.case.but(deterministic=kernel.part != "backward_dqkv")
+    check_between_guards(problem, base, *kernel.tile)
 
 
 @pytest.mark.parametrize("problem", PROBLEMS)
@@ -44,12 +44,12 @@ def test_the_chosen_kernels(target, problem):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", GPU_KERNELS)
+@pytest.mark.parametrize("kernel", GPU_KERNELS, ids=name_of)
 def test_a_forced_kernel_that_cannot_serve_is_refused(kernel, monkeypatch):
-    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
-    base, _, _ = read_kernel_name(kernel)
+    force(kernel, monkeypatch)
+    base = kernel.case.but(queries=1, keys=1)
     cases = [base.but(dtype=torch.float16 if base.dtype == torch.bfloat16 else torch.bfloat16)]
-    for case in cases + [base.but(deterministic=True)] * ("_dqkv_" in kernel):
+    for case in cases + [base.but(deterministic=True)] * (kernel.part == "backward_dqkv"):
         tensors = case.tensors()
         with pytest.raises(NotImplementedError):
             case.backward(*tensors)

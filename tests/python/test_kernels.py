@@ -10,11 +10,12 @@ import torch
 
 import cattn
 from harness.accuracy import check
-from harness.busy import PROBLEMS, busy_case, read_kernel_name
+from harness.busy import PROBLEMS, busy_case
 from harness.c_call import Call
 from harness.cases import Case
+from harness.kernels import USABLE, force, name_of, with_problems
 
-GPU_KERNELS = [name for name in cattn.kernels("cuda") if name.startswith("sm90_forward")]
+GPU_KERNELS = [kernel for kernel in USABLE if not kernel.is_backward]
 CPU_LEVELS = ["portable", "avx2", "avx512", "avx512-bf16"]
 
 
@@ -23,15 +24,13 @@ def check_between_guards(case, inputs):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("problem", PROBLEMS)
-@pytest.mark.parametrize("kernel", GPU_KERNELS)
+@pytest.mark.parametrize(("kernel", "problem"), with_problems(GPU_KERNELS, PROBLEMS), ids=name_of)
 def test_every_gpu_kernel(kernel, problem, monkeypatch):
-    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
-    base, tile_queries, tile_keys = read_kernel_name(kernel)
-    case = busy_case(problem, base, tile_queries, tile_keys)
+    force(kernel, monkeypatch)
+    case = busy_case(problem, kernel.case, *kernel.tile)
     inputs = case.inputs()
     plan = case.plan(*inputs)
-    assert (plan.kernel, plan.tile_queries, plan.tile_keys) == (kernel, tile_queries, tile_keys)
+    assert (plan.kernel, plan.tile_queries, plan.tile_keys) == (kernel.name, *kernel.tile)
     check_between_guards(case, inputs)
 
 
@@ -45,9 +44,11 @@ def test_the_chosen_kernel(target, problem):
 
 
 @pytest.mark.gpu
-def test_a_forced_kernel_that_cannot_serve_is_refused(monkeypatch):
-    monkeypatch.setenv("CATTN_CUDA_KERNEL", next(name for name in GPU_KERNELS if "_bf16_" in name))
-    case = Case("cuda", torch.float16)
+@pytest.mark.parametrize("kernel", GPU_KERNELS, ids=name_of)
+def test_a_forced_kernel_that_cannot_serve_is_refused(kernel, monkeypatch):
+    force(kernel, monkeypatch)
+    other = torch.float16 if kernel.case.dtype == torch.bfloat16 else torch.bfloat16
+    case = kernel.case.but(dtype=other, queries=1, keys=1)
     with pytest.raises(NotImplementedError):
         case.run(*case.inputs())
 

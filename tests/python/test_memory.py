@@ -120,9 +120,8 @@ def test_workspace_is_linear(target, step, packed):
     assert workspace(tokens) <= 4 * (tokens * 64 * 4) + 2**26  # q, k, v and out in fp32
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["dense", "heads_first", "tokens_first", "sliced"])
-def test_usual_layouts_are_read_in_place(layout):
-    case = Case("cuda", torch.bfloat16, queries=2000, keys=2000)
+def test_usual_layouts_are_read_in_place(gpu_dtype, layout):
+    case = Case("cuda", gpu_dtype, queries=2000, keys=2000)
     inputs = [lay_out(x, LAYOUTS[layout]) for x in case.inputs()]
     assert case.plan(*inputs).workspace_bytes < inputs[1].nbytes / 8

@@ -54,6 +54,10 @@ def test_every_pass_keeps_the_same_weights(target, dim):
     check_kept(Case(*target, heads=3, dim=dim, dropout=0.3))
 
 
+def test_the_widest_heads_keep_the_same_weights(gpu_dtype):
+    check_kept(Case("cuda", gpu_dtype, heads=3, dim=512, dropout=0.3))
+
+
 @pytest.mark.parametrize("seed", SEEDS, ids=str)
 def test_all_bits_of_the_seed_and_the_offset_count(device, seed):
     check_kept(Case(device, torch.bfloat16, dropout=0.5, dropout_seed=seed))

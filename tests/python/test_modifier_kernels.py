@@ -1,13 +1,11 @@
 """Each GPU kernel for modified scores in turn, on problems that keep every processor busy."""
 
-from itertools import product
-
 import pytest
 
-import cattn
-from harness.busy import busy_case, read_kernel_name
+from harness.busy import busy_case
 from harness.c_call import Call
 from harness.cases import Case
+from harness.kernels import NOT_FP16, USABLE, force, name_of, with_problems
 from harness.modifiers import SINGLES, TOGETHER, Pattern
 from harness.passes import (
     check_backward,
@@ -17,10 +15,9 @@ from harness.passes import (
     run_passes,
 )
 
-KERNELS = [name for name in cattn.kernels("cuda") if "_bf16_" in name or "_fp16_" in name]
-MODIFIED = [name for name in KERNELS if name.endswith(("_modified", "_biased"))]
-MASKED = [name for name in KERNELS if name.endswith("_masked")]
-PLAIN = [name for name in KERNELS if name not in MODIFIED + MASKED]
+MODIFIED = [kernel for kernel in USABLE if kernel.features in ("modified", "biased")]
+MASKED = [kernel for kernel in USABLE if kernel.features == "masked"]
+PLAIN = {(x.family, x.part): x for x in reversed(USABLE) if x.features == "plain"}
 
 # One of the busy problems, its modifiers, and whether a bias's rows are aligned to 16 bytes.
 PROBLEMS = {
@@ -45,41 +42,42 @@ def busy_and_modified(problem, base, tile_queries, tile_keys):
 
 
 def check_forced(kernel, case):
-    if "forward" in kernel:
-        check_forward(case)
-    else:
+    if kernel.is_backward:
         check_backward(case, case.inputs())
+    else:
+        check_forward(case)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kernel", "problem"),
-    [*product(MODIFIED, PROBLEMS), *product(MASKED, ["mask", "packed_masks"])],
+    [*with_problems(MODIFIED, list(PROBLEMS)), *with_problems(MASKED, ["mask", "packed_masks"])],
+    ids=name_of,
 )
 def test_every_modified_kernel(kernel, problem, monkeypatch):
-    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
-    case = busy_and_modified(problem, *read_kernel_name(kernel))
-    if "forward" in kernel:
-        assert Call(case, case.inputs()).kernel == kernel
+    force(kernel, monkeypatch)
+    # Smaller tiles would leave the masks with a single cell.
+    case = busy_and_modified(problem, kernel.case, *(max(size, 64) for size in kernel.tile))
+    if not kernel.is_backward:
+        assert Call(case, case.inputs()).kernel == kernel.name
     check_forced(kernel, case)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if "_bf16_" in name])
+@pytest.mark.parametrize("kernel", NOT_FP16, ids=name_of)
 def test_sinks_work_with_every_kernel(kernel, monkeypatch):
-    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
-    case = busy_case("padded", *read_kernel_name(kernel))
+    force(kernel, monkeypatch)
+    case = busy_case("padded", kernel.case, *kernel.tile)
     check_forced(kernel, case.but(with_dlse=True, **SINGLES["sinks"]))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("option", [name for name in SINGLES if name != "sinks"])
-@pytest.mark.parametrize("part", ["forward", "backward_dq", "backward_dkv", "backward_dqkv"])
-def test_a_plain_kernel_refuses_modifiers(part, option, monkeypatch):
-    kernel = next(name for name in PLAIN if f"_{part}_" in name)
-    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
+@pytest.mark.parametrize("kernel", PLAIN.values(), ids=name_of)
+def test_a_plain_kernel_refuses_modifiers(kernel, option, monkeypatch):
+    force(kernel, monkeypatch)
     with pytest.raises(AssertionError, match=r"^unsupported: "):
-        run_passes(read_kernel_name(kernel)[0].but(**SINGLES[option]))
+        run_passes(kernel.case.but(queries=9, keys=9, **SINGLES[option]))
 
 
 @pytest.mark.parametrize("problem", PROBLEMS)

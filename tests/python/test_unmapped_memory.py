@@ -11,10 +11,9 @@ from ctypes import byref, c_int32, c_size_t, c_uint64
 import pytest
 import torch
 
-import cattn
 from harness.accuracy import check, check_gradients, naming
-from harness.busy import read_kernel_name
 from harness.c_call import Call, view_of
+from harness.kernels import NOT_FP16, force, name_of
 
 pytestmark = pytest.mark.gpu
 
@@ -64,18 +63,18 @@ def on_shore(island, tensor, edge):
 
 @pytest.mark.parametrize("edge", ["start", "end"])
 @pytest.mark.parametrize("narrow", [False, True])
-@pytest.mark.parametrize("kernel", [name for name in cattn.kernels("cuda") if "_bf16_" in name])
+@pytest.mark.parametrize("kernel", NOT_FP16, ids=name_of)
 def test_nothing_beside_a_tensor_is_touched(kernel, narrow, edge, islands, spare, monkeypatch):
     """Narrow heads leave whole boxes of columns empty, and these lengths whole warpgroups."""
-    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
+    force(kernel, monkeypatch)
     spare(10**6)  # one block takes all tiles, so it also prefetches
-    case = read_kernel_name(kernel)[0].but(queries=133, keys=135, causal=True)
+    case = kernel.case.but(queries=133, keys=135, heads=2, kv_heads=1, causal=True)
     if narrow:
         case = case.but(dim=24, value_dim=16)
     q, k, v, out, lse, dout, dlse = case.tensors()
     tensors = (q, k, v, out, dout, q, k, v)
     q, k, v, out, dout, *gradients = map(on_shore, islands, tensors, [edge] * 8)
-    if "forward" in kernel:
+    if not kernel.is_backward:
         call = Call(case, [q, k, v])
         call.problem.out = view_of(out.fill_(torch.nan))
         with naming(case):

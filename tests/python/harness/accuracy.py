@@ -152,7 +152,7 @@ def check(case, inputs=None, results=None, *, cudnn=False):
                 if out.numel():
                     rule = check_fp32 if case.dtype == torch.float32 else check_16_bit
                     rule(case, out, reference)
-        if cudnn and out.is_cuda:
+        if cudnn and out.is_cuda and case.dtype != torch.float32:
             check_beside_cudnn(case, out, reference)
     return out, lse
 

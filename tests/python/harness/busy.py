@@ -1,12 +1,11 @@
 """Problems that keep every processor busy, sized by a kernel's tiles."""
 
 import random
-import re
 
 import torch
 
 import cattn
-from harness.cases import Case, packing
+from harness.cases import packing
 
 PROBLEMS = [
     "dense",
@@ -43,11 +42,3 @@ def busy_case(problem, base, tile_queries, tile_keys):
         "rising": {"values": "rising"},
     }
     return base.but(**fields[problem])
-
-
-def read_kernel_name(kernel):
-    """A case with the dtype and the largest head dimensions of a GPU kernel, and its tile."""
-    sizes = re.search(r"_d(\d+)_v(\d+)_q(\d+)_k(\d+)", kernel).groups()
-    dim, value_dim, tile_queries, tile_keys = map(int, sizes)
-    dtype = torch.bfloat16 if "_bf16_" in kernel else torch.float16
-    return Case("cuda", dtype, dim=dim, value_dim=value_dim), tile_queries, tile_keys

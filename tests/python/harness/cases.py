@@ -280,9 +280,9 @@ MANY = {
 }
 
 
-def head_dimensions(device):
+def head_dimensions():
     """Pairs of dim and value_dim."""
-    largest = 512 if device == "cpu" else 256
+    largest = 512
     dims = {*range(1, 10), *range(8, largest + 1, 8), *range(15, largest, 32), 65, 129, largest - 1}
     dims = sorted(range(1, largest + 1) if SWEEP > 1 else dims)
     return [pair for dim in dims for pair in [(dim, dim), (dim, largest + 1 - dim)]]
