@@ -1,6 +1,7 @@
 """Checks cattn and its peers against fp64, races them, and writes a table, JSON and a plot."""
 
 import argparse
+import math
 import sys
 import time
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from . import recorded, table
 from .cases import Case
-from .results import DEFAULT_FOLDER, Entry, Results, Row, Section, load, save
+from .results import DEFAULT_FOLDER, FAR_BEHIND, OURS, Entry, Results, Row, Section, load, save
 from .suites import DEVICES, DIRECTIONS, SUITES, Suite
 from .warm_up import warm_up
 from .worker import Worker, describe_machine, run_case
@@ -29,10 +30,17 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--device", choices=DEVICES, help="default: cuda if PyTorch finds a GPU")
     add("--pass", nargs="+", choices=DIRECTIONS, dest="directions", help="default: forward")
-    add("--suite", nargs="+", choices=names, help="default: all but the slowest")
+    add("--suite", nargs="+", choices=names, help="default: see bench/README.md")
     add("--case", nargs="+", metavar="TEXT", help="only cases with one of these in their name")
     add("--peers", nargs="*", choices=peers, help="only these peers; with no name, none")
     add("--slow-peers", action="store_true", help="give the sparse suite its peers")
+    add(
+        "--skip-slow",
+        type=float,
+        default=math.inf,
+        metavar="SECONDS",
+        help="leave out a peer that is far behind, where one call would take longer than this",
+    )
     add("--warm-up", action="store_true", help="only compile this run's FlexAttention, in parallel")
     add("--timeout", type=float, default=300, metavar="SECONDS", help="for a case; default: 300")
     add("--out", type=Path, default=DEFAULT_FOLDER, metavar="DIR", help="default: bench/results")
@@ -66,29 +74,49 @@ def _choose(options: argparse.Namespace, device: str, direction: str) -> Chosen:
     return chosen
 
 
+def _too_slow(section: Section, case: Case, peer: str, limit: float) -> Entry | None:
+    """Judged by the peer's latest case of this dtype."""
+    alike = [row for row in section.rows if row.case.dtype == case.dtype and row.ratio(peer)]
+    if peer in OURS or not alike:
+        return None
+    ratio, seconds = alike[-1].ratio(peer) or 0, case.flop / (alike[-1].rate(peer) or math.inf)
+    if ratio < FAR_BEHIND or seconds <= limit:
+        return None
+    return Entry("skipped", f"it was {ratio:.0f} times as slow as cattn in {alike[-1].case.name}")
+
+
 def _measure(
-    worker: Worker, suite: Suite, case: Case, device: str, timeout: float
+    worker: Worker, suite: Suite, case: Case, device: str, timeout: float, absent: dict[str, Entry]
 ) -> dict[str, Entry]:
-    """If a peer brings the worker down, the case is run again without it."""
-    crashed: dict[str, Entry] = {}
+    """If a peer brings the worker down, it joins the absent ones and the case is run again."""
     while True:
-        peers = [peer for peer in suite.peers_in(case) if peer not in crashed]
+        peers = [peer for peer in suite.peers_in(case) if peer not in absent]
         try:
             entries = worker.call(run_case, case, peers, suite.method, device, timeout=timeout)
         except ChildProcessError as error:
             if worker.announced not in peers:
-                return {"cattn": Entry("crashed", str(error))} | crashed
-            crashed[worker.announced] = Entry("crashed", str(error))
+                return {"cattn": Entry("crashed", str(error))} | absent
+            absent[worker.announced] = Entry("crashed", str(error))
         else:
-            return entries | crashed
+            ours = entries["cattn"]
+            if ours.status == "ok" and not ours.note.startswith(suite.kernels):
+                ours.status, ours.note = "refused", f"{ours.note} is no {suite.kernels}* kernel"
+            return entries | absent
 
 
 def _run(worker: Worker, results: Results, chosen: Chosen, options: argparse.Namespace) -> None:
     began = time.perf_counter()
     for suite, section in chosen:
         results.sections.append(section)
+        section.cores = int(results.machine["cores"]) if results.device == "cpu" else None
+        worker.set_environment(suite.environment)
         for case in suite.cases:
-            entries = _measure(worker, suite, case, results.device, options.timeout)
+            skipped = {
+                peer: entry
+                for peer in suite.peers_in(case)
+                if (entry := _too_slow(section, case, peer, options.skip_slow))
+            }
+            entries = _measure(worker, suite, case, results.device, options.timeout, skipped)
             row = Row(case, entries, suite.multiples.get(case.name))
             section.rows.append(row)
             save(results, options.out / f"{results.name}.json")
@@ -138,6 +166,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if not 0 < options.timeout <= 86400:
         parser.error(f"--timeout {options.timeout:g}: it must be above 0, and at most a day")
+    if not options.skip_slow >= 0:
+        parser.error(f"--skip-slow {options.skip_slow:g}: it must not be negative")
     with closing(Worker()) as worker:
         try:
             if options.warm_up:

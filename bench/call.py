@@ -1,7 +1,7 @@
 """What a contender hands to the race, and what helps it to."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,18 @@ def refuse(case: Case, *modifiers: str) -> None:
     for modifier in modifiers:
         if getattr(case, modifier):
             raise ValueError(f"this peer is not set up for {modifier}")
+
+
+def on_one_thread(call: Call) -> Call:
+    def run() -> Any:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return call.run()
+        finally:
+            torch.set_num_threads(threads)
+
+    return replace(call, run=run)
 
 
 def backward_of(forward: Call, inputs: Inputs, dout: Tensor) -> Call:

@@ -137,6 +137,7 @@ CONTENDERS: dict[str, Callable[[Case, Inputs], Call]] = {
     "ordinary": lambda case, inputs: prepare_cattn(replace(case, deterministic=False), inputs),
     "unprepared": partial(prepare_cattn, summarized=False),
     "plain": lambda case, inputs: prepare_cattn(case.plain, inputs),
+    "one-thread": prepare_cattn,
     "standard": prepare_standard,
     "pytorch": prepare_pytorch,
     "cudnn": partial(prepare_backend, SDPBackend.CUDNN_ATTENTION),
@@ -145,4 +146,5 @@ CONTENDERS: dict[str, Callable[[Case, Inputs], Call]] = {
     "flex": prepare_flex,
     "openvino": prepare_openvino,
     "peak": prepare_peak,
+    "one-thread-peak": partial(prepare_peak, threads=1),
 }

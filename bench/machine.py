@@ -1,11 +1,13 @@
 """The device that a run uses, and a record of the hardware and software around it."""
 
 import datetime
+import os
 import platform
 import shutil
 import subprocess
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 
 import torch
 
@@ -32,6 +34,15 @@ def _cpu_software() -> dict[str, str]:
         return {}
 
 
+def _physical_cores(threads: int) -> int:
+    """Those that the threads can spread over, as far as the operating system tells."""
+    try:
+        folders = (f"/sys/devices/system/cpu/cpu{cpu}/topology" for cpu in os.sched_getaffinity(0))
+        return min(threads, len({Path(x, "thread_siblings_list").read_text() for x in folders}))
+    except (AttributeError, OSError):
+        return threads
+
+
 @cache
 def _use_own_stream() -> None:
     # A graph cannot capture the default stream. With everything on one other stream, the call that
@@ -54,7 +65,8 @@ def open_device(asked: str | None) -> tuple[str, dict[str, str]]:
     else:
         # Every contender, and the peak loop, takes its thread count from PyTorch.
         torch.set_num_threads(ours.processors)
-        particulars = {"threads": str(ours.processors), **_cpu_software()}
+        cores = _physical_cores(ours.processors)
+        particulars = {"threads": str(ours.processors), "cores": str(cores), **_cpu_software()}
     return device, {
         "device": ours.name,
         "architecture": ours.architecture,

@@ -23,7 +23,10 @@ _LOOPS = {
     "avx2": ("AVX2 FMA", ["-mavx2", "-mfma"]),
     "avx512": ("AVX-512 FMA", ["-mavx512f", "-mfma"]),
     "avx512-bf16": ("vdpbf16ps", ["-mavx512f", "-mavx512bf16"]),
+    "neon": ("NEON FMA", []),
 }
+# Levels that add only bf16 instructions, and the level at which they run the other dtypes.
+_BASES = {"avx512-bf16": "avx512", "amx": "avx512", "neon-bf16": "neon"}
 PIECES_PER_THREAD = 1000  # about 40 ms, so that starting the threads hardly lowers the peak
 
 
@@ -40,11 +43,13 @@ def _build(level: str) -> Callable[[int, int], float]:
     return peak_run
 
 
-def prepare_peak(case: Case, inputs: Inputs) -> Call:
+def prepare_peak(case: Case, inputs: Inputs, threads: int = 0) -> Call:
     level = cattn.describe("cpu").architecture
-    if level == "avx512-bf16" and case.dtype != "bf16":
-        level = "avx512"
-    peak_run, threads = _build(level), torch.get_num_threads()
+    if case.dtype != "bf16":
+        level = _BASES.get(level, level)
+    if level not in _LOOPS:
+        raise ValueError(f"there is no peak loop for {level}")
+    peak_run, threads = _build(level), threads or torch.get_num_threads()
 
     def run() -> torch.Tensor:
         flop = peak_run(threads, threads * PIECES_PER_THREAD)

@@ -16,6 +16,8 @@ STYLES = {
     "ordinary": ("cattn, not deterministic", "#e69f00"),
     "unprepared": ("cattn, summary not prepared", "#e69f00"),
     "plain": ("cattn's plain path", "#cc79a7"),
+    "one-thread": ("cattn on one thread", "#e69f00"),
+    "one-thread-peak": ("one thread's peak", "#999999"),
     "efficient": ("memory-efficient", "#999999"),
     "cudnn": ("cuDNN", "#0072b2"),
     "fa2": ("FlashAttention-2", "#999999"),

@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
-from .call import Call, backward_of
+from .call import Call, backward_of, on_one_thread
 from .cases import Case
 from .check import Reference
 from .contenders import CONTENDERS
 from .gradient_check import GradientReference
 from .inputs import make_dout, make_inputs
-from .results import OURS, Entry
+from .results import FAR_BEHIND, OURS, Entry
 from .timing import METHODS, Method, Timer, measure_call
 from .worker import announce
 
 # The accuracy rule is cattn's own promise. A peer only has to be computing the same thing.
 PEER_ALLOWANCE = 4.0
 SLOW_CALL_SECONDS = 1.0
-FAR_BEHIND = 10
 TIGHT_CAP = 2.0
+ONE_THREADS_HEADS = 2  # a head takes as long among few as among many
 
 
 @contextmanager
@@ -79,8 +79,8 @@ class Problem:
     def prepare(self, name: str) -> Call:
         call = CONTENDERS[name](self.case, self.inputs)
         if self.case.backward and not call.own_flop:
-            return backward_of(call, self.inputs, self.dout)
-        return call
+            call = backward_of(call, self.inputs, self.dout)
+        return on_one_thread(call) if name == "one-thread" else call
 
     def error(self, call: Call, out: Any) -> float:
         return self.reference.error(call.view(out))
@@ -118,6 +118,12 @@ def _enter(name: str, entry: Entry, case: Case, method: Method, pose: Pose) -> C
     return call
 
 
+def _case_of(name: str, case: Case) -> Case:
+    if name == "one-thread":
+        return replace(case, heads=ONE_THREADS_HEADS, kv_heads=ONE_THREADS_HEADS)
+    return case.plain if name == "plain" else case
+
+
 def race(case: Case, peers: Sequence[str], method_name: str, device: str) -> dict[str, Entry]:
     method = METHODS[method_name]
     pose = cache(partial(Problem, device=device))
@@ -128,7 +134,7 @@ def race(case: Case, peers: Sequence[str], method_name: str, device: str) -> dic
 
     for name, entry in entries.items():
         announce(name)
-        problems[name] = pose(case.plain if name == "plain" else case)
+        problems[name] = pose(_case_of(name, case))
         with noting_refusal(entry):
             calls[name] = _enter(name, entry, problems[name].case, method, pose)
         # A kernel's fault or a failed capture is no refusal: it leaves PyTorch unfit to go on.

@@ -11,7 +11,8 @@ from typing import Any, Literal
 from .cases import Case
 
 BEST_PEER = "best peer"
-OURS = ("cattn", "ordinary", "unprepared", "plain")  # the contenders that are ways to call cattn
+OURS = ("cattn", "ordinary", "unprepared", "plain", "one-thread")  # the ways to call cattn
+FAR_BEHIND = 10  # times as slow as cattn
 DEFAULT_FOLDER = Path(__file__).parent / "results"
 
 
@@ -19,7 +20,7 @@ DEFAULT_FOLDER = Path(__file__).parent / "results"
 class Entry:
     """One contender in one case."""
 
-    status: Literal["ok", "wrong", "refused", "crashed"] = "ok"
+    status: Literal["ok", "wrong", "refused", "crashed", "skipped"] = "ok"
     note: str = ""  # the kernel or the precision; or why it has no result
     flop: float = 0  # in one call
     error: float | None = None  # against fp64, as a share of what the accuracy rule allows
@@ -64,6 +65,7 @@ class Section:
     method: str
     planned: list[Case]  # the whole suite, of which `rows` may be a part
     rows: list[Row] = field(default_factory=list)
+    cores: int | None = None  # the physical ones that a CPU's threads run on
 
     def contenders(self) -> list[str]:
         names = list(dict.fromkeys(name for row in self.rows for name in row.entries))

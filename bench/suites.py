@@ -21,6 +21,9 @@ class Suite:
     by_default: bool = True
     # Which cases a peer enters, if not all.
     only: Mapping[str, Callable[[Case], object]] = field(default_factory=dict)
+    # What is set for the process that measures, and how the name of cattn's kernel must then start.
+    environment: Mapping[str, str] = field(default_factory=dict)
+    kernels: str = ""
 
     def peers_in(self, case: Case) -> list[str]:
         return [peer for peer in self.peers if peer not in self.only or self.only[peer](case)]
@@ -124,6 +127,34 @@ _GPU_MODIFIERS = Suite(
     only={"flex": lambda case: case.softcap or case.alibi, "cudnn": lambda case: case.dropout},
 )
 
+_GPU_FP32 = Suite(
+    "fp32",
+    "fp32: batch 8, 16 heads",
+    "burst",
+    [square(8, 2048, 16, dim, causal, "fp32") for dim, causal in product((64, 128), _MASKS)],
+    peers=("efficient",),
+)
+_GPU_WIDE = Suite(
+    "wide",
+    "A head dimension of 512: batch 1, 8 heads",
+    "burst",
+    [square(1, 4096, 8, 512, causal) for causal in _MASKS],
+    peers=("efficient",),
+)
+_GPU_PORTABLE = [
+    Suite(
+        name,
+        f"The grid with the portable kernels, in {kibibytes} KiB of shared memory",
+        "burst",
+        _GPU_GRID.cases,
+        peers=("fa2",),
+        by_default=False,
+        environment={"CATTN_CUDA_ARCH": architecture},
+        kernels="sm80_",
+    )
+    for name, architecture, kibibytes in [("portable", "sm_80", 163), ("portable-99", "sm_86", 99)]
+]
+
 _GPU_FORWARD = (
     _GPU_GRID,
     Suite(
@@ -160,6 +191,9 @@ _GPU_FORWARD = (
     _GPU_MASKS,
     _GPU_BIAS,
     _GPU_MODIFIERS,
+    _GPU_FP32,
+    _GPU_WIDE,
+    *_GPU_PORTABLE,
 )
 
 _CPU_GRID = Suite(
@@ -173,6 +207,27 @@ _CPU_GRID = Suite(
         )
     ],
     peers=("peak", "openvino", "pytorch", "standard"),
+)
+
+_CPU_AVX2 = Suite(
+    "avx2",
+    "The grid's long cases, held to AVX2",
+    "alternate",
+    [case for case in _CPU_GRID.cases if case.keys >= 2048 and case.dtype != "fp16"],
+    peers=("peak",),
+    by_default=False,
+    environment={"CATTN_CPU_LEVEL": "avx2"},
+    kernels="avx2_",
+)
+_SCALING = ("one-thread", "peak", "one-thread-peak")
+_CPU_SERVER = Suite(
+    "server",
+    "For many cores: batch 1, 32 heads",
+    "alternate",
+    [square(1, 4096, 32, 128, False, dtype) for dtype in ("bf16", "fp32")],
+    peers=("pytorch", *_SCALING),
+    by_default=False,
+    only=dict.fromkeys(_SCALING, lambda case: case.dtype == "fp32"),
 )
 
 # The GPU's, at an eighth of the length.
@@ -225,12 +280,13 @@ _GPU_BACKWARD = (
     _backward(_GPU_MASKS, peers=("unprepared", "plain", "flex"), only={"flex": _is_boolean}),
     _backward(_GPU_BIAS, peers=("plain", "efficient")),  # cuDNN has no gradient for a bias
     _backward(_GPU_MODIFIERS),
+    *map(_backward, (_GPU_FP32, _GPU_WIDE, *_GPU_PORTABLE)),
     _training(12, 12, "bf16", peers=("pytorch", "cudnn")),
 )
 
 _CPU_BACKWARD = (
     _backward(_CPU_GRID, method="brief", peers=("peak", "pytorch")),
-    _backward(_CPU_MODIFIERS, method="brief"),
+    *(_backward(suite, method="brief") for suite in (_CPU_MODIFIERS, _CPU_AVX2, _CPU_SERVER)),
     replace(_training(2, 2, "fp32", peers=("pytorch",)), by_default=False),
 )
 
@@ -240,6 +296,6 @@ DIRECTIONS = ("forward", "backward")
 SUITES: dict[tuple[str, str], Sequence[Suite]] = {
     ("cuda", "forward"): _GPU_FORWARD,
     ("cuda", "backward"): _GPU_BACKWARD,
-    ("cpu", "forward"): (_CPU_GRID, _CPU_MODIFIERS),
+    ("cpu", "forward"): (_CPU_GRID, _CPU_MODIFIERS, _CPU_AVX2, _CPU_SERVER),
     ("cpu", "backward"): _CPU_BACKWARD,
 }

@@ -66,9 +66,13 @@ def _ratios(
     return Ratios(peer, by_case, sum(map(keep, section.planned)), of)
 
 
-def _gpu_grid(section: Section, *, backward: bool) -> Iterator[Figure]:
+def _mean_rate(section: Section) -> Iterator[Figure]:
     if rates := [rate for row in section.rows if (rate := row.rate("cattn"))]:
         yield Figure("cattn, geometric mean", f"{geometric_mean(rates) / 1e12:.0f} TFLOP/s")
+
+
+def _gpu_grid(section: Section, *, backward: bool) -> Iterator[Figure]:
+    yield from _mean_rate(section)
     best, cudnn = _ratios(section, BEST_PEER), _ratios(section, "cudnn")
     if backward:
         yield from best.mean(least=1, aim="1.15x")
@@ -80,6 +84,12 @@ def _gpu_grid(section: Section, *, backward: bool) -> Iterator[Figure]:
         yield from best.worst(least=0.95)
         yield from cudnn.mean(least=1.13)
     yield from _ratios(section, "fa2").mean()
+
+
+def _portable(section: Section, least: float | None = None, aim: str = "") -> Iterator[Figure]:
+    yield from _mean_rate(section)
+    yield from _ratios(section, "fa2").mean(least=least, aim=aim)
+    yield from _ratios(section, "fa2").worst(least=None)
 
 
 def _standard(section: Section) -> Iterator[Figure]:
@@ -131,6 +141,11 @@ def _each_case(section: Section, targets: Sequence[Target]) -> Iterator[Figure]:
             ratio = row.ratio(target.peer, target.of)
             figure = _against(what, ratio or 0, "{:.3f}x", target.least, target.aim)
             yield figure if ratio else replace(figure, measured="-", verdict="not measured")
+
+
+def _wide(section: Section, least: float) -> Iterator[Figure]:
+    full = Target(("d512/full",), "efficient", least)
+    yield from _each_case(section, [full, Target(("d512/causal",), "efficient", None)])
 
 
 def _training(section: Section) -> Iterator[Figure]:
@@ -221,9 +236,35 @@ def _cpu_modifiers(section: Section) -> Iterator[Figure]:
     yield from _ratios(section, "pytorch", lambda case: bool(case.dense), "unprepared").worst(1)
 
 
+def _avx2(section: Section, least: float | None) -> Iterator[Figure]:
+    for dtype in dict.fromkeys(case.dtype for case in section.planned):
+        yield from _share_of_peak(section, dtype, least, ("", ""))
+
+
+def _server(section: Section, *, backward: bool) -> Iterator[Figure]:
+    least = None if backward else 1.2
+    bf16 = Target(("bf16",), "pytorch", least, "" if backward else "2x")
+    yield from _each_case(section, [bf16, Target(("fp32",), "pytorch", least)])
+    for row in section.rows:
+        if (gain := row.ratio("one-thread")) and section.cores:
+            what = f"{row.case.name}: rate of each of {section.cores} cores / one alone"
+            yield _against(what, gain / section.cores, "{:.1%}", None if backward else 0.8)
+        # Far fewer than the cores, if a virtual machine passes hyperthreads off as those.
+        if gain := row.ratio("one-thread-peak", of="peak"):
+            yield Figure("peak loop, all threads / one thread", f"{gain:.2f}x")
+
+
+_FOR_BOTH_GPU_PASSES: dict[str, Callable[[Section], Iterator[Figure]]] = {
+    "fp32": partial(_each_case, targets=[Target(("fp32",), "efficient", 1, "2x")]),
+    "portable": partial(_portable, least=1, aim="1.15x"),
+    "portable-99": _portable,
+}
+
 # By the name of the results, and then of the suite.
 _SUMMARIES: dict[str, dict[str, Callable[[Section], Iterator[Figure]]]] = {
     "cuda": {
+        **_FOR_BOTH_GPU_PASSES,
+        "wide": partial(_wide, least=2),
         "grid": partial(_gpu_grid, backward=False),
         "standard": _standard,
         "sparse": partial(_rates, least={"documents": 575, "window": 550}),
@@ -236,6 +277,8 @@ _SUMMARIES: dict[str, dict[str, Callable[[Section], Iterator[Figure]]]] = {
         "modifiers": partial(_each_case, targets=_MODIFIER_TARGETS),
     },
     "cuda-backward": {
+        **_FOR_BOTH_GPU_PASSES,
+        "wide": partial(_wide, least=4),
         "grid": partial(_gpu_grid, backward=True),
         "sparse": partial(_rates, least={"documents": 460, "window": 420}),
         "awkward": _awkward,
@@ -247,10 +290,14 @@ _SUMMARIES: dict[str, dict[str, Callable[[Section], Iterator[Figure]]]] = {
     },
     "cpu": {
         "grid": partial(_cpu_grid, least={"fp32": 0.82, "bf16": 0.77}, aims=("90%", "80%")),
+        "avx2": partial(_avx2, least=0.8),
+        "server": partial(_server, backward=False),
         "modifiers": _cpu_modifiers,
     },
     "cpu-backward": {
         "grid": partial(_cpu_grid, least={"fp32": 0.70, "bf16": 0.60}, aims=("85%", "")),
+        "avx2": partial(_avx2, least=None),
+        "server": partial(_server, backward=True),
         "modifiers": _cpu_modifiers,
         "training": _training,
     },

@@ -4,8 +4,9 @@ After a kernel's fault, CUDA fails every later call of that process.
 """
 
 import multiprocessing
+import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -25,8 +26,9 @@ def announce(contender: str) -> None:
         _to_command.send(contender)
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, environment: Mapping[str, str]) -> None:
     global _to_command
+    os.environ.update(environment)
     _to_command = connection
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:
@@ -44,13 +46,20 @@ class Worker:
     def __init__(self) -> None:
         self._running: tuple[BaseProcess, Connection] | None = None
         self.announced = ""  # last, during the latest call
+        self._environment: Mapping[str, str] = {}
+
+    def set_environment(self, variables: Mapping[str, str]) -> None:
+        """cattn reads its variables once, so a change needs a new process."""
+        if variables != self._environment:
+            self.close()
+            self._environment = variables
 
     def _start(self) -> tuple[BaseProcess, Connection]:
         # The server has imported PyTorch but never used a device, so its forks start quickly.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch"])
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs,))
+        process = context.Process(target=_serve, args=(theirs, self._environment))
         process.start()
         theirs.close()
         return process, ours

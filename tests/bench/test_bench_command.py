@@ -7,7 +7,9 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+import torch
 
+import cattn
 from bench.__main__ import main
 from bench.cases import square
 from bench.contenders import CONTENDERS, prepare_cattn
@@ -137,6 +139,35 @@ def test_a_worker_is_replaced_after_a_failure(function, argument, timeout, reaso
         assert worker.call(os.getpid) != first
 
 
+def test_a_suite_gets_its_own_variables_and_must_get_its_kernels(
+    run_with_worker, monkeypatch, tmp_path
+):
+    own = replace(SUITES["cpu", "forward"][0], cases=TINY[:1], peers=())
+    held = replace(own, environment={"CATTN_CPU_LEVEL": "portable"}, kernels="portable_")
+    monkeypatch.setitem(SUITES, ("cpu", "forward"), [held, replace(own, name="avx2", kernels="x")])
+    assert run_with_worker("--no-plot") == 1
+    first, second = (x.rows[0].entries["cattn"] for x in load(tmp_path / "cpu.json").sections)
+    assert (first.status, second.status) == ("ok", "refused")
+    assert second.note.startswith(cattn.plan(*torch.ones(3, 1, 1, 1, 1)).kernel)
+
+
+@pytest.mark.parametrize(
+    ("slowness", "limit", "status"), [(20, "1", "skipped"), (20, "100", "ok"), (5, "1", "ok")]
+)
+def test_only_a_peer_that_is_far_behind_is_skipped(
+    run, monkeypatch, tmp_path, slowness, limit, status
+):
+    def race(case, peers, method, device):
+        seconds = {"cattn": 1} | dict.fromkeys(peers, slowness)
+        return {name: Entry(flop=case.flop, seconds=[each]) for name, each in seconds.items()}
+
+    monkeypatch.setattr("bench.__main__.run_case", race)
+    assert run("--peers", "pytorch", "--skip-slow", limit, "--no-plot") == 0
+    rows = load(tmp_path / "cpu.json").sections[0].rows
+    assert [row.entries["pytorch"].status for row in rows] == ["ok", status]
+    assert ("only 1 of 2 cases" in (tmp_path / "cpu.md").read_text()) == (status == "skipped")
+
+
 def test_a_wrong_result_fails_the_run(run, monkeypatch, tmp_path):
     def unmasked(case, inputs):
         return prepare_cattn(replace(case, causal=False), inputs)
@@ -160,7 +191,8 @@ def test_an_interrupted_run_keeps_the_cases_that_it_finished(run, monkeypatch, t
 
 
 @pytest.mark.parametrize(
-    "arguments", [("--case", "nothing"), ("--suite", "long"), ("--timeout", "0")]
+    "arguments",
+    [("--case", "nothing"), ("--suite", "long"), ("--timeout", "0"), ("--skip-slow", "-1")],
 )
 def test_a_bad_argument_is_named(run, capsys, arguments):
     with pytest.raises(SystemExit):
@@ -242,6 +274,30 @@ def test_masks_and_modifiers_are_judged_case_by_case():
     assert figures(results, 5) == {"bias: cattn / efficient": ("0.980x", "MISSED")}
     met = [what for what, (_, verdict) in figures(results, 6).items() if verdict == "met"]
     assert met == ["sinks/d64: cattn / plain", "sinks/d128: cattn / plain"]
+
+
+@pytest.mark.parametrize(("direction", "wide"), [("forward", "met"), ("backward", "MISSED")])
+def test_fp32_wide_heads_and_the_portable_kernels_have_targets(direction, wide):
+    def verdicts(speed_up, name):
+        results = gpu_results(speed_up, direction)
+        index = [section.name for section in results.sections].index(name)
+        return [verdict for _, verdict in figures(results, index).values() if verdict]
+
+    assert verdicts(3, "wide") == [wide]
+    for speed_up, verdict in [(0.99, "MISSED"), (1.01, "met")]:
+        assert verdicts(speed_up, "fp32") == [verdict] * 4
+        assert verdicts(speed_up, "portable") == [verdict]
+
+
+def test_scaling_is_judged_for_each_physical_core():
+    (suite,) = (suite for suite in SUITES["cpu", "forward"] if suite.name == "server")
+    rates = {"cattn": 700, "pytorch": 500, "one-thread": 100, "peak": 900, "one-thread-peak": 120}
+    entries = {name: Entry(flop=rate, seconds=[1]) for name, rate in rates.items()}
+    rows = [Row(suite.cases[1], entries)]
+    for cores, scaling in [(8, ("87.5%", "met")), (16, ("43.8%", "MISSED"))]:
+        section = Section("server", "", "", list(suite.cases), rows, cores)
+        summary = figures(Results("cpu", {}, "", [section]), 0)
+        assert list(summary.values()) == [("1.400x", "met"), scaling, ("7.50x", "")]
 
 
 def test_every_way_to_call_cattn_can_fail_the_run():

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import cattn
 from bench import training
 from bench.cases import DTYPE_BYTES, Case, square
 from bench.contenders import CONTENDERS, prepare_cattn
@@ -177,6 +178,21 @@ def test_only_a_slow_peer_that_is_far_behind_loses_turns(ours, theirs, turns):
     entries = {name: Entry() for name in timers}
     take_turns(timers, entries, 3)
     assert statuses(entries) == {"cattn": ("ok", 3), "pytorch": ("ok", turns)}
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_one_thread_does_two_heads_alone(monkeypatch, backward):
+    threads, before, name = [], torch.get_num_threads(), "backward" if backward else "forward"
+    native = getattr(cattn._native, name)
+    monkeypatch.setattr(
+        cattn._native, name, lambda *a: threads.append(torch.get_num_threads()) or native(*a)
+    )
+    case = replace(square(1, 64, 6, 16, False, "fp32"), backward=backward)
+    entries = race(case, ["one-thread", "one-thread-peak"], "alternate", "cpu")
+    assert set(statuses(entries).values()) == {("ok", 1)}
+    assert entries["one-thread"].flop == case.flop / 3
+    assert threads[:2] == [before, 1] and threads.count(1) >= len(threads) / 3
+    assert torch.get_num_threads() == before
 
 
 def test_a_peer_that_refuses_is_recorded_with_its_reason():
