@@ -10,16 +10,9 @@
 
 #include <stdio.h>
 
-static cattn_status choose_kernels(const Problem *problem, const Kernels **kernels) {
-    const Level *level;
-    TRY(cattn_current_cpu_level(&level));
-    *kernels = kernels_for(level, problem->q.dtype);
-    return CATTN_OK;
-}
-
 static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
     const Kernels *kernels;
-    TRY(choose_kernels(problem, &kernels));
+    TRY(cattn_current_cpu_kernels(problem->q.dtype, &kernels));
     plan->workspace_bytes = cattn_cpu_forward_bytes(problem, kernels, where);
     plan->kernel = kernels->forward_name;
     plan->tile_queries = kernels->tile_rows;
@@ -29,7 +22,7 @@ static cattn_status plan(const Problem *problem, const cattn_where *where, cattn
 
 static cattn_status forward(const Problem *problem, const cattn_where *where) {
     const Kernels *kernels;
-    TRY(choose_kernels(problem, &kernels));
+    TRY(cattn_current_cpu_kernels(problem->q.dtype, &kernels));
     cattn_cpu_forward(problem, kernels, where);
     return CATTN_OK;
 }
@@ -37,7 +30,7 @@ static cattn_status forward(const Problem *problem, const cattn_where *where) {
 static cattn_status plan_backward(const Problem *problem, const cattn_where *where,
                                   cattn_plan *plan) {
     const Kernels *kernels;
-    TRY(choose_kernels(problem, &kernels));
+    TRY(cattn_current_cpu_kernels(problem->q.dtype, &kernels));
     plan->workspace_bytes = cattn_cpu_backward_bytes(problem, kernels, where);
     plan->kernel = kernels->backward_name;
     plan->tile_queries = kernels->tile_rows;
@@ -47,7 +40,7 @@ static cattn_status plan_backward(const Problem *problem, const cattn_where *whe
 
 static cattn_status backward(const Problem *problem, const cattn_where *where) {
     const Kernels *kernels;
-    TRY(choose_kernels(problem, &kernels));
+    TRY(cattn_current_cpu_kernels(problem->q.dtype, &kernels));
     cattn_cpu_backward(problem, kernels, where);
     return CATTN_OK;
 }

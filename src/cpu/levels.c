@@ -1,37 +1,33 @@
 #include "cpu/levels.h"
 
 #include "base/error.h"
+#include "cpu/system.h"
 
-#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#ifdef __x86_64__
+#if defined(__x86_64__)
 #include <cpuid.h>
-#define ON_X86(kernels) (&(kernels))
-#else
-#define ON_X86(kernels) NULL
-#endif
 
-enum { PORTABLE, AVX2, AVX512, AVX512_BF16, LEVELS };
+enum { PORTABLE, AVX2, AVX512, AVX512_BF16, AMX, LEVELS };
 
-/* Every build knows every name, so that one setting serves a mixed fleet. */
 static const Level levels[LEVELS] = {
     [PORTABLE] = {"portable", &cattn_portable_kernels, &cattn_portable_kernels},
-    [AVX2] = {"avx2", ON_X86(cattn_avx2_kernels), ON_X86(cattn_avx2_kernels)},
-    [AVX512] = {"avx512", ON_X86(cattn_avx512_kernels), ON_X86(cattn_avx512_kernels)},
-    [AVX512_BF16] = {"avx512-bf16", ON_X86(cattn_avx512_kernels),
-                     ON_X86(cattn_avx512_bf16_kernels)},
+    [AVX2] = {"avx2", &cattn_avx2_kernels, &cattn_avx2_kernels},
+    [AVX512] = {"avx512", &cattn_avx512_kernels, &cattn_avx512_kernels},
+    [AVX512_BF16] = {"avx512-bf16", &cattn_avx512_kernels, &cattn_avx512_bf16_kernels},
+    [AMX] = {"amx", &cattn_avx512_kernels, &cattn_amx_kernels},
 };
 
-#ifdef __x86_64__
 static bool has_all(uint32_t bits, uint32_t wanted) {
     return (bits & wanted) == wanted;
 }
 
 /* The processor must have the instructions, and the operating system must save their registers. */
 static int32_t highest_runnable_level(void) {
-    enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
+    enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6, TILE_STATE = 0x60000 };
+    enum { AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24 }; /* gcc and clang name these differently */
     uint32_t a, b, c, d, saved;
     if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C))
         return PORTABLE;
@@ -41,32 +37,52 @@ static int32_t highest_runnable_level(void) {
     if (!has_all(saved, ZMM_STATE) ||
         !has_all(b, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL))
         return AVX2;
-    bool has_bf16 = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVX512BF16;
-    return has_bf16 ? AVX512_BF16 : AVX512;
+    bool has_amx = has_all(saved, TILE_STATE) && has_all(d, AMX_BF16 | AMX_TILE);
+    if (a < 1 || !__get_cpuid_count(7, 1, &a, &b, &c, &d) || !(a & bit_AVX512BF16))
+        return AVX512;
+    return has_amx ? AMX : AVX512_BF16;
 }
 #else
+enum { PORTABLE, LEVELS };
+
+static const Level levels[LEVELS] = {
+    [PORTABLE] = {"portable", &cattn_portable_kernels, &cattn_portable_kernels},
+};
+
 static int32_t highest_runnable_level(void) {
     return PORTABLE;
 }
 #endif
 
 const Level *cattn_cpu_level(int32_t index) {
-    return index < LEVELS && levels[index].kernels ? &levels[index] : NULL;
+    return index < LEVELS ? &levels[index] : NULL;
+}
+
+/* Every build knows every name, so that one setting serves a mixed fleet. */
+static bool is_known(const char *cap) {
+    static const char *const names[] = {"",    "portable", "avx2",     "avx512", "avx512-bf16",
+                                        "amx", "neon",     "neon-bf16"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (strcmp(cap, names[i]) == 0)
+            return true;
+    return false;
 }
 
 cattn_status cattn_choose_cpu_level(const char *cap, int32_t runnable, const Level **level) {
-    for (int32_t index = LEVELS - 1; index >= 0; index--) {
-        if (!cap || !*cap || strcmp(cap, levels[index].name) == 0) {
-            *level = &levels[min32(index, runnable - 1)];
-            return CATTN_OK;
-        }
-    }
-    return FAIL(CATTN_INVALID,
-                "CATTN_CPU_LEVEL is \"%s\"; it must be portable, avx2, avx512 or avx512-bf16", cap);
+    if (cap && !is_known(cap))
+        return FAIL(CATTN_INVALID,
+                    "CATTN_CPU_LEVEL is \"%s\"; it must be portable, avx2, avx512, avx512-bf16, "
+                    "amx, neon or neon-bf16",
+                    cap);
+    int32_t index = 0;
+    while (index < runnable - 1 && !(cap && strcmp(cap, levels[index].name) == 0))
+        index++;
+    *level = &levels[index];
+    return CATTN_OK;
 }
 
 static char process_cap[64];
-static int32_t process_runnable;
+static atomic_int process_runnable;
 
 static void inspect_process(void) {
     const char *cap = getenv("CATTN_CPU_LEVEL");
@@ -78,4 +94,25 @@ cattn_status cattn_current_cpu_level(const Level **level) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, inspect_process);
     return cattn_choose_cpu_level(process_cap, process_runnable, level);
+}
+
+#ifdef __x86_64__
+static void request_amx(void) {
+    if (!cattn_request_amx())
+        process_runnable = AVX512_BF16 + 1;
+}
+#endif
+
+cattn_status cattn_current_cpu_kernels(int32_t dtype, const Kernels **kernels) {
+    const Level *level;
+    TRY(cattn_current_cpu_level(&level));
+#ifdef __x86_64__
+    if (kernels_for(level, dtype) == &cattn_amx_kernels) {
+        static pthread_once_t once = PTHREAD_ONCE_INIT;
+        pthread_once(&once, request_amx);
+        TRY(cattn_current_cpu_level(&level));
+    }
+#endif
+    *kernels = kernels_for(level, dtype);
+    return CATTN_OK;
 }

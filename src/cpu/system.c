@@ -13,6 +13,9 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -82,6 +85,15 @@ int32_t cattn_count_processors(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, measure_processors);
     return processors;
+}
+
+bool cattn_request_amx(void) {
+#if defined(__linux__) && defined(__x86_64__)
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 }; /* older headers lack their names */
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+    return false;
+#endif
 }
 
 void cattn_processor_name(char *name, size_t size) {

@@ -16,6 +16,10 @@ int32_t cattn_count_processors(void);
  * folder like /sys/fs/cgroup. */
 int32_t cattn_cgroup_processors(const char *membership, const char *root);
 
+/* Asks that this process may use AMX's registers. Linux then needs larger signal stacks, and
+ * refuses if a thread already has one that is too small. */
+bool cattn_request_amx(void);
+
 void cattn_processor_name(char *name, size_t size);
 int64_t cattn_memory_bytes(void);
 int64_t cattn_nanoseconds(void);

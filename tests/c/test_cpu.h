@@ -87,6 +87,8 @@ static inline void free_problem(cattn_attention problem) {
 /* Of the index-th level, or NULL past the highest that this process may use. */
 static inline const Kernels *level_kernels(int32_t index, int32_t dtype) {
     const Level *highest;
+    const Kernels *granted;
+    assert_int_equal(cattn_current_cpu_kernels(dtype, &granted), CATTN_OK);
     assert_int_equal(cattn_current_cpu_level(&highest), CATTN_OK);
     return index > 0 && cattn_cpu_level(index - 1) == highest
                ? NULL

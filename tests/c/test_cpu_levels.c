@@ -27,8 +27,9 @@ TEST(a_cap_only_ever_lowers_the_level) {
 
 TEST(an_unknown_cap_is_refused) {
     const Level *level;
-    assert_refused(cattn_choose_cpu_level("AVX2", 4, &level), CATTN_INVALID,
-                   "CATTN_CPU_LEVEL is \"AVX2\"; it must be portable, avx2, avx512 or avx512-bf16");
+    assert_refused(
+        cattn_choose_cpu_level("AVX2", 4, &level), CATTN_INVALID,
+        "CATTN_CPU_LEVEL is \"AVX2\"; it must be portable, avx2, avx512, avx512-bf16, amx, ");
 }
 
 TEST(the_level_is_the_one_that_the_compiler_detects) {
