@@ -42,6 +42,18 @@ static int32_t highest_runnable_level(void) {
         return AVX512;
     return has_amx ? AMX : AVX512_BF16;
 }
+#elif defined(__aarch64__)
+enum { PORTABLE, NEON, NEON_BF16, LEVELS };
+
+static const Level levels[LEVELS] = {
+    [PORTABLE] = {"portable", &cattn_portable_kernels, &cattn_portable_kernels},
+    [NEON] = {"neon", &cattn_neon_kernels, &cattn_neon_kernels},
+    [NEON_BF16] = {"neon-bf16", &cattn_neon_kernels, &cattn_neon_bf16_kernels},
+};
+
+static int32_t highest_runnable_level(void) {
+    return cattn_has_arm_bf16() ? NEON_BF16 : NEON;
+}
 #else
 enum { PORTABLE, LEVELS };
 

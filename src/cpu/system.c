@@ -14,7 +14,11 @@
 #include <unistd.h>
 
 #ifdef __linux__
+#include <sys/auxv.h>
 #include <sys/syscall.h>
+#endif
+#ifdef __APPLE__
+#include <sys/sysctl.h>
 #endif
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -96,7 +100,24 @@ bool cattn_request_amx(void) {
 #endif
 }
 
+bool cattn_has_arm_bf16(void) {
+#if defined(__linux__) && defined(__aarch64__)
+    enum { HAS_BF16 = 1 << 14 }; /* likewise */
+    return getauxval(AT_HWCAP2) & HAS_BF16;
+#elif defined(__APPLE__)
+    int has = 0;
+    size_t size = sizeof has;
+    return sysctlbyname("hw.optional.arm.FEAT_BF16", &has, &size, NULL, 0) == 0 && has;
+#else
+    return false;
+#endif
+}
+
 void cattn_processor_name(char *name, size_t size) {
+#ifdef __APPLE__
+    if (sysctlbyname("machdep.cpu.brand_string", name, &(size_t){size}, NULL, 0) == 0)
+        return;
+#endif
     (void)snprintf(name, size, "CPU");
     FILE *file = fopen("/proc/cpuinfo", "re");
     if (!file)
@@ -168,6 +189,24 @@ FloatMode cattn_enter_float_mode(void) {
 
 void cattn_restore_float_mode(FloatMode saved) {
     _mm_setcsr(saved);
+}
+#elif defined(__aarch64__)
+/* `yield` takes no time on most cores. */
+void cattn_relax(void) {
+    __asm__ volatile("isb");
+}
+
+/* A control register of zeros rounds to nearest, traps nothing, and has IEEE's fp16. */
+FloatMode cattn_enter_float_mode(void) {
+    FloatMode saved;
+    __asm__ volatile("mrs %0, fpcr\n\tmrs %1, fpsr" : "=r"(saved.control), "=r"(saved.status));
+    __asm__ volatile("msr fpcr, xzr" ::: "memory");
+    return saved;
+}
+
+void cattn_restore_float_mode(FloatMode saved) {
+    __asm__ volatile("msr fpcr, %0\n\tmsr fpsr, %1" ::"r"(saved.control), "r"(saved.status)
+                     : "memory");
 }
 #else
 void cattn_relax(void) {

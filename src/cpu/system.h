@@ -20,6 +20,9 @@ int32_t cattn_cgroup_processors(const char *membership, const char *root);
  * refuses if a thread already has one that is too small. */
 bool cattn_request_amx(void);
 
+/* On Arm only the operating system may ask the processor what it has. */
+bool cattn_has_arm_bf16(void);
+
 void cattn_processor_name(char *name, size_t size);
 int64_t cattn_memory_bytes(void);
 int64_t cattn_nanoseconds(void);
@@ -37,9 +40,14 @@ void cattn_relax(void);
 
 /* Threads may differ in their rounding mode and traps, and the result must not, so each sets the
  * same mode while it computes. On x86 that mode flushes subnormal results to zero: the weights of a
- * peaked row are often subnormal, and can cost a hundred cycles each. */
+ * peaked row are often subnormal, and can cost a hundred cycles each. On Arm it keeps them, since
+ * flushing there would take subnormal inputs too. */
 #ifdef __x86_64__
 typedef uint32_t FloatMode;
+#elif defined(__aarch64__)
+typedef struct FloatMode {
+    uint64_t control, status;
+} FloatMode;
 #else
 typedef fenv_t FloatMode;
 #endif

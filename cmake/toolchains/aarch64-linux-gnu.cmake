@@ -1,0 +1,6 @@
+# Linux on 64-bit Arm, with Debian's gcc-aarch64-linux-gnu and libc6-dev-arm64-cross. CTest runs
+# the results under qemu-user.
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR aarch64)
+set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)
+set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64 -L /usr/aarch64-linux-gnu)
