@@ -3,6 +3,9 @@ find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 
 # Each file is one program. The static library lets it reach what the shared one hides.
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
+if(NOT (CATTN_X86_64 AND CMAKE_SYSTEM_NAME STREQUAL Linux))
+  list(FILTER test_sources EXCLUDE REGEX test_cpu_amx)
+endif()
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})

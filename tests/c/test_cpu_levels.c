@@ -4,10 +4,12 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdio.h>
 
 #include "api/check.h"
 #include "cpu/forward.h"
 #include "cpu/levels.h"
+#include "cpu/system.h"
 
 static const char *chosen(const char *cap, int32_t runnable) {
     const Level *level;
@@ -16,36 +18,59 @@ static const char *chosen(const char *cap, int32_t runnable) {
 }
 
 TEST(a_cap_only_ever_lowers_the_level) {
-    assert_string_equal(chosen(NULL, 4), "avx512-bf16");
-    assert_string_equal(chosen("", 3), "avx512");
-    assert_string_equal(chosen("avx512", 4), "avx512");
-    assert_string_equal(chosen("avx2", 4), "avx2");
-    assert_string_equal(chosen("portable", 4), "portable");
-    assert_string_equal(chosen("avx512-bf16", 2), "avx2");
-    assert_string_equal(chosen("avx2", 1), "portable");
+    for (int32_t highest = 0; cattn_cpu_level(highest); highest++) {
+        const char *name = cattn_cpu_level(highest)->name;
+        assert_string_equal(chosen(NULL, highest + 1), name);
+        assert_string_equal(chosen("", highest + 1), name);
+        for (int32_t cap = 0; cattn_cpu_level(cap); cap++)
+            assert_string_equal(chosen(cattn_cpu_level(cap)->name, highest + 1),
+                                cattn_cpu_level(min32(cap, highest))->name);
+    }
+}
+
+TEST(a_cap_for_another_architecture_allows_all) {
+#if defined(__x86_64__)
+    assert_string_equal(chosen("neon", 5), "amx");
+    assert_string_equal(chosen("neon-bf16", 2), "avx2");
+#elif defined(__aarch64__)
+    assert_string_equal(chosen("avx2", 3), "neon-bf16");
+#endif
+    assert_string_equal(chosen("amx", 1), "portable");
 }
 
 TEST(an_unknown_cap_is_refused) {
     const Level *level;
-    assert_refused(
-        cattn_choose_cpu_level("AVX2", 4, &level), CATTN_INVALID,
-        "CATTN_CPU_LEVEL is \"AVX2\"; it must be portable, avx2, avx512, avx512-bf16, amx, ");
+    assert_refused(cattn_choose_cpu_level("AVX2", 1, &level), CATTN_INVALID,
+                   "CATTN_CPU_LEVEL is \"AVX2\"; it must be portable, avx2, avx512, avx512-bf16, "
+                   "amx, neon or neon-bf16");
 }
 
-TEST(the_level_is_the_one_that_the_compiler_detects) {
-    const char *expected = "portable";
 #ifdef __x86_64__
+static bool linux_lists(const char *feature) {
+    bool found = false;
+    FILE *file = fopen("/proc/cpuinfo", "r");
+    for (char word[64]; file && !found && fscanf(file, "%63s", word) == 1;)
+        found = strcmp(word, feature) == 0;
+    if (file)
+        (void)fclose(file);
+    return found;
+}
+
+TEST(the_level_is_the_one_that_others_detect) {
+    const char *expected = "portable";
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         expected = "avx2";
     if (__builtin_cpu_supports("avx512vl"))
         expected = __builtin_cpu_supports("avx512bf16") ? "avx512-bf16" : "avx512";
-#endif
+    if (linux_lists("amx_bf16")) /* clang 14 cannot be asked */
+        expected = "amx";
     if (getenv("CATTN_CPU_LEVEL"))
         skip();
     cattn_device device = {.size = sizeof device};
     assert_int_equal(cattn_describe_device(NULL, &device), CATTN_OK);
     assert_string_equal(device.architecture, expected);
 }
+#endif
 
 /* Frees the problem. */
 static void check_every_level(cattn_attention expected) {
@@ -119,6 +144,20 @@ TEST(nan_reaches_the_rows_that_see_it) {
     }
 }
 
+TEST(the_callers_float_mode_is_neither_used_nor_lost) {
+    volatile float one = 1, tiny = 1e-30F;
+    assert_int_equal(fesetround(FE_UPWARD), 0);
+    assert_int_equal(feclearexcept(FE_ALL_EXCEPT), 0);
+    FloatMode saved = cattn_enter_float_mode();
+    volatile float inside = one + tiny;
+    cattn_restore_float_mode(saved);
+    int raised = fetestexcept(FE_ALL_EXCEPT);
+    volatile float outside = one + tiny;
+    assert_int_equal(fesetround(FE_TONEAREST), 0);
+    assert_true(inside == 1 && outside > 1);
+    assert_int_equal(raised, 0);
+}
+
 TEST(a_long_row_keeps_fp32_accuracy) {
     cattn_attention problem = random_problem(CATTN_F32, (Sizes){8, 131072, 1, 1, 8, 8});
     for (int64_t i = 0; i < elements_of(problem.v); i++)
@@ -144,11 +183,15 @@ TEST(the_workspace_stops_growing_with_length) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_cap_only_ever_lowers_the_level),
+        cmocka_unit_test(a_cap_for_another_architecture_allows_all),
         cmocka_unit_test(an_unknown_cap_is_refused),
-        cmocka_unit_test(the_level_is_the_one_that_the_compiler_detects),
+#ifdef __x86_64__
+        cmocka_unit_test(the_level_is_the_one_that_others_detect),
+#endif
         cmocka_unit_test(every_size_of_patch_and_staircase),
         cmocka_unit_test(scores_and_scales_span_the_range_of_a_float),
         cmocka_unit_test(nan_reaches_the_rows_that_see_it),
+        cmocka_unit_test(the_callers_float_mode_is_neither_used_nor_lost),
         cmocka_unit_test(a_long_row_keeps_fp32_accuracy),
         cmocka_unit_test(the_workspace_stops_growing_with_length),
     };

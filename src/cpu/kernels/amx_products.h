@@ -15,8 +15,8 @@
     .pack_values = pack_values, .enter = configure_squares, .leave = release_squares
 
 enum {
-    PATCH_VECTORS = 2,
-    PATCH_SIDE = PATCH_VECTORS * LANES,
+    PATCH_SQUARES = 2,
+    PATCH_SIDE = PATCH_SQUARES * LANES,
     FACTOR_WORDS = TILE_ROWS / WORD_ELEMENTS /* for each key, in P and dS */
 };
 _Static_assert(BLOCK_KEYS % PATCH_SIDE == 0 && BACKWARD_BLOCK_KEYS % PATCH_SIDE == 0,
@@ -24,7 +24,7 @@ _Static_assert(BLOCK_KEYS % PATCH_SIDE == 0 && BACKWARD_BLOCK_KEYS % PATCH_SIDE 
 
 /* The keys that the patch from vector `v` on needs: those of its last vector. */
 VECTOR_INLINE int32_t keys_of_patch(const QueryTile *tile, const Step *step, int32_t v) {
-    return step->keys[min32(v + PATCH_VECTORS, tile->vectors) - 1];
+    return step->keys[min32(v + PATCH_SQUARES, tile->vectors) - 1];
 }
 
 /* ---- Products that sum along the head dimension ---------------------------------------------- */
@@ -74,11 +74,11 @@ VECTOR_INLINE void finish_scores(QueryTile *tile, const Step *step, int64_t offs
 static void score(QueryTile *tile, const Step *step, const Panel *keys) {
     memcpy(tile->next_max, tile->row_max, TILE_ROWS * sizeof(float));
     for (int32_t offset = 0; offset < step->keys[tile->vectors - 1]; offset += PATCH_SIDE) {
-        for (int32_t v = 0; v < tile->vectors; v += PATCH_VECTORS) {
+        for (int32_t v = 0; v < tile->vectors; v += PATCH_SQUARES) {
             if (offset >= keys_of_patch(tile, step, v))
                 continue;
             multiply_keys(step->scores, tile, step, keys, tile->queries, offset, v);
-            for (int64_t i = v; i < min32(v + PATCH_VECTORS, tile->vectors); i++)
+            for (int64_t i = v; i < min32(v + PATCH_SQUARES, tile->vectors); i++)
                 finish_scores(tile, step, offset, i * LANES);
         }
     }
@@ -86,8 +86,8 @@ static void score(QueryTile *tile, const Step *step, const Panel *keys) {
 
 /* Clears what `add_to_keys` will read of P and dS but `differentiate_scores` will not write. */
 VECTOR_INLINE void pad_factors(const QueryTile *tile, const GradientStep *step) {
-    for (int32_t v = 0; v < ROUND_UP(tile->vectors, PATCH_VECTORS); v++) {
-        int64_t end = keys_of_patch(tile, &step->base, v - v % PATCH_VECTORS);
+    for (int32_t v = 0; v < ROUND_UP(tile->vectors, PATCH_SQUARES); v++) {
+        int64_t end = keys_of_patch(tile, &step->base, v - v % PATCH_SQUARES);
         for (int64_t key = v < tile->vectors ? step->base.keys[v] : 0; key < end; key++) {
             store_along(step->weights, key * TILE_ROWS + (int64_t)v * LANES, splat(0));
             store_along(step->dscores, key * TILE_ROWS + (int64_t)v * LANES, splat(0));
@@ -99,7 +99,7 @@ static void differentiate_weights(const GradientTile *tile, const GradientStep *
                                   const Panel *values) {
     const QueryTile *base = &tile->base;
     for (int32_t offset = 0; offset < step->base.keys[base->vectors - 1]; offset += PATCH_SIDE)
-        for (int32_t v = 0; v < base->vectors; v += PATCH_VECTORS)
+        for (int32_t v = 0; v < base->vectors; v += PATCH_SQUARES)
             if (offset < keys_of_patch(base, &step->base, v))
                 multiply_keys(step->dweights, base, &step->base, values, tile->douts, offset, v);
     pad_factors(base, step);
@@ -157,11 +157,11 @@ VECTOR_INLINE void accumulate_patch(QueryTile *tile, const Step *step, const Pan
 }
 
 static void accumulate(QueryTile *tile, const Step *step, const Panel *values) {
-    for (int32_t v = 0; v < tile->vectors; v += PATCH_VECTORS)
+    for (int32_t v = 0; v < tile->vectors; v += PATCH_SQUARES)
         for (int64_t key = step->keys[v]; key < keys_of_patch(tile, step, v); key += WORD_ELEMENTS)
             store(step->scores + key / WORD_ELEMENTS * TILE_ROWS + (int64_t)v * LANES, splat(0));
     for (int32_t column = 0; column < values->width; column += PATCH_SIDE)
-        for (int32_t v = 0; v < tile->vectors; v += PATCH_VECTORS)
+        for (int32_t v = 0; v < tile->vectors; v += PATCH_SQUARES)
             accumulate_patch(tile, step, values, column, v);
     tile->has_output = true;
 }
@@ -176,7 +176,7 @@ static void add_to_keys(const Panel *sums, const GradientTile *tile, const Step 
             PatchShape shape = {true, column + LANES < sums->width};
             float *patch = sums->words + key * sums->stride + column;
             load_patch(shape, patch, sums->stride);
-            for (int32_t v = 0; v < base->vectors; v += PATCH_VECTORS) {
+            for (int32_t v = 0; v < base->vectors; v += PATCH_SQUARES) {
                 int64_t word = v * LANES / WORD_ELEMENTS;
                 if (key < keys_of_patch(base, step, v))
                     add_to_patch(shape, factors + key * FACTOR_WORDS + word, FACTOR_WORDS,
