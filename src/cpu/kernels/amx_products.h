@@ -27,6 +27,16 @@ VECTOR_INLINE int32_t keys_of_patch(const QueryTile *tile, const Step *step, int
     return step->keys[min32(v + PATCH_SQUARES, tile->vectors) - 1];
 }
 
+/* Follows every four products of squares, so that a step asks for about one tile. The first cache
+ * has no room for that. */
+VECTOR_INLINE void prefetch_ahead(Upcoming *upcoming) {
+    enum { LINES = 8, TO_SECOND_CACHE = 2 };
+    prefetch_some(upcoming);
+    UNROLL
+    for (int i = 0; i < LINES; i++, upcoming->tile += CACHE_LINE)
+        __builtin_prefetch((const void *)upcoming->tile, 0, TO_SECOND_CACHE);
+}
+
 /* ---- Products that sum along the head dimension ---------------------------------------------- */
 
 /* to[key][row] = block's key . tile's row, for one patch. Both are [..][TILE_ROWS]. */
@@ -40,7 +50,7 @@ VECTOR_INLINE void multiply_keys(float *to, const QueryTile *tile, const Step *s
     for (int64_t word = 0; word < block->width; word += LANES) {
         add_to_patch(shape, keys + word, block->stride, (int64_t)LANES * block->stride,
                      transposed + word * TILE_ROWS + v * LANES, TILE_ROWS);
-        prefetch_some(step->upcoming);
+        prefetch_ahead(step->upcoming);
     }
     store_patch(shape, to + offset * TILE_ROWS + v * LANES, TILE_ROWS);
 }
@@ -134,7 +144,7 @@ VECTOR_INLINE void accumulate_patch(QueryTile *tile, const Step *step, const Pan
     for (int64_t word = 0; word * WORD_ELEMENTS < keys_of_patch(tile, step, v); word += LANES) {
         add_to_patch(shape, values + word * stride, stride, LANES,
                      step->scores + word * TILE_ROWS + lane, TILE_ROWS);
-        prefetch_some(step->upcoming);
+        prefetch_ahead(step->upcoming);
     }
 
     float *output = tile->output + column * TILE_ROWS + lane;
@@ -170,21 +180,23 @@ static void accumulate(QueryTile *tile, const Step *step, const Panel *values) {
 
 static void add_to_keys(const Panel *sums, const GradientTile *tile, const Step *step,
                         const Word *factors, const Panel *rows) {
+    _Static_assert(FACTOR_WORDS == 2 * LANES, "the registers must hold a tile's rows");
     const QueryTile *base = &tile->base;
-    for (int64_t key = 0; key < step->keys[base->vectors - 1]; key += PATCH_SIDE) {
-        for (int64_t column = 0; column < sums->width; column += PATCH_SIDE) {
-            PatchShape shape = {true, column + LANES < sums->width};
+    bool has_second_half = base->vectors > PATCH_SQUARES;
+    for (int64_t column = 0; column < sums->width; column += PATCH_SIDE) {
+        PatchShape shape = {false, column + LANES < sums->width};
+        hold_right(shape, 0, rows->words + column, rows->stride);
+        if (has_second_half)
+            hold_right(shape, 1, rows->words + column, rows->stride);
+        for (int64_t key = 0; key < step->keys[base->vectors - 1]; key += LANES) {
             float *patch = sums->words + key * sums->stride + column;
             load_patch(shape, patch, sums->stride);
-            for (int32_t v = 0; v < base->vectors; v += PATCH_SQUARES) {
-                int64_t word = v * LANES / WORD_ELEMENTS;
-                if (key < keys_of_patch(base, step, v))
-                    add_to_patch(shape, factors + key * FACTOR_WORDS + word, FACTOR_WORDS,
-                                 (int64_t)LANES * FACTOR_WORDS,
-                                 rows->words + word * rows->stride + column, rows->stride);
-            }
+            if (key < keys_of_patch(base, step, 0))
+                add_times_held(shape, 0, factors + key * FACTOR_WORDS, FACTOR_WORDS);
+            if (has_second_half)
+                add_times_held(shape, 1, factors + key * FACTOR_WORDS, FACTOR_WORDS);
             store_patch(shape, patch, sums->stride);
-            prefetch_some(step->upcoming);
+            prefetch_ahead(step->upcoming);
         }
     }
 }

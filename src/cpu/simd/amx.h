@@ -85,4 +85,34 @@ VECTOR_INLINE void add_to_patch(PatchShape shape, const float *a, int64_t a_stri
     }
 }
 
+/* A sum of only two squares is better made one row of squares at a time, with all of b held in
+ * registers 4 to 7. These take the index-th 16 words of b, and of a. */
+VECTOR_INLINE void hold_right(PatchShape shape, int index, const float *b, int64_t stride) {
+    memory_barrier();
+    if (index == 0) {
+        _tile_loadd(4, b, stride * sizeof(float));
+        if (shape.is_wide)
+            _tile_loadd(5, b + LANES, stride * sizeof(float));
+    } else {
+        _tile_loadd(6, b + LANES * stride, stride * sizeof(float));
+        if (shape.is_wide)
+            _tile_loadd(7, b + LANES * stride + LANES, stride * sizeof(float));
+    }
+}
+
+VECTOR_INLINE void add_times_held(PatchShape shape, int index, const float *a, int64_t stride) {
+    memory_barrier();
+    if (index == 0) {
+        _tile_loadd(2, a, stride * sizeof(float));
+        _tile_dpbf16ps(0, 2, 4);
+        if (shape.is_wide)
+            _tile_dpbf16ps(1, 2, 5);
+    } else {
+        _tile_loadd(3, a + LANES, stride * sizeof(float));
+        _tile_dpbf16ps(0, 3, 6);
+        if (shape.is_wide)
+            _tile_dpbf16ps(1, 3, 7);
+    }
+}
+
 #endif
