@@ -32,6 +32,7 @@ static cattn_status plan_backward(const Problem *problem, const cattn_where *whe
     const Kernels *kernels;
     TRY(cattn_current_cpu_kernels(problem->q.dtype, &kernels));
     plan->workspace_bytes = cattn_cpu_backward_bytes(problem, kernels, where);
+    kernels = backward_kernels(kernels);
     plan->kernel = kernels->backward_name;
     plan->tile_queries = kernels->tile_rows;
     plan->tile_keys = kernels->backward_block_keys;

@@ -276,7 +276,8 @@ size_t cattn_cpu_backward_bytes(const Problem *problem, const Kernels *kernels,
     if (!has_parts(problem))
         return 0;
     Partition partition;
-    cattn_plan_partition(&partition, problem, kernels, cattn_count_threads(where));
+    cattn_plan_partition(&partition, problem, backward_kernels(kernels),
+                         cattn_count_threads(where));
     return cattn_missing_summary_bytes(problem) +
            partition.threads * lay_out(&partition, NULL).bytes;
 }
@@ -291,7 +292,8 @@ void cattn_cpu_backward(const Problem *problem, const Kernels *kernels, const ca
     Backward call = {.workspace = (char *)where->workspace + cattn_missing_summary_bytes(problem)};
     if (has_cells(problem))
         cattn_prepare_cells(problem, where, call.cells);
-    cattn_plan_partition(&call.partition, problem, kernels, cattn_count_threads(where));
+    cattn_plan_partition(&call.partition, problem, backward_kernels(kernels),
+                         cattn_count_threads(where));
     call.scratch_bytes = lay_out(&call.partition, NULL).bytes;
     cattn_expect_writes(&problem->dq);
     cattn_expect_writes(&problem->dk);

@@ -11,9 +11,9 @@
 
 #include <math.h>
 
-/* The next block is prefetched during a strip's last tiles. Its rows tend to share a few sets of
- * the cache, and would not last if they came sooner. */
-enum { PREFETCH_TILES = 2 };
+/* The next block is prefetched while a strip's last queries take their steps. Its rows tend to
+ * share a few sets of the cache, and would not last if they came sooner. */
+enum { PREFETCH_QUERIES = 128 };
 
 /* What the threads of a call share. */
 typedef struct Forward {
@@ -86,7 +86,8 @@ static void look_ahead(Worker *worker, const QueryTile *tile, const QueryTile *l
     const Head *head = &worker->strip.head;
     const Problem *problem = head->problem;
     step->upcoming->tile = (uintptr_t)(tile < last ? tile + 1 : worker->scratch.tiles)->queries;
-    if (last - tile == min32(PREFETCH_TILES, worker->strip.tiles) - 1) {
+    int32_t last_tiles = CEIL_DIV(PREFETCH_QUERIES, worker->kernels->tile_rows);
+    if (last - tile == min32(last_tiles, worker->strip.tiles) - 1) {
         Range next = block_from(step->block.end, last->seen.some.end, worker->kernels->block_keys);
         cattn_expect_keys(head, next, &problem->v, step->upcoming);
         cattn_expect_keys(head, next, &problem->k, step->upcoming);

@@ -1,4 +1,7 @@
-#include "cpu/simd/avx2.h"
+/* The forward is fastest with narrow tiles, which stay in L1. */
+#define TILE_BANDS 1
+#define FOR_BACKWARD &cattn_avx2_backward_kernels
+#include "cpu/simd/avx2_patch.h"
 
 #include "cpu/kernels/table.h"
 

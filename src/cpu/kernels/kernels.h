@@ -14,7 +14,7 @@ enum {
     CACHE_LINE = 64,
     LINE_WORDS = CACHE_LINE / sizeof(float),
     MAX_TILE_ROWS = 64,
-    MAX_TILE_VECTORS = 4,
+    MAX_TILE_VECTORS = 6,
     MAX_ROWS = 192, /* in a tile or a block */
     MAX_UPCOMING = 6,
     KEY_STEP = 2 /* divides every level's key_step */
@@ -124,6 +124,9 @@ typedef struct Kernels {
     int32_t lanes, tile_rows, block_keys, backward_block_keys, word_elements;
     int32_t key_step; /* ranges of keys begin and end on multiples of this */
 
+    /* Other kernels to use in the backward pass, or NULL. */
+    const struct Kernels *for_backward;
+
     /* A thread calls these before and after its share of a call. They may be NULL. */
     void (*enter)(void), (*leave)(void);
 
@@ -178,7 +181,12 @@ typedef struct Kernels {
                         const Word *factors, const Panel *rows);
 } Kernels;
 
-extern const Kernels cattn_portable_kernels, cattn_avx2_kernels, cattn_avx512_kernels,
-    cattn_avx512_bf16_kernels, cattn_amx_kernels, cattn_neon_kernels, cattn_neon_bf16_kernels;
+static inline const Kernels *backward_kernels(const Kernels *kernels) {
+    return kernels->for_backward ? kernels->for_backward : kernels;
+}
+
+extern const Kernels cattn_portable_kernels, cattn_avx2_kernels, cattn_avx2_backward_kernels,
+    cattn_avx512_kernels, cattn_avx512_bf16_kernels, cattn_amx_kernels, cattn_neon_kernels,
+    cattn_neon_bf16_kernels;
 
 #endif

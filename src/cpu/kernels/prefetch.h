@@ -6,7 +6,7 @@
 
 #include "cpu/kernels/words.h"
 
-enum { ROWS_PER_PATCH = 4 };
+enum { ROWS_PER_PATCH = PATCH_SUMS > 12 ? 4 : 1 };
 
 VECTOR_INLINE void prefetch_row(const char *row, int64_t bytes) {
     for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE)
@@ -29,7 +29,7 @@ VECTOR_INLINE void prefetch_some(Upcoming *upcoming) {
 
 /* A product asks for this much of the next tile with each word that it sums. Over a whole step
  * that comes to about one tile, at any head dimension. */
-enum { TILE_BYTES_PER_WORD = TILE_ROWS / 4 };
+enum { TILE_BYTES_PER_WORD = PATCH_SUMS * LANES / 24 };
 
 /* The stretch of the next tile for a patch of so many words. It may run past the tile. */
 VECTOR_INLINE uintptr_t take_stretch(Upcoming *upcoming, int64_t words) {
@@ -38,9 +38,9 @@ VECTOR_INLINE uintptr_t take_stretch(Upcoming *upcoming, int64_t words) {
     return stretch;
 }
 
-/* A narrow tile's products have too few multiply-adds to a word to hide another instruction. */
+/* A narrow patch has too few multiply-adds to a word to hide another instruction. */
 VECTOR_INLINE void prefetch_stretch(uintptr_t stretch, int64_t word) {
-    if (TILE_VECTORS < 4)
+    if (PATCH_VECTORS < 4)
         return;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array
     __builtin_prefetch((const void *)(stretch + word * TILE_BYTES_PER_WORD));

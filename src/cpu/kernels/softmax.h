@@ -18,7 +18,7 @@ static const float exp2_terms[] = {0.0134266876F, 0.052242469F, 0.241280213F, 0.
 #endif
 
 /* Enough independent chains of multiply-adds to hide their latency. */
-enum { KEYS_AT_ONCE = TILE_VECTORS * 2 };
+enum { KEYS_AT_ONCE = PATCH_SUMS / 3 };
 
 /* Replaces each x <= 0 with 2^x. */
 VECTOR_INLINE void raise_two(int count, Vector x[]) {

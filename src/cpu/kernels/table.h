@@ -13,6 +13,10 @@
 #define FOR_PRODUCTS .pack_values = pack_across
 #endif
 
+#ifndef FOR_BACKWARD
+#define FOR_BACKWARD NULL
+#endif
+
 #define KERNEL_TABLE(level)                                                                        \
     {                                                                                              \
         .forward_name = level "_forward", .backward_name = level "_backward", .lanes = LANES,      \
@@ -24,7 +28,7 @@
         .drop = drop, .accumulate = accumulate, .dot_rows = dot_rows,                              \
         .differentiate_weights = differentiate_weights,                                            \
         .differentiate_scores = differentiate_scores, .add_transposed = add_transposed,            \
-        .add_to_keys = add_to_keys, FOR_PRODUCTS,                                                  \
+        .add_to_keys = add_to_keys, .for_backward = FOR_BACKWARD, FOR_PRODUCTS,                    \
     }
 
 #endif

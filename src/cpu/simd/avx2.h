@@ -1,12 +1,15 @@
-/* AVX2 with FMA and F16C: 16 registers of 8 lanes. */
+/* AVX2 with FMA and F16C: 16 registers of 8 lanes. Define TILE_BANDS first: a tile is as wide as
+ * so many patches. */
 #ifndef CATTN_CPU_SIMD_AVX2_H
 #define CATTN_CPU_SIMD_AVX2_H
 
 #include <immintrin.h>
 
-enum { LANES = 8, TILE_VECTORS = 2 };
+enum { LANES = 8, TILE_VECTORS = 3 * TILE_BANDS };
 typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
 
+#define PATCH_ROWS 4
+#define PATCH_VECTORS 3
 #define UNROLL_PRODUCT _Pragma("GCC unroll 4")
 
 #include "cpu/simd/vector.h"
@@ -42,8 +45,9 @@ VECTOR_INLINE Vector fraction(Vector x) {
 }
 
 VECTOR_INLINE Vector times_power_of_two(Vector y, Vector x) {
-    Bits exponent = (Bits)_mm256_cvttps_epi32(_mm256_floor_ps(clamp_exponent(x)));
-    return y * (Vector)((exponent + 127) << 23);
+    /* Adding 2^23 leaves a whole number in the lowest bits. */
+    Vector exponent = _mm256_floor_ps(clamp_exponent(x)) + (0x1p23F + 127);
+    return y * (Vector)((Bits)exponent << 23);
 }
 
 /* Each round swaps one bit of the row's index with one bit of the lane's. */

@@ -1,6 +1,5 @@
 /* What every vector header provides. Each defines LANES, the type Vector of that many floats (which
- * takes + - * / directly) and TILE_VECTORS before it includes this file. TILE_VECTORS is as many as
- * lets the registers hold six rows of sums, one row of operands and a broadcast. */
+ * takes + - * / directly) and TILE_VECTORS before it includes this file. */
 #ifndef CATTN_CPU_SIMD_VECTOR_H
 #define CATTN_CPU_SIMD_VECTOR_H
 
@@ -13,6 +12,14 @@
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+
+/* The registers hold a patch of sums, one row of operands and a broadcast. A header may define
+ * another shape, with 4 or 6 rows. */
+#ifndef PATCH_ROWS
+#define PATCH_ROWS 6
+#define PATCH_VECTORS TILE_VECTORS
+#endif
+enum { PATCH_SUMS = PATCH_ROWS * PATCH_VECTORS };
 
 /* For the innermost loop of a product. A header may define it, if its loop is short. */
 #ifndef UNROLL_PRODUCT
