@@ -8,6 +8,10 @@
 
 enum { ROWS_PER_PATCH = PATCH_SUMS > 12 ? 4 : 1 };
 
+/* A prefetch holds up the core while its page is looked up. Asking for the starts of several rows
+ * together lets those waits overlap. */
+enum { ROWS_PER_BURST = 12 };
+
 VECTOR_INLINE void prefetch_row(const char *row, int64_t bytes) {
     for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE)
         __builtin_prefetch(row + offset);
@@ -22,6 +26,9 @@ VECTOR_INLINE void prefetch_some(Upcoming *upcoming) {
     Rows *rows = &upcoming->rows[upcoming->count - 1];
     const cattn_tensor *tensor = rows->tensor;
     int64_t elements = tensor->stride[DIM] == 1 ? tensor->shape[DIM] : 1;
+    if (rows->count % ROWS_PER_BURST == 0)
+        for (int32_t i = max32(rows->count - ROWS_PER_BURST, 0); i < rows->count; i++)
+            __builtin_prefetch(rows->at[i]);
     for (int i = 0; i < ROWS_PER_PATCH && rows->count > 0; i++)
         prefetch_row(rows->at[--rows->count], elements * element_bytes(tensor->dtype));
     upcoming->count -= rows->count == 0;
