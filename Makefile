@@ -3,6 +3,7 @@
 # make test        every check that needs no GPU; installs what it needs, Python packages in .venv
 # make test-gpu    the tests that need a GPU; installs nothing
 # make test-gpu-portable   those again with the portable kernels: as smaller GPUs, and from the PTX
+# make test-ports  the builds with clang and for macOS, and more tests on emulated Arm
 # make lint        the static checks alone
 # make install     to PREFIX
 #
@@ -32,9 +33,15 @@ else
     python := $(firstword $(wildcard .venv/bin/python) $(shell command -v python3))
 endif
 
+# Targets share the build folder, so they take turns, unless they are named in a call of `together`.
+ifndef TOGETHER
 .NOTPARALLEL:
+endif
+together = $(MAKE) --no-print-directory --jobs --keep-going --output-sync=target TOGETHER=1
+
 .PHONY: all demo test test-gpu test-gpu-portable gpu-suite gpu-suite-from-ptx
-.PHONY: test-build lint install clean compiler test-tools
+.PHONY: test-ports test-build lint install clean compiler test-tools python-packages early-build
+.PHONY: python-tests c-tests static-checks
 
 # $(call compile,OPTIONS): every option is set each time, so no target inherits another's. CMake's
 # own make takes none of this one's flags.
@@ -43,10 +50,12 @@ compile = cmake -S . -B $(BUILD) --log-level=NOTICE --no-warn-unused-cli -DCATTN
             '-DCATTN_CUDA_ARCHITECTURES=$(subst $() ,;,$(strip $(ARCHITECTURES)))' $(1) && \
           MAKEFLAGS=--no-print-directory cmake --build $(BUILD) -j $(JOBS)
 with_python = -DCATTN_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(python))
-built_python = CATTN_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python $(python)
+built_python = MAKEFLAGS= CATTN_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python \
+               $(python)
 pytest = $(built_python) -m pytest tests
 # $(call workers,COUNT): pytest's options for so many processes, if pytest-xdist is installed.
 workers = $(shell $(python) -c 'import xdist' 2>/dev/null && echo --dist=worksteal -n $(1))
+pip_install = $(python) -m pip install --quiet --no-compile -c tools/constraints.txt
 strictly = -DCATTN_STRICT=ON -DCATTN_TESTS=$(or $(cmocka),OFF)
 cmocka = $(if $(CI),ON,$(shell $(CC) -E -include cmocka.h -x c /dev/null >/dev/null 2>&1 && echo ON))
 
@@ -59,10 +68,20 @@ demo: compiler
 	@echo; echo "$(if $(no_gpu),Running on the CPU: $(no_gpu).,Running on the GPU.)"; echo
 	$(BUILD)/bin/cattn bench --causal $(if $(no_gpu),--device cpu)
 
-test: lint
-	$(if $(cmocka),ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error,\
+test: test-build
+	+@$(together) python-tests c-tests static-checks
+
+# These three build nothing. The + lets the first print as it goes. The others yield to it, and use
+# the time in which it leaves a core idle.
+python-tests:
+	+$(pytest) -m "not gpu" $(call workers,$(JOBS))
+
+c-tests:
+	$(if $(cmocka),nice ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error,\
 	  @echo "SKIPPED: the C tests, since cmocka is missing")
-	$(pytest) -m "not gpu" $(call workers,$(JOBS))
+
+static-checks:
+	@nice tools/lint.sh $(BUILD) $(python) $(JOBS)
 
 test-gpu:
 	$(call compile,$(with_python) -DCATTN_CUDA=ON)
@@ -87,8 +106,12 @@ gpu-suite-from-ptx:
 	$(built_python) tests/python/warm_kernels.py $(JOBS)
 	$(MAKE) gpu-suite
 
-lint: test-build
-	@tools/lint.sh $(BUILD) $(python) $(JOBS)
+test-ports: $(environment) test-tools
+	@tools/install_packages.sh clang
+	$(if $(PYTHON),,$(pip_install) ziglang)
+	$(python) -m pytest tests/cross/test_arm.py tests/cross/ports.py
+
+lint: test-build static-checks
 
 test-build: $(environment)
 	@command -v nvcc >/dev/null || echo "SKIPPED: compiling the CUDA kernels, since nvcc is not on PATH"
@@ -105,13 +128,22 @@ compiler:
 
 test-tools: compiler
 	@tools/install_packages.sh g++ pkg-config clang-format clang-tidy libcmocka-dev qemu-user \
-	  python3-venv python3-dev
+	  gcc-aarch64-linux-gnu libc6-dev-arm64-cross python3-dev
 
-# pip keeps at most one core busy, so what needs no Python is built meanwhile. If that fails, it
-# fails again in test-build.
-.venv/requirements.txt: pyproject.toml tools/constraints.txt | test-tools
-	test -x $(python) || python3 -m venv .venv
-	$(python) tools/requirements.py > $@.new
-	$(python) -m pip install --quiet --no-compile -r $@.new -c tools/constraints.txt & \
-	  $(call compile,$(strictly)); wait $$!
+# Installing leaves cores idle, so what needs only the compilers is built meanwhile.
+.venv/requirements.txt: pyproject.toml tools/constraints.txt
+	@tools/install_packages.sh gcc g++ cmake python3-venv
+	+@$(together) test-tools python-packages early-build
 	mv $@.new $@
+
+early-build:
+	+$(call compile,-DCATTN_STRICT=ON)
+
+# uv unpacks PyTorch in a fraction of pip's time, but only pip reads pip's settings for a mirror.
+python-packages: list = .venv/requirements.txt.new
+python-packages:
+	test -x $(python) || python3 -m venv .venv
+	$(python) tools/requirements.py > $(list)
+	$(pip_install) uv && \
+	  $(python) -m uv pip install --quiet -p $(python) -r $(list) -c tools/constraints.txt || \
+	  $(pip_install) -r $(list)

@@ -1,5 +1,7 @@
 """Settings for all tests, and fixtures for those that run what CMake built."""
 
+import ctypes
+import gc
 import os
 import shutil
 import subprocess
@@ -15,6 +17,24 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     cores = len(os.sched_getaffinity(0))
     os.environ.setdefault("OMP_NUM_THREADS", str(max(2, cores // int(workers))))
+
+# glibc would map each large tensor afresh, and the references would spend a third of their time on
+# page faults.
+if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+    mallopt(M_MMAP_THRESHOLD, 2**28)
+    mallopt(M_TRIM_THRESHOLD, 2**30)
+
+
+def pytest_collection_finish():
+    """Spares the collector its walks through all that PyTorch and the tests have defined."""
+    gc.freeze()
+
+
+def pytest_runtest_setup(item):
+    is_slow = item.get_closest_marker("sweep") and not item.get_closest_marker("gpu")
+    if is_slow and int(os.environ.get("CATTN_TEST_SWEEP", "1")) == 1:
+        pytest.skip("slow: runs if CATTN_TEST_SWEEP is above 1")
 
 
 @pytest.fixture(scope="session")

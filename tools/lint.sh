@@ -47,7 +47,14 @@ tidy_built() {
 
 tidy_others() {
     cuda=$(dirname "$(realpath "$(command -v nvcc)")")/../include
-    compiled no | tidy_each -- -std=gnu11 -Wall -Wextra -Iinclude -Isrc -isystem "$cuda"
+    compiled no | grep -v kernels/neon |
+        tidy_each -- -std=gnu11 -Wall -Wextra -Iinclude -Isrc -isystem "$cuda"
+}
+
+tidy_arm() {
+    compiled no | grep kernels/neon |
+        tidy_each -- -std=gnu11 -Wall -Wextra -Iinclude -Isrc \
+            --target=aarch64-linux-gnu -march=armv8.2-a+bf16
 }
 
 step "includes" true "$python" tools/check_includes.py
@@ -58,4 +65,6 @@ step "mypy" "$python -m mypy --version" "$python" -m mypy
 step "clang-tidy" "clang-tidy --version" tidy_built
 step "clang-tidy on the files outside this build" \
     "clang-tidy --version && nvcc --version && test -d $build/tests/c" tidy_others
+step "clang-tidy on the kernels for Arm" \
+    "clang-tidy --version && aarch64-linux-gnu-gcc --version" tidy_arm
 exit $status

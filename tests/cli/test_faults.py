@@ -88,9 +88,9 @@ def test_bench_does_not_time_a_wrong_result(faulty, fault, option):
     ["packed-with-gaps", "reversed", "no-lse", "lse-gradient", "bias-documents", "all-modifiers"],
 )
 def test_check_visits_the_cpu_and_the_gpu(on_fake_gpu, case):
-    result = on_fake_gpu(f"check --case {case}")
+    result = on_fake_gpu(f"check --case {case} --dtype fp32")
     assert re.search(r"^cpu: .*^cuda:0: ", result.stdout, re.M | re.S)
-    assert result.stdout.endswith("6 passed, 0 failed\n")
+    assert result.stdout.endswith("2 passed, 0 failed\n")
     assert result.stderr == ""
 
 

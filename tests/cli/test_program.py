@@ -82,12 +82,15 @@ def test_info_says_why_there_is_no_gpu(program):
     assert re.search(r"^CPU kernels:\n  \S", output, re.M)
 
 
-def test_check_passes_and_keeps_a_log_plain(program):
+@pytest.mark.parametrize(
+    ("options", "dtypes"), [("--dtype bf16", 1), pytest.param("", 3, marks=pytest.mark.sweep)]
+)
+def test_check_passes_and_keeps_a_log_plain(program, options, dtypes):
     cases = program("check --list").stdout.split()
-    output = program("check --device cpu").stdout
-    assert output.endswith(f"\n{3 * len(cases)} passed, 0 failed\n")
+    output = program(f"check --device cpu {options}").stdout
+    assert output.endswith(f"\n{dtypes * len(cases)} passed, 0 failed\n")
     assert "\033" not in output
-    assert len(output.splitlines()) == 5
+    assert len(output.splitlines()) == 2 + dtypes
 
 
 def test_check_shows_progress_on_a_terminal(build):
@@ -132,7 +135,7 @@ def test_bench_reports_the_backward(program):
 def test_an_older_processor_gets_its_own_level(build, execute, tool, monkeypatch, processor, level):
     monkeypatch.delenv("CATTN_CPU_LEVEL", raising=False)
     emulated = [tool("qemu-x86_64"), "-cpu", processor, build / "bin/cattn"]
-    output = execute(*emulated, "check", "--device=cpu", "--case=dim-7", "--rows=40").stdout
+    output = execute(*emulated, "check", "--device=cpu", "--case=one-token").stdout
     assert f", {level}, " in output
     assert output.endswith("3 passed, 0 failed\n")
 

@@ -1,6 +1,7 @@
 """`make demo`, the first thing that a new user runs."""
 
 import os
+import re
 
 import pytest
 
@@ -36,13 +37,31 @@ def test_the_choice_of_device(repository, execute, with_tools, gpu, release, rea
     assert reason in said if reason else said == ""
 
 
-def test_without_a_usable_gpu_it_runs_on_the_cpu_and_says_why(
-    repository, execute, tool, with_tools, tmp_path
+@pytest.mark.parametrize(
+    ("gpu", "choice", "cuda", "options"),
+    [
+        ("7.5", "CPU: no GPU here has compute capability 8.0", "OFF", "--causal --device cpu"),
+        ("8.6", "GPU.", "ON", "--causal"),
+    ],
+)
+def test_it_builds_for_the_device_that_it_announces(
+    repository, execute, tool, with_tools, tmp_path, gpu, choice, cuda, options
 ):
+    """`echo` stands in for CMake and for the program."""
+    (tmp_path / "bin").mkdir()
+    for stand_in in ("cmake", "bin/cattn"):
+        (tmp_path / stand_in).symlink_to(tool("echo"))
+    path = with_tools(nvidia_smi=f"{gpu}, 580.1", nvcc="release 13.0,")
+    command = [tool("make"), "--silent", "demo", f"BUILD={tmp_path}", "CUDA=AUTO"]
+    said = execute(*command, cwd=repository, PATH=path, MAKEFLAGS="").stdout
+    assert re.findall(r"-DCATTN_CUDA=(\w+)", said)[-1] == cuda
+    assert f"Running on the {choice}" in said
+    assert said.endswith(f"\nbench {options}\n")
+
+
+@pytest.mark.sweep
+def test_from_nothing_to_a_figure_on_the_cpu(repository, execute, tool, with_tools, tmp_path):
     command = [tool("make"), "demo", f"BUILD={tmp_path / 'build'}"]
     path = with_tools(nvidia_smi="7.5, 580.1")
-    # This build type compiles in half the time, and runs nearly as fast.
-    variables = {"PATH": path, "MAKEFLAGS": "", "CMAKE_BUILD_TYPE": "MinSizeRel"}
-    said = execute(*command, cwd=repository, **variables).stdout
-    assert "Running on the CPU: no GPU here has compute capability 8.0" in said
-    assert "FLOP/s" in said
+    said = execute(*command, cwd=repository, PATH=path, MAKEFLAGS="").stdout
+    assert "Running on the CPU" in said and "FLOP/s" in said

@@ -19,7 +19,7 @@ def test_pip_install(repository, execute, need, tmp_path):
     if os.environ.get("CATTN_OFFLINE"):
         need(find_spec("scikit_build_core"), "scikit-build-core, or a network")
         command += ["--no-index", "--no-build-isolation"]
-    execute(*command, CATTN_CUDA="OFF", SKBUILD_CMAKE_BUILD_TYPE="Debug")
+    execute(*command, CATTN_CUDA="OFF", SKBUILD_CMAKE_BUILD_TYPE="None")
 
     output = execute(sys.executable, "-c", USE, cwd=tmp_path, PYTHONPATH=tmp_path).stdout
     assert output == f"{tmp_path}/cattn/__init__.py 1.0 2.0\n"

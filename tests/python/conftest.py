@@ -7,8 +7,10 @@ import cattn
 
 pytest.register_assert_rewrite("harness")
 
+from harness import SWEEP  # noqa: E402
 from harness.faults import FaultGuard  # noqa: E402
 from harness.kernels import ARCHITECTURE, DTYPES, WHY_NO_GPU  # noqa: E402
+from harness.turns import out_of_turn  # noqa: E402
 
 # Plain attention in fp32 is a yardstick, so its products must not be in TF32.
 torch.set_float32_matmul_precision("highest")
@@ -25,6 +27,14 @@ def why_no_gpu():
 
 def pytest_configure(config):
     config.pluginmanager.register(FaultGuard(config))
+
+
+@pytest.hookimpl(tryfirst=True)  # so that -k and -m change nobody's turn
+def pytest_collection_modifyitems(config, items):
+    if SWEEP == 1 and not any("::" in str(argument) for argument in config.args):
+        resting = set(out_of_turn(items))
+        config.hook.pytest_deselected(items=list(resting))
+        items[:] = [item for item in items if item not in resting]
 
 
 def pytest_runtest_setup(item):

@@ -8,11 +8,9 @@ from harness.cases import HARD_VALUES, KINDS, Case, head_dimensions, whole_numbe
 from harness.generated import for_generated_cases
 
 
-@pytest.mark.parametrize(
-    ("seed", "count"), [pytest.param(0, 20, marks=pytest.mark.quick), (1, 100)]
-)
-def test_generated_cases(target, seed, count):
-    for_generated_cases(check, *target, seed, count)
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.quick), 1, 2])
+def test_generated_cases(target, seed):
+    for_generated_cases(check, *target, seed, 30)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,11 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+def frugal_inductor():
+    """It starts no pool of processes, and spares its C++ the slow headers for vectors."""
+    return torch._inductor.config.patch({"compile_threads": 1, "cpp.vec_isa_ok": False})
+
+
 def test_the_schemas_only_grow():
     """Exported programs hold them. New arguments go at the end, with defaults."""
     options = (
@@ -52,7 +57,8 @@ def test_the_schemas_only_grow():
 @pytest.mark.parametrize(
     ("device", "kind"),
     [
-        *(("cpu", kind) for kind in ("window", "padded", "packed", "empty")),
+        *(("cpu", kind) for kind in ("padded", "packed", "empty")),
+        pytest.param("cpu", "window", marks=pytest.mark.sweep),
         pytest.param("cuda", "packed", marks=pytest.mark.gpu),
     ],
 )
@@ -71,9 +77,8 @@ def test_inductor_never_recompiles_as_packed_lengths_change(device):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     block = Block().to(device, dtype)
     compiled = torch.compile(block, fullgraph=True, dynamic=True)
-    # With one thread, Inductor starts no pool of processes.
     with (
-        torch._inductor.config.patch(compile_threads=1),
+        frugal_inductor(),
         torch._dynamo.config.patch(error_on_recompile=True),
     ):
         for tokens, offsets in [(90, [0, 20, 20, 85, 86]), (301, [0, 301]), (77, [*range(78)])]:
@@ -261,7 +266,7 @@ def test_inductor_summarizes_and_recomputes_dropout(device):
         lambda v: checkpoint.checkpoint(attend, v, use_reentrant=False), fullgraph=True
     )
     losses = []
-    with torch._inductor.config.patch(compile_threads=1):
+    with frugal_inductor():
         for seed in (1, None, 1):
             if seed:
                 torch.manual_seed(seed)

@@ -1,8 +1,11 @@
-"""DTensors and FSDP2 on two ranks of CPUs. Each rank runs this file as a program."""
+"""DTensors and FSDP2 on two ranks of CPUs. As a program, this file forks the ranks."""
 
 import datetime
 import functools
+import gc
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 
@@ -172,9 +175,13 @@ CHECKS |= {f"modifiers along {a}": functools.partial(check_modifiers, axis=a) fo
 CHECKS |= {"dropout": check_dropout, "refusals": check_refusals, "fsdp": check_fsdp}
 
 
-def run_rank(rank, store):
+def run_rank(rank, folder):
+    with open(f"{folder}/{rank}.log", "w") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    signal.alarm(300)
     timeout = datetime.timedelta(seconds=200)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
     for name in CHECKS:
         torch.manual_seed(0)
@@ -190,18 +197,8 @@ def logs(tmp_path_factory):
     """What each rank printed. Starting them is slow, so they run all checks at once."""
     folder = tmp_path_factory.mktemp("ranks")
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    paths, ranks = [folder / f"{rank}.log" for rank in range(2)], []
-    try:
-        for rank, path in enumerate(paths):
-            with path.open("w") as log:
-                command = [sys.executable, __file__, str(rank), folder / "store"]
-                ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-        for process in ranks:
-            process.wait(300)
-    finally:
-        for process in ranks:
-            process.kill()
-    return [path.read_text() for path in paths]
+    subprocess.run([sys.executable, __file__, folder], env=environment, check=True)
+    return [(folder / f"{rank}.log").read_text() for rank in range(2)]
 
 
 @pytest.mark.parametrize("name", CHECKS)
@@ -213,4 +210,9 @@ def test_two_ranks(name, logs):
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), sys.argv[2])
+    import torch._dynamo  # once for both
+
+    gc.freeze()
+    forking = multiprocessing.get_context("fork")
+    for rank in range(2):
+        forking.Process(target=run_rank, args=(rank, sys.argv[1])).start()

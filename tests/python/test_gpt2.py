@@ -17,22 +17,19 @@ def attend(module, q, k, v, attention_mask, scaling=None, *, layers, **_):
     return cattn.attention(q, k, v, causal=True, scale=scaling), None
 
 
-def test_gradients_match_eager_attention():
+@pytest.mark.parametrize("tokens", [130, pytest.param(gpt2.TOKENS, marks=pytest.mark.sweep)])
+def test_logits_and_gradients_match_eager_attention(tokens):
     layers = []
-    ours, eager = (gpt2.gradients(x, 200) for x in (partial(attend, layers=layers), "eager"))
-    assert layers == list(range(12))
-    for got, wanted in zip(ours, eager, strict=True):
-        for part, other in zip(got.chunk(3, dim=1), wanted.chunk(3, dim=1), strict=True):
-            assert relative_l2(part, other.double()) < 1e-4  # fp32, through twelve layers and back
-
-
-def test_logits_match_eager_attention():
-    layers = []
-    ours, eager = gpt2.logits(partial(attend, layers=layers)), gpt2.logits("eager")
+    (ours, our_gradients), (eager, eager_gradients) = (
+        gpt2.logits_and_gradients(x, tokens) for x in (partial(attend, layers=layers), "eager")
+    )
     assert layers == list(range(12))
     # Both are fp32 through twelve layers, and the logits reach a few hundred.
     assert (ours - eager).abs().max() < 1e-5 * eager.abs().max()
     assert (ours.argmax(-1) == eager.argmax(-1)).all()
+    for got, wanted in zip(our_gradients, eager_gradients, strict=True):
+        for part, other in zip(got.chunk(3, dim=1), wanted.chunk(3, dim=1), strict=True):
+            assert relative_l2(part, other.double()) < 1e-4  # and back again
 
 
 @pytest.mark.parametrize("layer", gpt2.LAYERS)

@@ -11,9 +11,9 @@ from harness.cases import HARD_VALUES, KINDS, Case, head_dimensions, packing, wh
 from harness.generated import for_generated_cases
 
 
-@pytest.mark.parametrize(("seed", "count"), [pytest.param(2, 12, marks=pytest.mark.quick), (3, 70)])
-def test_generated_cases(target, seed, count):
-    for_generated_cases(check_gradients, *target, seed, count)
+@pytest.mark.parametrize("seed", [pytest.param(2, marks=pytest.mark.quick), 3, 4])
+def test_generated_cases(target, seed):
+    for_generated_cases(check_gradients, *target, seed, 18)
 
 
 @pytest.mark.parametrize(

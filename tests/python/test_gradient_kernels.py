@@ -55,7 +55,9 @@ def test_a_forced_kernel_that_cannot_serve_is_refused(kernel, monkeypatch):
             case.backward(*tensors)
 
 
-@pytest.mark.parametrize("count", [1, 20, 129, 10**6])
+@pytest.mark.parametrize(
+    "count", [*(pytest.param(x, marks=pytest.mark.sweep) for x in (1, 20, 129)), 10**6]
+)
 @pytest.mark.parametrize("kind", ["causal", "padded", "packed"])
 def test_spare_multiprocessors(device, kind, count, spare):
     spare(count)

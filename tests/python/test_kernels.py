@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import platform
 import subprocess
 import sys
 
@@ -16,7 +17,9 @@ from harness.cases import Case
 from harness.kernels import USABLE, force, name_of, with_problems
 
 GPU_KERNELS = [kernel for kernel in USABLE if not kernel.is_backward]
-CPU_LEVELS = ["portable", "avx2", "avx512", "avx512-bf16"]
+CPU_LEVELS = ["portable", "avx2", "avx512", "avx512-bf16", "amx"]
+if platform.machine() in ("aarch64", "arm64"):
+    CPU_LEVELS = ["portable", "neon", "neon-bf16"]
 
 
 def check_between_guards(case, inputs):
@@ -65,8 +68,10 @@ def test_lower_cpu_levels(level):
     if CPU_LEVELS.index(level) >= CPU_LEVELS.index(cattn.describe("cpu").architecture):
         pytest.skip(f"{level} is not below this run's level")
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-m", "quick and not gpu"]
+    files = sorted(pathlib.Path(__file__).parent.glob("test_*.py"))
+    files = [file for file in files if "mark.quick" in file.read_text()]  # collecting takes time
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, pathlib.Path(__file__).parent],
+        [sys.executable, "-m", "pytest", *options, *files],
         env=os.environ | {"CATTN_CPU_LEVEL": level},
         capture_output=True,
         text=True,

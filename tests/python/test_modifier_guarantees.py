@@ -237,7 +237,7 @@ def test_a_small_bias_that_many_sequences_share(one_target, axes, fp32):
     check_passes(case.but(bias=Pattern(axes=axes, fp32=fp32), with_dlse=True))
 
 
-@pytest.mark.parametrize("option", ["mask", "together"])
+@pytest.mark.parametrize("option", ["mask", pytest.param("together", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("side", ["queries", "keys"])
 def test_sums_of_more_than_32768_terms(one_target, option, side):
     case = Case(*one_target, batch=1, queries=70, keys=70, heads=2, kv_heads=1, dim=16)

@@ -18,13 +18,15 @@ def test_each_option(target, option):
     check_passes(Case(*target, keys=328, **OPTIONS[option]))
 
 
-@pytest.mark.parametrize("kind", ["causal", "window", "padded", "packed"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("causal", marks=pytest.mark.sweep), "window", "padded", "packed"]
+)
 @pytest.mark.parametrize("option", OPTIONS)
 def test_each_option_with_each_kind(one_target, option, kind):
     check_passes(Case(*one_target, with_dlse=True, **KINDS[kind], **OPTIONS[option]))
 
 
-@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize("dim", [pytest.param(128, marks=pytest.mark.sweep), 256])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_each_option_with_wide_heads(one_target, option, dim):
     check_passes(Case(*one_target, batch=1, queries=200, keys=264, dim=dim, **OPTIONS[option]))

@@ -53,19 +53,21 @@ def test_torch_tensors_run_on_torchs_threads():
     )
 
 
-@pytest.mark.parametrize("before_fork", ["import cattn; cattn.attention(x, x, x)", ""])
-def test_a_forked_child_does_not_hang(before_fork):
+def test_a_forked_child_does_not_hang():
+    """Whether or not its parent has used cattn."""
     run_python(
         START_OPENMP,
-        before_fork,
         """
-        if os.fork() == 0:
-            signal.alarm(30)
+        for _ in range(2):
+            if os.fork() == 0:
+                signal.alarm(30)
+                import cattn
+                array = x.numpy()
+                same = cattn.attention(x, x, x).numpy() == cattn.attention(array, array, array)
+                os._exit(0 if same.all() else 1)
+            assert os.wait()[1] == 0
             import cattn
-            array = x.numpy()
-            same = cattn.attention(x, x, x).numpy() == cattn.attention(array, array, array)
-            os._exit(0 if same.all() else 1)
-        assert os.wait()[1] == 0
+            cattn.attention(x, x, x)
         """,
     )
 

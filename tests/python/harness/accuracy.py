@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import math
+import os
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from harness import WORKERS
 from harness.reference import GradientReference, Reference
 
 GRADIENTS = ("dq", "dk", "dv")
@@ -21,6 +23,17 @@ def naming(case):
         yield
     except (AssertionError, RuntimeError) as error:
         raise AssertionError(f"{error}\nin {case}").with_traceback(error.__traceback__) from None
+
+
+@contextlib.contextmanager
+def on_own_cores():
+    """cattn gets two threads even where that is too many, but the references would only wait."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(threads, max(1, len(os.sched_getaffinity(0)) // WORKERS)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextlib.contextmanager
@@ -139,6 +152,7 @@ def check(case, inputs=None, results=None, *, cudnn=False):
     with naming(case):
         inputs = inputs or case.inputs()
         out, lse = results or case.run(*inputs)
+    with naming(case), on_own_cores():
         reference = Reference(case, *inputs)
         assert (out.shape, out.dtype) == (reference.out.shape, case.out_dtype or case.dtype)
         assert out.device == lse.device == inputs[0].device
@@ -179,9 +193,10 @@ def check_gradient(case, index, got, reference, plain):
 
 def check_gradients(case, tensors=None, gradients=None, *, whole_rows=True):
     """Judges cattn's gradients, by default for `case.tensors()`, and returns them."""
-    with naming(case), gathering() as attempt:
+    with naming(case):
         tensors = tensors or case.tensors()
         gradients = gradients or case.backward(*tensors)
+    with naming(case), on_own_cores(), gathering() as attempt:
         reference = GradientReference(case, *tensors)
         plain = functools.cache(lambda dtype: reference.plain(dtype, whole_rows))
         dtypes = [case.dtype] * 3 + [x.dtype for x in case.differentiated().values()]

@@ -35,33 +35,35 @@ def find_model():
     return MODEL, None
 
 
-def load(attention):
-    """The model and its tokens. `attention` is a function for transformers, or a name of theirs."""
+@functools.cache
+def load():
+    """The model and its tokens."""
     source, why_not = find_model()
     if why_not:
         pytest.skip(why_not)
     transformers = pytest.importorskip("transformers")
-    if callable(attention):
-        transformers.AttentionInterface.register("under_test", attention)
-        attention = "under_test"
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, attn_implementation=attention)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     tokens = torch.tensor([tokenizer.encode((HERE / "page.txt").read_text())[:TOKENS]])
     assert tokens.shape == (1, TOKENS)
     return model.eval(), tokens
 
 
-def logits(attention):
-    model, tokens = load(attention)
-    with torch.no_grad():
-        return model(tokens, use_cache=False).logits[0]
+def load_with(attention):
+    """`attention` is a function for transformers, or a name of theirs."""
+    model, tokens = load()
+    if callable(attention):
+        pytest.importorskip("transformers").AttentionInterface.register("under_test", attention)
+    model.set_attn_implementation("under_test" if callable(attention) else attention)
+    return model, tokens
 
 
-def gradients(attention, count):
-    """Of the loss on `count` tokens, for the weights that make each layer's Q, K and V."""
-    model, tokens = load(attention)
-    loss = model(tokens[:, :count], labels=tokens[:, :count], use_cache=False).loss
-    return torch.autograd.grad(loss, [block.attn.c_attn.weight for block in model.transformer.h])
+def logits_and_gradients(attention, count):
+    """On `count` tokens, and for the weights that make each layer's Q, K and V."""
+    model, tokens = load_with(attention)
+    result = model(tokens[:, :count], labels=tokens[:, :count], use_cache=False)
+    weights = [block.attn.c_attn.weight for block in model.transformer.h]
+    return result.logits[0].detach(), torch.autograd.grad(result.loss, weights)
 
 
 @functools.cache
@@ -79,7 +81,9 @@ def activations():
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         return out.transpose(1, 2), None
 
-    logits(capture)
+    model, tokens = load_with(capture)
+    with torch.no_grad():
+        model.transformer(tokens, use_cache=False)
     ACTIVATIONS.parent.mkdir(parents=True, exist_ok=True)
     unfinished = ACTIVATIONS.with_suffix(f".{os.getpid()}")
     torch.save(captured, unfinished)

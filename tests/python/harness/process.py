@@ -6,7 +6,8 @@ import textwrap
 
 
 def run_python(*parts):
-    source = "\n".join(map(textwrap.dedent, parts))
+    # Without the collector, PyTorch is imported a quarter faster.
+    source = "\n".join(["import gc; gc.disable()", *map(textwrap.dedent, parts)])
     run = subprocess.run(
         [sys.executable, "-c", source], capture_output=True, text=True, timeout=300
     )
