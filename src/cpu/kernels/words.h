@@ -35,7 +35,9 @@ VECTOR_INLINE void store_along(Word *words, int64_t index, Vector x) {
 
 /* A tile's weights for one block should stay in L1 while the values stream past them. */
 enum { TILE_ROWS = TILE_VECTORS * LANES, BLOCK_KEYS = WORD_ELEMENTS == 1 ? 96 : 192 };
-enum { BACKWARD_BLOCK_KEYS = 96 };
+#ifndef BACKWARD_BLOCK_KEYS
+#define BACKWARD_BLOCK_KEYS 96
+#endif
 _Static_assert(TILE_ROWS <= (int)MAX_TILE_ROWS && TILE_VECTORS <= (int)MAX_TILE_VECTORS,
                "a QueryTile must have room for this level's rows");
 _Static_assert(BLOCK_KEYS <= (int)MAX_ROWS && BACKWARD_BLOCK_KEYS <= (int)MAX_ROWS,

@@ -8,6 +8,9 @@
 /* A square sums this many elements at once. */
 #define LEVEL_KEY_STEP (WORD_ELEMENTS * LANES)
 
+/* The products are so quick that fetching a tile shows, so it should serve many keys. */
+#define BACKWARD_BLOCK_KEYS 192
+
 /* gcc's intrinsics do not tell it which memory they read or write. */
 VECTOR_INLINE void memory_barrier(void) {
     __asm__ volatile("" ::: "memory");
