@@ -121,6 +121,7 @@ static void look_ahead(const Worker *worker, const GradientTile *tile, const Gra
     const Problem *problem = head->problem;
     step->upcoming->tile =
         (uintptr_t)(tile < last ? tile + 1 : worker->scratch.tiles)->base.queries;
+    step->upcoming->can_wait = !worker->modifiers;
     if (tile == last) {
         Range next = block_from(step->block.end, end, worker->kernels->backward_block_keys);
         cattn_expect_keys(head, next, &problem->v, step->upcoming);

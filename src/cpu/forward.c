@@ -87,6 +87,7 @@ static void look_ahead(Worker *worker, const QueryTile *tile, const QueryTile *l
     const Problem *problem = head->problem;
     step->upcoming->tile = (uintptr_t)(tile < last ? tile + 1 : worker->scratch.tiles)->queries;
     int32_t last_tiles = CEIL_DIV(PREFETCH_QUERIES, worker->kernels->tile_rows);
+    step->upcoming->can_wait = worker->strip.tiles >= last_tiles && !worker->modifiers;
     if (last - tile == min32(last_tiles, worker->strip.tiles) - 1) {
         Range next = block_from(step->block.end, last->seen.some.end, worker->kernels->block_keys);
         cattn_expect_keys(head, next, &problem->v, step->upcoming);

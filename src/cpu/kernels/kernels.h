@@ -58,6 +58,7 @@ typedef struct Rows {
 /* What will be read or written soon. The products prefetch it in passing. */
 typedef struct Upcoming {
     uintptr_t tile; /* the next tile's arrays, from the first byte not yet asked for */
+    bool can_wait;  /* there are enough steps to ask for the rows slowly */
     int32_t count;
     Rows rows[MAX_UPCOMING]; /* the soonest last */
 } Upcoming;

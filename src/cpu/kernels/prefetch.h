@@ -6,10 +6,11 @@
 
 #include "cpu/kernels/words.h"
 
-enum { ROWS_PER_PATCH = PATCH_SUMS > 12 ? 4 : 1 };
+/* Small patches have little time to hide a request, but come more often. */
+enum { ROWS_PER_PATCH = 4, SLOW_ROWS_PER_PATCH = PATCH_SUMS > 12 ? ROWS_PER_PATCH : 1 };
 
 /* A prefetch holds up the core while its page is looked up. Asking for the starts of several rows
- * together lets those waits overlap. */
+ * together lets those waits overlap, if there is arithmetic to go on with afterwards. */
 enum { ROWS_PER_BURST = 12 };
 
 VECTOR_INLINE void prefetch_row(const char *row, int64_t bytes) {
@@ -26,10 +27,11 @@ VECTOR_INLINE void prefetch_some(Upcoming *upcoming) {
     Rows *rows = &upcoming->rows[upcoming->count - 1];
     const cattn_tensor *tensor = rows->tensor;
     int64_t elements = tensor->stride[DIM] == 1 ? tensor->shape[DIM] : 1;
-    if (rows->count % ROWS_PER_BURST == 0)
+    if (upcoming->can_wait && rows->count % ROWS_PER_BURST == 0)
         for (int32_t i = max32(rows->count - ROWS_PER_BURST, 0); i < rows->count; i++)
             __builtin_prefetch(rows->at[i]);
-    for (int i = 0; i < ROWS_PER_PATCH && rows->count > 0; i++)
+    int32_t most = upcoming->can_wait ? SLOW_ROWS_PER_PATCH : ROWS_PER_PATCH;
+    for (int32_t i = 0; i < most && rows->count > 0; i++)
         prefetch_row(rows->at[--rows->count], elements * element_bytes(tensor->dtype));
     upcoming->count -= rows->count == 0;
 }
