@@ -4,6 +4,9 @@ set(spill_allowance 32) # bytes; enough for a few values that are used once a ti
 if(IMAGE MATCHES "_masked|_modified|_biased|_dbias")
   set(spill_allowance 128) # their producers, which have few registers, have more to do
 endif()
+if(IMAGE MATCHES "/sm80_[^/]*$")
+  set(spill_allowance 384) # with no producers, each warp also keeps the state of the loads
+endif()
 
 execute_process(COMMAND ${NVCC} ${FLAGS} ${SOURCE} -o ${IMAGE}
                 RESULT_VARIABLE failed OUTPUT_VARIABLE report ERROR_VARIABLE report)
@@ -11,8 +14,10 @@ if(failed)
   message(FATAL_ERROR "${report}")
 endif()
 
-string(REGEX MATCH "([0-9]+) bytes spill stores" spills "${report}")
-if(CMAKE_MATCH_1 GREATER spill_allowance OR report MATCHES "C75[0-9][0-9]|warning")
+string(REGEX MATCHALL "[0-9]+ bytes spill stores" spills "${report}") # for each architecture
+list(SORT spills COMPARE NATURAL ORDER DESCENDING)
+string(REGEX MATCH "^[0-9]+" spills "${spills}")
+if(spills GREATER spill_allowance OR report MATCHES "C75[0-9][0-9]|warning")
   if(STRICT)
     file(REMOVE ${IMAGE})
     message(FATAL_ERROR "${report}")

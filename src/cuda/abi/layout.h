@@ -10,7 +10,8 @@
 
 #define LARGEST_TILE 256 /* along either side, which is the most rows of a box */
 
-/* A tile of 16-bit elements lies in shared memory as boxes of 64 columns, one after another. */
+/* A tile lies in shared memory as boxes whose rows have 128 bytes, one after another. Columns are
+ * counted here in units of 16 bits. */
 #define BOX_COLUMNS 64
 #define BOX_ROW_BYTES 128
 #define TILE_BYTES(rows, columns) (CEIL_DIV(columns, BOX_COLUMNS) * (rows)*BOX_ROW_BYTES)

@@ -29,6 +29,17 @@
 #define RESIDENTS_OF(part) ((part) == FORWARD || (part) == BACKWARD_DV ? 1 : 2)
 #define OUTPUTS_OF(part) ((part) == BACKWARD_DKV || (part) == BACKWARD_DQKV ? 2 : 1)
 
+/* The shared memory of an sm80 kernel, which kernels/sm80/shared.cuh lays out: the resident tensors
+ * that are not held in registers, the streamed ones, the pool or the partners' dots, and the
+ * small things. */
+#define SM80_SHARED_BYTES(part, element_bytes, dim, rows, columns, partners, held, stages)         \
+    (((RESIDENTS_OF(part) - (held)) * (rows) + 2 * (stages) * (columns)) * (dim) *                 \
+         (element_bytes) +                                                                         \
+     ((part) == BACKWARD_DQKV ? (element_bytes) / 2                                                \
+                              : ((partners) > 1) * (partners)*RESIDENTS_OF(part)) *                \
+         (rows) * (columns)*4 +                                                                    \
+     8 * (stages) * (columns) + 256)
+
 /* An Agenda lies in the workspace. For a ragged batch the planner puts one Entry after it for each
  * sequence that has rows, longest first. */
 typedef struct __attribute__((aligned(16))) Entry {
@@ -59,12 +70,13 @@ INLINE bool work_is_ragged(const Work *work) {
     return is_ragged(&work->rows) || is_ragged(&work->columns);
 }
 
-/* The tensor cores round their sums towards zero, by about 1e-7 for every 16 terms. So a sum stays
- * in their accumulators for this many columns at most, and is then set aside in the workspace. */
-#define LONGEST_SUM 32768
-#define ASIDE_FLOATS(tile_rows, output_columns) ((tile_rows) * ((output_columns) + 4))
+/* The tensor cores round their sums towards zero, by about 1e-7 for every 16 terms, and even sums
+ * that are rounded well drift too far for fp32. So a sum stays in registers for this many columns
+ * at most, and is then set aside in the workspace, with room for the softmax's state. */
+#define LONGEST_SUM(element_bytes) ((element_bytes) == 4 ? 8192 : 32768)
+#define ASIDE_FLOATS(rows, output_columns) ((rows) * (output_columns) / 16 * 17)
 
-/* How an attention kernel overlaps its neighbours on the stream.
+/* How a Hopper kernel overlaps its neighbours on the stream.
  *
  * Usually a kernel lets the next one start at once, and that one waits for it to end before it
  * touches global memory. But the parts of one backward pass need nothing from each other, so they
@@ -76,21 +88,34 @@ INLINE bool work_is_ragged(const Work *work) {
  */
 enum { USUAL, OPENS_RELAY, FOLLOWS_IN_RELAY, STARTS_NO_OTHER };
 
-/* BACKWARD_DQKV adds up dQ in fp32 as [batch, head, strip, token, STRIP_COLUMNS], so that a warp's
- * 16 queries are one run of memory. As a View, its last axis is the strip. Within a row, the
- * pieces are swizzled by the token, which lets a warp assemble them without bank conflicts. */
+/* BACKWARD_DQKV adds up dQ in fp32 as [batch, head, strip, token, STRIP_COLUMNS], so that a block's
+ * queries are one run of memory. As a View, its last axis is the strip. Within a strip, each family
+ * orders the pieces to suit its instructions. */
 #define STRIP_COLUMNS 64
 #define STRIP_ROW_BYTES (STRIP_COLUMNS * 4)
 #define PIECE_COLUMNS 8
+#define PIECE_BYTES (PIECE_COLUMNS * 4)
+enum { IN_ORDER, SWIZZLED, INTERLEAVED };
 
-INLINE uint32_t piece_offset(uint32_t piece, uint32_t token) {
-    return (piece ^ token % 4) * PIECE_COLUMNS * 4;
+/* Within a row. It lets a Hopper warp assemble its rows without bank conflicts. */
+INLINE uint32_t swizzled_offset(uint32_t piece, uint32_t token) {
+    return (piece ^ token % 4) * PIECE_BYTES;
+}
+
+/* Within a strip. Eight tokens lie piece by piece, the even ones first, so that each atomic
+ * addition of an sm80 warp goes to one cache line. A last block may add zeros past the end. */
+#define INTERLEAVED_TOKENS 8
+#define DQ_SLACK_BYTES (LARGEST_TILE * (int64_t)STRIP_ROW_BYTES)
+
+INLINE int64_t interleaved_offset(uint32_t piece, uint32_t token) {
+    uint32_t place = token % 2 * 4 + token % INTERLEAVED_TOKENS / 2;
+    return (int64_t)(token - token % INTERLEAVED_TOKENS) * STRIP_ROW_BYTES +
+           (piece * INTERLEAVED_TOKENS + place) * PIECE_BYTES;
 }
 
 typedef struct AttentionParams {
-    TensorMap resident[2], streamed[2], outputs[2], blank;
     Work work;
-    View outputs_fp32[2]; /* if the first one's data is not NULL, they replace the maps */
+    View outputs_fp32[2]; /* if the first one's data is not NULL, they replace `outputs` */
     int32_t input_dims[2], output_dims[2];
     View dq_sums;
     View lse;      /* forward: written if its data is not NULL */
@@ -104,19 +129,31 @@ typedef struct AttentionParams {
     Numbers sinks; /* forward */
 } AttentionParams;
 
-/* For the variants that are not PLAIN. */
-typedef struct ModifiedParams {
+/* Each family of kernels adds the tensors, in the form that its loads take. */
+typedef struct Sm80Params {
     AttentionParams attention;
+    View resident[2], streamed[2], outputs[2];
+    Modifiers modifiers;
+} Sm80Params;
+
+typedef struct Sm90Params {
+    AttentionParams attention;
+    TensorMap resident[2], streamed[2], outputs[2], blank;
+} Sm90Params;
+
+/* Only for the variants that are not PLAIN, since every byte adds to a launch's time. */
+typedef struct Sm90ModifiedParams {
+    Sm90Params plain;
     TensorMap bias;
     Modifiers modifiers;
-} ModifiedParams;
+} Sm90ModifiedParams;
 
-#define DBIAS_THREADS (3 * GROUP_THREADS)
 #define DBIAS_TILE 128 /* queries, and keys */
+#define SM80_DBIAS_THREADS (2 * GROUP_THREADS)
+#define SM80_DBIAS_BYTES (72 * 1024)
+#define SM90_DBIAS_THREADS (3 * GROUP_THREADS)
 
 typedef struct DbiasParams {
-    TensorMap of_queries[2], of_keys[2]; /* Q and dout; K and V */
-    TensorMap bias, blank;
     Modifiers modifiers;
     Sequences queries, keys;
     Visibility rules;
@@ -131,6 +168,16 @@ typedef struct DbiasParams {
      * sums, one split after another along its first axis. */
     uint32_t splits;
 } DbiasParams;
+
+typedef struct Sm80DbiasParams {
+    DbiasParams common;
+    View of_queries[2], of_keys[2]; /* Q and dout; K and V */
+} Sm80DbiasParams;
+
+typedef struct Sm90DbiasParams {
+    DbiasParams common;
+    TensorMap of_queries[2], of_keys[2], bias, blank;
+} Sm90DbiasParams;
 
 #define ADD_SPLITS_THREADS 256
 
@@ -190,17 +237,19 @@ typedef struct CopyParams {
     View to, from;
     Extent extent;
     int32_t element_bytes;
+    int32_t padded_dim; /* of `to`, which gets zeros from the extent's dim on */
 } CopyParams;
 
 #define GATHER_THREADS 256
 
 /* to[batch, token, head] = scale * the sum of from[batch, token, head * splits + s], rounded. */
 typedef struct GatherParams {
-    View to, from; /* 16-bit, and fp32 by strips; both have whole pieces */
-    Extent extent; /* of `to` */
-    int32_t splits;
+    View to, from; /* in DTYPE, and in fp32 by strips; both have whole pieces */
+    Extent extent; /* of `to`; if INTERLEAVED, with each eight tokens as one */
+    int32_t tokens, splits;
     float scale;
-    bool swizzled;
+    int32_t order; /* IN_ORDER, SWIZZLED or INTERLEAVED */
+    uint32_t threads_of_row;
 } GatherParams;
 
 #endif

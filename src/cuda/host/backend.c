@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "cuda/host/enqueue.h"
+#include "cuda/host/launch.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/validate.h"
 

@@ -58,91 +58,101 @@ static Load load_of(int32_t part, const Work *work, bool sparse) {
     return load;
 }
 
+/* How many thread blocks run at once. The GPU deals them out evenly, so only by having no more
+ * blocks than that can a call leave multiprocessors free. */
+static int32_t places_for(const Kernel *kernel, const Means *means) {
+    enum { DRIVERS_SHARED_BYTES = 1024 };
+    int32_t fitting = means->gpu->all_shared_bytes / (kernel->shared_bytes + DRIVERS_SHARED_BYTES);
+    bool has_all = means->multiprocessors == means->gpu->multiprocessors;
+    return means->multiprocessors * (has_all ? clamp32(fitting, 1, kernel->blocks) : 1);
+}
+
 /* In nanoseconds: all tiles shared out perfectly, the longest tile, and the likely time. */
 typedef struct Estimate {
     double shared_out, longest, time;
 } Estimate;
 
 /* Large tiles are cheaper by the score, but waste more at the edges and fill the chip worse. */
-static Estimate estimate(const Variant *variant, const Load *load, int multiprocessors) {
-    int32_t groups_in_tile = tile_rows(variant) / GROUP_ROWS;
-    int32_t tiles = CEIL_DIV(load->groups, groups_in_tile), all_blocks = 0, most_blocks = 0;
+static Estimate estimate(const Kernel *kernel, const Load *load, const Means *means) {
+    const Variant *variant = &kernel->variant;
+    int32_t places = places_for(kernel, means), rows = load->groups * GROUP_ROWS;
+    int32_t tiles = CEIL_DIV(rows, tile_rows(variant)), all_blocks = 0, most_blocks = 0;
     for (int i = 0; i < SAMPLES; i++) {
         int32_t blocks = CEIL_DIV(load->columns_seen[i], tile_columns(variant));
         all_blocks += blocks;
         most_blocks = max32(most_blocks, blocks);
     }
     /* An idle group saves only about a third of its share: the others still wait for themselves. */
-    double busy = (2 + (double)load->groups / (tiles * groups_in_tile)) / 3;
+    double busy = (2 + (double)rows / tiles / tile_rows(variant)) / 3;
     double block = busy * variant->block_cost * load->repeats;
     double mean = variant->tile_cost + block * all_blocks / SAMPLES;
-    int64_t all_tiles = load->lines * tiles, waves = CEIL_DIV(all_tiles, multiprocessors);
-    double shared_out = mean * (double)all_tiles / multiprocessors;
+    int64_t all_tiles = load->lines * tiles, waves = CEIL_DIV(all_tiles, places);
+    double shared_out = mean * (double)all_tiles / places;
     double longest = variant->tile_cost + block * most_blocks;
     double time = shared_out > longest ? shared_out : longest;
     return (Estimate){shared_out, longest, load->uneven ? time : mean * (double)waves};
 }
 
+/* A forward whose sums are too narrow for the widest heads takes V in two halves. */
 static bool fits(const Variant *variant, const Problem *p, uint32_t features) {
+    int32_t widest_value = variant->dim == CATTN_MAX_DIM ? CATTN_MAX_DIM : variant->value_dim;
     return (int32_t)variant->dtype == p->q.dtype && variant->dim >= p->dim &&
-           variant->value_dim >= p->value_dim && !(features & ~variant->features);
+           widest_value >= p->value_dim && !(features & ~variant->features);
 }
 
 bool cattn_kernel_holds(const Kernel *kernel, const Problem *p) {
     return fits(&kernel->variant, p, cattn_features_of(p) & ~HAS_MAPPED_BIAS);
 }
 
-static Kernel *next_kernel(Kernel *from, int32_t part, uint32_t features, const Problem *p) {
+/* A kernel with features also serves a problem with none, where there is no plain one. */
+static Kernel *next_kernel(Kernel *from, int32_t part, uint32_t features, const Problem *p,
+                           const Means *means) {
     for (; from < cattn_attention_kernels + cattn_attention_kernel_count; from++) {
         const Variant *variant = &from->variant;
-        if (variant->part == part && fits(variant, p, features) &&
-            (features || variant->features == PLAIN))
+        if (variant->part == part && from->family == means->family && fits(variant, p, features) &&
+            can_run(means->gpu, from))
             return from;
     }
     return NULL;
 }
 
 /* Every kernel that takes a bias can also read it without the copy engine. */
-static Kernel *first_kernel(int32_t part, const Problem *p) {
+static Kernel *first_kernel(int32_t part, const Problem *p, const Means *means) {
     uint32_t features = cattn_features_of(p);
-    Kernel *kernel = next_kernel(cattn_attention_kernels, part, features, p);
-    return kernel ? kernel
-                  : next_kernel(cattn_attention_kernels, part, features & ~HAS_MAPPED_BIAS, p);
+    Kernel *all = cattn_attention_kernels, *kernel = next_kernel(all, part, features, p, means);
+    return kernel ? kernel : next_kernel(all, part, features & ~HAS_MAPPED_BIAS, p, means);
 }
 
-bool cattn_has_kernel(int32_t part, const Problem *p) {
-    return first_kernel(part, p) != NULL;
+bool cattn_has_kernel(int32_t part, const Problem *p, const Means *means) {
+    return first_kernel(part, p, means) != NULL;
+}
+
+Family cattn_choose_family(const Problem *p, const Means *means) {
+    if (means->forced)
+        return means->forced->family;
+    Means hopper = *means;
+    hopper.family = SM90;
+    return cattn_has_kernel(is_backward(p) ? BACKWARD_DQ : FORWARD, p, &hopper) ? SM90 : SM80;
 }
 
 /* Of the kernels with the fewest features and smallest dimensions that hold the problem. */
 static Kernel *cheapest_kernel(int32_t part, const Problem *p, const Load *load,
                                const Means *means) {
-    Kernel *best = first_kernel(part, p);
+    Kernel *best = first_kernel(part, p, means);
     double least = INFINITY;
     for (Kernel *kernel = best; kernel;
-         kernel = next_kernel(kernel + 1, part, best->variant.features, p)) {
+         kernel = next_kernel(kernel + 1, part, best->variant.features, p, means)) {
         if (kernel->variant.dim != best->variant.dim ||
             kernel->variant.value_dim != best->variant.value_dim ||
             kernel->variant.features != best->variant.features)
             break;
-        double time = estimate(&kernel->variant, load, means->multiprocessors).time;
+        double time = estimate(kernel, load, means).time;
         if (time < least) {
             least = time;
             best = kernel;
         }
     }
     return best;
-}
-
-static cattn_status refuse(const Problem *p) {
-    if (p->q.dtype == CATTN_F32)
-        return FAIL(CATTN_UNSUPPORTED, "q is fp32; on a GPU it must be bf16 or fp16");
-    int32_t widest = 0;
-    for (int i = 0; i < cattn_attention_kernel_count; i++)
-        widest = max32(widest, cattn_attention_kernels[i].variant.dim);
-    return FAIL(CATTN_UNSUPPORTED,
-                "q has a head dimension of %d and v of %d; on a GPU both must be at most %d",
-                p->dim, p->value_dim, widest);
 }
 
 /* A tile of keys that goes through a whole group of query heads may outlast all the rest of the
@@ -192,12 +202,14 @@ static cattn_status choose(int32_t part, const Problem *p, const Means *means, C
     bool forced = means->forced && means->forced->variant.part == part;
     choice->kernel = forced ? means->forced : cheapest_kernel(part, p, &load, means);
     if (!choice->kernel)
-        return refuse(p);
-    Estimate cost = estimate(&choice->kernel->variant, &load, means->multiprocessors);
+        return FAIL(CATTN_UNSUPPORTED,
+                    "GPU %d gives a thread block %d bytes of shared memory; cattn needs 99 KiB",
+                    means->gpu->ordinal, means->gpu->shared_bytes);
+    Estimate cost = estimate(choice->kernel, &load, means);
     if (work->repeats > 1) {
         split_groups(part, &cost, work);
         load = load_of(part, work, has_cells(p));
-        cost = estimate(&choice->kernel->variant, &load, means->multiprocessors);
+        cost = estimate(choice->kernel, &load, means);
     }
     choice->time = part == BACKWARD_DQKV ? cost.time : cost.shared_out;
 
@@ -215,18 +227,19 @@ static cattn_status choose(int32_t part, const Problem *p, const Means *means, C
     /* Tiles of one length need no balancing, so they go head by head and share their columns best.
      * For the others a section is a third of the cache, whose two halves each keep their own copy.
      */
-    int32_t column_bytes = 2 * (p->dim + p->value_dim) + (part == BACKWARD_DQKV ? 4 * p->dim : 0);
+    int32_t column_bytes = (int32_t)element_bytes(p->q.dtype) * (p->dim + p->value_dim) +
+                           (part == BACKWARD_DQKV ? 4 * p->dim : 0);
     if (load.uneven)
-        work->section_columns = means->cache_bytes / 3 / column_bytes / work->repeats;
+        work->section_columns = means->gpu->cache_bytes / 3 / column_bytes / work->repeats;
     /* A mask may put long tiles anywhere. With enough heads in a section, few come last. */
     if (has_cells(p))
         work->section_columns = (int32_t)min64(
             max64(work->section_columns, SPARSE_SECTION * (int64_t)work->columns.tokens),
             INT32_MAX);
-    choice->blocks = (int32_t)max64(min64(tiles, means->multiprocessors), 1);
+    choice->blocks = (int32_t)max64(min64(tiles, places_for(choice->kernel, means)), 1);
     choice->needs_agenda = part != FORWARD || has_ragged_side(p) ||
                            (tiles > choice->blocks && (load.uneven || cost.time > LONG_RUN));
-    if (!choice->needs_agenda && load.groups % (rows / GROUP_ROWS))
+    if (!choice->needs_agenda && load.groups * GROUP_ROWS % rows)
         choice->blocks = fair_blocks(choice->blocks, tiles, CEIL_DIV(tokens, rows));
     return CATTN_OK;
 }
@@ -257,7 +270,8 @@ cattn_status cattn_choose(int32_t part, const Problem *p, const Means *means, Ch
                                 rules->position,
                                 rules->has_position,
                                 means->multiprocessors,
-                                means->cache_bytes,
+                                (intptr_t)means->gpu,
+                                means->family,
                                 (intptr_t)means->forced};
     static _Thread_local struct {
         char question[sizeof question];

@@ -5,10 +5,12 @@
 #include "base/problem.h"
 #include "cuda/host/kernels.h"
 
-/* The part of a GPU that a call may use, and the kernel that CATTN_CUDA_KERNEL names, or NULL. */
+/* What a call may use. */
 typedef struct Means {
-    int32_t multiprocessors, cache_bytes;
-    Kernel *forced;
+    const Gpu *gpu;
+    int32_t multiprocessors;
+    Family family;
+    Kernel *forced; /* by CATTN_CUDA_KERNEL, or NULL */
 } Means;
 
 /* Split head groups need this many rows of fp32 sums at most. More would fill the chip anyway. */
@@ -24,7 +26,10 @@ typedef struct Choice {
 
 /* Whether a kernel takes this dtype, these head dimensions and these modifiers. */
 bool cattn_kernel_holds(const Kernel *kernel, const Problem *problem);
-bool cattn_has_kernel(int32_t part, const Problem *problem);
+bool cattn_has_kernel(int32_t part, const Problem *problem, const Means *means);
+
+/* Hopper's if it serves the whole pass, unless a kernel is forced. `means` lacks only that. */
+Family cattn_choose_family(const Problem *problem, const Means *means);
 
 cattn_status cattn_choose(int32_t part, const Problem *problem, const Means *means, Choice *choice);
 

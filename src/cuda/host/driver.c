@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define OLDEST_ARCHITECTURE 80
+
 Driver cattn_driver;
 
 /* Written once. A failure is kept, so that every later call can give the reason again. */
@@ -60,6 +62,30 @@ static cattn_status read_attribute(const Gpu *gpu, CUdevice_attribute attribute,
                                "read a GPU's attributes");
 }
 
+/* CATTN_CUDA_ARCH makes a GPU act as another, so that one can test the kernels of all. */
+static cattn_status act_as_another(Gpu *gpu) {
+    static const struct {
+        const char *name;
+        int architecture, shared_bytes;
+    } others[] = {{"sm_80", 80, 163 << 10},
+                  {"sm_86", 86, 99 << 10},
+                  {"sm_89", 89, 99 << 10},
+                  {"sm_120", 120, 99 << 10}};
+    const char *name = getenv("CATTN_CUDA_ARCH");
+    if (!name || !*name || gpu->architecture < OLDEST_ARCHITECTURE)
+        return CATTN_OK;
+    for (size_t i = 0; i < sizeof others / sizeof *others; i++) {
+        if (strcmp(name, others[i].name) != 0)
+            continue;
+        gpu->architecture = others[i].architecture;
+        if (others[i].shared_bytes < gpu->shared_bytes)
+            gpu->shared_bytes = others[i].shared_bytes;
+        return CATTN_OK;
+    }
+    return FAIL(CATTN_INVALID,
+                "CATTN_CUDA_ARCH is \"%s\"; it must be sm_80, sm_86, sm_89 or sm_120", name);
+}
+
 static cattn_status read_gpu(int ordinal, Gpu *gpu) {
     int major = 0, minor = 0;
     gpu->ordinal = ordinal;
@@ -68,7 +94,14 @@ static cattn_status read_gpu(int ordinal, Gpu *gpu) {
     TRY(read_attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor));
     gpu->architecture = 10 * major + minor;
     TRY(read_attribute(gpu, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &gpu->multiprocessors));
-    return read_attribute(gpu, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, &gpu->cache_bytes);
+    TRY(read_attribute(gpu, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, &gpu->cache_bytes));
+    TRY(read_attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+                       &gpu->shared_bytes));
+    TRY(read_attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR,
+                       &gpu->all_shared_bytes));
+    TRY(act_as_another(gpu));
+    gpu->has_hopper_kernels = WITH_HOPPER && gpu->architecture == 90;
+    return CATTN_OK;
 }
 
 static cattn_status read_machine(void) {
@@ -106,6 +139,15 @@ cattn_status cattn_find_gpu(int32_t ordinal, Gpu **gpu) {
                     count - 1);
     *gpu = &machine.gpus[ordinal];
     return CATTN_OK;
+}
+
+cattn_status cattn_check_architecture(const Gpu *gpu) {
+    if (gpu->architecture >= OLDEST_ARCHITECTURE)
+        return CATTN_OK;
+    return FAIL(
+        CATTN_UNSUPPORTED,
+        "GPU %d has compute capability %d.%d; cattn needs 8.0 or later (A100, RTX 30 and on)",
+        gpu->ordinal, gpu->architecture / 10, gpu->architecture % 10);
 }
 
 cattn_status cattn_enter_gpu(Gpu *gpu, bool *pushed) {

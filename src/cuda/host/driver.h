@@ -35,13 +35,18 @@ cattn_status cattn_driver_status(CUresult result, const char *action);
 typedef struct Gpu {
     CUdevice handle;
     int ordinal;
-    int architecture; /* 90 for compute capability 9.0 */
+    int architecture; /* 90 for compute capability 9.0; CATTN_CUDA_ARCH may lower it */
+    bool has_hopper_kernels;
     int multiprocessors, cache_bytes;
-    atomic_bool retained; /* we hold a reference to its primary context */
+    int shared_bytes, all_shared_bytes; /* for one thread block, and for a multiprocessor's */
+    atomic_bool retained;               /* we hold a reference to its primary context */
 } Gpu;
 
 cattn_status cattn_count_gpus(int32_t *count);
 cattn_status cattn_find_gpu(int32_t ordinal, Gpu **gpu);
+
+/* Whether any kernels run on this GPU. */
+cattn_status cattn_check_architecture(const Gpu *gpu);
 
 /* Makes a context on the GPU current, unless one is. `pushed` is for cattn_leave_gpu. */
 cattn_status cattn_enter_gpu(Gpu *gpu, bool *pushed);

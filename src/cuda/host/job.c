@@ -30,10 +30,10 @@ static void stage(Arena *arena, cattn_tensor *tensor, bool needs_whole_pieces) {
 }
 
 /* Only the copy engine's loads can stop in the middle of a piece. */
-static void stage_tensors(Arena *arena, Problem *p) {
-    stage(arena, &p->q, false);
-    stage(arena, &p->k, false);
-    stage(arena, &p->v, false);
+static void stage_tensors(Arena *arena, Problem *p, Family family) {
+    stage(arena, &p->q, family != SM90);
+    stage(arena, &p->k, family != SM90);
+    stage(arena, &p->v, family != SM90);
     stage(arena, &p->out, true);
     if (!is_backward(p))
         return;
@@ -59,7 +59,7 @@ static const char *forced_name(void) {
     return name;
 }
 
-static cattn_status find_forced_kernel(const Problem *p, Kernel **forced) {
+static cattn_status find_forced_kernel(const Problem *p, const Gpu *gpu, Kernel **forced) {
     const char *name = forced_name();
     if (!name || !*name)
         return CATTN_OK;
@@ -70,6 +70,9 @@ static cattn_status find_forced_kernel(const Problem *p, Kernel **forced) {
         if ((kernel->variant.part != FORWARD) != is_backward(p))
             return CATTN_OK;
         *forced = kernel;
+        if (!can_run(gpu, kernel))
+            return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which an sm_%d GPU cannot run",
+                        name, gpu->architecture);
         if (cattn_kernel_holds(kernel, p))
             return CATTN_OK;
         return FAIL(
@@ -105,6 +108,10 @@ static int64_t aside_bytes(const Variant *variant) {
            (int64_t)sizeof(float);
 }
 
+static int64_t longest_sum(const Problem *p) {
+    return LONGEST_SUM(element_bytes(p->q.dtype));
+}
+
 static cattn_status add_part(int32_t kind, const Means *means, Job *job) {
     const Problem *p = &job->staged;
     Arena *arena = &job->workspace;
@@ -118,7 +125,7 @@ static cattn_status add_part(int32_t kind, const Means *means, Job *job) {
 
     const Variant *variant = &part->choice.kernel->variant;
     int64_t blocks = (int64_t)work->repeats * CEIL_DIV(work->columns.tokens, tile_columns(variant));
-    bool sums_are_long = blocks > LONGEST_SUM / tile_columns(variant);
+    bool sums_are_long = blocks > longest_sum(p) / tile_columns(variant);
     part->aside = sums_are_long ? take(arena, part->choice.blocks * aside_bytes(variant)) : NULL;
 
     for (int which = 0; which < OUTPUTS_OF(kind); which++) {
@@ -133,11 +140,38 @@ static cattn_status add_part(int32_t kind, const Means *means, Job *job) {
     return CATTN_OK;
 }
 
+static void keep_columns(cattn_tensor *tensor, int64_t first, int64_t most) {
+    if (tensor->data)
+        tensor->data = (char *)tensor->data + first * element_bytes(tensor->dtype);
+    tensor->shape[DIM] = min64(tensor->shape[DIM] - first, most);
+}
+
+/* Where V is wider than the kernel's sums, the weights are found once for each half of it. */
+static cattn_status add_forward_parts(const Means *means, Job *job) {
+    TRY(add_part(FORWARD, means, job));
+    int32_t width = job->parts[0].choice.kernel->variant.value_dim;
+    if (job->staged.value_dim <= width)
+        return CATTN_OK;
+    TRY(add_part(FORWARD, means, job));
+    for (int64_t half = 0; half < 2; half++) {
+        Part *part = &job->parts[half];
+        part->half_of_v = job->staged.v;
+        part->streamed[1] = &part->half_of_v;
+        keep_columns(&part->half_of_v, half * width, width);
+        keep_columns(&part->outputs[0], half * width, width);
+    }
+    return CATTN_OK;
+}
+
+static int64_t strip_bytes(const Problem *p) {
+    return ROUND_UP(p->queries.tokens, INTERLEAVED_TOKENS) * (int64_t)STRIP_ROW_BYTES;
+}
+
 /* One kernel does five products where two do seven, but dQ's fp32 sums must be cleared before it
  * and rounded after it: 10 bytes an element, at 3,000 bytes a nanosecond. */
 static bool one_kernel_is_faster(const Problem *p, const Means *means) {
     Choice all, keys, queries;
-    if (p->deterministic || !cattn_has_kernel(BACKWARD_DQKV, p) ||
+    if (p->deterministic || !cattn_has_kernel(BACKWARD_DQKV, p, means) ||
         cattn_choose(BACKWARD_DQKV, p, means, &all) ||
         cattn_choose(BACKWARD_DKV, p, means, &keys) ||
         cattn_choose(BACKWARD_DQ, p, means, &queries))
@@ -156,11 +190,11 @@ static cattn_status add_backward_parts(const Means *means, Job *job) {
                     means->forced->name);
     if (forced == BACKWARD_DQKV || (forced == FORWARD && one_kernel_is_faster(p, means))) {
         TRY(add_part(BACKWARD_DQKV, means, job));
-        int64_t strip = p->queries.tokens * (int64_t)STRIP_ROW_BYTES;
+        int64_t strip = strip_bytes(p);
         int64_t head = job->parts[0].choice.kernel->variant.dim / STRIP_COLUMNS * strip;
-        char *sums = take(arena, p->q.shape[BATCH] * p->heads * head);
+        char *sums = take(arena, p->q.shape[BATCH] * p->heads * head + DQ_SLACK_BYTES);
         job->dq_sums = (View){sums, p->heads * head, STRIP_ROW_BYTES, head, strip};
-    } else if (cattn_has_kernel(BACKWARD_DKV, p) && forced != BACKWARD_DK &&
+    } else if (cattn_has_kernel(BACKWARD_DKV, p, means) && forced != BACKWARD_DK &&
                forced != BACKWARD_DV) {
         TRY(add_part(BACKWARD_DKV, means, job));
         TRY(add_part(BACKWARD_DQ, means, job));
@@ -187,29 +221,31 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
         return FAIL(CATTN_UNSUPPORTED, "scale is %g; on a GPU it must be within 2e38 of 0",
                     problem->scale);
     int64_t multiprocessors = max64(job->gpu->multiprocessors - spare_multiprocessors, 1);
-    Means means = {(int32_t)multiprocessors, job->gpu->cache_bytes, NULL};
-    TRY(find_forced_kernel(problem, &means.forced));
+    Means means = {.gpu = job->gpu, .multiprocessors = (int32_t)multiprocessors};
+    TRY(find_forced_kernel(problem, job->gpu, &means.forced));
+    job->family = means.family = cattn_choose_family(problem, &means);
     job->workspace = (Arena){.base = workspace};
     job->staged = *problem;
     job->part_count = 0;
     job->dq_sums = (View){0};
     job->multiprocessors = means.multiprocessors;
-    stage_tensors(&job->workspace, &job->staged);
+    stage_tensors(&job->workspace, &job->staged, job->family);
     find_room_for_summary(&job->workspace, &problem->mask, &job->staged.mask_summary);
     find_room_for_summary(&job->workspace, &problem->bias, &job->staged.bias_summary);
-    return is_backward(problem) ? add_backward_parts(&means, job) : add_part(FORWARD, &means, job);
+    return is_backward(problem) ? add_backward_parts(&means, job) : add_forward_parts(&means, job);
 }
 
 /* What a job takes shrinks with its problem. But a smaller one may get other kernels or another
  * schedule, so this adds the most that any of those choices can take. */
 size_t cattn_workspace_bound(const Job *job) {
     const Problem *p = &job->staged;
-    int64_t parts = is_backward(p) ? MOST_PARTS : 1, aside = 0, dq_columns = 0;
+    int64_t parts = is_backward(p) ? MOST_PARTS : job->part_count, aside = 0, dq_columns = 0;
     for (int i = cattn_attention_kernel_count - 1; i >= 0; i--) {
         const Kernel *kernel = &cattn_attention_kernels[i];
-        if (!cattn_kernel_holds(kernel, p) || (kernel->variant.part != FORWARD) != is_backward(p))
+        if (kernel->family != job->family || !can_run(job->gpu, kernel) ||
+            !cattn_kernel_holds(kernel, p) || (kernel->variant.part != FORWARD) != is_backward(p))
             continue;
-        aside = max64(aside, aside_bytes(&kernel->variant));
+        aside = max64(aside, kernel->blocks * aside_bytes(&kernel->variant));
         if (kernel->variant.part == BACKWARD_DQKV && !p->deterministic &&
             !job->dq_sums.batch_stride)
             dq_columns = kernel->variant.dim;
@@ -221,9 +257,11 @@ size_t cattn_workspace_bound(const Job *job) {
     Arena arena = {.used = job->workspace.used};
     for (int part = 0; part < parts; part++) {
         take(&arena, agenda_bytes(p));
-        take(&arena, longest > LONGEST_SUM - LARGEST_TILE ? job->gpu->multiprocessors * aside : 0);
+        take(&arena,
+             longest > longest_sum(p) - LARGEST_TILE ? job->gpu->multiprocessors * aside : 0);
     }
-    take(&arena, cattn_extent(&p->q).rows * dq_columns * (int64_t)sizeof(float));
+    take(&arena, p->q.shape[BATCH] * p->heads * (dq_columns / STRIP_COLUMNS) * strip_bytes(p) +
+                     DQ_SLACK_BYTES);
     take(&arena, split_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
     take(&arena, split_rows * ROUND_UP(p->value_dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
     if (is_given(&p->dbias))

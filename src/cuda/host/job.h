@@ -15,11 +15,17 @@ typedef struct Part {
     Choice choice;
     const cattn_tensor *resident[2], *streamed[2], *results[2];
     cattn_tensor outputs[2]; /* the results, or fp32 sums for them if head groups are split */
+    cattn_tensor half_of_v;  /* in a forward that takes V in two halves */
     float *aside;
 } Part;
 
+static inline int32_t kind_of(const Part *part) {
+    return part->choice.kernel->variant.part;
+}
+
 typedef struct Job {
     Gpu *gpu;
+    Family family;
     Arena workspace;
     /* The problem, with a dense stand-in in the workspace for each tensor that the kernels cannot
      * use where it is, and room for each summary that the caller did not give. */

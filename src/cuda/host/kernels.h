@@ -1,4 +1,4 @@
-/* The kernels that are embedded in the library, and their loading and launch. */
+/* The kernels that are embedded in the library. */
 #ifndef CATTN_CUDA_HOST_KERNELS_H
 #define CATTN_CUDA_HOST_KERNELS_H
 
@@ -21,43 +21,50 @@ static inline int32_t tile_columns(const Variant *variant) {
     return ROWS_ARE_KEYS(variant->part) ? variant->tile_queries : variant->tile_keys;
 }
 
+/* Hopper's kernels, the portable ones, and the helpers that serve both. */
+typedef enum Family { EITHER, SM80, SM90 } Family;
+
 typedef struct Kernel {
     const char *name;
     const char *image; /* a compressed fat binary */
+    Family family;
     int threads, shared_bytes;
-    Variant variant; /* of an attention kernel */
+
+    /* Of an attention kernel. */
+    int blocks; /* that a multiprocessor has the registers for */
+    Variant variant;
 
     CUkernel handle;
     atomic_uint_fast64_t ready; /* a bit for each of the first 64 GPUs */
 } Kernel;
 
-/* The kernels around those. Each of the later ones is there for bf16, and then for fp16. */
+static inline bool can_run(const Gpu *gpu, const Kernel *kernel) {
+    return kernel->family == SM90 ? gpu->has_hopper_kernels
+                                  : kernel->shared_bytes <= gpu->shared_bytes;
+}
+
+/* The kernels around those. Each of the later ones has a place for bf16, fp16 and fp32. A place
+ * with no kernel has no name. */
 enum {
     PLANNER,
     COPY,
     SUMMARIZE,
     PREPARE,
-    GATHER = PREPARE + 2,
-    DSINKS = GATHER + 2,
-    DBIAS = DSINKS + 2,
-    ADD_SPLITS = DBIAS + 2,
-    HELPERS = ADD_SPLITS + 2
+    GATHER = PREPARE + 3,
+    DSINKS = GATHER + 3,
+    ADD_SPLITS = DSINKS + 3,
+    SM80_DBIAS = ADD_SPLITS + 3,
+    SM90_DBIAS = SM80_DBIAS + 3,
+    HELPERS = SM90_DBIAS + 3
 };
 extern Kernel cattn_helper_kernels[HELPERS];
 
 static inline Kernel *helper_for(int helper, int32_t dtype) {
-    return &cattn_helper_kernels[helper + (helper >= PREPARE && dtype == CATTN_F16)];
+    int place = dtype == CATTN_F32 ? 2 : dtype == CATTN_F16;
+    return &cattn_helper_kernels[helper + (helper >= PREPARE ? place : 0)];
 }
 
 extern Kernel cattn_attention_kernels[];
 extern const int cattn_attention_kernel_count;
-
-/* Whether the kernels run on this GPU. */
-cattn_status cattn_check_architecture(const Gpu *gpu);
-
-/* These need a context on the GPU to be current. A launch loads the kernel if need be. */
-cattn_status cattn_load_all_kernels(const Gpu *gpu);
-cattn_status cattn_launch(Kernel *kernel, const Gpu *gpu, CUstream stream, int64_t blocks,
-                          void *params);
 
 #endif

@@ -1,6 +1,7 @@
 #include "cuda/host/modifier_gradients.h"
 
 #include "base/error.h"
+#include "cuda/host/launch.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/tensor_map.h"
 
@@ -42,6 +43,27 @@ static cattn_status add_splits(const Job *job, CUstream stream) {
     return cattn_launch(helper_for(ADD_SPLITS, p->q.dtype), job->gpu, stream, blocks, &params);
 }
 
+static cattn_status launch_sm80(const Job *job, const DbiasParams *common, int64_t blocks,
+                                CUstream stream) {
+    const Problem *p = &job->staged;
+    Sm80DbiasParams params = {
+        *common, {cattn_view(&p->q), cattn_view(&p->dout)}, {cattn_view(&p->k), cattn_view(&p->v)}};
+    return cattn_launch(helper_for(SM80_DBIAS, p->q.dtype), job->gpu, stream, blocks, &params);
+}
+
+static cattn_status launch_sm90(const Job *job, const DbiasParams *common, int64_t blocks,
+                                CUstream stream) {
+    const Problem *p = &job->staged;
+    Sm90DbiasParams params = {.common = *common};
+    TRY(cattn_map_tensor(&p->q, DBIAS_TILE, &params.of_queries[0]));
+    TRY(cattn_map_tensor(&p->dout, DBIAS_TILE, &params.of_queries[1]));
+    TRY(cattn_map_tensor(&p->k, DBIAS_TILE, &params.of_keys[0]));
+    TRY(cattn_map_tensor(&p->v, DBIAS_TILE, &params.of_keys[1]));
+    TRY(cattn_map_bias(p, GROUP_ROWS, &params.bias));
+    TRY(cattn_map_blank(&p->q, &params.blank));
+    return cattn_launch(helper_for(SM90_DBIAS, p->q.dtype), job->gpu, stream, blocks, &params);
+}
+
 cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {
     const Problem *p = &job->staged;
     const int64_t *shape = p->dbias.shape;
@@ -65,14 +87,8 @@ cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {
         params.steps[axis] = (uint32_t)steps_summed(p, axis);
         params.tiles *= (uint32_t)steps_along(axis, shape[axis]);
     }
-    TRY(cattn_map_tensor(&p->q, DBIAS_TILE, &params.of_queries[0]));
-    TRY(cattn_map_tensor(&p->dout, DBIAS_TILE, &params.of_queries[1]));
-    TRY(cattn_map_tensor(&p->k, DBIAS_TILE, &params.of_keys[0]));
-    TRY(cattn_map_tensor(&p->v, DBIAS_TILE, &params.of_keys[1]));
-    TRY(cattn_map_bias(p, GROUP_ROWS, &params.bias));
-    TRY(cattn_map_blank(&p->q, &params.blank));
     int64_t blocks = min64((int64_t)params.tiles * splits, job->multiprocessors);
-    TRY(cattn_launch(helper_for(DBIAS, p->q.dtype), job->gpu, stream, blocks, &params));
+    TRY((job->family == SM90 ? launch_sm90 : launch_sm80)(job, &params, blocks, stream));
     return splits > 1 ? add_splits(job, stream) : CATTN_OK;
 }
 

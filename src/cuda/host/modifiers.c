@@ -1,6 +1,7 @@
 #include "cuda/host/modifiers.h"
 
 #include "base/summary.h"
+#include "cuda/host/launch.h"
 #include "cuda/host/tensor_map.h"
 
 #include <float.h>

@@ -13,13 +13,14 @@ extern "C" __global__ void __launch_bounds__(COPY_THREADS)
         Place place = place_of_row(&params.extent, row);
         char *to_row = view_place(&params.to, place);
         const char *from_row = view_place(&params.from, place);
-        for (int column = threadIdx.x % 32; column < params.extent.dim; column += 32) {
+        for (int column = threadIdx.x % 32; column < params.padded_dim; column += 32) {
+            bool exists = column < params.extent.dim;
             char *to = to_row + column * params.to.dim_stride;
             const char *from = from_row + column * params.from.dim_stride;
             if (params.element_bytes == 4)
-                *(uint32_t *)to = *(const uint32_t *)from;
+                *(uint32_t *)to = exists ? *(const uint32_t *)from : 0;
             else
-                *(uint16_t *)to = *(const uint16_t *)from;
+                *(uint16_t *)to = exists ? *(const uint16_t *)from : 0;
         }
     }
 }

@@ -4,9 +4,10 @@
 #define CATTN_CUDA_KERNELS_DROPOUT_CUH
 
 #include "cuda/kernels/note.cuh"
+#include "cuda/kernels/weights.cuh"
 
 typedef struct Draw {
-    uint32_t rows[2], columns[CEIL_DIV(TILE_COLUMNS, 32)];
+    uint32_t rows[2], columns[CEIL_DIV(WARP_COLUMNS, 32)];
     uint32_t neighbours[2]; /* the words of the two columns that this lane was last asked about */
     uint32_t threshold;
 } Draw;
@@ -18,7 +19,7 @@ INLINE Draw draw_words(const Modifiers *modifiers, const Note *note, int row) {
     Draw draw;
     UNROLLED_FOR (int side = 0; side < 2; side++)
         draw.rows[side] = dropout_word(of_rows, note->site.row + row + row_of_side(side));
-    UNROLLED_FOR (int column = 0; column < TILE_COLUMNS; column += 32)
+    UNROLLED_FOR (int column = 0; column < WARP_COLUMNS; column += 32)
         draw.columns[column / 32] = dropout_word(of_columns, note->column + column + lane_index());
     draw.threshold = modifiers->dropout.threshold;
     return draw;
@@ -32,15 +33,9 @@ INLINE bool keeps(Draw *draw, int i) {
     return is_kept(draw->rows[side_of(i)], draw->neighbours[i % 2], draw->threshold);
 }
 
-/* Zeroes element i among weights that are packed in pairs, unless it is kept. */
-INLINE void drop_unless(bool kept, uint32_t *weights, int i) {
-    if (!kept)
-        weights[i / 2] &= i % 2 ? 0x0000ffff : 0xffff0000;
-}
-
 INLINE void drop_weights(uint32_t *weights, const Modifiers *modifiers, const Note *note, int row) {
     Draw draw = draw_words(modifiers, note, row);
-    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
         drop_unless(keeps(&draw, i), weights, i);
 }
 

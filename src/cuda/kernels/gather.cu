@@ -5,21 +5,32 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/warp.cuh"
 
+INLINE const char *find_piece(const GatherParams *params, Place place, uint32_t piece) {
+    const uint32_t in_strip = STRIP_COLUMNS / PIECE_COLUMNS;
+    const char *strip = view_row(&params->from, place.batch, 0, place.head * params->splits) +
+                        piece / in_strip * params->from.dim_stride;
+    if (params->order == INTERLEAVED)
+        return strip + interleaved_offset(piece % in_strip, place.token);
+    return strip + place.token * params->from.token_stride +
+           swizzled_offset(piece % in_strip, params->order == SWIZZLED ? place.token : 0);
+}
+
 extern "C" __global__ void __launch_bounds__(GATHER_THREADS)
     KERNEL(const __grid_constant__ GatherParams params) {
     let_next_kernel_start();
     await_previous_kernel();
-    uint32_t pieces = CEIL_DIV(params.extent.dim, PIECE_COLUMNS),
-             pieces_in_strip = STRIP_COLUMNS / PIECE_COLUMNS;
-    uint64_t thread = (uint64_t)blockIdx.x * GATHER_THREADS + threadIdx.x, row = thread / pieces;
-    uint32_t piece = thread - row * pieces;
-    if (row >= params.extent.rows)
-        return;
+    uint64_t thread = (uint64_t)blockIdx.x * GATHER_THREADS + threadIdx.x;
+    uint64_t row = thread / params.threads_of_row;
+    uint32_t piece = thread - row * params.threads_of_row;
     Place place = place_of_row(&params.extent, row);
-    const char *from =
-        view_row(&params.from, place.batch, place.token, place.head * params.splits) +
-        piece / pieces_in_strip * params.from.dim_stride +
-        piece_offset(piece % pieces_in_strip, params.swizzled ? place.token : 0);
+    if (params.order == INTERLEAVED) { /* a warp takes four pieces of eight tokens */
+        place.token = place.token * INTERLEAVED_TOKENS + lane_index() / 4;
+        piece = piece / 32 * 4 + piece % 4;
+    }
+    if (row >= params.extent.rows || place.token >= params.tokens ||
+        piece * PIECE_COLUMNS >= params.extent.dim)
+        return;
+    const char *from = find_piece(&params, place, piece);
 
     float sums[PIECE_COLUMNS] = {};
     for (int split = 0; split < params.splits; split++, from += params.from.head_stride) {
@@ -27,6 +38,12 @@ extern "C" __global__ void __launch_bounds__(GATHER_THREADS)
             float4 four = ((const float4 *)from)[i / 4];
             sums[i] += four.x, sums[i + 1] += four.y, sums[i + 2] += four.z, sums[i + 3] += four.w;
         }
+    }
+    if (DTYPE_IS_FP32) {
+        UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
+            ((float *)view_place(&params.to, place))[piece * PIECE_COLUMNS + i] =
+                sums[i] * params.scale;
+        return;
     }
     uint32_t pairs[PIECE_COLUMNS / 2];
     UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i += 2)

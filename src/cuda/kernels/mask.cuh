@@ -2,10 +2,10 @@
 #ifndef CATTN_CUDA_KERNELS_MASK_CUH
 #define CATTN_CUDA_KERNELS_MASK_CUH
 
-#include "cuda/abi/grid.h"
 #include "cuda/kernels/fragment.cuh"
+#include "cuda/kernels/variant.cuh"
 
-/* Puts `hidden` into what is not visible of block [16, TILE_COLUMNS], whose corner is at (row,
+/* Puts `hidden` into what is not visible of block [16, WARP_COLUMNS], whose corner is at (row,
  * column), and into all but its first `rows`. Elements are replaced, not added to, so a NaN in a
  * hidden key goes no further. */
 INLINE void mask_block(float *block, float hidden, const Visibility *rules, Grid grid, int row,
@@ -17,11 +17,11 @@ INLINE void mask_block(float *block, float hidden, const Visibility *rules, Grid
         end[side] = row_of_side(side) < rows ? seen.end - column - lane_column() : 0;
     }
     if (any_lane(begin[1] > 0)) {
-        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
             block[i] = column_of(i) < begin[side_of(i)] ? hidden : block[i];
     }
-    if (any_lane(min(end[0], end[1]) <= column_of(TILE_COLUMNS / 2 - 1))) {
-        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+    if (any_lane(min(end[0], end[1]) <= column_of(WARP_COLUMNS / 2 - 1))) {
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
             block[i] = column_of(i) >= end[side_of(i)] ? hidden : block[i];
     }
 }

@@ -5,7 +5,7 @@
 #include "cuda/kernels/verdicts.cuh"
 
 #define HIDES_SOME (BOX_IS_HIDDEN | MUST_READ(OF_MASK) | MUST_READ(OF_BLOCK_MASK))
-#define BLOCK_WORDS CEIL_DIV(TILE_COLUMNS, 32)
+#define BLOCK_WORDS CEIL_DIV(WARP_COLUMNS, 32)
 
 /* A lane's two rows of a block. Bit b of word w is set if column 32 w + b is visible. */
 typedef struct Bits {
@@ -30,7 +30,8 @@ INLINE void fetch_bits(Bits *bits, const Modifiers *modifiers, const Note *note,
         const uint32_t *from = of_row + column / SUMMARY_CELL * plane.column_stride * CELL_WORDS +
                                column % SUMMARY_CELL / 32 * SUMMARY_CELL;
         UNROLLED_FOR (int side = 0; side < 2; side++)
-            bits->words[side][word] = __ldg(from + 8 * side);
+            bits->words[side][word] =
+                __ldg(from + 8 * side) >> (WARP_COLUMNS < 32 ? column % 32 : 0);
     }
 }
 
@@ -41,7 +42,7 @@ INLINE uint32_t bits_from(int bit) {
 
 INLINE void apply_block_mask(Bits *bits, const Cells *blocks, const Note *note, int row) {
     Plane plane = plane_of(blocks, &note->site);
-    int first = note->column, end = min32(first + TILE_COLUMNS, note->site.grid.columns);
+    int first = note->column, end = min32(first + WARP_COLUMNS, note->site.grid.columns);
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         const uint8_t *block = blocks->kinds + plane.start +
                                row_in_sequence(note, row, side) / plane.rows * plane.row_stride +
@@ -56,12 +57,12 @@ INLINE void apply_block_mask(Bits *bits, const Cells *blocks, const Note *note, 
     }
 }
 
-/* Puts `hidden` into what is not visible of a warp's block [16, TILE_COLUMNS]. */
+/* Puts `hidden` into what is not visible of a warp's block [16, WARP_COLUMNS]. */
 INLINE void hide_by_bits(float *block, float hidden, Bits *bits, const Modifiers *modifiers,
                          const Note *note, uint32_t verdict, int row) {
     if (verdict & MUST_READ(OF_BLOCK_MASK))
         apply_block_mask(bits, &modifiers->cells[OF_BLOCK_MASK], note, row);
-    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++) {
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) {
         uint32_t own = bits->words[side_of(i)][column_of(i) / 32] >> lane_column();
         block[i] = own & 1U << column_of(i) % 32 ? block[i] : hidden;
     }

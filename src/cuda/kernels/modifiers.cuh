@@ -1,9 +1,10 @@
-/* The modifiers of scores, on a warp's block [16, TILE_COLUMNS], which starts at `row` of its tile.
+/* The modifiers of scores, on a warp's block [16, WARP_COLUMNS], which starts at `row` of its tile.
  * Each takes the `factor` that the scores have yet to be multiplied by, which saves a pass. */
 #ifndef CATTN_CUDA_KERNELS_MODIFIERS_CUH
 #define CATTN_CUDA_KERNELS_MODIFIERS_CUH
 
 #include "cuda/kernels/note.cuh"
+#include "cuda/kernels/swizzle.cuh"
 
 #include <math.h>
 
@@ -26,15 +27,15 @@ INLINE float tanh_of_any(float x) {
 
 INLINE void take_tanh(float *scores, float factor) {
     float largest[2] = {};
-    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
         largest[i % 2] = fmaxf(largest[i % 2], fabsf(scores[i]));
     if (any_lane(fmaxf(largest[0], largest[1]) * fabsf(factor) > SMALL_FOR_TANH)) {
-        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
             scores[i] = tanh_of_any(scores[i] * factor);
     } else {
         /* Products that both branches shared would be taken first, into registers of their own. */
         factor = __shfl_sync(ALL_LANES, factor, 0);
-        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
             scores[i] = tanh_of_small(scores[i] * factor);
     }
 }
@@ -43,7 +44,7 @@ INLINE void add_alibi(float *scores, float factor, const Note *note, int row) {
     int origin = ROWS_ARE_KEYS(PART) ? -note->site.grid.origin : note->site.grid.origin;
     float distance = note->site.row + row + row_of_side(0) - note->column - lane_column() + origin;
     float slope = note->slope;
-    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
         scores[i] =
             fmaf(scores[i], factor, -slope * fabsf(distance + (8 * side_of(i) - column_of(i))));
 }
@@ -56,7 +57,7 @@ INLINE void add_bias_of_dtype(float *scores, float factor, const View *bias, boo
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         const char *from = view_row(bias, note->site.sequence, 0, note->site.head) +
                            row_in_sequence(note, row, side) * row_stride + first * column_stride;
-        UNROLLED_FOR (int pair = 2 * side; pair < TILE_COLUMNS / 2; pair += 4) {
+        UNROLLED_FOR (int pair = 2 * side; pair < WARP_COLUMNS / 2; pair += 4) {
             UNROLLED_FOR (int i = pair; i < pair + 2; i++) {
                 float term = column_of(i) < columns ? load_number(from, is_fp32) : 0;
                 scores[i] = fmaf(scores[i], factor, term);
@@ -68,10 +69,53 @@ INLINE void add_bias_of_dtype(float *scores, float factor, const View *bias, boo
 
 /* Straight from global memory, so with any strides and either dtype. */
 INLINE void add_bias(float *scores, float factor, const Numbers *bias, const Note *note, int row) {
-    if (bias->is_fp32)
+    if (bias->is_fp32 || DTYPE_IS_FP32)
         add_bias_of_dtype(scores, factor, &bias->view, true, note, row);
     else
         add_bias_of_dtype(scores, factor, &bias->view, false, note, row);
+}
+
+/* With HAS_MAPPED_BIAS, one group's block of the bias lies in shared memory as [queries, keys]. */
+#define BIAS_QUERIES (ROWS_ARE_KEYS(PART) ? WARP_COLUMNS : GROUP_ROWS)
+#define BIAS_KEYS (ROWS_ARE_KEYS(PART) ? GROUP_ROWS : WARP_COLUMNS)
+#define BIAS_BYTES TILE_BYTES(BIAS_QUERIES, BIAS_KEYS)
+
+INLINE void add_loaded_bias(float *scores, float factor, uint32_t bias, int row_in_group) {
+    UNROLLED_FOR (int column = 0; column < WARP_COLUMNS; column += 16) {
+        uint32_t pairs[4];
+        if (ROWS_ARE_KEYS(PART))
+            load_matrix_transposed(pairs,
+                                   bias + mirrored_offset(BIAS_QUERIES, column, row_in_group));
+        else
+            load_matrix(pairs, bias + matrix_offset(BIAS_QUERIES, row_in_group, column));
+        UNROLLED_FOR (int pair = 0; pair < 4; pair++) {
+            int i = column / 2 + 2 * pair;
+            float2 terms = unpack_pair(pairs[pair]);
+            scores[i] = fmaf(scores[i], factor, terms.x);
+            scores[i + 1] = fmaf(scores[i + 1], factor, terms.y);
+        }
+    }
+}
+
+/* Follows take_tanh, if there is a soft cap. With ALiBi or a bias this leaves the scores
+ * themselves. Without, it leaves them short of their last factor, which the softmax applies for
+ * free. */
+INLINE void add_to_scores(float *scores, const Modifiers *modifiers, const Note *note,
+                          uint32_t verdict, int row, uint32_t loaded_bias) {
+    float factor = has(modifiers, HAS_SOFTCAP) ? modifiers->softcap : modifiers->scale;
+    if (has(modifiers, HAS_ALIBI)) {
+        add_alibi(scores, factor, note, row);
+        factor = 1;
+    }
+    if (verdict & MUST_READ(OF_BIAS)) {
+        if (has(modifiers, HAS_MAPPED_BIAS))
+            add_loaded_bias(scores, factor, loaded_bias, row % GROUP_ROWS);
+        else
+            add_bias(scores, factor, &modifiers->bias, note, row);
+    } else if (has(modifiers, HAS_BIAS)) {
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+            scores[i] *= factor;
+    }
 }
 
 #endif

@@ -1,17 +1,19 @@
-/* What the warps that modify a block of scores must know of it. The warp that loads the block works
- * that out ahead, and leaves it in a note. */
+/* What the warps that modify a block of scores must know of it. On Hopper, the warp that loads the
+ * block works that out ahead. */
 #ifndef CATTN_CUDA_KERNELS_NOTE_CUH
 #define CATTN_CUDA_KERNELS_NOTE_CUH
 
-#include "cuda/abi/grid.h"
 #include "cuda/kernels/fragment.cuh"
 #include "cuda/kernels/numbers.cuh"
-
-#define GROUPS (TILE_ROWS / GROUP_ROWS)
+#include "cuda/kernels/variant.cuh"
 
 /* Whether the problem has this, which is known to be false if the kernel has not. */
 INLINE bool has(const Modifiers *modifiers, uint32_t feature) {
     return FEATURES & feature && modifiers->has & feature;
+}
+
+INLINE float dropout_factor(const Modifiers *modifiers) {
+    return FEATURES & HAS_DROPOUT ? modifiers->dropout.factor : 1;
 }
 
 /* Where a tile lies. Rows and columns count from the start of the sequence. */
@@ -37,7 +39,7 @@ INLINE void complete_note(const Modifiers *modifiers, Note *note) {
     if (!has(modifiers, HAS_DROPOUT))
         return;
     uint64_t state = dropout_state(&modifiers->dropout);
-    ROLLED_FOR (int side = OF_QUERIES; side <= OF_KEYS; side++)
+    UNROLLED_FOR (int side = OF_QUERIES; side <= OF_KEYS; side++)
         note->dropout_sources[side] = dropout_source(state, site->sequence, site->head, side);
 }
 

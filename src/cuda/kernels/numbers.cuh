@@ -6,11 +6,11 @@
 #include "cuda/ptx/warp.cuh"
 
 INLINE float load_number(const char *from, bool is_fp32) {
-    return is_fp32 ? *(const float *)from : unpack_pair(*(const uint16_t *)from).x;
+    return is_fp32 || DTYPE_IS_FP32 ? *(const float *)from : unpack_pair(*(const uint16_t *)from).x;
 }
 
 INLINE void store_number(char *to, bool is_fp32, float value) {
-    if (is_fp32)
+    if (is_fp32 || DTYPE_IS_FP32)
         *(float *)to = value;
     else
         *(uint16_t *)to = pack_pair(value, 0);

@@ -8,7 +8,7 @@
 #include <math.h>
 
 INLINE void load_eight(const char *row, bool is_fp32, int column, float2 values[4]) {
-    if (is_fp32) {
+    if (is_fp32 || DTYPE_IS_FP32) {
         UNROLLED_FOR (int i = 0; i < 4; i++)
             values[i] = ((const float2 *)row)[column / 2 + i];
         return;

@@ -2,7 +2,9 @@
 #ifndef CATTN_CUDA_KERNELS_SCHEDULE_CUH
 #define CATTN_CUDA_KERNELS_SCHEDULE_CUH
 
-#include "cuda/abi/grid.h"
+#include "cuda/kernels/note.cuh"
+
+#define ROW_UNIT (TILE_ROWS / GROUPS) /* a tile starts on a multiple of this */
 
 /* TILE_ROWS consecutive rows of one head. */
 typedef struct Tile {
@@ -15,7 +17,7 @@ typedef struct Tile {
     /* Of a sparse tile: its blocks that are not hidden, and the run of them that each group needs.
      */
     int32_t blocks;
-    Range runs[TILE_ROWS / GROUP_ROWS];
+    Range runs[GROUPS];
 } Tile;
 
 /* The last entry that starts at or before `tile`. It is not before the `latest` that this block
@@ -41,8 +43,8 @@ INLINE const Entry *find_entry(const Agenda *agenda, int32_t *latest, int32_t ti
  * With heads a to e of two tiles, in sections of two, the order is e1 e0, d1 c1 d0 c0, b1 a1 b0 a0.
  * Returns the line, and sets the tile's first row. */
 INLINE uint32_t place_tile(const Work *work, uint32_t index, uint32_t lines, Tile *tile) {
-    uint32_t groups = CEIL_DIV(tile->rows.length, GROUP_ROWS);
-    uint32_t tiles = CEIL_DIV(groups, TILE_ROWS / GROUP_ROWS);
+    uint32_t groups = CEIL_DIV(tile->rows.length, ROW_UNIT);
+    uint32_t tiles = CEIL_DIV(groups, GROUPS);
     uint32_t streams = max(work->section_columns / (uint32_t)max(tile->columns.length, 1), 1U);
     uint32_t section = min((uint64_t)streams * work->sharers, (uint64_t)lines);
 
@@ -55,7 +57,7 @@ INLINE uint32_t place_tile(const Work *work, uint32_t index, uint32_t lines, Til
      */
     uint32_t longer = tiles - 1 - place / width;
     tile->row =
-        ROWS_ARE_KEYS(PART) ? longer * TILE_ROWS : groups * GROUP_ROWS - (longer + 1) * TILE_ROWS;
+        ROWS_ARE_KEYS(PART) ? longer * TILE_ROWS : groups * ROW_UNIT - (longer + 1) * TILE_ROWS;
     return first_line + place % width;
 }
 
@@ -92,6 +94,12 @@ INLINE Tile next_tile(const Work *work, uint32_t round, int32_t *latest_entry) {
     tile.seen.begin = visible_columns(PART, &work->rules, grid, max32(tile.row, 0)).begin;
     tile.seen.end = visible_columns(PART, &work->rules, grid, last).end;
     return tile;
+}
+
+/* With the first of the tile's query heads. */
+INLINE Site site_of(const Work *work, const Tile *tile) {
+    return Site{tile->sequence, tile->head * repeats_of(work), tile->row, tile->rows.length,
+                grid_of(PART, &work->rules, tile->rows.length, tile->columns.length)};
 }
 
 #endif

@@ -10,15 +10,15 @@
 #ifndef CATTN_CUDA_KERNELS_SOFTMAX_CUH
 #define CATTN_CUDA_KERNELS_SOFTMAX_CUH
 
-#include "cuda/kernels/fragment.cuh"
-#include "cuda/ptx/warp.cuh"
+#include "cuda/kernels/sums.cuh"
+#include "cuda/kernels/weights.cuh"
 
 #include <math.h>
 
 /* Twice what a lane's share of a row adds up to if no weight is above 1. The limit is this low for
  * accuracy, not range: a key that dominates its row should weigh exactly 1, which needs no
  * rounding. */
-#define SUM_LIMIT (TILE_COLUMNS / 2.0F)
+#define SUM_LIMIT (WARP_COLUMNS / 2.0F)
 
 /* score * scale - reference * scale is one instruction, but the second product is rounded. Beyond
  * this size, in powers of two of the weight, that error matters, and near 1e10 it overflows. */
@@ -36,6 +36,14 @@ INLINE Softmax softmax_start(void) {
     return softmax;
 }
 
+/* The reference is the largest score before it is scaled, so the scale must be above 0. */
+INLINE void apply_sign(float *scores, float sign) {
+    if (sign != 1) {
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+            scores[i] *= sign;
+    }
+}
+
 /* What weights that were taken against the reference `before` must be multiplied by `now`. */
 INLINE float shrink_factor(float before, float now, float scale_log2) {
     return before == -INFINITY ? 1 : fast_exp2((before - now) * scale_log2);
@@ -45,7 +53,7 @@ INLINE float shrink_factor(float before, float now, float scale_log2) {
  * Returns whether the next block should be looked at too. */
 INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, float scale_log2) {
     float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
-    UNROLLED_FOR (int i = 4; i < TILE_COLUMNS / 2; i++)
+    UNROLLED_FOR (int i = 4; i < WARP_COLUMNS / 2; i++)
         largest[i % 4] = fmaxf(largest[i % 4], scores[i]);
 
     float shrink[2], unfused[2];
@@ -62,11 +70,11 @@ INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, floa
         softmax->sum[side] *= shrink[side];
     }
     if (any_lane(unfused[0] != 0 || unfused[1] != 0)) {
-        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
             scores[i] -= unfused[side_of(i)];
     }
     if (any_lane(shrink[0] != 1 || shrink[1] != 1)) {
-        UNROLLED_FOR (int i = 0; i < VALUE_DIM / 2; i++)
+        UNROLLED_FOR (int i = 0; i < SUMS; i++)
             output[i] *= shrink[side_of(i)];
     }
     return any_lane(unsettled);
@@ -75,16 +83,16 @@ INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, floa
 /* Leaves the scores as they are, in case they are needed again. */
 INLINE void exponentiate(const Softmax *softmax, const float *scores, float scale_log2,
                          uint32_t *weights, float added[2]) {
-    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 2) {
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i += 2) {
         int side = side_of(i);
         float low = fast_exp2(fmaf(scores[i], scale_log2, softmax->shift[side]));
         float high = fast_exp2(fmaf(scores[i + 1], scale_log2, softmax->shift[side]));
-        weights[i / 2] = pack_pair(low, high);
+        put_weights(weights, i, low, high);
         added[side] = i < 4 ? low + high : added[side] + (low + high);
     }
 }
 
-/* Turns scores [16, TILE_COLUMNS] into weights, and rescales output [16, VALUE_DIM] if need be. A
+/* Turns scores [16, WARP_COLUMNS] into weights, and rescales the output if need be. A
  * maximum from a `masked` block may rest on a few keys only, so it is not trusted. */
 INLINE void softmax_step(Softmax *softmax, float *scores, bool masked, float scale_log2,
                          uint32_t *weights, float *output) {
@@ -102,22 +110,40 @@ INLINE void softmax_step(Softmax *softmax, float *scores, bool masked, float sca
     softmax->sum[1] += added[1];
 }
 
+/* An output that is set aside takes its reference along, and shrinks when it comes back. */
+INLINE void softmax_set_aside(const Softmax *softmax, float *output, float *aside) {
+    set_sums_aside(output, aside);
+    UNROLLED_FOR (int side = 0; side < 2; side++)
+        aside[32 * (SUMS + side)] = softmax->reference[side];
+}
+
+INLINE void softmax_add_back(const Softmax *softmax, float *output, const float *aside,
+                             float scale_log2) {
+    float shrink[2];
+    UNROLLED_FOR (int side = 0; side < 2; side++)
+        shrink[side] =
+            shrink_factor(aside[32 * (SUMS + side)], softmax->reference[side], scale_log2);
+    add_sums_back(output, aside, shrink[0], shrink[1]);
+}
+
 /* Gives each row's factor for the output, and its LSE: 0 and the sink if it saw no key. A sink is
  * one more step of the softmax, with one score and no value. No sink is one of -infinity. */
 INLINE void softmax_finish(const Softmax *softmax, float scale, float sink, float normalizer[2],
                            float lse[2]) {
+    float sum[2];
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float sum = quad_sum(softmax->sum[side]), reference = softmax->reference[side];
-        if (sink == -INFINITY) {
-            normalizer[side] = sum == 0 ? 0 : fast_reciprocal(sum);
-            lse[side] = fmaf(reference, scale, __logf(sum));
-            continue;
-        }
-        float score = __fmul_rn(reference, scale), largest = fmaxf(score, sink);
+        sum[side] = quad_sum(softmax->sum[side]);
+        normalizer[side] = sum[side] == 0 ? 0 : fast_reciprocal(sum[side]);
+        lse[side] = fmaf(softmax->reference[side], scale, __logf(sum[side]));
+    }
+    if (sink == -INFINITY)
+        return;
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+        float score = __fmul_rn(softmax->reference[side], scale), largest = fmaxf(score, sink);
         float shrink = __expf(score - largest);
-        sum = fmaf(sum, shrink, __expf(sink - largest));
-        normalizer[side] = shrink * fast_reciprocal(sum);
-        lse[side] = largest + __logf(sum);
+        float total = fmaf(sum[side], shrink, __expf(sink - largest));
+        normalizer[side] = shrink * fast_reciprocal(total);
+        lse[side] = largest + __logf(total);
     }
 }
 

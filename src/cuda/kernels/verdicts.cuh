@@ -5,7 +5,7 @@
 
 #include "cuda/kernels/note.cuh"
 
-#define EACH_GROUP (GROUPS == 2 ? 0x11U : 0x111U)
+#define EACH_GROUP (0x111U >> 4 * (3 - GROUPS))
 #define ALL_HIDDEN (BOX_IS_HIDDEN * EACH_GROUP)
 static_assert(BOX_IS_HIDDEN == 8 && GROUP_ROWS == SUMMARY_CELL, "a group has a digit and a cell");
 

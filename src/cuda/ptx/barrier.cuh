@@ -57,13 +57,19 @@ INLINE void fence_async_proxy(void) {
 
 /* Dependent launch: a kernel may start before its predecessor on the stream has ended, once all of
  * that one's blocks have allowed it. It must then wait before it touches what that one may touch.
- */
+ * The host asks for this only of code that was compiled for Hopper. */
+#if __CUDA_ARCH__ == 900
+#define ON_HOPPER(instruction) asm volatile(instruction ::: "memory")
+#else
+#define ON_HOPPER(instruction)
+#endif
+
 INLINE void let_next_kernel_start(void) {
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+    ON_HOPPER("griddepcontrol.launch_dependents;");
 }
 
 INLINE void await_previous_kernel(void) {
-    asm volatile("griddepcontrol.wait;" ::: "memory");
+    ON_HOPPER("griddepcontrol.wait;");
 }
 
 #endif

@@ -11,6 +11,18 @@ INLINE void copy_float_async(uint32_t to, const void *from, bool exists) {
                  : "memory");
 }
 
+/* Likewise 16 bytes, past the L1 cache. */
+INLINE void copy_piece_async(uint32_t to, const void *from, bool exists) {
+    asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0;\n"
+                 "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(to),
+                 "l"(from), "r"((int)exists)
+                 : "memory");
+}
+
+INLINE void await_own_copies(void) {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
 /* Arrives on an mbarrier once this thread's copies so far have landed. */
 INLINE void arrive_after_copies(uint32_t barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");

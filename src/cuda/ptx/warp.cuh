@@ -1,5 +1,5 @@
-/* Arithmetic, and moves between registers and shared memory. The variant's -DDTYPE (bf16 or f16)
- * is the 16-bit type. */
+/* Arithmetic, and moves between registers and shared memory. The variant's -DDTYPE is bf16, f16
+ * or f32; pairs exist only of the first two. */
 #ifndef CATTN_CUDA_PTX_WARP_CUH
 #define CATTN_CUDA_PTX_WARP_CUH
 
@@ -8,7 +8,9 @@
 #define QUOTE_AS_IS(token) #token
 #define QUOTE(token) QUOTE_AS_IS(token)
 
-#define DTYPE_IS_FP16 (QUOTE(DTYPE)[0] == 'f')
+#define DTYPE_IS_FP16 (QUOTE(DTYPE)[1] == '1')
+#define DTYPE_IS_FP32 (QUOTE(DTYPE)[1] == '3')
+#define ELEMENT_BYTES (DTYPE_IS_FP32 ? 4 : 2)
 
 /* One instruction each, where exp2f and a division take several to serve subnormal numbers. */
 INLINE float fast_exp2(float x) {
@@ -55,14 +57,30 @@ INLINE void load_matrix(uint32_t pairs[4], uint32_t address) {
                  : "memory");
 }
 
-/* The matrix that load_matrix would give, transposed. */
+/* The same, but each of its four 8 x 8 quarters is transposed where it is. */
 INLINE void load_matrix_transposed(uint32_t pairs[4], uint32_t address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pairs[0]), "=r"(pairs[2]), "=r"(pairs[1]), "=r"(pairs[3])
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
                  : "r"(address)
                  : "memory");
 }
 
+INLINE uint32_t load_word(uint32_t address) {
+    uint32_t word;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+    return word;
+}
+
+INLINE void store_word(uint32_t address, uint32_t word) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+/* Adds to global memory, without waiting for the result. */
+INLINE void add_float(void *to, float term) {
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(to)), "f"(term));
+}
+
+/* What follows needs Hopper. */
 INLINE void store_matrix(uint32_t address, const uint32_t pairs[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(pairs[0]),
                  "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(address)

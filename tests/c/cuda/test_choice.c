@@ -1,9 +1,21 @@
-/* Which kernels, schedule and workspace a problem gets on an H100. */
+/* Which kernels, schedule and workspace a problem gets. */
 #include "harness.h"
 
 #include "cuda/host/job.h"
 
-static const Means h100 = {.multiprocessors = 132, .cache_bytes = 50 << 20};
+#define GPU(hopper, kib)                                                                           \
+    {                                                                                              \
+        .has_hopper_kernels = (hopper), .multiprocessors = 132, .cache_bytes = 50 << 20,           \
+        .shared_bytes = (kib) << 10, .all_shared_bytes = ((kib) + 1) << 10                         \
+    }
+static Gpu gpus[] = {GPU(WITH_HOPPER, 227), GPU(false, 163), GPU(false, 99)};
+enum { H100, A100, SMALL, GPUS };
+
+static Means means_of(int gpu, const Problem *problem) {
+    Means means = {.gpu = &gpus[gpu], .multiprocessors = 132};
+    means.family = cattn_choose_family(problem, &means);
+    return means;
+}
 
 static Problem dense(int32_t batch, int32_t tokens, int32_t heads, int32_t kv_heads, int32_t dim) {
     return (Problem){.q.dtype = CATTN_BF16,
@@ -17,35 +29,84 @@ static Problem dense(int32_t batch, int32_t tokens, int32_t heads, int32_t kv_he
                      .rules = {.left = UNBOUNDED, .right = UNBOUNDED}};
 }
 
-static Choice choose(int32_t part, Problem problem) {
+static Choice choose_on(int gpu, int32_t part, Problem problem) {
     Choice choice;
-    assert_int_equal(cattn_choose(part, &problem, &h100, &choice), CATTN_OK);
+    problem.dq.dtype = part == FORWARD ? CATTN_ABSENT : problem.q.dtype;
+    Means means = means_of(gpu, &problem);
+    assert_int_equal(cattn_choose(part, &problem, &means, &choice), CATTN_OK);
     return choice;
 }
 
-TEST(every_pair_of_dimensions_has_its_kernels) {
-    Problem problem = dense(1, 100, 1, 1, 1);
-    for (int i = 0; i < 2 * 256 * 256; i++) {
-        problem.q.dtype = i % 2 ? CATTN_F16 : CATTN_BF16;
-        problem.dim = 1 + i / 2 % 256;
-        problem.value_dim = 1 + i / 512;
-        for (int32_t part = FORWARD; part <= BACKWARD_DV; part++)
-            if (part != BACKWARD_DKV)
-                assert_true(cattn_kernel_holds(choose(part, problem).kernel, &problem));
+static Choice choose(int32_t part, Problem problem) {
+    return choose_on(H100, part, problem);
+}
+
+static Job arrange(int gpu, Problem p, int32_t batch, int32_t queries, int32_t keys,
+                   size_t *bound) {
+    cattn_dtype dtype = p.q.dtype;
+    p.sequences = batch;
+    p.queries.tokens = queries;
+    p.keys.tokens = keys;
+    p.q = cattn_dense(NULL, dtype, batch, queries, p.heads, p.dim);
+    p.k = cattn_dense(NULL, dtype, batch, keys, p.kv_heads, p.dim);
+    p.v = cattn_dense(NULL, dtype, batch, keys, p.kv_heads, p.value_dim);
+    p.out = cattn_dense(NULL, dtype, batch, queries, p.heads, p.value_dim);
+    if (is_backward(&p)) {
+        p.dout = p.out;
+        p.dq = p.q;
+        p.dk = p.k;
+        p.dv = p.v;
+    }
+    Job job = {.gpu = &gpus[gpu]};
+    assert_int_equal(cattn_arrange_job(&p, 0, NULL, &job), CATTN_OK);
+    *bound = cattn_workspace_bound(&job);
+    return job;
+}
+
+static int32_t any_size(int32_t most) {
+    return (int32_t)max64(random_between(1, most) >> random_between(0, 4), 1);
+}
+
+TEST(every_problem_has_kernels_that_its_gpu_can_run) {
+    for (int trial = 0; trial < 30000; trial++) {
+        int gpu = trial % GPUS;
+        Problem p = dense(0, 0, 2, 1, any_size(512));
+        p.value_dim = any_size(512);
+        p.q.dtype = (int32_t)random_between(CATTN_F32, CATTN_F16);
+        p.dq.dtype = random_between(0, 1) ? p.q.dtype : CATTN_ABSENT;
+        p.deterministic = random_between(0, 1);
+        p.softcap = (double)random_between(0, 1);
+        size_t bound;
+        Job job = arrange(gpu, p, 1, 4096, 4096, &bound);
+        for (const Part *part = job.parts; part < job.parts + job.part_count; part++) {
+            const Kernel *kernel = part->choice.kernel;
+            assert_true(kernel->shared_bytes <= gpus[gpu].shared_bytes);
+            assert_true(kernel->family == job.family && (gpu == H100 || kernel->family == SM80));
+            assert_true(kernel->variant.dim >= p.dim);
+            assert_true(kernel->variant.value_dim >= part->outputs[0].shape[DIM] ||
+                        kind_of(part) != FORWARD);
+            assert_true(cattn_kernel_holds(kernel, &p));
+            assert_false(p.deterministic && kind_of(part) == BACKWARD_DQKV);
+        }
     }
 }
 
-TEST(what_no_kernel_holds_is_refused_by_name) {
+TEST(too_many_tiles_are_refused) {
     Choice choice;
-    Problem problem = dense(1, 100, 1, 1, 257);
-    assert_refused(cattn_choose(FORWARD, &problem, &h100, &choice), CATTN_UNSUPPORTED, "most 256");
-    problem = dense(1, 100, 1, 1, 64);
-    problem.q.dtype = CATTN_F32;
-    assert_refused(cattn_choose(FORWARD, &problem, &h100, &choice), CATTN_UNSUPPORTED, "fp32");
-    problem = dense(1 << 20, 100, 1 << 12, 1, 64);
-    assert_refused(cattn_choose(FORWARD, &problem, &h100, &choice), CATTN_UNSUPPORTED, "tiles");
+    Problem problem = dense(1 << 20, 100, 1 << 12, 1, 64);
+    Means means = means_of(H100, &problem);
+    assert_refused(cattn_choose(FORWARD, &problem, &means, &choice), CATTN_UNSUPPORTED, "tiles");
 }
 
+TEST(tiles_follow_the_shared_memory) {
+    Problem problem = dense(4, 4096, 16, 16, 128);
+    assert_int_equal(choose_on(A100, BACKWARD_DQKV, problem).kernel->variant.tile_keys, 128);
+    assert_int_equal(choose_on(SMALL, BACKWARD_DQKV, problem).kernel->variant.tile_keys, 64);
+    assert_int_equal(choose_on(A100, FORWARD, problem).blocks, 2 * 132);
+    assert_int_equal(choose_on(SMALL, FORWARD, problem).blocks, 132);
+}
+
+#if WITH_HOPPER
 TEST(tiles_follow_the_shape) {
     assert_int_equal(choose(FORWARD, dense(4, 8192, 32, 32, 64)).kernel->variant.tile_queries, 192);
     assert_int_equal(choose(FORWARD, dense(64, 256, 32, 32, 64)).kernel->variant.tile_queries, 128);
@@ -101,6 +162,8 @@ TEST(light_tiles_are_shared_among_all_blocks) {
     assert_int_equal(choose(FORWARD, dense(8, 1152, 16, 16, 64)).blocks, 132);
 }
 
+#endif
+
 TEST(head_groups_are_split_only_if_tiles_are_few) {
     assert_int_equal(choose(BACKWARD_DKV, dense(16, 4096, 32, 8, 128)).work.splits, 1);
     for (int32_t group = 8; group <= 40; group++) {
@@ -111,40 +174,22 @@ TEST(head_groups_are_split_only_if_tiles_are_few) {
     }
 }
 
-static size_t workspace(Problem p, int32_t batch, int32_t queries, int32_t keys, size_t *bound) {
-    static Gpu gpu = {.architecture = 90, .multiprocessors = 132, .cache_bytes = 50 << 20};
-    p.sequences = batch;
-    p.queries.tokens = queries;
-    p.keys.tokens = keys;
-    p.q = p.out = cattn_dense(NULL, CATTN_BF16, batch, queries, p.heads, p.dim);
-    p.k = p.v = cattn_dense(NULL, CATTN_BF16, batch, keys, p.kv_heads, p.dim);
-    if (is_backward(&p)) {
-        p.dq = p.dout = p.q;
-        p.dk = p.dv = p.k;
-    }
-    Job job = {.gpu = &gpu};
-    assert_int_equal(cattn_arrange_job(&p, 0, NULL, &job), CATTN_OK);
-    *bound = cattn_workspace_bound(&job);
-    return job.workspace.used;
-}
-
-static int32_t any_size(int32_t most) {
-    return (int32_t)max64(random_between(1, most) >> random_between(0, 4), 1);
-}
-
 TEST(the_bound_serves_every_smaller_problem) {
     int larger = 0;
     for (int trial = 0; trial < 3000; trial++) {
         int32_t kv_heads = any_size(16), batch = any_size(16);
         int32_t queries = any_size(100000), keys = any_size(100000);
-        Problem p = dense(0, 0, kv_heads * any_size(32), kv_heads, any_size(256));
+        Problem p = dense(0, 0, kv_heads * any_size(32), kv_heads, any_size(512));
+        int gpu = (int)random_between(H100, SMALL);
+        p.q.dtype = random_between(0, 3) ? CATTN_BF16 : CATTN_F32;
         p.rules.right = trial % 2 ? 0 : UNBOUNDED;
         p.dq.dtype = trial % 3 ? CATTN_BF16 : CATTN_ABSENT;
         p.deterministic = trial % 3 == 1;
-        size_t bound, unused, own = workspace(p, batch, queries, keys, &bound);
+        size_t bound, unused, own = arrange(gpu, p, batch, queries, keys, &bound).workspace.used;
         for (int i = 0; i < 20; i++) {
             size_t bytes =
-                workspace(p, any_size(batch), any_size(queries), any_size(keys), &unused);
+                arrange(gpu, p, any_size(batch), any_size(queries), any_size(keys), &unused)
+                    .workspace.used;
             assert_true(bytes <= bound);
             larger += bytes > own;
         }
@@ -154,13 +199,16 @@ TEST(the_bound_serves_every_smaller_problem) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_pair_of_dimensions_has_its_kernels),
-        cmocka_unit_test(what_no_kernel_holds_is_refused_by_name),
+        cmocka_unit_test(every_problem_has_kernels_that_its_gpu_can_run),
+        cmocka_unit_test(too_many_tiles_are_refused),
+        cmocka_unit_test(tiles_follow_the_shared_memory),
+#if WITH_HOPPER
         cmocka_unit_test(tiles_follow_the_shape),
         cmocka_unit_test(a_problem_gets_the_fewest_features_that_serve),
         cmocka_unit_test(every_head_dimension_takes_every_modifier),
         cmocka_unit_test(only_uneven_or_long_work_needs_an_agenda),
         cmocka_unit_test(light_tiles_are_shared_among_all_blocks),
+#endif
         cmocka_unit_test(head_groups_are_split_only_if_tiles_are_few),
         cmocka_unit_test(the_bound_serves_every_smaller_problem),
     };

@@ -107,10 +107,6 @@ INLINE bool has_dropout(const Consumer *c) {
     return has(modifiers_of(c->params), HAS_DROPOUT);
 }
 
-INLINE float dropout_factor(const Consumer *c) {
-    return FEATURES & HAS_DROPOUT ? modifiers_of(c->params)->dropout.factor : 1;
-}
-
 /* Of what the rules of visibility allow. */
 INLINE bool meets_edge(const Consumer *c) {
     return c->column < c->unmasked.begin || c->column + TILE_COLUMNS > c->unmasked.end;
@@ -176,9 +172,11 @@ INLINE void start_sums(const Consumer *c, float *sums, uint32_t *weights, int wh
     wgmma_fence();
     UNROLLED_FOR (int k = 0; k < TILE_COLUMNS; k += 16) {
         uint32_t b = wgmma_advance(block, k * BOX_ROW_BYTES);
+#if PART != FORWARD /* whose keys may be wider than any product */
         if (which == 0)
             WGMMA_FROM_REGISTERS(QK_DIM, sums, weights + k / 4, b, 1, true);
-        else
+#endif
+        if (which == 1)
             WGMMA_FROM_REGISTERS(VALUE_DIM, sums, weights + k / 4, b, 1, true);
     }
     wgmma_commit();

@@ -1,21 +1,9 @@
-/* The gradient of the bias, which is dscore = weight * (dout.v - delta).
- *
- * The other kernels of the backward pass keep a sum for each query or key. This one keeps a tile of
- * dbias, and goes through all that the tile is broadcast over. That costs two more products, but
- * needs no atomics, and adds up in a fixed order. */
-#define PART BACKWARD_DQ /* rows are queries */
+/* The gradient of the bias on Hopper; dbias.cuh has the method. */
 #define FEATURES BIASED
-#define TILE_ROWS DBIAS_TILE
-#define TILE_COLUMNS 128
 
-#include "cuda/kernels/dropout.cuh"
-#include "cuda/kernels/mask.cuh"
-#include "cuda/kernels/mask_bits.cuh"
+#include "cuda/kernels/dbias_store.cuh"
 #include "cuda/kernels/sm90/dbias_steps.cuh"
 #include "cuda/ptx/wgmma.cuh"
-
-static_assert(TILE_COLUMNS == DBIAS_TILE, "a product needs its size as a literal");
-#define FLOATS (TILE_COLUMNS / 2) /* of a thread, in a tile */
 
 typedef struct Consumer {
     const DbiasParams *params;
@@ -48,114 +36,17 @@ INLINE void multiply(Consumer *c, float *dots, int which) {
         multiply_slice(c, dots, true);
 }
 
-/* LSE_LOG2 or DELTA of this lane's two rows. */
-INLINE float2 load_prepared(const Consumer *c, const Order *step, int which) {
-    const View *prepared = &c->params->prepared;
-    int row = step->note.site.row + c->row + row_of_side(0), rows = step->queries.length;
-    const float *from = (const float *)(view_row(prepared, step->queries.batch,
-                                                 step->queries.start + row, step->note.site.head) +
-                                        which * prepared->dim_stride);
-    return make_float2(row < rows ? from[0] : 0, row + 8 < rows ? from[8] : 0);
-}
-
-INLINE void find_weights(Consumer *c, const Order *step, float *weights) {
-    const Modifiers *modifiers = &c->params->modifiers;
-    const Note *note = &step->note;
-    int group = c->row / GROUP_ROWS, row = note->site.row + c->row;
-    uint32_t verdict = uniform(verdict_of_group(note->verdicts, group));
-    float2 lse = load_prepared(c, step, LSE_LOG2);
-    Bits bits;
-    fetch_bits(&bits, modifiers, note, verdict, c->row);
-    multiply(c, weights, 0);
-
-    if (has(modifiers, HAS_SOFTCAP))
-        take_tanh(weights, modifiers->scale);
-    if (has(modifiers, HAS_MAPPED_BIAS))
-        await_full(RING(c->shared->bias_gates), c->uses.biases);
-    add_to_scores(weights, modifiers, note, verdict, c->row,
-                  shared_address(c->shared->bias[group]));
-    UNROLLED_FOR (int i = 0; i < FLOATS; i++)
-        weights[i] = fast_exp2(fmaf(weights[i], (float)M_LOG2E, side_of(i) ? -lse.y : -lse.x));
-    if (verdict & HIDES_SOME)
-        hide_by_bits(weights, 0, &bits, modifiers, note, verdict, c->row);
-    if (uniform(step->meets_edge))
-        mask_block(weights, 0, &c->params->rules, note->site.grid, row, note->column,
-                   note->site.rows - row);
-}
-
-INLINE void add_dscores(Consumer *c, const Order *step, float *sums) {
-    const Modifiers *modifiers = &c->params->modifiers;
+INLINE void take_step(Consumer *c, const Step *step, float *sums) {
     float weights[FLOATS], dweights[FLOATS];
-    find_weights(c, step, weights);
-    float2 delta = load_prepared(c, step, DELTA);
-    multiply(c, dweights, 1);
-    if (has(modifiers, HAS_DROPOUT)) {
-        Draw draw = draw_words(modifiers, &step->note, c->row);
-        UNROLLED_FOR (int i = 0; i < FLOATS; i++)
-            dweights[i] = keeps(&draw, i) ? dweights[i] : 0;
-    }
-    UNROLLED_FOR (int i = 0; i < FLOATS; i++) {
-        float pull = fmaf(dweights[i], modifiers->dropout.factor, side_of(i) ? -delta.y : -delta.x);
-        sums[i] = fmaf(weights[i], pull, sums[i]);
-    }
-}
-
-INLINE void await_both_groups(void) {
-    named_barrier_wait(1, GROUPS * GROUP_THREADS);
-}
-
-/* The swizzle spreads a warp's stores over the banks. */
-INLINE float *sum_at(Shared *shared, int row, int column) {
-    return &shared->sums[row][column ^ row % 4 * 8];
-}
-
-/* Adds up each of the tile's columns into the first row, or each row into the first column. */
-INLINE void fold(Shared *shared, int thread, bool columns) {
-    if (thread < DBIAS_TILE) {
-        float sum = 0;
-        for (int i = 0; i < DBIAS_TILE; i++)
-            sum += columns ? *sum_at(shared, i, thread) : *sum_at(shared, thread, i);
-        *(columns ? sum_at(shared, 0, thread) : sum_at(shared, thread, 0)) = sum;
-    }
-    await_both_groups();
-}
-
-INLINE void store_column(const Consumer *c, char *to, bool is_fp32, int first_row, int rows,
-                         int column) {
-#pragma unroll 16
-    for (int row = first_row; row < rows;
-         row += GROUPS, to += GROUPS * c->params->dbias.view.token_stride)
-        store_number(to, is_fp32, *sum_at(c->shared, row, column));
-}
-
-/* By way of shared memory, which lets a warp write neighbouring keys. */
-INLINE void store_sums(const Consumer *c, const Note *note, const float *sums) {
-    const DbiasParams *params = c->params;
-    int thread = threadIdx.x - GROUP_THREADS;
-    await_both_groups();
-    UNROLLED_FOR (int i = 0; i < FLOATS; i += 2)
-        *(float2 *)(sum_at(c->shared, c->row + row_of_side(0), lane_column() + column_of(i) % 32) +
-                    8 * side_of(i) * DBIAS_TILE + column_of(i) / 32 * 32) =
-            make_float2(sums[i], sums[i + 1]);
-    await_both_groups();
-    if (is_broadcast(params, QUERY_AXIS))
-        fold(c->shared, thread, true);
-    if (is_broadcast(params, KEY_AXIS))
-        fold(c->shared, thread, false);
-
-    const View *dbias = &params->dbias.view;
-    const Site *site = &note->site;
-    int column = thread % DBIAS_TILE, key = note->column + column;
-    int rows = key < params->shape[KEY_AXIS]
-                   ? min32(params->shape[QUERY_AXIS] - site->row, DBIAS_TILE)
-                   : 0;
-    int row = thread / DBIAS_TILE;
-    char *to =
-        view_row(dbias, site->sequence, site->row + row, site->head) + key * dbias->dim_stride;
-    if (params->dbias.is_fp32)
-        store_column(c, to, true, row, rows, column);
-    else
-        store_column(c, to, false, row, rows, column);
+    Fetched fetched;
+    fetch_for_step(&fetched, c->params, step, c->row);
+    multiply(c, weights, FOR_SCORES);
+    if (has(&c->params->modifiers, HAS_MAPPED_BIAS))
+        await_full(RING(c->shared->bias_gates), c->uses.biases);
+    find_weights(weights, &fetched, c->params, step, c->row,
+                 shared_address(c->shared->bias[c->row / GROUP_ROWS]));
+    multiply(c, dweights, FOR_DWEIGHTS);
+    add_dscores(sums, weights, dweights, &fetched, c->params, step, c->row);
 }
 
 INLINE void consume(Consumer *c) {
@@ -170,7 +61,7 @@ INLINE void consume(Consumer *c) {
             kind = uniform(order->kind);
             if (kind != STEP)
                 break;
-            add_dscores(c, order, sums);
+            take_step(c, &order->step, sums);
             __syncwarp();
             release_as_warp(orders, c->uses.orders++);
         }
@@ -178,14 +69,14 @@ INLINE void consume(Consumer *c) {
             return;
         if (steps > 0 && has(&c->params->modifiers, HAS_MAPPED_BIAS))
             release_as_warp(RING(c->shared->bias_gates), c->uses.biases++);
-        store_sums(c, &order->note, sums);
+        store_sums(c->params, &order->step.note, sums, c->shared->sums, c->row);
         __syncwarp();
         release_as_warp(orders, c->uses.orders++);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(DBIAS_THREADS, 1)
-    KERNEL(const __grid_constant__ DbiasParams params) {
+extern "C" __global__ void __launch_bounds__(SM90_DBIAS_THREADS, 1)
+    KERNEL(const __grid_constant__ Sm90DbiasParams params) {
     extern __shared__ __align__(1024) char memory[];
     Shared *shared = (Shared *)memory;
     int warp = uniform(threadIdx.x / 32);
@@ -199,11 +90,11 @@ extern "C" __global__ void __launch_bounds__(DBIAS_THREADS, 1)
     await_previous_kernel();
     if (warp >= 4) {
         TAKE_REGISTERS(232);
-        Consumer consumer = {&params, shared, {}, (warp - 4) * 16};
+        Consumer consumer = {&params.common, shared, {}, (warp - 4) * 16};
         consume(&consumer);
     } else {
         GIVE_UP_REGISTERS(40);
         if (warp == 0)
-            order_tiles(&params, shared);
+            order_tiles(&params.common, shared);
     }
 }

@@ -10,13 +10,12 @@ enum { KEYS, VALUES };
 /* Matrices are laid out as fragment.cuh says. */
 typedef struct State {
     float scores[TILE_COLUMNS / 2], sums[SUMS];
-    uint32_t weights[TILE_COLUMNS / 4], queries[QK_DIM / 4];
+    uint32_t weights[WEIGHT_WORDS], queries[QK_DIM / 4];
     Softmax softmax;
 } State;
 
 INLINE void begin(const Consumer *c, State *s) {
     hold_rows(c, 0, s->queries, HELD_COLUMNS);
-    clear_sums(s->sums);
     s->softmax = softmax_start();
 }
 
@@ -40,10 +39,7 @@ INLINE void await_sums(Consumer *c, State *s, int pending) {
 }
 
 INLINE void mask_scores(Consumer *c, State *s) {
-    if (c->params->sign != 1) {
-        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
-            s->scores[i] *= c->params->sign;
-    }
+    apply_sign(s->scores, c->params->sign);
     mask(c, s->scores, -INFINITY);
 }
 
@@ -75,17 +71,11 @@ INLINE void work(Consumer *c, State *s, int blocks) {
 }
 
 INLINE void set_aside(const Consumer *c, State *s) {
-    set_sums_aside(c, s->sums);
-    UNROLLED_FOR (int side = 0; side < 2; side++)
-        *aside(c, SUMS + side) = s->softmax.reference[side];
+    softmax_set_aside(&s->softmax, s->sums, aside_of(c));
 }
 
 INLINE void add_back(const Consumer *c, State *s) {
-    float shrink[2];
-    UNROLLED_FOR (int side = 0; side < 2; side++)
-        shrink[side] = shrink_factor(*aside(c, SUMS + side), s->softmax.reference[side],
-                                     c->params->scale_log2);
-    add_sums_back(c, s->sums, shrink);
+    softmax_add_back(&s->softmax, s->sums, aside_of(c), c->params->scale_log2);
 }
 
 INLINE void finish(const Consumer *c, const State *s) {
@@ -93,7 +83,7 @@ INLINE void finish(const Consumer *c, const State *s) {
     float sink = c->params->sinks.view.data ? c->task->sink : -INFINITY;
     softmax_finish(&s->softmax, c->params->scale, sink, normalizer, lse);
     UNROLLED_FOR (int side = 0; side < 2; side++)
-        normalizer[side] *= dropout_factor(c);
+        normalizer[side] *= dropout_factor(modifiers_of(c->params));
     write_output(c, 0, s->sums, normalizer);
     if (!c->params->lse.data)
         return;

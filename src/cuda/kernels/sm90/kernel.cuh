@@ -21,7 +21,7 @@
 /* Goes through a task's blocks once for each streamed head, in runs of at most LONGEST_SUM. */
 INLINE void work_through(Consumer *c, State *state, int blocks, int first_column,
                          int skipped_between) {
-    const int longest = LONGEST_SUM / TILE_COLUMNS;
+    const int longest = LONGEST_SUM(ELEMENT_BYTES) / TILE_COLUMNS;
     bool some_aside = false;
     c->repeat = 0;
     for (int done = 0, room = longest;;) {
@@ -33,10 +33,12 @@ INLINE void work_through(Consumer *c, State *state, int blocks, int first_column
         bool last = done == blocks && c->repeat == repeats_of(&c->params->work) - 1;
         if (some_aside && (last || room == 0))
             add_back(c, state);
+        pin_floats(state->sums, SUMS);
         if (last)
             return;
         if (room == 0 || !ROWS_ARE_KEYS(PART)) { /* with one head, no other reason is left */
             set_aside(c, state);
+            pin_floats(state->sums, SUMS);
             some_aside = true;
             room = longest;
         }
@@ -66,6 +68,8 @@ INLINE void consume(const AttentionParams *params, Shared *shared, int warp) {
 
         State state;
         begin(c, &state);
+        clear_sums(state.sums);
+        pin_floats(state.sums, SUMS);
         skip_blocks(c, before);
         if (blocks > 0)
             work_through(c, &state, blocks, first_column, after + before);
@@ -89,9 +93,9 @@ INLINE void produce(const AttentionParams *params, Shared *shared, int warp) {
 }
 
 #if IS_MODIFIED
-typedef ModifiedParams Params;
+typedef Sm90ModifiedParams Params;
 #else
-typedef AttentionParams Params;
+typedef Sm90Params Params;
 #endif
 
 extern "C" __global__ void __launch_bounds__((1 + GROUPS) * GROUP_THREADS, 1)
@@ -105,9 +109,9 @@ extern "C" __global__ void __launch_bounds__((1 + GROUPS) * GROUP_THREADS, 1)
         init_barriers(shared);
     if (threadIdx.x == 32) {
         UNROLLED_FOR (int which = 0; which < 2; which++) {
-            tma_prefetch_map(&params->resident[which % RESIDENTS]);
-            tma_prefetch_map(&params->streamed[which]);
-            tma_prefetch_map(&params->outputs[which % OUTPUTS]);
+            tma_prefetch_map(&maps_of(params)->resident[which % RESIDENTS]);
+            tma_prefetch_map(&maps_of(params)->streamed[which]);
+            tma_prefetch_map(&maps_of(params)->outputs[which % OUTPUTS]);
         }
     }
     if (PART != FORWARD && params->overlap == OPENS_RELAY)

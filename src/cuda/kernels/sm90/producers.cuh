@@ -75,7 +75,7 @@ INLINE void store_outputs(const AttentionParams *params, Shared *shared, int gro
         return;
     UNROLLED_FOR (int which = 0; which < OUTPUTS; which++)
         store_rows(resident_address(shared, group, round) + RESIDENT_AT(which), GROUP_ROWS,
-                   OUTPUT_DIM(which), &params->outputs[which], rows);
+                   OUTPUT_DIM(which), &maps_of(params)->outputs[which], rows);
     tma_await_stores();
 }
 
@@ -92,7 +92,7 @@ INLINE bool serve_task(const AttentionParams *params, Shared *shared, int group,
 
     if (RESIDENT_STAGES == 1 && round > 0) { /* the one buffer is still in use */
         UNROLLED_FOR (int which = 0; which < RESIDENTS && task.blocks > 0; which++)
-            prefetch_rows(GROUP_ROWS, INPUT_DIM(which), &params->resident[which], rows);
+            prefetch_rows(GROUP_ROWS, INPUT_DIM(which), &maps_of(params)->resident[which], rows);
         store_outputs(params, shared, group, round - 1);
     }
     shared->tasks[group][round % RESIDENT_STAGES] = task;
@@ -100,8 +100,8 @@ INLINE bool serve_task(const AttentionParams *params, Shared *shared, int group,
         uint32_t full = full_barrier(RING(shared->task_gates[group]), round);
         if (task.blocks > 0)
             load_rows(resident_address(shared, group, round) + RESIDENT_AT(which), GROUP_ROWS,
-                      INPUT_DIM(which), &params->resident[which], rows, params->input_dims[which],
-                      &params->blank, full);
+                      INPUT_DIM(which), &maps_of(params)->resident[which], rows,
+                      params->input_dims[which], &maps_of(params)->blank, full);
         else
             barrier_arrive(full);
     }

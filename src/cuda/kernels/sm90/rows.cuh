@@ -2,8 +2,7 @@
 #ifndef CATTN_CUDA_KERNELS_SM90_ROWS_CUH
 #define CATTN_CUDA_KERNELS_SM90_ROWS_CUH
 
-#include "cuda/abi/layout.h"
-#include "cuda/kernels/fragment.cuh"
+#include "cuda/kernels/swizzle.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/tma.cuh"
 
@@ -50,19 +49,6 @@ INLINE void prefetch_rows(int tile_rows, int columns, const TensorMap *map, Rows
 INLINE void store_rows(uint32_t tile, int tile_rows, int columns, const TensorMap *map, Rows rows) {
     UNROLLED_FOR (int column = 0; column < columns; column += BOX_COLUMNS)
         tma_store(tile + TILE_BYTES(tile_rows, column), map, corner_of(rows, tile_rows, column));
-}
-
-/* Where a column starts in row 0 of a tile, before the swizzle: what a wgmma descriptor wants. */
-INLINE uint32_t column_offset(int tile_rows, int column) {
-    return column / BOX_COLUMNS * tile_rows * BOX_ROW_BYTES + column % BOX_COLUMNS * 2;
-}
-
-/* Where this lane points to move the 16 x 16 matrix at (row, column). The swizzle permutes the
- * 16-byte pieces of each row by its number, so that a column is spread over all banks. */
-INLINE uint32_t matrix_offset(int tile_rows, int row, int column) {
-    int lane = lane_index();
-    return (row + lane % 16) * BOX_ROW_BYTES +
-           (column_offset(tile_rows, column) ^ lane / 16 * 16 ^ lane % 8 * 16);
 }
 
 #endif

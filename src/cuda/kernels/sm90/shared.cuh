@@ -1,20 +1,11 @@
-/* An attention kernel's shared memory, through which its warps talk. abi/params.h says which
- * tensors are resident, streamed and output in each PART. */
+/* A Hopper kernel's shared memory, through which its warps talk. */
 #ifndef CATTN_CUDA_KERNELS_SM90_SHARED_CUH
 #define CATTN_CUDA_KERNELS_SM90_SHARED_CUH
 
 #include "cuda/kernels/schedule.cuh"
-#include "cuda/kernels/sm90/modify.cuh"
+#include "cuda/kernels/sm90/bias.cuh"
 #include "cuda/kernels/sm90/ring.cuh"
 #include "cuda/kernels/verdicts.cuh"
-
-#define RESIDENTS RESIDENTS_OF(PART)
-#define OUTPUTS OUTPUTS_OF(PART)
-#define IS_MODIFIED (FEATURES != PLAIN)
-
-/* Of each pair of tensors the first is as wide as Q and K, and the second as V. */
-#define INPUT_DIM(which) ((which) == 0 ? QK_DIM : VALUE_DIM)
-#define OUTPUT_DIM(which) ((which) == 0 && RESIDENTS == 2 ? QK_DIM : VALUE_DIM)
 
 /* Two resident tensors lie one after the other, and so do two streamed ones. Each group's block
  * of the bias follows those, and passes through the second one's gates. */
@@ -26,9 +17,7 @@
 #define BIAS_LOADS (FEATURES == BIASED ? GROUPS : 0)
 #define STREAMED_BYTES BIAS_AT(BIAS_LOADS)
 
-/* For dQ the groups pool their blocks of dscores. Then every row of a tile counts, so no group can
- * skip a block, and rows past the end of a sequence must be masked. */
-#define SHARES_DSCORES (PART == BACKWARD_DQKV)
+/* With SHARES_DSCORES, no group can skip a block. */
 #define POOL_BYTES TILE_BYTES(TILE_ROWS, TILE_COLUMNS)
 #define EXCHANGE_BYTES (SHARES_DSCORES ? 2 * POOL_BYTES + TILE_ROWS * STRIP_ROW_BYTES : 0)
 
@@ -91,9 +80,13 @@ static_assert(sizeof(Shared) <= SM90_SHARED_BYTES && STREAM_STAGES >= 2, "the ti
 static_assert(VALUE_DIM <= QK_DIM, "an output must fit in the buffer that it leaves through");
 static_assert(!IS_MODIFIED || (TILE_COLUMNS % 32 == 0 && !SHARES_DSCORES), "not provided for");
 
+INLINE const Sm90Params *maps_of(const AttentionParams *params) {
+    return (const Sm90Params *)params;
+}
+
 /* These may be read only if IS_MODIFIED. */
-INLINE const ModifiedParams *whole_params(const AttentionParams *params) {
-    return (const ModifiedParams *)params;
+INLINE const Sm90ModifiedParams *whole_params(const AttentionParams *params) {
+    return (const Sm90ModifiedParams *)params;
 }
 
 INLINE const Modifiers *modifiers_of(const AttentionParams *params) {
@@ -115,10 +108,6 @@ INLINE uint32_t streamed_address(Shared *shared, int which, uint32_t step) {
 
 INLINE uint32_t bias_address(Shared *shared, int group, uint32_t step) {
     return streamed_address(shared, 0, step) + BIAS_AT(group);
-}
-
-INLINE int repeats_of(const Work *work) {
-    return ROWS_ARE_KEYS(PART) ? work->repeats : 1;
 }
 
 INLINE void init_barriers(Shared *shared) {

@@ -65,7 +65,7 @@ INLINE void stage_square(const Consumer *c, float *square, int query) {
     pin_floats(square, SQUARE_FLOATS);
     UNROLLED_FOR (int i = 0; i < SQUARE_FLOATS; i += 2)
         *(float2 *)(own + 8 * side_of(i) * STRIP_ROW_BYTES + i / 16 * 128 +
-                    piece_offset(i / 4 % 4, token)) = make_float2(square[i], square[i + 1]);
+                    swizzled_offset(i / 4 % 4, token)) = make_float2(square[i], square[i + 1]);
 }
 
 /* Adds those rows to dQ, up to the sequence's end. Its fence also serves the pooled dscores. */

@@ -37,12 +37,12 @@ INLINE void load_biases(const AttentionParams *params, Shared *shared, uint32_t 
             barrier_arrive(full);
         else if (ROWS_ARE_KEYS(PART))
             load_bias(bias_address(shared, group, step), &whole_params(params)->bias,
-                      &params->blank, site->sequence, site->head, note->column, row,
+                      &maps_of(params)->blank, site->sequence, site->head, note->column, row,
                       site->grid.columns, site->rows, full);
         else
             load_bias(bias_address(shared, group, step), &whole_params(params)->bias,
-                      &params->blank, site->sequence, site->head, row, note->column, site->rows,
-                      site->grid.columns, full);
+                      &maps_of(params)->blank, site->sequence, site->head, row, note->column,
+                      site->rows, site->grid.columns, full);
     }
 }
 
@@ -52,8 +52,8 @@ INLINE void load_block(const AttentionParams *params, Shared *shared, Rows block
         await_free(ring, step);
         if (lane_index() == 0)
             load_rows(streamed_address(shared, which, step), TILE_COLUMNS, INPUT_DIM(which),
-                      &params->streamed[which], block, params->input_dims[which], &params->blank,
-                      full_barrier(ring, step));
+                      &maps_of(params)->streamed[which], block, params->input_dims[which],
+                      &maps_of(params)->blank, full_barrier(ring, step));
         if (ROWS_ARE_KEYS(PART) && which == 0)
             load_prepared(&params->prepared, shared, block, step);
         if (FEATURES == BIASED && which == 1 && lane_index() == 0)

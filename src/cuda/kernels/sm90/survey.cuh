@@ -14,12 +14,6 @@ INLINE int blocks_of(const AttentionParams *params, const Tile *tile) {
     return is_sparse(params) ? tile->blocks : blocks_between(tile->seen.begin, tile->seen.end);
 }
 
-/* With the first of the tile's query heads. */
-INLINE Site site_of(const Work *work, const Tile *tile) {
-    return Site{tile->sequence, tile->head * repeats_of(work), tile->row, tile->rows.length,
-                grid_of(PART, &work->rules, tile->rows.length, tile->columns.length)};
-}
-
 /* Each lane gives the verdicts on one of the 32 blocks from column `first` on. */
 INLINE uint32_t judge_blocks(const AttentionParams *params, const Site *site, int first, int end) {
     int column = first + lane_index() * TILE_COLUMNS;

@@ -1,0 +1,91 @@
+#include "cuda/host/launch.h"
+
+#include "base/error.h"
+
+#include <pthread.h>
+
+/* A library belongs to no context, so one load serves them all. */
+static cattn_status load_now(Kernel *kernel, const Gpu *gpu) {
+    if (!kernel->handle) {
+        CUlibrary library;
+        TRY(cattn_driver_status(
+            cattn_driver.cuLibraryLoadData(&library, kernel->image, NULL, NULL, 0, NULL, NULL, 0),
+            "load a kernel"));
+        TRY(cattn_driver_status(
+            cattn_driver.cuLibraryGetKernel(&kernel->handle, library, kernel->name),
+            "find a kernel in its image"));
+    }
+    CUfunction function;
+    TRY(cattn_driver_status(cattn_driver.cuKernelGetFunction(&function, kernel->handle),
+                            "load a kernel onto the GPU"));
+    return cattn_driver_status(
+        cattn_driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                          kernel->shared_bytes, kernel->handle, gpu->handle),
+        "reserve a kernel's shared memory");
+}
+
+static cattn_status load(Kernel *kernel, const Gpu *gpu) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    uint64_t bit = gpu->ordinal < 64 ? (uint64_t)1 << gpu->ordinal : 0;
+    if (atomic_load(&kernel->ready) & bit)
+        return CATTN_OK;
+    pthread_mutex_lock(&lock);
+    cattn_status status = load_now(kernel, gpu);
+    if (status == CATTN_OK)
+        atomic_fetch_or(&kernel->ready, bit);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+cattn_status cattn_load_all_kernels(const Gpu *gpu) {
+    for (int i = 0; i < cattn_attention_kernel_count; i++)
+        if (can_run(gpu, &cattn_attention_kernels[i]))
+            TRY(load(&cattn_attention_kernels[i], gpu));
+    for (int i = 0; i < HELPERS; i++)
+        if (cattn_helper_kernels[i].name && can_run(gpu, &cattn_helper_kernels[i]))
+            TRY(load(&cattn_helper_kernels[i], gpu));
+    return CATTN_OK;
+}
+
+/* The driver would look this up at each launch, more slowly than a thread can remember it. */
+static cattn_status find_function(Kernel *kernel, const Gpu *gpu, CUfunction *function) {
+    static _Thread_local struct {
+        const Kernel *kernel;
+        unsigned long long context;
+        CUfunction function;
+    } latest;
+    unsigned long long context = 0;
+    TRY(cattn_driver_status(cattn_driver.cuCtxGetId(NULL, &context), "identify the GPU's context"));
+    if (latest.kernel != kernel || latest.context != context) {
+        latest.kernel = NULL;
+        TRY(load(kernel, gpu));
+        TRY(cattn_driver_status(cattn_driver.cuKernelGetFunction(&latest.function, kernel->handle),
+                                "load a kernel onto the GPU"));
+        latest.kernel = kernel;
+        latest.context = context;
+    }
+    *function = latest.function;
+    return CATTN_OK;
+}
+
+cattn_status cattn_launch(Kernel *kernel, const Gpu *gpu, CUstream stream, int64_t blocks,
+                          void *params) {
+    CUfunction function;
+    TRY(find_function(kernel, gpu, &function));
+    /* Code for Hopper orders itself after its predecessor, so its start-up can overlap that. */
+    bool overlaps = gpu->has_hopper_kernels && kernel->family != SM80;
+    CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                 .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchConfig launch = {.gridDimX = (unsigned)blocks,
+                             .gridDimY = 1,
+                             .gridDimZ = 1,
+                             .blockDimX = (unsigned)kernel->threads,
+                             .blockDimY = 1,
+                             .blockDimZ = 1,
+                             .sharedMemBytes = (unsigned)kernel->shared_bytes,
+                             .hStream = stream,
+                             .attrs = &overlap,
+                             .numAttrs = overlaps};
+    return cattn_driver_status(cattn_driver.cuLaunchKernelEx(&launch, function, &params, NULL),
+                               "launch a kernel");
+}

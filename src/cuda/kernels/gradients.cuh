@@ -1,0 +1,98 @@
+/* The backward pass, element by element, on a warp's block [16, WARP_COLUMNS]. For each query and
+ * key that it visits,
+ *
+ *     weight = exp(score - lse)         dscore = weight * (dout.v - delta)
+ *     dV += weight * dout               dK += dscore * q               dQ += dscore * k
+ *
+ * and dQ and dK are scaled at the end. Swapping queries with keys, and dout with V, turns the sum
+ * for dQ into that for dK. So the same code serves every backward PART in abi/params.h; with keys
+ * as rows, its tiles are the transposes of the forward's.
+ */
+#ifndef CATTN_CUDA_KERNELS_GRADIENTS_CUH
+#define CATTN_CUDA_KERNELS_GRADIENTS_CUH
+
+#include "cuda/kernels/dropout.cuh"
+
+enum { FOR_SCORES, FOR_DWEIGHTS }; /* the first and the second tensor of a pair */
+
+#define SUMS_DSCORES (PART != BACKWARD_DV)                 /* for dQ or dK */
+#define SUMS_WEIGHTS (PART == BACKWARD_DV || OUTPUTS == 2) /* for dV */
+
+#define KEPT_WORDS CEIL_DIV(WARP_COLUMNS / 2, 32) /* by dropout; a bit for each element */
+
+/* LSE_LOG2 and DELTA of a block's queries. */
+typedef struct Prepared {
+    float of_rows[2][2];     /* [which][side], if the rows are queries */
+    const float *of_columns; /* [which][TILE_COLUMNS] in shared memory, if not */
+} Prepared;
+
+/* `query` is that side's in `view`, or NULL if there is none. */
+INLINE void prepare_row(Prepared *prepared, int side, const View *view, const void *query) {
+    UNROLLED_FOR (int which = 0; which < 2; which++)
+        prepared->of_rows[which][side] =
+            query ? *(const float *)((const char *)query + which * view->dim_stride) : 0;
+}
+
+/* For elements i and i + 1. */
+INLINE float2 prepared_pair(const Prepared *prepared, int which, int i) {
+    if (ROWS_ARE_KEYS(PART))
+        return *(const float2 *)(prepared->of_columns + which * TILE_COLUMNS + lane_column() +
+                                 column_of(i));
+    return make_float2(prepared->of_rows[which][side_of(i)], prepared->of_rows[which][side_of(i)]);
+}
+
+INLINE void scores_to_weights(float *block, float scale_log2, const Prepared *prepared) {
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i += 2) {
+        float2 lse = prepared_pair(prepared, LSE_LOG2, i);
+        block[i] = fast_exp2(fmaf(block[i], scale_log2, -lse.x));
+        block[i + 1] = fast_exp2(fmaf(block[i + 1], scale_log2, -lse.y));
+    }
+}
+
+/* dscore = weight * pull. A dropped weight still has one, through the softmax's denominator. */
+INLINE void dweights_to_pulls(float *block, uint32_t kept[KEPT_WORDS], const Prepared *prepared,
+                              const Modifiers *modifiers, const Note *note, int row) {
+    UNROLLED_FOR (int word = 0; word < KEPT_WORDS; word++)
+        kept[word] = 0;
+    if (has(modifiers, HAS_DROPOUT)) {
+        Draw draw = draw_words(modifiers, note, row);
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) {
+            if (keeps(&draw, i))
+                kept[i / 32] |= 1U << i % 32;
+            else
+                block[i] = 0;
+        }
+    }
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i += 2) {
+        float2 delta = prepared_pair(prepared, DELTA, i);
+        block[i] = fmaf(block[i], dropout_factor(modifiers), -delta.x);
+        block[i + 1] = fmaf(block[i + 1], dropout_factor(modifiers), -delta.y);
+    }
+}
+
+/* There are no registers to keep a soft cap's derivative in, so it goes into the pulls at once. */
+INLINE void pull_through_cap(float *pulls, const float *tanh) {
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+        pulls[i] *= fmaf(-tanh[i], tanh[i], 1);
+}
+
+/* The left operands of the sums. */
+typedef struct Factors {
+    uint32_t weights[WEIGHT_WORDS], dscores[WEIGHT_WORDS];
+} Factors;
+
+INLINE void find_factors(Factors *factors, const float *weights, const float *pulls) {
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i += 2) {
+        if (SUMS_DSCORES)
+            put_weights(factors->dscores, i, weights[i] * pulls[i], weights[i + 1] * pulls[i + 1]);
+        if (SUMS_WEIGHTS)
+            put_weights(factors->weights, i, weights[i], weights[i + 1]);
+    }
+}
+
+INLINE void drop_again(uint32_t *weights, const uint32_t kept[KEPT_WORDS]) {
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+        drop_unless(kept[i / 32] & 1U << i % 32, weights, i);
+}
+
+#endif

@@ -1,0 +1,150 @@
+/* The backward pass on any GPU: gradients.cuh says what it computes. Each sum in registers belongs
+ * to one warp, which makes it deterministic. This is one warp's arithmetic; kernel.cuh has the
+ * frame around it. */
+#include "cuda/kernels/sm80/pool.cuh"
+#include "cuda/kernels/sm80/walk.cuh"
+
+static_assert(RESIDENTS == 2 && PART != BACKWARD_DK, "wide heads have partners, not more parts");
+
+/* Matrices are laid out as fragment.cuh says. */
+typedef struct State {
+    float sums[STRIPS][SUMS];
+    Prepared prepared[STRIPS];
+    const float *streamed_prepared; /* the first that this thread loads */
+} State;
+
+INLINE void count_block(Warp *w, State *s);
+
+INLINE void begin(const Warp *w, State *s) {
+    const View *prepared = &w->params->attention.prepared;
+    EACH_STRIP {
+        clear_sums(s->sums[strip]);
+        UNROLLED_FOR (int side = 0; side < 2 && !ROWS_ARE_KEYS(PART); side++)
+            prepare_row(&s->prepared[strip], side, prepared,
+                        own_row(w, prepared, row_of_strip(w, strip), side));
+    }
+}
+
+/* Streamed queries bring their LSE_LOG2 and DELTA along, one for each of the first threads. */
+INLINE void load_next(const Warp *w, const State *s, const Walk *walk, int stage) {
+    load_block(w, walk, FOR_SCORES, stage);
+    load_block(w, walk, FOR_DWEIGHTS, stage);
+    if (ROWS_ARE_KEYS(PART) && w->index < 2 * TILE_COLUMNS / 32)
+        copy_float_async(shared_address(w->shared->prepared[stage][0] + threadIdx.x),
+                         s->streamed_prepared + walk->column,
+                         (int)(threadIdx.x % TILE_COLUMNS) < walk->end - walk->column);
+}
+
+INLINE void begin_head(Warp *w, State *s, const Walk *walk) {
+    const View *prepared = &w->params->attention.prepared;
+    const Span *queries = &w->tile->columns;
+    s->streamed_prepared =
+        (const float *)(view_row(prepared, queries->batch,
+                                 queries->start + threadIdx.x % TILE_COLUMNS, w->note.site.head) +
+                        threadIdx.x / TILE_COLUMNS * prepared->dim_stride);
+    if (has_next(walk))
+        load_next(w, s, walk, w->stage);
+    await_loads();
+}
+
+/* From q.k and dout.v, to weights and pulls. */
+INLINE void differentiate(const Warp *w, State *s, int strip, float *weights, float *pulls,
+                          uint32_t *kept) {
+    const Modifiers *modifiers = modifiers_of(w);
+    Prepared *prepared = &s->prepared[strip];
+    prepared->of_columns = w->shared->prepared[w->stage][0] + column_in_block(w);
+    dweights_to_pulls(pulls, kept, prepared, modifiers, &w->note, row_of_strip(w, strip));
+    if (has(modifiers, HAS_SOFTCAP)) {
+        take_tanh(weights, modifiers->scale);
+        pull_through_cap(pulls, weights);
+    }
+    add_terms(w, strip, weights);
+    scores_to_weights(weights, w->params->attention.scale_log2, prepared);
+}
+
+INLINE void find_block(const Warp *w, State *s, Factors factors[STRIPS]) {
+    float dots[2][STRIPS][WARP_COLUMNS / 2];
+    float(*weights)[WARP_COLUMNS / 2] = dots[FOR_SCORES],
+                                   (*pulls)[WARP_COLUMNS / 2] = dots[FOR_DWEIGHTS];
+    uint32_t kept[STRIPS][KEPT_WORDS];
+    find_dots(w, weights, FOR_SCORES);
+    find_dots(w, pulls, FOR_DWEIGHTS);
+    add_partners(w, dots[0][0]);
+    EACH_STRIP differentiate(w, s, strip, weights[strip], pulls[strip], kept[strip]);
+    if (needs_mask(w))
+        EACH_STRIP mask(w, strip, weights[strip], 0);
+    EACH_STRIP {
+        find_factors(&factors[strip], weights[strip], pulls[strip]);
+        if (SUMS_WEIGHTS && has(modifiers_of(w), HAS_DROPOUT))
+            drop_again(factors[strip].weights, kept[strip]);
+    }
+}
+
+INLINE void add_from_registers(const Warp *w, State *s) {
+    Factors factors[STRIPS];
+    find_block(w, s, factors);
+    UNROLLED_FOR (int which = 0; which < OUTPUTS; which++) {
+        const uint32_t *lefts[STRIPS];
+        float *sums[STRIPS];
+        EACH_STRIP {
+            lefts[strip] = which == 0 ? factors[strip].dscores : factors[strip].weights;
+            sums[strip] = s->sums[strip] + SUMS_AT(which);
+        }
+        add_sums(sums, lefts, block_address(w, which), OWN_DIM);
+    }
+}
+
+INLINE void add_through_pool(const Warp *w, State *s) {
+    Factors factors[STRIPS];
+    if (is_idle(w)) {
+        EACH_STRIP factors[strip] = Factors{};
+    } else {
+        find_block(w, s, factors);
+    }
+    EACH_STRIP pool_factors(w, strip, &factors[strip]);
+    __syncthreads();
+    add_pooled(w, s->sums[0]);
+}
+
+/* The algorithm: for each block, the weights again from the LSE, their gradients, accumulate. */
+INLINE void work(Warp *w, State *s, Walk *walk) {
+    for (begin_head(w, s, walk); has_next(walk); w->stage ^= STAGES - 1) {
+        count_block(w, s);
+        enter_block(w, walk);
+        advance(w, walk);
+        if (STAGES == 2 && has_next(walk))
+            load_next(w, s, walk, w->stage ^ 1);
+        if (SHARES_DSCORES)
+            add_through_pool(w, s);
+        else if (!is_idle(w))
+            add_from_registers(w, s);
+        if (STAGES == 1 && has_next(walk)) {
+            __syncthreads();
+            load_next(w, s, walk, 0);
+        }
+        if (SHARES_DSCORES)
+            add_late_dq(w);
+        await_loads();
+    }
+}
+
+INLINE void set_aside(const Warp *w, State *s) {
+    EACH_STRIP set_sums_aside(s->sums[strip], aside_of(w, strip));
+}
+
+INLINE void add_back(const Warp *w, State *s) {
+    EACH_STRIP add_sums_back(s->sums[strip], aside_of(w, strip), 1, 1);
+}
+
+INLINE void finish(const Warp *w, const State *s) {
+    if (SHARES_DSCORES)
+        write_kept(w, s->sums[0]);
+    UNROLLED_FOR (int which = 0; which < OUTPUTS && !SHARES_DSCORES; which++) {
+        float factor = which == 0 ? w->params->attention.scale : dropout_factor(modifiers_of(w));
+        const float of_sides[2] = {factor, factor};
+        EACH_STRIP write_output(w, which, row_of_strip(w, strip), w->partner * OWN_DIM,
+                                s->sums[strip] + SUMS_AT(which), OWN_DIM, of_sides);
+    }
+}
+
+#include "cuda/kernels/sm80/kernel.cuh"

@@ -1,0 +1,83 @@
+/* The frame of an attention kernel for any GPU from compute capability 8.0 on.
+ *
+ * A few thread blocks stay on each multiprocessor and work through tiles of TILE_ROWS rows. Each
+ * warp keeps the sums of its rows in registers while the columns stream past in blocks of
+ * TILE_COLUMNS, and all warps share in the loads.
+ *
+ * The file that includes this one, last, has defined the arithmetic:
+ *
+ *     State                        a thread's registers
+ *     begin(w, state)              before a tile's first block
+ *     work(w, state, walk)         adds a walk's blocks to the sums, and calls count_block for each
+ *     set_aside, add_back          (w, state): move the sums to the workspace, and add them back
+ *     finish(w, state)             writes the outputs
+ */
+#ifndef CATTN_CUDA_KERNELS_SM80_KERNEL_CUH
+#define CATTN_CUDA_KERNELS_SM80_KERNEL_CUH
+
+#define LONGEST_RUN (LONGEST_SUM(ELEMENT_BYTES) / TILE_COLUMNS)
+
+/* Before a block is added to the sums. */
+INLINE void count_block(Warp *w, State *state) {
+    if (w->summed % LONGEST_RUN == 0 && w->summed > 0) {
+        if (w->summed > LONGEST_RUN)
+            add_back(w, state);
+        set_aside(w, state);
+        w->summed = min32(w->summed, LONGEST_RUN); /* enough to say that some are aside */
+    }
+    w->summed++;
+}
+
+INLINE void enter_tile(Warp *w, const Tile *tile) {
+    const AttentionParams *params = &w->params->attention;
+    const Site *site = &w->note.site;
+    w->tile = tile;
+    w->note.site = site_of(&params->work, tile);
+    w->summed = 0;
+    w->seen = w->unmasked = Range{0, 0};
+    int row = site->row + w->row, count = min32(site->rows - row, WARP_ROWS);
+    if (row < 0 || count <= 0)
+        return;
+    Range first = visible_columns(PART, &params->work.rules, site->grid, row);
+    Range last = visible_columns(PART, &params->work.rules, site->grid, row + count - 1);
+    w->seen = Range{first.begin, last.end};
+    /* The other signs are applied along with the mask. */
+    if (params->sign == 1 && (!SHARES_DSCORES || count == WARP_ROWS))
+        w->unmasked = Range{last.begin, first.end};
+}
+
+INLINE void attend_tile(Warp *w) {
+    State state;
+    load_residents(w);
+    begin(w, &state);
+    ROLLED_FOR (int left = repeats_of(&w->params->attention.work); left > 0; left--) {
+        complete_note(modifiers_of(w), &w->note);
+        Walk walk = start_walk(w);
+        work(w, &state, &walk);
+        w->note.site.head += ROWS_ARE_KEYS(PART);
+    }
+    if (w->summed > LONGEST_RUN)
+        add_back(w, &state);
+    finish(w, &state);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+    KERNEL(const __grid_constant__ Sm80Params params) {
+    extern __shared__ __align__(128) char memory[];
+    Warp warp = {&params, (Shared *)memory, uniform(threadIdx.x / 32)}, *w = &warp;
+    w->partner = (uint32_t)w->index % PARTNERS;
+    w->row = (uint32_t)w->index / PARTNERS * WARP_ROWS;
+    int32_t entry = 0;
+    for (uint32_t round = 0;; round++) {
+        Tile *tile = &w->shared->tiles[round % 2];
+        if (threadIdx.x == 0)
+            *tile = next_tile(&params.attention.work, round, &entry);
+        await_loads();
+        if (tile->head < 0)
+            return;
+        enter_tile(w, tile);
+        attend_tile(w);
+    }
+}
+
+#endif

@@ -1,0 +1,88 @@
+/* The way through the blocks of one streamed head. It runs a block ahead of the arithmetic, so that
+ * loads start early. Every warp works it out for itself, with the same result. */
+#ifndef CATTN_CUDA_KERNELS_SM80_WALK_CUH
+#define CATTN_CUDA_KERNELS_SM80_WALK_CUH
+
+#include "cuda/kernels/sm80/warp.cuh"
+
+typedef struct Walk {
+    const char *firsts[2]; /* this thread's first pieces of the streamed head */
+    int column;            /* of the next block; there is none if that is not before `end` */
+    int end;
+    uint32_t verdict;
+
+    /* With cells, the lanes judge 32 blocks at a time. */
+    int first_judged;
+    uint32_t own_verdict, lanes_left;
+} Walk;
+
+INLINE bool has_next(const Walk *walk) {
+    return walk->column < walk->end;
+}
+
+INLINE uint32_t judge_block_of_tile(const Warp *w, int column, int end) {
+    const Site *site = &w->note.site;
+    Range rows = {max32(site->row, 0), min32(site->row + TILE_ROWS, site->rows)};
+    Range columns = {column, min32(column + TILE_COLUMNS, end)};
+    Box box = {site->sequence,
+               {site->head, site->head + 1},
+               ROWS_ARE_KEYS(PART) ? columns : rows,
+               ROWS_ARE_KEYS(PART) ? rows : columns};
+    return column < end ? judge_box(modifiers_of(w)->cells, box) : BOX_IS_HIDDEN;
+}
+
+/* Passes over hidden blocks. */
+INLINE void advance(const Warp *w, Walk *walk) {
+    if (!has(modifiers_of(w), HAS_CELLS)) {
+        walk->column += TILE_COLUMNS;
+        return;
+    }
+    while (!walk->lanes_left) {
+        walk->column = walk->first_judged += 32 * TILE_COLUMNS;
+        if (!has_next(walk))
+            return;
+        walk->own_verdict =
+            judge_block_of_tile(w, walk->column + lane_index() * TILE_COLUMNS, walk->end);
+        walk->lanes_left = __ballot_sync(ALL_LANES, walk->own_verdict != BOX_IS_HIDDEN);
+    }
+    int lane = __ffs(walk->lanes_left) - 1;
+    walk->lanes_left &= walk->lanes_left - 1;
+    walk->column = walk->first_judged + lane * TILE_COLUMNS;
+    walk->verdict = __shfl_sync(ALL_LANES, walk->own_verdict, lane);
+}
+
+/* With cells, blocks begin on multiples of their size, as the cells do. */
+INLINE Walk start_walk(const Warp *w) {
+    Range seen = w->tile->seen;
+    Walk walk = {{}, seen.begin - TILE_COLUMNS, seen.begin < seen.end ? seen.end : 0};
+    int head = w->note.site.head / (ROWS_ARE_KEYS(PART) ? 1 : w->params->attention.work.sharers);
+    UNROLLED_FOR (int which = 0; which < 2; which++)
+        walk.firsts[which] =
+            own_part(rows_of(&w->params->streamed[which], w->tile->columns, head, 0, 0, 0),
+                     TILE_COLUMNS)
+                .first;
+    walk.first_judged = seen.begin - seen.begin % TILE_COLUMNS - 32 * TILE_COLUMNS;
+    advance(w, &walk);
+    return walk;
+}
+
+/* Makes the next block the current one. */
+INLINE void enter_block(Warp *w, const Walk *walk) {
+    w->note.column = walk->column + column_in_block(w);
+    w->note.verdicts = walk->verdict;
+}
+
+/* Starts to load one tensor of the next block. */
+INLINE void load_block(const Warp *w, const Walk *walk, int which, int stage) {
+    int64_t stride = w->params->streamed[which].token_stride;
+    int count = walk->end - walk->column, dim = w->params->attention.input_dims[which];
+    Rows rows = own_part(Rows{NULL, stride, Range{0, count}, dim * ELEMENT_BYTES}, TILE_COLUMNS);
+    rows.first = walk->firsts[which] + (uint32_t)walk->column * stride;
+    uint32_t to = boxes_of(w) + STREAMED_AT(stage, which);
+    if (count >= TILE_COLUMNS && dim == QK_DIM)
+        load_rows(to, TILE_COLUMNS, ROW_UNITS, rows, true);
+    else
+        load_rows(to, TILE_COLUMNS, ROW_UNITS, rows, false);
+}
+
+#endif

@@ -1,0 +1,141 @@
+/* What a warp does with its rows of a tile, in either pass.
+ *
+ * The sums of a wide head do not fit in one warp's registers. Then PARTNERS warps have the same
+ * rows, each with a share of the head dimension. They add up their partial dots, all turn those
+ * into the same weights, and each goes on with its own share of the sums. */
+#ifndef CATTN_CUDA_KERNELS_SM80_WARP_CUH
+#define CATTN_CUDA_KERNELS_SM80_WARP_CUH
+
+#include "cuda/kernels/dropout.cuh"
+#include "cuda/kernels/mask.cuh"
+#include "cuda/kernels/mask_bits.cuh"
+#include "cuda/kernels/modifiers.cuh"
+#include "cuda/kernels/sm80/products.cuh"
+#include "cuda/kernels/sm80/shared.cuh"
+
+#define HELD_WORDS (STRIPS * UNITS(OWN_DIM) / 4)
+
+typedef struct Warp {
+    const Sm80Params *params;
+    Shared *shared;
+    int index, partner, row; /* row: its first, in the tile */
+    const Tile *tile;
+    Range seen, unmasked; /* the columns that any of its rows sees, and that all of them do */
+    Note note;            /* of the current block */
+    int stage;            /* of the current block */
+    int summed;           /* blocks of this tile so far */
+    uint32_t held[2][HELD_WORDS];
+} Warp;
+
+INLINE const Modifiers *modifiers_of(const Warp *w) {
+    return &w->params->modifiers;
+}
+
+INLINE int row_of_strip(const Warp *w, int strip) {
+    return w->row + 16 * strip;
+}
+
+INLINE uint32_t boxes_of(const Warp *w) {
+    return shared_address(w->shared->boxes);
+}
+
+INLINE int share_of_dim(const Warp *w) {
+    return DIM_SHARES > 1 ? w->partner : 0;
+}
+
+INLINE int column_in_block(const Warp *w) {
+    return SHARES_DSCORES ? w->partner * WARP_COLUMNS : 0;
+}
+
+/* Of the warp's share of the current block. */
+INLINE uint32_t block_address(const Warp *w, int which) {
+    return boxes_of(w) + STREAMED_AT(w->stage, which) + column_in_block(w) * BOX_ROW_BYTES +
+           share_of_dim(w) * TILE_BYTES(TILE_COLUMNS, UNITS(OWN_DIM));
+}
+
+/* The address in a view of one of this lane's rows, for the strip at `row` of the tile. NULL if the
+ * sequence has no such row. */
+INLINE char *own_row(const Warp *w, const View *view, int row, int side) {
+    const Tile *tile = w->tile;
+    row += tile->row + row_of_side(side);
+    char *address = view_row(view, tile->rows.batch, tile->rows.start + row, tile->head);
+    return (uint32_t)row < (uint32_t)tile->rows.length ? address : NULL;
+}
+
+INLINE void load_residents(Warp *w) {
+    const AttentionParams *params = &w->params->attention;
+    const Tile *tile = w->tile;
+    int head = ROWS_ARE_KEYS(PART) ? tile->head / params->work.splits : tile->head;
+    UNROLLED_FOR (int which = 0; which < RESIDENTS; which++) {
+        Rows rows = rows_of(&w->params->resident[which], tile->rows, head, tile->row,
+                            tile->rows.length, params->input_dims[which]);
+        if (!IS_HELD(which))
+            load_rows(boxes_of(w) + RESIDENT_AT(which), TILE_ROWS, ROW_UNITS,
+                      own_part(rows, TILE_ROWS), false);
+        else
+            EACH_STRIP hold_rows(w->held[which] + strip * HELD_WORDS / STRIPS, UNITS(OWN_DIM), rows,
+                                 row_of_strip(w, strip), share_of_dim(w) * UNITS(OWN_DIM));
+    }
+}
+
+/* Whether the current block is only for the tile's other warps. */
+INLINE bool is_idle(const Warp *w) {
+    return w->note.column >= w->seen.end || w->note.column + WARP_COLUMNS <= w->seen.begin;
+}
+
+/* dots [strip][16, WARP_COLUMNS] = resident[which] streamed[which]^T, over the warp's share. */
+INLINE void find_dots(const Warp *w, float dots[STRIPS][WARP_COLUMNS / 2], int which) {
+    EACH_STRIP UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) dots[strip][i] = 0;
+    uint32_t rows = boxes_of(w) + RESIDENT_AT(which) + w->row * BOX_ROW_BYTES +
+                    share_of_dim(w) * TILE_BYTES(TILE_ROWS, UNITS(OWN_DIM));
+    add_dots(dots, rows, IS_HELD(which) ? w->held[which] : NULL, block_address(w, which), OWN_DIM);
+}
+
+/* Completes all WARP_DOTS of a block. A barrier of the whole block comes before the next call. */
+INLINE void add_partners(const Warp *w, float *dots) {
+    if (DIM_SHARES == 1)
+        return;
+    float4 *of_lane = w->shared->dots + lane_index();
+    UNROLLED_FOR (int i = 0; i < WARP_DOTS; i += 4)
+        of_lane[(w->index * WARP_DOTS + i) / 4 * 32] =
+            make_float4(dots[i], dots[i + 1], dots[i + 2], dots[i + 3]);
+    named_barrier_wait(1 + w->index / PARTNERS, 32 * PARTNERS);
+    UNROLLED_FOR (int other = 1; other < PARTNERS; other++) {
+        UNROLLED_FOR (int i = 0; i < WARP_DOTS; i += 4) {
+            float4 four = of_lane[((w->index ^ other) * WARP_DOTS + i) / 4 * 32];
+            dots[i] += four.x, dots[i + 1] += four.y, dots[i + 2] += four.z, dots[i + 3] += four.w;
+        }
+    }
+}
+
+/* ALiBi and the bias. */
+INLINE void add_terms(const Warp *w, int strip, float *scores) {
+    if (has(modifiers_of(w), HAS_ALIBI | HAS_BIAS))
+        add_to_scores(scores, modifiers_of(w), &w->note, w->note.verdicts, row_of_strip(w, strip),
+                      0);
+}
+
+/* Of what the rules of visibility allow. */
+INLINE bool meets_edge(const Warp *w) {
+    return w->note.column < w->unmasked.begin || w->note.column + WARP_COLUMNS > w->unmasked.end;
+}
+
+INLINE bool needs_mask(const Warp *w) {
+    return meets_edge(w) || (IS_MODIFIED && w->note.verdicts & HIDES_SOME);
+}
+
+INLINE void mask(const Warp *w, int strip, float *block, float hidden) {
+    const Note *note = &w->note;
+    int row = row_of_strip(w, strip);
+    if (IS_MODIFIED && note->verdicts & HIDES_SOME) {
+        Bits bits;
+        fetch_bits(&bits, modifiers_of(w), note, note->verdicts, row);
+        hide_by_bits(block, hidden, &bits, modifiers_of(w), note, note->verdicts, row);
+    }
+    row += note->site.row;
+    if (!IS_MODIFIED || meets_edge(w))
+        mask_block(block, hidden, &w->params->attention.work.rules, note->site.grid, row,
+                   note->column, SHARES_DSCORES ? note->site.rows - row : 16);
+}
+
+#endif

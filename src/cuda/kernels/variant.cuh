@@ -1,0 +1,33 @@
+/* What follows from the -D settings of an attention kernel, in either family. abi/params.h says
+ * which tensors are resident, streamed and output in each PART. */
+#ifndef CATTN_CUDA_KERNELS_VARIANT_CUH
+#define CATTN_CUDA_KERNELS_VARIANT_CUH
+
+#include "cuda/abi/grid.h"
+#include "cuda/ptx/warp.cuh"
+
+#define RESIDENTS RESIDENTS_OF(PART)
+#define OUTPUTS OUTPUTS_OF(PART)
+#define IS_MODIFIED (FEATURES != PLAIN)
+#define GROUPS CEIL_DIV(TILE_ROWS, GROUP_ROWS)
+
+/* For dQ a tile's warps pool their blocks of dscores. Then every row of the tile counts, so rows
+ * past the end of a sequence must be masked. */
+#define SHARES_DSCORES (PART == BACKWARD_DQKV)
+
+/* Of each pair of tensors the first is as wide as Q and K, and the second as V. */
+#define INPUT_DIM(which) ((which) == 0 ? QK_DIM : VALUE_DIM)
+#define OUTPUT_DIM(which) ((which) == 0 && RESIDENTS == 2 ? QK_DIM : VALUE_DIM)
+
+/* How many warps have the same rows. They share out the head dimension, or with SHARES_DSCORES the
+ * columns of each block. */
+#ifndef PARTNERS
+#define PARTNERS 1
+#endif
+#define WARP_COLUMNS (SHARES_DSCORES ? TILE_COLUMNS / PARTNERS : TILE_COLUMNS)
+
+INLINE int repeats_of(const Work *work) {
+    return ROWS_ARE_KEYS(PART) ? work->repeats : 1;
+}
+
+#endif
