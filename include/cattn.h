@@ -229,6 +229,11 @@ typedef struct cattn_attention {
     uint64_t dropout_offset;
     const uint64_t *dropout_seed_at;
     const uint64_t *dropout_offset_at;
+
+    /* Left padding: sequence s leaves out the first q_starts[s] of the tokens that it would use,
+     * and its queries count from there. q_lengths includes the padding. Likewise for the keys. */
+    const int32_t *q_starts; /* [sequences] */
+    const int32_t *k_starts; /* [sequences] */
 } cattn_attention;
 
 /* Computes problem->out, and problem->lse if it is given. Every element of both is written. */

@@ -72,6 +72,9 @@ static cattn_status check_side(const char *name, const cattn_tensor *tensor, con
     if ((uintptr_t)side->offsets % sizeof(int32_t) || (uintptr_t)side->lengths % sizeof(int32_t))
         return FAIL(CATTN_INVALID, "%s_offsets is %p and %s_lengths %p; both must be aligned to 4",
                     name, (const void *)side->offsets, name, (const void *)side->lengths);
+    if ((uintptr_t)side->starts % sizeof(int32_t))
+        return FAIL(CATTN_INVALID, "%s_starts is %p; it must be aligned to 4", name,
+                    (const void *)side->starts);
     if (side->offsets && tensor->shape[BATCH] != 1)
         return FAIL(CATTN_INVALID, "%s has a batch of %" PRId64 "; with %s_offsets it must be 1",
                     name, tensor->shape[BATCH], name);
@@ -92,8 +95,10 @@ static cattn_status check_batch(const cattn_attention *given, Problem *p) {
             CATTN_INVALID,
             "sequences is not set; with offsets it must be (has_sequences says that 0 is meant)");
     p->sequences = (int32_t)(counted ? given->sequences : p->q.shape[BATCH]);
-    p->queries = (Sequences){given->q_offsets, given->q_lengths, (int32_t)p->q.shape[TOKEN], 0};
-    p->keys = (Sequences){given->k_offsets, given->k_lengths, (int32_t)p->k.shape[TOKEN], 0};
+    p->queries = (Sequences){given->q_offsets, given->q_lengths, given->q_starts,
+                             (int32_t)p->q.shape[TOKEN], 0};
+    p->keys = (Sequences){given->k_offsets, given->k_lengths, given->k_starts,
+                          (int32_t)p->k.shape[TOKEN], 0};
     TRY(check_side("q", &p->q, &p->queries, p->sequences));
     return check_side("k", &p->k, &p->keys, p->sequences);
 }

@@ -60,7 +60,30 @@ int cattn_list_arguments(const Problem *p, const void *workspace, size_t workspa
     count += add_array(list + count, "q_offsets", p->queries.offsets, offsets_bytes, false);
     count += add_array(list + count, "k_offsets", p->keys.offsets, offsets_bytes, false);
     count += add_array(list + count, "q_lengths", p->queries.lengths, lengths_bytes, false);
+    count += add_array(list + count, "q_starts", p->queries.starts, lengths_bytes, false);
+    count += add_array(list + count, "k_starts", p->keys.starts, lengths_bytes, false);
     return count + add_array(list + count, "k_lengths", p->keys.lengths, lengths_bytes, false);
+}
+
+static cattn_status check_sequence(const char *name, const Sequences *side, int32_t s) {
+    int32_t owned = side->offsets ? side->offsets[s + 1] - side->offsets[s] : side->tokens;
+    int32_t end = side->lengths ? side->lengths[s] : owned;
+    int32_t start = side->starts ? side->starts[s] : 0;
+    if (end < 0 || end > owned)
+        return FAIL(CATTN_INVALID,
+                    "%s_lengths[%d] is %d; it must be from 0 to %d, the tokens that the "
+                    "sequence owns",
+                    name, s, end, owned);
+    if (start < 0 || start > end)
+        return FAIL(CATTN_INVALID,
+                    "%s_starts[%d] is %d; it must be from 0 to %d, the sequence's length", name, s,
+                    start, end);
+    if (side->offsets && side->longest && end - start > side->longest)
+        return FAIL(CATTN_INVALID,
+                    "%s_offsets gives sequence %d a length of %d; it must be at most %d, which "
+                    "is as far as the mask, bias or block mask reaches",
+                    name, s, end - start, side->longest);
+    return CATTN_OK;
 }
 
 cattn_status cattn_check_sequences(const char *name, const Sequences *side, int32_t count) {
@@ -72,22 +95,8 @@ cattn_status cattn_check_sequences(const char *name, const Sequences *side, int3
                         "and %s has %d tokens",
                         name, s, side->offsets[s], least, side->tokens, name, side->tokens);
     }
-    for (int32_t s = 0; side->lengths && s < count; s++) {
-        int32_t owned = side->offsets ? side->offsets[s + 1] - side->offsets[s] : side->tokens;
-        if (side->lengths[s] < 0 || side->lengths[s] > owned)
-            return FAIL(CATTN_INVALID,
-                        "%s_lengths[%d] is %d; it must be from 0 to %d, the tokens that the "
-                        "sequence owns",
-                        name, s, side->lengths[s], owned);
-    }
-    for (int32_t s = 0; side->offsets && side->longest && s < count; s++) {
-        int32_t length = side->lengths ? side->lengths[s] : side->offsets[s + 1] - side->offsets[s];
-        if (length > side->longest)
-            return FAIL(CATTN_INVALID,
-                        "%s_offsets gives sequence %d a length of %d; it must be at most %d, which "
-                        "is as far as the mask, bias or block mask reaches",
-                        name, s, length, side->longest);
-    }
+    for (int32_t s = 0; is_ragged(side) && s < count; s++)
+        TRY(check_sequence(name, side, s));
     return CATTN_OK;
 }
 

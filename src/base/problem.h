@@ -62,7 +62,7 @@ typedef struct Argument {
     bool written;
 } Argument;
 
-enum { MOST_ARGUMENTS = 26 };
+enum { MOST_ARGUMENTS = 28 };
 
 /* Lists those that have elements, and returns how many they are. */
 int cattn_list_arguments(const Problem *problem, const void *workspace, size_t workspace_bytes,

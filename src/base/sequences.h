@@ -8,6 +8,7 @@
 typedef struct Sequences {
     const int32_t *offsets; /* [sequences + 1] if the side is packed, else NULL */
     const int32_t *lengths; /* [sequences] if not every token is used, else NULL */
+    const int32_t *starts;  /* [sequences] if the first of those are padding, else NULL */
     int32_t tokens;         /* the size of the tensor's second axis */
     int32_t longest;        /* that a packed sequence may be, for a mask's sake; or 0 */
 } Sequences;
@@ -18,7 +19,7 @@ typedef struct Span {
 } Span;
 
 INLINE bool is_ragged(const Sequences *side) {
-    return side->offsets || side->lengths;
+    return side->offsets || side->lengths || side->starts;
 }
 
 /* The span lies inside the tensor whatever the arrays hold: a GPU call cannot check them first. */
@@ -31,6 +32,11 @@ INLINE Span sequence_span(const Sequences *side, int32_t sequence) {
     }
     if (side->lengths)
         span.length = clamp32(side->lengths[sequence], 0, span.length);
+    if (side->starts) {
+        int32_t padding = clamp32(side->starts[sequence], 0, span.length);
+        span.start += padding;
+        span.length -= padding;
+    }
     if (side->longest)
         span.length = min32(span.length, side->longest);
     return span;

@@ -19,6 +19,10 @@ static Span locate(const Sequences *side, int32_t sequence) {
                       .length = side->offsets[sequence + 1] - side->offsets[sequence]};
     if (side->lengths)
         span.length = side->lengths[sequence];
+    if (side->starts) {
+        span.start += side->starts[sequence];
+        span.length -= side->starts[sequence];
+    }
     return span;
 }
 

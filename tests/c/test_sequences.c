@@ -7,28 +7,29 @@ enum { MOST = 6, TRIALS = 20000 };
 
 TEST(valid_arrays_give_the_tokens_that_they_name) {
     for (int trial = 0; trial < TRIALS; trial++) {
-        bool packed = trial & 1, padded = trial & 2;
-        int32_t count = (int32_t)random_between(0, MOST), lengths[MOST];
+        bool packed = trial & 1, padded = trial & 2, left = trial & 4;
+        int32_t count = (int32_t)random_between(0, MOST), lengths[MOST], starts[MOST];
         int32_t offsets[MOST + 1] = {(int32_t)random_between(0, 2)};
         for (int32_t s = 0; s < count; s++)
             offsets[s + 1] = offsets[s] + (int32_t)random_between(0, 3);
-        Sequences side = {packed ? offsets : NULL, padded ? lengths : NULL,
+        Sequences side = {packed ? offsets : NULL, padded ? lengths : NULL, left ? starts : NULL,
                           offsets[count] + (int32_t)random_between(0, 2), 0};
 
         bool used[MOST][3 * MOST + 4] = {0};
         for (int32_t s = 0; s < count; s++) {
             int32_t owned = packed ? offsets[s + 1] - offsets[s] : side.tokens;
             lengths[s] = padded ? (int32_t)random_between(0, owned) : owned;
+            starts[s] = left ? (int32_t)random_between(0, lengths[s]) : 0;
             Span span = sequence_span(&side, s);
             assert_int_equal(span.batch, packed ? 0 : s);
-            assert_int_equal(span.start, packed ? offsets[s] : 0);
-            assert_int_equal(span.length, lengths[s]);
+            assert_int_equal(span.start, (packed ? offsets[s] : 0) + starts[s]);
+            assert_int_equal(span.length, lengths[s] - starts[s]);
             memset(&used[span.batch][span.start], true, (size_t)span.length);
         }
         for (int32_t batch = 0; batch < (packed ? 1 : count); batch++)
             for (int32_t token = 0; token < side.tokens; token++)
                 assert_int_equal(token_is_used(&side, count, batch, token), used[batch][token]);
-        assert_int_equal(is_ragged(&side), packed || padded);
+        assert_int_equal(is_ragged(&side), packed || padded || left);
     }
 }
 
@@ -40,9 +41,10 @@ static int32_t garbage(void) {
 TEST(garbage_never_leads_outside_the_tensor) {
     const int32_t tokens[] = {0, 10, CATTN_MAX_TOKENS};
     for (int trial = 0; trial < TRIALS; trial++) {
-        const int32_t offsets[] = {garbage(), garbage()}, lengths[] = {garbage()};
-        Sequences side = {trial & 1 ? offsets : NULL, trial & 2 ? lengths : NULL, tokens[trial % 3],
-                          0};
+        const int32_t offsets[] = {garbage(), garbage()}, lengths[] = {garbage()},
+                      starts[] = {garbage()};
+        Sequences side = {trial & 1 ? offsets : NULL, trial & 2 ? lengths : NULL,
+                          trial & 4 ? starts : NULL, tokens[trial % 3], 0};
         Span span = sequence_span(&side, 0);
         assert_true(span.start >= 0 && span.length >= 0);
         assert_true((int64_t)span.start + span.length <= side.tokens);

@@ -261,6 +261,8 @@ cattn_status cattn_choose(int32_t part, const Problem *p, const Means *means, Ch
                                 (intptr_t)p->keys.offsets,
                                 (intptr_t)p->keys.lengths,
                                 p->queries.longest,
+                                (intptr_t)p->queries.starts,
+                                (intptr_t)p->keys.starts,
                                 p->keys.longest,
                                 cattn_features_of(p),
                                 shares_bias_of_head(p),

@@ -58,12 +58,14 @@ static cattn_status check_contents(const char *name, Sequences side, int32_t cou
     if (is_capturing(stream))
         return FAIL(CATTN_UNSUPPORTED, "CATTN_VALIDATE=1 must wait for the stream, which a graph "
                                        "capture forbids; unset it while capturing");
-    int32_t *copy = malloc((2 * (size_t)count + 1) * sizeof *copy);
+    int32_t *copy = malloc((3 * (size_t)count + 1) * sizeof *copy);
     if (!copy)
         return FAIL(CATTN_OUT_OF_MEMORY, "could not allocate a copy of %d offsets", count);
     cattn_status status = fetch(copy, &side.lengths, (size_t)count, stream);
     if (status == CATTN_OK)
-        status = fetch(copy + count, &side.offsets, (size_t)count + 1, stream);
+        status = fetch(copy + count, &side.starts, (size_t)count, stream);
+    if (status == CATTN_OK)
+        status = fetch(copy + 2 * (size_t)count, &side.offsets, (size_t)count + 1, stream);
     if (status == CATTN_OK)
         status = cattn_check_sequences(name, &side, count);
     free(copy);
