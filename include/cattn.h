@@ -35,10 +35,14 @@ extern "C" {
 #define CATTN_VERSION_MINOR 1
 #define CATTN_VERSION_PATCH 0
 
-/* The most tokens along a tensor's second axis, and the largest head dimension. A later release may
- * raise them. */
+/* The most tokens along a tensor's second axis, the largest head dimension, the largest of the keys
+ * in a KV cache, the most queries under a tree mask, and the most parts in one merge. A later
+ * release may raise them. */
 #define CATTN_MAX_TOKENS 1000000000
 #define CATTN_MAX_DIM 512
+#define CATTN_MAX_CACHE_DIM 576
+#define CATTN_MAX_TREE 64
+#define CATTN_MAX_PARTS 32
 
 #if defined(__GNUC__)
 #define CATTN_API __attribute__((visibility("default")))
@@ -71,7 +75,8 @@ typedef enum cattn_dtype {
     CATTN_F32 = 1,
     CATTN_BF16 = 2,
     CATTN_F16 = 3,
-    CATTN_BOOL = 4 /* one byte, which is true unless it is 0 */
+    CATTN_BOOL = 4,   /* one byte, which is true unless it is 0 */
+    CATTN_F8_E4M3 = 5 /* OCP's: it has NaN but no infinity, and larger numbers become +-448 */
 } cattn_dtype;
 
 /* A view of memory that the caller owns. Element (a, b, c, d) lies at
@@ -234,6 +239,44 @@ typedef struct cattn_attention {
      * and its queries count from there. q_lengths includes the padding. Likewise for the keys. */
     const int32_t *q_starts; /* [sequences] */
     const int32_t *k_starts; /* [sequences] */
+
+    /* Says that k and v are a KV cache, of which k_lengths gives the part that is filled. Only the
+     * rows that some query sees have any effect, and no page without such a row is looked up. A
+     * cache is never copied, so its rows must be contiguous, and on a GPU whole multiples of 16
+     * bytes and aligned to that. It has no k_offsets and no backward pass, and takes no mask, bias,
+     * block mask or dropout.
+     *
+     * Its dtype may be CATTN_F8_E4M3, and on the host any that is narrower than q's. Where v is a
+     * view of k's first columns, as in latent attention, those are read once. */
+    bool has_cache;
+
+    /* Makes a query's output and LSE depend, to the bit, on nothing but its own row of scores and
+     * those values: not on the other queries, the batch, the threads or the pages, nor on whether
+     * the keys are in a cache. That holds for one build on one kind of device. It is slower. */
+    bool invariant;
+    uint8_t reserved_too[6]; /* 0 */
+
+    /* The rest need has_cache.
+     *
+     * With a page table, k and v are [pages, page size, kv_heads, dim], and row j of sequence s is
+     * in page page_table[s * page_table_stride + j / page size]. Sequences may share pages. A table
+     * with one column thus picks a row of an ordinary batch. Without a table, sequence s has page
+     * s. */
+    const int32_t *page_table; /* [sequences, pages_per_sequence] */
+    int64_t pages_per_sequence;
+    int64_t page_table_stride; /* by default pages_per_sequence */
+
+    /* [sequences, kv_heads, 1, 1] in fp32, where an axis of size 1 is broadcast. An element of an
+     * FP8 cache stands for itself times its scale, which is finite and above 0. By default that
+     * is 1. */
+    cattn_tensor k_scale;
+    cattn_tensor v_scale;
+
+    /* For speculative drafts: CATTN_BOOL, [sequences, 1, n, n], where the first axis may be 1. A
+     * sequence with m <= n queries has its drafts as its last m keys, and query i sees the j-th of
+     * those only if tree_mask[s, 0, i, j] is true. Longer sequences, such as chunks of a prompt,
+     * are not affected. */
+    cattn_tensor tree_mask;
 } cattn_attention;
 
 /* Computes problem->out, and problem->lse if it is given. Every element of both is written. */
@@ -287,6 +330,67 @@ CATTN_API cattn_status cattn_plan_forward(const cattn_attention *problem, const 
 CATTN_API cattn_status cattn_plan_backward(const cattn_attention *problem,
                                            const cattn_gradients *gradients,
                                            const cattn_where *where, cattn_plan *plan);
+
+/* ---- Filling a KV cache ---------------------------------------------------------------------- */
+
+/* The new tokens of a step. Its arrays live on the same device as the tensors. */
+typedef struct cattn_new_tokens {
+    size_t size;
+
+    /* In one dtype that the cache could be read with. The problem's q_offsets, q_lengths and
+     * q_starts say which tokens each sequence has. v may be absent, as it is in latent attention.
+     */
+    cattn_tensor k; /* [batch, tokens, kv_heads, dim] */
+    cattn_tensor v; /* [batch, tokens, kv_heads, value_dim] */
+
+    /* By default a sequence's new tokens are its last, so k_lengths counts them already and the
+     * same problem serves the attention that follows. With slots, a token goes instead to row slot
+     * % page size of page slot / page size, or nowhere if its slot is -1. */
+    const int32_t *slots; /* optional: [batch, tokens] */
+
+    /* Optional rotary embedding, [1, positions, 1, pairs] in fp32 or in k's dtype. It turns so many
+     * pairs of k's columns from rotary_column on: (0, pairs), (1, pairs + 1) and so on, or if
+     * `interleaved` (0, 1), (2, 3). A pair (x, y) becomes (x cos - y sin, x sin + y cos). A token's
+     * position is by default its index among the sequence's keys, as if it had no slot. */
+    cattn_tensor cos;
+    cattn_tensor sin;
+    const int32_t *positions; /* optional: [batch, tokens] */
+    int64_t rotary_column;
+    bool interleaved;
+    uint8_t reserved[7]; /* 0 */
+
+    /* Optional: gets the problem's q, with the used tokens turned likewise. It may be the very same
+     * view as q. */
+    cattn_tensor rotated_q;
+} cattn_new_tokens;
+
+/* Writes new tokens into problem->k and problem->v, which are a cache, and quantises them if that
+ * is FP8. Of the problem it reads only the cache, the sequences and, for rotated_q, q. It needs no
+ * workspace. If two tokens go to one row, that row may get any mixture of them.
+ *
+ * A row, page, slot or position that is out of range is an error on the host. A GPU leaves that
+ * token out of the cache, or with CATTN_VALIDATE=1 gives the error. */
+CATTN_API cattn_status cattn_append(const cattn_attention *problem, const cattn_new_tokens *tokens,
+                                    const cattn_where *where);
+
+/* ---- Merging partial results ----------------------------------------------------------------- */
+
+/* Results of the same queries over separate sets of keys. */
+typedef struct cattn_parts {
+    size_t size;
+    int64_t count;            /* from 1 to CATTN_MAX_PARTS */
+    const cattn_tensor *outs; /* [count] in host memory; each [batch, queries, heads, value_dim] */
+    const cattn_tensor *lses; /* [count] in host memory; each [batch, heads, queries, 1] in fp32 */
+
+    /* Their result over all the keys. The dtypes of the outputs may all differ. Each of these two
+     * may be the very same view as that of the first part, and otherwise overlaps nothing. */
+    cattn_tensor out;
+    cattn_tensor lse; /* optional */
+} cattn_parts;
+
+/* out = the sum of exp(lses[i] - lse) outs[i], in fp32. A part's row has no effect if its LSE is
+ * -infinity. It needs no workspace. */
+CATTN_API cattn_status cattn_merge(const cattn_parts *parts, const cattn_where *where);
 
 /* ---- Summaries of masks ---------------------------------------------------------------------- */
 

@@ -29,6 +29,10 @@ typedef struct Backend {
     size_t (*summary_bytes)(const cattn_tensor *tensor);
     cattn_status (*summarize)(const cattn_tensor *tensor, void *summary, const cattn_where *where);
 
+    /* Each is called if it has anything to write. On the host, every arrival has been checked. */
+    cattn_status (*append)(const Append *append, const cattn_where *where);
+    cattn_status (*merge)(const Merge *merge, const cattn_where *where);
+
     /* Not on the host: cattn_plan's workspace_bound, straight after a plan that succeeded. */
     size_t (*workspace_bound)(void);
 

@@ -3,7 +3,7 @@
 #define CATTN_BASE_PROBLEM_H
 
 #include "base/dropout.h"
-#include "base/sequences.h"
+#include "base/pages.h"
 #include "base/tensor.h"
 #include "base/visible.h"
 
@@ -30,6 +30,12 @@ typedef struct Problem {
     double softcap;
     Dropout dropout;
 
+    /* A cache's k and v have contiguous rows, and may be narrower than q. The three tensors have
+     * the axes of the modifiers, and may be absent. */
+    bool has_cache, invariant;
+    Pages pages;
+    cattn_tensor k_scale, v_scale, tree_mask;
+
     /* Of the backward pass, and otherwise zero. Each is laid out like what it is the gradient of.
      * dlse, dbias and dsinks may be absent. */
     cattn_tensor dout, dlse, dq, dk, dv, dbias, dsinks;
@@ -52,6 +58,21 @@ static inline bool has_modifiers(const Problem *p) {
 static inline bool is_backward(const Problem *problem) {
     return problem->dq.dtype != CATTN_ABSENT;
 }
+
+/* A checked cattn_append. All tensors are [batch, token, head, dim], with Problem's strides. Any
+ * but k_cache and k may be absent; v_cache is if v is, and q if rotated_q is. */
+typedef struct Append {
+    cattn_tensor k_cache, v_cache, k, v, q, rotated_q, cos, sin, k_scale, v_scale;
+    Arrivals arrivals;
+    int32_t sequences, rotary_column;
+    bool interleaved;
+} Append;
+
+/* A checked cattn_merge, likewise. `lse` may be absent. */
+typedef struct Merge {
+    cattn_tensor outs[CATTN_MAX_PARTS], lses[CATTN_MAX_PARTS], out, lse;
+    int32_t count;
+} Merge;
 
 /* A tensor or an array of a call, under the name that the caller knows it by. */
 typedef struct Argument {
