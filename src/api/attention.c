@@ -4,6 +4,7 @@
 #include "api/modifiers.h"
 #include "api/sized.h"
 #include "api/where.h"
+#include "base/contents.h"
 #include "base/error.h"
 
 #include <math.h>
@@ -76,6 +77,8 @@ static cattn_status run_on_host(Call *call, size_t workspace_bytes) {
     const Problem *problem = &call->problem;
     TRY(cattn_check_sequences("q", &problem->queries, problem->sequences));
     TRY(cattn_check_sequences("k", &problem->keys, problem->sequences));
+    if (problem->has_cache)
+        TRY(cattn_check_cache_contents(problem));
     void *allocated = NULL;
     if (workspace_bytes && !call->where.workspace) {
         allocated = malloc(workspace_bytes);
@@ -100,7 +103,9 @@ static cattn_status run(Call *call, const cattn_where *where) {
             CATTN_WORKSPACE_TOO_SMALL,
             "where->workspace has %zu bytes; this problem needs %zu, as cattn_plan_%s reports",
             given, needed, is_backward(&call->problem) ? "backward" : "forward");
-    TRY(cattn_check_memory(&call->problem, call->where.workspace, needed));
+    Argument arguments[MOST_ARGUMENTS];
+    int count = cattn_list_arguments(&call->problem, call->where.workspace, needed, arguments);
+    TRY(cattn_check_memory(arguments, count));
     return call->backend->on_host ? run_on_host(call, needed)
                                   : hand_over(call, call->where.workspace);
 }

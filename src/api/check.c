@@ -1,5 +1,7 @@
 #include "api/check.h"
 
+#include "api/batch.h"
+#include "api/cache.h"
 #include "api/modifiers.h"
 #include "api/sized.h"
 #include "api/views.h"
@@ -8,23 +10,17 @@
 #include <float.h>
 #include <math.h>
 
-static cattn_status expect_head_dim(const char *name, const cattn_tensor *tensor) {
-    if (tensor->shape[DIM] >= 1 && tensor->shape[DIM] <= CATTN_MAX_DIM)
-        return CATTN_OK;
-    return FAIL(CATTN_INVALID, "%s has a head dimension of %" PRId64 "; it must be from 1 to %d",
-                name, tensor->shape[DIM], CATTN_MAX_DIM);
-}
-
 static cattn_status check_inputs(Problem *p) {
-    TRY(cattn_check_view("q", &p->q));
-    if (!is_number(p->q.dtype))
-        return FAIL(CATTN_INVALID, "q is bool; it must be fp32, bf16 or fp16");
+    TRY(cattn_check_numbers("q", &p->q, p->has_cache ? CATTN_MAX_CACHE_DIM : CATTN_MAX_DIM));
     TRY(cattn_check_view("k", &p->k));
     TRY(cattn_check_view("v", &p->v));
-    TRY(cattn_expect_dtype("k", &p->k, p->q.dtype, ", like q"));
-    TRY(cattn_expect_dtype("v", &p->v, p->q.dtype, ", like q"));
-    TRY(expect_head_dim("q", &p->q));
-    TRY(expect_head_dim("v", &p->v));
+    if (p->has_cache) {
+        TRY(cattn_check_cache_rows(&p->k, &p->v, "q", p->q.dtype));
+    } else {
+        TRY(cattn_expect_dtype("k", &p->k, p->q.dtype, ", like q"));
+        TRY(cattn_expect_dtype("v", &p->v, p->q.dtype, ", like q"));
+    }
+    TRY(cattn_expect_head_dim("v", &p->v, CATTN_MAX_DIM));
     p->heads = (int32_t)p->q.shape[HEAD];
     p->kv_heads = (int32_t)p->k.shape[HEAD];
     p->dim = (int32_t)p->q.shape[DIM];
@@ -43,19 +39,6 @@ static cattn_status check_inputs(Problem *p) {
     return CATTN_OK;
 }
 
-/* An optional fp32 [batch, heads, queries, 1], which is turned to have the axes of q. */
-static cattn_status check_per_query(const char *name, cattn_tensor *tensor, const cattn_tensor *q) {
-    if (is_left_out(tensor))
-        return CATTN_OK;
-    TRY(cattn_check_view(name, tensor));
-    TRY(cattn_expect_dtype(name, tensor, CATTN_F32, ""));
-    TRY(cattn_expect_shape(name, tensor,
-                           (int64_t[]){q->shape[BATCH], q->shape[HEAD], q->shape[TOKEN], 1},
-                           "which is [batch, heads, queries, 1]"));
-    cattn_swap_heads_and_queries(tensor);
-    return CATTN_OK;
-}
-
 static cattn_status check_outputs(Problem *p) {
     const int64_t *q = p->q.shape;
     TRY(cattn_check_view("out", &p->out));
@@ -64,43 +47,15 @@ static cattn_status check_outputs(Problem *p) {
                                p->q.dtype == CATTN_F32 ? ", like q" : ", like q, or fp32"));
     TRY(cattn_expect_shape("out", &p->out, (int64_t[]){q[BATCH], q[TOKEN], q[HEAD], p->value_dim},
                            "like q with v's head dimension"));
-    return check_per_query("lse", &p->lse, &p->q);
-}
-
-static cattn_status check_side(const char *name, const cattn_tensor *tensor, const Sequences *side,
-                               int32_t sequences) {
-    if ((uintptr_t)side->offsets % sizeof(int32_t) || (uintptr_t)side->lengths % sizeof(int32_t))
-        return FAIL(CATTN_INVALID, "%s_offsets is %p and %s_lengths %p; both must be aligned to 4",
-                    name, (const void *)side->offsets, name, (const void *)side->lengths);
-    if ((uintptr_t)side->starts % sizeof(int32_t))
-        return FAIL(CATTN_INVALID, "%s_starts is %p; it must be aligned to 4", name,
-                    (const void *)side->starts);
-    if (side->offsets && tensor->shape[BATCH] != 1)
-        return FAIL(CATTN_INVALID, "%s has a batch of %" PRId64 "; with %s_offsets it must be 1",
-                    name, tensor->shape[BATCH], name);
-    if (!side->offsets && tensor->shape[BATCH] != sequences)
-        return FAIL(CATTN_INVALID,
-                    "%s has a batch of %" PRId64 "; it must be %d, the number of sequences", name,
-                    tensor->shape[BATCH], sequences);
-    return CATTN_OK;
+    return is_left_out(&p->lse) ? CATTN_OK : cattn_check_per_query("lse", &p->lse, &p->q);
 }
 
 static cattn_status check_batch(const cattn_attention *given, Problem *p) {
-    if (given->sequences < 0 || given->sequences > CATTN_MAX_TOKENS)
-        return FAIL(CATTN_INVALID, "sequences is %" PRId64 "; it must be from 0 to %d",
-                    given->sequences, CATTN_MAX_TOKENS);
-    bool counted = given->sequences || given->has_sequences;
-    if (!counted && (given->q_offsets || given->k_offsets))
-        return FAIL(
-            CATTN_INVALID,
-            "sequences is not set; with offsets it must be (has_sequences says that 0 is meant)");
-    p->sequences = (int32_t)(counted ? given->sequences : p->q.shape[BATCH]);
-    p->queries = (Sequences){given->q_offsets, given->q_lengths, given->q_starts,
-                             (int32_t)p->q.shape[TOKEN], 0};
-    p->keys = (Sequences){given->k_offsets, given->k_lengths, given->k_starts,
-                          (int32_t)p->k.shape[TOKEN], 0};
-    TRY(check_side("q", &p->q, &p->queries, p->sequences));
-    return check_side("k", &p->k, &p->keys, p->sequences);
+    TRY(cattn_check_queries(given, "q", &p->q, &p->sequences, &p->queries));
+    TRY(cattn_check_keys(given, &p->k, &p->keys));
+    if (p->has_cache)
+        TRY(cattn_check_pages(given, &p->k, p->sequences, &p->keys, &p->pages));
+    return is_paged(given) ? CATTN_OK : cattn_expect_batch("k", &p->k, "k", &p->keys, p->sequences);
 }
 
 /* A count of keys: beyond 32 bits, all mean the same. */
@@ -139,12 +94,18 @@ static cattn_status check_options(const cattn_attention *given, Problem *p) {
 cattn_status cattn_check_problem(const cattn_attention *descriptor, Problem *problem) {
     cattn_attention given;
     TRY(cattn_read_sized("problem", descriptor, &given, sizeof given));
-    *problem =
-        (Problem){.q = given.q, .k = given.k, .v = given.v, .out = given.out, .lse = given.lse};
+    *problem = (Problem){.q = given.q,
+                         .k = given.k,
+                         .v = given.v,
+                         .out = given.out,
+                         .lse = given.lse,
+                         .has_cache = given.has_cache};
     TRY(check_inputs(problem));
     TRY(check_batch(&given, problem));
     TRY(check_outputs(problem));
     TRY(check_options(&given, problem));
+    if (has_serving_options(&given))
+        TRY(cattn_check_serving_options(&given, problem));
     return cattn_check_modifiers(&given, problem);
 }
 
@@ -159,9 +120,9 @@ static cattn_status check_gradient(const char *name, cattn_tensor *gradient, con
 cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *p) {
     cattn_gradients given;
     TRY(cattn_read_sized("gradients", descriptor, &given, sizeof given));
-    for (size_t i = 0; i < sizeof given.reserved; i++)
-        if (given.reserved[i])
-            return FAIL(CATTN_INVALID, "gradients->reserved is not zero; it must be");
+    TRY(cattn_expect_zeros("gradients->reserved", given.reserved, sizeof given.reserved));
+    if (p->has_cache)
+        return FAIL(CATTN_INVALID, "has_cache is set; a KV cache has no backward pass");
     if (!is_given(&p->lse))
         return FAIL(CATTN_INVALID, "lse is absent; the backward pass needs the forward's");
     p->dout = given.dout;
@@ -170,10 +131,12 @@ cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *p
     p->dk = given.dk;
     p->dv = given.dv;
     p->deterministic = given.deterministic;
+    p->invariant = false; /* a promise of the forward pass alone */
     TRY(check_gradient("dout", &p->dout, &p->out, p->q.dtype));
     TRY(check_gradient("dq", &p->dq, &p->q, p->q.dtype));
     TRY(check_gradient("dk", &p->dk, &p->k, p->q.dtype));
     TRY(check_gradient("dv", &p->dv, &p->v, p->q.dtype));
-    TRY(check_per_query("dlse", &p->dlse, &p->q));
+    if (!is_left_out(&p->dlse))
+        TRY(cattn_check_per_query("dlse", &p->dlse, &p->q));
     return cattn_check_modifier_gradients(&given, p);
 }

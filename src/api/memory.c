@@ -3,11 +3,8 @@
 #include "api/overlap.h"
 #include "base/error.h"
 
-cattn_status cattn_check_memory(const Problem *problem, const void *workspace,
-                                size_t workspace_bytes) {
-    Argument arguments[MOST_ARGUMENTS];
+cattn_status cattn_check_memory(const Argument *arguments, int count) {
     Footprint footprints[MOST_ARGUMENTS];
-    int count = cattn_list_arguments(problem, workspace, workspace_bytes, arguments);
     for (int i = 0; i < count; i++) {
         const Argument *argument = &arguments[i];
         if (!argument->data)

@@ -2,10 +2,9 @@
 #ifndef CATTN_API_MEMORY_H
 #define CATTN_API_MEMORY_H
 
-#include "base/problem.h"
+#include "base/arguments.h"
 
 /* Checks that the tensors exist, and that what the call writes overlaps nothing else. */
-cattn_status cattn_check_memory(const Problem *problem, const void *workspace,
-                                size_t workspace_bytes);
+cattn_status cattn_check_memory(const Argument *arguments, int count);
 
 #endif

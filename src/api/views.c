@@ -12,7 +12,7 @@ cattn_status cattn_check_view(const char *name, cattn_tensor *tensor) {
     if (!cattn_dtype_name((cattn_dtype)tensor->dtype))
         return FAIL(CATTN_INVALID,
                     "%s.dtype is %d; it must be CATTN_F32, CATTN_BF16 or CATTN_F16, or for a mask "
-                    "CATTN_BOOL",
+                    "CATTN_BOOL, or for a cache CATTN_F8_E4M3",
                     name, tensor->dtype);
     if (tensor->reserved)
         return FAIL(CATTN_INVALID, "%s.reserved is %d; it must be 0", name, tensor->reserved);
@@ -54,6 +54,44 @@ cattn_status cattn_expect_dtype(const char *name, const cattn_tensor *tensor, in
     return FAIL(CATTN_INVALID, "%s is %s; it must be %s%s", name,
                 cattn_dtype_name((cattn_dtype)tensor->dtype), cattn_dtype_name((cattn_dtype)dtype),
                 reason);
+}
+
+cattn_status cattn_check_numbers(const char *name, cattn_tensor *tensor, int32_t widest) {
+    TRY(cattn_check_view(name, tensor));
+    if (!is_number(tensor->dtype))
+        return FAIL(CATTN_INVALID, "%s is %s; it must be fp32, bf16 or fp16", name,
+                    cattn_dtype_name((cattn_dtype)tensor->dtype));
+    return cattn_expect_head_dim(name, tensor, widest);
+}
+
+cattn_status cattn_expect_head_dim(const char *name, const cattn_tensor *tensor, int32_t widest) {
+    if (tensor->shape[DIM] >= 1 && tensor->shape[DIM] <= widest)
+        return CATTN_OK;
+    return FAIL(CATTN_INVALID, "%s has a head dimension of %" PRId64 "; it must be from 1 to %d",
+                name, tensor->shape[DIM], widest);
+}
+
+cattn_status cattn_check_per_query(const char *name, cattn_tensor *tensor, const cattn_tensor *q) {
+    TRY(cattn_check_view(name, tensor));
+    TRY(cattn_expect_dtype(name, tensor, CATTN_F32, ""));
+    TRY(cattn_expect_shape(name, tensor,
+                           (int64_t[]){q->shape[BATCH], q->shape[HEAD], q->shape[TOKEN], 1},
+                           "which is [batch, heads, queries, 1]"));
+    cattn_swap_heads_and_queries(tensor);
+    return CATTN_OK;
+}
+
+cattn_status cattn_expect_aligned(const char *name, const int32_t *array) {
+    if ((uintptr_t)array % sizeof *array == 0)
+        return CATTN_OK;
+    return FAIL(CATTN_INVALID, "%s is %p; it must be aligned to 4", name, (const void *)array);
+}
+
+cattn_status cattn_expect_zeros(const char *name, const uint8_t *bytes, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (bytes[i])
+            return FAIL(CATTN_INVALID, "%s is not zero; it must be", name);
+    return CATTN_OK;
 }
 
 void cattn_swap_heads_and_queries(cattn_tensor *tensor) {

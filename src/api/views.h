@@ -1,4 +1,4 @@
-/* Checks of a single tensor. */
+/* Checks of a single tensor or array. */
 #ifndef CATTN_API_VIEWS_H
 #define CATTN_API_VIEWS_H
 
@@ -25,6 +25,16 @@ cattn_status cattn_expect_shape(const char *name, const cattn_tensor *tensor,
                                 const int64_t shape[AXES], const char *reason);
 cattn_status cattn_expect_dtype(const char *name, const cattn_tensor *tensor, int32_t dtype,
                                 const char *reason);
+
+/* A view in fp32, bf16 or fp16, with a head dimension from 1 to `widest`. */
+cattn_status cattn_check_numbers(const char *name, cattn_tensor *tensor, int32_t widest);
+cattn_status cattn_expect_head_dim(const char *name, const cattn_tensor *tensor, int32_t widest);
+
+/* An fp32 [batch, heads, queries, 1], which is turned to have the axes of q. */
+cattn_status cattn_check_per_query(const char *name, cattn_tensor *tensor, const cattn_tensor *q);
+
+cattn_status cattn_expect_aligned(const char *name, const int32_t *array);
+cattn_status cattn_expect_zeros(const char *name, const uint8_t *bytes, size_t count);
 
 /* From the caller's [batch, heads, queries, ...] to the axes of q, or back. */
 void cattn_swap_heads_and_queries(cattn_tensor *tensor);

@@ -29,7 +29,8 @@ typedef struct Backend {
     size_t (*summary_bytes)(const cattn_tensor *tensor);
     cattn_status (*summarize)(const cattn_tensor *tensor, void *summary, const cattn_where *where);
 
-    /* Each is called if it has anything to write. On the host, every arrival has been checked. */
+    /* Each is called if it has anything to write. On the host, every arrival has been checked.
+     * `append` writes all of rotated_q: unused tokens are copied. NULL means unsupported. */
     cattn_status (*append)(const Append *append, const cattn_where *where);
     cattn_status (*merge)(const Merge *merge, const cattn_where *where);
 

@@ -7,9 +7,10 @@
 #include <string.h>
 
 static inline int64_t element_bytes(int32_t dtype) {
-    return dtype == CATTN_F32 ? 4 : dtype == CATTN_BOOL ? 1 : 2;
+    return dtype == CATTN_F32 ? 4 : dtype == CATTN_BF16 || dtype == CATTN_F16 ? 2 : 1;
 }
 
+/* FP8 does not count: it only stores a cache. */
 static inline bool is_number(int32_t dtype) {
     return dtype == CATTN_F32 || dtype == CATTN_BF16 || dtype == CATTN_F16;
 }
@@ -55,9 +56,27 @@ static inline uint16_t float_to_f16(float value) {
     return (uint16_t)(sign | (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13);
 }
 
+static inline float f8_to_float(uint8_t byte) {
+    uint32_t sign = (uint32_t)(byte & 0x80) << 24, size = byte & 0x7fU;
+    if (size < 8) /* subnormal */
+        return float_of_bits(sign | bits_of_float((float)size * 0x1p-9F));
+    return float_of_bits(sign | (size == 0x7f ? 0x7fc00000 : (size << 20) + ((127 - 7) << 23)));
+}
+
+static inline uint8_t float_to_f8(float value) {
+    uint32_t sign = bits_of_float(value) >> 24 & 0x80, size = bits_of_float(value) & 0x7fffffff;
+    if (size >= bits_of_float(448.0F))
+        return (uint8_t)(sign | (size > 0x7f800000 ? 0x7f : 0x7e));
+    if (size < bits_of_float(0x1p-6F)) /* the last place of 2^14 is a subnormal's */
+        return (uint8_t)(sign | (bits_of_float(float_of_bits(size) + 0x1p14F) & 0xf));
+    return (uint8_t)(sign | (size - ((127 - 7) << 23) + 0x7ffff + (size >> 20 & 1)) >> 20);
+}
+
 static inline float load_element(const void *data, int32_t dtype, int64_t index) {
     if (dtype == CATTN_F32)
         return ((const float *)data)[index];
+    if (dtype == CATTN_F8_E4M3)
+        return f8_to_float(((const uint8_t *)data)[index]);
     uint16_t half = ((const uint16_t *)data)[index];
     return dtype == CATTN_BF16 ? bf16_to_float(half) : f16_to_float(half);
 }
@@ -65,6 +84,8 @@ static inline float load_element(const void *data, int32_t dtype, int64_t index)
 static inline void store_element(void *data, int32_t dtype, int64_t index, float value) {
     if (dtype == CATTN_F32)
         ((float *)data)[index] = value;
+    else if (dtype == CATTN_F8_E4M3)
+        ((uint8_t *)data)[index] = float_to_f8(value);
     else
         ((uint16_t *)data)[index] =
             dtype == CATTN_BF16 ? float_to_bf16(value) : float_to_f16(value);

@@ -74,25 +74,6 @@ typedef struct Merge {
     int32_t count;
 } Merge;
 
-/* A tensor or an array of a call, under the name that the caller knows it by. */
-typedef struct Argument {
-    const char *name;
-    const cattn_tensor *tensor; /* or NULL, for the array below */
-    const void *data;
-    int64_t bytes;
-    bool written;
-} Argument;
-
-enum { MOST_ARGUMENTS = 28 };
-
-/* Lists those that have elements, and returns how many they are. */
-int cattn_list_arguments(const Problem *problem, const void *workspace, size_t workspace_bytes,
-                         Argument list[MOST_ARGUMENTS]);
-
-/* Checks the contents of one side's offsets and lengths, which must be in host memory. `name` is
- * "q" or "k". */
-cattn_status cattn_check_sequences(const char *name, const Sequences *side, int32_t count);
-
 /* In host memory, fills a tensor's rows for the tokens that none of `count` sequences uses. */
 void cattn_fill_unused(const cattn_tensor *tensor, const Sequences *side, int32_t count,
                        float value);

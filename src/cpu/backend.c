@@ -11,6 +11,8 @@
 #include <stdio.h>
 
 static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
+    if (problem->has_cache || problem->invariant)
+        return FAIL(CATTN_UNSUPPORTED, "the CPU back end takes neither has_cache nor invariant");
     const Kernels *kernels;
     TRY(cattn_current_cpu_kernels(problem->q.dtype, &kernels));
     plan->workspace_bytes = cattn_cpu_forward_bytes(problem, kernels, where);

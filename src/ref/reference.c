@@ -3,6 +3,8 @@
  */
 #include "ref/reference.h"
 
+#include "ref/access.h"
+
 #include <math.h>
 
 /* One query head of one sequence. Below, i counts its queries and j its keys. */
@@ -11,20 +13,6 @@ typedef struct Head {
     Span queries, keys;
     int32_t sequence, head, kv_head;
 } Head;
-
-static Span locate(const Sequences *side, int32_t sequence) {
-    Span span = {.batch = sequence, .length = side->tokens};
-    if (side->offsets)
-        span = (Span){.start = side->offsets[sequence],
-                      .length = side->offsets[sequence + 1] - side->offsets[sequence]};
-    if (side->lengths)
-        span.length = side->lengths[sequence];
-    if (side->starts) {
-        span.start += side->starts[sequence];
-        span.length -= side->starts[sequence];
-    }
-    return span;
-}
 
 static Head head_of(const Problem *p, int32_t sequence, int32_t head) {
     return (Head){.problem = p,
@@ -35,32 +23,23 @@ static Head head_of(const Problem *p, int32_t sequence, int32_t head) {
                   .kv_head = head / (p->heads / p->kv_heads)};
 }
 
-static double element(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head,
-                      int64_t column) {
-    const uint8_t *row = row_at(tensor, batch, token, head);
-    if (tensor->dtype == CATTN_BOOL)
-        return row[column * tensor->stride[DIM]];
-    return load_element(row, tensor->dtype, column * tensor->stride[DIM]);
-}
-
 static double of_query(const Head *h, const cattn_tensor *tensor, int32_t i, int32_t column) {
     return element(tensor, h->queries.batch, h->queries.start + i, h->head, column);
 }
 
+/* Of k or v. */
 static double of_key(const Head *h, const cattn_tensor *tensor, int32_t j, int32_t column) {
-    return element(tensor, h->keys.batch, h->keys.start + j, h->kv_head, column);
+    const Problem *p = h->problem;
+    if (!p->has_cache)
+        return element(tensor, h->keys.batch, h->keys.start + j, h->kv_head, column);
+    Slot slot = locate_row(&p->pages, h->sequence, h->keys.start + j);
+    return element(tensor, slot.page, slot.row, h->kv_head, column) *
+           scale_of(tensor == &p->k ? &p->k_scale : &p->v_scale, h->sequence, h->kv_head);
 }
 
 static double of_pair(const Head *h, const cattn_tensor *tensor, int32_t i, int32_t j,
                       double if_absent) {
     return is_given(tensor) ? element(tensor, h->sequence, i, h->head, j) : if_absent;
-}
-
-static void store_row(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head,
-                      const double *values, double factor) {
-    void *row = row_at(tensor, batch, token, head);
-    for (int32_t c = 0; c < tensor->shape[DIM]; c++)
-        store_element(row, tensor->dtype, c * tensor->stride[DIM], (float)(values[c] * factor));
 }
 
 /* ---- The rules ------------------------------------------------------------------------------- */
@@ -79,6 +58,10 @@ static bool is_visible(const Head *h, int32_t i, int32_t j) {
     if (rules->right != UNBOUNDED && j > position + rules->right)
         return false;
     if (rules->chunk && (position < 0 || j / rules->chunk != position / rules->chunk))
+        return false;
+    int32_t draft = j - (h->keys.length - h->queries.length);
+    if (h->queries.length <= p->tree_mask.shape[TOKEN] && draft >= 0 &&
+        of_pair(h, &p->tree_mask, i, draft, 1) == 0)
         return false;
     if (p->block_keys &&
         of_pair(h, &p->block_mask, i / p->block_queries, j / p->block_keys, 1) == 0)

@@ -1,4 +1,4 @@
-/* The two passes in double. The forward's workspace holds one row of scores. */
+/* Every call in double. The forward's workspace holds one row of scores. */
 #ifndef CATTN_REF_REFERENCE_H
 #define CATTN_REF_REFERENCE_H
 
@@ -6,5 +6,7 @@
 
 cattn_status cattn_reference_forward(const Problem *problem, const cattn_where *where);
 cattn_status cattn_reference_backward(const Problem *problem, const cattn_where *where);
+cattn_status cattn_reference_append(const Append *append, const cattn_where *where);
+cattn_status cattn_reference_merge(const Merge *merge, const cattn_where *where);
 
 #endif

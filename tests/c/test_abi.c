@@ -22,7 +22,7 @@ TEST(structs_have_no_padding_and_keep_their_order) {
            FIELD(threads), FIELD(spare_multiprocessors));
     LAYOUT(cattn_gradients, 576, FIELD(size), FIELD(dout), FIELD(dlse), FIELD(dq), FIELD(dk),
            FIELD(dv), FIELD(deterministic), FIELD(reserved), FIELD(dbias), FIELD(dsinks));
-    LAYOUT(cattn_attention, 1008, FIELD(size), FIELD(q), FIELD(k), FIELD(v), FIELD(out), FIELD(lse),
+    LAYOUT(cattn_attention, 1280, FIELD(size), FIELD(q), FIELD(k), FIELD(v), FIELD(out), FIELD(lse),
            FIELD(sequences), FIELD(q_offsets), FIELD(k_offsets), FIELD(q_lengths), FIELD(k_lengths),
            FIELD(scale), FIELD(query_position), FIELD(window_left), FIELD(window_right),
            FIELD(chunk), FIELD(causal), FIELD(has_sequences), FIELD(has_scale),
@@ -31,7 +31,15 @@ TEST(structs_have_no_padding_and_keep_their_order) {
            FIELD(mask_summary_bytes), FIELD(bias_summary), FIELD(bias_summary_bytes),
            FIELD(block_mask), FIELD(block_queries), FIELD(block_keys), FIELD(softcap), FIELD(alibi),
            FIELD(sinks), FIELD(dropout), FIELD(dropout_seed), FIELD(dropout_offset),
-           FIELD(dropout_seed_at), FIELD(dropout_offset_at), FIELD(q_starts), FIELD(k_starts));
+           FIELD(dropout_seed_at), FIELD(dropout_offset_at), FIELD(q_starts), FIELD(k_starts),
+           FIELD(has_cache), FIELD(invariant), FIELD(reserved_too), FIELD(page_table),
+           FIELD(pages_per_sequence), FIELD(page_table_stride), FIELD(k_scale), FIELD(v_scale),
+           FIELD(tree_mask));
+    LAYOUT(cattn_new_tokens, 440, FIELD(size), FIELD(k), FIELD(v), FIELD(slots), FIELD(cos),
+           FIELD(sin), FIELD(positions), FIELD(rotary_column), FIELD(interleaved), FIELD(reserved),
+           FIELD(rotated_q));
+    LAYOUT(cattn_parts, 192, FIELD(size), FIELD(count), FIELD(outs), FIELD(lses), FIELD(out),
+           FIELD(lse));
     LAYOUT(cattn_plan, 40, FIELD(size), FIELD(workspace_bytes), FIELD(kernel), FIELD(tile_queries),
            FIELD(tile_keys), FIELD(workspace_bound));
     LAYOUT(cattn_device, 184, FIELD(size), FIELD(name), FIELD(architecture), FIELD(memory_bytes),

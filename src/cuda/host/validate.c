@@ -1,5 +1,7 @@
 #include "cuda/host/validate.h"
 
+#include "base/arguments.h"
+#include "base/contents.h"
 #include "base/error.h"
 
 #include <stdlib.h>

@@ -1,0 +1,143 @@
+/* Filling a KV cache: check, and hand over to a back end. */
+#include "api/batch.h"
+#include "api/cache.h"
+#include "api/memory.h"
+#include "api/sized.h"
+#include "api/views.h"
+#include "api/where.h"
+#include "base/contents.h"
+#include "base/error.h"
+
+static cattn_status check_values(Append *a) {
+    const int64_t *cache = a->k_cache.shape, *k = a->k.shape;
+    TRY(cattn_check_view("v", &a->v_cache));
+    TRY(cattn_expect_head_dim("v", &a->v_cache, CATTN_MAX_DIM));
+    int64_t value_dim = a->v_cache.shape[DIM];
+    TRY(cattn_expect_shape("v", &a->v_cache,
+                           (int64_t[]){cache[BATCH], cache[TOKEN], cache[HEAD], value_dim},
+                           "with k's batch, keys and heads"));
+    TRY(cattn_check_view("tokens->v", &a->v));
+    TRY(cattn_expect_dtype("tokens->v", &a->v, a->k.dtype, ", like tokens->k"));
+    return cattn_expect_shape("tokens->v", &a->v,
+                              (int64_t[]){k[BATCH], k[TOKEN], k[HEAD], value_dim},
+                              "like tokens->k with v's head dimension");
+}
+
+static cattn_status check_tensors(const cattn_attention *problem, Append *a) {
+    if (!problem->has_cache)
+        return FAIL(CATTN_INVALID, "has_cache is not set; an append needs a cache to write to");
+    const int64_t *cache = a->k_cache.shape, *k = a->k.shape;
+    TRY(cattn_check_view("k", &a->k_cache));
+    TRY(cattn_check_numbers("tokens->k", &a->k, CATTN_MAX_CACHE_DIM));
+    TRY(cattn_expect_shape("tokens->k", &a->k,
+                           (int64_t[]){k[BATCH], k[TOKEN], cache[HEAD], cache[DIM]},
+                           "with k's heads and head dimension"));
+    if (!is_left_out(&a->v)) {
+        a->v_cache = problem->v;
+        a->v_scale = problem->v_scale;
+        TRY(check_values(a));
+    }
+    return cattn_check_cache_rows(&a->k_cache, &a->v_cache, "tokens->k", a->k.dtype);
+}
+
+static cattn_status check_places(const cattn_attention *problem, Append *a) {
+    Arrivals *arrivals = &a->arrivals;
+    TRY(cattn_check_queries(problem, "tokens->k", &a->k, &a->sequences, &arrivals->tokens));
+    TRY(cattn_check_keys(problem, &a->k_cache, &arrivals->keys));
+    TRY(cattn_check_pages(problem, &a->k_cache, a->sequences, &arrivals->keys, &arrivals->pages));
+    /* Slots name their own pages. With no tokens, they may have no address. */
+    if (!is_paged(problem) && !arrivals->slots && a->k.shape[BATCH] && a->k.shape[TOKEN])
+        TRY(cattn_expect_batch("k", &a->k_cache, "k", &arrivals->keys, a->sequences));
+    return cattn_expect_aligned("slots", arrivals->slots);
+}
+
+static cattn_status check_tables(int64_t column, Append *a) {
+    const int64_t *shape = a->cos.shape;
+    TRY(cattn_check_view("cos", &a->cos));
+    TRY(cattn_check_view("sin", &a->sin));
+    if (a->cos.dtype != CATTN_F32)
+        TRY(cattn_expect_dtype("cos", &a->cos, a->k.dtype,
+                               a->k.dtype == CATTN_F32 ? ", like tokens->k"
+                                                       : ", like tokens->k, or fp32"));
+    TRY(cattn_expect_dtype("sin", &a->sin, a->cos.dtype, ", like cos"));
+    TRY(cattn_expect_shape("cos", &a->cos,
+                           (int64_t[]){1, max64(shape[TOKEN], 1), 1, max64(shape[DIM], 1)},
+                           "which is [1, positions, 1, pairs], with at least one of each"));
+    TRY(cattn_expect_shape("sin", &a->sin, shape, "like cos"));
+    if (column < 0 || column > a->k.shape[DIM] - 2 * shape[DIM])
+        return FAIL(CATTN_INVALID,
+                    "rotary_column is %" PRId64 " and cos has %" PRId64
+                    " pairs; they must lie within k's %" PRId64 " columns",
+                    column, shape[DIM], a->k.shape[DIM]);
+    a->rotary_column = (int32_t)column;
+    a->arrivals.positions_in_tables = (int32_t)shape[TOKEN];
+    return cattn_expect_aligned("positions", a->arrivals.positions);
+}
+
+static cattn_status check_rotated_q(Append *a) {
+    const int64_t *k = a->k.shape;
+    TRY(cattn_check_view("q", &a->q));
+    TRY(cattn_expect_dtype("q", &a->q, a->k.dtype, ", like tokens->k"));
+    TRY(cattn_expect_shape("q", &a->q, (int64_t[]){k[BATCH], k[TOKEN], a->q.shape[HEAD], k[DIM]},
+                           "with the batch, tokens and head dimension of tokens->k"));
+    TRY(cattn_check_view("rotated_q", &a->rotated_q));
+    TRY(cattn_expect_dtype("rotated_q", &a->rotated_q, a->q.dtype, ", like q"));
+    return cattn_expect_shape("rotated_q", &a->rotated_q, a->q.shape, "like q");
+}
+
+static cattn_status check_rotation(const cattn_attention *problem, int64_t column, Append *a) {
+    bool has_cos = !is_left_out(&a->cos), has_sin = !is_left_out(&a->sin);
+    bool turns_q = !is_left_out(&a->rotated_q);
+    if (!has_cos && !has_sin && !turns_q && !a->arrivals.positions)
+        return CATTN_OK;
+    if (!has_cos || !has_sin)
+        return FAIL(CATTN_INVALID,
+                    "%s is absent; a rotation, its positions and rotated_q need both cos and sin",
+                    has_cos ? "sin" : "cos");
+    TRY(check_tables(column, a));
+    if (!turns_q)
+        return CATTN_OK;
+    a->q = problem->q;
+    return check_rotated_q(a);
+}
+
+static cattn_status check_append(const cattn_attention *given_problem,
+                                 const cattn_new_tokens *given_tokens, Append *a) {
+    cattn_attention problem;
+    cattn_new_tokens tokens;
+    TRY(cattn_read_sized("problem", given_problem, &problem, sizeof problem));
+    TRY(cattn_read_sized("tokens", given_tokens, &tokens, sizeof tokens));
+    TRY(cattn_expect_zeros("tokens->reserved", tokens.reserved, sizeof tokens.reserved));
+    *a = (Append){.k_cache = problem.k,
+                  .k = tokens.k,
+                  .v = tokens.v,
+                  .rotated_q = tokens.rotated_q,
+                  .cos = tokens.cos,
+                  .sin = tokens.sin,
+                  .k_scale = problem.k_scale,
+                  .arrivals = {.slots = tokens.slots, .positions = tokens.positions},
+                  .interleaved = tokens.interleaved};
+    TRY(check_tensors(&problem, a));
+    TRY(check_places(&problem, a));
+    TRY(cattn_check_scale("k_scale", &a->k_scale, &a->k_cache, a->sequences));
+    TRY(cattn_check_scale("v_scale", &a->v_scale, &a->v_cache, a->sequences));
+    return check_rotation(&problem, tokens.rotary_column, a);
+}
+
+cattn_status cattn_append(const cattn_attention *problem, const cattn_new_tokens *tokens,
+                          const cattn_where *where) {
+    Append append;
+    cattn_where checked;
+    const Backend *backend;
+    TRY(check_append(problem, tokens, &append));
+    TRY(cattn_check_where(where, &checked, &backend));
+    if (!backend->append)
+        return cattn_refuse_call(backend, "cattn_append");
+    Argument arguments[MOST_ARGUMENTS];
+    TRY(cattn_check_memory(arguments, cattn_list_append_arguments(&append, arguments)));
+    if (is_empty(&append.k) && is_empty(&append.rotated_q))
+        return CATTN_OK;
+    if (backend->on_host)
+        TRY(cattn_check_append_contents(&append));
+    return backend->append(&append, &checked);
+}

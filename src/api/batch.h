@@ -1,0 +1,19 @@
+/* Checks of how a call's tokens are divided into sequences. None reads the arrays. */
+#ifndef CATTN_API_BATCH_H
+#define CATTN_API_BATCH_H
+
+#include "base/problem.h"
+
+/* Counts the sequences, and describes their queries, which are the tokens of the named tensor. */
+cattn_status cattn_check_queries(const cattn_attention *given, const char *name,
+                                 const cattn_tensor *tensor, int32_t *sequences,
+                                 Sequences *queries);
+
+/* Describes their keys. It leaves k's batch unchecked, since that may be a number of pages. */
+cattn_status cattn_check_keys(const cattn_attention *given, const cattn_tensor *k, Sequences *keys);
+
+/* `side_name` is "q" or "k". */
+cattn_status cattn_expect_batch(const char *name, const cattn_tensor *tensor, const char *side_name,
+                                const Sequences *side, int32_t sequences);
+
+#endif

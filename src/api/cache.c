@@ -1,0 +1,137 @@
+#include "api/cache.h"
+
+#include "api/modifiers.h"
+#include "api/views.h"
+#include "base/error.h"
+
+static cattn_status expect_contiguous_rows(const char *name, const cattn_tensor *cache) {
+    if (is_empty(cache) || cache->stride[DIM] == 1)
+        return CATTN_OK;
+    return FAIL(CATTN_INVALID,
+                "%s has strides " SHAPE_FORMAT
+                "; the last must be 1, since a cache is never copied",
+                name, SHAPE_VALUES(cache->stride));
+}
+
+cattn_status cattn_check_cache_rows(const cattn_tensor *k, const cattn_tensor *v, const char *name,
+                                    int32_t dtype) {
+    bool is_narrower = k->dtype != CATTN_BOOL && element_bytes(k->dtype) < element_bytes(dtype);
+    if (k->dtype != dtype && !is_narrower)
+        return FAIL(CATTN_INVALID, "k is %s; a cache must be %s, like %s, or %s",
+                    cattn_dtype_name((cattn_dtype)k->dtype), cattn_dtype_name((cattn_dtype)dtype),
+                    name, dtype == CATTN_F32 ? "bf16, fp16 or fp8_e4m3" : "fp8_e4m3");
+    if (is_given(v))
+        TRY(cattn_expect_dtype("v", v, k->dtype, ", like k"));
+    TRY(expect_contiguous_rows("k", k));
+    return expect_contiguous_rows("v", v);
+}
+
+static cattn_status check_table(const cattn_attention *given, int32_t page_size,
+                                int32_t sequences) {
+    int64_t columns = given->pages_per_sequence, most = CATTN_MAX_TOKENS / max32(page_size, 1);
+    if (!given->page_table && sequences)
+        return FAIL(CATTN_INVALID, "pages_per_sequence is %" PRId64 "; it needs a page_table",
+                    columns);
+    if (columns < 1 || columns > most)
+        return FAIL(CATTN_INVALID,
+                    "pages_per_sequence is %" PRId64 "; with a page_table and pages of %d it must "
+                    "be from 1 to %" PRId64,
+                    columns, page_size, most);
+    if (given->page_table_stride < 0 || given->page_table_stride > CATTN_MAX_TOKENS)
+        return FAIL(CATTN_INVALID, "page_table_stride is %" PRId64 "; it must be from 0 to %d",
+                    given->page_table_stride, CATTN_MAX_TOKENS);
+    return cattn_expect_aligned("page_table", given->page_table);
+}
+
+cattn_status cattn_check_pages(const cattn_attention *given, const cattn_tensor *k,
+                               int32_t sequences, Sequences *keys, Pages *pages) {
+    if (given->k_offsets)
+        return FAIL(CATTN_INVALID, "k_offsets is given; a cache takes only k_lengths and k_starts");
+    *pages = (Pages){.count = (int32_t)k->shape[BATCH], .size = (int32_t)k->shape[TOKEN]};
+    if (!is_paged(given))
+        return CATTN_OK;
+    TRY(check_table(given, pages->size, sequences));
+
+    /* No entry can name a row of an empty cache. So a back end that has a table has a page to fall
+     * back on, and a size to divide by. */
+    if (!pages->count || !pages->size) {
+        keys->tokens = 0;
+        return CATTN_OK;
+    }
+    pages->table = given->page_table;
+    pages->table_stride =
+        given->page_table_stride ? given->page_table_stride : given->pages_per_sequence;
+    keys->tokens = (int32_t)given->pages_per_sequence * pages->size;
+    return CATTN_OK;
+}
+
+cattn_status cattn_check_scale(const char *name, cattn_tensor *scale, const cattn_tensor *cache,
+                               int32_t sequences) {
+    if (is_left_out(scale))
+        return CATTN_OK;
+    if (cache->dtype != CATTN_F8_E4M3)
+        return FAIL(CATTN_INVALID, "%s is given, and the cache is %s; only fp8_e4m3 takes scales",
+                    name, cattn_dtype_name((cattn_dtype)cache->dtype));
+    TRY(cattn_check_view(name, scale));
+    TRY(cattn_expect_dtype(name, scale, CATTN_F32, ""));
+    int64_t shape[] = {scale->shape[0] == 1 ? 1 : sequences,
+                       scale->shape[1] == 1 ? 1 : cache->shape[HEAD], 1, 1};
+    TRY(cattn_expect_shape(name, scale, shape,
+                           "which is [sequences, kv_heads, 1, 1], where an axis may be 1"));
+    cattn_arrange_over_scores(scale);
+    return CATTN_OK;
+}
+
+static cattn_status check_tree_mask(cattn_tensor *mask, int32_t sequences) {
+    if (is_left_out(mask))
+        return CATTN_OK;
+    TRY(cattn_check_view("tree_mask", mask));
+    TRY(cattn_expect_dtype("tree_mask", mask, CATTN_BOOL, ""));
+    int64_t drafts = mask->shape[2];
+    if (drafts < 1 || drafts > CATTN_MAX_TREE)
+        return FAIL(CATTN_INVALID,
+                    "tree_mask has shape " SHAPE_FORMAT "; it must be for 1 to %d queries",
+                    SHAPE_VALUES(mask->shape), CATTN_MAX_TREE);
+    int64_t shape[] = {mask->shape[0] == 1 ? 1 : sequences, 1, drafts, drafts};
+    TRY(cattn_expect_shape("tree_mask", mask, shape, "which is [sequences or 1, 1, n, n]"));
+    cattn_arrange_over_scores(mask);
+    return CATTN_OK;
+}
+
+static bool is_set(cattn_tensor tensor) {
+    return !is_left_out(&tensor);
+}
+
+/* These two name the first such option that is given, or return NULL. */
+static const char *needing_a_cache(const cattn_attention *given) {
+    return given->page_table           ? "page_table"
+           : given->pages_per_sequence ? "pages_per_sequence"
+           : is_set(given->k_scale)    ? "k_scale"
+           : is_set(given->v_scale)    ? "v_scale"
+           : is_set(given->tree_mask)  ? "tree_mask"
+                                       : NULL;
+}
+
+static const char *excluding_a_cache(const cattn_attention *given) {
+    return is_set(given->mask)         ? "mask"
+           : is_set(given->bias)       ? "bias"
+           : is_set(given->block_mask) ? "block_mask"
+           : given->dropout != 0       ? "dropout"
+                                       : NULL;
+}
+
+cattn_status cattn_check_serving_options(const cattn_attention *given, Problem *p) {
+    TRY(cattn_expect_zeros("problem->reserved_too", given->reserved_too,
+                           sizeof given->reserved_too));
+    const char *misfit = p->has_cache ? excluding_a_cache(given) : needing_a_cache(given);
+    if (misfit)
+        return FAIL(CATTN_INVALID, "%s is given; it %s has_cache", misfit,
+                    p->has_cache ? "cannot be used with" : "needs");
+    p->invariant = given->invariant;
+    p->k_scale = given->k_scale;
+    p->v_scale = given->v_scale;
+    p->tree_mask = given->tree_mask;
+    TRY(cattn_check_scale("k_scale", &p->k_scale, &p->k, p->sequences));
+    TRY(cattn_check_scale("v_scale", &p->v_scale, &p->v, p->sequences));
+    return check_tree_mask(&p->tree_mask, p->sequences);
+}

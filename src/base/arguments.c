@@ -1,0 +1,134 @@
+#include "base/arguments.h"
+
+static int add_tensor(Argument *argument, const char *name, const cattn_tensor *tensor,
+                      bool written) {
+    if (is_empty(tensor))
+        return 0;
+    *argument = (Argument){name, tensor, tensor->data, 0, written};
+    return 1;
+}
+
+static int add_array(Argument *argument, const char *name, const void *data, int64_t bytes,
+                     bool written) {
+    if (!data || !bytes)
+        return 0;
+    *argument = (Argument){name, NULL, data, bytes, written};
+    return 1;
+}
+
+static int add_summary(Argument *argument, const char *name, Summary summary) {
+    if (!summary.bytes)
+        return 0;
+    *argument = (Argument){name, NULL, summary.data, (int64_t)summary.bytes, false};
+    return 1;
+}
+
+static int list_modifiers(const Problem *p, Argument *list) {
+    int count = add_tensor(list, "sinks", &p->sinks, false);
+    count += add_tensor(list + count, "dsinks", &p->dsinks, true);
+    if (!has_modifiers(p))
+        return count;
+    count += add_tensor(list + count, "mask", &p->mask, false);
+    count += add_tensor(list + count, "bias", &p->bias, false);
+    count += add_tensor(list + count, "dbias", &p->dbias, true);
+    count += add_tensor(list + count, "block_mask", &p->block_mask, false);
+    count += add_tensor(list + count, "alibi", &p->alibi, false);
+    count += add_summary(list + count, "mask_summary", p->mask_summary);
+    count += add_summary(list + count, "bias_summary", p->bias_summary);
+    count += add_array(list + count, "dropout_seed_at", p->dropout.seed_at, 8, false);
+    return count + add_array(list + count, "dropout_offset_at", p->dropout.offset_at, 8, false);
+}
+
+static int list_sequences(const Sequences *queries, const Sequences *keys, int32_t sequences,
+                          Argument *list) {
+    int64_t lengths_bytes = sequences * (int64_t)sizeof(int32_t);
+    int64_t offsets_bytes = lengths_bytes + (int64_t)sizeof(int32_t);
+    int count = add_array(list, "q_offsets", queries->offsets, offsets_bytes, false);
+    count += add_array(list + count, "k_offsets", keys->offsets, offsets_bytes, false);
+    count += add_array(list + count, "q_lengths", queries->lengths, lengths_bytes, false);
+    count += add_array(list + count, "q_starts", queries->starts, lengths_bytes, false);
+    count += add_array(list + count, "k_starts", keys->starts, lengths_bytes, false);
+    return count + add_array(list + count, "k_lengths", keys->lengths, lengths_bytes, false);
+}
+
+int64_t cattn_page_table_bytes(const Pages *pages, const Sequences *keys, int32_t sequences) {
+    if (!pages->table || !sequences)
+        return 0;
+    int64_t entries = (sequences - 1) * pages->table_stride + keys->tokens / pages->size;
+    return entries * (int64_t)sizeof *pages->table;
+}
+
+static int list_cache(const Problem *p, Argument *list) {
+    int count = add_array(list, "page_table", p->pages.table,
+                          cattn_page_table_bytes(&p->pages, &p->keys, p->sequences), false);
+    count += add_tensor(list + count, "k_scale", &p->k_scale, false);
+    count += add_tensor(list + count, "v_scale", &p->v_scale, false);
+    return count + add_tensor(list + count, "tree_mask", &p->tree_mask, false);
+}
+
+int cattn_list_arguments(const Problem *p, const void *workspace, size_t workspace_bytes,
+                         Argument list[MOST_ARGUMENTS]) {
+    int count = add_tensor(list, "q", &p->q, false);
+    count += add_tensor(list + count, "k", &p->k, false);
+    count += add_tensor(list + count, "v", &p->v, false);
+    count += add_tensor(list + count, "out", &p->out, !is_backward(p));
+    count += add_tensor(list + count, "lse", &p->lse, !is_backward(p));
+    count += add_tensor(list + count, "dout", &p->dout, false);
+    count += add_tensor(list + count, "dlse", &p->dlse, false);
+    count += add_tensor(list + count, "dq", &p->dq, true);
+    count += add_tensor(list + count, "dk", &p->dk, true);
+    count += add_tensor(list + count, "dv", &p->dv, true);
+    count += list_modifiers(p, list + count);
+    count += add_array(list + count, "workspace", workspace, (int64_t)workspace_bytes, true);
+    count += p->has_cache ? list_cache(p, list + count) : 0;
+    return count + list_sequences(&p->queries, &p->keys, p->sequences, list + count);
+}
+
+/* An input that may be the very same view as `output`. */
+static int add_source(Argument *argument, const char *name, const cattn_tensor *tensor,
+                      const cattn_tensor *output) {
+    return memcmp(tensor, output, sizeof *tensor) == 0 ? 0
+                                                       : add_tensor(argument, name, tensor, false);
+}
+
+int cattn_list_append_arguments(const Append *a, Argument list[MOST_ARGUMENTS]) {
+    const Arrivals *arrivals = &a->arrivals;
+    int64_t token_bytes = a->k.shape[BATCH] * a->k.shape[TOKEN] * (int64_t)sizeof(int32_t);
+    int64_t table_bytes = cattn_page_table_bytes(&arrivals->pages, &arrivals->keys, a->sequences);
+    int count = add_tensor(list, "k", &a->k_cache, true);
+    count += add_tensor(list + count, "v", &a->v_cache, true);
+    count += add_tensor(list + count, "tokens->k", &a->k, false);
+    count += add_tensor(list + count, "tokens->v", &a->v, false);
+    count += add_source(list + count, "q", &a->q, &a->rotated_q);
+    count += add_tensor(list + count, "rotated_q", &a->rotated_q, true);
+    count += add_tensor(list + count, "cos", &a->cos, false);
+    count += add_tensor(list + count, "sin", &a->sin, false);
+    count += add_tensor(list + count, "k_scale", &a->k_scale, false);
+    count += add_tensor(list + count, "v_scale", &a->v_scale, false);
+    count += add_array(list + count, "slots", arrivals->slots, token_bytes, false);
+    count += add_array(list + count, "positions", arrivals->positions, token_bytes, false);
+    count += add_array(list + count, "page_table", arrivals->pages.table, table_bytes, false);
+    return count + list_sequences(&arrivals->tokens, &arrivals->keys, a->sequences, list + count);
+}
+
+#define TEN_NAMES(start)                                                                           \
+    start "0]", start "1]", start "2]", start "3]", start "4]", start "5]", start "6]",            \
+        start "7]", start "8]", start "9]"
+#define PART_NAMES(array)                                                                          \
+    TEN_NAMES(array "["), TEN_NAMES(array "[1"), TEN_NAMES(array "[2"), array "[30]", array "[31]"
+
+_Static_assert(CATTN_MAX_PARTS == 32, "every part needs a name");
+const char *const cattn_out_names[CATTN_MAX_PARTS] = {PART_NAMES("outs")};
+const char *const cattn_lse_names[CATTN_MAX_PARTS] = {PART_NAMES("lses")};
+
+int cattn_list_merge_arguments(const Merge *merge, Argument list[MOST_ARGUMENTS]) {
+    int count = add_tensor(list, "out", &merge->out, true);
+    count += add_tensor(list + count, "lse", &merge->lse, true);
+    count += add_source(list + count, cattn_out_names[0], &merge->outs[0], &merge->out);
+    count += add_source(list + count, cattn_lse_names[0], &merge->lses[0], &merge->lse);
+    for (int32_t part = 1; part < merge->count; part++) {
+        count += add_tensor(list + count, cattn_out_names[part], &merge->outs[part], false);
+        count += add_tensor(list + count, cattn_lse_names[part], &merge->lses[part], false);
+    }
+    return count;
+}

@@ -1,0 +1,125 @@
+#include "base/contents.h"
+
+#include "base/error.h"
+
+#include <float.h>
+#include <inttypes.h>
+
+static cattn_status check_sequence(const char *name, const Sequences *side, int32_t s) {
+    int32_t owned = side->offsets ? side->offsets[s + 1] - side->offsets[s] : side->tokens;
+    int32_t end = side->lengths ? side->lengths[s] : owned;
+    int32_t start = side->starts ? side->starts[s] : 0;
+    if (end < 0 || end > owned)
+        return FAIL(CATTN_INVALID,
+                    "%s_lengths[%d] is %d; it must be from 0 to %d, the tokens that the "
+                    "sequence owns",
+                    name, s, end, owned);
+    if (start < 0 || start > end)
+        return FAIL(CATTN_INVALID,
+                    "%s_starts[%d] is %d; it must be from 0 to %d, the sequence's length", name, s,
+                    start, end);
+    if (side->offsets && side->longest && end - start > side->longest)
+        return FAIL(CATTN_INVALID,
+                    "%s_offsets gives sequence %d a length of %d; it must be at most %d, which "
+                    "is as far as the mask, bias or block mask reaches",
+                    name, s, end - start, side->longest);
+    return CATTN_OK;
+}
+
+cattn_status cattn_check_sequences(const char *name, const Sequences *side, int32_t count) {
+    for (int32_t s = 0; side->offsets && s <= count; s++) {
+        int32_t least = s ? side->offsets[s - 1] : 0;
+        if (side->offsets[s] < least || side->offsets[s] > side->tokens)
+            return FAIL(CATTN_INVALID,
+                        "%s_offsets[%d] is %d; it must be from %d to %d, since offsets never fall "
+                        "and %s has %d tokens",
+                        name, s, side->offsets[s], least, side->tokens, name, side->tokens);
+    }
+    for (int32_t s = 0; is_ragged(side) && s < count; s++)
+        TRY(check_sequence(name, side, s));
+    return CATTN_OK;
+}
+
+static cattn_status check_scales(const char *name, const cattn_tensor *scales) {
+    for (int32_t s = 0; s < scales->shape[BATCH]; s++) {
+        for (int32_t head = 0; head < scales->shape[HEAD]; head++) {
+            float scale = *(const float *)row_at(scales, s, 0, head);
+            if (!(scale > 0 && scale <= FLT_MAX))
+                return FAIL(CATTN_INVALID, "%s[%d, %d] is %g; it must be finite and above 0", name,
+                            s, head, scale);
+        }
+    }
+    return CATTN_OK;
+}
+
+static cattn_status check_page(const Pages *pages, int32_t s, int32_t column) {
+    int32_t page = pages->table[s * pages->table_stride + column];
+    if (page_exists(pages, page))
+        return CATTN_OK;
+    return FAIL(CATTN_INVALID,
+                "page_table[%d, %d] is %d; it must be from 0 to %d, the cache's last page", s,
+                column, page, pages->count - 1);
+}
+
+static cattn_status check_seen_pages(const Problem *p, int32_t s) {
+    Span queries = sequence_span(&p->queries, s), keys = sequence_span(&p->keys, s);
+    int32_t position = first_position(&p->rules, queries.length, keys.length);
+    Range seen = keys_of_tile(&p->rules, position, queries.length, keys.length).some;
+    if (!queries.length || seen.begin >= seen.end)
+        return CATTN_OK;
+    int32_t last = (keys.start + seen.end - 1) / p->pages.size;
+    for (int32_t column = (keys.start + seen.begin) / p->pages.size; column <= last; column++)
+        TRY(check_page(&p->pages, s, column));
+    return CATTN_OK;
+}
+
+cattn_status cattn_check_cache_contents(const Problem *p) {
+    for (int32_t s = 0; p->pages.table && s < p->sequences; s++)
+        TRY(check_seen_pages(p, s));
+    TRY(check_scales("k_scale", &p->k_scale));
+    return check_scales("v_scale", &p->v_scale);
+}
+
+/* Says what is wrong with the i-th new token of sequence s, if anything is. */
+static cattn_status check_arrival(const Arrivals *a, int32_t s, Span own, int32_t i) {
+    int64_t token = (int64_t)own.batch * a->tokens.tokens + own.start + i;
+    int32_t start = a->keys.starts ? a->keys.starts[s] : 0;
+    int32_t end = a->keys.lengths ? a->keys.lengths[s] : a->keys.tokens;
+    int64_t row = (int64_t)end - own.length + i;
+    switch (find_arrival(a, s, own, i).fate) {
+    case BAD_ROW:
+        if (start < 0)
+            return FAIL(CATTN_INVALID, "k_starts[%d] is %d; it must not be negative", s, start);
+        return FAIL(CATTN_INVALID,
+                    "k_lengths[%d] is %d; it counts the sequence's %d new tokens and any padding, "
+                    "so it must be at least %" PRId64 ", and the cache has room for %d",
+                    s, end, own.length, (int64_t)start + own.length, a->keys.tokens);
+    case BAD_PAGE:
+        return check_page(&a->pages, s, (int32_t)row / a->pages.size);
+    case BAD_SLOT:
+        return FAIL(CATTN_INVALID,
+                    "slots[%" PRId64 "] is %d; it must be -1, or one of the cache's %" PRId64
+                    " rows",
+                    token, a->slots[token], (int64_t)a->pages.count * a->pages.size);
+    case BAD_POSITION:
+        return FAIL(CATTN_INVALID,
+                    "%s puts new token %d of sequence %d at position %" PRId64
+                    "; cos and sin have the positions from 0 to %d",
+                    a->positions ? "positions" : "k_lengths", i, s,
+                    a->positions ? a->positions[token] : row - start, a->positions_in_tables - 1);
+    default:
+        return CATTN_OK;
+    }
+}
+
+cattn_status cattn_check_append_contents(const Append *append) {
+    const Arrivals *arrivals = &append->arrivals;
+    TRY(cattn_check_sequences("q", &arrivals->tokens, append->sequences));
+    for (int32_t s = 0; s < append->sequences; s++) {
+        Span own = sequence_span(&arrivals->tokens, s);
+        for (int32_t i = 0; i < own.length; i++)
+            TRY(check_arrival(arrivals, s, own, i));
+    }
+    TRY(check_scales("k_scale", &append->k_scale));
+    return check_scales("v_scale", &append->v_scale);
+}

@@ -1,0 +1,95 @@
+/* Filling a KV cache as a reader would write it: one row at a time, in double. */
+#include "ref/access.h"
+#include "ref/reference.h"
+
+/* The new token at [batch, token] of the append's tensors. */
+typedef struct Token {
+    int32_t sequence, batch, token;
+    int64_t position;
+} Token;
+
+static void load_row(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head,
+                     double *row) {
+    for (int32_t c = 0; c < tensor->shape[DIM]; c++)
+        row[c] = element(tensor, batch, token, head, c);
+}
+
+static void rotate(const Append *a, int64_t position, double *row) {
+    int64_t pairs = a->cos.shape[DIM];
+    for (int64_t pair = 0; pair < pairs; pair++) {
+        double cos = element(&a->cos, 0, position, 0, pair);
+        double sin = element(&a->sin, 0, position, 0, pair);
+        double *x = row + a->rotary_column + (a->interleaved ? 2 * pair : pair);
+        double *y = x + (a->interleaved ? 1 : pairs), old_x = *x;
+        *x = old_x * cos - *y * sin;
+        *y = old_x * sin + *y * cos;
+    }
+}
+
+static void store_heads(const Append *a, Token t, Slot slot, bool keys) {
+    const cattn_tensor *from = keys ? &a->k : &a->v, *cache = keys ? &a->k_cache : &a->v_cache;
+    for (int32_t head = 0; head < from->shape[HEAD]; head++) {
+        double row[CATTN_MAX_CACHE_DIM] = {0};
+        double scale = scale_of(keys ? &a->k_scale : &a->v_scale, t.sequence, head);
+        load_row(from, t.batch, t.token, head, row);
+        if (keys)
+            rotate(a, t.position, row);
+        for (int32_t c = 0; c < from->shape[DIM]; c++)
+            row[c] /= scale;
+        store_row(cache, slot.page, slot.row, head, row, 1);
+    }
+}
+
+/* The i-th of a sequence's new tokens, which are `own`. */
+static void append_token(const Append *a, int32_t sequence, Span own, int32_t i) {
+    const Arrivals *arrivals = &a->arrivals;
+    const Sequences *keys = &arrivals->keys;
+    int64_t row =
+        (int64_t)(keys->lengths ? keys->lengths[sequence] : keys->tokens) - own.length + i;
+    Token t = {sequence, own.batch, own.start + i,
+               row - (keys->starts ? keys->starts[sequence] : 0)};
+    int64_t index = t.batch * a->k.shape[TOKEN] + t.token;
+    if (arrivals->positions)
+        t.position = arrivals->positions[index];
+    if (t.position < 0 || t.position >= a->cos.shape[TOKEN]) /* only if the token is skipped */
+        t.position = 0;
+
+    for (int32_t head = 0; head < a->q.shape[HEAD]; head++) {
+        double query[CATTN_MAX_CACHE_DIM] = {0};
+        load_row(&a->q, t.batch, t.token, head, query);
+        rotate(a, t.position, query);
+        store_row(&a->rotated_q, t.batch, t.token, head, query, 1);
+    }
+
+    const int32_t *slots = arrivals->slots, page_size = arrivals->pages.size;
+    if (slots && slots[index] == -1)
+        return;
+    Slot slot = slots ? (Slot){slots[index] / page_size, slots[index] % page_size}
+                      : locate_row(&arrivals->pages, sequence, (int32_t)row);
+    store_heads(a, t, slot, true);
+    store_heads(a, t, slot, false);
+}
+
+/* The tokens that no sequence uses keep these values. */
+static void copy_queries(const Append *a) {
+    for (int32_t batch = 0; batch < a->q.shape[BATCH]; batch++) {
+        for (int32_t token = 0; token < a->q.shape[TOKEN]; token++) {
+            for (int32_t head = 0; head < a->q.shape[HEAD]; head++) {
+                double query[CATTN_MAX_CACHE_DIM] = {0};
+                load_row(&a->q, batch, token, head, query);
+                store_row(&a->rotated_q, batch, token, head, query, 1);
+            }
+        }
+    }
+}
+
+cattn_status cattn_reference_append(const Append *a, const cattn_where *where) {
+    (void)where;
+    copy_queries(a);
+    for (int32_t sequence = 0; sequence < a->sequences; sequence++) {
+        Span own = locate(&a->arrivals.tokens, sequence);
+        for (int32_t i = 0; i < own.length; i++)
+            append_token(a, sequence, own, i);
+    }
+    return CATTN_OK;
+}
