@@ -141,7 +141,8 @@ typedef struct cattn_where {
     int64_t threads;
 
     /* CUDA: how many multiprocessors the attention kernels leave free, for communication that runs
-     * beside them. At least one is always used. */
+     * beside them. At least one is always used. The short kernel that decodes from a cache uses
+     * all. */
     int64_t spare_multiprocessors;
 } cattn_where;
 

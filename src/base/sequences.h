@@ -42,22 +42,27 @@ INLINE Span sequence_span(const Sequences *side, int32_t sequence) {
     return span;
 }
 
+/* The only one of `count` > 0 sequences that could own tensor[batch, token]. */
+INLINE int32_t sequence_of_token(const Sequences *side, int32_t count, int32_t batch,
+                                 int32_t token) {
+    if (!side->offsets)
+        return batch;
+    int32_t sequence = 0; /* the last that starts at or before the token */
+    for (int32_t end = count; end - sequence > 1;) {
+        int32_t middle = sequence + (end - sequence) / 2;
+        if (side->offsets[middle] <= token)
+            sequence = middle;
+        else
+            end = middle;
+    }
+    return sequence;
+}
+
 /* Whether any of the `count` sequences uses tensor[batch, token]. */
 INLINE bool token_is_used(const Sequences *side, int32_t count, int32_t batch, int32_t token) {
     if (count == 0)
         return false;
-    int32_t sequence = batch;
-    if (side->offsets) { /* find the last sequence that starts at or before the token */
-        sequence = 0;
-        for (int32_t end = count; end - sequence > 1;) {
-            int32_t middle = sequence + (end - sequence) / 2;
-            if (side->offsets[middle] <= token)
-                sequence = middle;
-            else
-                end = middle;
-        }
-    }
-    Span span = sequence_span(side, sequence);
+    Span span = sequence_span(side, sequence_of_token(side, count, batch, token));
     return token >= span.start && token < span.start + span.length;
 }
 

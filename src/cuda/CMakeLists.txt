@@ -26,8 +26,8 @@ find_path(CATTN_CUDA_INCLUDE cuda.h HINTS ${nvcc_folder}/../include REQUIRED)
 set(CATTN_CUDA_ARCHITECTURES 80 90 120 CACHE STRING
     "Compute capabilities that get machine code. Any other from 80 on runs PTX that its driver compiles")
 
-# Every GPU runs the portable family from the same PTX. Only Hopper's own family, and the helpers
-# that overlap with it, need more.
+# Every GPU runs the portable family from the same PTX. Only Hopper's own family, and the short
+# kernels that overlap their neighbours there, need more.
 set(for_hopper -gencode=arch=compute_90a,code=sm_90a)
 set(for_portable -gencode=arch=compute_80,code=compute_80)
 set(for_helpers ${for_portable})
@@ -50,7 +50,7 @@ function(add_kernel name source)
     return()
   elseif(name MATCHES "^sm90")
     set(targets ${for_hopper})
-  elseif(name MATCHES "^sm80")
+  elseif(name MATCHES "^sm80" AND NOT name MATCHES decode)
     set(targets ${for_portable})
   else()
     set(targets ${for_helpers})
@@ -79,7 +79,7 @@ function(add_variant family dtype line)
   string(TOUPPER ${features} FEATURES)
   string(REPLACE _plain "" suffix _${features})
   string(REPLACE fp f ptx_dtype ${dtype})
-  if(part MATCHES "forward|dq$")
+  if(part MATCHES "forward|decode|dq$")
     set(tile -DTILE_ROWS=${queries} -DTILE_COLUMNS=${keys})
   else()
     set(tile -DTILE_ROWS=${keys} -DTILE_COLUMNS=${queries})
@@ -98,11 +98,13 @@ endfunction()
 add_kernel(planner planner.cu)
 add_kernel(copy copy.cu)
 add_kernel(summarize summarize.cu)
+add_kernel(append append.cu)
+add_kernel(merge merge.cu)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS abi/variants.def)
 foreach(dtype bf16 fp16 fp32)
   string(REPLACE fp f ptx_dtype ${dtype})
-  foreach(helper prepare gather dsinks add_splits)
+  foreach(helper prepare gather dsinks add_splits join)
     add_kernel(${helper}_${dtype} ${helper}.cu -DDTYPE=${ptx_dtype})
   endforeach()
   if(dtype STREQUAL fp32)
@@ -122,8 +124,8 @@ endforeach()
 get_property(images DIRECTORY PROPERTY images)
 
 add_library(cattn_cuda OBJECT
-  host/backend.c host/choose.c host/driver.c host/enqueue.c host/job.c host/kernels.c
-  host/launch.c host/modifier_gradients.c host/modifiers.c host/parts.c host/tensor_map.c
+  host/backend.c host/cache.c host/choose.c host/decode.c host/driver.c host/enqueue.c host/job.c host/kernels.c
+  host/launch.c host/merge.c host/modifier_gradients.c host/modifiers.c host/parts.c host/tensor_map.c
   host/validate.c ${images})
 target_include_directories(cattn_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(cattn_cuda SYSTEM PRIVATE ${CATTN_CUDA_INCLUDE})

@@ -14,11 +14,10 @@
 #ifndef CATTN_CUDA_ABI_PARAMS_H
 #define CATTN_CUDA_ABI_PARAMS_H
 
-#include "base/sequences.h"
-#include "base/visible.h"
-#include "cuda/abi/modifiers.h"
+#include "cuda/abi/cache.h"
 
 /* Macros, so that a kernel can test its -DPART with the preprocessor. */
+#define DECODE (-1) /* a forward for few queries, with parameters of its own */
 #define FORWARD 0
 #define BACKWARD_DQ 1
 #define BACKWARD_DKV 2
@@ -134,6 +133,7 @@ typedef struct Sm80Params {
     AttentionParams attention;
     View resident[2], streamed[2], outputs[2];
     Modifiers modifiers;
+    Cache cache;
 } Sm80Params;
 
 typedef struct Sm90Params {
@@ -229,6 +229,7 @@ typedef struct PlannerParams {
     Filling fillings[2];
     int32_t batch; /* their first axis */
     int32_t tile_rows;
+    int32_t rows_left_out; /* a sequence with no more than this is not the kernel's */
 } PlannerParams;
 
 #define COPY_THREADS 256

@@ -2,8 +2,10 @@
 #include "base/backend.h"
 
 #include "base/error.h"
+#include "cuda/host/cache.h"
 #include "cuda/host/enqueue.h"
 #include "cuda/host/launch.h"
+#include "cuda/host/merge.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/validate.h"
 
@@ -17,7 +19,8 @@ static cattn_status plan(const Problem *problem, const cattn_where *where, cattn
     TRY(cattn_find_gpu(where->device, &planned.gpu));
     TRY(cattn_check_architecture(planned.gpu));
     TRY(cattn_arrange_job(problem, where->spare_multiprocessors, NULL, &planned));
-    const Kernel *kernel = planned.parts[0].choice.kernel;
+    const Kernel *kernel =
+        planned.decoding.kernel ? planned.decoding.kernel : planned.parts[0].choice.kernel;
     plan->workspace_bytes = planned.workspace.used;
     plan->kernel = kernel->name;
     plan->tile_queries = kernel->variant.tile_queries;
@@ -42,17 +45,43 @@ static cattn_status run(const Problem *problem, const cattn_where *where) {
     return status;
 }
 
+static cattn_status enter(const cattn_where *where, Gpu **gpu, bool *pushed) {
+    TRY(cattn_find_gpu(where->device, gpu));
+    TRY(cattn_check_architecture(*gpu));
+    return cattn_enter_gpu(*gpu, pushed);
+}
+
 static cattn_status summarize(const cattn_tensor *tensor, void *summary, const cattn_where *where) {
     Gpu *gpu;
     bool pushed;
-    TRY(cattn_find_gpu(where->device, &gpu));
-    TRY(cattn_check_architecture(gpu));
-    TRY(cattn_enter_gpu(gpu, &pushed));
+    TRY(enter(where, &gpu, &pushed));
     cattn_status status = cattn_check_pointer("mask_or_bias", tensor->data, gpu, where->stream);
     if (status == CATTN_OK)
         status = cattn_check_pointer("summary", summary, gpu, where->stream);
     if (status == CATTN_OK)
         status = cattn_launch_summarize(tensor, summary, gpu, where->stream);
+    cattn_leave_gpu(gpu, pushed);
+    return status;
+}
+
+static cattn_status append(const Append *append, const cattn_where *where) {
+    Gpu *gpu;
+    bool pushed;
+    TRY(enter(where, &gpu, &pushed));
+    cattn_status status = cattn_validate_append(append, gpu, where->stream);
+    if (status == CATTN_OK)
+        status = cattn_launch_append(append, gpu, where->stream);
+    cattn_leave_gpu(gpu, pushed);
+    return status;
+}
+
+static cattn_status merge(const Merge *merge, const cattn_where *where) {
+    Gpu *gpu;
+    bool pushed;
+    TRY(enter(where, &gpu, &pushed));
+    cattn_status status = cattn_validate_merge(merge, gpu, where->stream);
+    if (status == CATTN_OK)
+        status = cattn_launch_merge(merge, gpu, where->stream);
     cattn_leave_gpu(gpu, pushed);
     return status;
 }
@@ -79,9 +108,7 @@ static const char *kernel_name(int32_t index) {
 static cattn_status preload(const cattn_where *where) {
     Gpu *gpu;
     bool pushed;
-    TRY(cattn_find_gpu(where->device, &gpu));
-    TRY(cattn_check_architecture(gpu));
-    TRY(cattn_enter_gpu(gpu, &pushed));
+    TRY(enter(where, &gpu, &pushed));
     cattn_status status = cattn_load_all_kernels(gpu);
     cattn_leave_gpu(gpu, pushed);
     return status;
@@ -95,6 +122,8 @@ const Backend cattn_cuda_backend = {
     .workspace_bound = workspace_bound,
     .summary_bytes = cattn_cuda_summary_bytes,
     .summarize = summarize,
+    .append = append,
+    .merge = merge,
     .count_devices = cattn_count_gpus,
     .describe_device = describe_device,
     .kernel_name = kernel_name,

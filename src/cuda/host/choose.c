@@ -61,10 +61,8 @@ static Load load_of(int32_t part, const Work *work, bool sparse) {
 /* How many thread blocks run at once. The GPU deals them out evenly, so only by having no more
  * blocks than that can a call leave multiprocessors free. */
 static int32_t places_for(const Kernel *kernel, const Means *means) {
-    enum { DRIVERS_SHARED_BYTES = 1024 };
-    int32_t fitting = means->gpu->all_shared_bytes / (kernel->shared_bytes + DRIVERS_SHARED_BYTES);
     bool has_all = means->multiprocessors == means->gpu->multiprocessors;
-    return means->multiprocessors * (has_all ? clamp32(fitting, 1, kernel->blocks) : 1);
+    return means->multiprocessors * (has_all ? resident_blocks(means->gpu, kernel) : 1);
 }
 
 /* In nanoseconds: all tiles shared out perfectly, the longest tile, and the likely time. */
@@ -129,7 +127,7 @@ bool cattn_has_kernel(int32_t part, const Problem *p, const Means *means) {
 
 Family cattn_choose_family(const Problem *p, const Means *means) {
     if (means->forced)
-        return means->forced->family;
+        return means->forced->family == SM90 ? SM90 : SM80;
     Means hopper = *means;
     hopper.family = SM90;
     return cattn_has_kernel(is_backward(p) ? BACKWARD_DQ : FORWARD, p, &hopper) ? SM90 : SM80;

@@ -18,8 +18,8 @@ static cattn_status copy(const cattn_tensor *to, const cattn_tensor *from, bool 
     CopyParams params = {cattn_view(to), cattn_view(from), cattn_extent(to),
                          (int32_t)element_bytes(to->dtype),
                          to_stand_in ? ROUND_UP(dim, PIECE_COLUMNS) : dim};
-    int64_t resident_blocks = (int64_t)gpu->multiprocessors * (2048 / COPY_THREADS);
-    int64_t blocks = min64(CEIL_DIV(params.extent.rows, COPY_THREADS / 32), resident_blocks);
+    int64_t blocks =
+        min64(CEIL_DIV(params.extent.rows, COPY_THREADS / 32), blocks_to_fill(gpu, COPY_THREADS));
     return cattn_launch(helper_for(COPY, to->dtype), gpu, stream, blocks, &params);
 }
 
@@ -46,20 +46,37 @@ static Filling filling_of(const cattn_tensor *tensor, float value) {
     return (Filling){cattn_view(tensor), (int32_t)words, value};
 }
 
+static cattn_status run_planner(const Job *job, PlannerParams *params, CUstream stream) {
+    const Sequences *rows = &params->work.rows;
+    int64_t to_look_up = is_ragged(rows) ? (int64_t)params->batch * rows->tokens : 0;
+    int64_t fillers =
+        min64(CEIL_DIV(to_look_up, PLANNER_THREADS), 2 * (int64_t)job->gpu->multiprocessors);
+    return cattn_launch(&cattn_helper_kernels[PLANNER], job->gpu, stream, 1 + fillers, params);
+}
+
 static cattn_status launch_planner(const Job *job, const Part *part, CUstream stream) {
     PlannerParams params = {.work = part->choice.work,
                             .batch = (int32_t)part->outputs[0].shape[BATCH],
-                            .tile_rows = tile_rows(&part->choice.kernel->variant)};
+                            .tile_rows = tile_rows(&part->choice.kernel->variant),
+                            .rows_left_out = job->decoding.most_queries};
     for (int which = 0; which < OUTPUTS_OF(kind_of(part)); which++)
         params.fillings[which] = filling_of(&part->outputs[which], 0);
     if (kind_of(part) == FORWARD)
         params.fillings[1] = filling_of(&job->staged.lse, -INFINITY);
-    int64_t to_look_up =
-        is_ragged(&params.work.rows) ? (int64_t)params.batch * params.work.rows.tokens : 0;
-    int64_t fillers =
-        min64(CEIL_DIV(to_look_up, PLANNER_THREADS), 2 * (int64_t)job->gpu->multiprocessors);
-    return cattn_launch(helper_for(PLANNER, job->staged.q.dtype), job->gpu, stream, 1 + fillers,
-                        &params);
+    return run_planner(job, &params, stream);
+}
+
+/* Where no other kernel runs, the planner has only the unused queries to fill. */
+static cattn_status decode(const Job *job, CUstream stream) {
+    const Problem *p = &job->staged;
+    if (job->part_count == 0 && is_ragged(&p->queries)) {
+        PlannerParams params = {
+            .work = {.rows = p->queries, .sequences = p->sequences, .heads = p->heads},
+            .fillings = {filling_of(&p->out, 0), filling_of(&p->lse, -INFINITY)},
+            .batch = (int32_t)p->q.shape[BATCH]};
+        TRY(run_planner(job, &params, stream));
+    }
+    return cattn_launch_decoding(p, &job->decoding, job->gpu, stream);
 }
 
 static cattn_status launch_prepare(const Job *job, CUstream stream) {
@@ -140,6 +157,8 @@ cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream
         TRY(cattn_launch_part(job, part, stream));
     for (const Part *part = parts; part < end; part++)
         TRY(launch_gathers(job, part, stream));
+    if (job->decoding.kernel)
+        TRY(decode(job, stream));
     if (!is_empty(&p->dbias))
         TRY(cattn_launch_dbias(job, stream));
     return copy_results(p, job, stream);

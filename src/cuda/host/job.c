@@ -1,19 +1,13 @@
 #include "cuda/host/job.h"
 
-#include "base/backend.h"
 #include "base/error.h"
+#include "cuda/host/cache.h"
 #include "cuda/host/modifier_gradients.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/tensor_map.h"
 
 #include <math.h>
 #include <stdlib.h>
-
-static void *take(Arena *arena, int64_t bytes) {
-    void *start = arena->base ? arena->base + arena->used : NULL;
-    arena->used += ROUND_UP((size_t)bytes, WORKSPACE_ALIGNMENT);
-    return start;
-}
 
 /* Turns a view into one of new memory: dense, but for rows that are padded to whole pieces. */
 static void move_to_workspace(Arena *arena, cattn_tensor *tensor) {
@@ -31,9 +25,11 @@ static void stage(Arena *arena, cattn_tensor *tensor, bool needs_whole_pieces) {
 
 /* Only the copy engine's loads can stop in the middle of a piece. */
 static void stage_tensors(Arena *arena, Problem *p, Family family) {
-    stage(arena, &p->q, family != SM90);
-    stage(arena, &p->k, family != SM90);
-    stage(arena, &p->v, family != SM90);
+    stage(arena, &p->q, family != SM90 || p->has_cache);
+    if (!p->has_cache) {
+        stage(arena, &p->k, family != SM90);
+        stage(arena, &p->v, family != SM90);
+    }
     stage(arena, &p->out, true);
     if (!is_backward(p))
         return;
@@ -67,12 +63,15 @@ static cattn_status find_forced_kernel(const Problem *p, const Gpu *gpu, Kernel 
         Kernel *kernel = &cattn_attention_kernels[i];
         if (strcmp(kernel->name, name) != 0)
             continue;
-        if ((kernel->variant.part != FORWARD) != is_backward(p))
+        if (is_of_backward(&kernel->variant) != is_backward(p))
             return CATTN_OK;
         *forced = kernel;
         if (!can_run(gpu, kernel))
             return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which an sm_%d GPU cannot run",
                         name, gpu->architecture);
+        if (kernel->variant.part == DECODE && !p->has_cache)
+            return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which takes only a KV cache",
+                        name);
         if (cattn_kernel_holds(kernel, p))
             return CATTN_OK;
         return FAIL(
@@ -148,6 +147,12 @@ static void keep_columns(cattn_tensor *tensor, int64_t first, int64_t most) {
 
 /* Where V is wider than the kernel's sums, the weights are found once for each half of it. */
 static cattn_status add_forward_parts(const Means *means, Job *job) {
+    if (job->staged.has_cache) {
+        TRY(cattn_check_cache_layout(&job->staged));
+        TRY(cattn_arrange_decoding(&job->staged, means, &job->workspace, &job->decoding));
+        if (job->decoding.kernel && job->decoding.most_queries >= job->staged.queries.tokens)
+            return CATTN_OK;
+    }
     TRY(add_part(FORWARD, means, job));
     int32_t width = job->parts[0].choice.kernel->variant.value_dim;
     if (job->staged.value_dim <= width)
@@ -227,6 +232,7 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     job->workspace = (Arena){.base = workspace};
     job->staged = *problem;
     job->part_count = 0;
+    job->decoding = (Decoding){0};
     job->dq_sums = (View){0};
     job->multiprocessors = means.multiprocessors;
     stage_tensors(&job->workspace, &job->staged, job->family);
@@ -243,7 +249,7 @@ size_t cattn_workspace_bound(const Job *job) {
     for (int i = cattn_attention_kernel_count - 1; i >= 0; i--) {
         const Kernel *kernel = &cattn_attention_kernels[i];
         if (kernel->family != job->family || !can_run(job->gpu, kernel) ||
-            !cattn_kernel_holds(kernel, p) || (kernel->variant.part != FORWARD) != is_backward(p))
+            !cattn_kernel_holds(kernel, p) || is_of_backward(&kernel->variant) != is_backward(p))
             continue;
         aside = max64(aside, kernel->blocks * aside_bytes(&kernel->variant));
         if (kernel->variant.part == BACKWARD_DQKV && !p->deterministic &&
@@ -255,6 +261,8 @@ size_t cattn_workspace_bound(const Job *job) {
     int64_t split_rows = group > 1 ? min64(group * cattn_extent(&p->k).rows, MOST_SPLIT_ROWS) : 0;
 
     Arena arena = {.used = job->workspace.used};
+    if (p->has_cache)
+        take(&arena, cattn_decoding_bound(p, job->gpu));
     for (int part = 0; part < parts; part++) {
         take(&arena, agenda_bytes(p));
         take(&arena,

@@ -3,12 +3,7 @@
 #define CATTN_CUDA_HOST_JOB_H
 
 #include "cuda/host/choose.h"
-
-/* Hands out a workspace from its start. With a NULL base it only counts. */
-typedef struct Arena {
-    char *base;
-    size_t used;
-} Arena;
+#include "cuda/host/decode.h"
 
 /* One launch of an attention kernel. The pointers lead into the job's `staged`. */
 typedef struct Part {
@@ -32,6 +27,7 @@ typedef struct Job {
     Problem staged;
     Part parts[MOST_PARTS];
     int part_count;
+    Decoding decoding;
     View prepared; /* in the backward pass */
     View dq_sums;  /* for BACKWARD_DQKV; otherwise zero */
     int32_t dbias_splits;

@@ -33,6 +33,9 @@
 EMBED(planner)
 EMBED(copy)
 EMBED(summarize)
+EMBED(append)
+EMBED(merge)
+EMBED_EACH(join)
 EMBED_EACH(prepare)
 EMBED_EACH(gather)
 EMBED_EACH(dsinks)
@@ -51,6 +54,9 @@ Kernel cattn_helper_kernels[HELPERS] = {
     [PLANNER] = {IMAGE(planner), .threads = PLANNER_THREADS},
     [COPY] = {IMAGE(copy), .threads = COPY_THREADS},
     [SUMMARIZE] = {IMAGE(summarize), .threads = SUMMARIZE_THREADS},
+    [APPEND] = {IMAGE(append), .threads = APPEND_THREADS},
+    [MERGE] = {IMAGE(merge), .threads = MERGE_THREADS},
+    EACH(JOIN_PARTIALS, join, .threads = JOIN_THREADS),
     EACH(PREPARE, prepare, .threads = PREPARE_THREADS),
     EACH(GATHER, gather, .threads = GATHER_THREADS),
     EACH(DSINKS, dsinks, .threads = DSINKS_THREADS),
@@ -64,6 +70,7 @@ Kernel cattn_helper_kernels[HELPERS] = {
 #define FEATURES_masked MASKED
 #define FEATURES_modified MODIFIED
 #define FEATURES_biased BIASED
+#define PART_decode DECODE
 #define PART_forward FORWARD
 #define PART_backward_dq BACKWARD_DQ
 #define PART_backward_dkv BACKWARD_DKV
@@ -78,18 +85,25 @@ Kernel cattn_helper_kernels[HELPERS] = {
 #define LAUNCH_sm90(part, dtype, dim, value_dim, queries, keys, ...)                               \
     .family = SM90, .threads = (1 + ROWS(part, queries, keys) / GROUP_ROWS) * GROUP_THREADS,       \
     .shared_bytes = SM90_SHARED_BYTES, .blocks = 1
+#define BYTES(dtype) ((dtype) == CATTN_F32 ? 4 : 2)
 #define LAUNCH_sm80(part, dtype, dim, value_dim, queries, keys, block_cost, tile_cost, strips,     \
                     partners, held, stages, most_blocks)                                           \
-    .family = SM80, .threads = ROWS(part, queries, keys) / (16 * (strips)) * (partners)*32,        \
-    .shared_bytes =                                                                                \
-        SM80_SHARED_BYTES(part, (dtype) == CATTN_F32 ? 4 : 2, dim, ROWS(part, queries, keys),      \
-                          ROWS(part, keys, queries), partners, held, stages),                      \
+    .family = (part) == DECODE ? EITHER : SM80,                                                    \
+    .threads = ROWS(part, queries, keys) / (16 * (strips)) * (partners)*32,                        \
+    .shared_bytes = (part) == DECODE                                                               \
+                        ? DECODE_SHARED_BYTES(BYTES(dtype), dim, keys, partners, stages)           \
+                        : SM80_SHARED_BYTES(part, BYTES(dtype), dim, ROWS(part, queries, keys),    \
+                                            ROWS(part, keys, queries), partners, held, stages),    \
     .blocks = (most_blocks)
+#define FEATURES_sm90(part, features) (features)
+#define FEATURES_sm80(part, features)                                                              \
+    ((part) <= FORWARD && (features) == MODIFIED ? CACHED : (features))
 #define FIRST_SIX(a, b, c, d, e, f, ...) a, b, c, d, e, f
 #define VARIANT(family, dtype, part, features, ...)                                                \
     {IMAGE(NAME(family, dtype, part, features, __VA_ARGS__)),                                      \
      LAUNCH_##family(PART_##part, DTYPE_##dtype, __VA_ARGS__),                                     \
-     .variant = {PART_##part, FEATURES_##features, DTYPE_##dtype, FIRST_SIX(__VA_ARGS__, 0)}},
+     .variant = {PART_##part, FEATURES_##family(PART_##part, FEATURES_##features), DTYPE_##dtype,  \
+                 FIRST_SIX(__VA_ARGS__, 0)}},
 Kernel cattn_attention_kernels[] = {
 #include "cuda/abi/variants.def"
 };

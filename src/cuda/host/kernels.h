@@ -13,6 +13,10 @@ typedef struct Variant {
     int32_t dim, value_dim, tile_queries, tile_keys, block_cost, tile_cost;
 } Variant;
 
+static inline bool is_of_backward(const Variant *variant) {
+    return variant->part > FORWARD;
+}
+
 static inline int32_t tile_rows(const Variant *variant) {
     return ROWS_ARE_KEYS(variant->part) ? variant->tile_keys : variant->tile_queries;
 }
@@ -21,7 +25,7 @@ static inline int32_t tile_columns(const Variant *variant) {
     return ROWS_ARE_KEYS(variant->part) ? variant->tile_queries : variant->tile_keys;
 }
 
-/* Hopper's kernels, the portable ones, and the helpers that serve both. */
+/* Hopper's kernels, the portable ones, and those that serve both: the helpers, and decode. */
 typedef enum Family { EITHER, SM80, SM90 } Family;
 
 typedef struct Kernel {
@@ -43,17 +47,27 @@ static inline bool can_run(const Gpu *gpu, const Kernel *kernel) {
                                   : kernel->shared_bytes <= gpu->shared_bytes;
 }
 
+/* Of an attention kernel, on each multiprocessor. */
+static inline int32_t resident_blocks(const Gpu *gpu, const Kernel *kernel) {
+    enum { DRIVERS_SHARED_BYTES = 1024 };
+    return clamp32(gpu->all_shared_bytes / (kernel->shared_bytes + DRIVERS_SHARED_BYTES), 1,
+                   kernel->blocks);
+}
+
 /* The kernels around those. Each of the later ones has a place for bf16, fp16 and fp32. A place
  * with no kernel has no name. */
 enum {
     PLANNER,
     COPY,
     SUMMARIZE,
+    APPEND,
+    MERGE,
     PREPARE,
     GATHER = PREPARE + 3,
     DSINKS = GATHER + 3,
     ADD_SPLITS = DSINKS + 3,
-    SM80_DBIAS = ADD_SPLITS + 3,
+    JOIN_PARTIALS = ADD_SPLITS + 3,
+    SM80_DBIAS = JOIN_PARTIALS + 3,
     SM90_DBIAS = SM80_DBIAS + 3,
     HELPERS = SM90_DBIAS + 3
 };

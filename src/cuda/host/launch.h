@@ -7,6 +7,11 @@
 /* Those that the GPU can run. */
 cattn_status cattn_load_all_kernels(const Gpu *gpu);
 
+/* For a small kernel whose thread blocks loop over the work. */
+static inline int64_t blocks_to_fill(const Gpu *gpu, int threads) {
+    return (int64_t)gpu->multiprocessors * (2048 / threads);
+}
+
 /* Loads the kernel first, if need be. */
 cattn_status cattn_launch(Kernel *kernel, const Gpu *gpu, CUstream stream, int64_t blocks,
                           void *params);

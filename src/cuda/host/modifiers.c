@@ -7,6 +7,8 @@
 #include <float.h>
 #include <math.h>
 
+#define LOG2_E 1.4426950408889634
+
 size_t cattn_cuda_summary_bytes(const cattn_tensor *tensor) {
     size_t cells = (size_t)cattn_count_cells(tensor);
     size_t bits = tensor->dtype == CATTN_BOOL ? cells * CELL_WORDS * sizeof(uint32_t) : 0;
@@ -69,10 +71,22 @@ Modifiers cattn_describe_modifiers(const Problem *p) {
     return modifiers;
 }
 
-double cattn_last_factor(const Problem *p) {
+static double last_factor(const Problem *p) {
     if (is_given(&p->alibi) || is_given(&p->bias))
         return 1;
     return p->softcap != 0 ? softcap_of(p) : p->scale;
+}
+
+/* The online softmax looks for the largest score before it scales, so it needs a scale above 0. */
+void cattn_split_last_factor(const Problem *p, float *sign, float *scale, float *scale_log2) {
+    double factor = last_factor(p);
+    *sign = 1;
+    if (!is_backward(p) && (float)factor <= 0) {
+        *sign = (float)factor < 0 ? -1 : 0;
+        factor = (float)factor < 0 ? -factor : 1;
+    }
+    *scale = (float)(is_backward(p) ? p->scale : factor);
+    *scale_log2 = (float)(factor * LOG2_E);
 }
 
 static bool can_map_bias(const Problem *p) {
@@ -82,7 +96,9 @@ static bool can_map_bias(const Problem *p) {
 uint32_t cattn_features_of(const Problem *p) {
     return HAS_CELLS * has_cells(p) | HAS_BIAS * is_given(&p->bias) |
            HAS_SOFTCAP * (p->softcap != 0) | HAS_ALIBI * is_given(&p->alibi) |
-           HAS_DROPOUT * (p->dropout.threshold != 0) | HAS_MAPPED_BIAS * can_map_bias(p);
+           HAS_DROPOUT * (p->dropout.threshold != 0) | HAS_MAPPED_BIAS * can_map_bias(p) |
+           HAS_CACHE * (p->invariant || p->pages.table || p->k.dtype == CATTN_F8_E4M3 ||
+                        is_given(&p->tree_mask));
 }
 
 cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, TensorMap *map) {

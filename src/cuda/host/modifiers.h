@@ -15,8 +15,9 @@ Numbers cattn_numbers(const cattn_tensor *tensor);
 /* For a problem whose mask and bias have their summaries. */
 Modifiers cattn_describe_modifiers(const Problem *problem);
 
-/* What the scores have yet to be multiplied by when a kernel's modifiers are done with them. */
-double cattn_last_factor(const Problem *problem);
+/* What the scores have yet to be multiplied by when a kernel's modifiers are done with them, in the
+ * form of AttentionParams. */
+void cattn_split_last_factor(const Problem *problem, float *sign, float *scale, float *scale_log2);
 
 /* HAS_CELLS, HAS_BIAS and so on. */
 uint32_t cattn_features_of(const Problem *problem);

@@ -1,23 +1,10 @@
 #include "cuda/host/parts.h"
 
 #include "base/error.h"
+#include "cuda/host/cache.h"
 #include "cuda/host/launch.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/tensor_map.h"
-
-#define LOG2_E 1.4426950408889634
-
-/* The online softmax looks for the largest score before it scales, so it needs a scale above 0. */
-static void set_scale(const Problem *p, AttentionParams *params) {
-    double scale = cattn_last_factor(p);
-    params->sign = 1;
-    if (!is_backward(p) && (float)scale <= 0) {
-        params->sign = (float)scale < 0 ? -1 : 0;
-        scale = (float)scale < 0 ? -scale : 1;
-    }
-    params->scale = (float)(is_backward(p) ? p->scale : scale);
-    params->scale_log2 = (float)(scale * LOG2_E);
-}
 
 static int32_t overlap_of(const Job *job, const Part *part) {
     if (job->multiprocessors < job->gpu->multiprocessors)
@@ -41,7 +28,7 @@ static void describe_part(const Job *job, const Part *part, AttentionParams *par
                                 .aside = part->aside,
                                 .overlap = overlap_of(job, part),
                                 .sinks = cattn_numbers(&p->sinks)};
-    set_scale(p, params);
+    cattn_split_last_factor(p, &params->sign, &params->scale, &params->scale_log2);
     for (int which = 0; which < OUTPUTS_OF(kind_of(part)); which++) {
         const cattn_tensor *output = &part->outputs[which];
         params->output_dims[which] = (int32_t)output->shape[DIM];
@@ -51,7 +38,8 @@ static void describe_part(const Job *job, const Part *part, AttentionParams *par
 }
 
 static cattn_status launch_sm80(const Job *job, const Part *part, CUstream stream) {
-    Sm80Params params = {.modifiers = cattn_describe_modifiers(&job->staged)};
+    Sm80Params params = {.modifiers = cattn_describe_modifiers(&job->staged),
+                         .cache = cattn_describe_cache(&job->staged)};
     describe_part(job, part, &params.attention);
     for (int which = 0; which < 2; which++) {
         params.resident[which] = cattn_view(part->resident[which]);

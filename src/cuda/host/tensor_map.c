@@ -89,3 +89,10 @@ Extent cattn_extent(const cattn_tensor *tensor) {
     return (Extent){shape[BATCH] * shape[TOKEN] * shape[HEAD], (int32_t)shape[TOKEN],
                     (int32_t)shape[HEAD], (int32_t)shape[DIM]};
 }
+
+Elements cattn_elements(const cattn_tensor *tensor) {
+    _Static_assert(IS_F32 == (int)CATTN_F32 && IS_BF16 == (int)CATTN_BF16 &&
+                       IS_F16 == (int)CATTN_F16 && IS_E4M3 == (int)CATTN_F8_E4M3,
+                   "the kernels number the dtypes alike");
+    return (Elements){cattn_view(tensor), tensor->dtype};
+}

@@ -3,7 +3,7 @@
 #define CATTN_CUDA_HOST_TENSOR_MAP_H
 
 #include "base/tensor.h"
-#include "cuda/abi/layout.h"
+#include "cuda/abi/cache.h"
 
 /* Whether the kernels can use this layout in place. If not, it is staged through the workspace. */
 bool cattn_is_mappable(const cattn_tensor *tensor);
@@ -16,5 +16,6 @@ cattn_status cattn_map_blank(const cattn_tensor *some, TensorMap *map);
 
 View cattn_view(const cattn_tensor *tensor);
 Extent cattn_extent(const cattn_tensor *tensor);
+Elements cattn_elements(const cattn_tensor *tensor);
 
 #endif

@@ -43,46 +43,124 @@ cattn_status cattn_check_pointer(const char *name, const void *pointer, const Gp
     return CATTN_OK;
 }
 
-static cattn_status fetch(int32_t *to, const int32_t **array, size_t count, CUstream stream) {
-    if (!*array)
-        return CATTN_OK;
-    CUdeviceptr from = (CUdeviceptr)(uintptr_t)*array;
-    *array = to;
-    CUresult result = cattn_driver.cuMemcpyDtoHAsync(to, from, count * sizeof *to, stream);
-    return cattn_driver_status(result ? result : cattn_driver.cuStreamSynchronize(stream),
-                               "fetch offsets or lengths for CATTN_VALIDATE");
+static cattn_status check_pointers(const Argument *arguments, int count, const Gpu *gpu,
+                                   CUstream stream) {
+    for (int i = 0; i < count; i++)
+        TRY(cattn_check_pointer(arguments[i].name, arguments[i].data, gpu, stream));
+    return CATTN_OK;
 }
 
-static cattn_status check_contents(const char *name, Sequences side, int32_t count,
-                                   CUstream stream) {
-    if (!is_ragged(&side))
-        return CATTN_OK;
-    if (is_capturing(stream))
-        return FAIL(CATTN_UNSUPPORTED, "CATTN_VALIDATE=1 must wait for the stream, which a graph "
-                                       "capture forbids; unset it while capturing");
-    int32_t *copy = malloc((3 * (size_t)count + 1) * sizeof *copy);
-    if (!copy)
-        return FAIL(CATTN_OUT_OF_MEMORY, "could not allocate a copy of %d offsets", count);
-    cattn_status status = fetch(copy, &side.lengths, (size_t)count, stream);
-    if (status == CATTN_OK)
-        status = fetch(copy + count, &side.starts, (size_t)count, stream);
-    if (status == CATTN_OK)
-        status = fetch(copy + 2 * (size_t)count, &side.offsets, (size_t)count + 1, stream);
-    if (status == CATTN_OK)
-        status = cattn_check_sequences(name, &side, count);
-    free(copy);
+static bool wants_contents_checked(void) {
+    const char *wanted = getenv("CATTN_VALIDATE");
+    return wanted && *wanted && strcmp(wanted, "0") != 0;
+}
+
+/* Host copies of a call's arrays. After a failure, fetching does nothing. */
+typedef struct Copies {
+    CUstream stream;
+    cattn_status status;
+    void *blocks[MOST_ARGUMENTS];
+    int count;
+} Copies;
+
+static void *fetch(Copies *copies, const void *from, int64_t bytes) {
+    if (!from || copies->status != CATTN_OK)
+        return NULL;
+    void *to = copies->blocks[copies->count++] = malloc((size_t)bytes + 1);
+    if (!to) {
+        copies->status = FAIL(CATTN_OUT_OF_MEMORY,
+                              "could not allocate %lld bytes for CATTN_VALIDATE", (long long)bytes);
+    } else if (is_capturing(copies->stream)) {
+        copies->status =
+            FAIL(CATTN_UNSUPPORTED, "CATTN_VALIDATE=1 must wait for the stream, which a graph "
+                                    "capture forbids; unset it while capturing");
+    } else if (bytes > 0) {
+        CUresult result = cattn_driver.cuMemcpyDtoHAsync(to, (CUdeviceptr)(uintptr_t)from,
+                                                         (size_t)bytes, copies->stream);
+        copies->status =
+            cattn_driver_status(result ? result : cattn_driver.cuStreamSynchronize(copies->stream),
+                                "fetch an array for CATTN_VALIDATE");
+    }
+    return to;
+}
+
+static void fetch_integers(Copies *copies, const int32_t **array, int64_t count) {
+    *array = fetch(copies, *array, count * (int64_t)sizeof(int32_t));
+}
+
+static void fetch_side(Copies *copies, Sequences *side, int32_t sequences) {
+    fetch_integers(copies, &side->offsets, sequences + 1);
+    fetch_integers(copies, &side->lengths, sequences);
+    fetch_integers(copies, &side->starts, sequences);
+}
+
+/* Strides may be negative, so this takes all from the lowest element to the highest. */
+static void fetch_scales(Copies *copies, cattn_tensor *scales) {
+    if (is_empty(scales))
+        return;
+    int64_t lowest = 0, highest = 0;
+    for (int axis = 0; axis < AXES; axis++) {
+        int64_t reach = (scales->shape[axis] - 1) * scales->stride[axis];
+        lowest += min64(reach, 0);
+        highest += max64(reach, 0);
+    }
+    float *copy = fetch(copies, (float *)scales->data + lowest,
+                        (highest - lowest + 1) * (int64_t)sizeof(float));
+    scales->data = copy ? copy - lowest : NULL;
+}
+
+static cattn_status discard(Copies *copies, cattn_status status) {
+    for (int i = 0; i < copies->count; i++)
+        free(copies->blocks[i]);
     return status;
+}
+
+static cattn_status check_copy_of_problem(Problem p, Copies *copies) {
+    p.pages.table =
+        fetch(copies, p.pages.table, cattn_page_table_bytes(&p.pages, &p.keys, p.sequences));
+    fetch_side(copies, &p.queries, p.sequences);
+    fetch_side(copies, &p.keys, p.sequences);
+    fetch_scales(copies, &p.k_scale);
+    fetch_scales(copies, &p.v_scale);
+    TRY(copies->status);
+    TRY(cattn_check_sequences("q", &p.queries, p.sequences));
+    TRY(cattn_check_sequences("k", &p.keys, p.sequences));
+    return p.has_cache ? cattn_check_cache_contents(&p) : CATTN_OK;
 }
 
 cattn_status cattn_validate(const Problem *p, const cattn_where *where, const Gpu *gpu) {
     Argument arguments[MOST_ARGUMENTS];
     int count = cattn_list_arguments(p, where->workspace, where->workspace_bytes, arguments);
-    for (int i = 0; i < count; i++)
-        TRY(cattn_check_pointer(arguments[i].name, arguments[i].data, gpu, where->stream));
-
-    const char *wanted = has_ragged_side(p) ? getenv("CATTN_VALIDATE") : NULL;
-    if (!wanted || !*wanted || strcmp(wanted, "0") == 0)
+    TRY(check_pointers(arguments, count, gpu, where->stream));
+    if (!(has_ragged_side(p) || p->has_cache) || !wants_contents_checked())
         return CATTN_OK;
-    TRY(check_contents("q", p->queries, p->sequences, where->stream));
-    return check_contents("k", p->keys, p->sequences, where->stream);
+    Copies copies = {.stream = where->stream};
+    return discard(&copies, check_copy_of_problem(*p, &copies));
+}
+
+static cattn_status check_copy_of_append(Append append, Copies *copies) {
+    Arrivals *a = &append.arrivals;
+    a->pages.table = fetch(copies, a->pages.table,
+                           cattn_page_table_bytes(&a->pages, &a->keys, append.sequences));
+    fetch_side(copies, &a->tokens, append.sequences);
+    fetch_side(copies, &a->keys, append.sequences);
+    fetch_integers(copies, &a->slots, append.k.shape[BATCH] * a->tokens.tokens);
+    fetch_integers(copies, &a->positions, append.k.shape[BATCH] * a->tokens.tokens);
+    fetch_scales(copies, &append.k_scale);
+    fetch_scales(copies, &append.v_scale);
+    TRY(copies->status);
+    return cattn_check_append_contents(&append);
+}
+
+cattn_status cattn_validate_append(const Append *append, const Gpu *gpu, CUstream stream) {
+    Argument arguments[MOST_ARGUMENTS];
+    TRY(check_pointers(arguments, cattn_list_append_arguments(append, arguments), gpu, stream));
+    Copies copies = {.stream = stream};
+    return wants_contents_checked() ? discard(&copies, check_copy_of_append(*append, &copies))
+                                    : CATTN_OK;
+}
+
+cattn_status cattn_validate_merge(const Merge *merge, const Gpu *gpu, CUstream stream) {
+    Argument arguments[MOST_ARGUMENTS];
+    return check_pointers(arguments, cattn_list_merge_arguments(merge, arguments), gpu, stream);
 }

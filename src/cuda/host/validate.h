@@ -6,8 +6,10 @@
 #include "cuda/host/driver.h"
 
 /* Checks that the GPU can reach every pointer. With CATTN_VALIDATE=1, also waits for the stream and
- * checks what the offsets and lengths hold. */
+ * checks what the arrays hold. */
 cattn_status cattn_validate(const Problem *problem, const cattn_where *where, const Gpu *gpu);
+cattn_status cattn_validate_append(const Append *append, const Gpu *gpu, CUstream stream);
+cattn_status cattn_validate_merge(const Merge *merge, const Gpu *gpu, CUstream stream);
 
 /* Whether the GPU can reach this memory. */
 cattn_status cattn_check_pointer(const char *name, const void *pointer, const Gpu *gpu,

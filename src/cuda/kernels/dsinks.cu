@@ -7,12 +7,6 @@
 
 #include <math.h>
 
-INLINE double warp_sum(double x) {
-    UNROLLED_FOR (int distance = 1; distance < 32; distance *= 2)
-        x += __shfl_xor_sync(ALL_LANES, x, distance);
-    return x;
-}
-
 INLINE float dscore_of_sink(const DsinksParams *params, float sink, int batch, int token) {
     const View *prepared = &params->prepared;
     float lse = *(const float *)view_row(&params->lse, batch, token, blockIdx.x);

@@ -40,13 +40,22 @@ INLINE void take_tanh(float *scores, float factor) {
     }
 }
 
+INLINE float with_alibi(float score, float factor, float slope, float distance) {
+    return fmaf(score, factor, -slope * fabsf(distance));
+}
+
+/* What the scores have yet to be multiplied by, after take_tanh if there is a soft cap. */
+INLINE float first_factor(const Modifiers *modifiers) {
+    return has(modifiers, HAS_SOFTCAP) ? modifiers->softcap : modifiers->scale;
+}
+
 INLINE void add_alibi(float *scores, float factor, const Note *note, int row) {
     int origin = ROWS_ARE_KEYS(PART) ? -note->site.grid.origin : note->site.grid.origin;
     float distance = note->site.row + row + row_of_side(0) - note->column - lane_column() + origin;
     float slope = note->slope;
     UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
         scores[i] =
-            fmaf(scores[i], factor, -slope * fabsf(distance + (8 * side_of(i) - column_of(i))));
+            with_alibi(scores[i], factor, slope, distance + (8 * side_of(i) - column_of(i)));
 }
 
 INLINE void add_bias_of_dtype(float *scores, float factor, const View *bias, bool is_fp32,
@@ -102,7 +111,7 @@ INLINE void add_loaded_bias(float *scores, float factor, uint32_t bias, int row_
  * free. */
 INLINE void add_to_scores(float *scores, const Modifiers *modifiers, const Note *note,
                           uint32_t verdict, int row, uint32_t loaded_bias) {
-    float factor = has(modifiers, HAS_SOFTCAP) ? modifiers->softcap : modifiers->scale;
+    float factor = first_factor(modifiers);
     if (has(modifiers, HAS_ALIBI)) {
         add_alibi(scores, factor, note, row);
         factor = 1;

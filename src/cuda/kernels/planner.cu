@@ -32,20 +32,22 @@ INLINE int class_of(const Entry *entry) {
     return PLANNER_THREADS - 1 - logarithm;
 }
 
-INLINE Entry entry_of(const Work *work, int sequence) {
+INLINE Entry entry_of(const PlannerParams *params, int sequence) {
+    const Work *work = &params->work;
     Entry entry = {0, sequence, sequence_span(&work->rows, sequence),
                    sequence_span(&work->columns, sequence)};
     return entry;
 }
 
 /* A counting sort. The order within a class is left to chance, which changes no result. */
-INLINE int sort_sequences(const Work *work, Entry *entries) {
+INLINE int sort_sequences(const PlannerParams *params, Entry *entries) {
+    const Work *work = &params->work;
     __shared__ int next_slot[PLANNER_THREADS];
     next_slot[threadIdx.x] = 0;
     __syncthreads();
     for (int sequence = threadIdx.x; sequence < work->sequences; sequence += PLANNER_THREADS) {
-        Entry entry = entry_of(work, sequence);
-        if (entry.rows.length)
+        Entry entry = entry_of(params, sequence);
+        if (entry.rows.length > params->rows_left_out)
             atomicAdd(&next_slot[class_of(&entry)], 1);
     }
     __syncthreads();
@@ -53,27 +55,28 @@ INLINE int sort_sequences(const Work *work, Entry *entries) {
     next_slot[threadIdx.x] = sum_before(next_slot[threadIdx.x], &count);
     __syncthreads();
     for (int sequence = threadIdx.x; sequence < work->sequences; sequence += PLANNER_THREADS) {
-        Entry entry = entry_of(work, sequence);
-        if (entry.rows.length)
+        Entry entry = entry_of(params, sequence);
+        if (entry.rows.length > params->rows_left_out)
             entries[atomicAdd(&next_slot[class_of(&entry)], 1)] = entry;
     }
     __syncthreads();
     return count;
 }
 
-INLINE void write_agenda(const Work *work, int tile_rows) {
+INLINE void write_agenda(const PlannerParams *params) {
+    const Work *work = &params->work;
     Agenda *agenda = work->agenda;
     agenda->claimed = 0;
     if (!work_is_ragged(work))
         return;
     Entry *entries = (Entry *)(agenda + 1);
-    int count = sort_sequences(work, entries);
+    int count = sort_sequences(params, entries);
 
     /* Only offsets that overlap, which are wrong, can pass most_tiles. */
     int64_t tiles = 0;
     for (int first = 0; first < count; first += PLANNER_THREADS) {
         int slot = first + threadIdx.x;
-        int own = slot < count ? CEIL_DIV(entries[slot].rows.length, tile_rows) : 0;
+        int own = slot < count ? CEIL_DIV(entries[slot].rows.length, params->tile_rows) : 0;
         int64_t more, before = sum_before(own, &more);
         if (slot < count)
             entries[slot].first_tile = min64(tiles + before, work->most_tiles);
@@ -113,8 +116,8 @@ extern "C" __global__ void __launch_bounds__(PLANNER_THREADS)
     KERNEL(const __grid_constant__ PlannerParams params) {
     let_next_kernel_start();
     await_previous_kernel();
-    if (blockIdx.x == 0)
-        write_agenda(&params.work, params.tile_rows);
-    else
+    if (blockIdx.x > 0)
         fill_unused_tokens(&params);
+    else if (params.work.agenda)
+        write_agenda(&params);
 }

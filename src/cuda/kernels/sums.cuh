@@ -35,11 +35,10 @@ INLINE void add_sums_back(float *sums, const volatile float *aside, float first_
         sums[i] = fmaf(aside[32 * i], side_of(i) ? second_factor : first_factor, sums[i]);
 }
 
-/* Rounds elements i and i + 1. A mean of values is within their range, but the rounding of its
- * weights could carry it past the end of fp16's. */
+/* Rounds elements i and i + 1. */
 INLINE uint32_t round_sums(const float *sums, int i, const float factor[2]) {
     float low = sums[i] * factor[side_of(i)], high = sums[i + 1] * factor[side_of(i)];
-    return PART == FORWARD && DTYPE_IS_FP16 ? pack_pair_clamped(low, high) : pack_pair(low, high);
+    return PART == FORWARD ? pack_mean(low, high) : pack_pair(low, high);
 }
 
 /* Writes the first `columns` of one side of sums [16, width]. A quad's pairs make up a 32-byte
@@ -50,6 +49,21 @@ INLINE void write_fp32_row(float *row, int columns, const float *sums, int width
         if (column_of(i) < columns - lane_column())
             *(float2 *)(row + lane_column() + column_of(i)) =
                 make_float2(sums[i] * factor, sums[i + 1] * factor);
+}
+
+/* The same in DTYPE, where neighbouring lanes trade pairs, to fill a sector. */
+INLINE void write_rounded_row(uint16_t *row, int columns, const float *sums, int width, int side,
+                              const float factor[2]) {
+    bool odd = lane_index() % 2;
+    int own_column = odd * 8 + lane_column() / 4 * 4;
+    UNROLLED_FOR (int column = 0; column < width; column += 16) {
+        uint32_t left = round_sums(sums, column / 2 + 2 * side, factor);
+        uint32_t right = round_sums(sums, column / 2 + 4 + 2 * side, factor);
+        uint32_t traded = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
+        if (column < columns - own_column)
+            *(uint2 *)(row + own_column + column) =
+                odd ? make_uint2(traded, right) : make_uint2(left, traded);
+    }
 }
 
 #endif

@@ -19,6 +19,14 @@ INLINE void copy_piece_async(uint32_t to, const void *from, bool exists) {
                  : "memory");
 }
 
+/* Closes a group of copies, which may be empty. */
+INLINE void commit_copies(void) {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+#define AWAIT_ALL_GROUPS_BUT(newest)                                                               \
+    asm volatile("cp.async.wait_group %0;" ::"n"(newest) : "memory")
+
 INLINE void await_own_copies(void) {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }

@@ -39,6 +39,12 @@ INLINE uint32_t pack_pair_clamped(float low, float high) {
     return pair;
 }
 
+/* A mean of values is within their range, but the rounding of its weights could carry it past the
+ * end of fp16's. */
+INLINE uint32_t pack_mean(float low, float high) {
+    return DTYPE_IS_FP16 ? pack_pair_clamped(low, high) : pack_pair(low, high);
+}
+
 INLINE float2 unpack_pair(uint32_t pair) {
     float2 values;
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
@@ -73,6 +79,21 @@ INLINE uint32_t load_word(uint32_t address) {
 
 INLINE void store_word(uint32_t address, uint32_t word) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+INLINE uint4 load_piece(uint32_t address) {
+    uint4 piece;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(piece.x), "=r"(piece.y), "=r"(piece.z), "=r"(piece.w)
+                 : "r"(address)
+                 : "memory");
+    return piece;
+}
+
+INLINE void store_piece(uint32_t address, uint4 piece) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(piece.x),
+                 "r"(piece.y), "r"(piece.z), "r"(piece.w)
+                 : "memory");
 }
 
 /* Adds to global memory, without waiting for the result. */

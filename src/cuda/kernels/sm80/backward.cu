@@ -13,7 +13,7 @@ typedef struct State {
     const float *streamed_prepared; /* the first that this thread loads */
 } State;
 
-INLINE void count_block(Warp *w, State *s);
+INLINE void count_block(Warp *w, State *s, uint32_t column);
 
 INLINE void begin(const Warp *w, State *s) {
     const View *prepared = &w->params->attention.prepared;
@@ -26,7 +26,7 @@ INLINE void begin(const Warp *w, State *s) {
 }
 
 /* Streamed queries bring their LSE_LOG2 and DELTA along, one for each of the first threads. */
-INLINE void load_next(const Warp *w, const State *s, const Walk *walk, int stage) {
+INLINE void load_next(const Warp *w, const State *s, Walk *walk, int stage) {
     load_block(w, walk, FOR_SCORES, stage);
     load_block(w, walk, FOR_DWEIGHTS, stage);
     if (ROWS_ARE_KEYS(PART) && w->index < 2 * TILE_COLUMNS / 32)
@@ -35,7 +35,7 @@ INLINE void load_next(const Warp *w, const State *s, const Walk *walk, int stage
                          (int)(threadIdx.x % TILE_COLUMNS) < walk->end - walk->column);
 }
 
-INLINE void begin_head(Warp *w, State *s, const Walk *walk) {
+INLINE void begin_head(Warp *w, State *s, Walk *walk) {
     const View *prepared = &w->params->attention.prepared;
     const Span *queries = &w->tile->columns;
     s->streamed_prepared =
@@ -69,7 +69,7 @@ INLINE void find_block(const Warp *w, State *s, Factors factors[STRIPS]) {
     uint32_t kept[STRIPS][KEPT_WORDS];
     find_dots(w, weights, FOR_SCORES);
     find_dots(w, pulls, FOR_DWEIGHTS);
-    add_partners(w, dots[0][0]);
+    complete_dots(w, dots[0][0]);
     EACH_STRIP differentiate(w, s, strip, weights[strip], pulls[strip], kept[strip]);
     if (needs_mask(w))
         EACH_STRIP mask(w, strip, weights[strip], 0);
@@ -109,7 +109,7 @@ INLINE void add_through_pool(const Warp *w, State *s) {
 /* The algorithm: for each block, the weights again from the LSE, their gradients, accumulate. */
 INLINE void work(Warp *w, State *s, Walk *walk) {
     for (begin_head(w, s, walk); has_next(walk); w->stage ^= STAGES - 1) {
-        count_block(w, s);
+        count_block(w, s, walk->column);
         enter_block(w, walk);
         advance(w, walk);
         if (STAGES == 2 && has_next(walk))

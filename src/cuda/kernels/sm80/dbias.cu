@@ -47,7 +47,7 @@ INLINE void multiply(const Sm80DbiasParams *params, Shared *shared, const Step *
         if (slice + 1 < all)
             load_slice(params, shared, step, slice + 1);
         uint32_t pair = shared_address(shared->slices[slice % 2]);
-        add_dots(dots, pair + row * BOX_ROW_BYTES, NULL, pair + SLICE_BYTES,
+        add_dots(dots, pair + row * BOX_ROW_BYTES, NULL, pair + SLICE_BYTES, 0,
                  BOX_ROW_BYTES / ELEMENT_BYTES);
     }
 }

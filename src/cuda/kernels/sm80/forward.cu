@@ -4,18 +4,23 @@
 #include "cuda/kernels/sm80/walk.cuh"
 #include "cuda/kernels/softmax.cuh"
 
-enum { KEYS, VALUES };
 static_assert(STAGES == 1, "the values load while the keys are read, and the other way round");
 
 /* Matrices are laid out as fragment.cuh says. */
 typedef struct State {
     float sums[STRIPS][SUMS];
     Softmax softmax[STRIPS];
+    float key_scale; /* of an FP8 cache */
 } State;
 
-INLINE void count_block(Warp *w, State *s);
+INLINE void count_block(Warp *w, State *s, uint32_t column);
+
+INLINE float cache_scale(const Warp *w, int which) {
+    return has_cache(w) ? scale_of(cache_of(w), which, w->tile->sequence, streamed_head(w)) : 1;
+}
 
 INLINE void begin(const Warp *w, State *s) {
+    s->key_scale = cache_scale(w, KEYS);
     EACH_STRIP {
         clear_sums(s->sums[strip]);
         s->softmax[strip] = softmax_start();
@@ -25,6 +30,11 @@ INLINE void begin(const Warp *w, State *s) {
 /* From q.k. */
 INLINE void find_weights(const Warp *w, State *s, int strip, float *scores, uint32_t *weights) {
     const AttentionParams *params = &w->params->attention;
+    const Site *site = &w->note.site;
+    if (has_cache(w) && is_fp8(cache_of(w))) {
+        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+            scores[i] *= s->key_scale;
+    }
     if (has(modifiers_of(w), HAS_SOFTCAP))
         take_tanh(scores, modifiers_of(w)->scale);
     add_terms(w, strip, scores);
@@ -33,7 +43,16 @@ INLINE void find_weights(const Warp *w, State *s, int strip, float *scores, uint
         apply_sign(scores, params->sign);
         mask(w, strip, scores, -INFINITY);
     }
-    softmax_step(&s->softmax[strip], scores, masked, params->scale_log2, weights, s->sums[strip]);
+    if (has_cache(w) && meets_tree(cache_of(w), site->rows, site->grid.columns, w->note.column)) {
+        UNROLLED_FOR (int side = 0; side < 2; side++)
+            hide_by_tree(scores, side, cache_of(w), site->sequence,
+                         row_in_sequence(&w->note, row_of_strip(w, strip), side), site->rows,
+                         site->grid.columns, w->note.column);
+    }
+    /* A warp that is always wary takes each row's true maximum, whatever the other rows do. */
+    bool stays_wary = masked || (has_cache(w) && cache_of(w)->invariant);
+    softmax_step(&s->softmax[strip], scores, stays_wary, params->scale_log2, weights,
+                 s->sums[strip]);
     if (has(modifiers_of(w), HAS_DROPOUT))
         drop_weights(weights, modifiers_of(w), &w->note, row_of_strip(w, strip));
 }
@@ -50,22 +69,30 @@ INLINE void add_values(const Warp *w, State *s, float scores[STRIPS][TILE_COLUMN
     add_sums(sums, lefts, block_address(w, VALUES), OWN_DIM);
 }
 
+INLINE void await_block(const Warp *w, int which) {
+    if (has_cache(w) && is_fp8(cache_of(w))) {
+        await_own_copies();
+        widen_block(boxes_of(w) + STREAMED_AT(0, which));
+    }
+    await_loads();
+}
+
 /* The algorithm: for each block of keys, scores, modify, mask, online softmax, accumulate. */
 INLINE void work(Warp *w, State *s, Walk *walk) {
     if (has_next(walk))
         load_block(w, walk, KEYS, 0);
     while (has_next(walk)) {
         float scores[STRIPS][TILE_COLUMNS / 2];
-        count_block(w, s);
+        count_block(w, s, walk->column);
         enter_block(w, walk);
-        await_loads();
+        await_block(w, KEYS);
         load_block(w, walk, VALUES, 0);
         advance(w, walk);
         if (!is_idle(w)) {
             find_dots(w, scores, KEYS);
-            add_partners(w, scores[0]);
+            complete_dots(w, scores[0]);
         }
-        await_loads();
+        await_block(w, VALUES);
         if (has_next(walk))
             load_block(w, walk, KEYS, 0);
         if (!is_idle(w))
@@ -90,7 +117,7 @@ INLINE void finish(const Warp *w, const State *s) {
         float normalizer[2], lse[2];
         softmax_finish(&s->softmax[strip], params->scale, sink, normalizer, lse);
         UNROLLED_FOR (int side = 0; side < 2; side++) {
-            normalizer[side] *= dropout_factor(modifiers_of(w));
+            normalizer[side] *= dropout_factor(modifiers_of(w)) * cache_scale(w, VALUES);
             float *to = (float *)own_row(w, &params->lse, row_of_strip(w, strip), side);
             if (params->lse.data && to && lane_column() == 0 && w->partner == 0)
                 *to = lse[side];

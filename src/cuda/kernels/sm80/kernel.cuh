@@ -17,13 +17,18 @@
 
 #define LONGEST_RUN (LONGEST_SUM(ELEMENT_BYTES) / TILE_COLUMNS)
 
-/* Before a block is added to the sums. */
-INLINE void count_block(Warp *w, State *state) {
-    if (w->summed % LONGEST_RUN == 0 && w->summed > 0) {
+/* Before the block at `column` is added to the sums. For an invariant result, runs end at fixed
+ * keys.
+ */
+INLINE void count_block(Warp *w, State *state, uint32_t column) {
+    const uint32_t longest = LONGEST_SUM(ELEMENT_BYTES);
+    bool starts_run =
+        READS_CACHES ? column / longest != w->note.column / longest : w->summed % LONGEST_RUN == 0;
+    if (starts_run && w->summed > 0) {
         if (w->summed > LONGEST_RUN)
             add_back(w, state);
         set_aside(w, state);
-        w->summed = min32(w->summed, LONGEST_RUN); /* enough to say that some are aside */
+        w->summed = LONGEST_RUN; /* enough to say that some are aside */
     }
     w->summed++;
 }

@@ -9,21 +9,6 @@ INLINE float *aside_of(const Warp *w, int strip) {
     return find_aside(&w->params->attention, w->index * STRIPS + strip);
 }
 
-/* Neighbouring lanes trade pairs, so that a quad writes a whole 32-byte sector. */
-INLINE void write_rounded_row(uint16_t *row, int columns, const float *sums, int width, int side,
-                              const float factor[2]) {
-    bool odd = lane_index() % 2;
-    int own_column = odd * 8 + lane_column() / 4 * 4;
-    UNROLLED_FOR (int column = 0; column < width; column += 16) {
-        uint32_t left = round_sums(sums, column / 2 + 2 * side, factor);
-        uint32_t right = round_sums(sums, column / 2 + 4 + 2 * side, factor);
-        uint32_t traded = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
-        if (column < columns - own_column)
-            *(uint2 *)(row + own_column + column) =
-                odd ? make_uint2(traded, right) : make_uint2(left, traded);
-    }
-}
-
 /* Writes sums [16, width] to an output, at `row` of the tile and from `column` on. */
 INLINE void write_output(const Warp *w, int which, int row, int column, const float *sums,
                          int width, const float factor[2]) {

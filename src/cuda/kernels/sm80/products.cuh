@@ -8,9 +8,10 @@
 
 #define EACH_STRIP UNROLLED_FOR (int strip = 0; strip < STRIPS; strip++)
 
-/* Each strip's dots [16, WARP_COLUMNS] += rows block^T, over `dim` elements. */
+/* Each strip's dots [16, WARP_COLUMNS] += rows block^T, over `dim` elements, which in the block are
+ * those from `first` on. */
 INLINE void add_dots(float dots[STRIPS][WARP_COLUMNS / 2], uint32_t rows, const uint32_t *held,
-                     uint32_t block, int dim) {
+                     uint32_t block, int first, int dim) {
     const int at_once = AT_ONCE(WARP_COLUMNS);
     UNROLLED_FOR (int k = 0; k < dim; k += 16) {
         Operand left[STRIPS], rights[at_once / 8];
@@ -18,7 +19,8 @@ INLINE void add_dots(float dots[STRIPS][WARP_COLUMNS / 2], uint32_t rows, const 
                                                  held ? held + strip * UNITS(dim) / 4 : NULL);
         UNROLLED_FOR (int column = 0; column < WARP_COLUMNS; column += at_once) {
             UNROLLED_FOR (int i = 0; i < at_once; i += 16)
-                load_right_along(rights + i / 8, Matrix{block, TILE_COLUMNS, column + i, k});
+                load_right_along(rights + i / 8,
+                                 Matrix{block, TILE_COLUMNS, column + i, first + k});
             EACH_STRIP multiply_add(dots[strip] + column / 2, &left[strip], rights, at_once);
         }
     }
@@ -34,6 +36,22 @@ INLINE void add_sums(float *sums[STRIPS], const uint32_t *weights[STRIPS], uint3
             UNROLLED_FOR (int i = 0; i < MOST_AT_ONCE; i += 16)
                 load_right_across(rights + i / 8, Matrix{block, TILE_COLUMNS, k, column + i});
             EACH_STRIP multiply_add(sums[strip] + column / 2, &left[strip], rights, MOST_AT_ONCE);
+        }
+    }
+}
+
+/* Completes a lane's `count` dots, where PARTNERS warps each have a share of the head dimension. A
+ * barrier of the whole block comes before the next call. */
+INLINE void add_partners(float *dots, int count, float4 *exchange, int warp) {
+    float4 *of_lane = exchange + lane_index();
+    UNROLLED_FOR (int i = 0; i < count; i += 4)
+        of_lane[(warp * count + i) / 4 * 32] =
+            make_float4(dots[i], dots[i + 1], dots[i + 2], dots[i + 3]);
+    named_barrier_wait(WARPS > PARTNERS ? 1 + warp / PARTNERS : 1, 32 * PARTNERS);
+    UNROLLED_FOR (int other = 1; other < PARTNERS; other++) {
+        UNROLLED_FOR (int i = 0; i < count; i += 4) {
+            float4 four = of_lane[((warp ^ other) * count + i) / 4 * 32];
+            dots[i] += four.x, dots[i + 1] += four.y, dots[i + 2] += four.z, dots[i + 3] += four.w;
         }
     }
 }

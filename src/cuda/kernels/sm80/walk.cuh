@@ -10,6 +10,7 @@ typedef struct Walk {
     int column;            /* of the next block; there is none if that is not before `end` */
     int end;
     uint32_t verdict;
+    Slot slot; /* in a cache, from the load of a block's keys to that of its values */
 
     /* With cells, the lanes judge 32 blocks at a time. */
     int first_judged;
@@ -51,11 +52,14 @@ INLINE void advance(const Warp *w, Walk *walk) {
     walk->verdict = __shfl_sync(ALL_LANES, walk->own_verdict, lane);
 }
 
-/* With cells, blocks begin on multiples of their size, as the cells do. */
+/* With cells, blocks begin on multiples of their size, as the cells do. So they do where a row's
+ * bits must not depend on the tile that it is in. */
 INLINE Walk start_walk(const Warp *w) {
     Range seen = w->tile->seen;
     Walk walk = {{}, seen.begin - TILE_COLUMNS, seen.begin < seen.end ? seen.end : 0};
-    int head = w->note.site.head / (ROWS_ARE_KEYS(PART) ? 1 : w->params->attention.work.sharers);
+    if (has_cache(w))
+        walk.column -= seen.begin % TILE_COLUMNS;
+    int head = streamed_head(w);
     UNROLLED_FOR (int which = 0; which < 2; which++)
         walk.firsts[which] =
             own_part(rows_of(&w->params->streamed[which], w->tile->columns, head, 0, 0, 0),
@@ -73,13 +77,19 @@ INLINE void enter_block(Warp *w, const Walk *walk) {
 }
 
 /* Starts to load one tensor of the next block. */
-INLINE void load_block(const Warp *w, const Walk *walk, int which, int stage) {
+INLINE void load_block(const Warp *w, Walk *walk, int which, int stage) {
     int64_t stride = w->params->streamed[which].token_stride;
     int count = walk->end - walk->column, dim = w->params->attention.input_dims[which];
     Rows rows = own_part(Rows{NULL, stride, Range{0, count}, dim * ELEMENT_BYTES}, TILE_COLUMNS);
     rows.first = walk->firsts[which] + (uint32_t)walk->column * stride;
     uint32_t to = boxes_of(w) + STREAMED_AT(stage, which);
-    if (count >= TILE_COLUMNS && dim == QK_DIM)
+    if (has_cache(w) && which == KEYS)
+        walk->slot = look_up_rows(cache_of(w), w->tile->sequence, w->tile->columns, walk->column,
+                                  w->tile->seen);
+    if (has_cache(w))
+        load_cached(to, cache_of(w), &w->params->streamed[which], streamed_head(w), dim,
+                    walk->slot);
+    else if (count >= TILE_COLUMNS && dim == QK_DIM)
         load_rows(to, TILE_COLUMNS, ROW_UNITS, rows, true);
     else
         load_rows(to, TILE_COLUMNS, ROW_UNITS, rows, false);

@@ -10,6 +10,7 @@
 #include "cuda/kernels/mask.cuh"
 #include "cuda/kernels/mask_bits.cuh"
 #include "cuda/kernels/modifiers.cuh"
+#include "cuda/kernels/sm80/cache.cuh"
 #include "cuda/kernels/sm80/products.cuh"
 #include "cuda/kernels/sm80/shared.cuh"
 
@@ -29,6 +30,20 @@ typedef struct Warp {
 
 INLINE const Modifiers *modifiers_of(const Warp *w) {
     return &w->params->modifiers;
+}
+
+#define READS_CACHES (PART == FORWARD && IS_MODIFIED)
+
+INLINE const Cache *cache_of(const Warp *w) {
+    return &w->params->cache;
+}
+
+INLINE bool has_cache(const Warp *w) {
+    return READS_CACHES && modifiers_of(w)->has & HAS_CACHE;
+}
+
+INLINE int streamed_head(const Warp *w) {
+    return w->note.site.head / (ROWS_ARE_KEYS(PART) ? 1 : w->params->attention.work.sharers);
 }
 
 INLINE int row_of_strip(const Warp *w, int strip) {
@@ -88,24 +103,14 @@ INLINE void find_dots(const Warp *w, float dots[STRIPS][WARP_COLUMNS / 2], int w
     EACH_STRIP UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) dots[strip][i] = 0;
     uint32_t rows = boxes_of(w) + RESIDENT_AT(which) + w->row * BOX_ROW_BYTES +
                     share_of_dim(w) * TILE_BYTES(TILE_ROWS, UNITS(OWN_DIM));
-    add_dots(dots, rows, IS_HELD(which) ? w->held[which] : NULL, block_address(w, which), OWN_DIM);
+    add_dots(dots, rows, IS_HELD(which) ? w->held[which] : NULL, block_address(w, which), 0,
+             OWN_DIM);
 }
 
-/* Completes all WARP_DOTS of a block. A barrier of the whole block comes before the next call. */
-INLINE void add_partners(const Warp *w, float *dots) {
-    if (DIM_SHARES == 1)
-        return;
-    float4 *of_lane = w->shared->dots + lane_index();
-    UNROLLED_FOR (int i = 0; i < WARP_DOTS; i += 4)
-        of_lane[(w->index * WARP_DOTS + i) / 4 * 32] =
-            make_float4(dots[i], dots[i + 1], dots[i + 2], dots[i + 3]);
-    named_barrier_wait(1 + w->index / PARTNERS, 32 * PARTNERS);
-    UNROLLED_FOR (int other = 1; other < PARTNERS; other++) {
-        UNROLLED_FOR (int i = 0; i < WARP_DOTS; i += 4) {
-            float4 four = of_lane[((w->index ^ other) * WARP_DOTS + i) / 4 * 32];
-            dots[i] += four.x, dots[i + 1] += four.y, dots[i + 2] += four.z, dots[i + 3] += four.w;
-        }
-    }
+/* All WARP_DOTS of a block. */
+INLINE void complete_dots(const Warp *w, float *dots) {
+    if (DIM_SHARES > 1)
+        add_partners(dots, WARP_DOTS, w->shared->dots, w->index);
 }
 
 /* ALiBi and the bias. */

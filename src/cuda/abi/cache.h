@@ -1,0 +1,105 @@
+/* How kernels are told of a KV cache, and the parameters of those that only serve one. */
+#ifndef CATTN_CUDA_ABI_CACHE_H
+#define CATTN_CUDA_ABI_CACHE_H
+
+#include "base/pages.h"
+#include "base/visible.h"
+#include "cuda/abi/modifiers.h"
+
+typedef struct Cache {
+    Pages pages;
+    Numbers scales[2]; /* of K and V */
+    View tree;         /* [sequence, query, 1, draft] */
+    int32_t tree_size; /* or 0 */
+    bool is_fp8, invariant;
+} Cache;
+
+/* The decode kernel's tile: some of the heads that share a KV head, for one token or a few. */
+#define DECODE_ROWS 16
+
+#define DECODE_SHARED_BYTES(element_bytes, dim, columns, partners, stages)                         \
+    ((stages) * (columns) * (dim) * (element_bytes) +                                              \
+     ((partners) > 1) * (partners)*DECODE_ROWS * (columns)*4)
+
+/* Row r of a tile is q[batch, token + r / heads_in_tile, head + r % heads_in_tile], if that is
+ * among the first `tokens` and `heads`. */
+typedef struct DecodeTile {
+    int32_t batch, token, tokens, head, heads;
+} DecodeTile;
+
+/* What a thread block found for a tile whose keys it shares with others. Each has room for two: one
+ * that it goes on with, and one that it begins. */
+enum { CONTINUED, BEGUN };
+
+typedef struct Partial {
+    DecodeTile tile;
+    int32_t index, count; /* among that tile's partials; a count of 0 means that there is none */
+    /* Each row's LSE is score + ln(weight), but as one float that could lose the weight. */
+    struct __attribute__((aligned(8))) {
+        float score, weight;
+    } rows[DECODE_ROWS];
+} Partial;
+
+typedef struct DecodeOutputs {
+    Numbers out, sinks;
+    View lse; /* its data may be NULL */
+    Partial *partials;
+    float *partial_outs; /* [partial][rows_in_tile][padded_dim] */
+    int32_t heads_in_tile, rows_in_tile, padded_dim;
+    int32_t team; /* how many neighbouring thread blocks take the same keys, each for other heads */
+} DecodeOutputs;
+
+typedef struct DecodeParams {
+    View q, streamed[2];
+    DecodeOutputs outputs;
+    Sequences queries, keys;
+    Visibility rules;
+    Cache cache;
+    Modifiers modifiers;
+    float sign, scale, scale_log2; /* as in AttentionParams */
+    int32_t sequences, input_dims[2];
+    int32_t most_queries; /* longer sequences are left to a forward kernel */
+    int32_t group, tokens_in_tile, tiles_of_group;
+    int32_t teams_of_token; /* kv_heads * tiles_of_group / team */
+    bool v_is_k;
+} DecodeParams;
+
+#define JOIN_THREADS 128
+
+/* A tensor in any dtype, for the kernels whose speed does not depend on that. */
+enum { IS_F32 = 1, IS_BF16 = 2, IS_F16 = 3, IS_E4M3 = 5 }; /* as in cattn.h */
+
+typedef struct Elements {
+    View view;
+    int32_t dtype; /* 0 if there is no such tensor */
+} Elements;
+
+#define APPEND_THREADS 256
+
+/* Of K, of V and of Q. */
+typedef struct Transfer {
+    Elements to, from;
+    Numbers scale;
+    int32_t heads, dim, pairs; /* pairs: that are turned */
+} Transfer;
+
+typedef struct AppendParams {
+    Transfer transfers[3];
+    Elements cos, sin;
+    Arrivals arrivals;
+    int64_t tokens; /* over the whole batch */
+    int32_t sequences, rotary_column;
+    bool interleaved;
+} AppendParams;
+
+#define MERGE_THREADS 256
+#define MOST_MERGED 32
+
+typedef struct MergeParams {
+    Elements outs[MOST_MERGED], out;
+    View lses[MOST_MERGED], lse;
+    Extent extent;
+    int32_t count;
+} MergeParams;
+
+#endif

@@ -1,0 +1,126 @@
+#include "cuda/host/decode.h"
+
+#include "base/error.h"
+#include "cuda/host/cache.h"
+#include "cuda/host/launch.h"
+#include "cuda/host/modifiers.h"
+#include "cuda/host/tensor_map.h"
+
+/* Each further tile reads the keys again. Beyond these, a forward kernel's larger tiles are faster.
+ */
+#define MOST_TILES 2
+#define LEAST_QUERIES 8
+
+#define LARGEST_TEAM 16
+
+static Kernel *find_kernel(const Problem *p, const Gpu *gpu) {
+    for (int i = 0; i < cattn_attention_kernel_count; i++) {
+        Kernel *kernel = &cattn_attention_kernels[i];
+        if (kernel->variant.part == DECODE && cattn_kernel_holds(kernel, p) && can_run(gpu, kernel))
+            return kernel;
+    }
+    return NULL;
+}
+
+static int32_t places_of(const Kernel *kernel, const Gpu *gpu) {
+    return gpu->multiprocessors * resident_blocks(gpu, kernel);
+}
+
+static void take_partials(const Problem *p, int64_t blocks, int32_t rows, Arena *arena,
+                          DecodeOutputs *outputs) {
+    outputs->rows_in_tile = rows;
+    outputs->padded_dim = ROUND_UP(p->value_dim, PIECE_COLUMNS);
+    outputs->partials = take(arena, 2 * blocks * (int64_t)sizeof(Partial));
+    outputs->partial_outs =
+        take(arena, 2 * blocks * rows * outputs->padded_dim * (int64_t)sizeof(float));
+}
+
+/* A team reads the same tokens at the same time, which keeps memory's rows open, and lets those
+ * that have the same KV head find it in the L2 cache. */
+static void form_teams(const Problem *p, const Gpu *gpu, Decoding *d) {
+    int64_t tiles_of_token = (int64_t)p->kv_heads * d->tiles_of_group;
+    int32_t places = places_of(d->kernel, gpu), team = min32(LARGEST_TEAM, places);
+    while (tiles_of_token % team)
+        team--;
+    double blocks_of_keys = 1 + (double)p->keys.tokens / d->kernel->variant.tile_keys;
+    double most_shares = (double)p->q.shape[BATCH] * p->queries.tokens *
+                         (double)(tiles_of_token / team) * blocks_of_keys;
+    d->outputs.team = team;
+    d->blocks =
+        team * (most_shares < places / team ? max32((int32_t)most_shares, 1) : places / team);
+}
+
+/* A row is invariant only if it always meets the same kernel. That is the forward one, if any is
+ * wide enough. */
+cattn_status cattn_arrange_decoding(const Problem *p, const Means *means, Arena *arena,
+                                    Decoding *d) {
+    bool is_forced = means->forced && means->forced->variant.part == DECODE;
+    bool takes_all = is_forced || p->dim > CATTN_MAX_DIM;
+    Kernel *kernel = is_forced ? means->forced : find_kernel(p, means->gpu);
+    if (takes_all && !kernel)
+        return FAIL(CATTN_UNSUPPORTED,
+                    "q is fp32 with a head dimension of %d; on a GPU that must be at most %d",
+                    p->dim, CATTN_MAX_DIM);
+    int32_t group = max32(p->heads / max32(p->kv_heads, 1), 1), heads = min32(group, DECODE_ROWS);
+    int32_t tokens = DECODE_ROWS / heads;
+    int32_t most_queries = takes_all ? INT32_MAX : max32(MOST_TILES * tokens, LEAST_QUERIES);
+    bool may_have_few = is_ragged(&p->queries) || p->queries.tokens <= most_queries;
+    if (!takes_all && (!kernel || means->forced || p->invariant || !may_have_few))
+        return CATTN_OK;
+
+    *d = (Decoding){.kernel = kernel,
+                    .most_queries = most_queries,
+                    .tokens_in_tile = tokens,
+                    .tiles_of_group = CEIL_DIV(group, DECODE_ROWS),
+                    .outputs.heads_in_tile = heads};
+    if ((double)p->kv_heads * d->tiles_of_group * min32(p->queries.tokens, most_queries) >
+        INT32_MAX)
+        return FAIL(CATTN_UNSUPPORTED,
+                    "there are %d heads of %d queries; a GPU takes 2^31 - 1 tiles for a sequence",
+                    p->heads, p->queries.tokens);
+    form_teams(p, means->gpu, d);
+    take_partials(p, d->blocks, heads * min32(tokens, p->queries.tokens), arena, &d->outputs);
+    return CATTN_OK;
+}
+
+int64_t cattn_decoding_bound(const Problem *p, const Gpu *gpu) {
+    const Kernel *kernel = find_kernel(p, gpu);
+    Arena arena = {0};
+    if (kernel)
+        take_partials(p, places_of(kernel, gpu), DECODE_ROWS, &arena, &(DecodeOutputs){0});
+    return (int64_t)arena.used;
+}
+
+static bool is_view_of(const cattn_tensor *v, const cattn_tensor *k) {
+    return v->data == k->data && v->shape[DIM] <= k->shape[DIM] &&
+           memcmp(v->stride, k->stride, sizeof v->stride) == 0;
+}
+
+cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const Gpu *gpu,
+                                   CUstream stream) {
+    DecodeParams params = {.q = cattn_view(&p->q),
+                           .streamed = {cattn_view(&p->k), cattn_view(&p->v)},
+                           .outputs = d->outputs,
+                           .queries = p->queries,
+                           .keys = p->keys,
+                           .rules = p->rules,
+                           .cache = cattn_describe_cache(p),
+                           .modifiers = cattn_describe_modifiers(p),
+                           .sequences = p->sequences,
+                           .input_dims = {p->dim, p->value_dim},
+                           .most_queries = d->most_queries,
+                           .group = p->heads / p->kv_heads,
+                           .tokens_in_tile = d->tokens_in_tile,
+                           .tiles_of_group = d->tiles_of_group,
+                           .teams_of_token = p->kv_heads * d->tiles_of_group / d->outputs.team,
+                           .v_is_k = is_view_of(&p->v, &p->k)};
+    params.outputs.out = cattn_numbers(&p->out);
+    params.outputs.sinks = cattn_numbers(&p->sinks);
+    params.outputs.lse = cattn_view(&p->lse);
+    cattn_split_last_factor(p, &params.sign, &params.scale, &params.scale_log2);
+    TRY(cattn_launch(d->kernel, gpu, stream, d->blocks, &params));
+    if (p->invariant) /* then nothing was split */
+        return CATTN_OK;
+    return cattn_launch(helper_for(JOIN_PARTIALS, p->q.dtype), gpu, stream, 2 * (int64_t)d->blocks,
+                        &params.outputs);
+}

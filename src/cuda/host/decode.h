@@ -1,0 +1,25 @@
+/* The host's side of the decode kernel, which takes a cache's sequences that have few queries. */
+#ifndef CATTN_CUDA_HOST_DECODE_H
+#define CATTN_CUDA_HOST_DECODE_H
+
+#include "cuda/host/arena.h"
+#include "cuda/host/choose.h"
+
+typedef struct Decoding {
+    Kernel *kernel;       /* or NULL */
+    int32_t most_queries; /* of a sequence that it takes */
+    int32_t blocks, tokens_in_tile, tiles_of_group;
+    DecodeOutputs outputs; /* but for the tensors */
+} Decoding;
+
+/* `decoding` arrives cleared, and stays so if a forward kernel is to take all. */
+cattn_status cattn_arrange_decoding(const Problem *problem, const Means *means, Arena *arena,
+                                    Decoding *decoding);
+
+/* The most that it takes from the arena, whatever the lengths. */
+int64_t cattn_decoding_bound(const Problem *problem, const Gpu *gpu);
+
+cattn_status cattn_launch_decoding(const Problem *problem, const Decoding *decoding, const Gpu *gpu,
+                                   CUstream stream);
+
+#endif

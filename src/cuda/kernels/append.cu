@@ -1,0 +1,60 @@
+/* Writes new tokens into a KV cache, and turns their keys and queries. A thread block takes a token
+ * at a time, and each of its warps a head. */
+#include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/fragment.cuh"
+#include "cuda/ptx/barrier.cuh"
+
+enum { OF_K, OF_V, OF_Q };
+
+/* One head of one token. A lane reads both columns of a pair before it writes, so `to` may be
+ * `from`.
+ */
+INLINE void transfer_row(const AppendParams *params, const Transfer *transfer, char *to,
+                         const char *from, int pairs, int position, float scale) {
+    const char *cos = view_row(&params->cos.view, 0, position, 0);
+    const char *sin = view_row(&params->sin.view, 0, position, 0);
+    for (int pair = lane_index(); pair < pairs; pair += 32) {
+        int first = params->rotary_column + (params->interleaved ? 2 * pair : pair);
+        int second = first + (params->interleaved ? 1 : pairs);
+        float x = read_element(&transfer->from, from, first),
+              y = read_element(&transfer->from, from, second);
+        float c = read_element(&params->cos, cos, pair), s = read_element(&params->sin, sin, pair);
+        write_element(&transfer->to, to, first, fmaf(x, c, -y * s) / scale);
+        write_element(&transfer->to, to, second, fmaf(x, s, y * c) / scale);
+    }
+    for (int i = lane_index(); i < transfer->dim - 2 * pairs; i += 32) {
+        int column = i < params->rotary_column ? i : i + 2 * pairs;
+        write_element(&transfer->to, to, column,
+                      read_element(&transfer->from, from, column) / scale);
+    }
+}
+
+INLINE void take_token(const AppendParams *params, int batch, int token, int which) {
+    const Sequences *tokens = &params->arrivals.tokens;
+    int sequence = sequence_of_token(tokens, params->sequences, batch, token);
+    Span own = params->sequences ? sequence_span(tokens, sequence) : Span{};
+    bool is_used = token >= own.start && token < own.start + own.length;
+    Arrival arrival = is_used ? find_arrival(&params->arrivals, sequence, own, token - own.start)
+                              : Arrival{SKIPPED};
+    if (which != OF_Q && arrival.fate != STORED)
+        return;
+    const Transfer *transfer = &params->transfers[which];
+    Slot slot = which == OF_Q ? Slot{batch, token} : arrival.slot;
+    for (int head = threadIdx.x / 32; head < transfer->heads; head += APPEND_THREADS / 32) {
+        const View *scales = &transfer->scale.view;
+        float scale = scales->data ? *(const float *)view_row(scales, sequence, 0, head) : 1;
+        transfer_row(params, transfer, view_row(&transfer->to.view, slot.page, slot.row, head),
+                     view_row(&transfer->from.view, batch, token, head),
+                     is_used ? transfer->pairs : 0, arrival.position, scale);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(APPEND_THREADS)
+    KERNEL(const __grid_constant__ AppendParams params) {
+    let_next_kernel_start();
+    await_previous_kernel();
+    int tokens = params.arrivals.tokens.tokens;
+    for (int64_t task = blockIdx.x; task < 3 * params.tokens; task += gridDim.x)
+        if (params.transfers[task % 3].heads > 0)
+            take_token(&params, task / 3 / tokens, task / 3 % tokens, task % 3);
+}

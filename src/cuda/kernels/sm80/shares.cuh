@@ -1,0 +1,92 @@
+/* How the decode kernel's work is shared out, from lengths that only the device knows.
+ *
+ * All tiles of all sequences are laid end to end, each as long as its blocks of keys and a little
+ * more. That line is cut into equal shares, one for each team of thread blocks. So a long row is
+ * split over the whole chip, and short ones stay whole. Every warp works out its own share. */
+#ifndef CATTN_CUDA_KERNELS_SM80_SHARES_CUH
+#define CATTN_CUDA_KERNELS_SM80_SHARES_CUH
+
+#include "cuda/kernels/fragment.cuh"
+
+#define COST_OF_TILE (32 / TILE_COLUMNS) /* in blocks */
+
+/* The part of the line that is one sequence's. */
+typedef struct Stretch {
+    int sequence;
+    Span queries, keys;
+    Range seen;             /* by any of the queries */
+    uint32_t tiles, length; /* for each member of a team; of one tile */
+} Stretch;
+
+INLINE Stretch stretch_of(const DecodeParams *params, int sequence) {
+    Stretch s = {sequence, sequence_span(&params->queries, sequence),
+                 sequence_span(&params->keys, sequence)};
+    if (s.queries.length == 0 || s.queries.length > params->most_queries)
+        return s;
+    int position = first_position(&params->rules, s.queries.length, s.keys.length);
+    s.seen = keys_of_tile(&params->rules, position, s.queries.length, s.keys.length).some;
+    s.tiles = params->teams_of_token;
+    if (s.queries.length > params->tokens_in_tile)
+        s.tiles *= CEIL_DIV(s.queries.length, params->tokens_in_tile);
+    s.length = COST_OF_TILE;
+    if (s.seen.begin < s.seen.end)
+        s.length += CEIL_DIV(s.seen.end, TILE_COLUMNS) - s.seen.begin / TILE_COLUMNS;
+    return s;
+}
+
+INLINE uint64_t length_of(Stretch s) {
+    return (uint64_t)s.tiles * s.length;
+}
+
+typedef struct Share {
+    uint64_t begin, end, size; /* only the last is less than `size` long */
+    int sequence;              /* the first that may reach into it */
+    uint64_t start;            /* of that one's stretch */
+} Share;
+
+/* Each lane adds up a run of sequences. */
+INLINE Share find_share(const DecodeParams *params, uint32_t index, uint32_t shares) {
+    int run = CEIL_DIV(params->sequences, 32), first = lane_index() * run;
+    uint64_t own = 0;
+#pragma unroll 2
+    for (int sequence = first; sequence < min32(first + run, params->sequences); sequence++)
+        own += length_of(stretch_of(params, sequence));
+    uint64_t so_far = own;
+    UNROLLED_FOR (int distance = 1; distance < 32; distance *= 2) {
+        uint64_t earlier = __shfl_up_sync(ALL_LANES, so_far, distance);
+        so_far += lane_index() >= distance ? earlier : 0;
+    }
+    uint64_t total = __shfl_sync(ALL_LANES, so_far, 31), size = CEIL_DIV(total, shares);
+    Share share = {min(index * size, total), min((index + 1) * size, total), size};
+    int lane = __popc(__ballot_sync(ALL_LANES, so_far <= share.begin));
+    share.sequence = lane * run;
+    share.start = lane < 32 ? __shfl_sync(ALL_LANES, so_far - own, lane) : total;
+    return share;
+}
+
+/* A share's part of one tile. */
+typedef struct Turn {
+    uint32_t tile;        /* among the stretch's */
+    Range keys;           /* from a multiple of TILE_COLUMNS on */
+    int32_t index, count; /* among the shares that the tile is split over */
+} Turn;
+
+/* A count of 0 leaves the tile to others: an invariant one is all for the share that it starts in.
+ */
+INLINE Turn turn_of(const Share *share, const Stretch *s, uint32_t tile, bool invariant) {
+    uint64_t start = share->start + (uint64_t)tile * s->length, end = start + s->length;
+    if (invariant && start < share->begin)
+        return Turn{};
+    int origin = s->seen.begin / TILE_COLUMNS - COST_OF_TILE;
+    int first = max(start, share->begin) - start,
+        last = (invariant ? end : min(end, share->end)) - start;
+    Turn turn = {tile,
+                 {(origin + max32(first, COST_OF_TILE)) * TILE_COLUMNS,
+                  min32((origin + last) * TILE_COLUMNS, s->seen.end)}};
+    uint32_t size = min(share->size, (uint64_t)s->length);
+    turn.index = CEIL_DIV(first, size);
+    turn.count = turn.index + 1 + CEIL_DIV(s->length - last, size);
+    return turn;
+}
+
+#endif
