@@ -10,6 +10,7 @@ from cattn._attention import (
     scaled_dot_product_attention,
     summarize,
 )
+from cattn._cache import Rotary, append, cache_attention
 from cattn._devices import (
     Device,
     describe,
@@ -18,20 +19,25 @@ from cattn._devices import (
     kernels,
     set_spare_multiprocessors,
 )
+from cattn._merge import merge
 from cattn._modifiers import BlockMask, Summary
 
 __all__ = [
     "BlockMask",
     "Device",
     "Plan",
+    "Rotary",
     "Summary",
     "__version__",
+    "append",
     "attention",
     "attention_backward",
+    "cache_attention",
     "describe",
     "devices",
     "get_spare_multiprocessors",
     "kernels",
+    "merge",
     "packed_attention",
     "plan",
     "scaled_dot_product_attention",

@@ -38,6 +38,9 @@ if TYPE_CHECKING:
         query_position: int | None
         q_lengths: Indices | None
         k_lengths: Indices | None
+        q_starts: Indices | None
+        k_starts: Indices | None
+        invariant: bool
         out_dtype: object
 
 
@@ -75,6 +78,9 @@ def attention(
     query_position: int | None = None,
     q_lengths: Indices | None = None,
     k_lengths: Indices | None = None,
+    q_starts: Indices | None = None,
+    k_starts: Indices | None = None,
+    invariant: bool = False,
     out_dtype: object = None,
 ) -> Any:
     """Computes dropout(softmax(scores)) v over the visible keys, without storing the scores.
@@ -107,15 +113,19 @@ def attention(
         query_position: By default the last query stands at the last key. 0 puts the first query
             at the first key, as PyTorch does.
         q_lengths, k_lengths: [batch]; how many tokens each sequence uses. The rest is padding.
+        q_starts, k_starts: [batch]; how many of those, at the start, are padding too. Queries and
+            keys count from there.
+        invariant: Make a query's bits depend only on its own scores and values, so that they are
+            the same in any batch and in `cache_attention`. It is slower.
         out_dtype: q's dtype (the default) or float32.
 
     Returns:
         out or (out, lse), of q's library and device. out is [batch, queries, heads, value_dim].
     """
     sequences = None
-    if q_lengths is not None or k_lengths is not None:
-        sequences = (None, None, q_lengths, k_lengths)
-    rules = (causal, scale, window, chunk, query_position)
+    if not (q_lengths is None and k_lengths is None and q_starts is None and k_starts is None):
+        sequences = (None, None, q_lengths, k_lengths, q_starts, k_starts)
+    rules = (causal, scale, window, chunk, query_position, invariant)
     layer = layers.torch if type(q).__module__ == "torch" else find_layer(q)
     if (
         mask is None
@@ -191,6 +201,9 @@ def packed_attention(
     query_position: int | None = None,
     q_lengths: Indices | None = None,
     k_lengths: Indices | None = None,
+    q_starts: Indices | None = None,
+    k_starts: Indices | None = None,
+    invariant: bool = False,
     out_dtype: object = None,
 ) -> Any:
     """`attention` for sequences of different lengths, laid end to end.
@@ -207,8 +220,9 @@ def packed_attention(
     """
     if q_offsets is None:
         raise TypeError("q_offsets is None; it must be an array or a list of integers")
-    sequences = (q_offsets, q_offsets if k_offsets is None else k_offsets, q_lengths, k_lengths)
-    rules = (causal, scale, window, chunk, query_position)
+    k_offsets = q_offsets if k_offsets is None else k_offsets
+    sequences = (q_offsets, k_offsets, q_lengths, k_lengths, q_starts, k_starts)
+    rules = (causal, scale, window, chunk, query_position, invariant)
     layer = layers.torch if type(q).__module__ == "torch" else find_layer(q)
     if (
         mask is None
@@ -270,10 +284,10 @@ def summarize(mask_or_bias: _Shaped) -> Summary:
     return summary
 
 
-def _sequences(q_offsets: Any, k_offsets: Any, q_lengths: Any, k_lengths: Any) -> Sequences:
+def _sequences(q_offsets: Any, k_offsets: Any, *lengths_and_starts: Any) -> Sequences:
     if q_offsets is None and k_offsets is not None:
         raise TypeError("k_offsets is given; it needs q_offsets")
-    return (q_offsets, q_offsets if k_offsets is None else k_offsets, q_lengths, k_lengths)
+    return (q_offsets, q_offsets if k_offsets is None else k_offsets, *lengths_and_starts)
 
 
 def attention_backward(
@@ -308,6 +322,8 @@ def attention_backward(
     query_position: int | None = None,
     q_lengths: Indices | None = None,
     k_lengths: Indices | None = None,
+    q_starts: Indices | None = None,
+    k_starts: Indices | None = None,
 ) -> tuple[Array, Array, Array]:
     """The gradients of `attention`, or with offsets of `packed_attention`, without autograd.
 
@@ -326,8 +342,8 @@ def attention_backward(
     Returns:
         (dq, dk, dv), in the shapes and the dtype of q, k and v.
     """
-    sequences = _sequences(q_offsets, k_offsets, q_lengths, k_lengths)
-    rules = (causal, scale, window, chunk, query_position)
+    sequences = _sequences(q_offsets, k_offsets, q_lengths, k_lengths, q_starts, k_starts)
+    rules = (causal, scale, window, chunk, query_position, False)
     if dropout and seed is None:
         raise TypeError("seed is None; with dropout it must be the one that the forward was given")
     modifiers = gather(mask, bias, block_mask, softcap, alibi, sinks, dropout, seed)
@@ -370,6 +386,9 @@ def plan(
     query_position: int | None = None,
     q_lengths: Indices | None = None,
     k_lengths: Indices | None = None,
+    q_starts: Indices | None = None,
+    k_starts: Indices | None = None,
+    invariant: bool = False,
     out_dtype: object = None,
     backward: bool = False,
     dbias: bool = False,
@@ -380,8 +399,8 @@ def plan(
     With `backward`, it says that of their backward pass, for contiguous gradients. These include
     that of any sinks, and with `dbias` that of the bias.
     """
-    sequences = _sequences(q_offsets, k_offsets, q_lengths, k_lengths)
-    rules = (causal, scale, window, chunk, query_position)
+    sequences = _sequences(q_offsets, k_offsets, q_lengths, k_lengths, q_starts, k_starts)
+    rules = (causal, scale, window, chunk, query_position, invariant and not backward)
     if dbias and (bias is None or not backward):
         raise ValueError("dbias is set; it needs bias and backward=True")
     modifiers = gather(mask, bias, block_mask, softcap, alibi, sinks, dropout, seed)

@@ -1,7 +1,7 @@
 """Finds the layer for an array library, and imports it on first use.
 
 A layer is a module with the functions `forward`, `forward_any` (which takes modifiers too),
-`backward`, `prepare`, `summarize` and `draw_seed`.
+`backward`, `prepare`, `cache_attention`, `append`, `merge`, `summarize` and `draw_seed`.
 """
 
 import importlib

@@ -9,13 +9,20 @@ HOST = -1
 
 Window = tuple[int | None, int | None]
 
-Rules = tuple[bool, float | None, Window | None, int | None, int | None]
-"""causal, scale, window, chunk, query_position"""
+Rules = tuple[bool, float | None, Window | None, int | None, int | None, bool]
+"""causal, scale, window, chunk, query_position, invariant"""
 
 Sequences = tuple[Any, ...]
-"""q_offsets, k_offsets, q_lengths, k_lengths: each may be None, but the offsets only together"""
+"""These arrays, each of which may be None. Offsets come together, but a cache has no k_offsets."""
 
-SEQUENCE_NAMES = ("q_offsets", "k_offsets", "q_lengths", "k_lengths")
+SEQUENCE_NAMES = ("q_offsets", "k_offsets", "q_lengths", "k_lengths", "q_starts", "k_starts")
+APPENDED_NAMES = ("offsets", "k_offsets", "lengths", "k_lengths", "starts", "k_starts")
+
+Cache = tuple[Any, ...]
+"""What describes a KV cache: page_table, cache_rows, k_scale, v_scale, tree_mask; each or None"""
+
+NewTokens = tuple[Any, ...]
+"""What is appended: k, then v, cos, sin, slots and positions, each or None; interleaved, column"""
 
 
 class Modifiers(NamedTuple):
@@ -103,6 +110,29 @@ def to_int32(name: str, values: Any) -> "array.array[int]":
         if not -(2**31) <= value < 2**31:
             raise ValueError(f"{name}[{index}] is {value}; it must fit in 32 bits")
     return array.array("i", listed)
+
+
+def check_length(k_lengths: Any) -> None:
+    """Of one number that stands for all sequences."""
+    if isinstance(k_lengths, bool):
+        raise TypeError(f"k_lengths is {k_lengths}; it must be an integer, an array or None")
+    if not 0 <= k_lengths < 2**31:
+        raise ValueError(f"k_lengths is {k_lengths}; it must be from 0 to {2**31 - 1}")
+
+
+def check_scale(name: str, scale: object) -> None:
+    """Of a cache's scale that is no array."""
+    if isinstance(scale, bool) or not isinstance(scale, (int, float)):
+        raise TypeError(f"{name} is a {type_name(scale)}; it must be a float or an array")
+    if not 1e-45 < scale < 3.4e38:
+        raise ValueError(f"{name} is {scale}; it must be above 0, and finite in float32")
+
+
+def count_sequences(tokens: Any, offsets: Any) -> Any:
+    """Of q or the new keys. The extension refuses what makes no sense here."""
+    if offsets is not None:
+        return max(offsets.shape[0] - 1, 0) if offsets.ndim else 0
+    return tokens.shape[0] if tokens.ndim == 4 else 1
 
 
 def convert_arrays(modifiers: Modifiers, convert: Callable[[str, Any], Any]) -> Modifiers:

@@ -1,6 +1,6 @@
 from typing import Any
 
-from cattn._library import Library, Modifiers, Rules, Sequences
+from cattn._library import Cache, Library, Modifiers, NewTokens, Rules, Sequences
 
 def forward(
     library: Library,
@@ -59,6 +59,33 @@ def plan_backward(
     dbias: bool,
     /,
 ) -> tuple[str, int, int, int]: ...
+def cache_forward(
+    library: Library,
+    q: object,
+    k_cache: object,
+    v_cache: object,
+    sequences: Sequences,
+    rules: Rules,
+    modifiers: Modifiers | None,
+    cache: Cache,
+    new: NewTokens | None,
+    fp32_out: bool,
+    return_lse: bool,
+    /,
+) -> Any: ...
+def append(
+    library: Library,
+    q_to_turn_in_place: object,
+    k_cache: object,
+    v_cache: object,
+    sequences: Sequences,
+    cache: Cache,
+    new: NewTokens,
+    /,
+) -> None: ...
+def merge(
+    library: Library, outs: tuple[Any, ...], lses: tuple[Any, ...], dtype_index: int, /
+) -> tuple[Any, Any]: ...
 def plan_summary(library: Library, mask_or_bias: object, /) -> int: ...
 def summarize(library: Library, mask_or_bias: object, summary: object, /) -> Any: ...
 def get_spare_multiprocessors() -> int: ...

@@ -7,19 +7,25 @@ from numpy.typing import NDArray
 
 from cattn import _native
 from cattn._library import (
+    APPENDED_NAMES,
     GIVEN_NAMES,
     HOST,
     SEQUENCE_NAMES,
     TARGET_NAMES,
+    Cache,
     Given,
     Gradients,
     Library,
     Modifiers,
+    NewTokens,
     Prepared,
     Rules,
     Sequences,
     Targets,
+    check_length,
+    check_scale,
     convert_arrays,
+    count_sequences,
     to_int32,
     type_name,
     wants_fp32,
@@ -29,10 +35,12 @@ from cattn._modifiers import NUMBERS, Summary, check, check_gradient
 # NumPy knows the name bfloat16 once ml_dtypes is imported, as it is if q has that dtype.
 _LIBRARY = Library({HOST: lambda shape, _strides, dtype: np.empty(shape, dtype)}, NUMBERS)
 
+FP32 = np.float32
 
-def _expect_array(name: str, array: object) -> NDArray[Any]:
+
+def _expect_array(name: str, array: object, like: str = "q") -> NDArray[Any]:
     if not isinstance(array, np.ndarray):
-        raise TypeError(f"{name} is a {type_name(array)}; it must be a NumPy array, like q")
+        raise TypeError(f"{name} is a {type_name(array)}; it must be a NumPy array, like {like}")
     if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; it must be a plain one")
     return array
@@ -46,8 +54,8 @@ def _native_order(array: NDArray[Any]) -> NDArray[Any]:
     return np.broadcast_to(stored.astype(array.dtype.newbyteorder("=")), array.shape)
 
 
-def _readable(name: str, value: object) -> NDArray[Any]:
-    array = _expect_array(name, value)
+def _readable(name: str, value: object, like: str = "q") -> NDArray[Any]:
+    array = _expect_array(name, value, like)
     if array.dtype.type.__name__ not in NUMBERS:
         raise TypeError(f"{name} has dtype {array.dtype}; it must be float32, bfloat16 or float16")
     return _native_order(array)
@@ -146,6 +154,114 @@ def backward(
     check_gradient("dbias", dbias, modifiers.bias)
     check_gradient("dsinks", dsinks, modifiers.sinks)
     return _native.backward(*shared, deterministic, out, lse, dout, dlse, dq, dk, dv, dbias, dsinks)
+
+
+def _in_place(name: str, value: object, like: str, is_written: bool) -> NDArray[Any]:
+    """A cache, which is never copied."""
+    array = _expect_array(name, value, like)
+    if array.dtype.type.__name__ not in (*NUMBERS, "float8_e4m3fn"):
+        wanted = "float32, bfloat16, float16 or float8_e4m3fn"
+        raise TypeError(f"{name} has dtype {array.dtype}; it must be {wanted}")
+    if not (array.dtype.isnative and array.flags.aligned):
+        raise ValueError(f"{name} must be aligned and in native byte order")
+    if is_written and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only; an append needs it writable")
+    return array
+
+
+def _table(name: str, values: Any, like: str) -> NDArray[np.int32] | None:
+    """Like `_indices`, for any shape. It refuses no value, since unused entries may be anything."""
+    if values is None:
+        return None
+    if isinstance(values, (list, tuple, range)):
+        try:
+            values = np.array(values)
+        except ValueError:
+            raise TypeError(f"{name} must be an array, or lists of one length") from None
+    array = _expect_array(name, values, like)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} has dtype {array.dtype}; it must be int32 or int64")
+    if array.dtype != np.int32:
+        array = array.astype(np.float64).clip(-(2**31), 2**31 - 1)
+    return np.require(array, np.int32, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def _scale(name: str, scale: Any, like: str) -> NDArray[Any] | None:
+    if scale is None or isinstance(scale, np.ndarray):
+        return None if scale is None else _readable(name, scale, like)
+    check_scale(name, scale.item() if isinstance(scale, np.generic) else scale)
+    return np.array(scale, np.float32)
+
+
+def _prepare_cache(
+    like: str,
+    tokens: NDArray[Any],
+    names: tuple[str, ...],
+    sequences: Sequences,
+    cache: Cache,
+    new: NewTokens | None,
+) -> tuple[Sequences, Cache, Any]:
+    """`tokens` is q or the new keys, and `like` its name."""
+    offsets, _, lengths, k_lengths, *starts = sequences
+    offsets = _indices(names[0], offsets)
+    if isinstance(k_lengths, (int, np.integer)):
+        check_length(k_lengths)
+        k_lengths = np.full(count_sequences(tokens, offsets), k_lengths, np.int32)
+    sequences = tuple(map(_indices, names, (offsets, None, lengths, k_lengths, *starts)))
+    page_table, cache_rows, k_scale, v_scale, tree = cache
+    cache = (
+        _table("page_table", page_table, like),
+        _table("cache_rows", cache_rows, like),
+        _scale("k_scale", k_scale, like),
+        _scale("v_scale", v_scale, like),
+        None if tree is None else _native_order(_expect_array("tree_mask", tree)),
+    )
+    if new is not None:
+        named = zip(("k", "v", "rotary.cos", "rotary.sin"), new[:4], strict=True)
+        arrays = [None if x is None else _readable(name, x, like) for name, x in named]
+        new = (*arrays, _table("slots", new[4], like), _table("positions", new[5], like), *new[6:])
+    return sequences, cache, new
+
+
+def cache_attention(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    sequences: Sequences,
+    rules: Rules,
+    modifiers: Modifiers | None,
+    cache: Cache,
+    new: NewTokens | None,
+    out_dtype: Any,
+    return_lse: bool,
+) -> Any:
+    q = _readable("q", q)
+    k_cache = _in_place("k_cache", k_cache, "q", new is not None)
+    v_cache = _in_place("v_cache", v_cache, "q", new is not None and new[1] is not None)
+    sequences, cache, new = _prepare_cache("q", q, SEQUENCE_NAMES, sequences, cache, new)
+    *_, modifiers, fp32_out = prepare(q, q, q, sequences, rules, modifiers, out_dtype)
+    return _native.cache_forward(
+        _LIBRARY, q, k_cache, v_cache, sequences, rules, modifiers, cache, new, fp32_out, return_lse
+    )
+
+
+def append(k_cache: Any, v_cache: Any, sequences: Sequences, cache: Cache, new: NewTokens) -> None:
+    k_cache = _in_place("k_cache", k_cache, "k", True)
+    if v_cache is not None:
+        v_cache = _in_place("v_cache", v_cache, "k", new[1] is not None)
+    prepared = _prepare_cache("k", new[0], APPENDED_NAMES, sequences, cache, new)
+    _native.append(_LIBRARY, None, k_cache, v_cache, *prepared)
+
+
+def merge(outs: list[Any], lses: list[Any], out_dtype: Any) -> tuple[Any, Any]:
+    parts, sums = [
+        tuple(_readable(f"{name}[{i}]", x, "outs[0]") for i, x in enumerate(arrays))
+        for name, arrays in (("outs", outs), ("lses", lses))
+    ]
+    wanted = _dtype(out_dtype).name
+    if wanted not in NUMBERS:
+        raise TypeError(f"out_dtype is {out_dtype!r}; it must be float32, bfloat16 or float16")
+    return _native.merge(_LIBRARY, parts, sums, NUMBERS.index(wanted))
 
 
 def summarize(mask_or_bias: object) -> Summary:

@@ -2,13 +2,11 @@
 extension, through an autograd function, or through an operator of the dispatcher.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import (
-    _are_functorch_transforms_active,
     _is_any_autocast_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -35,8 +33,13 @@ from cattn._library import (
 )
 from cattn._modifiers import Summary, check_gradient
 from cattn._torch_autocast import autocast
-from cattn._torch_direct import expect_tensor, is_plain, readable
+from cattn._torch_cache import append as append
+from cattn._torch_cache import cache_attention as cache_attention
+from cattn._torch_direct import expect_tensor, is_plain, is_sharded, readable, refuse_transforms
 from cattn._torch_library import LIBRARY
+from cattn._torch_merge import merge as merge
+
+FP32 = torch.float32
 
 
 def forward(
@@ -77,22 +80,6 @@ def forward(
     return forward_any(q, k, v, sequences, rules, None, out_dtype, return_lse, deterministic)
 
 
-def _refuse_transforms(names: Iterable[str], tensors: Iterable[Tensor]) -> None:
-    if is_dynamo_compiling():
-        return
-    if _are_functorch_transforms_active():
-        raise NotImplementedError("cattn cannot run under vmap or another transform of torch.func")
-    if forward_ad._current_level >= 0:
-        for name, tensor in zip(names, tensors, strict=True):
-            if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
-                raise NotImplementedError(f"{name} has a tangent, and cattn has no forward mode")
-
-
-def _is_sharded(x: Tensor) -> bool:
-    """Whether it is a DTensor, whose module is slow to import."""
-    return type(x).__name__ == "DTensor"
-
-
 def _named_tensors(modifiers: Modifiers | None) -> dict[str, Tensor]:
     if modifiers is None:
         return {}
@@ -111,11 +98,11 @@ def forward_any(
     return_lse: bool,
     deterministic: bool,
 ) -> Any:
-    _refuse_transforms("qkv", (expect_tensor("q", q), expect_tensor("k", k), expect_tensor("v", v)))
+    refuse_transforms("qkv", (expect_tensor("q", q), expect_tensor("k", k), expect_tensor("v", v)))
     others, learned = sequences or (), False
     if modifiers is not None:
         tensors = _named_tensors(modifiers)
-        _refuse_transforms(tensors, tensors.values())
+        refuse_transforms(tensors, tensors.values())
         if torch.is_grad_enabled():
             ops.refuse_learned_slopes(modifiers)
         others = (*others, *tensors.values())
@@ -145,14 +132,14 @@ def _dispatch(
     out_dtype: Any,
     deterministic: bool,
 ) -> Any:
-    if _is_sharded(q):
+    if is_sharded(q):
         from cattn._torch_sharded import forward_on_shards
 
         return forward_on_shards(
             forward_any, q, k, v, sequences, rules, modifiers, out_dtype, deterministic
         )
     for name, x in (("k", k), ("v", v), *_named_tensors(modifiers).items()):
-        if _is_sharded(x):
+        if is_sharded(x):
             raise TypeError(f"{name} is a DTensor; q must be one too")
     if out_dtype is not None:
         wants_fp32(out_dtype, q.dtype, torch.float32)
@@ -190,9 +177,9 @@ def backward(
         if x is not None or name not in ("dlse", *TARGET_NAMES)
     }
     tensors.update(_named_tensors(modifiers))
-    _refuse_transforms(tensors, tensors.values())
+    refuse_transforms(tensors, tensors.values())
     for name, x in tensors.items():
-        if _is_sharded(x):
+        if is_sharded(x):
             raise NotImplementedError(f"{name} is a DTensor; pass its local shard, or use autograd")
     q, k, v, modifiers = autocast(q, k, v, modifiers)
     tensors.update({"q": q, "k": k, "v": v, **_named_tensors(modifiers)})
@@ -234,9 +221,9 @@ def prepare(
 
 
 def summarize(mask_or_bias: Tensor) -> Summary:
-    if _is_sharded(mask_or_bias):
+    if is_sharded(mask_or_bias):
         raise NotImplementedError("mask_or_bias is a DTensor; pass it to attention as it is")
-    _refuse_transforms(["mask_or_bias"], [mask_or_bias])
+    refuse_transforms(["mask_or_bias"], [mask_or_bias])
     if mask_or_bias.is_meta:
         return Summary(mask_or_bias, None)
     if is_plain(mask_or_bias):

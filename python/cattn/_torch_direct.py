@@ -4,16 +4,19 @@ The extension reads a tensor's memory, and PyTorch lends that without a word eve
 is not the whole story: a lazy negation, a subclass, a trace being recorded. `is_plain` tells.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import (
+    _are_functorch_transforms_active,
     _dispatch_tls_is_dispatch_key_included,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -34,9 +37,9 @@ from cattn._modifiers import check
 from cattn._torch_library import LIBRARY
 
 _INT32 = torch.iinfo(torch.int32)
-_OTHER_INTEGERS = (torch.int64, torch.int16, torch.int8, torch.uint8)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # From a summary's data to its tensor and that tensor's version at the time. Were the version in the
 # Summary, compiled code would be specialised on it, and could not compare it when it runs.
@@ -54,15 +57,31 @@ def is_plain(*values: object) -> bool:
         if (
             x is not None
             and isinstance(x, Tensor)
-            and (type(x) not in _PLAIN_TYPES or x.is_neg() or x.is_meta or x._is_zerotensor())
+            and (type(x) not in PLAIN_TYPES or x.is_neg() or x.is_meta or x._is_zerotensor())
         ):
             return False
     return True
 
 
-def expect_tensor(name: str, value: object) -> Tensor:
+def refuse_transforms(names: Iterable[str], tensors: Iterable[Tensor]) -> None:
+    if is_dynamo_compiling():
+        return
+    if _are_functorch_transforms_active():
+        raise NotImplementedError("cattn cannot run under vmap or another transform of torch.func")
+    if forward_ad._current_level >= 0:
+        for name, tensor in zip(names, tensors, strict=True):
+            if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+                raise NotImplementedError(f"{name} has a tangent, and cattn has no forward mode")
+
+
+def is_sharded(x: Tensor) -> bool:
+    """Whether it is a DTensor, whose module is slow to import."""
+    return type(x).__name__ == "DTensor"
+
+
+def expect_tensor(name: str, value: object, like: str = "q") -> Tensor:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type_name(value)}; it must be a torch.Tensor, like q")
+        raise TypeError(f"{name} is a {type_name(value)}; it must be a torch.Tensor, like {like}")
     return value
 
 
@@ -75,18 +94,37 @@ def readable(name: str, value: object) -> Tensor:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
-def _indices(name: str, values: Any, q: Tensor) -> Tensor:
+def _clamped(name: str, tensor: Tensor) -> Tensor:
+    """A new int32 tensor, in which what was out of range still is."""
+    if tensor.dtype not in _INTEGERS:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be int32 or int64")
+    return tensor.long().clamp(_INT32.min, _INT32.max).int().contiguous()
+
+
+def _refuse_capture(name: str, q: Tensor) -> None:
+    if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError(f"{name} is on the host; in a CUDA graph it must be on {q.device}")
+
+
+def table(name: str, values: Tensor, q: Tensor) -> Tensor:
+    """Like `indices`, for any shape. It refuses no value, since unused entries may be anything."""
+    if values.dtype is torch.int32 and (q.is_cpu or not values.is_cpu):
+        return values.contiguous()
+    if not values.is_cpu:
+        return _clamped(name, values)
+    _refuse_capture(name, q)
+    return _clamped(name, values).to(q.device, non_blocking=True)
+
+
+def indices(name: str, values: Any, q: Tensor) -> Tensor:
     """Offsets or lengths as contiguous int32 beside q, without waiting for a device."""
     if isinstance(values, Tensor):
         tensor = readable(name, values)
         if tensor.dtype is torch.int32 and (q.is_cpu or not tensor.is_cpu):
             return tensor.contiguous()
         if not tensor.is_cpu:
-            if tensor.dtype not in _OTHER_INTEGERS:
-                raise TypeError(f"{name} has dtype {tensor.dtype}; it must be int32 or int64")
-            return tensor.long().clamp(_INT32.min, _INT32.max).int().contiguous()
-    if q.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise ValueError(f"{name} is on the host; in a CUDA graph it must be on {q.device}")
+            return _clamped(name, tensor)
+    _refuse_capture(name, q)
     converted = to_int32(name, values)
     if not converted:
         return q.new_empty(0, dtype=torch.int32)
@@ -95,13 +133,15 @@ def _indices(name: str, values: Any, q: Tensor) -> Tensor:
 
 
 def convert_sequences(sequences: Sequences, q: Tensor) -> Sequences:
-    q_offsets, k_offsets, q_lengths, k_lengths = sequences
-    converted = None if q_offsets is None else _indices("q_offsets", q_offsets, q)
+    q_offsets, k_offsets, q_lengths, k_lengths, q_starts, k_starts = sequences
+    converted = None if q_offsets is None else indices("q_offsets", q_offsets, q)
     return (
         converted,
-        converted if k_offsets is q_offsets else _indices("k_offsets", k_offsets, q),
-        None if q_lengths is None else _indices("q_lengths", q_lengths, q),
-        None if k_lengths is None else _indices("k_lengths", k_lengths, q),
+        converted if k_offsets is q_offsets else indices("k_offsets", k_offsets, q),
+        None if q_lengths is None else indices("q_lengths", q_lengths, q),
+        None if k_lengths is None else indices("k_lengths", k_lengths, q),
+        None if q_starts is None else indices("q_starts", q_starts, q),
+        None if k_starts is None else indices("k_starts", k_starts, q),
     )
 
 

@@ -1,12 +1,12 @@
-"""The PyTorch operators, `cattn::attention`, `cattn::attention_backward` and `cattn::summarize`.
+"""The PyTorch operators, `cattn::attention` and the others of `__all__`.
 
 Importing this module registers them, as does the first call with a tensor. Compilers, exporters and
 dispatch modes see cattn as these.
 
 Exported programs hold their schemas, so those only grow. A new option goes at the end of
-`Modifiers` with a default that turns it off. The forward's results never change, and it stays free
-of side effects, so random state comes in as an argument. A further gradient needs a new overload of
-the backward.
+`LaterOptions` with a default that turns it off. The forward's results never change, and it stays
+free of side effects, so random state comes in as an argument. A further gradient needs a new
+overload of the backward.
 """
 
 from collections.abc import Callable
@@ -17,15 +17,35 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from cattn import _native, _torch_direct
-from cattn._library import ARRAYS, Given, Gradients, Modifiers, Prepared, Rules, Sequences
+from cattn._library import (
+    ARRAYS,
+    SEQUENCE_NAMES,
+    Given,
+    Gradients,
+    Modifiers,
+    Prepared,
+    Rules,
+    Sequences,
+)
 from cattn._modifiers import check
 from cattn._torch_autocast import autocast
+from cattn._torch_cache_ops import append, cache_attention
+from cattn._torch_merge import merge_operator as merge
+from cattn._torch_schemas import define, flatten_rules, flatten_sequences, library, real
 
-__all__ = ["attention", "attention_backward", "attention_backward_all", "summarize"]
+__all__ = [
+    "append",
+    "attention",
+    "attention_backward",
+    "attention_backward_all",
+    "cache_attention",
+    "merge",
+    "summarize",
+]
 
 
 class Options(NamedTuple):
-    """The passes end with these, then `Modifiers`. The dispatcher drops trailing defaults."""
+    """The passes end with these, `Modifiers` and `LaterOptions`, less any trailing defaults."""
 
     q_offsets: Tensor | None = None
     k_offsets: Tensor | None = None
@@ -40,8 +60,16 @@ class Options(NamedTuple):
     deterministic: bool = False
 
 
+class LaterOptions(NamedTuple):
+    q_starts: Tensor | None = None
+    k_starts: Tensor | None = None
+    invariant: bool = False
+
+
+_NO_SEQUENCES = (None,) * len(SEQUENCE_NAMES)
 _NO_MODIFIERS = Modifiers()
 _MODIFIERS_AT = len(Options._fields)
+_LATER_AT = _MODIFIERS_AT + len(Modifiers._fields)
 _OPTIONS = (
     "Tensor? q_offsets=None, Tensor? k_offsets=None, Tensor? q_lengths=None, "
     "Tensor? k_lengths=None, bool causal=False, float? scale=None, SymInt? window_left=None, "
@@ -49,9 +77,9 @@ _OPTIONS = (
     "bool deterministic=False, Tensor? bias=None, Tensor? sinks=None, Tensor? alibi=None, "
     "Tensor? bias_summary=None, Tensor? mask=None, Tensor? mask_summary=None, "
     "Tensor? block_mask=None, Tensor? seed_array=None, SymInt block_queries=0, "
-    "SymInt block_keys=0, float? softcap=None, float dropout=0.0, SymInt seed=0, SymInt offset=0"
+    "SymInt block_keys=0, float? softcap=None, float dropout=0.0, SymInt seed=0, SymInt offset=0, "
+    "Tensor? q_starts=None, Tensor? k_starts=None, bool invariant=False"
 )
-_library = torch.library.Library("cattn", "FRAGMENT")  # type: ignore[no-untyped-call]
 for _schema in (
     f"attention(Tensor q, Tensor k, Tensor v, ScalarType? out_dtype=None, {_OPTIONS})"
     " -> (Tensor out, Tensor lse)",
@@ -63,7 +91,7 @@ for _schema in (
     " -> (Tensor dq, Tensor dk, Tensor dv, Tensor dbias, Tensor dsinks)",
     "summarize(Tensor mask_or_bias) -> Tensor",
 ):
-    _library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
+    define(_schema)
 
 attention = torch.ops.cattn.attention.default
 attention_backward = torch.ops.cattn.attention_backward.default
@@ -71,46 +99,32 @@ attention_backward_all = torch.ops.cattn.attention_backward.all
 summarize = torch.ops.cattn.summarize.default
 
 
-def _python_number(x: Any) -> Any:
-    """The compiler takes a NumPy scalar, such as 1 / np.sqrt(dim), for an array."""
-    return x.item() if type(x).__module__ == "numpy" else x
-
-
-def _real(name: str, x: Any) -> Any:
-    if isinstance(x, Tensor):
-        raise TypeError(f"{name} is a tensor; it must be a number or None")
-    return _python_number(x)
-
-
 def flatten(
     sequences: Sequences | None, rules: Rules, modifiers: Modifiers | None, deterministic: bool
 ) -> tuple[Any, ...]:
-    """To `Options` and `Modifiers`. The dispatcher would convert some types that are wrong."""
-    causal, scale, window, chunk, query_position = rules
-    if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
-        raise TypeError(f"window is {window!r}; it must be (left, right) or None")
-    arrays = [
-        x if x is None or isinstance(x, Tensor) else torch.as_tensor(x, device="cpu")
-        for x in sequences or (None,) * 4
-    ]
-    left, right = window or (None, None)
-    integers = [_python_number(x) for x in (left, right, chunk, query_position)]
-    options = (*arrays, bool(causal), _real("scale", scale), *integers, bool(deterministic))
-    if modifiers is None:
+    """To `Options`, `Modifiers` and `LaterOptions`, as far as they are needed."""
+    *arrays, q_starts, k_starts = flatten_sequences(sequences or _NO_SEQUENCES)
+    *older_rules, invariant = flatten_rules(rules)
+    options = (*arrays, *older_rules, bool(deterministic))
+    has_later = invariant or q_starts is not None or k_starts is not None
+    if modifiers is None and not has_later:
         return options
-    m = modifiers
-    reals = _real("softcap", m.softcap), _real("dropout", m.dropout)
-    return (*options, *m[:ARRAYS], m.block_queries, m.block_keys, *reals, m.seed, m.offset)
+    m = _NO_MODIFIERS if modifiers is None else modifiers
+    reals = real("softcap", m.softcap), real("dropout", m.dropout)
+    options = (*options, *m[:ARRAYS], m.block_queries, m.block_keys, *reals, m.seed, m.offset)
+    return (*options, q_starts, k_starts, invariant) if has_later else options
 
 
 def _unflatten(*flat: Any) -> tuple[Sequences, Rules, Modifiers | None, bool]:
-    o, rest = Options(*flat[:_MODIFIERS_AT]), flat[_MODIFIERS_AT:]
+    o, later = Options(*flat[:_MODIFIERS_AT]), LaterOptions(*flat[_LATER_AT:])
     if o.q_offsets is None and o.k_offsets is not None:
         raise TypeError("k_offsets is given; it needs q_offsets")
     k_offsets = o.q_offsets if o.k_offsets is None else o.k_offsets
-    sequences = (o.q_offsets, k_offsets, o.q_lengths, o.k_lengths)
-    rules = (o.causal, o.scale, (o.window_left, o.window_right), o.chunk, o.query_position)
-    return sequences, rules, Modifiers(*rest) if rest else None, o.deterministic
+    sequences = (o.q_offsets, k_offsets, o.q_lengths, o.k_lengths, later.q_starts, later.k_starts)
+    window = (o.window_left, o.window_right)
+    rules = (o.causal, o.scale, window, o.chunk, o.query_position, later.invariant)
+    modifiers = flat[_MODIFIERS_AT:_LATER_AT]
+    return sequences, rules, Modifiers(*modifiers) if modifiers else None, o.deterministic
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, out_dtype: Any = None, *options: Any) -> Any:
@@ -220,7 +234,7 @@ def _forward_in_autocast(
 ) -> Any:
     q, k, v, modifiers = autocast(q, k, v, _unflatten(*options)[2])
     if modifiers is not None:
-        options = (*options[:_MODIFIERS_AT], *modifiers)
+        options = (*options[:_MODIFIERS_AT], *modifiers, *options[_LATER_AT:])
     with torch.autocast("cpu", enabled=False), torch.autocast(q.device.type, enabled=False):
         return attention(q, k, v, out_dtype, *options)
 
@@ -243,7 +257,7 @@ def _save(
 ) -> None:
     """`bias_at` is the bias's place among the inputs. The sinks follow it."""
     arrays, numbers = ((), ()) if modifiers is None else (modifiers[:ARRAYS], modifiers[ARRAYS:])
-    ctx.save_for_backward(*tensors, *(sequences or (None,) * 4), *arrays)
+    ctx.save_for_backward(*tensors, *(sequences or _NO_SEQUENCES), *arrays)
     ctx.options = bias_at, rules, numbers, deterministic
     ctx.set_materialize_grads(False)
 
@@ -264,10 +278,10 @@ def can_skip_operator(*values: Any) -> bool:
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
     q, k, v, out, lse, *arrays = ctx.saved_tensors
     bias_at, rules, numbers, deterministic = ctx.options
-    sequences, needed = tuple(arrays[:4]), ctx.needs_input_grad
+    sequences, needed = tuple(arrays[: len(_NO_SEQUENCES)]), ctx.needs_input_grad
     modifiers, with_dbias, with_dsinks, dbias, dsinks = None, False, False, None, None
     if numbers:
-        modifiers = Modifiers(*arrays[4:], *numbers)
+        modifiers = Modifiers(*arrays[len(sequences) :], *numbers)
         with_dbias = modifiers.bias is not None and needed[bias_at]
         with_dsinks = modifiers.sinks is not None and needed[bias_at + 1]
     given: Given = (out, lse, q.new_zeros(out.shape) if dout is None else dout, dlse)
@@ -322,15 +336,15 @@ class Attention(torch.autograd.Function):
 record_eagerly: Callable[..., Any] = super(torch.autograd.Function, Attention).apply
 
 for _key in ("CPU", "CUDA"):
-    _library.impl("attention", _forward, _key)  # type: ignore[no-untyped-call]
-    _library.impl("attention", _forward_in_autocast, f"Autocast{_key}")  # type: ignore[no-untyped-call]
-    _library.impl("attention_backward", _backward, _key)  # type: ignore[no-untyped-call]
-    _library.impl("attention_backward.all", _backward_all, _key)  # type: ignore[no-untyped-call]
-    _library.impl("summarize", _summarize, _key)  # type: ignore[no-untyped-call]
-torch.library.register_fake(attention, _forward_shapes, lib=_library)
-torch.library.register_fake(attention_backward, _backward_shapes, lib=_library)
-torch.library.register_fake(attention_backward_all, _backward_all_shapes, lib=_library)
-torch.library.register_fake(summarize, _summary_shape, lib=_library)
-torch.library.register_autograd(attention, _differentiate, setup_context=_save_flat, lib=_library)
+    library.impl("attention", _forward, _key)  # type: ignore[no-untyped-call]
+    library.impl("attention", _forward_in_autocast, f"Autocast{_key}")  # type: ignore[no-untyped-call]
+    library.impl("attention_backward", _backward, _key)  # type: ignore[no-untyped-call]
+    library.impl("attention_backward.all", _backward_all, _key)  # type: ignore[no-untyped-call]
+    library.impl("summarize", _summarize, _key)  # type: ignore[no-untyped-call]
+torch.library.register_fake(attention, _forward_shapes, lib=library)
+torch.library.register_fake(attention_backward, _backward_shapes, lib=library)
+torch.library.register_fake(attention_backward_all, _backward_all_shapes, lib=library)
+torch.library.register_fake(summarize, _summary_shape, lib=library)
+torch.library.register_autograd(attention, _differentiate, setup_context=_save_flat, lib=library)
 for _operator in (attention_backward, attention_backward_all):
-    torch.library.register_autograd(_operator, _refuse_second_derivative, lib=_library)
+    torch.library.register_autograd(_operator, _refuse_second_derivative, lib=library)

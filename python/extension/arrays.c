@@ -54,6 +54,8 @@ static int32_t dtype_of(DLDataType type) {
         return CATTN_F16;
     if (type.lanes == 1 && type.bits == 32 && type.code == kDLFloat)
         return CATTN_F32;
+    if (type.lanes == 1 && type.bits == 8 && type.code == kDLFloat8_e4m3fn)
+        return CATTN_F8_E4M3;
     if (type.lanes == 1 && type.bits == 32 && type.code == kDLInt)
         return INT32;
     if (type.lanes == 1 && type.bits == 64 && type.code == kDLInt)
@@ -129,13 +131,13 @@ typedef struct ArrayInterface {
     void *data;
 } ArrayInterface;
 
-/* Of the opaque kind 'V', cattn._numpy passes only bfloat16. */
-static uint8_t code_of(char kind) {
-    switch (kind) {
+/* Of the opaque kind 'V', cattn._numpy passes only bfloat16 and float8_e4m3fn. */
+static uint8_t code_of(const ArrayInterface *lent) {
+    switch (lent->kind) {
     case 'f':
         return kDLFloat;
     case 'V':
-        return kDLBfloat;
+        return lent->element_bytes == 1 ? kDLFloat8_e4m3fn : kDLBfloat;
     case 'b':
         return kDLBool;
     case 'i':
@@ -157,7 +159,7 @@ static bool borrow_from_numpy(const char *name, PyObject *object, Array *array) 
         DLTensor tensor = {.data = lent->data,
                            .device = {kDLCPU, 0},
                            .ndim = lent->rank,
-                           .dtype = {code_of(lent->kind), (uint8_t)(8 * lent->element_bytes), 1},
+                           .dtype = {code_of(lent), (uint8_t)(8 * lent->element_bytes), 1},
                            .shape = shape,
                            .strides = strides};
         for (int axis = 0; axis < lent->rank && axis < MAX_RANK; axis++) {

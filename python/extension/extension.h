@@ -54,6 +54,7 @@ typedef struct Call {
     cattn_attention problem;
     const cattn_gradients *gradients; /* NULL in the forward pass */
     cattn_where where;
+    const char *leader; /* the name of the argument that decides the device */
     int32_t device;
     bool packed;
 } Call;
@@ -65,6 +66,20 @@ typedef enum Axes { PER_QUERY = 3, PER_ELEMENT = 4 } Axes;
 bool read_call(PyObject *const *arguments, Py_ssize_t count, int own, Call *call);
 bool read_flag(PyObject *object, bool *flag);
 
+/* The parts of read_call. start_call needs call->packed, and leaves an empty problem. */
+bool expect_count(Py_ssize_t count, int wanted);
+bool start_call(PyObject *library, const char *leader, PyObject *object, Call *call,
+                cattn_tensor *tensor);
+bool read_tensor(const Call *call, const char *name, PyObject *object, Axes axes,
+                 cattn_tensor *tensor);
+bool read_rules(PyObject *rules, cattn_attention *problem);
+
+/* The fields of a cattn._library.Sequences. */
+enum { Q_OFFSETS, K_OFFSETS, Q_LENGTHS, K_LENGTHS, Q_STARTS, K_STARTS, SEQUENCE_FIELDS };
+extern const char *const sequence_names[SEQUENCE_FIELDS];
+bool read_sequences(Call *call, const char *const names[SEQUENCE_FIELDS], PyObject *sequences,
+                    int64_t batch);
+
 /* For a tensor whose shape is described already, and must stay the same, for that `reason`. */
 bool read_described(const Call *call, const char *name, PyObject *object, Axes axes,
                     const char *reason, cattn_tensor *tensor);
@@ -73,7 +88,8 @@ bool read_described(const Call *call, const char *name, PyObject *object, Axes a
 bool read_integer(const char *name, PyObject *object, int64_t *value, bool *given);
 bool read_number(const char *name, PyObject *object, double *value, bool *given);
 
-bool expect_device(const char *name, const Array *array, int32_t device);
+/* Borrows an array that must be on the call's device. */
+bool borrow_beside(const Call *call, const char *name, PyObject *object, Array *array);
 bool refuse_attribute(PyObject *type, const char *name, PyObject *object, const char *attribute,
                       const char *wanted);
 
@@ -90,10 +106,18 @@ cattn_where where_on(int32_t device);
 /* ---- passes.c ---- */
 
 bool succeeded(cattn_status status);
+bool succeeded_on_cache(cattn_status status);
 
 /* Puts the library's threads or its current stream in call->where. `team` must outlive the call. */
 struct Team;
 bool find_workers(Call *call, struct Team *team);
+
+/* Plans the pass and gives it its workspace. `owner` gets a reference to that, or NULL for none. */
+bool provide_workspace(Call *call, PyObject **owner);
+cattn_status run_without_gil(const Call *call);
+
+/* Allocates the problem's out, and its lse if that is described: gives out or (out, lse). */
+PyObject *allocate_outputs(Call *call);
 
 typedef PyObject *Function(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 Function forward, backward, plan_forward, plan_backward;
@@ -109,6 +133,10 @@ bool read_over_scores(const Call *call, const char *name, PyObject *object, Scor
 bool read_modifiers(Call *call, PyObject *modifiers);
 
 Function plan_summary, summarize;
+
+/* ---- cache.c and merge.c ---- */
+
+Function cache_forward, append, merge;
 
 /* ---- threads.c ---- */
 

@@ -24,7 +24,7 @@ enum {
 /* Gives an array the four axes of the scores, with its own last one at `last`. */
 static bool align_axes(const char *name, PyObject *object, const Array *array, ScoreAxis last,
                        cattn_tensor *tensor) {
-    if (array->view.dtype <= CATTN_ABSENT)
+    if (array->view.dtype <= CATTN_ABSENT || array->view.dtype > CATTN_BOOL)
         return refuse_attribute(PyExc_TypeError, name, object, "dtype",
                                 "bool, float32, bfloat16 or float16");
     int first = (int)last + 1 - array->rank;
@@ -43,14 +43,12 @@ static bool align_axes(const char *name, PyObject *object, const Array *array, S
 bool read_over_scores(const Call *call, const char *name, PyObject *object, ScoreAxis last,
                       cattn_tensor *tensor) {
     Array array;
-    return object == Py_None || (borrow_array(&call->library, name, object, &array) &&
-                                 expect_device(name, &array, call->device) &&
+    return object == Py_None || (borrow_beside(call, name, object, &array) &&
                                  align_axes(name, object, &array, last, tensor));
 }
 
 static bool borrow_summary(const Call *call, const char *name, PyObject *object, Array *array) {
-    if (!borrow_array(&call->library, name, object, array) ||
-        !expect_device(name, array, call->device))
+    if (!borrow_beside(call, name, object, array))
         return false;
     const cattn_tensor *view = &array->view;
     return (view->dtype == UINT8 && array->rank == 1 &&
@@ -74,8 +72,7 @@ static bool read_seed_array(Call *call, PyObject *object) {
     Array array;
     if (object == Py_None)
         return true;
-    if (!borrow_array(&call->library, "seed", object, &array) ||
-        !expect_device("seed", &array, call->device))
+    if (!borrow_beside(call, "seed", object, &array))
         return false;
     if (array.view.dtype != INT64)
         return refuse_attribute(PyExc_TypeError, "seed", object, "dtype", "int64");
@@ -126,11 +123,10 @@ bool read_modifiers(Call *call, PyObject *modifiers) {
 static bool read_summarized(PyObject *const *arguments, Py_ssize_t count, int own, Call *call,
                             cattn_tensor *tensor) {
     Array array;
-    if (count != 2 + own)
-        return RAISE(PyExc_TypeError, "expected %d arguments, got %zd", 2 + own, count);
-    if (!read_library(arguments[0], &call->library) ||
+    if (!expect_count(count, 2 + own) || !read_library(arguments[0], &call->library) ||
         !borrow_array(&call->library, "mask_or_bias", arguments[1], &array))
         return false;
+    call->leader = "mask_or_bias";
     call->device = array.device;
     call->where = where_on(array.device);
     return align_axes("mask_or_bias", arguments[1], &array, KEYS, tensor);

@@ -1,30 +1,51 @@
 /* The forward and backward passes and their plans, with outputs and workspace from the library. */
 #include "extension.h"
 
-bool succeeded(cattn_status status) {
+static PyObject *exception_for(cattn_status status) {
     switch (status) {
-    case CATTN_OK:
-        return true;
     case CATTN_INVALID:
-        return RAISE(PyExc_ValueError, "%s", cattn_last_error());
+        return PyExc_ValueError;
     case CATTN_UNSUPPORTED:
-        return RAISE(PyExc_NotImplementedError, "%s", cattn_last_error());
+        return PyExc_NotImplementedError;
     case CATTN_OUT_OF_MEMORY:
-        return RAISE(PyExc_MemoryError, "%s", cattn_last_error());
+        return PyExc_MemoryError;
     default:
-        return RAISE(PyExc_RuntimeError, "%s", cattn_last_error());
+        return PyExc_RuntimeError;
     }
+}
+
+bool succeeded(cattn_status status) {
+    return status == CATTN_OK || RAISE(exception_for(status), "%s", cattn_last_error());
+}
+
+/* The library's k, v and tokens->k are Python's k_cache, v_cache and k. */
+bool succeeded_on_cache(cattn_status status) {
+    if (status == CATTN_OK)
+        return true;
+    PyObject *re = PyImport_ImportModule("re");
+    PyObject *marked = re ? PyObject_CallMethod(re, "sub", "sss", "(?<!>)\\b[kv]\\b",
+                                                "\\g<0>_cache", cattn_last_error())
+                          : NULL;
+    PyObject *message =
+        marked ? PyObject_CallMethod(marked, "replace", "ss", "tokens->", "") : NULL;
+    if (message)
+        PyErr_SetObject(exception_for(status), message);
+    Py_XDECREF(re);
+    Py_XDECREF(marked);
+    Py_XDECREF(message);
+    return false;
 }
 
 static bool make_plan(const Call *call, cattn_plan *plan) {
     *plan = (cattn_plan){.size = sizeof *plan};
-    return succeeded(call->gradients
-                         ? cattn_plan_backward(&call->problem, call->gradients, &call->where, plan)
-                         : cattn_plan_forward(&call->problem, &call->where, plan));
+    cattn_status status =
+        call->gradients ? cattn_plan_backward(&call->problem, call->gradients, &call->where, plan)
+                        : cattn_plan_forward(&call->problem, &call->where, plan);
+    return call->problem.has_cache ? succeeded_on_cache(status) : succeeded(status);
 }
 
 /* A GPU call gives up the GIL too: a launch blocks when the stream's queue is full. */
-static cattn_status run_without_gil(const Call *call) {
+cattn_status run_without_gil(const Call *call) {
     PyThreadState *thread = PyEval_SaveThread();
     cattn_status status = call->gradients
                               ? cattn_backward(&call->problem, call->gradients, &call->where)
@@ -33,21 +54,27 @@ static cattn_status run_without_gil(const Call *call) {
     return status;
 }
 
-static bool run_with_workspace(Call *call) {
+bool provide_workspace(Call *call, PyObject **owner) {
     cattn_plan plan;
+    *owner = NULL;
     if (!make_plan(call, &plan))
         return false;
+    if (plan.workspace_bytes == 0)
+        return true;
     int64_t floats = (int64_t)(plan.workspace_bytes / sizeof(float)) + 1;
     Array array = {.view = {.dtype = CATTN_F32, .shape = {floats}, .stride = {1}},
                    .rank = 1,
                    .device = call->device};
-    PyObject *workspace = allocate_array(&call->library, &array);
-    if (!workspace)
-        return false;
+    *owner = allocate_array(&call->library, &array);
     call->where.workspace = array.view.data;
     call->where.workspace_bytes = plan.workspace_bytes;
-    bool done = succeeded(run_without_gil(call));
-    Py_DECREF(workspace); /* the allocator reuses it only for later work on the same stream */
+    return *owner != NULL;
+}
+
+static bool run_with_workspace(Call *call) {
+    PyObject *workspace;
+    bool done = provide_workspace(call, &workspace) && succeeded(run_without_gil(call));
+    Py_XDECREF(workspace); /* the allocator reuses it only for later work on the same stream */
     return done;
 }
 
@@ -91,25 +118,25 @@ static bool read_forward(PyObject *const *arguments, Py_ssize_t count, Call *cal
     return true;
 }
 
+PyObject *allocate_outputs(Call *call) {
+    PyObject *out = allocate_tensor(call, PER_ELEMENT, &call->problem.out);
+    if (!out || call->problem.lse.dtype == CATTN_ABSENT)
+        return out;
+    PyObject *lse = allocate_tensor(call, PER_QUERY, &call->problem.lse);
+    PyObject *both = lse ? PyTuple_Pack(2, out, lse) : NULL;
+    Py_DECREF(out);
+    Py_XDECREF(lse);
+    return both;
+}
+
 PyObject *forward(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     (void)module;
     Call call;
     Team team;
-    if (!read_forward(arguments, count, &call))
-        return NULL;
-    PyObject *out = allocate_tensor(&call, PER_ELEMENT, &call.problem.out);
-    if (!out)
-        return NULL;
-    if (call.problem.lse.dtype == CATTN_ABSENT) {
-        if (!run(&call, &team))
-            Py_CLEAR(out);
-        return out;
-    }
-    PyObject *lse = allocate_tensor(&call, PER_QUERY, &call.problem.lse);
-    PyObject *both = lse && run(&call, &team) ? PyTuple_Pack(2, out, lse) : NULL;
-    Py_DECREF(out);
-    Py_XDECREF(lse);
-    return both;
+    PyObject *results = read_forward(arguments, count, &call) ? allocate_outputs(&call) : NULL;
+    if (results && !run(&call, &team))
+        Py_CLEAR(results);
+    return results;
 }
 
 PyObject *plan_forward(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {

@@ -26,10 +26,14 @@ static DeviceName name_device(int32_t device) {
     return name;
 }
 
-bool expect_device(const char *name, const Array *array, int32_t device) {
-    return array->device == device ||
-           RAISE(PyExc_ValueError, "%s is on %s; it must be on %s, like q", name,
-                 name_device(array->device).text, name_device(device).text);
+static bool expect_device(const Call *call, const char *name, const Array *array) {
+    return array->device == call->device ||
+           RAISE(PyExc_ValueError, "%s is on %s; it must be on %s, like %s", name,
+                 name_device(array->device).text, name_device(call->device).text, call->leader);
+}
+
+bool borrow_beside(const Call *call, const char *name, PyObject *object, Array *array) {
+    return borrow_array(&call->library, name, object, array) && expect_device(call, name, array);
 }
 
 bool refuse_attribute(PyObject *type, const char *name, PyObject *object, const char *attribute,
@@ -64,10 +68,10 @@ static bool read_array(const Call *call, const char *name, PyObject *object, Axe
     return true;
 }
 
-static bool read_tensor(const Call *call, const char *name, PyObject *object, Axes axes,
-                        cattn_tensor *tensor) {
+bool read_tensor(const Call *call, const char *name, PyObject *object, Axes axes,
+                 cattn_tensor *tensor) {
     Array array;
-    if (!read_array(call, name, object, axes, &array) || !expect_device(name, &array, call->device))
+    if (!read_array(call, name, object, axes, &array) || !expect_device(call, name, &array))
         return false;
     *tensor = array.view;
     return true;
@@ -114,32 +118,33 @@ static bool check_packed_keys(const Call *call) {
                         (int64_t[]){1, k[1], k[2], problem->v.shape[3]}, "with k's keys and heads");
 }
 
-/* `sequences` is (q_offsets, k_offsets, q_lengths, k_lengths). */
-static bool read_sequences(const Library *library, PyObject *sequences, int32_t device,
-                           cattn_attention *problem) {
-    enum { OFFSETS = 2 }; /* the first ones */
-    static const char *const names[] = {"q_offsets", "k_offsets", "q_lengths", "k_lengths"};
+const char *const sequence_names[SEQUENCE_FIELDS] = {"q_offsets", "k_offsets", "q_lengths",
+                                                     "k_lengths", "q_starts",  "k_starts"};
+
+bool read_sequences(Call *call, const char *const names[SEQUENCE_FIELDS], PyObject *sequences,
+                    int64_t batch) {
+    cattn_attention *problem = &call->problem;
     const int32_t **fields[] = {&problem->q_offsets, &problem->k_offsets, &problem->q_lengths,
-                                &problem->k_lengths};
-    problem->sequences = problem->q.shape[0];
+                                &problem->k_lengths, &problem->q_starts,  &problem->k_starts};
+    problem->sequences = batch;
     problem->has_sequences = true;
-    for (int i = 0; i < 4; i++) {
+    for (int i = 0; i < SEQUENCE_FIELDS; i++) {
         PyObject *object = PyTuple_GetItem(sequences, i);
         Array array;
         if (object == Py_None)
             continue;
-        if (!object || !borrow_array(library, names[i], object, &array) ||
-            !expect_device(names[i], &array, device))
+        if (!object || !borrow_beside(call, names[i], object, &array))
             return false;
+        bool is_offsets = i <= K_OFFSETS;
         long long entries = array.view.shape[0];
-        if (array.rank != 1 || (i < OFFSETS && entries == 0))
+        if (array.rank != 1 || (is_offsets && entries == 0))
             return refuse_attribute(PyExc_ValueError, names[i], object, "shape",
-                                    i < OFFSETS ? "[sequences + 1]" : "[sequences]");
+                                    is_offsets ? "[sequences + 1]" : "[sequences]");
         if (array.view.dtype != INT32 || (entries > 1 && array.view.stride[0] != 1))
             return RAISE(PyExc_TypeError, "%s must be contiguous int32", names[i]);
-        if (i == 0)
+        if (i == Q_OFFSETS)
             problem->sequences = entries - 1;
-        long long wanted = problem->sequences + (i < OFFSETS);
+        long long wanted = problem->sequences + is_offsets;
         if (entries != wanted)
             return RAISE(PyExc_ValueError,
                          "%s has %lld entries; it must have %lld, for %lld sequences", names[i],
@@ -187,10 +192,11 @@ bool read_number(const char *name, PyObject *object, double *value, bool *given)
 }
 
 /* A mask or a word in a flag's place would have a truth value too, or a puzzling error. */
-static bool read_causal(PyObject *causal, bool *flag) {
-    if (!PyBool_Check(causal) && PyType_GetSlot(Py_TYPE(causal), Py_mp_length))
-        return RAISE(PyExc_TypeError, "causal is a %R; it must be True or False", Py_TYPE(causal));
-    return read_flag(causal, flag);
+static bool read_switch(const char *name, PyObject *object, bool *flag) {
+    if (!PyBool_Check(object) && PyType_GetSlot(Py_TYPE(object), Py_mp_length))
+        return RAISE(PyExc_TypeError, "%s is a %R; it must be True or False", name,
+                     Py_TYPE(object));
+    return read_flag(object, flag);
 }
 
 bool read_flag(PyObject *object, bool *flag) {
@@ -199,44 +205,58 @@ bool read_flag(PyObject *object, bool *flag) {
     return truth >= 0;
 }
 
-/* `rules` is (causal, scale, window, chunk, query_position). */
-static bool read_rules(PyObject *rules, cattn_attention *problem) {
-    if (PyTuple_Size(rules) != 5)
-        return RAISE(PyExc_TypeError, "rules must be a tuple of 5");
+/* `rules` is (causal, scale, window, chunk, query_position, invariant). */
+bool read_rules(PyObject *rules, cattn_attention *problem) {
+    if (PyTuple_Size(rules) != 6)
+        return RAISE(PyExc_TypeError, "rules must be a tuple of 6");
     bool has_chunk;
-    if (!read_causal(PyTuple_GetItem(rules, 0), &problem->causal) ||
+    if (!read_switch("causal", PyTuple_GetItem(rules, 0), &problem->causal) ||
         !read_number("scale", PyTuple_GetItem(rules, 1), &problem->scale, &problem->has_scale) ||
         !read_window(PyTuple_GetItem(rules, 2), problem) ||
         !read_integer("chunk", PyTuple_GetItem(rules, 3), &problem->chunk, &has_chunk) ||
         !read_integer("query_position", PyTuple_GetItem(rules, 4), &problem->query_position,
-                      &problem->has_query_position))
+                      &problem->has_query_position) ||
+        !read_switch("invariant", PyTuple_GetItem(rules, 5), &problem->invariant))
         return false;
     return !has_chunk || problem->chunk > 0 ||
            RAISE(PyExc_ValueError, "chunk is %lld; it must be positive or None",
                  (long long)problem->chunk);
 }
 
-bool read_call(PyObject *const *arguments, Py_ssize_t count, int own, Call *call) {
-    if (count != SHARED_ARGUMENTS + own)
-        return RAISE(PyExc_TypeError, "expected %d arguments, got %zd", SHARED_ARGUMENTS + own,
-                     count);
-    PyObject *sequences = arguments[SEQUENCES];
-    PyObject *q_offsets = sequences == Py_None ? Py_None : PyTuple_GetItem(sequences, 0);
-    call->packed = q_offsets != Py_None;
-    Array q;
-    if (!q_offsets || !read_library(arguments[LIBRARY], &call->library) ||
-        !read_array(call, "q", arguments[Q], PER_ELEMENT, &q))
+bool expect_count(Py_ssize_t count, int wanted) {
+    return count == wanted ||
+           RAISE(PyExc_TypeError, "expected %d arguments, got %zd", wanted, count);
+}
+
+bool start_call(PyObject *library, const char *leader, PyObject *object, Call *call,
+                cattn_tensor *tensor) {
+    Array array;
+    if (!read_library(library, &call->library) ||
+        !read_array(call, leader, object, PER_ELEMENT, &array))
         return false;
-    cattn_attention *problem = &call->problem;
-    *problem = (cattn_attention){.size = sizeof *problem, .q = q.view};
+    call->problem = (cattn_attention){.size = sizeof call->problem};
     call->gradients = NULL;
-    call->device = q.device;
-    call->where = where_on(q.device);
-    return read_tensor(call, "k", arguments[K], PER_ELEMENT, &problem->k) &&
+    call->leader = leader;
+    call->device = array.device;
+    call->where = where_on(array.device);
+    *tensor = array.view;
+    return true;
+}
+
+bool read_call(PyObject *const *arguments, Py_ssize_t count, int own, Call *call) {
+    if (!expect_count(count, SHARED_ARGUMENTS + own))
+        return false;
+    PyObject *sequences = arguments[SEQUENCES];
+    PyObject *q_offsets = sequences == Py_None ? Py_None : PyTuple_GetItem(sequences, Q_OFFSETS);
+    call->packed = q_offsets != Py_None;
+    cattn_attention *problem = &call->problem;
+    return q_offsets && start_call(arguments[LIBRARY], "q", arguments[Q], call, &problem->q) &&
+           read_tensor(call, "k", arguments[K], PER_ELEMENT, &problem->k) &&
            read_tensor(call, "v", arguments[V], PER_ELEMENT, &problem->v) &&
            read_rules(arguments[RULES], problem) &&
-           (sequences == Py_None || (read_sequences(&call->library, sequences, q.device, problem) &&
-                                     check_packed_keys(call))) &&
+           (sequences == Py_None ||
+            (read_sequences(call, sequence_names, sequences, problem->q.shape[0]) &&
+             check_packed_keys(call))) &&
            (arguments[MODIFIERS] == Py_None || read_modifiers(call, arguments[MODIFIERS]));
 }
 

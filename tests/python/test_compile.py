@@ -48,6 +48,7 @@ def test_the_schemas_only_grow():
     for operator, schema in released.items():
         assert operator._schema.is_backward_compatible_with(torch._C.parse_schema(schema))
     defaults = cattn.ops.Options._field_defaults | Modifiers._field_defaults
+    defaults |= cattn.ops.LaterOptions._field_defaults
     for operator in (*released, cattn.ops.attention_backward_all):
         tail = operator._schema.arguments[-len(defaults) :]
         assert [(x.name, x.default_value) for x in tail] == list(defaults.items())

@@ -16,10 +16,10 @@ import cattn
 
 
 def warm(name):
-    from harness.kernels import Kernel, fits_the_gpu  # opens the driver, so only after the fork
+    from harness.kernels import FORCIBLE, Kernel, fits_the_gpu  # opens the driver: after the fork
 
     os.environ["CATTN_CUDA_KERNEL"] = name
-    if fits_the_gpu(name):
+    if name in FORCIBLE and fits_the_gpu(name):
         kernel = Kernel.named(name)
         x = torch.zeros(1, 1, 1, 16, dtype=kernel.case.dtype).cuda()
         if kernel.is_backward:

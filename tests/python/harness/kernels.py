@@ -52,7 +52,9 @@ def describe_gpu():
 
 
 ARCHITECTURE, WHY_NO_GPU = describe_gpu()
-BUILT = [Kernel.named(name) for name in cattn.kernels("cuda")]
+# The kernels for caches and for invariant mode take no other problem, so they cannot be forced.
+FORCIBLE = [name for name in cattn.kernels("cuda") if not re.search("_decode_|_cached$", name)]
+BUILT = [Kernel.named(name) for name in FORCIBLE]
 USABLE = [
     kernel
     for kernel in BUILT

@@ -1,0 +1,146 @@
+"""The operators `cattn::append` and `cattn::cache_attention`, and the calls behind them.
+
+Only the first writes, so a compiler need not keep order among the readers of a cache.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.autograd.graph import increment_version
+
+from cattn import _native
+from cattn._library import (
+    APPENDED_NAMES,
+    SEQUENCE_NAMES,
+    Cache,
+    Modifiers,
+    NewTokens,
+    Rules,
+    Sequences,
+    wants_fp32,
+)
+from cattn._modifiers import check
+from cattn._torch_direct import indices, table
+from cattn._torch_library import LIBRARY
+from cattn._torch_schemas import define, library, refuse_stray_meta
+
+_CACHE = "Tensor? page_table, Tensor? cache_rows, Tensor? k_scale, Tensor? v_scale"
+
+# It turns q in place. A compiler leaves out the caller's copy where q has no other use.
+define(
+    "append(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor(c!)? q, Tensor? offsets, "
+    f"Tensor? lengths, Tensor? k_lengths, Tensor? starts, Tensor? k_starts, {_CACHE}, Tensor k, "
+    "Tensor? v, Tensor? cos, Tensor? sin, Tensor? slots, Tensor? positions, bool interleaved, "
+    "SymInt column) -> ()"
+)
+define(
+    "cache_attention(Tensor q, Tensor k_cache, Tensor v_cache, ScalarType? out_dtype, "
+    "Tensor? q_offsets, Tensor? q_lengths, Tensor? k_lengths, Tensor? q_starts, Tensor? k_starts, "
+    f"{_CACHE}, Tensor? tree_mask, Tensor? sinks, Tensor? alibi, float? softcap, bool causal, "
+    "float? scale, SymInt? window_left, SymInt? window_right, SymInt? chunk, bool invariant)"
+    " -> (Tensor out, Tensor lse)"
+)
+append = torch.ops.cattn.append.default
+cache_attention = torch.ops.cattn.cache_attention.default
+
+
+def _convert(
+    beside: Tensor, names: tuple[str, ...], sequences: Sequences, cache: Cache, new: Any
+) -> tuple[Sequences, Cache, Any]:
+    """Brings all the integers to int32 on the device."""
+
+    def tables(**named: Tensor | None) -> list[Tensor | None]:
+        return [None if x is None else table(name, x, beside) for name, x in named.items()]
+
+    named = zip(names, sequences, strict=True)
+    sequences = tuple(None if x is None else indices(name, x, beside) for name, x in named)
+    cache = (*tables(page_table=cache[0], cache_rows=cache[1]), *cache[2:])
+    if new is not None:
+        new = (*new[:4], *tables(slots=new[4], positions=new[5]), *new[6:])
+    return sequences, cache, new
+
+
+def note_writes(k_cache: Tensor, v_cache: Any, new: NewTokens) -> None:
+    """So that autograd notices if it had saved the old contents."""
+    increment_version(k_cache)
+    if new[1] is not None:
+        increment_version(v_cache)
+
+
+def append_directly(
+    q: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    sequences: Sequences,
+    cache: Cache,
+    new: NewTokens,
+) -> None:
+    converted = _convert(new[0], APPENDED_NAMES, sequences, cache, new)
+    _native.append(LIBRARY, q, k_cache, v_cache, *converted)
+    note_writes(k_cache, v_cache, new)
+
+
+def attend_directly(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    sequences: Sequences,
+    rules: Rules,
+    modifiers: Modifiers | None,
+    cache: Cache,
+    new: NewTokens | None,
+    out_dtype: Any,
+    return_lse: bool,
+) -> Any:
+    sequences, cache, new = _convert(q, SEQUENCE_NAMES, sequences, cache, new)
+    if modifiers is not None:
+        check(q, q, sequences, modifiers)
+    fp32_out = out_dtype is not None and wants_fp32(out_dtype, q.dtype, torch.float32)
+    results = _native.cache_forward(
+        LIBRARY, q, k_cache, v_cache, sequences, rules, modifiers, cache, new, fp32_out, return_lse
+    )
+    if new is not None:
+        note_writes(k_cache, v_cache, new)
+    return results
+
+
+def _append(k_cache: Tensor, v_cache: Any, q: Any, offsets: Any, *rest: Any) -> None:
+    sequences, cache, new = (offsets, None, *rest[:4]), (*rest[4:8], None), rest[8:]
+    append_directly(q, k_cache, v_cache, sequences, cache, new)
+
+
+def _attend(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, out_dtype: Any, q_offsets: Any, *rest: Any
+) -> Any:
+    sequences, cache = (q_offsets, None, *rest[:4]), rest[4:9]
+    sinks, alibi, softcap, causal, scale, left, right, chunk, invariant = rest[9:]
+    rules = (causal, scale, (left, right), chunk, None, invariant)
+    modifiers = None
+    if not (sinks is None and alibi is None and softcap is None):
+        modifiers = Modifiers(sinks=sinks, alibi=alibi, softcap=softcap)
+    return attend_directly(
+        q, k_cache, v_cache, sequences, rules, modifiers, cache, None, out_dtype, True
+    )
+
+
+def _attend_shapes(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, out_dtype: Any, q_offsets: Any, *rest: Any
+) -> Any:
+    """Checks only what it relies on. The extension checks the rest when the call runs."""
+    if q.dim() != (4 if q_offsets is None else 3):
+        axes = "[batch, tokens, heads, dim]" if q_offsets is None else "[tokens, heads, dim]"
+        raise ValueError(f"q has shape {q.shape}; it must be {axes}")
+    refuse_stray_meta(q, k_cache, v_cache, q_offsets, *rest)
+    *batch, queries, heads, _ = q.shape
+    out = q.new_empty((*batch, queries, heads, v_cache.shape[-1]), dtype=out_dtype)
+    return out, q.new_empty((*batch, heads, queries), dtype=torch.float32)
+
+
+# Without fullgraph, the compiler may break its graph at an operator, and would then trace into it.
+for _key in ("CPU", "CUDA"):
+    library.impl("append", _disable_dynamo(_append), _key)  # type: ignore[no-untyped-call]
+    library.impl("cache_attention", _disable_dynamo(_attend), _key)  # type: ignore[no-untyped-call]
+torch.library.register_fake(append, refuse_stray_meta, lib=library)
+torch.library.register_fake(cache_attention, _attend_shapes, lib=library)

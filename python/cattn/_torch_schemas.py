@@ -1,0 +1,51 @@
+"""What all the operators share: their library, and the forms in which the dispatcher takes options.
+
+It would convert some types that are wrong, so those are refused here.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cattn._library import Rules, Sequences
+
+library = torch.library.Library("cattn", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def define(schema: str) -> None:
+    library.define(schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
+
+
+def python_number(x: Any) -> Any:
+    """The compiler takes a NumPy scalar, such as 1 / np.sqrt(dim), for an array."""
+    return x.item() if type(x).__module__ == "numpy" else x
+
+
+def real(name: str, x: Any) -> Any:
+    if isinstance(x, Tensor):
+        raise TypeError(f"{name} is a tensor; it must be a number or None")
+    return python_number(x)
+
+
+def flatten_sequences(sequences: Sequences) -> list[Tensor | None]:
+    return [
+        x if x is None or isinstance(x, Tensor) else torch.as_tensor(x, device="cpu")
+        for x in sequences
+    ]
+
+
+def flatten_rules(rules: Rules) -> tuple[Any, ...]:
+    """With the window as two bounds."""
+    causal, scale, window, chunk, query_position, invariant = rules
+    if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
+        raise TypeError(f"window is {window!r}; it must be (left, right) or None")
+    left, right = window or (None, None)
+    integers = [python_number(x) for x in (left, right, chunk, query_position)]
+    return (bool(causal), real("scale", scale), *integers, bool(invariant))
+
+
+def refuse_stray_meta(first: Tensor, *values: object) -> None:
+    """One meta tensor is enough to reach a fake kernel, which would leave results unwritten."""
+    if not first.is_meta and any(isinstance(x, Tensor) and x.is_meta for x in values):
+        raise ValueError(f"an argument is on meta; all must be on {first.device}")
