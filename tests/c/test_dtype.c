@@ -1,4 +1,4 @@
-/* Conversions, over every 16-bit value and every boundary between two. */
+/* Conversions, over every 8-bit and 16-bit value and every boundary between two. */
 #include "harness.h"
 
 #include "base/dtype.h"
@@ -83,6 +83,46 @@ TEST(arrays_convert_between_the_narrow_dtypes) {
     assert_memory_equal(f16, expected, sizeof f16);
 }
 
+static const Format fp8 = {CATTN_F8_E4M3, 3, 7, 0};
+
+enum { FP8_SIGN = 0x80, FP8_LARGEST = 0x7e, FP8_NAN = 0x7f };
+
+static void assert_narrows_to_fp8(float value, int bits) {
+    uint8_t bytes[2];
+    assert_int_equal(cattn_convert(bytes, CATTN_F8_E4M3, (float[]){value, -value}, CATTN_F32, 2),
+                     CATTN_OK);
+    assert_int_equal(bytes[0], bits);
+    assert_int_equal(bytes[1], bits | FP8_SIGN);
+}
+
+TEST(every_fp8_value_widens_exactly) {
+    assert_true(value_of(&fp8, FP8_LARGEST) == 448);
+    for (int bits = 0; bits < 256; bits++) {
+        float wide, size = (float)value_of(&fp8, bits & ~FP8_SIGN);
+        assert_int_equal(
+            cattn_convert(&wide, CATTN_F32, &(uint8_t){(uint8_t)bits}, CATTN_F8_E4M3, 1), CATTN_OK);
+        if ((bits & ~FP8_SIGN) == FP8_NAN)
+            assert_true(isnan(wide));
+        else
+            assert_int_equal(bits_of_float(wide), bits_of_float(bits & FP8_SIGN ? -size : size));
+    }
+}
+
+TEST(fp8_rounds_to_nearest_even_and_saturates) {
+    for (int bits = 0; bits <= FP8_LARGEST; bits++) {
+        float tie = (float)((value_of(&fp8, bits) + value_of(&fp8, bits + 1)) / 2);
+        assert_narrows_to_fp8((float)value_of(&fp8, bits), bits);
+        assert_narrows_to_fp8(nextafterf(tie, 0), bits);
+        assert_narrows_to_fp8(tie, bits + bits % 2);
+        assert_narrows_to_fp8(nextafterf(tie, INFINITY), bits + (bits < FP8_LARGEST));
+    }
+    assert_narrows_to_fp8(FLT_TRUE_MIN, 0);
+    assert_narrows_to_fp8(FLT_MAX, FP8_LARGEST);
+    assert_narrows_to_fp8(INFINITY, FP8_LARGEST);
+    assert_narrows_to_fp8(float_of_bits(0x7fc00001), FP8_NAN);
+    assert_int_equal(cattn_dtype_bytes(CATTN_F8_E4M3), 1);
+}
+
 TEST(bad_arguments_are_named) {
     float x[2] = {0};
     assert_refused(cattn_convert(x, CATTN_ABSENT, x + 1, CATTN_F32, 1), CATTN_INVALID, "to_dtype");
@@ -100,6 +140,8 @@ int main(void) {
         cmocka_unit_test(narrowing_rounds_to_nearest_even),
         cmocka_unit_test(a_nan_stays_a_nan),
         cmocka_unit_test(arrays_convert_between_the_narrow_dtypes),
+        cmocka_unit_test(every_fp8_value_widens_exactly),
+        cmocka_unit_test(fp8_rounds_to_nearest_even_and_saturates),
         cmocka_unit_test(bad_arguments_are_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
