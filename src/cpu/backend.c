@@ -1,9 +1,12 @@
 /* The CPU back end, as the API sees it. */
 #include "base/backend.h"
 #include "base/error.h"
+#include "cpu/append.h"
 #include "cpu/backward.h"
+#include "cpu/decode.h"
 #include "cpu/forward.h"
 #include "cpu/levels.h"
+#include "cpu/merge.h"
 #include "cpu/pool.h"
 #include "cpu/summarize.h"
 #include "cpu/system.h"
@@ -11,14 +14,17 @@
 #include <stdio.h>
 
 static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
-    if (problem->has_cache || problem->invariant)
-        return FAIL(CATTN_UNSUPPORTED, "the CPU back end takes neither has_cache nor invariant");
     const Kernels *kernels;
     TRY(cattn_current_cpu_kernels(problem->q.dtype, &kernels));
     plan->workspace_bytes = cattn_cpu_forward_bytes(problem, kernels, where);
     plan->kernel = kernels->forward_name;
     plan->tile_queries = kernels->tile_rows;
     plan->tile_keys = kernels->block_keys;
+    if (cattn_decodes_all(problem, kernels)) {
+        plan->kernel = float_kernels(kernels)->decode_name;
+        plan->tile_queries = problem->queries.tokens * (problem->heads / problem->kv_heads);
+        plan->tile_keys = DECODE_BLOCK_KEYS;
+    }
     return CATTN_OK;
 }
 
@@ -48,6 +54,20 @@ static cattn_status backward(const Problem *problem, const cattn_where *where) {
     return CATTN_OK;
 }
 
+static cattn_status append(const Append *append, const cattn_where *where) {
+    const Kernels *kernels;
+    TRY(cattn_current_cpu_kernels(CATTN_F32, &kernels));
+    cattn_cpu_append(append, kernels, where);
+    return CATTN_OK;
+}
+
+static cattn_status merge(const Merge *merge, const cattn_where *where) {
+    const Kernels *kernels;
+    TRY(cattn_current_cpu_kernels(CATTN_F32, &kernels));
+    cattn_cpu_merge(merge, kernels, where);
+    return CATTN_OK;
+}
+
 static cattn_status count_devices(int32_t *count) {
     *count = 1;
     return CATTN_OK;
@@ -64,10 +84,16 @@ static cattn_status describe_device(const cattn_where *where, cattn_device *devi
 }
 
 static const char *kernel_name(int32_t index) {
-    const Level *level = cattn_cpu_level(index / 2);
-    if (!level)
-        return NULL;
-    return index % 2 ? level->bf16_kernels->backward_name : level->bf16_kernels->forward_name;
+    const Level *level;
+    for (int32_t i = 0; (level = cattn_cpu_level(i)); i++) {
+        const Kernels *own = level->bf16_kernels;
+        const char *names[] = {own->forward_name, own->backward_name, own->decode_name};
+        int32_t count = own->decode_name ? 3 : 2;
+        if (index < count)
+            return names[index];
+        index -= count;
+    }
+    return NULL;
 }
 
 static void do_nothing(void *argument, int32_t index) {
@@ -98,6 +124,8 @@ const Backend cattn_cpu_backend = {
     .backward = backward,
     .summary_bytes = summary_bytes,
     .summarize = summarize,
+    .append = append,
+    .merge = merge,
     .count_devices = count_devices,
     .describe_device = describe_device,
     .kernel_name = kernel_name,

@@ -254,7 +254,8 @@ static void differentiate_parts(void *argument, int32_t thread) {
                                 .head = &worker.part.head,
                                 .cells = call->cells,
                                 .scratch = worker.scratch.modifiers};
-        cattn_start_modifiers(&modifiers, problem, &worker.scale);
+        cattn_start_modifiers(&modifiers, problem);
+        cattn_share_scale(&modifiers, &worker.scale);
         worker.modifiers = &modifiers;
         dbias.memory = worker.scratch.bias_sums;
         worker.dbias = is_empty(&problem->dbias) ? NULL : &dbias;

@@ -1,15 +1,14 @@
 /* The loop nest of the forward pass. Start reading at attend_strip. */
 #include "cpu/forward.h"
 
+#include "cpu/decode.h"
 #include "cpu/modifiers.h"
 #include "cpu/pool.h"
+#include "cpu/results.h"
 #include "cpu/schedule.h"
 #include "cpu/scratch.h"
-#include "cpu/sinks.h"
 #include "cpu/summarize.h"
 #include "cpu/system.h"
-
-#include <math.h>
 
 /* The next block is prefetched while a strip's last queries take their steps. Its rows tend to
  * share a few sets of the cache, and would not last if they came sooner. */
@@ -20,7 +19,7 @@ typedef struct Forward {
     const Kernels *kernels;
     char *workspace;
     size_t scratch_bytes;
-    Cells cells[SOURCES];
+    const Cells *cells;
     Schedule schedule;
 } Forward;
 
@@ -53,30 +52,12 @@ static void load_block(const Worker *worker, Range block) {
     worker->kernels->pack_values(&worker->scratch.values, &rows);
 }
 
-static void find_lse(Scale scale, const QueryTile *tile, float lse[]) {
-    for (int32_t i = 0; i < tile->rows; i++) {
-        float sum = tile->row_sum[i];
-        lse[i] = sum == 0 ? -INFINITY : (float)(tile->row_max[i] * scale.in_softmax + logf(sum));
-    }
-}
-
 static void store_results(const Worker *worker, QueryTile *tile) {
     const Head *head = &worker->strip.head;
-    const Problem *problem = head->problem;
-    float lse[MAX_TILE_ROWS] = {0};
-    if (is_given(&problem->sinks))
-        cattn_add_sinks(head, worker->scale, tile, lse);
-    else if (is_given(&problem->lse))
-        find_lse(worker->scale, tile, lse);
-
+    cattn_finish_rows(head, worker->scale, tile);
     Rows rows;
-    cattn_find_queries(head, tile, &problem->out, &rows);
-    worker->kernels->store_output(&rows, tile, dropout_factor(problem));
-    if (is_given(&problem->lse)) {
-        cattn_find_queries(head, tile, &problem->lse, &rows);
-        for (int32_t i = 0; i < tile->rows; i++)
-            *(float *)rows.at[i] = lse[i];
-    }
+    cattn_find_queries(head, tile, &head->problem->out, &rows);
+    worker->kernels->store_output(&rows, tile, cattn_output_factor(head));
     tile->is_stored = true;
 }
 
@@ -123,6 +104,9 @@ static void attend_strip(Worker *worker) {
     Step step = {.upcoming = &worker->upcoming, .scores = scratch->scores};
     Modifiers *modifiers = worker->modifiers;
 
+    worker->scale = cattn_scale_of(&strip->head);
+    if (modifiers)
+        cattn_share_scale(modifiers, &worker->scale);
     for (int32_t t = 0; t < strip->tiles; t++)
         cattn_place_tile(&strip->head, kernels, strip->first_tile + t, first + t);
 
@@ -157,15 +141,14 @@ static void attend_strips(void *argument, int32_t thread) {
     char *memory = call->workspace + thread * call->scratch_bytes;
     FloatMode saved = cattn_enter_float_mode();
     Worker worker = {.kernels = call->kernels,
-                     .scale = cattn_split_scale(problem->scale),
                      .scratch = cattn_lay_out_forward(problem, call->kernels, memory)};
     Modifiers modifiers;
-    if (has_modifiers(problem)) {
+    if (changes_scores(problem)) {
         modifiers = (Modifiers){.kernels = call->kernels,
                                 .head = &worker.strip.head,
                                 .cells = call->cells,
                                 .scratch = worker.scratch.modifiers};
-        cattn_start_modifiers(&modifiers, problem, &worker.scale);
+        cattn_start_modifiers(&modifiers, problem);
         worker.modifiers = &modifiers;
     }
     if (worker.kernels->enter)
@@ -177,31 +160,57 @@ static void attend_strips(void *argument, int32_t thread) {
     cattn_restore_float_mode(saved);
 }
 
+static int32_t most_threads(const Problem *problem, const Kernels *kernels,
+                            const cattn_where *where) {
+    return cattn_most_useful_threads(problem, kernels->tile_rows, cattn_count_threads(where));
+}
+
+/* All the sequences that are not decoded. */
+static void attend_in_tiles(const Problem *problem, const Kernels *kernels,
+                            const Cells cells[SOURCES], const cattn_where *where) {
+    ForwardScratch sizes = cattn_lay_out_forward(problem, kernels, NULL);
+    int64_t room = (int64_t)(where->workspace_bytes / sizes.bytes);
+    Forward call = {
+        .kernels = kernels,
+        .workspace = where->workspace,
+        .scratch_bytes = sizes.bytes,
+        .cells = cells,
+        .schedule = {.problem = problem,
+                     .tile_rows = kernels->tile_rows,
+                     .strip_tiles = sizes.strip_tiles,
+                     .threads = (int32_t)min64(most_threads(problem, kernels, where), room),
+                     .decoded_queries = cattn_most_decoded_queries(problem, kernels)},
+    };
+    cattn_start_schedule(&call.schedule);
+    cattn_run_in_parallel(where, call.schedule.threads, attend_strips, &call);
+}
+
+/* The tiles and then decoding use the same memory, after the summaries. */
 size_t cattn_cpu_forward_bytes(const Problem *problem, const Kernels *kernels,
                                const cattn_where *where) {
     if (is_empty(&problem->out))
         return 0;
-    int32_t threads =
-        cattn_most_useful_threads(problem, kernels->tile_rows, cattn_count_threads(where));
-    return cattn_missing_summary_bytes(problem) +
-           threads * cattn_lay_out_forward(problem, kernels, NULL).bytes;
+    size_t tiled = 0, decoded = 0;
+    if (!cattn_decodes_all(problem, kernels))
+        tiled = most_threads(problem, kernels, where) *
+                cattn_lay_out_forward(problem, kernels, NULL).bytes;
+    if (cattn_most_decoded_queries(problem, kernels))
+        decoded = cattn_decode_bytes(problem, kernels, where);
+    return cattn_missing_summary_bytes(problem) + (tiled > decoded ? tiled : decoded);
 }
 
 void cattn_cpu_forward(const Problem *problem, const Kernels *kernels, const cattn_where *where) {
-    ForwardScratch sizes = cattn_lay_out_forward(problem, kernels, NULL);
-    size_t summaries = cattn_missing_summary_bytes(problem);
-    Forward call = {
-        .kernels = kernels,
-        .workspace = (char *)where->workspace + summaries,
-        .scratch_bytes = sizes.bytes,
-        .schedule = {.problem = problem,
-                     .tile_rows = kernels->tile_rows,
-                     .strip_tiles = sizes.strip_tiles,
-                     .threads = (int32_t)((where->workspace_bytes - summaries) / sizes.bytes)},
-    };
+    Cells cells[SOURCES] = {0};
     if (has_cells(problem))
-        cattn_prepare_cells(problem, where, call.cells);
+        cattn_prepare_cells(problem, where, cells);
+    size_t summaries = cattn_missing_summary_bytes(problem);
+    cattn_where rest = *where;
+    rest.workspace = (char *)where->workspace + summaries;
+    rest.workspace_bytes -= summaries;
+
     cattn_expect_writes(&problem->out);
-    cattn_start_schedule(&call.schedule);
-    cattn_run_in_parallel(where, call.schedule.threads, attend_strips, &call);
+    if (!cattn_decodes_all(problem, kernels))
+        attend_in_tiles(problem, kernels, cells, &rest);
+    if (cattn_most_decoded_queries(problem, kernels))
+        cattn_decode(problem, kernels, cells, &rest);
 }

@@ -3,7 +3,7 @@
 /* Steps are trimmed in pieces of so many keys, of which both cells and blocks are multiples. */
 enum { PIECE_KEYS = 32 };
 
-void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem, Scale *scale) {
+void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem) {
     modifiers->dropout_state = dropout_state(&problem->dropout);
     modifiers->changes = (Changes){.scale = 1,
                                    .cap = (float)problem->softcap,
@@ -12,7 +12,12 @@ void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem, Scale *
                                    .factor = problem->dropout.factor,
                                    .dcaps = modifiers->scratch.dcaps,
                                    .dbias = modifiers->scratch.dbias};
-    if (problem->softcap != 0 || is_given(&problem->alibi) || is_given(&problem->bias)) {
+    modifiers->needs_true_scores =
+        problem->softcap != 0 || is_given(&problem->alibi) || is_given(&problem->bias);
+}
+
+void cattn_share_scale(Modifiers *modifiers, Scale *scale) {
+    if (modifiers->needs_true_scores) {
         modifiers->changes.scale = (float)scale->in_softmax;
         scale->in_softmax = 1;
     }
@@ -154,19 +159,31 @@ static void clear_hidden_blocks(Flags flags[], const Head *head, const QueryTile
     }
 }
 
-/* The mask and the block mask together, or NULL if neither hides anything in the step. */
+static void copy_tree(Flags flags[], const Head *head, const QueryTile *tile, Range keys) {
+    int32_t first_draft = drafts_of(head).begin;
+    memset(flags, true, tile->rows * sizeof *flags);
+    Row row = first_row_of(head, tile);
+    for (int32_t i = 0; i < tile->rows; i++, row = next_row(head, row))
+        for (int32_t key = max32(keys.begin, first_draft); key < keys.end; key++)
+            flags[i][key - keys.begin] = tree_allows(head, row.query, key - first_draft);
+}
+
+/* The mask and the block mask together, or the tree mask, which comes with neither. NULL if none
+ * hides anything in the step. */
 static const Flags *gather_flags(const Modifiers *modifiers, const QueryTile *tile,
                                  const Step *step) {
     Flags *flags = modifiers->scratch.flags;
-    if (modifiers->verdict & MUST_READ(OF_MASK))
+    Range keys = keys_of_step(modifiers->head, tile, step);
+    if (keys.end > drafts_of(modifiers->head).begin)
+        copy_tree(flags, modifiers->head, tile, keys);
+    else if (modifiers->verdict & MUST_READ(OF_MASK))
         copy_mask(flags, &modifiers->mask_rows);
     else if (modifiers->verdict & MUST_READ(OF_BLOCK_MASK))
         memset(flags, true, tile->rows * sizeof *flags);
     else
         return NULL;
     if (modifiers->verdict & MUST_READ(OF_BLOCK_MASK))
-        clear_hidden_blocks(flags, modifiers->head, tile,
-                            keys_of_step(modifiers->head, tile, step));
+        clear_hidden_blocks(flags, modifiers->head, tile, keys);
     return (const Flags *)flags;
 }
 
@@ -174,6 +191,7 @@ void cattn_modify_scores(Modifiers *modifiers, QueryTile *tile, const Step *step
     Changes *changes = &modifiers->changes;
     changes->flags = gather_flags(modifiers, tile, step);
     changes->bias = modifiers->verdict & MUST_READ(OF_BIAS) ? &modifiers->bias_rows : NULL;
-    if (modifiers->verdict || changes->scale != 1 || changes->cap != 0 || changes->has_alibi)
+    if (changes->flags || changes->bias || changes->scale != 1 || changes->cap != 0 ||
+        changes->has_alibi)
         modifiers->kernels->modify(tile, step, changes);
 }

@@ -12,6 +12,7 @@ typedef struct Modifiers {
     const Cells *cells;
     ModifierScratch scratch;
     uint64_t dropout_state;
+    bool needs_true_scores;
     int32_t drawn_for; /* the head of the group whose key words are in lane 0, or -1 */
 
     /* Of the current step. */
@@ -21,9 +22,15 @@ typedef struct Modifiers {
     Changes changes;
 } Modifiers;
 
+static inline bool changes_scores(const Problem *problem) {
+    return has_modifiers(problem) || is_given(&problem->tree_mask);
+}
+
+void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem);
+
 /* A cap, a slope or a bias needs the true score. With any of them `modify` finishes the scaling,
  * and scale->in_softmax becomes 1. */
-void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem, Scale *scale);
+void cattn_share_scale(Modifiers *modifiers, Scale *scale);
 
 /* Starts a block for the tiles from `first` to `last`. False if it is hidden from them all. */
 bool cattn_enter_block(Modifiers *modifiers, const QueryTile *first, const QueryTile *last,

@@ -7,13 +7,19 @@ int32_t cattn_most_useful_threads(const Problem *problem, int32_t tile_rows, int
                           tiles * tile_work(problem, tile_rows, problem->keys.tokens));
 }
 
+static int64_t count_tiles_per_head(const Schedule *schedule, int32_t sequence) {
+    int32_t queries = sequence_span(&schedule->problem->queries, sequence).length;
+    return queries > schedule->decoded_queries
+               ? tiles_per_head(schedule->problem, schedule->tile_rows, queries)
+               : 0;
+}
+
 void cattn_start_schedule(Schedule *schedule) {
     const Problem *problem = schedule->problem;
     double work = 0;
     for (int32_t sequence = 0; sequence < problem->sequences; sequence++) {
-        int32_t queries = sequence_span(&problem->queries, sequence).length;
         int32_t keys = sequence_span(&problem->keys, sequence).length;
-        int64_t tiles = tiles_per_head(problem, schedule->tile_rows, queries) * problem->kv_heads;
+        int64_t tiles = count_tiles_per_head(schedule, sequence) * problem->kv_heads;
         schedule->tiles += tiles;
         work += (double)tiles * tile_work(problem, schedule->tile_rows, keys);
     }
@@ -24,11 +30,9 @@ void cattn_start_schedule(Schedule *schedule) {
  * first, which under a causal mask is longest first. */
 static void locate_strip(const Schedule *schedule, int64_t claimed, Strip *strip) {
     const Problem *problem = schedule->problem;
-    Head *head = &strip->head;
     int64_t per_head;
     for (;; strip->sequence++) {
-        head->queries = sequence_span(&problem->queries, strip->sequence);
-        per_head = tiles_per_head(problem, schedule->tile_rows, head->queries.length);
+        per_head = count_tiles_per_head(schedule, strip->sequence);
         if (claimed < strip->tiles_before_sequence + per_head * problem->kv_heads)
             break;
         strip->tiles_before_sequence += per_head * problem->kv_heads;
@@ -42,10 +46,8 @@ static void locate_strip(const Schedule *schedule, int64_t claimed, Strip *strip
         share = CEIL_DIV(share, 2 * (int64_t)schedule->threads);
     strip->tiles = (int32_t)min64(min64(share, left_in_head), schedule->strip_tiles);
     strip->first_tile = left_in_head - strip->tiles;
-    head->problem = problem;
-    head->sequence = strip->sequence;
-    head->kv_head = (int32_t)(index / per_head);
-    head->keys = sequence_span(&problem->keys, strip->sequence);
+    cattn_enter_sequence(&strip->head, problem, strip->sequence);
+    strip->head.kv_head = (int32_t)(index / per_head);
 }
 
 bool cattn_claim_strip(Schedule *schedule, Strip *strip) {

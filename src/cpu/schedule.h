@@ -10,6 +10,7 @@
 typedef struct Schedule {
     const Problem *problem;
     int32_t tile_rows, strip_tiles, threads;
+    int32_t decoded_queries; /* it leaves out the sequences with no more than these */
     int64_t tiles;
     _Atomic int64_t claimed;
 } Schedule;

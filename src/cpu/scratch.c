@@ -42,9 +42,13 @@ static Panel take_across(Arena *arena, int32_t rows, int32_t dim) {
                       CEIL_DIV(dim, LINE_WORDS) | 1);
 }
 
-static void take_tile(Arena *arena, const Problem *problem, int32_t output_dim, QueryTile *tile) {
+static RowTerms *take_terms(Arena *arena, const Problem *problem) {
     bool has_terms = is_given(&problem->alibi) || problem->dropout.threshold;
-    tile->terms = has_terms ? take(arena, 1, sizeof(RowTerms)) : NULL;
+    return has_terms ? take(arena, 1, sizeof(RowTerms)) : NULL;
+}
+
+static void take_tile(Arena *arena, const Problem *problem, int32_t output_dim, QueryTile *tile) {
+    tile->terms = take_terms(arena, problem);
     tile->queries = take_transposed(arena, problem->dim);
     tile->output = take_lanes(arena, ROUND_UP(output_dim, LINE_WORDS));
 }
@@ -66,7 +70,7 @@ static KeySums take_sums(Arena *arena, const Problem *problem, int32_t keys, int
 
 static ModifierScratch take_modifiers(Arena *arena, const Problem *problem, int32_t keys) {
     ModifierScratch scratch = {0};
-    if (is_given(&problem->mask) || is_given(&problem->block_mask))
+    if (is_given(&problem->mask) || is_given(&problem->block_mask) || is_given(&problem->tree_mask))
         scratch.flags = take(arena, arena->kernels->tile_rows, sizeof(Flags));
     if (problem->dropout.threshold)
         scratch.key_words = (uint32_t *)take_lanes(arena, keys);
@@ -97,6 +101,29 @@ ForwardScratch cattn_lay_out_forward(const Problem *problem, const Kernels *kern
     scratch.tiles = take(&arena, scratch.strip_tiles, sizeof *scratch.tiles);
     for (int32_t i = 0; i < scratch.strip_tiles; i++)
         take_tile(&arena, problem, problem->value_dim, memory ? scratch.tiles + i : &measured);
+    scratch.bytes = arena.bytes;
+    return scratch;
+}
+
+static float *take_rows(Arena *arena, int32_t rows, int32_t dim) {
+    return take(arena, (size_t)rows * ROUND_UP(dim, LINE_WORDS), sizeof(float));
+}
+
+DecodeScratch cattn_lay_out_decode(const Problem *problem, const Kernels *kernels, int32_t tiles,
+                                   int32_t rows, void *memory) {
+    Arena arena = {kernels, memory, 0};
+    QueryTile measured;
+    DecodeScratch scratch;
+    scratch.scores = take_lanes(&arena, DECODE_BLOCK_KEYS);
+    scratch.staged = take_rows(&arena, DECODE_BLOCK_KEYS, max32(problem->dim, problem->value_dim));
+    scratch.modifiers = take_modifiers(&arena, problem, DECODE_BLOCK_KEYS);
+    scratch.tiles = take(&arena, tiles, sizeof *scratch.tiles);
+    for (int32_t i = 0; i < tiles; i++) {
+        QueryTile *tile = memory ? scratch.tiles + i : &measured;
+        tile->terms = take_terms(&arena, problem);
+        tile->queries = take_rows(&arena, ROUND_UP(rows, IN_PLACE_ROWS), problem->dim);
+        tile->output = take_rows(&arena, ROUND_UP(rows, IN_PLACE_ROWS), problem->value_dim);
+    }
     scratch.bytes = arena.bytes;
     return scratch;
 }

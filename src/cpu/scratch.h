@@ -24,6 +24,18 @@ typedef struct ForwardScratch {
 
 ForwardScratch cattn_lay_out_forward(const Problem *problem, const Kernels *kernels, void *memory);
 
+typedef struct DecodeScratch {
+    QueryTile *tiles; /* one for each head of a bundle */
+    float *scores;
+    float *staged; /* a block of keys or values that cannot be read in place */
+    ModifierScratch modifiers;
+    size_t bytes;
+} DecodeScratch;
+
+/* For so many tiles of so many rows. */
+DecodeScratch cattn_lay_out_decode(const Problem *problem, const Kernels *kernels, int32_t tiles,
+                                   int32_t rows, void *memory);
+
 typedef struct BackwardScratch {
     GradientTile *tiles; /* [strip_tiles] */
     int32_t strip_tiles;

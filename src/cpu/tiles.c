@@ -12,6 +12,32 @@ Scale cattn_split_scale(double scale) {
     return (Scale){(float)copysign(ldexp(1, exponent), scale), ldexp(fabs(scale), -exponent)};
 }
 
+Scale cattn_scale_of(const Head *head) {
+    const Problem *problem = head->problem;
+    double scale = problem->scale * cache_scale(&problem->k_scale, head->sequence, head->kv_head);
+    return cattn_split_scale(fabs(scale) > FLT_MAX ? copysign(FLT_MAX, scale) : scale);
+}
+
+void cattn_enter_sequence(Head *head, const Problem *problem, int32_t sequence) {
+    head->problem = problem;
+    head->sequence = sequence;
+    head->queries = sequence_span(&problem->queries, sequence);
+    head->keys = sequence_span(&problem->keys, sequence);
+    int32_t queries = head->queries.length, keys = head->keys.length;
+    int32_t origin = first_position(&problem->rules, queries, keys);
+    head->seen = keys_of_tile(&problem->rules, origin, queries, keys).some;
+
+    Range drafts = drafts_of(head);
+    uint64_t seen_drafts = 0;
+    for (int32_t query = 0; query < drafts.end - drafts.begin; query++) {
+        Range visible = intersect(visible_keys(&problem->rules, origin + query, keys), drafts);
+        for (int32_t draft = visible.begin - drafts.begin; draft < visible.end - drafts.begin;
+             draft++)
+            seen_drafts |= (uint64_t)tree_allows(head, query, draft) << draft;
+    }
+    head->unseen_drafts = ~seen_drafts;
+}
+
 void cattn_place_tile(const Head *head, const Kernels *kernels, int64_t index, QueryTile *tile) {
     const Visibility *rules = &head->problem->rules;
     int32_t queries = head->queries.length, keys = head->keys.length;
@@ -66,11 +92,42 @@ void cattn_find_pairs(const Head *head, const QueryTile *tile, const cattn_tenso
     find_rows(head, tile, tensor, head->sequence, 0, rows);
 }
 
+/* `at` is for the first of the keys, which are all seen. */
+static void find_in_pages(const Head *head, Range keys, const cattn_tensor *cache, void *at[]) {
+    const Pages *pages = &head->problem->pages;
+    int64_t token_bytes = cache->stride[TOKEN] * element_bytes(cache->dtype);
+    for (int32_t key = keys.begin; key < keys.end;) {
+        Slot slot = find_slot(pages, head->sequence, head->keys.start + key);
+        char *first = row_at(cache, slot.page, slot.row, head->kv_head);
+        int32_t count = min32(keys.end - key, pages->size - slot.row);
+        for (int32_t i = 0; i < count; i++)
+            *at++ = first + i * token_bytes;
+        key += count;
+    }
+}
+
+static void find_in_cache(const Head *head, int32_t first, Rows *rows) {
+    Range all = {first, first + rows->count}, seen = intersect(all, head->seen);
+    if (seen.begin != all.begin || seen.end != all.end)
+        for (int32_t i = 0; i < rows->count; i++)
+            rows->at[i] = NULL;
+    if (seen.begin < seen.end)
+        find_in_pages(head, seen, rows->tensor, rows->at + (seen.begin - first));
+    Range drafts = drafts_of(head);
+    for (int32_t key = max32(first, drafts.begin); key < all.end; key++)
+        if (head->unseen_drafts >> (key - drafts.begin) & 1)
+            rows->at[key - first] = NULL;
+}
+
 void cattn_find_keys(const Head *head, Range keys, const cattn_tensor *tensor, Rows *rows) {
     rows->tensor = tensor;
     rows->count = max32(min32(keys.end, head->keys.length) - keys.begin, 0);
     if (rows->count == 0)
         return;
+    if (head->problem->has_cache) {
+        find_in_cache(head, keys.begin, rows);
+        return;
+    }
     char *first = row_at(tensor, head->keys.batch, head->keys.start + keys.begin, head->kv_head);
     int64_t token_bytes = tensor->stride[TOKEN] * element_bytes(tensor->dtype);
     for (int64_t i = 0; i < rows->count; i++)

@@ -23,7 +23,33 @@ typedef struct Head {
     const Problem *problem;
     Span queries, keys;
     int32_t sequence, kv_head;
+
+    /* Of the forward pass. In a cache no other rows are read, and no other pages looked up. */
+    Range seen;             /* by some query, as far as the rules of visibility go */
+    uint64_t unseen_drafts; /* the tree mask hides these from all */
 } Head;
+
+/* Sets all but kv_head. */
+void cattn_enter_sequence(Head *head, const Problem *problem, int32_t sequence);
+
+/* The keys that the tree mask applies to, which may be none. They may begin before key 0. */
+static inline Range drafts_of(const Head *head) {
+    int32_t queries = head->queries.length, keys = head->keys.length;
+    return (Range){queries <= head->problem->tree_mask.shape[TOKEN] ? keys - queries : keys, keys};
+}
+
+static inline bool tree_allows(const Head *head, int32_t query, int32_t draft) {
+    const cattn_tensor *mask = &head->problem->tree_mask;
+    return ((const uint8_t *)row_at(mask, head->sequence, query, 0))[draft * mask->stride[DIM]];
+}
+
+/* Of k_scale or v_scale. */
+static inline float cache_scale(const cattn_tensor *scales, int32_t sequence, int32_t kv_head) {
+    return is_given(scales) ? *(const float *)row_at(scales, sequence, 0, kv_head) : 1;
+}
+
+/* The problem's scale, times that of the head's keys. */
+Scale cattn_scale_of(const Head *head);
 
 static inline int32_t group_size(const Problem *problem) {
     return problem->heads / problem->kv_heads;
@@ -59,7 +85,8 @@ static inline float dropout_factor(const Problem *problem) {
 void cattn_place_tile(const Head *head, const Kernels *kernels, int64_t index, QueryTile *tile);
 
 /* A tile's rows in a tensor that has one for each query, and a range of rows in one that has one
- * for each key. A key past the sequence's end is a row of zeros. */
+ * for each key. A key past the sequence's end is a row of zeros, as is one of a cache that no query
+ * sees. */
 void cattn_find_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
                         Rows *rows);
 void cattn_find_keys(const Head *head, Range keys, const cattn_tensor *tensor, Rows *rows);

@@ -1,3 +1,4 @@
+#define FOR_FLOATS &cattn_avx512_kernels
 #include "cpu/simd/amx.h"
 
 #include "cpu/kernels/amx_products.h"

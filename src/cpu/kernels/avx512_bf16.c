@@ -1,3 +1,4 @@
+#define FOR_FLOATS &cattn_avx512_kernels
 #include "cpu/simd/avx512_bf16.h"
 
 #include "cpu/kernels/table.h"

@@ -17,6 +17,9 @@ enum {
     MAX_TILE_VECTORS = 6,
     MAX_ROWS = 192, /* in a tile or a block */
     MAX_UPCOMING = 6,
+    DECODE_BLOCK_KEYS = 32,
+    IN_PLACE_ROWS = 4, /* the most that a patch of those products has */
+    IN_PLACE_KEYS = 4,
     KEY_STEP = 2 /* divides every level's key_step */
 };
 
@@ -62,6 +65,14 @@ typedef struct Upcoming {
     int32_t count;
     Rows rows[MAX_UPCOMING]; /* the soonest last */
 } Upcoming;
+
+/* The rows of neighbouring heads that the products in place prefetch, token by token. */
+typedef struct Ahead {
+    Rows rows; /* of the first head */
+    int64_t head_bytes, row_bytes;
+    int32_t heads;
+    int32_t row, head; /* the first not yet asked for */
+} Ahead;
 
 /* Rows, copied from the caller's layout and dtype into words. For a sum along the rows a word holds
  * neighbours in one row, and for a sum across them it holds the same column of neighbouring rows.
@@ -121,12 +132,15 @@ typedef struct GradientStep {
 } GradientStep;
 
 typedef struct Kernels {
-    const char *forward_name, *backward_name;
+    const char *forward_name, *backward_name, *decode_name;
     int32_t lanes, tile_rows, block_keys, backward_block_keys, word_elements;
     int32_t key_step; /* ranges of keys begin and end on multiples of this */
 
     /* Other kernels to use in the backward pass, or NULL. */
     const struct Kernels *for_backward;
+
+    /* NULL if these kernels can decode. Otherwise the level's that can, whose words are floats. */
+    const struct Kernels *for_floats;
 
     /* A thread calls these before and after its share of a call. They may be NULL. */
     void (*enter)(void), (*leave)(void);
@@ -161,6 +175,13 @@ typedef struct Kernels {
     /* output = output * rescale + V^T weights. In the backward pass, dq += K^T dS. */
     void (*accumulate)(QueryTile *tile, const Step *step, const Panel *values);
 
+    /* `score` and `accumulate` for decoding, where the tile's queries and output are [row][dim] up
+     * to a multiple of IN_PLACE_ROWS, and the output starts as zeros. The step's keys or values are
+     * contiguous whole vectors. None is NULL, up to a multiple of IN_PLACE_KEYS. */
+    void (*score_in_place)(QueryTile *tile, const Step *step, const Rows *keys, Ahead *ahead);
+    void (*accumulate_in_place)(QueryTile *tile, const Step *step, const Rows *values,
+                                Ahead *ahead);
+
     /* dots[i] = row i of a . row i of b, up to a whole vector of rows. */
     void (*dot_rows)(float *dots, const Rows *a, const Rows *b);
 
@@ -181,6 +202,10 @@ typedef struct Kernels {
     void (*add_to_keys)(const Panel *sums, const GradientTile *tile, const Step *step,
                         const Word *factors, const Panel *rows);
 } Kernels;
+
+static inline const Kernels *float_kernels(const Kernels *kernels) {
+    return kernels->for_floats ? kernels->for_floats : kernels;
+}
 
 static inline const Kernels *backward_kernels(const Kernels *kernels) {
     return kernels->for_backward ? kernels->for_backward : kernels;

@@ -1,3 +1,4 @@
+#define FOR_FLOATS &cattn_neon_kernels
 #include "cpu/simd/neon_bf16.h"
 
 #include "cpu/kernels/table.h"

@@ -18,7 +18,8 @@ typedef struct RowFormat {
 /* Calls function(format, ...). The usual formats are constants, so their loops have no branches. */
 #define WITH_FORMAT(function, tensor, ...)                                                         \
     do {                                                                                           \
-        if ((tensor)->stride[DIM] != 1 || (tensor)->shape[DIM] % ((int64_t)WORD_ELEMENTS * LANES)) \
+        if ((tensor)->stride[DIM] != 1 || (tensor)->dtype == CATTN_F8_E4M3 ||                      \
+            (tensor)->shape[DIM] % ((int64_t)WORD_ELEMENTS * LANES))                               \
             function(FORMAT(tensor, (tensor)->dtype, false), __VA_ARGS__);                         \
         else if ((tensor)->dtype == CATTN_F32)                                                     \
             function(FORMAT(tensor, CATTN_F32, true), __VA_ARGS__);                                \
@@ -39,16 +40,22 @@ static Vector gather_columns(RowFormat format, const void *row, int32_t column) 
     return load(lanes);
 }
 
+VECTOR_INLINE Vector load_elements(const void *row, int32_t dtype, int64_t column) {
+    if (dtype == CATTN_F32)
+        return load((const float *)row + column);
+    if (dtype == CATTN_F8_E4M3)
+        return load_f8((const uint8_t *)row + column);
+    const uint16_t *halves = (const uint16_t *)row + column;
+    return dtype == CATTN_BF16 ? load_bf16(halves) : load_f16(halves);
+}
+
 /* A vector of a row, from `column` on. It is zero past the row's end, and for a NULL row. */
 VECTOR_INLINE Vector load_columns(RowFormat format, const void *row, int32_t column) {
     if (!row)
         return splat(0);
     if (!is_one_access(format, column))
         return gather_columns(format, row, column);
-    if (format.dtype == CATTN_F32)
-        return load((const float *)row + column);
-    const uint16_t *halves = (const uint16_t *)row + column;
-    return format.dtype == CATTN_BF16 ? load_bf16(halves) : load_f16(halves);
+    return load_elements(row, format.dtype, column);
 }
 
 static void scatter_columns(RowFormat format, void *row, int32_t column, Vector x) {
@@ -57,7 +64,7 @@ static void scatter_columns(RowFormat format, void *row, int32_t column, Vector 
 }
 
 VECTOR_INLINE void store_columns(RowFormat format, void *row, int32_t column, Vector x) {
-    if (!is_one_access(format, column))
+    if (!is_one_access(format, column) || format.dtype == CATTN_F8_E4M3)
         scatter_columns(format, row, column, x);
     else if (format.dtype == CATTN_F32)
         store((float *)row + column, x);
@@ -87,7 +94,7 @@ VECTOR_INLINE void store_transposed(float *to, int64_t stride, Vector square[LAN
 
 /* The rows of one vector, on their way into or out of the transposed layout. The padding keeps
  * them in different sets of the cache. */
-enum { STAGED_STRIDE = CATTN_MAX_DIM + LINE_WORDS };
+enum { STAGED_STRIDE = CATTN_MAX_CACHE_DIM + LINE_WORDS };
 typedef float Staged[LANES][STAGED_STRIDE];
 
 VECTOR_INLINE const void *row_or_null(const Rows *rows, int32_t index) {
@@ -204,7 +211,8 @@ static void store_output(const Rows *to, const QueryTile *tile, float factor) {
     _Alignas(CACHE_LINE) Staged staged;
     for (int32_t lane = 0; lane < to->count; lane += LANES) {
         /* A row that sees nothing is zero whatever its output holds: that may never have been
-         * written, or be NaN from a hidden value. */
+         * written, or be NaN from a hidden value. Adding 0 takes the sign off a zero, which the
+         * hidden keys of a step would otherwise decide. */
         Vector sum = load(tile->row_sum + lane), ratio = factor / sum;
         const float *output = tile->output + lane;
         for (int64_t column = 0; column < to->tensor->shape[DIM]; column += LANES) {
@@ -212,7 +220,8 @@ static void store_output(const Rows *to, const QueryTile *tile, float factor) {
             UNROLL
             for (int i = 0; i < LANES; i++)
                 square[i] =
-                    choose(sum == 0, splat(0), load(output + (column + i) * TILE_ROWS) * ratio);
+                    choose(sum == 0, splat(0),
+                           multiply_add(load(output + (column + i) * TILE_ROWS), ratio, splat(0)));
             store_transposed(staged[0] + column, STAGED_STRIDE, square);
         }
         WITH_FORMAT(store_rows, to->tensor, to->at + lane, min32(LANES, to->count - lane),

@@ -14,6 +14,8 @@ enum { ROWS_PER_PATCH = 4, SLOW_ROWS_PER_PATCH = PATCH_SUMS > 12 ? ROWS_PER_PATC
 enum { ROWS_PER_BURST = 12 };
 
 VECTOR_INLINE void prefetch_row(const char *row, int64_t bytes) {
+    if (!row)
+        return;
     for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE)
         __builtin_prefetch(row + offset);
     __builtin_prefetch(row + bytes - 1); /* the row may start in the middle of a line */

@@ -48,20 +48,21 @@ VECTOR_INLINE void store_across(int count, float *scores, int64_t key, const Vec
         store(weights + i / WORD_ELEMENTS * TILE_ROWS, words_across(x + i));
 }
 
-/* Turns one vector's scores for `count` keys into weights, in place, and returns their sum.
- * Subtracting before scaling is exact near the maximum, however large the scores are. */
+/* Turns one vector's scores for `count` keys into weights, in place, and adds them to `sum`.
+ * Subtracting before scaling is exact near the maximum, however large the scores are.
+ *
+ * They are added pair by pair, so the hidden keys that a step begins or ends with change no bit. */
 VECTOR_INLINE Vector weigh_keys(int count, float *scores, int64_t key, Vector base,
-                                float to_exponent) {
+                                float to_exponent, Vector sum) {
     Vector x[KEYS_AT_ONCE];
     UNROLL
     for (int i = 0; i < count; i++)
         x[i] = (load(scores + (key + i) * TILE_ROWS) - base) * to_exponent;
     raise_two(count, x);
     store_across(count, scores, key, x);
-    Vector sum = x[0];
     UNROLL
-    for (int i = 1; i < count; i++)
-        sum += x[i];
+    for (int i = 0; i < count; i += KEY_STEP)
+        sum += x[i] + x[i + 1];
     return sum;
 }
 
@@ -77,9 +78,9 @@ static void softmax(QueryTile *tile, const Step *step, float to_exponent) {
         Vector sum = splat(0);
         int64_t key = 0;
         for (; key + KEYS_AT_ONCE <= keys; key += KEYS_AT_ONCE)
-            sum += weigh_keys(KEYS_AT_ONCE, scores, key, base, to_exponent);
+            sum = weigh_keys(KEYS_AT_ONCE, scores, key, base, to_exponent, sum);
         for (; key < keys; key += KEY_STEP)
-            sum += weigh_keys(KEY_STEP, scores, key, base, to_exponent);
+            sum = weigh_keys(KEY_STEP, scores, key, base, to_exponent, sum);
 
         Vector rescale = (load(tile->row_max + lane) - base) * to_exponent;
         raise_two(1, &rescale);

@@ -17,6 +17,15 @@
 #define FOR_BACKWARD NULL
 #endif
 
+#ifdef FOR_FLOATS
+#define FOR_DECODING(level) .for_floats = FOR_FLOATS
+#else
+#include "cpu/kernels/in_place.h"
+#define FOR_DECODING(level)                                                                        \
+    .decode_name = level "_decode", .score_in_place = score_in_place,                              \
+    .accumulate_in_place = accumulate_in_place
+#endif
+
 #define KERNEL_TABLE(level)                                                                        \
     {                                                                                              \
         .forward_name = level "_forward", .backward_name = level "_backward", .lanes = LANES,      \
@@ -29,6 +38,7 @@
         .differentiate_weights = differentiate_weights,                                            \
         .differentiate_scores = differentiate_scores, .add_transposed = add_transposed,            \
         .add_to_keys = add_to_keys, .for_backward = FOR_BACKWARD, FOR_PRODUCTS,                    \
+        FOR_DECODING(level),                                                                       \
     }
 
 #endif

@@ -69,12 +69,33 @@ VECTOR_INLINE void transpose(Vector square[LANES]) {
                           : _mm256_permute2f128_ps(b[i], b[i + 4], 0x20);
 }
 
+VECTOR_INLINE Vector sum_each(const Vector x[LANES]) {
+    Vector twos[4], fours[2];
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        twos[i] =
+            _mm256_unpacklo_ps(x[2 * i], x[2 * i + 1]) + _mm256_unpackhi_ps(x[2 * i], x[2 * i + 1]);
+    UNROLL
+    for (int i = 0; i < 2; i++)
+        fours[i] = _mm256_shuffle_ps(twos[2 * i], twos[2 * i + 1], 0x4e) +
+                   _mm256_blend_ps(twos[2 * i], twos[2 * i + 1], 0xcc);
+    return _mm256_permute2f128_ps(fours[0], fours[1], 0x21) +
+           _mm256_blend_ps(fours[0], fours[1], 0xf0);
+}
+
+/* The load fills both halves of the register, so one shuffle of bytes does the rest. */
 VECTOR_INLINE Vector load_bf16(const void *from) {
-    return (Vector)((Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
+    const Bits lane = {0, 1, 2, 3, 4, 5, 6, 7};
+    return (Vector)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)),
+                                       (__m256i)(lane * 0x02020000 + 0x01008080));
 }
 
 VECTOR_INLINE Vector load_f16(const void *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(from));
+}
+
+VECTOR_INLINE Halves widen_bytes(const void *from) {
+    return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
 }
 
 VECTOR_INLINE void store_bf16(void *to, Vector x) {

@@ -59,12 +59,30 @@ VECTOR_INLINE void transpose(Vector square[LANES]) {
     }
 }
 
+/* Each round adds neighbouring lanes, and packs the sums of two vectors into one. */
+VECTOR_INLINE Vector sum_each(const Vector x[LANES]) {
+    const Integers even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    Vector sums[2 * LANES - 1];
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        sums[i] = x[i];
+    UNROLL
+    for (int i = 0; i < LANES - 1; i++)
+        sums[LANES + i] = _mm512_permutex2var_ps(sums[2 * i], (__m512i)even, sums[2 * i + 1]) +
+                          _mm512_permutex2var_ps(sums[2 * i], (__m512i)(even + 1), sums[2 * i + 1]);
+    return sums[2 * LANES - 2];
+}
+
 VECTOR_INLINE Vector load_bf16(const void *from) {
     return (Vector)((Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
 }
 
 VECTOR_INLINE Vector load_f16(const void *from) {
     return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+
+VECTOR_INLINE Halves widen_bytes(const void *from) {
+    return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
 }
 
 VECTOR_INLINE void store_bf16(void *to, Vector x) {

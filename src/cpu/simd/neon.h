@@ -58,12 +58,22 @@ VECTOR_INLINE void transpose(Vector square[LANES]) {
     }
 }
 
+VECTOR_INLINE Vector sum_each(const Vector x[LANES]) {
+    return vpaddq_f32(vpaddq_f32(x[0], x[1]), vpaddq_f32(x[2], x[3]));
+}
+
 VECTOR_INLINE Vector load_bf16(const void *from) {
     return (Vector)vshll_n_u16(vld1_u16(from), 16);
 }
 
 VECTOR_INLINE Vector load_f16(const void *from) {
     return vcvt_f32_f16((float16x4_t)vld1_u16(from));
+}
+
+VECTOR_INLINE Halves widen_bytes(const void *from) {
+    uint32_t bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return (Halves)vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(bytes)));
 }
 
 VECTOR_INLINE void store_bf16(void *to, Vector x) {

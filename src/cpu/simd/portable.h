@@ -50,15 +50,27 @@ VECTOR_INLINE void transpose(Vector square[LANES]) {
         square[i] = (Vector){a[i], b[i], c[i], d[i]};
 }
 
+VECTOR_INLINE Vector sum_each(const Vector x[LANES]) {
+    Vector square[LANES] = {x[0], x[1], x[2], x[3]};
+    transpose(square);
+    return (square[0] + square[1]) + (square[2] + square[3]);
+}
+
 VECTOR_INLINE Vector load_bf16(const void *from) {
     const uint16_t *half = from;
     return (Vector)((Bits){half[0], half[1], half[2], half[3]} << 16);
 }
 
 VECTOR_INLINE Vector load_f16(const void *from) {
-    const uint16_t *half = from;
+    uint16_t half[LANES];
+    memcpy(half, from, sizeof half);
     return (Vector){f16_to_float(half[0]), f16_to_float(half[1]), f16_to_float(half[2]),
                     f16_to_float(half[3])};
+}
+
+VECTOR_INLINE Halves widen_bytes(const void *from) {
+    const int8_t *byte = from;
+    return (Halves){byte[0], byte[1], byte[2], byte[3]};
 }
 
 VECTOR_INLINE void store_bf16(void *to, Vector x) {

@@ -28,6 +28,7 @@ enum { PATCH_SUMS = PATCH_ROWS * PATCH_VECTORS };
 
 typedef int32_t Integers __attribute__((vector_size(sizeof(Vector))));
 typedef uint32_t Bits __attribute__((vector_size(sizeof(Vector))));
+typedef uint16_t Halves __attribute__((vector_size(sizeof(Vector) / 2)));
 
 VECTOR_INLINE Vector splat(float value);
 VECTOR_INLINE Vector multiply_add(Vector a, Vector b, Vector c);
@@ -45,11 +46,17 @@ VECTOR_INLINE Vector times_power_of_two(Vector y, Vector x);
 
 VECTOR_INLINE void transpose(Vector square[LANES]);
 
+/* Lane i is the sum of the lanes of x[i], in an order that is the same for every i. */
+VECTOR_INLINE Vector sum_each(const Vector x[LANES]);
+
 /* LANES 16-bit elements at any alignment. Narrowing rounds to nearest even and keeps a NaN. */
 VECTOR_INLINE Vector load_bf16(const void *from);
 VECTOR_INLINE Vector load_f16(const void *from);
 VECTOR_INLINE void store_bf16(void *to, Vector x);
 VECTOR_INLINE void store_f16(void *to, Vector x);
+
+/* LANES bytes, each extended with its sign. */
+VECTOR_INLINE Halves widen_bytes(const void *from);
 
 /* The rest is the same everywhere. */
 
@@ -61,6 +68,15 @@ VECTOR_INLINE Vector load(const void *from) {
 
 VECTOR_INLINE void store(void *to, Vector x) {
     *(UnalignedVector *)to = x;
+}
+
+/* LANES elements of FP8. Shifted into an fp16, each is 256 times too small. The shift leaves a copy
+ * of the sign in the exponent's highest bit, which must be set only for a NaN: just then does
+ * adding 1 to the last place carry into it. */
+VECTOR_INLINE Vector load_f8(const void *from) {
+    Halves halves = widen_bytes(from) << 7;
+    halves ^= (halves + 0x80) & 0x4000;
+    return load_f16(&halves) * 256;
 }
 
 /* Each lane of `condition` is the result of a comparison: all ones or all zeros. */

@@ -1,0 +1,110 @@
+#include "cpu/append.h"
+
+#include "cpu/tiles.h"
+#include "cpu/tokens.h"
+
+typedef struct Call {
+    const Append *append;
+    const Kernels *kernels;
+} Call;
+
+/* The rows of the rotary tables for one token. */
+typedef struct Angles {
+    FloatRow cos, sin;
+} Angles;
+
+static inline void turn_pairs(float *restrict xs, float *restrict ys, int64_t step, int64_t pairs,
+                              const Angles *angles) {
+    for (int64_t pair = 0; pair < pairs; pair++) {
+        float x = xs[pair * step], y = ys[pair * step];
+        float cos = angles->cos.columns[pair], sin = angles->sin.columns[pair];
+        xs[pair * step] = x * cos - y * sin;
+        ys[pair * step] = x * sin + y * cos;
+    }
+}
+
+static void rotate(const Append *append, const Angles *angles, FloatRow *row) {
+    int64_t pairs = append->cos.shape[DIM];
+    float *first = row->columns + append->rotary_column;
+    if (append->interleaved)
+        turn_pairs(first, first + 1, 2, pairs, angles);
+    else
+        turn_pairs(first, first + pairs, 1, pairs, angles);
+}
+
+/* Copies from[source] to to[target] for each head, turned if there are `angles`, and divided by the
+ * sequence's `scales` if there are any. */
+static void move_token(const Call *call, const cattn_tensor *to, Slot target,
+                       const cattn_tensor *from, Slot source, const Angles *angles,
+                       const cattn_tensor *scales, int32_t sequence) {
+    int64_t dim = from->shape[DIM];
+    bool is_verbatim =
+        !angles && to->dtype == from->dtype && to->stride[DIM] == 1 && from->stride[DIM] == 1;
+    for (int32_t head = 0; head < from->shape[HEAD]; head++) {
+        void *destination = row_at(to, target.page, target.row, head);
+        void *origin = row_at(from, source.page, source.row, head);
+        if (is_verbatim) {
+            memmove(destination, origin, (size_t)(dim * element_bytes(to->dtype)));
+            continue;
+        }
+        FloatRow row;
+        cattn_read_row(call->kernels, &row, from, origin);
+        if (angles)
+            rotate(call->append, angles, &row);
+        float scale = scales ? cache_scale(scales, sequence, head) : 1;
+        if (scale != 1)
+            for (int64_t column = 0; column < dim; column++)
+                row.columns[column] /= scale;
+        cattn_write_row(call->kernels, to, destination, &row);
+    }
+}
+
+/* The last sequence that starts at or before the token. */
+static int32_t sequence_of(const Append *append, int32_t batch, int32_t token) {
+    const int32_t *offsets = append->arrivals.tokens.offsets;
+    if (!offsets)
+        return batch;
+    int32_t sequence = 0;
+    for (int32_t end = append->sequences; end - sequence > 1;) {
+        int32_t middle = sequence + (end - sequence) / 2;
+        if (offsets[middle] <= token)
+            sequence = middle;
+        else
+            end = middle;
+    }
+    return sequence;
+}
+
+static void append_token(const void *argument, int32_t batch, int32_t token) {
+    const Call *call = argument;
+    const Append *a = call->append;
+    int32_t sequence = sequence_of(a, batch, token);
+    Span own = a->sequences ? sequence_span(&a->arrivals.tokens, sequence) : (Span){0};
+    Arrival arrival = {.fate = SKIPPED};
+    Angles found, *angles = NULL;
+    if (token >= own.start && token < own.start + own.length) {
+        arrival = find_arrival(&a->arrivals, sequence, own, token - own.start);
+        angles = a->arrivals.positions_in_tables ? &found : NULL;
+    }
+    if (angles) {
+        cattn_read_row(call->kernels, &found.cos, &a->cos, row_at(&a->cos, 0, arrival.position, 0));
+        cattn_read_row(call->kernels, &found.sin, &a->sin, row_at(&a->sin, 0, arrival.position, 0));
+    }
+
+    Slot here = {batch, token};
+    move_token(call, &a->rotated_q, here, &a->q, here, angles, NULL, sequence);
+    if (arrival.fate == STORED) {
+        move_token(call, &a->k_cache, arrival.slot, &a->k, here, angles, &a->k_scale, sequence);
+        move_token(call, &a->v_cache, arrival.slot, &a->v, here, NULL, &a->v_scale, sequence);
+    }
+}
+
+static int64_t elements_in_token(const cattn_tensor *tensor) {
+    return tensor->shape[HEAD] * tensor->shape[DIM];
+}
+
+void cattn_cpu_append(const Append *a, const Kernels *kernels, const cattn_where *where) {
+    int64_t elements =
+        elements_in_token(&a->k) + elements_in_token(&a->v) + elements_in_token(&a->q);
+    cattn_for_each_token(&a->k, elements, append_token, &(Call){a, float_kernels(kernels)}, where);
+}
