@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from .cases import Case
 from .results import Entry
+from .serving.suites import Race
 
 Result = TypeVar("Result")
 
@@ -130,3 +131,11 @@ def run_case(case: Case, peers: Sequence[str], method: str, device: str) -> dict
     if device == "cuda":
         torch.cuda.synchronize()  # a fault must show in its own case, not in the next
     return entries
+
+
+def run_serving_race(race: Race, device: str) -> dict[str, Entry]:
+    from .machine import open_device
+    from .serving.race import run_race
+
+    open_device(device)
+    return run_race(race, device)
