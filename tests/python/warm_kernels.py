@@ -5,6 +5,7 @@ which it keeps in a cache on disk. So the processes here share work that each of
 would otherwise do for itself.
 """
 
+import contextlib
 import multiprocessing
 import os
 import sys
@@ -16,12 +17,15 @@ import cattn
 
 
 def warm(name):
-    from harness.kernels import FORCIBLE, Kernel, fits_the_gpu  # opens the driver: after the fork
+    from harness.kernels import Kernel, fits_the_gpu  # opens the driver, so after the fork
 
     os.environ["CATTN_CUDA_KERNEL"] = name
-    if name in FORCIBLE and fits_the_gpu(name):
-        kernel = Kernel.named(name)
-        x = torch.zeros(1, 1, 1, 16, dtype=kernel.case.dtype).cuda()
+    kernel = Kernel.named(name)
+    x = torch.zeros(1, 1, 1, 16, dtype=kernel.case.dtype).cuda()
+    if kernel.takes_only_caches:
+        with contextlib.suppress(NotImplementedError):  # Hopper's, or too large for this GPU
+            cattn.cache_attention(x, x, x, None)
+    elif fits_the_gpu(name):
         if kernel.is_backward:
             cattn.attention_backward(x, x, x, x, x, torch.zeros(1, 1, 1).cuda())
         else:

@@ -37,7 +37,15 @@ class Kernel(NamedTuple):
 
     @property
     def is_backward(self):
-        return self.part != "forward"
+        return self.part.startswith("backward")
+
+    @property
+    def takes_only_caches(self):
+        return self.part == "decode" or self.features == "paged"
+
+    @property
+    def is_usable(self):
+        return ARCHITECTURE and (self.family == PORTABLE or ARCHITECTURE == "sm_90")
 
     def plan(self):
         return self.case.plan(*self.case.but(queries=1, keys=1).inputs(), backward=self.is_backward)
@@ -52,14 +60,9 @@ def describe_gpu():
 
 
 ARCHITECTURE, WHY_NO_GPU = describe_gpu()
-# The kernels for caches and for invariant mode take no other problem, so they cannot be forced.
-FORCIBLE = [name for name in cattn.kernels("cuda") if not re.search("_decode_|_cached$", name)]
-BUILT = [Kernel.named(name) for name in FORCIBLE]
-USABLE = [
-    kernel
-    for kernel in BUILT
-    if ARCHITECTURE and (kernel.family == PORTABLE or ARCHITECTURE == "sm_90")
-]
+EVERY = [Kernel.named(name) for name in cattn.kernels("cuda")]
+BUILT = [kernel for kernel in EVERY if not kernel.takes_only_caches]
+USABLE = [kernel for kernel in BUILT if kernel.is_usable]
 NOT_FP16 = [kernel for kernel in USABLE if kernel.case.dtype != torch.float16]
 
 
@@ -94,5 +97,5 @@ def fits_the_gpu(name):
 
 def force(kernel, monkeypatch):
     monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
-    if not fits_the_gpu(kernel.name):
+    if not kernel.takes_only_caches and not fits_the_gpu(kernel.name):
         pytest.skip(f"the kernel needs more shared memory than {ARCHITECTURE} has")
