@@ -1,6 +1,7 @@
 """What the NumPy and PyTorch layers share, and what they tell the extension."""
 
 import array
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -97,6 +98,16 @@ def type_name(value: object) -> str:
     if module.startswith("cattn."):
         return f"cattn.{name}"
     return name if module == "builtins" or "._" in f".{module}" else f"{module}.{name}"
+
+
+def in_python_terms(message: str, leader: str, has_rows: bool) -> str:
+    """The extension calls this on the library's errors about a cache. In `append`, k leads."""
+    message = re.sub(r"(?<!>)\b[kv]\b", r"\g<0>_cache", message).replace("tokens->", "")
+    if leader == "k":
+        message = re.sub(r"\bq_(?=offsets|lengths|starts)", "", message).replace(" q has", " k has")
+    if has_rows:
+        message = re.sub(r"page_table\[(\d+), 0\](.*)page", r"cache_rows[\1]\2row", message)
+    return message.replace("rotary_column", "rotary.column")
 
 
 def to_int32(name: str, values: Any) -> "array.array[int]":

@@ -47,6 +47,7 @@ static bool read_table(Call *call, PyObject *const fields[CACHE_FIELDS]) {
     const char *name = is_paged ? "page_table" : "cache_rows";
     PyObject *object = fields[is_paged ? PAGE_TABLE : CACHE_ROWS];
     Array array;
+    call->has_rows = fields[CACHE_ROWS] != Py_None;
     if (object == Py_None)
         return true;
     if (!borrow_beside(call, name, object, &array))
@@ -182,7 +183,7 @@ static bool run_append(const Call *call, const cattn_new_tokens *tokens) {
     PyThreadState *thread = PyEval_SaveThread();
     cattn_status status = cattn_append(&call->problem, tokens, &call->where);
     PyEval_RestoreThread(thread);
-    return succeeded_on_cache(status);
+    return call_succeeded(call, status);
 }
 
 /* ---- The calls ---- */
@@ -241,7 +242,7 @@ static bool append_and_attend(Call *call, const cattn_new_tokens *tokens) {
     call->problem.q = given;
     done = done && (!tokens || run_append(call, tokens));
     call->problem.q = attending;
-    done = done && succeeded_on_cache(run_without_gil(call));
+    done = done && call_succeeded(call, run_without_gil(call));
     Py_XDECREF(workspace);
     return done;
 }

@@ -57,6 +57,7 @@ typedef struct Call {
     const char *leader; /* the name of the argument that decides the device */
     int32_t device;
     bool packed;
+    bool has_rows; /* with a cache: its page table is Python's cache_rows */
 } Call;
 
 /* The axes of a tensor, of which Python sees neither a packed batch nor the LSE's last. */
@@ -106,7 +107,9 @@ cattn_where where_on(int32_t device);
 /* ---- passes.c ---- */
 
 bool succeeded(cattn_status status);
-bool succeeded_on_cache(cattn_status status);
+
+/* Likewise, but with the names that Python has for a cache's arguments. */
+bool call_succeeded(const Call *call, cattn_status status);
 
 /* Puts the library's threads or its current stream in call->where. `team` must outlive the call. */
 struct Team;

@@ -18,20 +18,17 @@ bool succeeded(cattn_status status) {
     return status == CATTN_OK || RAISE(exception_for(status), "%s", cattn_last_error());
 }
 
-/* The library's k, v and tokens->k are Python's k_cache, v_cache and k. */
-bool succeeded_on_cache(cattn_status status) {
-    if (status == CATTN_OK)
-        return true;
-    PyObject *re = PyImport_ImportModule("re");
-    PyObject *marked = re ? PyObject_CallMethod(re, "sub", "sss", "(?<!>)\\b[kv]\\b",
-                                                "\\g<0>_cache", cattn_last_error())
-                          : NULL;
-    PyObject *message =
-        marked ? PyObject_CallMethod(marked, "replace", "ss", "tokens->", "") : NULL;
+bool call_succeeded(const Call *call, cattn_status status) {
+    if (status == CATTN_OK || !call->problem.has_cache)
+        return succeeded(status);
+    PyObject *shared = PyImport_ImportModule("cattn._library");
+    PyObject *message = shared
+                            ? PyObject_CallMethod(shared, "in_python_terms", "ssi",
+                                                  cattn_last_error(), call->leader, call->has_rows)
+                            : NULL;
     if (message)
         PyErr_SetObject(exception_for(status), message);
-    Py_XDECREF(re);
-    Py_XDECREF(marked);
+    Py_XDECREF(shared);
     Py_XDECREF(message);
     return false;
 }
@@ -41,7 +38,7 @@ static bool make_plan(const Call *call, cattn_plan *plan) {
     cattn_status status =
         call->gradients ? cattn_plan_backward(&call->problem, call->gradients, &call->where, plan)
                         : cattn_plan_forward(&call->problem, &call->where, plan);
-    return call->problem.has_cache ? succeeded_on_cache(status) : succeeded(status);
+    return call_succeeded(call, status);
 }
 
 /* A GPU call gives up the GIL too: a launch blocks when the stream's queue is full. */

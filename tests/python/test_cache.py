@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from harness.accuracy import expect_none
 from harness.caches import BATCHES, FP8, LATENT, Served, Step, check_step, left_padding
 from harness.cases import HARD_VALUES
 
@@ -242,7 +243,7 @@ def test_every_fp8_number_is_read_exactly(device, half, queries):
     numbers = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num().to(device)
     q, k, _ = Served(step).draw_tokens()
     out, _ = Served(step, (q, k, numbers[None, None])).run()
-    assert out[0, :, 0].tolist() == [numbers.tolist()] * queries
+    expect_none(out != numbers, "out is not the one value", out, numbers.expand(out.shape))
 
 
 @pytest.mark.quick

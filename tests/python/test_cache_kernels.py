@@ -16,7 +16,6 @@ TAKE_PAGES = [
 OF_HOPPER = [kernel for kernel in TAKE_PAGES if kernel.family == HOPPER]
 PORTABLE_ONES = [kernel for kernel in TAKE_PAGES if kernel.family == PORTABLE]
 
-# The two of each pair are alike, since a variant's bf16 and fp16 kernels take them in turn.
 PROBLEMS = {
     "pages of 16": {},
     "pages of 64": {"page": 64, "layout": "heads_first"},
