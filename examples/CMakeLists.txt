@@ -17,4 +17,7 @@ find_package(CUDAToolkit)
 if(CUDAToolkit_FOUND)
   add_executable(attention_gpu attention_gpu.c)
   target_link_libraries(attention_gpu PRIVATE cattn::cattn CUDA::cudart)
+
+  add_executable(paged_decode paged_decode.c)
+  target_link_libraries(paged_decode PRIVATE cattn::cattn CUDA::cudart m)
 endif()

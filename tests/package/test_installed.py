@@ -36,9 +36,10 @@ def test_the_cpu_example_by_pkg_config(repository, libraries, execute, tool, tmp
     assert execute(tmp_path / "user").stdout == LOOK_UP
 
 
-def test_the_gpu_example_builds_and_says_when_there_is_no_gpu(examples, execute, tool):
+@pytest.mark.parametrize("name", ["attention_gpu", "paged_decode"])
+def test_a_gpu_example_builds_and_says_when_there_is_no_gpu(examples, execute, tool, name):
     tool("nvcc")
-    assert "CUDA" in execute(examples / "attention_gpu", CUDA_VISIBLE_DEVICES="", status=1).stderr
+    assert "CUDA" in execute(examples / name, CUDA_VISIBLE_DEVICES="", status=1).stderr
 
 
 @pytest.mark.gpu
@@ -47,6 +48,14 @@ def test_the_gpu_example(examples, execute, has_usable_gpu):
         pytest.skip("needs a usable GPU")
     output = execute(examples / "attention_gpu").stdout
     assert output.endswith("token 2: 1\ntoken 16: 8\ntoken 128: 64\ntoken 1024: 512\n")
+
+
+@pytest.mark.gpu
+def test_the_paged_decode_example(examples, execute, has_usable_gpu):
+    if not has_usable_gpu:
+        pytest.skip("needs a usable GPU")
+    output = execute(examples / "paged_decode").stdout
+    assert output.endswith("40 steps agree with the reference; lengths: 41 55 340 1040\n")
 
 
 def test_the_program_is_installed(prefix, libraries, execute):
