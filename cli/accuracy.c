@@ -39,6 +39,7 @@ static cattn_attention isolate(const Trial *trial, int64_t sequence, Row row) {
     alone.has_query_position = true;
     alone.scale = scale_of(shape);
     alone.dropout = 0;
+    alone.has_cache = shape->dim > CATTN_MAX_DIM; /* nothing else may be so wide */
     return alone;
 }
 

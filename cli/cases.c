@@ -3,6 +3,7 @@
 
 #define SIZES(queries_, keys_, dim_) .queries = (queries_), .keys = (keys_), .dim = (dim_)
 #define CAUSAL .options.causal = true
+#define DECODE(dim_) .queries = 1, .dim = (dim_), CAUSAL
 #define SCALE(value) .options.scale = (value), .options.has_scale = true
 #define POSITION(value) .options.query_position = (value), .options.has_query_position = true
 #define BLOCKS(queries, keys) .options.block_queries = (queries), .options.block_keys = (keys)
@@ -116,6 +117,31 @@ const Case conformance_cases[] = {
                .options.dropout = 0.1},
      .q = {PACKED, {140, 0, 33}}, .k = {PACKED, {200, 7, 131}}, .mask = {SCATTERED, OVER_HEADS},
      .bias = {LEARNED, 0}, .block_mask = {SCATTERED, OVER_BATCH}, .alibi = true, .sinks = true},
+
+    {"cache-decode", .shape = {DECODE(128), .batch = 4, .heads = 8, .kv_heads = 2},
+     .k = {PADDED, {2500, 1, 0, 333}}, .page_size = 16},
+    {"cache-mixed-batch", .shape = {.batch = 5, .heads = 4, .kv_heads = 2, .dim = 128, CAUSAL},
+     .q = {PACKED, {1, 4, 150, 0, 1}}, .k = {PADDED, {700, 259, 400, 9, 64}}, .page_size = 48,
+     .layout = HEADS_FIRST},
+    {"cache-modifiers",
+     .shape = {.queries = 3,
+               .batch = 2,
+               .heads = 6,
+               .kv_heads = 2,
+               .dim = 64,
+               CAUSAL,
+               .options.window_left = 200,
+               .options.softcap = 3},
+     .k = {PADDED, {600, 77}}, .page_size = 1, .alibi = true, .sinks = true},
+    {"cache-invariant",
+     .shape = {DECODE(64), .batch = 2, .heads = 4, .kv_heads = 1, .options.invariant = true},
+     .k = {PADDED, {900, 130}}, .page_size = 7},
+    {"cache-fp8", .shape = {.batch = 3, .heads = 8, .kv_heads = 2, .dim = 128, CAUSAL},
+     .q = {PACKED, {1, 70, 2}}, .k = {PADDED, {900, 200, 31}}, .page_size = 16, .fp8 = true},
+    {"cache-latent",
+     .shape = {DECODE(576), .value_dim = 512, .batch = 2, .heads = 16, .kv_heads = 1},
+     .k = {PADDED, {450, 65}}, .page_size = 64, .latent = true},
+    {"merge", .shape = {SIZES(70, 300, 128), .heads = 3}, .merged = true},
 };
 
 const size_t conformance_case_count = COUNT(conformance_cases);

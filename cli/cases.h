@@ -63,6 +63,12 @@ typedef struct Case {
     bool dlse;
     Overlay mask, bias, block_mask;
     bool fp32_bias, summarized, alibi, sinks;
+
+    /* These have no backward pass. A cache needs PADDED keys, and a merge one sequence whose
+     * queries see an even number of keys. */
+    int32_t page_size; /* if not 0, K and V are appended to a cache and read from there */
+    bool fp8, latent;  /* of that cache; in a latent one, V is K's first columns */
+    bool merged;       /* from the two halves of the keys */
 } Case;
 
 /* Their shapes have no dtype, and zeros for complete_shape. */

@@ -55,7 +55,7 @@ static Verdict judge_passes(Trial *trial, const Device *device, const Settings *
                             Text *why) {
     if (!conforms(trial, settings, true, why))
         return FAILED;
-    if (trial->spec.no_lse)
+    if (trial->spec.no_lse || trial->spec.page_size || trial->spec.merged)
         return PASSED;
     if (!run_trial(trial, why)) /* the last test has poisoned the output */
         return FAILED;
@@ -117,6 +117,11 @@ static void check_case(const Case *spec, const Device *device, const Settings *s
     end_trial(&trial);
 }
 
+/* A GPU reads neither an FP8 cache nor the widest keys under fp32 queries. */
+static bool applies(const Case *spec, cattn_dtype dtype, const Device *device) {
+    return !is_gpu(device) || dtype != CATTN_F32 || !(spec->fp8 || spec->shape.dim > CATTN_MAX_DIM);
+}
+
 /* Returns whether the device still works. */
 static bool check_dtype(cattn_dtype dtype, const Device *device, const Settings *settings,
                         Score *total) {
@@ -125,7 +130,8 @@ static bool check_dtype(cattn_dtype dtype, const Device *device, const Settings 
     bool works = true;
     for (size_t i = 0; i < conformance_case_count && works; i++) {
         Case spec = conformance_cases[i];
-        if (settings->name && strcmp(settings->name, spec.name) != 0)
+        if ((settings->name && strcmp(settings->name, spec.name) != 0) ||
+            !applies(&spec, dtype, device))
             continue;
         spec.shape.dtype = dtype;
         show_progress(text("  %s: %zu/%zu %s", cattn_dtype_name(dtype), i + 1,
@@ -193,12 +199,12 @@ int check_command(char **arguments) {
          .integer = &settings.rows, .least = 1, .most = INT64_MAX},
         {0},
     };
-    const Usage usage = {
-        "check",
-        "Tests the forward and backward kernels on this machine against a "
-        "reference in double, over masks,\nbiases, dropout, head groups, ragged batches, layouts "
-        "and hard inputs. The exit status is 0 if\ncases ran and all passed.",
-        {options}};
+    const Usage usage = {"check",
+                         "Tests the forward and backward kernels on this machine against a "
+                         "reference in double, over masks,\nbiases, dropout, head groups, ragged "
+                         "batches, KV caches, layouts "
+                         "and hard inputs. The exit status\nis 0 if cases ran and all passed.",
+                         {options}};
     parse_options(&usage, arguments);
     if (settings.name && !is_case(settings.name))
         quit(EXIT_USAGE, "--case is '%s'; it must be a name that --list prints", settings.name);

@@ -6,7 +6,7 @@
 
 /* A row is a slice from a pool of normal numbers, since drawing each afresh would take longer than
  * attention over a million tokens does. Each tensor has its own pool, so no key equals a query. */
-enum { POOL_STARTS = 1 << 18, POOL_SIZE = POOL_STARTS + CATTN_MAX_DIM };
+enum { POOL_STARTS = 1 << 18, POOL_SIZE = POOL_STARTS + CATTN_MAX_CACHE_DIM };
 
 /* The high 53 bits of a linear congruential generator, from 0 up to but without 1. */
 static double random_fraction(uint64_t *state) {
@@ -65,7 +65,7 @@ static void fill(const Trial *trial, int which, const cattn_tensor *tensor, Plac
                  uint64_t *state) {
     const float *pool = normal_pool(which);
     int64_t dim = tensor->shape[DIM];
-    float row[CATTN_MAX_DIM];
+    float row[CATTN_MAX_CACHE_DIM];
     for (int64_t token = 0; token < place.length; token++) {
         Recipe recipe = recipe_for(trial->spec.inputs, which, token, place.length, dim);
         for (int64_t head = 0; head < tensor->shape[HEAD]; head++) {

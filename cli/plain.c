@@ -17,7 +17,7 @@ float rounded(float value, cattn_dtype dtype) {
 
 /* Writes the unscaled products[count], and returns the largest sum of their terms' sizes. */
 static float multiply_keys(const cattn_attention *row, Interval seen, float *products) {
-    float query[CATTN_MAX_DIM], key[CATTN_MAX_DIM], largest = 0;
+    float query[CATTN_MAX_CACHE_DIM], key[CATTN_MAX_CACHE_DIM], largest = 0;
     load_row(&row->q, 0, 0, 0, query);
     for (int64_t j = seen.begin; j < seen.end; j++) {
         float sum = 0, size = 0;

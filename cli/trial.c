@@ -4,6 +4,7 @@
 #include "inputs.h"
 #include "modifiers.h"
 #include "rows.h"
+#include "serving.h"
 
 #include <string.h>
 
@@ -56,7 +57,7 @@ static void free_buffer(const Buffer *buffer) {
     free(buffer->host);
 }
 
-static Buffer *add_buffer(Trial *trial, int which, size_t bytes) {
+Buffer *add_buffer(Trial *trial, int which, size_t bytes) {
     Buffer *buffer = &trial->buffers[which];
     free_buffer(buffer);
     buffer->bytes = bytes;
@@ -65,8 +66,7 @@ static Buffer *add_buffer(Trial *trial, int which, size_t bytes) {
     return buffer;
 }
 
-/* Gives a tensor that has its shape the strides of the trial's layout, and memory. */
-static void add_tensor(Trial *trial, int which, cattn_tensor *host, cattn_tensor *placed) {
+void add_tensor(Trial *trial, int which, cattn_tensor *host, cattn_tensor *placed) {
     static const int usual[] = {BATCH, TOKEN, HEAD, DIM}, heads_first[] = {BATCH, HEAD, TOKEN, DIM},
                      tokens_last[] = {BATCH, HEAD, DIM, TOKEN};
     Layout layout = trial->spec.layout;
@@ -112,12 +112,12 @@ static void add_tensors(Trial *trial) {
     }
 }
 
-static void upload(const Buffer *buffer) {
+void upload(const Buffer *buffer) {
     if (buffer->device != buffer->host)
         gpu_upload(buffer->device, buffer->host, buffer->bytes);
 }
 
-static void poison(const Buffer *buffer) {
+void poison(const Buffer *buffer) {
     if (buffer->host)
         memset(buffer->host, POISON, buffer->bytes);
 }
@@ -224,6 +224,10 @@ cattn_status begin_trial(Trial *trial, const Case *spec, const Device *device, u
     trial->placed.k_offsets = add_offsets(trial, K_OFFSETS, &spec->k);
     trial->placed.q_lengths = add_lengths(trial, Q_LENGTHS, &spec->q);
     trial->placed.k_lengths = add_lengths(trial, K_LENGTHS, &spec->k);
+    if (spec->page_size)
+        add_cache(trial);
+    if (spec->merged)
+        split_keys(trial);
 
     cattn_status status = plan_pass(trial);
     if (status != CATTN_OK)
@@ -237,7 +241,7 @@ cattn_status begin_trial(Trial *trial, const Case *spec, const Device *device, u
     make_modifiers(trial);
     for (int which = DROPOUT_OFFSET; which <= SINKS; which++)
         upload(&trial->buffers[which]);
-    status = add_summaries(trial);
+    status = spec->page_size ? fill_cache(trial) : add_summaries(trial);
     return status == CATTN_OK && spec->summarized ? plan_pass(trial) : status;
 }
 
@@ -305,9 +309,10 @@ static int first_output(const Trial *trial) {
 }
 
 cattn_status call_pass(const Trial *trial) {
-    return trial->is_backward
-               ? cattn_backward(&trial->placed, &trial->placed_gradients, &trial->where)
-               : cattn_forward(&trial->placed, &trial->where);
+    if (trial->is_backward)
+        return cattn_backward(&trial->placed, &trial->placed_gradients, &trial->where);
+    cattn_status status = cattn_forward(&trial->placed, &trial->where);
+    return status == CATTN_OK && trial->spec.merged ? merge_halves(trial) : status;
 }
 
 bool run_trial(Trial *trial, Text *why) {

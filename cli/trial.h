@@ -14,7 +14,8 @@ typedef struct Buffer {
 enum { Q, K, V, DOUT, DLSE, OUT, LSE, DQ, DK, DV, DBIAS, DSINKS, WORKSPACE };
 enum { Q_OFFSETS = WORKSPACE + 1, K_OFFSETS, Q_LENGTHS, K_LENGTHS, DROPOUT_OFFSET };
 enum { MASK = DROPOUT_OFFSET + 1, BIAS, BLOCK_MASK, ALIBI, SINKS, MASK_SUMMARY, BIAS_SUMMARY };
-enum { BUFFERS = BIAS_SUMMARY + 1 };
+enum { K_CACHE = BIAS_SUMMARY + 1, V_CACHE, PAGE_TABLE, K_SCALE, V_SCALE, PART_OUTS, PART_LSES };
+enum { BUFFERS = PART_LSES + 1 };
 
 /* From OUT to DSINKS. */
 extern const char *const output_names[WORKSPACE];
@@ -27,7 +28,9 @@ typedef struct Trial {
     uint64_t seed;
     cattn_attention host, placed; /* the problem, in host memory and in the device's */
     cattn_gradients host_gradients, placed_gradients;
-    cattn_tensor shares; /* with dropout: what it multiplies each weight by */
+    cattn_tensor shares;         /* with dropout: what it multiplies each weight by */
+    cattn_new_tokens new_tokens; /* with a cache */
+    cattn_parts parts;           /* with a merge */
     bool is_backward;
     cattn_where where;
     cattn_plan plan;
@@ -62,6 +65,15 @@ uint64_t hash_outputs(const Trial *trial);
 
 /* Whether the latest run left the memory between and around its outputs alone. It poisons them. */
 bool wrote_only_outputs(Trial *trial, Text *why);
+
+Buffer *add_buffer(Trial *trial, int which, size_t bytes);
+
+/* Gives a tensor that has its shape the strides of the trial's layout, and memory. */
+void add_tensor(Trial *trial, int which, cattn_tensor *host, cattn_tensor *placed);
+
+/* The first fills the host's side with POISON, and the second copies that side to the device. */
+void poison(const Buffer *buffer);
+void upload(const Buffer *buffer);
 
 Place queries_of(const Trial *trial, int64_t sequence);
 Place keys_of(const Trial *trial, int64_t sequence);
