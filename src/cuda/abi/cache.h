@@ -14,12 +14,17 @@ typedef struct Cache {
     bool is_fp8, invariant;
 } Cache;
 
-/* The decode kernel's tile: some of the heads that share a KV head, for one token or a few. */
-#define DECODE_ROWS 16
+/* Hopper's copy engine brings a paged block in slabs: runs of rows that lie within one page. Their
+ * size is a power of two, and at least that of the swizzle's pattern. */
+#define SMALLEST_SLAB 8
+#define LARGEST_SLAB 64
+
+/* A decode kernel's tile has some of the heads that share a KV head, for one token or a few. */
+#define MOST_DECODE_ROWS 64
 
 #define DECODE_SHARED_BYTES(element_bytes, dim, columns, partners, stages)                         \
     ((stages) * (columns) * (dim) * (element_bytes) +                                              \
-     ((partners) > 1) * (partners)*DECODE_ROWS * (columns)*4)
+     ((partners) > 1) * (partners)*16 * (columns)*4)
 
 /* Row r of a tile is q[batch, token + r / heads_in_tile, head + r % heads_in_tile], if that is
  * among the first `tokens` and `heads`. */
@@ -37,7 +42,7 @@ typedef struct Partial {
     /* Each row's LSE is score + ln(weight), but as one float that could lose the weight. */
     struct __attribute__((aligned(8))) {
         float score, weight;
-    } rows[DECODE_ROWS];
+    } rows[MOST_DECODE_ROWS];
 } Partial;
 
 typedef struct DecodeOutputs {
@@ -47,6 +52,7 @@ typedef struct DecodeOutputs {
     float *partial_outs; /* [partial][rows_in_tile][padded_dim] */
     int32_t heads_in_tile, rows_in_tile, padded_dim;
     int32_t team; /* how many neighbouring thread blocks take the same keys, each for other heads */
+    int32_t joiners; /* thread blocks of the joining kernel, for each partial */
 } DecodeOutputs;
 
 typedef struct DecodeParams {
@@ -63,6 +69,15 @@ typedef struct DecodeParams {
     int32_t teams_of_token; /* kv_heads * tiles_of_group / team */
     bool v_is_k;
 } DecodeParams;
+
+#define SM90_DECODE_THREADS (2 * GROUP_THREADS)
+
+typedef struct Sm90DecodeParams {
+    DecodeParams common;
+    TensorMap keys, blank;
+    float *aside; /* as in AttentionParams */
+    int32_t slab_rows;
+} Sm90DecodeParams;
 
 #define JOIN_THREADS 128
 

@@ -24,7 +24,7 @@ typedef struct __attribute__((aligned(128))) TensorMap {
     uint64_t opaque[16];
 } TensorMap;
 
-#define BLANK_ROWS 16 /* in a box of the map that gives only zeros */
+#define BLANK_ROWS 8 /* in a box of the map that gives only zeros */
 
 /* A cattn_tensor without its shape, and with strides in bytes. */
 typedef struct View {

@@ -14,7 +14,8 @@ enum {
     HAS_ALIBI = 8,
     HAS_DROPOUT = 16,
     HAS_MAPPED_BIAS = 32, /* which the copy engine can bring */
-    HAS_CACHE = 64        /* with pages, FP8 or a tree mask; or it is to be invariant */
+    HAS_PAGES = 64,
+    HAS_ANY_CACHE = 128 /* FP8, a tree mask, or pages too odd for the copy engine; or invariance */
 };
 
 /* The features of a kernel variant: those of the above that it provides for. Each one costs time
@@ -23,7 +24,8 @@ enum {
 #define MASKED 1
 #define MODIFIED 31
 #define BIASED 63
-#define CACHED 95 /* what MODIFIED means in the forward kernels for sm80 */
+#define PAGED 64
+#define CACHED 223 /* what MODIFIED means in the forward kernels for sm80 */
 
 /* A tensor over the scores, [sequence, query, head, key], in fp32 or in the kernel's DTYPE. */
 typedef struct Numbers {

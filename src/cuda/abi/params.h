@@ -141,7 +141,13 @@ typedef struct Sm90Params {
     TensorMap resident[2], streamed[2], outputs[2], blank;
 } Sm90Params;
 
-/* Only for the variants that are not PLAIN, since every byte adds to a launch's time. */
+/* A PLAIN variant gets no more, since every byte adds to a launch's time. */
+typedef struct Sm90PagedParams {
+    Sm90Params plain;
+    Pages pages;
+    int32_t slab_rows;
+} Sm90PagedParams;
+
 typedef struct Sm90ModifiedParams {
     Sm90Params plain;
     TensorMap bias;

@@ -40,6 +40,13 @@ Cache cattn_describe_cache(const Problem *p) {
     return cache;
 }
 
+int32_t cattn_slab_rows(const Problem *p) {
+    bool has_one_page = !p->pages.table || p->keys.tokens <= p->pages.size;
+    int32_t rows =
+        has_one_page ? LARGEST_SLAB : min32(p->pages.size & -p->pages.size, LARGEST_SLAB);
+    return rows >= SMALLEST_SLAB ? rows : 0;
+}
+
 static Transfer transfer_of(const cattn_tensor *to, const cattn_tensor *from,
                             const cattn_tensor *scale, int64_t pairs) {
     return (Transfer){cattn_elements(to),         cattn_elements(from),      cattn_numbers(scale),

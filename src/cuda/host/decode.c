@@ -13,10 +13,34 @@
 
 #define LARGEST_TEAM 16
 
-static Kernel *find_kernel(const Problem *p, const Gpu *gpu) {
+#define NARROW_ROWS 16      /* of the portable kernels' tile */
+#define JOINED_AT_ONCE 2048 /* floats, by one thread block */
+
+static int32_t group_of(const Problem *p) {
+    return max32(p->heads / max32(p->kv_heads, 1), 1);
+}
+
+static bool is_view_of(const cattn_tensor *v, const cattn_tensor *k) {
+    return v->data == k->data && v->shape[DIM] <= k->shape[DIM] &&
+           memcmp(v->stride, k->stride, sizeof v->stride) == 0;
+}
+
+/* Hopper's kernel loads each block whole, and from its first row on. */
+bool cattn_can_decode(const Kernel *kernel, const Problem *p) {
+    bool is_latent = p->dim > CATTN_MAX_DIM && is_view_of(&p->v, &p->k);
+    bool starts_at_0 = !p->keys.starts && p->rules.left == UNBOUNDED && !p->rules.chunk;
+    Problem without_tree = *p;
+    without_tree.tree_mask = (cattn_tensor){0};
+    return p->has_cache && cattn_kernel_holds(kernel, &without_tree) &&
+           (kernel->family != SM90 || (is_latent && starts_at_0));
+}
+
+static Kernel *find_kernel(const Problem *p, const Gpu *gpu, bool may_be_wide) {
     for (int i = 0; i < cattn_attention_kernel_count; i++) {
         Kernel *kernel = &cattn_attention_kernels[i];
-        if (kernel->variant.part == DECODE && cattn_kernel_holds(kernel, p) && can_run(gpu, kernel))
+        if (kernel->variant.part == DECODE &&
+            (may_be_wide || kernel->variant.tile_queries == NARROW_ROWS) && can_run(gpu, kernel) &&
+            cattn_can_decode(kernel, p))
             return kernel;
     }
     return NULL;
@@ -26,13 +50,18 @@ static int32_t places_of(const Kernel *kernel, const Gpu *gpu) {
     return gpu->multiprocessors * resident_blocks(gpu, kernel);
 }
 
-static void take_partials(const Problem *p, int64_t blocks, int32_t rows, Arena *arena,
-                          DecodeOutputs *outputs) {
+static void take_room(const Problem *p, int32_t rows, Arena *arena, Decoding *d) {
+    const Variant *variant = &d->kernel->variant;
+    DecodeOutputs *outputs = &d->outputs;
+    int64_t blocks = d->blocks, float_bytes = sizeof(float);
     outputs->rows_in_tile = rows;
     outputs->padded_dim = ROUND_UP(p->value_dim, PIECE_COLUMNS);
+    outputs->joiners = max32(CEIL_DIV(rows * outputs->padded_dim, JOINED_AT_ONCE), 1);
     outputs->partials = take(arena, 2 * blocks * (int64_t)sizeof(Partial));
-    outputs->partial_outs =
-        take(arena, 2 * blocks * rows * outputs->padded_dim * (int64_t)sizeof(float));
+    outputs->partial_outs = take(arena, 2 * blocks * rows * outputs->padded_dim * float_bytes);
+    if (d->kernel->family == SM90 && p->keys.tokens > LONGEST_SUM(element_bytes(p->q.dtype)))
+        d->aside = take(arena, blocks * float_bytes *
+                                   ASIDE_FLOATS(variant->tile_queries, variant->value_dim));
 }
 
 /* A team reads the same tokens at the same time, which keeps memory's rows open, and lets those
@@ -56,13 +85,16 @@ cattn_status cattn_arrange_decoding(const Problem *p, const Means *means, Arena 
                                     Decoding *d) {
     bool is_forced = means->forced && means->forced->variant.part == DECODE;
     bool takes_all = is_forced || p->dim > CATTN_MAX_DIM;
-    Kernel *kernel = is_forced ? means->forced : find_kernel(p, means->gpu);
+    int32_t group = group_of(p);
+    bool has_many_rows = (int64_t)group * p->queries.tokens >
+                         NARROW_ROWS * (int64_t)(p->queries.offsets ? p->sequences : 1);
+    Kernel *kernel = is_forced ? means->forced : find_kernel(p, means->gpu, has_many_rows);
     if (takes_all && !kernel)
         return FAIL(CATTN_UNSUPPORTED,
                     "q is fp32 with a head dimension of %d; on a GPU that must be at most %d",
                     p->dim, CATTN_MAX_DIM);
-    int32_t group = max32(p->heads / max32(p->kv_heads, 1), 1), heads = min32(group, DECODE_ROWS);
-    int32_t tokens = DECODE_ROWS / heads;
+    int32_t rows = kernel ? kernel->variant.tile_queries : NARROW_ROWS;
+    int32_t heads = min32(group, rows), tokens = rows / heads;
     int32_t most_queries = takes_all ? INT32_MAX : max32(MOST_TILES * tokens, LEAST_QUERIES);
     bool may_have_few = is_ragged(&p->queries) || p->queries.tokens <= most_queries;
     if (!takes_all && (!kernel || means->forced || p->invariant || !may_have_few))
@@ -71,7 +103,7 @@ cattn_status cattn_arrange_decoding(const Problem *p, const Means *means, Arena 
     *d = (Decoding){.kernel = kernel,
                     .most_queries = most_queries,
                     .tokens_in_tile = tokens,
-                    .tiles_of_group = CEIL_DIV(group, DECODE_ROWS),
+                    .tiles_of_group = CEIL_DIV(group, rows),
                     .outputs.heads_in_tile = heads};
     if ((double)p->kv_heads * d->tiles_of_group * min32(p->queries.tokens, most_queries) >
         INT32_MAX)
@@ -79,21 +111,28 @@ cattn_status cattn_arrange_decoding(const Problem *p, const Means *means, Arena 
                     "there are %d heads of %d queries; a GPU takes 2^31 - 1 tiles for a sequence",
                     p->heads, p->queries.tokens);
     form_teams(p, means->gpu, d);
-    take_partials(p, d->blocks, heads * min32(tokens, p->queries.tokens), arena, &d->outputs);
+    take_room(p, kernel->family == SM90 ? rows : heads * min32(tokens, p->queries.tokens), arena,
+              d);
     return CATTN_OK;
 }
 
 int64_t cattn_decoding_bound(const Problem *p, const Gpu *gpu) {
-    const Kernel *kernel = find_kernel(p, gpu);
+    Decoding d = {.kernel = find_kernel(p, gpu, true)}; /* the widest takes the most */
     Arena arena = {0};
-    if (kernel)
-        take_partials(p, places_of(kernel, gpu), DECODE_ROWS, &arena, &(DecodeOutputs){0});
+    if (d.kernel) {
+        d.blocks = places_of(d.kernel, gpu);
+        take_room(p, d.kernel->variant.tile_queries, &arena, &d);
+    }
     return (int64_t)arena.used;
 }
 
-static bool is_view_of(const cattn_tensor *v, const cattn_tensor *k) {
-    return v->data == k->data && v->shape[DIM] <= k->shape[DIM] &&
-           memcmp(v->stride, k->stride, sizeof v->stride) == 0;
+static cattn_status launch_sm90(const Problem *p, const Decoding *d, const DecodeParams *common,
+                                const Gpu *gpu, CUstream stream) {
+    Sm90DecodeParams params = {
+        .common = *common, .aside = d->aside, .slab_rows = cattn_slab_rows(p)};
+    TRY(cattn_map_slabs(&p->k, params.slab_rows, &params.keys));
+    TRY(cattn_map_blank(&p->q, &params.blank));
+    return cattn_launch(d->kernel, gpu, stream, d->blocks, &params);
 }
 
 cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const Gpu *gpu,
@@ -109,7 +148,7 @@ cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const Gp
                            .sequences = p->sequences,
                            .input_dims = {p->dim, p->value_dim},
                            .most_queries = d->most_queries,
-                           .group = p->heads / p->kv_heads,
+                           .group = group_of(p),
                            .tokens_in_tile = d->tokens_in_tile,
                            .tiles_of_group = d->tiles_of_group,
                            .teams_of_token = p->kv_heads * d->tiles_of_group / d->outputs.team,
@@ -118,9 +157,10 @@ cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const Gp
     params.outputs.sinks = cattn_numbers(&p->sinks);
     params.outputs.lse = cattn_view(&p->lse);
     cattn_split_last_factor(p, &params.sign, &params.scale, &params.scale_log2);
-    TRY(cattn_launch(d->kernel, gpu, stream, d->blocks, &params));
+    TRY(d->kernel->family == SM90 ? launch_sm90(p, d, &params, gpu, stream)
+                                  : cattn_launch(d->kernel, gpu, stream, d->blocks, &params));
     if (p->invariant) /* then nothing was split */
         return CATTN_OK;
-    return cattn_launch(helper_for(JOIN_PARTIALS, p->q.dtype), gpu, stream, 2 * (int64_t)d->blocks,
-                        &params.outputs);
+    return cattn_launch(helper_for(JOIN_PARTIALS, p->q.dtype), gpu, stream,
+                        2 * (int64_t)d->blocks * d->outputs.joiners, &params.outputs);
 }

@@ -1,4 +1,4 @@
-/* The host's side of the decode kernel, which takes a cache's sequences that have few queries. */
+/* The host's side of the decode kernels, which take a cache's sequences that have few queries. */
 #ifndef CATTN_CUDA_HOST_DECODE_H
 #define CATTN_CUDA_HOST_DECODE_H
 
@@ -10,7 +10,10 @@ typedef struct Decoding {
     int32_t most_queries; /* of a sequence that it takes */
     int32_t blocks, tokens_in_tile, tiles_of_group;
     DecodeOutputs outputs; /* but for the tensors */
+    float *aside;
 } Decoding;
+
+bool cattn_can_decode(const Kernel *kernel, const Problem *problem);
 
 /* `decoding` arrives cleared, and stays so if a forward kernel is to take all. */
 cattn_status cattn_arrange_decoding(const Problem *problem, const Means *means, Arena *arena,

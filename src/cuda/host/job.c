@@ -69,16 +69,20 @@ static cattn_status find_forced_kernel(const Problem *p, const Gpu *gpu, Kernel 
         if (!can_run(gpu, kernel))
             return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which an sm_%d GPU cannot run",
                         name, gpu->architecture);
-        if (kernel->variant.part == DECODE && !p->has_cache)
-            return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which takes only a KV cache",
-                        name);
+        if (kernel->variant.part == DECODE && cattn_can_decode(kernel, p))
+            return CATTN_OK;
+        if (kernel->variant.part == DECODE)
+            return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which takes only a KV cache%s",
+                        name, p->has_cache ? " of another kind" : "");
         if (cattn_kernel_holds(kernel, p))
             return CATTN_OK;
         return FAIL(
             CATTN_UNSUPPORTED,
             "CATTN_CUDA_KERNEL is %s, which cannot take %s with head dimensions %d and %d%s", name,
             cattn_dtype_name(p->q.dtype), p->dim, p->value_dim,
-            has_modifiers(p) ? " and modifiers" : "");
+            has_modifiers(p) ? " and modifiers"
+            : p->has_cache   ? " in such a cache"
+                             : "");
     }
     return FAIL(CATTN_INVALID,
                 "CATTN_CUDA_KERNEL is \"%s\"; it must name a kernel that `cattn info` lists", name);
@@ -248,8 +252,9 @@ size_t cattn_workspace_bound(const Job *job) {
     int64_t parts = is_backward(p) ? MOST_PARTS : job->part_count, aside = 0, dq_columns = 0;
     for (int i = cattn_attention_kernel_count - 1; i >= 0; i--) {
         const Kernel *kernel = &cattn_attention_kernels[i];
-        if (kernel->family != job->family || !can_run(job->gpu, kernel) ||
-            !cattn_kernel_holds(kernel, p) || is_of_backward(&kernel->variant) != is_backward(p))
+        if (kernel->family != job->family || kernel->variant.part == DECODE ||
+            !can_run(job->gpu, kernel) || !cattn_kernel_holds(kernel, p) ||
+            is_of_backward(&kernel->variant) != is_backward(p))
             continue;
         aside = max64(aside, kernel->blocks * aside_bytes(&kernel->variant));
         if (kernel->variant.part == BACKWARD_DQKV && !p->deterministic &&

@@ -15,6 +15,7 @@
 #define NAME_plain(...) PLAIN_NAME(__VA_ARGS__)
 #define NAME_masked(...) JOIN(PLAIN_NAME(__VA_ARGS__), _masked)
 #define NAME_modified(...) JOIN(PLAIN_NAME(__VA_ARGS__), _modified)
+#define NAME_paged(...) JOIN(PLAIN_NAME(__VA_ARGS__), _paged)
 #define NAME_biased(...) JOIN(PLAIN_NAME(__VA_ARGS__), _biased)
 #define NAME(family, dtype, part, features, ...) NAME_##features(family, part, dtype, __VA_ARGS__)
 
@@ -70,6 +71,7 @@ Kernel cattn_helper_kernels[HELPERS] = {
 #define FEATURES_masked MASKED
 #define FEATURES_modified MODIFIED
 #define FEATURES_biased BIASED
+#define FEATURES_paged PAGED
 #define PART_decode DECODE
 #define PART_forward FORWARD
 #define PART_backward_dq BACKWARD_DQ
@@ -83,7 +85,9 @@ Kernel cattn_helper_kernels[HELPERS] = {
 #define ROWS(part, queries, keys) (ROWS_ARE_KEYS(part) * (keys) + !ROWS_ARE_KEYS(part) * (queries))
 
 #define LAUNCH_sm90(part, dtype, dim, value_dim, queries, keys, ...)                               \
-    .family = SM90, .threads = (1 + ROWS(part, queries, keys) / GROUP_ROWS) * GROUP_THREADS,       \
+    .family = SM90,                                                                                \
+    .threads = (part) == DECODE ? SM90_DECODE_THREADS                                              \
+                                : (1 + ROWS(part, queries, keys) / GROUP_ROWS) * GROUP_THREADS,    \
     .shared_bytes = SM90_SHARED_BYTES, .blocks = 1
 #define BYTES(dtype) ((dtype) == CATTN_F32 ? 4 : 2)
 #define LAUNCH_sm80(part, dtype, dim, value_dim, queries, keys, block_cost, tile_cost, strips,     \
@@ -95,7 +99,7 @@ Kernel cattn_helper_kernels[HELPERS] = {
                         : SM80_SHARED_BYTES(part, BYTES(dtype), dim, ROWS(part, queries, keys),    \
                                             ROWS(part, keys, queries), partners, held, stages),    \
     .blocks = (most_blocks)
-#define FEATURES_sm90(part, features) (features)
+#define FEATURES_sm90(part, features) ((part) == DECODE ? (features) | PAGED : (features))
 #define FEATURES_sm80(part, features)                                                              \
     ((part) <= FORWARD && (features) == MODIFIED ? CACHED : (features))
 #define FIRST_SIX(a, b, c, d, e, f, ...) a, b, c, d, e, f

@@ -51,12 +51,13 @@ static cattn_status launch_sm80(const Job *job, const Part *part, CUstream strea
 }
 
 /* If a head is a whole box narrower than the kernel's, a group with no rows takes part, or a bias
- * ends in a block's first box. */
+ * ends in a block's first box; or if blocks come in slabs. */
 static bool may_load_empty_boxes(const Part *part, const Problem *p) {
     const Variant *variant = &part->choice.kernel->variant;
     return ROUND_UP(p->dim, BOX_COLUMNS) < variant->dim ||
            ROUND_UP(value_dim_of(part), BOX_COLUMNS) < variant->value_dim ||
-           variant->part == BACKWARD_DQKV || variant->features == BIASED;
+           variant->part == BACKWARD_DQKV || variant->features == BIASED ||
+           variant->features == PAGED;
 }
 
 static cattn_status map_tensors(const Problem *p, const Part *part, Sm90Params *params) {
@@ -66,28 +67,39 @@ static cattn_status map_tensors(const Problem *p, const Part *part, Sm90Params *
     for (int which = 0; which < RESIDENTS_OF(variant->part); which++)
         TRY(cattn_map_tensor(part->resident[which], GROUP_ROWS, &params->resident[which]));
     for (int which = 0; which < 2; which++)
-        TRY(cattn_map_tensor(part->streamed[which], tile_columns(variant),
-                             &params->streamed[which]));
+        if (variant->features == PAGED)
+            TRY(cattn_map_slabs(part->streamed[which], cattn_slab_rows(p),
+                                &params->streamed[which]));
+        else
+            TRY(cattn_map_tensor(part->streamed[which], tile_columns(variant),
+                                 &params->streamed[which]));
     for (int which = 0; which < OUTPUTS_OF(variant->part); which++)
         if (part->outputs[which].dtype != CATTN_F32)
             TRY(cattn_map_tensor(&part->outputs[which], GROUP_ROWS, &params->outputs[which]));
     return CATTN_OK;
 }
 
-/* A plain kernel is given only the first member of these parameters. */
 static cattn_status launch_sm90(const Job *job, const Part *part, CUstream stream) {
     const Problem *p = &job->staged;
     Kernel *kernel = part->choice.kernel;
-    Sm90ModifiedParams params;
+    union {
+        Sm90Params plain;
+        Sm90PagedParams paged;
+        Sm90ModifiedParams modified;
+    } params;
     memset(&params.plain, 0, sizeof params.plain);
     describe_part(job, part, &params.plain.attention);
     TRY(map_tensors(p, part, &params.plain));
-    if (kernel->variant.features != PLAIN)
-        params.modifiers = cattn_describe_modifiers(p);
+    if (kernel->variant.features == PAGED) {
+        params.paged.pages = cattn_describe_cache(p).pages;
+        params.paged.slab_rows = cattn_slab_rows(p);
+    } else if (kernel->variant.features != PLAIN) {
+        params.modified.modifiers = cattn_describe_modifiers(p);
+    }
     if (kernel->variant.features == BIASED)
         TRY(cattn_map_bias(p,
                            ROWS_ARE_KEYS(kind_of(part)) ? kernel->variant.tile_queries : GROUP_ROWS,
-                           &params.bias));
+                           &params.modified.bias));
     return cattn_launch(kernel, job->gpu, stream, part->choice.blocks, &params);
 }
 

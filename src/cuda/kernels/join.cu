@@ -1,6 +1,6 @@
-/* Joins the partial results of a decode kernel. A tile with n partials has n thread
- * blocks here too, and each takes an n-th of its elements. So all have the same to read, whether
- * one tile was split a hundred ways or a hundred were split in two. */
+/* Joins the partial results of a decode kernel. Each of a tile's partials has a few thread blocks
+ * here, and those share out the tile's elements. So all have the same to read, whether one tile was
+ * split a hundred ways or a hundred were split in two. */
 #include "cuda/kernels/decode_rows.cuh"
 #include "cuda/kernels/fragment.cuh"
 #include "cuda/kernels/numbers.cuh"
@@ -78,20 +78,23 @@ extern "C" __global__ void __launch_bounds__(JOIN_THREADS)
     KERNEL(const __grid_constant__ DecodeOutputs outputs) {
     let_next_kernel_start();
     await_previous_kernel();
-    const Partial *own = &outputs.partials[blockIdx.x];
+    uint32_t partial = blockIdx.x / outputs.joiners;
+    const Partial *own = &outputs.partials[partial];
     DecodeTile tile = own->tile;
     uint32_t index = own->index, count = own->count;
     if (count == 0)
         return;
     uint32_t in_row = outputs.padded_dim / 4, all = tile.tokens * outputs.heads_in_tile * in_row;
-    uint32_t share = CEIL_DIV(all, count), end = min(all, (index + 1) * share);
+    uint32_t share = CEIL_DIV(all, count * outputs.joiners);
+    uint32_t begin = (index * outputs.joiners + blockIdx.x % outputs.joiners) * share,
+             end = min(all, begin + share);
     uint32_t lanes = 1 << min(31 - __clz(max(JOIN_THREADS / share, 1U)), 5); /* to four columns */
-    for (uint32_t first = index * share; first < end; first += JOIN_THREADS / lanes) {
+    for (uint32_t first = begin; first < end; first += JOIN_THREADS / lanes) {
         uint32_t four = first + threadIdx.x / lanes, row = four / in_row,
                  column = four % in_row * 4;
         Query query = query_of_row(&outputs, &tile, row);
         bool exists = four < end && query.exists;
-        Total total = add_up(&outputs, blockIdx.x / 2 - index * outputs.team, threadIdx.x % lanes,
+        Total total = add_up(&outputs, partial / 2 - index * outputs.team, threadIdx.x % lanes,
                              lanes, exists ? count : 0, row, column);
         for (uint32_t distance = 1; distance < lanes; distance *= 2)
             total = join(total, of_other_lane(total, distance));

@@ -82,7 +82,7 @@ INLINE Tile next_tile(const Work *work, uint32_t round, int32_t *latest_entry) {
         index -= entry->first_tile * heads;
     }
     uint32_t line = place_tile(work, index, ragged ? heads : work->sequences * heads, &tile);
-    if (FEATURES != PLAIN && work->head_by_head)
+    if (IS_MODIFIED && work->head_by_head)
         line = line % work->sequences * heads + line / work->sequences;
     tile.head = line % heads;
     tile.sequence += line / heads;

@@ -49,6 +49,13 @@ INLINE float shrink_factor(float before, float now, float scale_log2) {
     return before == -INFINITY ? 1 : fast_exp2((before - now) * scale_log2);
 }
 
+INLINE void shrink_output(float *output, const float shrink[2]) {
+    if (any_lane(shrink[0] != 1 || shrink[1] != 1)) {
+        UNROLLED_FOR (int i = 0; i < SUMS; i++)
+            output[i] *= shrink[side_of(i)];
+    }
+}
+
 /* Raises each row's reference to its largest score, and shrinks the sum and the output to match.
  * Returns whether the next block should be looked at too. */
 INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, float scale_log2) {
@@ -73,10 +80,7 @@ INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, floa
         UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
             scores[i] -= unfused[side_of(i)];
     }
-    if (any_lane(shrink[0] != 1 || shrink[1] != 1)) {
-        UNROLLED_FOR (int i = 0; i < SUMS; i++)
-            output[i] *= shrink[side_of(i)];
-    }
+    shrink_output(output, shrink);
     return any_lane(unsettled);
 }
 

@@ -8,7 +8,7 @@
 
 #define RESIDENTS RESIDENTS_OF(PART)
 #define OUTPUTS OUTPUTS_OF(PART)
-#define IS_MODIFIED (FEATURES != PLAIN)
+#define IS_MODIFIED (FEATURES != PLAIN && FEATURES != PAGED)
 #define GROUPS CEIL_DIV(TILE_ROWS, GROUP_ROWS)
 
 /* For dQ a tile's warps pool their blocks of dscores. Then every row of the tile counts, so rows

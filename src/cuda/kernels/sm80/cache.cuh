@@ -1,12 +1,10 @@
-/* A block of a KV cache: its way from the pages to shared memory, its scales and its tree mask. */
+/* A block of a KV cache: its way from the pages to shared memory, and its scales. */
 #ifndef CATTN_CUDA_KERNELS_SM80_CACHE_CUH
 #define CATTN_CUDA_KERNELS_SM80_CACHE_CUH
 
 #include "cuda/kernels/numbers.cuh"
 #include "cuda/kernels/sm80/rows.cuh"
 #include "cuda/ptx/convert.cuh"
-
-#include <math.h>
 
 enum { KEYS, VALUES };
 
@@ -107,24 +105,6 @@ INLINE void widen_block(uint32_t tile) {
 INLINE float scale_of(const Cache *cache, int which, int sequence, int kv_head) {
     const View *scales = &cache->scales[which].view;
     return scales->data ? *(const float *)view_row(scales, sequence, 0, kv_head) : 1;
-}
-
-/* Whether a tree mask has a say in the block at `column` of a sequence. */
-INLINE bool meets_tree(const Cache *cache, int queries, int keys, int column) {
-    return queries <= cache->tree_size && column + WARP_COLUMNS > keys - queries;
-}
-
-/* For one side of such a block, whose row is that of `query`. */
-INLINE void hide_by_tree(float *scores, int side, const Cache *cache, int sequence, int query,
-                         int queries, int keys, int column) {
-    const char *row = view_row(&cache->tree, sequence, min32(query, queries - 1), 0);
-    UNROLLED_FOR (int pair = 2 * side; pair < WARP_COLUMNS / 2; pair += 4) {
-        UNROLLED_FOR (int i = pair; i < pair + 2; i++) {
-            uint32_t draft = column + lane_column() + column_of(i) - (keys - queries);
-            if (draft < queries && !row[draft * cache->tree.dim_stride])
-                scores[i] = -INFINITY;
-        }
-    }
 }
 
 #endif

@@ -3,6 +3,7 @@
 #include "cuda/kernels/sm80/outputs.cuh"
 #include "cuda/kernels/sm80/walk.cuh"
 #include "cuda/kernels/softmax.cuh"
+#include "cuda/kernels/tree.cuh"
 
 static_assert(STAGES == 1, "the values load while the keys are read, and the other way round");
 

@@ -6,7 +6,7 @@
 #include "cuda/kernels/sums.cuh"
 
 INLINE float *aside_of(const Warp *w, int strip) {
-    return find_aside(&w->params->attention, w->index * STRIPS + strip);
+    return find_aside(w->params->attention.aside, w->index * STRIPS + strip);
 }
 
 /* Writes sums [16, width] to an output, at `row` of the tile and from `column` on. */

@@ -39,7 +39,7 @@ INLINE const Cache *cache_of(const Warp *w) {
 }
 
 INLINE bool has_cache(const Warp *w) {
-    return READS_CACHES && modifiers_of(w)->has & HAS_CACHE;
+    return READS_CACHES && modifiers_of(w)->has & (HAS_PAGES | HAS_ANY_CACHE);
 }
 
 INLINE int streamed_head(const Warp *w) {

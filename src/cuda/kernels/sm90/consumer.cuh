@@ -141,7 +141,7 @@ INLINE void hold_rows(const Consumer *c, int which, uint32_t *held, int columns)
 /* The second term is 0. But ptxas cannot know that, and so does not work out all the descriptors
  * before the loop, which would overflow the warp's 63 scalar registers. */
 INLINE uint32_t resident_rows(const Consumer *c) {
-    return c->buffer + (c->column >> 31 << 4);
+    return c->buffer + ((c->column + (FEATURES == PAGED ? LARGEST_SLAB : 0)) >> 31 << 4);
 }
 
 /* Starts dots [64, TILE_COLUMNS] = resident[which] streamed[which]^T. */

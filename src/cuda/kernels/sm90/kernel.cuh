@@ -94,6 +94,8 @@ INLINE void produce(const AttentionParams *params, Shared *shared, int warp) {
 
 #if IS_MODIFIED
 typedef Sm90ModifiedParams Params;
+#elif FEATURES == PAGED
+typedef Sm90PagedParams Params;
 #else
 typedef Sm90Params Params;
 #endif

@@ -6,7 +6,7 @@
 #include "cuda/kernels/sums.cuh"
 
 INLINE float *aside_of(const Consumer *c) {
-    return find_aside(c->params, row_in_tile(c) / 16);
+    return find_aside(c->params->aside, row_in_tile(c) / 16);
 }
 
 /* A 16-bit output goes to the buffer, for the group's producer to send off. */

@@ -39,6 +39,7 @@ INLINE Task task_of_group(const AttentionParams *params, const Tile *tile, int g
         Rows{tile->rows.batch, tile->rows.start + task.row, tile->head,
              task.row < 0 || tile->head < 0 ? 0 : min32(tile->rows.length - task.row, GROUP_ROWS)};
     task.grid = grid_of(PART, rules, tile->rows.length, tile->columns.length);
+    int origin = first_column_of(params, tile);
     if (task.rows.count > 0) {
         Range first = visible_columns(PART, rules, task.grid, task.row);
         Range last = visible_columns(PART, rules, task.grid, task.row + task.rows.count - 1);
@@ -49,8 +50,8 @@ INLINE Task task_of_group(const AttentionParams *params, const Tile *tile, int g
             task.skipped_before = min32(tile->runs[group].begin, tile->runs[group].end);
             task.blocks = tile->runs[group].end - task.skipped_before;
         } else if (first.begin < last.end) {
-            task.skipped_before = (uint32_t)(first.begin - tile->seen.begin) / TILE_COLUMNS;
-            task.first_column = tile->seen.begin + task.skipped_before * TILE_COLUMNS;
+            task.skipped_before = (uint32_t)(first.begin - origin) / TILE_COLUMNS;
+            task.first_column = origin + task.skipped_before * TILE_COLUMNS;
             task.blocks = blocks_between(task.first_column, last.end);
         }
     }

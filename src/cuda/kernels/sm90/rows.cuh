@@ -22,22 +22,29 @@ INLINE Corner corner_of(Rows rows, int tile_rows, int column) {
     return corner;
 }
 
-/* Fills a tile, with zeros past the rows and the `width` that exist, and arrives on `barrier`.
- * Loading a box with nothing in it reads the map's first address, which lies before the tensor. So
- * such a box is taken from the map `blank`, whose first address is sound. */
-INLINE void load_rows(uint32_t tile, int tile_rows, int columns, const TensorMap *map, Rows rows,
-                      int width, const TensorMap *blank, uint32_t barrier) {
-    barrier_arrive_expecting(barrier, TILE_BYTES(tile_rows, columns));
+/* Fills `height` rows of a tile, with zeros past the rows and the `width` that exist. Loading a box
+ * with nothing in it reads the map's first address, which lies before the tensor. So such a box is
+ * taken from the map `blank`, whose first address is sound. */
+INLINE void load_boxes(uint32_t first_row, int tile_rows, int height, int columns,
+                       const TensorMap *map, Rows rows, int width, const TensorMap *blank,
+                       uint32_t barrier) {
     UNROLLED_FOR (int column = 0; column < columns; column += BOX_COLUMNS) {
-        uint32_t box = tile + TILE_BYTES(tile_rows, column);
+        uint32_t box = first_row + TILE_BYTES(tile_rows, column);
         if (rows.count > 0 && (column == 0 || column < width)) {
-            tma_load(box, map, corner_of(rows, tile_rows, column), barrier);
+            tma_load(box, map, corner_of(rows, height, column), barrier);
             continue;
         }
 #pragma unroll 1
-        for (int row = 0; row < tile_rows; row += BLANK_ROWS)
+        for (int row = 0; row < height; row += BLANK_ROWS)
             tma_load(box + row * BOX_ROW_BYTES, blank, Corner{{BOX_COLUMNS}}, barrier);
     }
+}
+
+/* Fills a whole tile, and arrives on `barrier`. */
+INLINE void load_rows(uint32_t tile, int tile_rows, int columns, const TensorMap *map, Rows rows,
+                      int width, const TensorMap *blank, uint32_t barrier) {
+    barrier_arrive_expecting(barrier, TILE_BYTES(tile_rows, columns));
+    load_boxes(tile, tile_rows, tile_rows, columns, map, rows, width, blank, barrier);
 }
 
 INLINE void prefetch_rows(int tile_rows, int columns, const TensorMap *map, Rows rows) {

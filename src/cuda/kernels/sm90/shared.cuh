@@ -84,7 +84,12 @@ INLINE const Sm90Params *maps_of(const AttentionParams *params) {
     return (const Sm90Params *)params;
 }
 
-/* These may be read only if IS_MODIFIED. */
+/* This may be read only if the kernel is PAGED. */
+INLINE const Sm90PagedParams *paged_params(const AttentionParams *params) {
+    return (const Sm90PagedParams *)params;
+}
+
+/* And these only if IS_MODIFIED. */
 INLINE const Sm90ModifiedParams *whole_params(const AttentionParams *params) {
     return (const Sm90ModifiedParams *)params;
 }

@@ -98,6 +98,29 @@ INLINE void stream_plain_tile(const AttentionParams *params, Shared *shared, Str
     }
 }
 
+INLINE void stream_paged_tile(const AttentionParams *params, Shared *shared, Stream *stream) {
+    const Sm90PagedParams *paged = paged_params(params);
+    const Tile tile = shared->tile;
+    int head = tile.head / params->work.sharers;
+    __syncwarp();
+    await_inputs(params);
+    for (int column = first_column_of(params, &tile);; column += TILE_COLUMNS, stream->step++) {
+        release_tile(shared, stream, tile.seen.end - column <= LEAD_COLUMNS);
+        if (column >= tile.seen.end)
+            break;
+        Slab slab = find_slab(&paged->pages, paged->slab_rows, tile.sequence, tile.columns, column,
+                              tile.seen);
+        UNROLLED_FOR (int which = 0; which < 2; which++) {
+            Ring ring = RING(shared->stream_gates[which]);
+            await_free(ring, stream->step);
+            load_slabs(streamed_address(shared, which, stream->step), INPUT_DIM(which),
+                       &maps_of(params)->streamed[which], slab, paged->slab_rows, head,
+                       params->input_dims[which], &maps_of(params)->blank,
+                       full_barrier(ring, stream->step));
+        }
+    }
+}
+
 /* Sends the blocks of the draft's head that are not hidden, each with its note. */
 INLINE void stream_noted_blocks(const AttentionParams *params, Shared *shared, Stream *stream,
                                 bool is_last_head) {
@@ -156,6 +179,8 @@ INLINE void stream_columns(const AttentionParams *params, Shared *shared) {
         if (IS_MODIFIED) {
             await_inputs(params);
             stream_modified_tile(params, shared, &stream);
+        } else if (FEATURES == PAGED) {
+            stream_paged_tile(params, shared, &stream);
         } else {
             stream_plain_tile(params, shared, &stream);
         }

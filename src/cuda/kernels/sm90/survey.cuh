@@ -4,14 +4,24 @@
 #define CATTN_CUDA_KERNELS_SM90_SURVEY_CUH
 
 #include "cuda/kernels/sm90/shared.cuh"
+#include "cuda/kernels/sm90/slabs.cuh"
 
 INLINE int blocks_between(int begin, int end) {
     return CEIL_DIV((uint32_t)(end - begin), TILE_COLUMNS);
 }
 
+/* Where a tile's first block begins. With pages that may be before the sequence does. */
+INLINE int first_column_of(const AttentionParams *params, const Tile *tile) {
+    if (FEATURES != PAGED)
+        return tile->seen.begin;
+    return tile->seen.begin -
+           rows_before(tile->columns, tile->seen, paged_params(params)->slab_rows);
+}
+
 /* How many blocks are streamed for each head. */
 INLINE int blocks_of(const AttentionParams *params, const Tile *tile) {
-    return is_sparse(params) ? tile->blocks : blocks_between(tile->seen.begin, tile->seen.end);
+    return is_sparse(params) ? tile->blocks
+                             : blocks_between(first_column_of(params, tile), tile->seen.end);
 }
 
 /* Each lane gives the verdicts on one of the 32 blocks from column `first` on. */

@@ -1,0 +1,196 @@
+/* Latent attention on Hopper, where many query heads share one row of keys, whose first columns are
+ * also the values. That is enough arithmetic for each byte to need wgmma.
+ *
+ * The sums of 64 rows fill the registers of two warpgroups, each with half of the columns. The
+ * first finds the weights. Each of its threads hands them to its twin in the second, which has time
+ * left to load the keys. decode_task.cuh has the frame around them. */
+#undef PART
+#define PART FORWARD
+#define PARTNERS 2
+
+#include "cuda/kernels/decode_task.cuh"
+#include "cuda/kernels/sm90/ring.cuh"
+#include "cuda/kernels/sm90/slabs.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+static_assert(TILE_ROWS == GROUP_ROWS && OWN_VALUES == 256, "not provided for");
+#define STAGES 2
+
+typedef struct Shared {
+    char queries[TILE_BYTES(TILE_ROWS, QK_DIM)];
+    char keys[STAGES][TILE_BYTES(TILE_COLUMNS, QK_DIM)];
+    uint4 weights[WEIGHT_WORDS / 4][GROUP_THREADS];
+    float4 softmax[GROUP_THREADS]; /* the references and the sums */
+    Gate gates[STAGES];
+} Shared;
+
+static_assert(sizeof(Shared) <= SM90_SHARED_BYTES, "the tiles do not fit");
+extern __shared__ __align__(1024) Shared shared[];
+
+enum { QUERIES_LANDED = 1, WEIGHTS_TAKEN, WEIGHTS_OFFERED }; /* named barriers */
+
+INLINE const Sm90DecodeParams *whole_params(const Task *t) {
+    return (const Sm90DecodeParams *)t->params;
+}
+
+INLINE uint32_t keys_address(uint32_t step) {
+    return shared_address(shared->keys[step % STAGES]);
+}
+
+/* ---- The first warpgroup --------------------------------------------------------------------- */
+
+INLINE void load_queries(const Task *t, const Row rows[2]) {
+    int own_column = lane_index() % 4 * PIECE_COLUMNS, dim = t->params->input_dims[0];
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+        const char *row = row_of_query(&t->params->q, &t->tile, rows[side].query);
+        UNROLLED_FOR (int column = 0; column < QK_DIM; column += 4 * PIECE_COLUMNS)
+            copy_piece_async(shared_address(shared->queries) +
+                                 element_offset(TILE_ROWS, t->row + 8 * side, column,
+                                                row_of_side(0), own_column),
+                             row + (column + own_column) * ELEMENT_BYTES,
+                             rows[side].query.exists && column < dim - own_column);
+    }
+    await_own_copies();
+    fence_async_proxy();
+    named_barrier_wait(QUERIES_LANDED, GROUP_THREADS);
+}
+
+INLINE void find_scores(const Task *t, float *scores, int column) {
+    /* As in resident_rows, the second term is a 0 that ptxas cannot see. */
+    uint32_t queries = wgmma_descriptor(shared_address(shared->queries) + (column >> 31 << 4), 16);
+    uint32_t keys = wgmma_descriptor(keys_address(t->step), 16);
+    forget_floats(scores, TILE_COLUMNS / 2);
+    wgmma_fence();
+    UNROLLED_FOR (int k = 0; k < QK_DIM; k += 16)
+        WGMMA_FROM_SHARED(TILE_COLUMNS, scores, wgmma_advance(queries, column_offset(TILE_ROWS, k)),
+                          wgmma_advance(keys, column_offset(TILE_COLUMNS, k)), 0, k > 0);
+    wgmma_commit();
+    await_products(0);
+    pin_floats(scores, TILE_COLUMNS / 2);
+}
+
+INLINE void offer_weights(const uint32_t *weights, const Softmax *softmax) {
+    named_barrier_wait(WEIGHTS_TAKEN, SM90_DECODE_THREADS);
+    UNROLLED_FOR (int i = 0; i < WEIGHT_WORDS; i += 4)
+        shared->weights[i / 4][threadIdx.x] =
+            make_uint4(weights[i], weights[i + 1], weights[i + 2], weights[i + 3]);
+    shared->softmax[threadIdx.x] =
+        make_float4(softmax->reference[0], softmax->reference[1], softmax->sum[0], softmax->sum[1]);
+    named_barrier_arrive(WEIGHTS_OFFERED, SM90_DECODE_THREADS);
+}
+
+/* ---- The second ------------------------------------------------------------------------------ */
+
+INLINE bool is_loader(const Task *t) {
+    return t->partner == 1 && t->row == 0;
+}
+
+INLINE Slab look_up_keys(const Task *t, int column) {
+    return find_slab(&t->params->cache.pages, whole_params(t)->slab_rows, t->stretch->sequence,
+                     t->stretch->keys, column, t->turn.keys);
+}
+
+INLINE void load_keys(const Task *t, Slab slab, int column, uint32_t step) {
+    const Sm90DecodeParams *params = whole_params(t);
+    if (column >= t->turn.keys.end)
+        return;
+    await_free(RING(shared->gates), step);
+    load_slabs(keys_address(step), QK_DIM, &params->keys, slab, params->slab_rows, t->kv_head,
+               QK_DIM, &params->blank, full_barrier(RING(shared->gates), step));
+}
+
+/* Shrinks the sums as the first warpgroup has shrunk its own. */
+INLINE void take_weights(uint32_t *weights, Softmax *softmax, float scale_log2, float *sums) {
+    int twin = threadIdx.x - GROUP_THREADS;
+    named_barrier_arrive(WEIGHTS_TAKEN, SM90_DECODE_THREADS); /* those of the block before */
+    named_barrier_wait(WEIGHTS_OFFERED, SM90_DECODE_THREADS);
+    UNROLLED_FOR (int i = 0; i < WEIGHT_WORDS; i += 4) {
+        uint4 four = shared->weights[i / 4][twin];
+        weights[i] = four.x, weights[i + 1] = four.y, weights[i + 2] = four.z,
+        weights[i + 3] = four.w;
+    }
+    float4 now = shared->softmax[twin];
+    const float shrink[2] = {shrink_factor(softmax->reference[0], now.x, scale_log2),
+                             shrink_factor(softmax->reference[1], now.y, scale_log2)};
+    shrink_output(sums, shrink);
+    softmax->reference[0] = now.x, softmax->reference[1] = now.y;
+    softmax->sum[0] = now.z, softmax->sum[1] = now.w;
+}
+
+/* ---- Both ------------------------------------------------------------------------------------ */
+
+INLINE void add_values(const Task *t, float *sums, uint32_t *weights) {
+    uint32_t own = keys_address(t->step) + t->partner * TILE_BYTES(TILE_COLUMNS, OWN_VALUES);
+    uint32_t values = wgmma_descriptor(own, TILE_COLUMNS * BOX_ROW_BYTES);
+    pin_floats(sums, SUMS);
+    pin_pairs(weights, WEIGHT_WORDS);
+    wgmma_fence();
+    UNROLLED_FOR (int k = 0; k < TILE_COLUMNS; k += 16)
+        WGMMA_FROM_REGISTERS(256, sums, weights + k / 4, wgmma_advance(values, k * BOX_ROW_BYTES),
+                             1, true);
+    wgmma_commit();
+    await_products(0);
+    pin_floats(sums, SUMS);
+}
+
+/* The algorithm: for each block of keys, scores, modify, mask, online softmax, accumulate. */
+INLINE void add_blocks(Task *t, const Row rows[2], Range keys, Softmax *softmax, float *sums) {
+    float scale_log2 = t->params->scale_log2;
+    for (int column = keys.begin; column < keys.end; column += TILE_COLUMNS, t->step++) {
+        int ahead = column + STAGES * TILE_COLUMNS;
+        Slab slab = is_loader(t) ? look_up_keys(t, ahead) : Slab{};
+        uint32_t weights[WEIGHT_WORDS];
+        await_full(RING(shared->gates), t->step);
+        if (t->partner == 0) {
+            float scores[TILE_COLUMNS / 2];
+            find_scores(t, scores, column);
+            modify_and_mask(t, rows, scores, column);
+            softmax_step(softmax, scores, false, scale_log2, weights, sums);
+            offer_weights(weights, softmax);
+        } else {
+            take_weights(weights, softmax, scale_log2, sums);
+        }
+        add_values(t, sums, weights);
+        release_as_warp(RING(shared->gates), t->step);
+        if (is_loader(t))
+            load_keys(t, slab, ahead, t->step + STAGES);
+    }
+}
+
+INLINE void attend(Task *t) {
+    const Range all = {uniform(t->turn.keys.begin), uniform(t->turn.keys.end)};
+    const Row rows[2] = {find_row(t, 0), find_row(t, 1)};
+    if (t->partner == 0)
+        load_queries(t, rows);
+    ROLLED_FOR (int stage = 0; stage < STAGES && is_loader(t); stage++) {
+        int column = all.begin + stage * TILE_COLUMNS;
+        load_keys(t, look_up_keys(t, column), column, t->step + stage);
+    }
+    float sums[SUMS] = {};
+    Softmax softmax = softmax_start();
+    float *aside = find_aside(whole_params(t)->aside, threadIdx.x / 32);
+    for (int begin = all.begin, end;; begin = end) {
+        end = min32(begin + LONGEST_SUM(ELEMENT_BYTES), all.end);
+        add_blocks(t, rows, Range{begin, end}, &softmax, sums);
+        if (begin > all.begin)
+            softmax_add_back(&softmax, sums, aside, t->params->scale_log2);
+        if (end == all.end)
+            break;
+        softmax_set_aside(&softmax, sums, aside);
+    }
+    write_results(t, rows, &softmax, sums, 1);
+}
+
+extern "C" __global__ void __launch_bounds__(SM90_DECODE_THREADS, 1)
+    KERNEL(const __grid_constant__ Sm90DecodeParams params) {
+    if (threadIdx.x == 0) {
+        ring_init(RING(shared->gates), 1, SM90_DECODE_THREADS / 32);
+        fence_async_proxy();
+        tma_prefetch_map(&params.keys);
+    }
+    __syncthreads();
+    int warp = uniform(threadIdx.x / 32);
+    Task task = {&params.common, warp / 4, warp % 4 * 16};
+    work_through_share(&task);
+}
