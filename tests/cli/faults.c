@@ -18,6 +18,8 @@ WRAP(backward);
 WRAP(plan_backward);
 WRAP(plan_summary);
 WRAP(summarize);
+WRAP(append);
+WRAP(merge);
 WRAP(count_devices);
 WRAP(describe_device);
 
@@ -61,15 +63,17 @@ cattn_status wrapped_plan_backward(const cattn_attention *problem, const cattn_g
 #define TO_HOST(pointer) ((pointer) = (void *)other_address((uintptr_t)(pointer)))
 
 static void to_host(cattn_attention *problem, cattn_where *where) {
-    cattn_tensor *tensors[] = {
-        &problem->q,    &problem->k,    &problem->v,          &problem->out,   &problem->lse,
-        &problem->mask, &problem->bias, &problem->block_mask, &problem->alibi, &problem->sinks};
+    cattn_tensor *tensors[] = {&problem->q,     &problem->k,          &problem->v,
+                               &problem->out,   &problem->lse,        &problem->mask,
+                               &problem->bias,  &problem->block_mask, &problem->alibi,
+                               &problem->sinks, &problem->k_scale,    &problem->v_scale};
     for (size_t i = 0; i < sizeof tensors / sizeof(void *); i++)
         TO_HOST(tensors[i]->data);
     TO_HOST(problem->q_offsets);
     TO_HOST(problem->k_offsets);
     TO_HOST(problem->q_lengths);
     TO_HOST(problem->k_lengths);
+    TO_HOST(problem->page_table);
     TO_HOST(problem->mask_summary);
     TO_HOST(problem->bias_summary);
     TO_HOST(problem->dropout_offset_at);
@@ -95,6 +99,35 @@ cattn_status wrapped_summarize(const cattn_tensor *tensor, void *summary, size_t
     if (summary && is_fault("summary"))
         *(char *)summary = 0;
     return status;
+}
+
+cattn_status wrapped_append(const cattn_attention *problem, const cattn_new_tokens *tokens,
+                            const cattn_where *where) {
+    cattn_attention spoiled = *problem;
+    cattn_new_tokens given = *tokens;
+    cattn_where moved = *where;
+    if (where->backend == CATTN_CUDA) {
+        to_host(&spoiled, &moved);
+        TO_HOST(given.k.data);
+        TO_HOST(given.v.data);
+    }
+    if (is_fault("appends-no-values"))
+        given.v = (cattn_tensor){0};
+    if (is_fault("one-v-scale"))
+        spoiled.v_scale.stride[1] = 0;
+    return real_append(&spoiled, &given, &moved);
+}
+
+cattn_status wrapped_merge(const cattn_parts *parts, const cattn_where *where) {
+    cattn_tensor tensors[] = {parts->outs[0], parts->outs[1], parts->lses[0],
+                              parts->lses[1], parts->out,     parts->lse};
+    for (size_t i = 0; where->backend == CATTN_CUDA && i < sizeof tensors / sizeof *tensors; i++)
+        TO_HOST(tensors[i].data);
+    cattn_parts given = {sizeof given, is_fault("merges-one-part") ? 1 : 2,
+                         tensors,      tensors + 2,
+                         tensors[4],   tensors[5]};
+    cattn_where moved = on_cpu(where);
+    return real_merge(&given, &moved);
 }
 
 static void spoil_scale(cattn_attention *problem) {

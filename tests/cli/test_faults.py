@@ -57,6 +57,10 @@ def on_fake_gpu(build, faulty, need):
         ("dbias-of-one-sequence", "bf16", "bias", "; dbias is"),
         ("dbias-overrun", "fp16", "bias-of-keys", "wrote outside dbias"),
         ("first-dsink", "fp32", "sinks", "; dsinks is"),
+        ("scale", "bf16", "cache-latent", "lse is"),
+        ("appends-no-values", "fp16", "cache-decode", "nan, not a number"),
+        ("one-v-scale", "bf16", "cache-fp8", "; out is"),
+        ("merges-one-part", "fp32", "merge", "lse is"),
     ],
 )
 def test_check_catches_a_fault(faulty, fault, dtype, case, message):
@@ -92,6 +96,15 @@ def test_check_visits_the_cpu_and_the_gpu(on_fake_gpu, case):
     assert re.search(r"^cpu: .*^cuda:0: ", result.stdout, re.M | re.S)
     assert result.stdout.endswith("2 passed, 0 failed\n")
     assert result.stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("case", "dtypes"),
+    [("cache-mixed-batch", 3), ("cache-fp8", 2), ("cache-latent", 2), ("merge", 3)],
+)
+def test_check_gives_the_gpu_the_serving_cases_that_it_supports(on_fake_gpu, case, dtypes):
+    output = on_fake_gpu(f"check --device cuda --case {case}").stdout
+    assert output.endswith(f"\n{dtypes} passed, 0 failed\n")
 
 
 def test_a_gpu_must_repeat_its_gradients_only_when_asked(on_fake_gpu):
