@@ -2,6 +2,7 @@
 
 import pytest
 
+import cattn
 from harness.caches import BATCHES, FP8, LATENT, Served, Step, left_padding
 from harness.kernels import EVERY, HOPPER, PORTABLE, force, name_of, with_problems
 
@@ -14,6 +15,7 @@ TAKE_PAGES = [
     if kernel.takes_only_caches or (kernel.family, kernel.features) == (PORTABLE, "modified")
 ]
 OF_HOPPER = [kernel for kernel in TAKE_PAGES if kernel.family == HOPPER]
+HOPPERS_DECODE = [kernel for kernel in OF_HOPPER if kernel.part == "decode"]
 PORTABLE_ONES = [kernel for kernel in TAKE_PAGES if kernel.family == PORTABLE]
 
 PROBLEMS = {
@@ -68,12 +70,28 @@ def test_what_only_the_portable_kernels_take(kernel, problem, monkeypatch):
     Served(step_for(kernel, **PORTABLE_PROBLEMS[problem])).check()
 
 
-@pytest.mark.parametrize("problem", ["pages of 3", "tree", "fp8"])
+@pytest.mark.parametrize("problem", ["pages of 3", "fp8"])
 @pytest.mark.parametrize("kernel", OF_HOPPER, ids=name_of)
 def test_hoppers_kernels_refuse_those(kernel, problem, monkeypatch):
     force(kernel, monkeypatch)
     with pytest.raises(NotImplementedError, match=kernel.name):
         Served(step_for(kernel, **PORTABLE_PROBLEMS[problem])).call()
+
+
+@pytest.mark.parametrize("problem", ["contiguous", "cache rows", "tree", "modifiers"])
+@pytest.mark.parametrize("kernel", HOPPERS_DECODE, ids=name_of)
+def test_hoppers_decode_kernel_takes_these(kernel, problem, monkeypatch):
+    force(kernel, monkeypatch)
+    Served(step_for(kernel, **PORTABLE_PROBLEMS[problem])).check()
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("kernel", HOPPERS_DECODE, ids=name_of)
+def test_hoppers_decode_kernel_sets_long_sums_aside(kernel, monkeypatch):
+    """With a tile for each multiprocessor, no row is split."""
+    force(kernel, monkeypatch)
+    tiles = cattn.describe("cuda").processors
+    Served(step_for(kernel, queries=(tiles,), keys=(66000,), heads=33, page=64)).check()
 
 
 @pytest.mark.parametrize(

@@ -25,14 +25,12 @@ static bool is_view_of(const cattn_tensor *v, const cattn_tensor *k) {
            memcmp(v->stride, k->stride, sizeof v->stride) == 0;
 }
 
-/* Hopper's kernel loads each block whole, and from its first row on. */
+/* Every decode kernel takes a tree mask. Hopper's loads nothing but the keys. */
 bool cattn_can_decode(const Kernel *kernel, const Problem *p) {
     bool is_latent = p->dim > CATTN_MAX_DIM && is_view_of(&p->v, &p->k);
-    bool starts_at_0 = !p->keys.starts && p->rules.left == UNBOUNDED && !p->rules.chunk;
     Problem without_tree = *p;
     without_tree.tree_mask = (cattn_tensor){0};
-    return p->has_cache && cattn_kernel_holds(kernel, &without_tree) &&
-           (kernel->family != SM90 || (is_latent && starts_at_0));
+    return cattn_kernel_holds(kernel, &without_tree) && (kernel->family != SM90 || is_latent);
 }
 
 static Kernel *find_kernel(const Problem *p, const Gpu *gpu, bool may_be_wide) {

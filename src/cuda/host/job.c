@@ -69,12 +69,11 @@ static cattn_status find_forced_kernel(const Problem *p, const Gpu *gpu, Kernel 
         if (!can_run(gpu, kernel))
             return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which an sm_%d GPU cannot run",
                         name, gpu->architecture);
-        if (kernel->variant.part == DECODE && cattn_can_decode(kernel, p))
-            return CATTN_OK;
-        if (kernel->variant.part == DECODE)
-            return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which takes only a KV cache%s",
-                        name, p->has_cache ? " of another kind" : "");
-        if (cattn_kernel_holds(kernel, p))
+        bool decodes = kernel->variant.part == DECODE;
+        if ((decodes || kernel->variant.features == PAGED) && !p->has_cache)
+            return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which takes only a KV cache",
+                        name);
+        if (decodes ? cattn_can_decode(kernel, p) : cattn_kernel_holds(kernel, p))
             return CATTN_OK;
         return FAIL(
             CATTN_UNSUPPORTED,

@@ -10,11 +10,15 @@
 
 #define COST_OF_TILE (2 * TILE_ROWS / TILE_COLUMNS) /* in blocks */
 
+/* Where the first block of a sequence's keys begins. The kernel's own file defines this. */
+INLINE int first_column(const DecodeParams *params, Span keys, Range seen);
+
 /* The part of the line that is one sequence's. */
 typedef struct Stretch {
     int sequence;
     Span queries, keys;
     Range seen;             /* by any of the queries */
+    int origin;             /* of its blocks */
     uint32_t tiles, length; /* for each member of a team; of one tile */
 } Stretch;
 
@@ -28,9 +32,10 @@ INLINE Stretch stretch_of(const DecodeParams *params, int sequence) {
     s.tiles = params->teams_of_token;
     if (s.queries.length > params->tokens_in_tile)
         s.tiles *= CEIL_DIV(s.queries.length, params->tokens_in_tile);
+    s.origin = first_column(params, s.keys, s.seen);
     s.length = COST_OF_TILE;
     if (s.seen.begin < s.seen.end)
-        s.length += CEIL_DIV(s.seen.end, TILE_COLUMNS) - s.seen.begin / TILE_COLUMNS;
+        s.length += CEIL_DIV((uint32_t)(s.seen.end - s.origin), TILE_COLUMNS);
     return s;
 }
 
@@ -97,7 +102,7 @@ INLINE bool has_tile(const Share *share, const Stretch *s, uint32_t tile) {
 /* A share's part of one tile. */
 typedef struct Turn {
     uint32_t tile;        /* among the stretch's */
-    Range keys;           /* from a multiple of TILE_COLUMNS on */
+    Range keys;           /* from the start of a block on */
     int32_t index, count; /* among the shares that the tile is split over */
 } Turn;
 
@@ -107,12 +112,12 @@ INLINE Turn turn_of(const Share *share, const Stretch *s, uint32_t tile, bool in
     uint64_t start = share->start + (uint64_t)tile * s->length, end = start + s->length;
     if (invariant && start < share->begin)
         return Turn{};
-    int origin = s->seen.begin / TILE_COLUMNS - COST_OF_TILE;
+    int origin = s->origin - COST_OF_TILE * TILE_COLUMNS;
     int first = max(start, share->begin) - start,
         last = (invariant ? end : min(end, share->end)) - start;
     Turn turn = {tile,
-                 {(origin + max32(first, COST_OF_TILE)) * TILE_COLUMNS,
-                  min32((origin + last) * TILE_COLUMNS, s->seen.end)}};
+                 {origin + max32(first, COST_OF_TILE) * TILE_COLUMNS,
+                  min32(origin + last * TILE_COLUMNS, s->seen.end)}};
     uint32_t size = min(share->size, (uint64_t)s->length);
     turn.index = CEIL_DIV(first, size);
     turn.count = turn.index + 1 + CEIL_DIV(s->length - last, size);

@@ -24,6 +24,11 @@ extern __shared__ __align__(128) Shared shared[];
 
 /* ---- The ring -------------------------------------------------------------------------------- */
 
+/* The same whatever else the tile holds, for the sake of the invariant mode. */
+INLINE int first_column(const DecodeParams *, Span, Range seen) {
+    return (uint32_t)seen.begin / TILE_COLUMNS * TILE_COLUMNS;
+}
+
 typedef struct Ring {
     int column, which; /* of the next load */
     Slot slot;

@@ -34,6 +34,10 @@ INLINE const Sm90DecodeParams *whole_params(const Task *t) {
     return (const Sm90DecodeParams *)t->params;
 }
 
+INLINE int first_column(const DecodeParams *params, Span keys, Range seen) {
+    return seen.begin - rows_before(keys, seen, ((const Sm90DecodeParams *)params)->slab_rows);
+}
+
 INLINE uint32_t keys_address(uint32_t step) {
     return shared_address(shared->keys[step % STAGES]);
 }
@@ -58,7 +62,8 @@ INLINE void load_queries(const Task *t, const Row rows[2]) {
 
 INLINE void find_scores(const Task *t, float *scores, int column) {
     /* As in resident_rows, the second term is a 0 that ptxas cannot see. */
-    uint32_t queries = wgmma_descriptor(shared_address(shared->queries) + (column >> 31 << 4), 16);
+    uint32_t queries = wgmma_descriptor(
+        shared_address(shared->queries) + ((column + LARGEST_SLAB) >> 31 << 4), 16);
     uint32_t keys = wgmma_descriptor(keys_address(t->step), 16);
     forget_floats(scores, TILE_COLUMNS / 2);
     wgmma_fence();
@@ -88,7 +93,7 @@ INLINE bool is_loader(const Task *t) {
 
 INLINE Slab look_up_keys(const Task *t, int column) {
     return find_slab(&t->params->cache.pages, whole_params(t)->slab_rows, t->stretch->sequence,
-                     t->stretch->keys, column, t->turn.keys);
+                     t->stretch->keys, column, Range{t->stretch->seen.begin, t->turn.keys.end});
 }
 
 INLINE void load_keys(const Task *t, Slab slab, int column, uint32_t step) {
