@@ -229,22 +229,29 @@ static PyObject *new_tuple(const int64_t *values, int32_t count) {
     return tuple;
 }
 
-typedef struct Latest {
-    int64_t values[MAX_RANK];
-    PyObject *tuple;
-} Latest;
+typedef struct Request {
+    int64_t shape[MAX_RANK], stride[MAX_RANK];
+    PyObject *dtype;
+} Request;
 
-/* Calls tend to repeat their shapes, so the latest tuple of each length is kept. The GIL guards
- * them. */
-static PyObject *tuple_of(Latest by_count[MAX_RANK], const int64_t *values, int32_t count) {
-    Latest *latest = &by_count[count - 1];
-    size_t bytes = (size_t)count * sizeof *values;
-    if (latest->tuple && memcmp(latest->values, values, bytes) == 0)
-        return Py_NewRef(latest->tuple);
-    PyObject *tuple = new_tuple(values, count); /* may collect garbage, and so let threads in */
-    Py_XDECREF(latest->tuple);
-    latest->tuple = Py_XNewRef(tuple);
-    memcpy(latest->values, values, bytes);
+/* An allocator's arguments. Calls tend to repeat them, so the latest of each rank are kept. The GIL
+ * guards those. */
+static PyObject *arguments_for(const Array *array, PyObject *dtype) {
+    static Request requests[MAX_RANK];
+    static PyObject *tuples[MAX_RANK];
+    Request request = {.dtype = dtype}, *latest = &requests[array->rank - 1];
+    PyObject **kept = &tuples[array->rank - 1];
+    memcpy(request.shape, array->view.shape, sizeof request.shape);
+    memcpy(request.stride, array->view.stride, sizeof request.stride);
+    if (*kept && memcmp(latest, &request, sizeof request) == 0)
+        return Py_NewRef(*kept);
+    /* This may collect garbage, and so let other threads in. */
+    PyObject *tuple = Py_BuildValue("NNO", new_tuple(request.shape, array->rank),
+                                    new_tuple(request.stride, array->rank), dtype);
+    PyObject *before = *kept;
+    *kept = Py_XNewRef(tuple);
+    *latest = request;
+    Py_XDECREF(before);
     return tuple;
 }
 
@@ -257,18 +264,14 @@ static PyObject *find_allocator(const Library *library, PyObject *device) {
 }
 
 PyObject *allocate_array(const Library *library, Array *array) {
-    static Latest latest_shapes[MAX_RANK], latest_strides[MAX_RANK];
     PyObject *dtype = PyTuple_GetItem(library->dtypes, array->view.dtype - CATTN_F32);
     PyObject *device = dtype ? PyLong_FromLong(array->device) : NULL;
     PyObject *allocator = device ? find_allocator(library, device) : NULL;
-    PyObject *shape = allocator ? tuple_of(latest_shapes, array->view.shape, array->rank) : NULL;
-    PyObject *strides = shape ? tuple_of(latest_strides, array->view.stride, array->rank) : NULL;
-    PyObject *object =
-        strides ? PyObject_CallFunctionObjArgs(allocator, shape, strides, dtype, NULL) : NULL;
+    PyObject *arguments = allocator ? arguments_for(array, dtype) : NULL;
+    PyObject *object = arguments ? PyObject_Call(allocator, arguments, NULL) : NULL;
     Py_XDECREF(device);
     Py_XDECREF(allocator);
-    Py_XDECREF(shape);
-    Py_XDECREF(strides);
+    Py_XDECREF(arguments);
     if (object && !borrow_array(library, "a new array", object, array))
         Py_CLEAR(object);
     return object;
