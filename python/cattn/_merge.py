@@ -1,5 +1,6 @@
 """Merging the results of the same queries over separate sets of keys."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,6 +8,10 @@ from cattn._attention import Array
 from cattn._layers import find_layer
 
 _MOST_PARTS = 32  # in one call of the library
+
+
+def _count_from(first: int, message: str) -> str:
+    return re.sub(r"(?<=outs\[|lses\[)\d+", lambda index: str(first + int(index[0])), message)
 
 
 def merge(
@@ -32,8 +37,12 @@ def merge(
         )
     layer = find_layer(parts[0], "outs[0]")
     out_dtype = parts[0].dtype if out_dtype is None else out_dtype
-    while len(parts) > _MOST_PARTS:
-        out, lse = layer.merge(parts[:_MOST_PARTS], sums[:_MOST_PARTS], layer.FP32)
-        parts, sums = [*parts[_MOST_PARTS:], out], [*sums[_MOST_PARTS:], lse]
+    while len(parts) > _MOST_PARTS:  # from the end, so that no part changes its index
+        first = len(parts) - _MOST_PARTS
+        try:
+            out, lse = layer.merge(parts[first:], sums[first:], layer.FP32)
+        except (TypeError, ValueError) as error:
+            raise type(error)(_count_from(first, str(error))) from None
+        parts[first:], sums[first:] = [out], [lse]
     merged: tuple[Array, Array] = layer.merge(parts, sums, out_dtype)
     return merged

@@ -191,6 +191,13 @@ def _refuse_packed_axes(name: str, x: Any, q: Any, k: Any) -> None:
         )
 
 
+def check_sinks(sinks: Any, q: Any) -> None:
+    if q.ndim >= 3 and sinks.shape != (q.shape[-2],):
+        raise ValueError(
+            f"sinks has shape {spell(sinks.shape)}; it must be [{q.shape[-2]}], which is [heads]"
+        )
+
+
 def check(q: Any, k: Any, sequences: Sequences | None, m: Modifiers) -> None:
     """The library checks these too, but knows them only with the four axes that it is given."""
     offsets = None if sequences is None else sequences[0]
@@ -213,10 +220,7 @@ def check(q: Any, k: Any, sequences: Sequences | None, m: Modifiers) -> None:
     if m.alibi is not None:
         check_array("alibi", m.alibi, (batch, heads), f"{first}, heads", q)
     if m.sinks is not None:
-        if m.sinks.shape != (heads,):
-            raise ValueError(
-                f"sinks has shape {spell(m.sinks.shape)}; it must be [{heads}], which is [heads]"
-            )
+        check_sinks(m.sinks, q)
         check_array("sinks", m.sinks, (heads,), "heads", q)
 
 

@@ -1,9 +1,13 @@
 """What autocast does to the arguments of a call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from cattn._library import Modifiers
+
+_HALVES = (torch.bfloat16, torch.float16)
 
 
 def unexpanded(x: Tensor) -> Tensor:
@@ -16,25 +20,24 @@ def unexpanded(x: Tensor) -> Tensor:
     return x
 
 
-def _widened(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def _widened(x: Any, dtype: torch.dtype) -> Any:
     """A modifier may be in q's dtype or in fp32, which holds the other 16-bit dtype exactly."""
-    if x is None or x.dtype == dtype or x.dtype not in (torch.bfloat16, torch.float16):
+    if not isinstance(x, Tensor) or x.dtype == dtype or x.dtype not in _HALVES:
         return x
     return unexpanded(x).float().expand(x.shape)
 
 
 def autocast(
-    q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers | None
-) -> tuple[Tensor, Tensor, Tensor, Modifiers | None]:
+    q: Tensor, k: Any, v: Any, modifiers: Modifiers | None
+) -> tuple[Tensor, Any, Any, Modifiers | None]:
     """Like PyTorch's attention, cattn runs in autocast's lower precision."""
     device = "cuda" if q.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):
         return q, k, v, modifiers
-    dtype, eligible = (
-        torch.get_autocast_dtype(device),
-        (torch.float32, torch.bfloat16, torch.float16),
-    )
-    q, k, v = [x.to(dtype) if x.dtype in eligible else x for x in (q, k, v)]
+    dtype, eligible = torch.get_autocast_dtype(device), (torch.float32, *_HALVES)
+    q, k, v = [
+        x.to(dtype) if isinstance(x, Tensor) and x.dtype in eligible else x for x in (q, k, v)
+    ]
     if modifiers is not None:
         bias, sinks, alibi = [_widened(x, dtype) for x in modifiers[:3]]
         summary = modifiers.bias_summary if bias is modifiers.bias else None

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
@@ -24,6 +24,8 @@ from cattn._library import (
     count_sequences,
     wants_fp32,
 )
+from cattn._modifiers import check_sinks
+from cattn._torch_autocast import autocast
 from cattn._torch_cache_ops import append_directly, attend_directly, note_writes
 from cattn._torch_direct import PLAIN_TYPES, expect_tensor, is_plain, is_sharded, refuse_transforms
 from cattn._torch_library import LIBRARY
@@ -65,12 +67,18 @@ def cache_attention(
     out_dtype: Any,
     return_lse: bool,
 ) -> Any:
+    if is_dynamo_compiling() or _is_any_autocast_enabled():
+        k, v = (None, None) if new is None else new[:2]
+        q, k, v, modifiers = autocast(q, k, v, modifiers)
+        new = None if new is None else (k, v, *new[2:])
     arrays = (q, k_cache, v_cache, *sequences, *cache)
     if new is not None:
         arrays += new[:6]
     if modifiers is not None:
         arrays += (modifiers.sinks, modifiers.alibi)
     if _is_ready(arrays) and k_cache is not None and v_cache is not None:
+        if modifiers is not None and modifiers.sinks is not None:
+            check_sinks(modifiers.sinks, q)  # the extension would broadcast them
         fp32 = out_dtype is not None and wants_fp32(out_dtype, q.dtype, torch.float32)
         try:
             results = _native.cache_forward(

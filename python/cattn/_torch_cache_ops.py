@@ -125,6 +125,17 @@ def _attend(
     )
 
 
+def _append_shapes(k_cache: Tensor, v_cache: Tensor | None, *rest: Any) -> None:
+    """Inductor (2.11) writes a view such as caches[layer] at offset 0 if its offset is a product of
+    dynamic sizes. So those sizes are made static, which a cache's can afford to be."""
+    refuse_stray_meta(k_cache, v_cache, *rest)
+    for cache in (k_cache, v_cache):
+        offset = 0 if cache is None else cache.storage_offset()
+        if isinstance(offset, torch.SymInt) and not offset.node.expr.is_Atom:
+            for size in offset.node.expr.free_symbols:
+                offset.node.shape_env.evaluate_expr(size)
+
+
 def _attend_shapes(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, out_dtype: Any, q_offsets: Any, *rest: Any
 ) -> Any:
@@ -142,5 +153,5 @@ def _attend_shapes(
 for _key in ("CPU", "CUDA"):
     library.impl("append", _disable_dynamo(_append), _key)  # type: ignore[no-untyped-call]
     library.impl("cache_attention", _disable_dynamo(_attend), _key)  # type: ignore[no-untyped-call]
-torch.library.register_fake(append, refuse_stray_meta, lib=library)
+torch.library.register_fake(append, _append_shapes, lib=library)
 torch.library.register_fake(cache_attention, _attend_shapes, lib=library)

@@ -89,10 +89,10 @@ def gpu_dtype(request):
 @pytest.fixture
 def change_library(monkeypatch):
     """Replaces fields of what the extension is told about PyTorch."""
-    from cattn import _torch, _torch_direct
+    from cattn import _torch, _torch_cache, _torch_cache_ops, _torch_direct, _torch_merge
 
     def change(**fields):
-        for module in (_torch, _torch_direct):
+        for module in (_torch, _torch_cache, _torch_cache_ops, _torch_direct, _torch_merge):
             monkeypatch.setattr(module, "LIBRARY", module.LIBRARY._replace(**fields))
 
     return change
@@ -123,3 +123,9 @@ def spare():
     """Sets the spare multiprocessors for one test."""
     yield cattn.set_spare_multiprocessors
     cattn.set_spare_multiprocessors(0)
+
+
+@pytest.fixture
+def fresh_compiler():
+    yield
+    torch.compiler.reset()

@@ -14,20 +14,20 @@ from every_modifier import by_autograd, explicitly, make, summarized
 from harness.accuracy import expect_same_bits
 from harness.cases import KINDS, Case
 from harness.process import run_python
-from harness.training import Block, expect_close, keeping, leaves, step, through_autograd
+from harness.training import (
+    Block,
+    expect_close,
+    frugal_inductor,
+    keeping,
+    leaves,
+    step,
+    through_autograd,
+)
 
 SMALL = Case("cpu", torch.float32, queries=5, keys=9, causal=True)
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    torch.compiler.reset()
-
-
-def frugal_inductor():
-    """It starts no pool of processes, and spares its C++ the slow headers for vectors."""
-    return torch._inductor.config.patch({"compile_threads": 1, "cpp.vec_isa_ok": False})
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def test_the_schemas_only_grow():

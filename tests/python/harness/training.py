@@ -68,3 +68,8 @@ def expect_close(results, wanted):
         assert (got - other).abs().max() <= roundings * torch.finfo(
             got.dtype
         ).eps * other.abs().max()
+
+
+def frugal_inductor():
+    """It starts no pool of processes, and spares its C++ the slow headers for vectors."""
+    return torch._inductor.config.patch({"compile_threads": 1, "cpp.vec_isa_ok": False})
