@@ -13,7 +13,8 @@ import torch
 
 from harness.accuracy import check, check_gradients, naming
 from harness.c_call import Call, view_of
-from harness.kernels import NOT_FP16, force, name_of
+from harness.caches import LATENT, Served, Step
+from harness.kernels import EVERY, NOT_FP16, force, name_of
 
 pytestmark = pytest.mark.gpu
 
@@ -83,3 +84,19 @@ def test_nothing_beside_a_tensor_is_touched(kernel, narrow, edge, islands, spare
         tensors = [q, k, v, out, lse, dout, dlse]
         with naming(case):
             check_gradients(case, tensors, case.backward(*tensors, into=gradients))
+
+
+@pytest.mark.parametrize("edge", ["start", "end"])
+@pytest.mark.parametrize(
+    "kernel", [x for x in EVERY if x.takes_only_caches and x.is_usable], ids=name_of
+)
+def test_nothing_beside_a_cache_is_touched(kernel, edge, islands, monkeypatch):
+    """The sequences begin or end within a page, or both."""
+    force(kernel, monkeypatch)
+    case = kernel.case
+    step = Step("cuda", case.dtype, queries=(2, 1, 3), keys=(9, 150, 64), k_starts=(5, 37, 64))
+    step = step.but(page=64, dim=case.dim, value_dim=case.value_dim)
+    served = Served(step.but(**LATENT) if case.dim == LATENT["dim"] else step)
+    k = on_shore(islands[0], served.arguments["k_cache"], edge)
+    v = on_shore(islands[1], served.arguments["v_cache"], edge)
+    served.check(served.run(k_cache=k, v_cache=k[..., : v.shape[-1]] if served.step.latent else v))

@@ -74,7 +74,7 @@ typedef struct DecodeParams {
 
 typedef struct Sm90DecodeParams {
     DecodeParams common;
-    TensorMap keys, blank;
+    TensorMap keys, late_keys, blank;
     float *aside; /* as in AttentionParams */
     int32_t slab_rows;
 } Sm90DecodeParams;

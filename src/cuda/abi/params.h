@@ -144,6 +144,7 @@ typedef struct Sm90Params {
 /* A PLAIN variant gets no more, since every byte adds to a launch's time. */
 typedef struct Sm90PagedParams {
     Sm90Params plain;
+    TensorMap late[2]; /* the streamed tensors again, for slabs that begin late */
     Pages pages;
     int32_t slab_rows;
 } Sm90PagedParams;

@@ -128,7 +128,8 @@ static cattn_status launch_sm90(const Problem *p, const Decoding *d, const Decod
                                 const Gpu *gpu, CUstream stream) {
     Sm90DecodeParams params = {
         .common = *common, .aside = d->aside, .slab_rows = cattn_slab_rows(p)};
-    TRY(cattn_map_slabs(&p->k, params.slab_rows, &params.keys));
+    TRY(cattn_map_tensor(&p->k, params.slab_rows, &params.keys));
+    TRY(cattn_map_late_rows(&p->k, params.slab_rows, &params.late_keys));
     TRY(cattn_map_blank(&p->q, &params.blank));
     return cattn_launch(d->kernel, gpu, stream, d->blocks, &params);
 }

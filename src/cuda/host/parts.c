@@ -66,13 +66,9 @@ static cattn_status map_tensors(const Problem *p, const Part *part, Sm90Params *
         TRY(cattn_map_blank(&p->q, &params->blank));
     for (int which = 0; which < RESIDENTS_OF(variant->part); which++)
         TRY(cattn_map_tensor(part->resident[which], GROUP_ROWS, &params->resident[which]));
+    int32_t streamed_rows = variant->features == PAGED ? cattn_slab_rows(p) : tile_columns(variant);
     for (int which = 0; which < 2; which++)
-        if (variant->features == PAGED)
-            TRY(cattn_map_slabs(part->streamed[which], cattn_slab_rows(p),
-                                &params->streamed[which]));
-        else
-            TRY(cattn_map_tensor(part->streamed[which], tile_columns(variant),
-                                 &params->streamed[which]));
+        TRY(cattn_map_tensor(part->streamed[which], streamed_rows, &params->streamed[which]));
     for (int which = 0; which < OUTPUTS_OF(variant->part); which++)
         if (part->outputs[which].dtype != CATTN_F32)
             TRY(cattn_map_tensor(&part->outputs[which], GROUP_ROWS, &params->outputs[which]));
@@ -93,6 +89,9 @@ static cattn_status launch_sm90(const Job *job, const Part *part, CUstream strea
     if (kernel->variant.features == PAGED) {
         params.paged.pages = cattn_describe_cache(p).pages;
         params.paged.slab_rows = cattn_slab_rows(p);
+        for (int which = 0; which < 2; which++)
+            TRY(cattn_map_late_rows(part->streamed[which], params.paged.slab_rows,
+                                    &params.paged.late[which]));
     } else if (kernel->variant.features != PLAIN) {
         params.modified.modifiers = cattn_describe_modifiers(p);
     }

@@ -60,25 +60,24 @@ static cattn_status encode(void *start, const Layout *layout, TensorMap *map) {
     return CATTN_OK;
 }
 
-/* Row and token have the same stride, and the map starts one tile before the data:
- * kernels/sm90/rows.cuh tells how that lets a tile end anywhere. */
-static cattn_status map_rows(const cattn_tensor *tensor, int32_t tile_rows, int32_t more_tokens,
+/* Row and token have the same stride: kernels/sm90/rows.cuh tells how that cuts a tile anywhere. */
+static cattn_status map_rows(const cattn_tensor *tensor, int32_t tile_rows, bool cuts_ends,
                              TensorMap *map) {
     if (is_empty(tensor))
         return CATTN_OK;
     View view = cattn_view(tensor);
     const int64_t *shape = tensor->shape;
-    Layout layout = {{shape[DIM], tile_rows, shape[TOKEN] + more_tokens, shape[HEAD], shape[BATCH]},
+    Layout layout = {{shape[DIM], tile_rows, shape[TOKEN] + 1, shape[HEAD], shape[BATCH]},
                      {view.token_stride, view.token_stride, view.head_stride, view.batch_stride}};
-    return encode(view.data - tile_rows * view.token_stride, &layout, map);
+    return encode(view.data - (cuts_ends ? tile_rows * view.token_stride : 0), &layout, map);
 }
 
 cattn_status cattn_map_tensor(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map) {
-    return map_rows(tensor, tile_rows, 1, map);
+    return map_rows(tensor, tile_rows, true, map);
 }
 
-cattn_status cattn_map_slabs(const cattn_tensor *cache, int32_t slab_rows, TensorMap *map) {
-    return map_rows(cache, slab_rows, 2 * slab_rows, map);
+cattn_status cattn_map_late_rows(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map) {
+    return map_rows(tensor, tile_rows, false, map);
 }
 
 cattn_status cattn_map_blank(const cattn_tensor *some, TensorMap *map) {

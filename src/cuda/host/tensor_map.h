@@ -11,8 +11,8 @@ bool cattn_is_mappable(const cattn_tensor *tensor);
 /* Describes a mappable 16-bit tensor to the copy engine, for tiles of `tile_rows` tokens. */
 cattn_status cattn_map_tensor(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map);
 
-/* The same for slabs, which may also begin anywhere. */
-cattn_status cattn_map_slabs(const cattn_tensor *cache, int32_t slab_rows, TensorMap *map);
+/* The same for tiles that leave out their first rows, not their last. */
+cattn_status cattn_map_late_rows(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map);
 
 /* A map of one element of `some` mappable tensor, to load zeros from beside it. */
 cattn_status cattn_map_blank(const cattn_tensor *some, TensorMap *map);

@@ -21,12 +21,13 @@
 #define SUM_LIMIT (WARP_COLUMNS / 2.0F)
 
 /* score * scale - reference * scale is one instruction, but the second product is rounded. Beyond
- * this size, in powers of two of the weight, that error matters, and near 1e10 it overflows. */
+ * this size, in powers of two of the weight, that error matters, and near 1e10 it overflows.
+ * fp32 has the time to subtract first, always, and so gets a weight of exactly 1. */
 #define FUSED_LIMIT 1024.0F
 
 typedef struct Softmax {
     float reference[2]; /* an unscaled score; -infinity until the row has seen a key */
-    float shift[2];     /* what the exponent gets besides score * scale_log2 */
+    float shift[2];     /* what the exponent gets besides score * scale_log2; in fp32, the score */
     float sum[2];       /* of this lane's weights; the quad's lanes are added up at the end */
     bool wary;          /* the same in all lanes */
 } Softmax;
@@ -68,12 +69,12 @@ INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, floa
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         float before = softmax->reference[side];
         float now = fmaxf(before, quad_max(fmaxf(largest[2 * side], largest[2 * side + 1])));
-        bool fused = fabsf(now * scale_log2) <= FUSED_LIMIT;
+        bool fused = DTYPE_IS_FP32 ? now != -INFINITY : fabsf(now * scale_log2) <= FUSED_LIMIT;
         shrink[side] = shrink_factor(before, now, scale_log2);
         unfused[side] = fused || now == -INFINITY ? 0 : now;
         unsettled |= !fused || shrink[side] < 0.5F;
         softmax->reference[side] = now;
-        softmax->shift[side] = fused ? -now * scale_log2 : 0;
+        softmax->shift[side] = fused ? -now * (DTYPE_IS_FP32 ? 1 : scale_log2) : 0;
         softmax->sum[side] *= shrink[side];
     }
     if (any_lane(unfused[0] != 0 || unfused[1] != 0)) {
@@ -84,25 +85,31 @@ INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, floa
     return any_lane(unsettled);
 }
 
+INLINE float weight_of(float score, float shift, float scale_log2) {
+    return fast_exp2(DTYPE_IS_FP32 ? (score + shift) * scale_log2 : fmaf(score, scale_log2, shift));
+}
+
 /* Leaves the scores as they are, in case they are needed again. */
 INLINE void exponentiate(const Softmax *softmax, const float *scores, float scale_log2,
                          uint32_t *weights, float added[2]) {
     UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i += 2) {
         int side = side_of(i);
-        float low = fast_exp2(fmaf(scores[i], scale_log2, softmax->shift[side]));
-        float high = fast_exp2(fmaf(scores[i + 1], scale_log2, softmax->shift[side]));
+        float low = weight_of(scores[i], softmax->shift[side], scale_log2);
+        float high = weight_of(scores[i + 1], softmax->shift[side], scale_log2);
         put_weights(weights, i, low, high);
         added[side] = i < 4 ? low + high : added[side] + (low + high);
     }
 }
 
 /* Turns scores [16, WARP_COLUMNS] into weights, and rescales the output if need be. A
- * maximum from a `masked` block may rest on a few keys only, so it is not trusted. */
-INLINE void softmax_step(Softmax *softmax, float *scores, bool masked, float scale_log2,
+ * maximum from a `masked` block may rest on a few keys only, so it is not trusted. Returns whether
+ * it looked for the maximum, which it does in any block with a key that dominates its row. */
+INLINE bool softmax_step(Softmax *softmax, float *scores, bool masked, float scale_log2,
                          uint32_t *weights, float *output) {
     float added[2];
+    bool look;
     for (;;) {
-        bool look = softmax->wary;
+        look = softmax->wary;
         if (look)
             softmax->wary = raise_reference(softmax, scores, output, scale_log2) || masked;
         exponentiate(softmax, scores, scale_log2, weights, added);
@@ -112,6 +119,7 @@ INLINE void softmax_step(Softmax *softmax, float *scores, bool masked, float sca
     }
     softmax->sum[0] += added[0];
     softmax->sum[1] += added[1];
+    return look;
 }
 
 /* An output that is set aside takes its reference along, and shrinks when it comes back. */

@@ -25,13 +25,19 @@ INLINE bool is_fp8(const Cache *cache) {
     return !DTYPE_IS_FP32 && cache->is_fp8;
 }
 
+/* Of this thread's row in a pass, which may have only half of the swizzle's eight rows. */
+INLINE uint32_t offset_in_pass(int pass, int column, uint32_t own_column) {
+    uint32_t row = pass * rows_at_once(TILE_COLUMNS);
+    return element_offset(TILE_COLUMNS, row - row % 8, column,
+                          row % 8 + own_piece(TILE_COLUMNS).row, own_column);
+}
+
 /* A piece of FP8 is widened in place, by the thread that loaded it. So it lands in one of the two
  * pieces that it becomes: whichever spreads eight neighbours over all banks. */
-INLINE uint32_t narrow_offset(int row, int column) {
+INLINE uint32_t narrow_offset(int pass, int column) {
     uint32_t piece = threadIdx.x % 8;
     return piece / 4 * TILE_BYTES(TILE_COLUMNS, BOX_COLUMNS) +
-           element_offset(TILE_COLUMNS, row, column, own_piece(TILE_COLUMNS).row,
-                          piece % 4 * 16 + piece / 4 * 8);
+           offset_in_pass(pass, column, piece % 4 * 16 + piece / 4 * 8);
 }
 
 INLINE bool has_narrow_piece(int column) {
@@ -56,16 +62,14 @@ INLINE void load_cached(uint32_t tile, const Cache *cache, const View *view, int
         UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
             UNROLLED_FOR (int column = 0; column < QK_DIM; column += 2 * BOX_COLUMNS)
                 if (has_narrow_piece(column))
-                    copy_piece_async(tile +
-                                         narrow_offset(pass * rows_at_once(TILE_COLUMNS), column),
+                    copy_piece_async(tile + narrow_offset(pass, column),
                                      rows[pass] + own_byte + column, rows[pass] && column < left);
         return;
     }
     tile += own.box * TILE_BYTES(TILE_COLUMNS, BOX_COLUMNS);
     UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
         UNROLLED_FOR (int unit = 0; unit < UNITS(QK_DIM); unit += units_at_once)
-            copy_piece_async(tile + element_offset(TILE_COLUMNS, pass * rows_at_once(TILE_COLUMNS),
-                                                   unit, own.row, own.unit),
+            copy_piece_async(tile + offset_in_pass(pass, unit, own.unit),
                              rows[pass] + own_byte + 2 * unit, rows[pass] && 2 * unit < left);
 }
 
@@ -90,10 +94,9 @@ INLINE void widen_block(uint32_t tile) {
             break;
         uint4 narrow[8];
         UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
-            narrow[pass] =
-                load_piece(tile + narrow_offset(pass * rows_at_once(TILE_COLUMNS), column));
+            narrow[pass] = load_piece(tile + narrow_offset(pass, column));
         UNROLLED_FOR (int pass = 0; pass < PASSES; pass++) {
-            uint32_t offset = narrow_offset(pass * rows_at_once(TILE_COLUMNS), column);
+            uint32_t offset = narrow_offset(pass, column);
             uint4 own = narrow[pass];
             own = is_second ? make_uint4(own.z, own.w, own.x, own.y) : own;
             store_piece(tile + offset, widen_eight(own.x, own.y));

@@ -82,8 +82,10 @@ INLINE uint32_t next_block(const Task *t, Ring *ring) {
 /* The tensor cores round towards zero, so they get one block's terms only. */
 INLINE void add_values(const Task *t, float *sums, const uint32_t *weights, uint32_t values) {
     float terms[SUMS] = {}, *to[] = {terms};
-    add_sums(to, &weights, values + t->partner * TILE_BYTES(TILE_COLUMNS, UNITS(OWN_VALUES)),
-             OWN_VALUES);
+    values += t->partner * TILE_BYTES(TILE_COLUMNS, UNITS(OWN_VALUES));
+    add_sums(to, &weights, values, OWN_VALUES);
+    if (DTYPE_IS_FP32)
+        add_last_bits(terms, weights, values, OWN_VALUES);
     UNROLLED_FOR (int i = 0; i < SUMS; i++)
         sums[i] += terms[i];
 }

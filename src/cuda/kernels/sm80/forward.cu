@@ -28,8 +28,8 @@ INLINE void begin(const Warp *w, State *s) {
     }
 }
 
-/* From q.k. */
-INLINE void find_weights(const Warp *w, State *s, int strip, float *scores, uint32_t *weights) {
+/* From q.k. Returns whether one of them may dominate its row. */
+INLINE bool find_weights(const Warp *w, State *s, int strip, float *scores, uint32_t *weights) {
     const AttentionParams *params = &w->params->attention;
     const Site *site = &w->note.site;
     if (has_cache(w) && is_fp8(cache_of(w))) {
@@ -52,10 +52,11 @@ INLINE void find_weights(const Warp *w, State *s, int strip, float *scores, uint
     }
     /* A warp that is always wary takes each row's true maximum, whatever the other rows do. */
     bool stays_wary = masked || (has_cache(w) && cache_of(w)->invariant);
-    softmax_step(&s->softmax[strip], scores, stays_wary, params->scale_log2, weights,
-                 s->sums[strip]);
+    bool looked = softmax_step(&s->softmax[strip], scores, stays_wary, params->scale_log2, weights,
+                               s->sums[strip]);
     if (has(modifiers_of(w), HAS_DROPOUT))
         drop_weights(weights, modifiers_of(w), &w->note, row_of_strip(w, strip));
+    return looked;
 }
 
 INLINE void add_values(const Warp *w, State *s, float scores[STRIPS][TILE_COLUMNS / 2]) {
@@ -63,9 +64,11 @@ INLINE void add_values(const Warp *w, State *s, float scores[STRIPS][TILE_COLUMN
     const uint32_t *lefts[STRIPS];
     float *sums[STRIPS];
     EACH_STRIP {
-        find_weights(w, s, strip, scores[strip], weights[strip]);
+        bool is_peaked = find_weights(w, s, strip, scores[strip], weights[strip]);
         lefts[strip] = weights[strip];
         sums[strip] = s->sums[strip];
+        if (DTYPE_IS_FP32 && is_peaked)
+            add_last_bits(sums[strip], lefts[strip], block_address(w, VALUES), OWN_DIM);
     }
     add_sums(sums, lefts, block_address(w, VALUES), OWN_DIM);
 }

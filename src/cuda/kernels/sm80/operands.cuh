@@ -24,10 +24,10 @@ INLINE void set_left(Operand *left, int half, int i, uint32_t word) {
 }
 
 /* Word i of two neighbouring right operands. */
-INLINE void set_right(Operand right[2], int half, int i, uint32_t word) {
-    right[i / 2].high[half][i % 2] = word;
+INLINE void set_right(Operand right[2], int half, int i, uint32_t word, bool rounds) {
+    uint32_t high = right[i / 2].high[half][i % 2] = DTYPE_IS_FP32 && rounds ? word + 0x1000 : word;
     if (DTYPE_IS_FP32)
-        right[i / 2].low[half][i % 2] = rest_of_tf32(word, word);
+        right[i / 2].low[half][i % 2] = rest_of_tf32(word, high);
 }
 
 /* How many of a product's columns to take together. In fp32 each eight are a chain of six
@@ -49,6 +49,18 @@ INLINE void multiply_add(float *sums, const Operand *left, const Operand *rights
         }
     }
     UNROLLED_FOR (int i = 0; i < columns / 2 && DTYPE_IS_FP32; i++)
+        sums[i] += terms[i];
+}
+
+/* The same for eight columns of fp32, with only what the right operand's two parts lack. */
+INLINE void multiply_add_last_bits(float *sums, const Operand *left, const Operand *right) {
+    float terms[4] = {};
+    UNROLLED_FOR (int half = 0; half < HALVES; half++) {
+        const uint32_t *low = right->low[half];
+        const uint32_t last[] = {rest_of_tf32(low[0], low[0]), rest_of_tf32(low[1], low[1])};
+        mma_tf32(terms, left->high[half], last);
+    }
+    UNROLLED_FOR (int i = 0; i < 4; i++)
         sums[i] += terms[i];
 }
 
@@ -81,13 +93,16 @@ INLINE Operand load_left_along(Matrix m, const uint32_t *held) {
     return left;
 }
 
+/* This halves the error of the scores, which a small soft cap magnifies in the gradients. */
+#define ROUNDS_BOTH_SIDES (PART != FORWARD && IS_MODIFIED)
+
 INLINE void load_right_along(Operand right[2], Matrix m) {
     UNROLLED_FOR (int half = 0; half < HALVES; half++) {
         uint32_t words[4];
         load_matrix(words,
                     m.tile + mirrored_offset(m.tile_rows, m.row, UNITS(m.column) + 16 * half));
         UNROLLED_FOR (int i = 0; i < 4; i++)
-            set_right(right, half, i, words[i]);
+            set_right(right, half, i, words[i], ROUNDS_BOTH_SIDES);
     }
 }
 
@@ -105,7 +120,7 @@ INLINE void load_right_across(Operand right[2], Matrix m) {
             if (DTYPE_IS_FP32)
                 words[i] = load_word(address_of(moved(m, 8 * half, i / 2 * 8),
                                                 lane_column() + i % 2, row_of_side(0)));
-            set_right(right, half, i, words[i]);
+            set_right(right, half, i, words[i], false);
         }
     }
 }

@@ -40,6 +40,19 @@ INLINE void add_sums(float *sums[STRIPS], const uint32_t *weights[STRIPS], uint3
     }
 }
 
+/* In fp32, add_sums leaves out the last two bits of each element of the block. Among many terms
+ * those are lost anyway, but a row with one dominant weight should get its value whole. */
+INLINE void add_last_bits(float *sums, const uint32_t *weights, uint32_t block, int dim) {
+    UNROLLED_FOR (int k = 0; k < TILE_COLUMNS; k += 16) {
+        Operand left = weights_as_left(weights + UNITS(k) / 4), rights[2];
+        UNROLLED_FOR (int column = 0; column < dim; column += 16) {
+            load_right_across(rights, Matrix{block, TILE_COLUMNS, k, column});
+            UNROLLED_FOR (int i = 0; i < 2; i++)
+                multiply_add_last_bits(sums + column / 2 + 4 * i, &left, &rights[i]);
+        }
+    }
+}
+
 /* Completes a lane's `count` dots, where PARTNERS warps each have a share of the head dimension. A
  * barrier of the whole block comes before the next call. */
 INLINE void add_partners(float *dots, int count, float4 *exchange, int warp) {

@@ -101,8 +101,9 @@ INLINE void load_keys(const Task *t, Slab slab, int column, uint32_t step) {
     if (column >= t->turn.keys.end)
         return;
     await_free(RING(shared->gates), step);
-    load_slabs(keys_address(step), QK_DIM, &params->keys, slab, params->slab_rows, t->kv_head,
-               QK_DIM, &params->blank, full_barrier(RING(shared->gates), step));
+    load_slabs(keys_address(step), QK_DIM, &params->keys, &params->late_keys, slab,
+               params->slab_rows, t->kv_head, QK_DIM, &params->blank,
+               full_barrier(RING(shared->gates), step));
 }
 
 /* Shrinks the sums as the first warpgroup has shrunk its own. */

@@ -31,17 +31,25 @@ INLINE Slab find_slab(const Pages *pages, int slab_rows, int sequence, Span keys
                 page_exists(pages, slot.page) ? min32(wanted.end - first, slab_rows) : 0};
 }
 
-/* Like load_rows, but by all lanes. */
-INLINE void load_slabs(uint32_t tile, int columns, const TensorMap *map, Slab slab, int slab_rows,
-                       int head, int width, const TensorMap *blank, uint32_t barrier) {
+/* Like load_rows, but by all lanes. A box whose first row is left out reads the map's first
+ * address, as an empty one does. So it comes from the map `late`, which starts where the tensor
+ * does. There, counting more rows than a slab has moves the edge from the slab's end to its start.
+ */
+INLINE void load_slabs(uint32_t tile, int columns, const TensorMap *map, const TensorMap *late,
+                       Slab slab, int slab_rows, int head, int width, const TensorMap *blank,
+                       uint32_t barrier) {
     if (lane_index() == 0)
         barrier_arrive_expecting(barrier, TILE_BYTES(TILE_COLUMNS, columns));
     __syncwarp();
-    /* Counting more rows than there are moves the map's edge from the slab's end to its start. */
-    Rows rows = {slab.slot.page, slab.slot.row, head, slab.count ? slab.count + slab.skipped : 0};
-    if (lane_index() * slab_rows < TILE_COLUMNS)
-        load_boxes(tile + lane_index() * slab_rows * BOX_ROW_BYTES, TILE_COLUMNS, slab_rows,
-                   columns, map, rows, width, blank, barrier);
+    Rows rows = {slab.slot.page, slab.slot.row, head, slab.count};
+    tile += lane_index() * slab_rows * BOX_ROW_BYTES;
+    if (slab.skipped > 0 && slab.count > 0) {
+        rows.token -= slab_rows;
+        rows.count += slab.skipped;
+        load_boxes(tile, TILE_COLUMNS, slab_rows, columns, late, rows, width, blank, barrier);
+    } else if (lane_index() * slab_rows < TILE_COLUMNS) {
+        load_boxes(tile, TILE_COLUMNS, slab_rows, columns, map, rows, width, blank, barrier);
+    }
     __syncwarp();
 }
 

@@ -114,8 +114,8 @@ INLINE void stream_paged_tile(const AttentionParams *params, Shared *shared, Str
             Ring ring = RING(shared->stream_gates[which]);
             await_free(ring, stream->step);
             load_slabs(streamed_address(shared, which, stream->step), INPUT_DIM(which),
-                       &maps_of(params)->streamed[which], slab, paged->slab_rows, head,
-                       params->input_dims[which], &maps_of(params)->blank,
+                       &maps_of(params)->streamed[which], &paged->late[which], slab,
+                       paged->slab_rows, head, params->input_dims[which], &maps_of(params)->blank,
                        full_barrier(ring, stream->step));
         }
     }
