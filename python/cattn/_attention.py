@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypedDict, TypeVar, overload
 
 from cattn import _native
-from cattn._layers import find_layer, layers
+from cattn._layers import find_layer, for_sdpa, for_torch
 from cattn._library import Prepared, Sequences, Window
 from cattn._modifiers import BlockMask, Summary, gather, refuse_causal_bias
 
@@ -126,7 +126,7 @@ def attention(
     if not (q_lengths is None and k_lengths is None and q_starts is None and k_starts is None):
         sequences = (None, None, q_lengths, k_lengths, q_starts, k_starts)
     rules = (causal, scale, window, chunk, query_position, invariant)
-    layer = layers.torch if type(q).__module__ == "torch" else find_layer(q)
+    layer = for_torch.layer if type(q).__module__ == "torch" else find_layer(q)
     if (
         mask is None
         and bias is None
@@ -223,7 +223,7 @@ def packed_attention(
     k_offsets = q_offsets if k_offsets is None else k_offsets
     sequences = (q_offsets, k_offsets, q_lengths, k_lengths, q_starts, k_starts)
     rules = (causal, scale, window, chunk, query_position, invariant)
-    layer = layers.torch if type(q).__module__ == "torch" else find_layer(q)
+    layer = for_torch.layer if type(q).__module__ == "torch" else find_layer(q)
     if (
         mask is None
         and bias is None
@@ -268,7 +268,7 @@ def scaled_dot_product_attention(
     Returns:
         [..., heads, queries, value_dim]. A query that sees no key gets 0.
     """
-    out: Array = layers.torch_sdpa.attend(
+    out: Array = for_sdpa.layer.attend(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     )
     return out

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, overload
 
 from cattn._attention import Array, Indices
-from cattn._layers import find_layer, layers
+from cattn._layers import find_layer, for_torch
 from cattn._library import NewTokens, Window, type_name
 from cattn._modifiers import gather
 
@@ -159,7 +159,7 @@ def cache_attention(
     sequences = (q_offsets, None, q_lengths, k_lengths, q_starts, k_starts)
     rules = (causal, scale, window, chunk, None, invariant)
     cache = (page_table, cache_rows, k_scale, v_scale, tree_mask)
-    layer = layers.torch if type(q).__module__ == "torch" else find_layer(q)
+    layer = for_torch.layer if type(q).__module__ == "torch" else find_layer(q)
     return layer.cache_attention(
         q, k_cache, v_cache, sequences, rules, modifiers, cache, new, out_dtype, return_lse
     )
@@ -204,5 +204,5 @@ def append(
     new = _new_tokens(k, v, slots, rotary, positions)
     sequences = (offsets, None, lengths, k_lengths, starts, k_starts)
     cache = (page_table, cache_rows, k_scale, v_scale, None)
-    layer = layers.torch if type(k).__module__ == "torch" else find_layer(k, "k")
+    layer = for_torch.layer if type(k).__module__ == "torch" else find_layer(k, "k")
     layer.append(k_cache, v_cache, sequences, cache, new)

@@ -12,24 +12,34 @@ from typing import Any
 from cattn._library import type_name
 
 
-def _load(name: str) -> ModuleType:
-    if name not in ("numpy", "torch", "torch_sdpa"):
-        raise AttributeError(name)
-    layer = importlib.import_module(f"cattn._{name}")
-    setattr(layers, name, layer)
-    return layer
+def _on_first_use(name: str) -> ModuleType:
+    """Its attribute `layer` is that module.
+
+    The holder is a module because torch.compile reads a module's attributes without tracing how
+    they come about. With a dict, it would compile again after the first call had filled it.
+    """
+    holder = ModuleType(name)
+
+    def load(attribute: str) -> ModuleType:
+        if attribute != "layer":
+            raise AttributeError(attribute)
+        layer = vars(holder)["layer"] = importlib.import_module(name)
+        vars(holder).pop("__getattr__", None)  # or Python would not cache the look-up
+        return layer
+
+    vars(holder)["__getattr__"] = load
+    return holder
 
 
-# The cache is a module because torch.compile reads a module's attributes without tracing how they
-# come about. With a dict, it would compile again after the first call had filled it.
-layers = ModuleType("layers")
-layers.__getattr__ = _load  # type: ignore[method-assign]
+for_numpy = _on_first_use("cattn._numpy")
+for_torch = _on_first_use("cattn._torch")
+for_sdpa = _on_first_use("cattn._torch_sdpa")
 
 
 def find_layer(q: object, name: str = "q") -> Any:
     """Imports neither library: if q belongs to one, the caller already has."""
     if isinstance(q, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return layers.torch
+        return for_torch.layer
     if isinstance(q, getattr(sys.modules.get("numpy"), "ndarray", ())):
-        return layers.numpy
+        return for_numpy.layer
     raise TypeError(f"{name} is a {type_name(q)}; it must be a NumPy array or a torch.Tensor")
