@@ -66,7 +66,9 @@ def test_a_million_tokens_in_linear_memory():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out, lse = case.run(q, k, v)
-    assert torch.cuda.max_memory_allocated() - before < out.nbytes + lse.nbytes + 2**23
+    workspace = torch.cuda.max_memory_allocated() - before - out.nbytes - lse.nbytes
+    at_a_quarter = case.plan(*(x[:, : 2**18] for x in (q, k, v))).workspace_bytes
+    assert workspace < at_a_quarter + 2**21 < 2**24  # the allocator rounds up
     for first in (0, 700_001, 2**20 - 32):
         rows = slice(first, first + 32)
         check(case.but(query_position=first), (q[:, rows], k, v), (out[:, rows], lse[..., rows]))
