@@ -1,7 +1,7 @@
 /* The loop nest of decoding. Start reading at attend_piece.
  *
- * All the rows that read a KV head are one tile, and nothing is packed. While a thread works on one
- * block of a bundle's keys, its products prefetch the next in the order of its addresses. */
+ * All the rows that read a KV head are one tile, and nothing is packed. The tiles of a bundle take
+ * each step together, so that memory is read in the order of its addresses. */
 #include "cpu/decode.h"
 
 #include "cpu/modifiers.h"
@@ -9,12 +9,15 @@
 #include "cpu/pool.h"
 #include "cpu/results.h"
 #include "cpu/system.h"
+#include "cpu/tokens.h"
 
 #include <float.h>
 #include <math.h>
 
 /* With more rows than this, packing the keys pays. */
-enum { MOST_DECODED_ROWS = 16 };
+enum { MOST_DECODED_ROWS = 16, MOST_BANDS = MOST_BUNDLE_HEADS * MOST_DECODED_ROWS / BAND_ROWS };
+
+enum { SMALLEST_PAGE = 4096 };
 
 /* What the threads of a call share. */
 typedef struct Decode {
@@ -32,26 +35,22 @@ typedef struct Partial {
     float output[];
 } Partial;
 
-/* The keys or the values. */
-typedef struct Stream {
-    const cattn_tensor *tensor;
-    cattn_tensor staged; /* absent if the products can read the tensor's rows */
-    Rows block;          /* of the bundle's first head */
-    Ahead ahead;
-} Stream;
-
 /* What one thread has. */
 typedef struct Worker {
     Decode *call;
     const Kernels *kernels;
     DecodeScratch scratch;
+    Piece piece;
     Head head; /* whichever of the bundle it is working on */
     Scale scales[MOST_BUNDLE_HEADS];
-    Stream keys, values;
+    Band bands[MOST_BANDS]; /* [member][tile_bands] */
+    int32_t tile_bands;
     Modifiers *modifiers; /* or NULL */
 } Worker;
 
 int32_t cattn_most_decoded_queries(const Problem *problem, const Kernels *kernels) {
+    if (is_empty(&problem->out))
+        return 0;
     int32_t rows = min32(MOST_DECODED_ROWS, float_kernels(kernels)->tile_rows);
     int32_t queries = min32(rows / group_size(problem), problem->queries.tokens);
     bool has_any = is_ragged(&problem->queries) || problem->queries.tokens == queries;
@@ -60,54 +59,60 @@ int32_t cattn_most_decoded_queries(const Problem *problem, const Kernels *kernel
 
 /* ---- Reading --------------------------------------------------------------------------------- */
 
-static void open_stream(Stream *stream, const cattn_tensor *tensor, int32_t lanes) {
-    int64_t dim = tensor->shape[DIM], bytes = element_bytes(tensor->dtype);
-    stream->tensor = tensor;
-    stream->staged = (cattn_tensor){0};
-    if (tensor->stride[DIM] != 1 || dim % lanes)
-        stream->staged = (cattn_tensor){
-            .dtype = CATTN_F32, .shape[DIM] = ROUND_UP(dim, lanes), .stride[DIM] = 1};
-    stream->ahead.head_bytes = tensor->stride[HEAD] * bytes;
-    stream->ahead.row_bytes = tensor->stride[DIM] == 1 ? dim * bytes : 0;
-}
-
-static void expect_block(Stream *stream, const Piece *piece, Range block) {
-    cattn_find_keys(&piece->head, block, stream->tensor, &stream->ahead.rows);
-    stream->ahead.heads = piece->heads;
-    stream->ahead.head = stream->ahead.row = 0;
-}
-
-/* The block that was expected is the current one now. */
-static void advance(Stream *stream) {
-    const Rows *next = &stream->ahead.rows;
-    memcpy(&stream->block, next, offsetof(Rows, at) + next->count * sizeof *next->at);
-    stream->ahead.row = next->count;
-}
-
-/* The step's rows for one head of the bundle, as the products need them. */
-static void find_rows(const Worker *worker, const Stream *stream, int32_t member, const Step *step,
-                      const QueryTile *tile, Rows *rows) {
-    static const float zeros[CATTN_MAX_CACHE_DIM];
-    const Rows *block = &stream->block;
-    bool is_staged = is_given(&stream->staged);
-    void *nothing = is_staged ? NULL : (void *)zeros;
-    int32_t first = step->first_key - step->block.begin, count = step->keys[tile->vectors - 1];
-    int32_t present = min32(count, block->count - first), padded = ROUND_UP(count, IN_PLACE_KEYS);
-    int64_t offset = member * stream->ahead.head_bytes;
-    for (int32_t i = 0; i < present; i++)
-        rows->at[i] = block->at[first + i] ? (char *)block->at[first + i] + offset : nothing;
-    for (int32_t i = present; i < padded; i++)
-        rows->at[i] = nothing;
-    rows->tensor = stream->tensor;
-    if (is_staged) {
-        Panel panel = {worker->scratch.staged, 0, (int32_t)stream->staged.shape[DIM]};
-        rows->count = padded;
-        worker->kernels->pack_along(&panel, rows);
-        for (int32_t i = 0; i < padded; i++)
-            rows->at[i] = panel.words + i * panel.stride;
-        rows->tensor = &stream->staged;
+/* A core looks up several pages at once if it is asked to, but would stall for each in turn. */
+static void touch_pages(const Rows *rows) {
+    uintptr_t page = 0;
+    for (int32_t i = 0; i < rows->count; i++) {
+        if (rows->at[i] && (uintptr_t)rows->at[i] / SMALLEST_PAGE != page)
+            __builtin_prefetch(rows->at[i]);
+        page = (uintptr_t)rows->at[i] / SMALLEST_PAGE;
     }
-    rows->count = count;
+}
+
+/* Of the bundle's first head. */
+static void find_block(const Piece *piece, Range block, const cattn_tensor *tensor, Rows *rows) {
+    cattn_find_keys(&piece->head, block, tensor, rows);
+    while (rows->count < slots_in(block))
+        rows->at[rows->count++] = NULL;
+}
+
+typedef void Multiply(const Band bands[], int32_t count, const Rows *rows);
+
+static void multiply_in_place(Multiply *multiply, const Band bands[], int32_t count, Rows *rows) {
+    static const float zeros[MOST_BUNDLE_SPAN / sizeof(float)];
+    for (int32_t i = 0; i < rows->count; i++)
+        if (!rows->at[i])
+            rows->at[i] = (void *)zeros;
+    multiply(bands, count, rows);
+}
+
+/* Copies one head after another into whole vectors of floats. */
+static void multiply_staged(const Worker *worker, Multiply *multiply, const Band bands[],
+                            int32_t count, const Rows *rows) {
+    const cattn_tensor *tensor = rows->tensor;
+    int32_t width = ROUND_UP((int32_t)tensor->shape[DIM], worker->kernels->lanes);
+    cattn_tensor floats = {.dtype = CATTN_F32, .shape[DIM] = width};
+    Panel panel = {worker->scratch.staged, width, width};
+    Rows from = {.tensor = tensor, .count = rows->count};
+    Rows staged = {.tensor = &floats, .count = rows->count};
+    for (int64_t i = 0; i < rows->count; i++)
+        staged.at[i] = panel.words + i * width;
+    for (const Band *band = bands; band < bands + count; band += worker->tile_bands) {
+        int64_t offset = band->member * tensor->stride[HEAD] * element_bytes(tensor->dtype);
+        for (int32_t i = 0; i < rows->count; i++)
+            from.at[i] = rows->at[i] ? (char *)rows->at[i] + offset : NULL;
+        worker->kernels->pack_along(&panel, &from);
+        multiply(band, worker->tile_bands, &staged);
+    }
+}
+
+/* `bands` are those of whole tiles, and `rows` the block of the bundle's first head. */
+static void multiply_block(const Worker *worker, Multiply *multiply, const Band bands[],
+                           int32_t count, Rows *rows) {
+    if (must_stage(rows->tensor, worker->kernels))
+        multiply_staged(worker, multiply, bands, count, rows);
+    else
+        multiply_in_place(multiply, bands, count, rows);
 }
 
 /* ---- A tile's start and end ------------------------------------------------------------------ */
@@ -117,24 +122,53 @@ static Panel output_of(const Worker *worker, const QueryTile *tile) {
     return (Panel){tile->output, width, width};
 }
 
-static void start_tile(Worker *worker, QueryTile *tile, Scale *scale) {
+static QueryTile *enter_member(Worker *worker, int32_t member) {
+    worker->head.kv_head = worker->piece.head.kv_head + member;
+    return worker->scratch.tiles + member;
+}
+
+static void load_queries(const Kernels *kernels, float *to, const Rows *rows, int32_t first,
+                         float factor) {
+    int64_t lanes = kernels->lanes;
+    for (int32_t r = 0; r < BAND_ROWS; r++) {
+        FloatRow row;
+        cattn_read_row(kernels, &row, rows->tensor,
+                       first + r < rows->count ? rows->at[first + r] : NULL);
+        for (int64_t column = 0; column < rows->tensor->shape[DIM]; column += lanes)
+            for (int64_t i = 0; i < lanes; i++)
+                to[column * BAND_ROWS + r * lanes + i] = row.columns[column + i] * factor;
+    }
+}
+
+static void start_tile(Worker *worker, int32_t member) {
     const Head *head = &worker->head;
-    const Problem *problem = head->problem;
-    cattn_place_tile(head, worker->kernels, 0, tile);
-    *scale = cattn_scale_of(head);
+    const Kernels *kernels = worker->kernels;
+    QueryTile *tile = enter_member(worker, member);
+    cattn_place_tile(head, kernels, 0, tile);
+    worker->scales[member] = cattn_scale_of(head);
     if (worker->modifiers)
         cattn_load_modifiers(worker->modifiers, tile);
+    int64_t width = ROUND_UP(head->problem->dim, kernels->lanes);
+    int64_t value_width = output_of(worker, tile).width;
+    memset(tile->output, 0, sizeof(float) * tile->rows * value_width);
 
     Rows rows;
-    cattn_find_queries(head, tile, &problem->q, &rows);
-    while (rows.count % IN_PLACE_ROWS)
-        rows.at[rows.count++] = NULL;
-    int32_t width = ROUND_UP(problem->dim, worker->kernels->lanes);
-    worker->kernels->pack_along(&(Panel){tile->queries, width, width}, &rows);
-    float factor = scale->in_queries;
-    for (int32_t i = 0; i < rows.count * width; i++)
-        tile->queries[i] *= factor;
-    memset(tile->output, 0, sizeof(float) * rows.count * output_of(worker, tile).width);
+    cattn_find_queries(head, tile, &head->problem->q, &rows);
+    worker->tile_bands = CEIL_DIV(tile->rows, BAND_ROWS);
+    for (int32_t i = 0; i < worker->tile_bands; i++) {
+        int64_t index = member * worker->tile_bands + i, rows_before = index * BAND_ROWS;
+        Band *band = worker->bands + index;
+        *band = (Band){.tile = tile,
+                       .first_row = i * BAND_ROWS,
+                       .rows = min32(tile->rows - i * BAND_ROWS, BAND_ROWS),
+                       .member = member,
+                       .queries = worker->scratch.queries + rows_before * width,
+                       .sums = worker->scratch.sums + rows_before * value_width,
+                       .scores = worker->scratch.scores + rows_before * DECODE_BLOCK_KEYS};
+        load_queries(kernels, band->queries, &rows, band->first_row,
+                     worker->scales[member].in_queries);
+        memset(band->sums, 0, sizeof(float) * BAND_ROWS * value_width);
+    }
 }
 
 static void store_results(const Worker *worker, QueryTile *tile, Scale scale) {
@@ -187,7 +221,8 @@ static void merge_partials(const Worker *worker, QueryTile *tile, Scale scale, R
 }
 
 /* Of a sequence's pieces, whichever is finished last merges them all, in their own order. */
-static void finish_piece(Worker *worker, const Piece *piece) {
+static void finish_piece(Worker *worker) {
+    const Piece *piece = &worker->piece;
     QueryTile *tiles = worker->scratch.tiles;
     if (piece->count > 1) {
         for (int32_t member = 0; member < piece->heads; member++)
@@ -197,7 +232,7 @@ static void finish_piece(Worker *worker, const Piece *piece) {
             return;
     }
     for (int32_t member = 0; member < piece->heads; member++) {
-        worker->head.kv_head = piece->head.kv_head + member;
+        enter_member(worker, member);
         Scale scale = worker->scales[member];
         if (worker->modifiers)
             cattn_share_scale(worker->modifiers, &scale);
@@ -209,75 +244,94 @@ static void finish_piece(Worker *worker, const Piece *piece) {
     }
 }
 
+/* ---- The modifiers --------------------------------------------------------------------------- */
+
+/* Sets the part of the block that a mask leaves to the tile. False if that is nothing. */
+static bool find_step(Worker *worker, const QueryTile *tile, Range block, Step *step) {
+    Modifiers *modifiers = worker->modifiers;
+    step->block = block;
+    step->first_key = block.begin;
+    for (int32_t v = 0; v < tile->vectors; v++)
+        step->keys[v] = block.end - block.begin;
+    return !modifiers || (cattn_enter_block(modifiers, tile, tile, block) &&
+                          cattn_narrow_step(modifiers, tile, step));
+}
+
+/* Copies the scores of a tile's bands to the step, where the modifiers work on them, or back. */
+static void exchange_scores(const Worker *worker, const Band bands[], const Step *step,
+                            bool to_step) {
+    int32_t slots = slots_in(step->block);
+    int32_t slot = slot_of(step->first_key - step->block.begin, slots);
+    for (int64_t key = 0; key < step->keys[0]; key++) {
+        for (const Band *band = bands; band < bands + worker->tile_bands; band++) {
+            float *wide = step->scores + key * worker->kernels->tile_rows + band->first_row;
+            float *narrow = band->scores + (int64_t)slot * BAND_ROWS;
+            memcpy(to_step ? wide : narrow, to_step ? narrow : wide, BAND_ROWS * sizeof(float));
+        }
+        slot += slot + STREAMS < slots ? STREAMS : STREAMS + 1 - slots; /* into the next stream */
+    }
+}
+
 /* ---- The loops ------------------------------------------------------------------------------- */
 
-static void attend_step(Worker *worker, int32_t member, Step *step) {
+/* Turns the scores of one tile's bands into weights. */
+static void weigh_tile(Worker *worker, const Band bands[], Range block) {
     const Kernels *kernels = worker->kernels;
     Modifiers *modifiers = worker->modifiers;
-    QueryTile *tile = worker->scratch.tiles + member;
-    Scale scale = worker->scales[member];
-    step->first_key = step->block.begin;
-    for (int32_t v = 0; v < tile->vectors; v++)
-        step->keys[v] = step->block.end - step->block.begin;
+    QueryTile *tile = enter_member(worker, (int32_t)bands->member);
+    Scale scale = worker->scales[bands->member];
+    Step step = {.scores = worker->scratch.wide_scores};
+    find_step(worker, tile, block, &step);
     if (modifiers) {
-        if (!cattn_enter_block(modifiers, tile, tile, step->block) ||
-            !cattn_narrow_step(modifiers, tile, step))
-            return;
         cattn_share_scale(modifiers, &scale);
-        cattn_prepare_changes(modifiers, tile, step);
+        cattn_prepare_changes(modifiers, tile, &step);
+        exchange_scores(worker, bands, &step, true);
+        cattn_modify_scores(modifiers, tile, &step);
+        exchange_scores(worker, bands, &step, false);
     }
-
-    Rows rows;
-    find_rows(worker, &worker->keys, member, step, tile, &rows);
-    kernels->score_in_place(tile, step, &rows, &worker->keys.ahead);
-    if (modifiers)
-        cattn_modify_scores(modifiers, tile, step);
-    kernels->softmax(tile, step, (float)(scale.in_softmax * LOG2_E));
-    if (modifiers && modifiers->changes.threshold)
-        kernels->drop(tile, step, &modifiers->changes);
-    find_rows(worker, &worker->values, member, step, tile, &rows);
-    kernels->accumulate_in_place(tile, step, &rows, &worker->values.ahead);
+    for (int32_t i = 0; i < worker->tile_bands; i++)
+        kernels->softmax_in_place(bands + i, block, keys_of_step(&worker->head, tile, &step),
+                                  (float)(scale.in_softmax * LOG2_E));
+    if (modifiers && modifiers->changes.threshold) {
+        exchange_scores(worker, bands, &step, true);
+        kernels->drop(tile, &step, &modifiers->changes);
+        exchange_scores(worker, bands, &step, false);
+    }
 }
 
-static Range block_of(const Worker *worker, const Piece *piece, int32_t key) {
-    Range block = block_from(key, piece->keys.end, DECODE_BLOCK_KEYS);
-    return whole_steps(worker->kernels, block.begin, block.end);
+static void attend_block(Worker *worker, Range block) {
+    const Piece *piece = &worker->piece;
+    Band bands[MOST_BANDS];
+    int32_t count = 0;
+    for (int32_t member = 0; member < piece->heads; member++)
+        if (find_step(worker, enter_member(worker, member), block, &(Step){0}))
+            for (int32_t i = 0; i < worker->tile_bands; i++)
+                bands[count++] = worker->bands[member * worker->tile_bands + i];
+    if (count == 0)
+        return;
+
+    Rows keys, values;
+    find_block(piece, block, &piece->head.problem->k, &keys);
+    find_block(piece, block, &piece->head.problem->v, &values);
+    touch_pages(&keys);
+    touch_pages(&values);
+    multiply_block(worker, worker->kernels->score_in_place, bands, count, &keys);
+    for (int32_t first = 0; first < count; first += worker->tile_bands)
+        weigh_tile(worker, bands + first, block);
+    multiply_block(worker, worker->kernels->accumulate_in_place, bands, count, &values);
 }
 
-static void expect(Worker *worker, const Piece *piece, int32_t key) {
-    expect_block(&worker->keys, piece, block_of(worker, piece, key));
-    expect_block(&worker->values, piece, block_of(worker, piece, key));
-}
-
-/* The piece's first block has been expected. It claims the next piece one block early, so as to
- * expect that one's, and returns whether there was one. */
-static bool attend_piece(Worker *worker, const Piece *piece, Piece *next) {
-    Upcoming unused = {.count = MAX_UPCOMING};
-    Step step = {.upcoming = &unused, .scores = worker->scratch.scores};
+static void attend_piece(Worker *worker) {
+    const Piece *piece = &worker->piece;
     worker->head = piece->head;
-    for (int32_t member = 0; member < piece->heads; member++, worker->head.kv_head++)
-        start_tile(worker, worker->scratch.tiles + member, worker->scales + member);
-
-    bool has_next = false;
-    int32_t key = piece->keys.begin;
-    do {
-        step.block = block_of(worker, piece, key);
-        key = step.block.end;
-        advance(&worker->keys);
-        advance(&worker->values);
-        if (key < piece->keys.end)
-            expect(worker, piece, key);
-        else if ((has_next = cattn_claim_piece(&worker->call->pieces, next)))
-            expect(worker, next, next->keys.begin);
-
-        worker->head.kv_head = piece->head.kv_head;
-        for (int32_t member = 0; member < piece->heads; member++, worker->head.kv_head++)
-            if (piece->keys.begin < piece->keys.end)
-                attend_step(worker, member, &step);
-    } while (key < piece->keys.end);
-
-    finish_piece(worker, piece);
-    return has_next;
+    for (int32_t member = 0; member < piece->heads; member++)
+        start_tile(worker, member);
+    for (int32_t key = piece->keys.begin; key < piece->keys.end;) {
+        Range block = block_from(key, piece->keys.end, DECODE_BLOCK_KEYS);
+        attend_block(worker, whole_steps(worker->kernels, block.begin, block.end));
+        key = block.end;
+    }
+    finish_piece(worker);
 }
 
 static DecodeScratch lay_out(const Problem *problem, const Kernels *kernels, void *memory) {
@@ -303,21 +357,8 @@ static void attend_pieces(void *argument, int32_t thread) {
         cattn_start_modifiers(&modifiers, problem);
         worker.modifiers = &modifiers;
     }
-    /* No product writes the lanes past a tile's last row. */
-    memset(worker.scratch.scores, 0, sizeof(float) * DECODE_BLOCK_KEYS * kernels->tile_rows);
-    open_stream(&worker.keys, &problem->k, kernels->lanes);
-    open_stream(&worker.values, &problem->v, kernels->lanes);
-    if (problem->v.data == problem->k.data) /* the keys bring the values with them */
-        worker.values.ahead.row_bytes = 0;
-
-    Piece next = {0};
-    bool has_next = cattn_claim_piece(&call->pieces, &next);
-    if (has_next)
-        expect(&worker, &next, next.keys.begin);
-    while (has_next) {
-        Piece piece = next;
-        has_next = attend_piece(&worker, &piece, &next);
-    }
+    while (cattn_claim_piece(&call->pieces, &worker.piece))
+        attend_piece(&worker);
     cattn_restore_float_mode(saved);
 }
 

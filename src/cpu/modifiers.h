@@ -22,10 +22,6 @@ typedef struct Modifiers {
     Changes changes;
 } Modifiers;
 
-static inline bool changes_scores(const Problem *problem) {
-    return has_modifiers(problem) || is_given(&problem->tree_mask);
-}
-
 void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem);
 
 /* A cap, a slope or a bias needs the true score. With any of them `modify` finishes the scaling,

@@ -2,17 +2,12 @@
 
 #include "cpu/schedule.h"
 
-#include <stdlib.h>
-
-/* Where a token's heads lie side by side, reading so much of them at a time makes long runs of
- * addresses. Two blocks of that, of keys and of values, must fit in the second cache. */
-enum { BUNDLE_BYTES = 2048 };
-
 int32_t cattn_most_bundle_heads(const Problem *problem) {
-    const cattn_tensor *k = &problem->k;
-    if (llabs(k->stride[HEAD]) > llabs(k->stride[TOKEN]))
+    int64_t dim = max32(problem->dim, problem->value_dim);
+    int64_t k_stride = problem->k.stride[HEAD], v_stride = problem->v.stride[HEAD];
+    if (min64(k_stride, v_stride) < 0 || max64(k_stride, v_stride) > 2 * dim)
         return 1;
-    int64_t heads = BUNDLE_BYTES / (problem->dim * element_bytes(k->dtype));
+    int64_t heads = BUNDLE_BYTES / (dim * element_bytes(problem->k.dtype));
     return clamp32((int32_t)heads, 1, min32(problem->kv_heads, MOST_BUNDLE_HEADS));
 }
 
@@ -74,7 +69,7 @@ void cattn_cut_pieces(Pieces *pieces) {
     /* Threads finish together only if each has several claims. */
     int64_t heads = cattn_most_bundle_heads(problem);
     if (pieces->threads > 1)
-        heads = min64(heads, max64(count * problem->kv_heads / (4 * (int64_t)pieces->threads), 1));
+        heads = min64(heads, max64(count * problem->kv_heads / (2 * (int64_t)pieces->threads), 1));
     int64_t bundles = CEIL_DIV(problem->kv_heads, heads);
     pieces->bundle_heads = (int32_t)CEIL_DIV(problem->kv_heads, bundles);
     pieces->claims = count * bundles;

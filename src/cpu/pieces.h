@@ -12,6 +12,10 @@
 #include <stdatomic.h>
 
 enum {
+    /* A bundle is of heads that lie side by side, or at most a row apart, and it takes about a page
+     * of them, since a core's prefetching starts anew in each run of addresses. */
+    BUNDLE_BYTES = 4096,
+    MOST_BUNDLE_SPAN = 2 * BUNDLE_BYTES,
     MOST_BUNDLE_HEADS = 16,
 
     /* The work is cut into about so many shares, if each still has enough keys. */

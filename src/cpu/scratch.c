@@ -1,5 +1,7 @@
 #include "cpu/scratch.h"
 
+#include "cpu/tiles.h"
+
 #include "cpu/bias_sums.h"
 
 /* Longer strips pack the keys less often. But a strip's tiles are revisited for each block of keys,
@@ -113,16 +115,22 @@ DecodeScratch cattn_lay_out_decode(const Problem *problem, const Kernels *kernel
                                    int32_t rows, void *memory) {
     Arena arena = {kernels, memory, 0};
     QueryTile measured;
-    DecodeScratch scratch;
-    scratch.scores = take_lanes(&arena, DECODE_BLOCK_KEYS);
-    scratch.staged = take_rows(&arena, DECODE_BLOCK_KEYS, max32(problem->dim, problem->value_dim));
+    DecodeScratch scratch = {0};
+    rows = ROUND_UP(rows, BAND_ROWS);
+    scratch.scores = take_rows(&arena, tiles * rows, DECODE_BLOCK_KEYS);
+    scratch.sums = take_rows(&arena, tiles * rows, problem->value_dim);
+    scratch.queries = take_rows(&arena, tiles * rows, problem->dim);
+    if (must_stage(&problem->k, kernels) || must_stage(&problem->v, kernels))
+        scratch.staged =
+            take_rows(&arena, DECODE_BLOCK_KEYS, max32(problem->dim, problem->value_dim));
+    if (changes_scores(problem))
+        scratch.wide_scores = take_lanes(&arena, DECODE_BLOCK_KEYS);
     scratch.modifiers = take_modifiers(&arena, problem, DECODE_BLOCK_KEYS);
     scratch.tiles = take(&arena, tiles, sizeof *scratch.tiles);
     for (int32_t i = 0; i < tiles; i++) {
         QueryTile *tile = memory ? scratch.tiles + i : &measured;
         tile->terms = take_terms(&arena, problem);
-        tile->queries = take_rows(&arena, ROUND_UP(rows, IN_PLACE_ROWS), problem->dim);
-        tile->output = take_rows(&arena, ROUND_UP(rows, IN_PLACE_ROWS), problem->value_dim);
+        tile->output = take_rows(&arena, rows, problem->value_dim);
     }
     scratch.bytes = arena.bytes;
     return scratch;

@@ -24,10 +24,16 @@ typedef struct ForwardScratch {
 
 ForwardScratch cattn_lay_out_forward(const Problem *problem, const Kernels *kernels, void *memory);
 
+/* Whether decoding has to copy the rows of k or v. */
+static inline bool must_stage(const cattn_tensor *tensor, const Kernels *kernels) {
+    return tensor->stride[DIM] != 1 || tensor->shape[DIM] % kernels->lanes;
+}
+
 typedef struct DecodeScratch {
-    QueryTile *tiles; /* one for each head of a bundle */
-    float *scores;
-    float *staged; /* a block of keys or values that cannot be read in place */
+    QueryTile *tiles;               /* one for each head of a bundle */
+    float *queries, *scores, *sums; /* of one band after another */
+    float *staged;                  /* one head's block of keys or values */
+    float *wide_scores;             /* one tile's, as the modifiers need them */
     ModifierScratch modifiers;
     size_t bytes;
 } DecodeScratch;

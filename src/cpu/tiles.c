@@ -147,7 +147,7 @@ void cattn_expect_keys(const Head *head, Range keys, const cattn_tensor *tensor,
 }
 
 void cattn_expect_rows(const Rows *rows, Upcoming *upcoming) {
-    if (upcoming->count < MAX_UPCOMING)
+    if (upcoming && upcoming->count < MAX_UPCOMING)
         memcpy(&upcoming->rows[upcoming->count++], rows,
                offsetof(Rows, at) + rows->count * sizeof *rows->at);
 }

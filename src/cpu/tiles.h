@@ -76,6 +76,10 @@ static inline Row next_row(const Head *head, Row row) {
                                         : (Row){row.query + 1, first};
 }
 
+static inline bool changes_scores(const Problem *problem) {
+    return has_modifiers(problem) || is_given(&problem->tree_mask);
+}
+
 /* What dropout multiplies the weights that it keeps by. */
 static inline float dropout_factor(const Problem *problem) {
     return problem->dropout.threshold ? problem->dropout.factor : 1;

@@ -274,6 +274,28 @@ TEST(a_long_row_keeps_fp32_accuracy_in_one_piece_or_many) {
     free_all();
 }
 
+TEST(any_size_may_be_zero) {
+    for (int zeros = 0; zeros < 16; zeros++) {
+        int64_t batch = zeros & 1, queries = zeros >> 1 & 1, keys = zeros >> 2 & 1;
+        int64_t heads = zeros >> 3;
+        float input = 1, out = NAN;
+        cattn_attention problem = {
+            .size = sizeof problem,
+            .q = cattn_dense(&input, CATTN_F32, batch, queries, heads, 1),
+            .k = cattn_dense(&input, CATTN_F32, batch, keys, heads, 1),
+            .v = cattn_dense(&input, CATTN_F32, batch, keys, heads, 1),
+            .out = cattn_dense(&out, CATTN_F32, batch, queries, heads, 1),
+        };
+        for (int cached = 0; cached < 2; cached++) {
+            problem.has_cache = cached;
+            cattn_plan plan = {.size = sizeof plan};
+            assert_int_equal(cattn_plan_forward(&problem, NULL, &plan), CATTN_OK);
+            assert_int_equal(cattn_forward(&problem, NULL), CATTN_OK);
+            assert_true(batch && queries && heads ? out == (float)keys : isnan(out));
+        }
+    }
+}
+
 /* ---- The invariant mode ---------------------------------------------------------------------- */
 
 static void copy_token(const cattn_tensor *cache, Slot slot, const cattn_tensor *from,
@@ -463,6 +485,7 @@ int main(void) {
         cmocka_unit_test(values_may_be_the_first_columns_of_wide_keys),
         cmocka_unit_test(every_fp8_number_is_read_exactly),
         cmocka_unit_test(a_long_row_keeps_fp32_accuracy_in_one_piece_or_many),
+        cmocka_unit_test(any_size_may_be_zero),
         cmocka_unit_test(decoding_and_chunks_give_the_bits_of_the_whole_forward),
         cmocka_unit_test(appends_write_what_the_reference_does),
         cmocka_unit_test(merges_match_the_reference),

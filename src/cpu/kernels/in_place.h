@@ -1,173 +1,237 @@
-/* The products of a tile with few rows, which read the keys and values where they lie.
+/* The steps of tiles with few rows, which read the keys and values where they lie.
  *
- * Here the head dimension runs along the lanes, so the tile's queries and output are not
- * transposed. Its scores are, as in any step, and the same modifiers and softmax serve them. */
+ * In the products the head dimension runs along the lanes, so nothing is packed or transposed. They
+ * take one token from each quarter of a block, go through all its heads, and then take the next
+ * four. So they read four streams of rising addresses, which a core prefetches by itself, and
+ * deeper than prefetch instructions can. */
 #ifndef CATTN_CPU_KERNELS_IN_PLACE_H
 #define CATTN_CPU_KERNELS_IN_PLACE_H
 
 #include "cpu/kernels/pack.h"
+#include "cpu/kernels/softmax.h"
 
 #include <math.h>
 
-/* A patch is 1, 2 or 4 of the tile's rows, by so many keys or vectors of a value. */
-enum { MOST_BREADTH = IN_PLACE_KEYS };
-#define BREADTH(rows) ((rows)*MOST_BREADTH <= 6 * TILE_VECTORS ? MOST_BREADTH : 2)
+/* A patch is 1, 2 or 4 of a band's rows, by so many keys or vectors of a value. */
+#define BREADTH(rows) ((rows)*STREAMS <= PATCH_SUMS ? STREAMS : 2)
 
-/* Covers the tile with calls of function(rows, dtype, first row, ...), with both as constants.
- * Three rows are taken as four. */
-#define DOWN_TILE(function, dtype, tile, ...)                                                      \
-    for (int64_t row_ = 0; row_ < (tile)->rows; row_ += IN_PLACE_ROWS) {                           \
-        if ((tile)->rows - row_ > 2)                                                               \
-            function(IN_PLACE_ROWS, dtype, row_, tile, __VA_ARGS__);                               \
-        else if ((tile)->rows - row_ == 2)                                                         \
-            function(2, dtype, row_, tile, __VA_ARGS__);                                           \
-        else                                                                                       \
-            function(1, dtype, row_, tile, __VA_ARGS__);                                           \
+/* Calls function(rows, dtype, hand), with the first two as constants, for each band at each of the
+ * block's hands. Three rows are taken as four. */
+#define THROUGH_BLOCK(function, dtype, bands, count, block)                                        \
+    for (int64_t index_ = 0; index_ < (block)->count / STREAMS; index_++) {                        \
+        for (const Band *band_ = (bands); band_ < (bands) + (count); band_++) {                    \
+            Hand hand_ = take_hand(dtype, block, index_, band_);                                   \
+            if (band_->rows > 2)                                                                   \
+                function(BAND_ROWS, dtype, hand_);                                                 \
+            else if (band_->rows == 2)                                                             \
+                function(2, dtype, hand_);                                                         \
+            else                                                                                   \
+                function(1, dtype, hand_);                                                         \
+        }                                                                                          \
     }
 
-#define FOR_EACH_BAND_OF_ROWS(function, dtype, ...)                                                \
+#define FOR_EACH_HAND(function, bands, count, block)                                               \
     do {                                                                                           \
-        if ((dtype) == CATTN_F32)                                                                  \
-            DOWN_TILE(function, CATTN_F32, __VA_ARGS__)                                            \
-        else if ((dtype) == CATTN_BF16)                                                            \
-            DOWN_TILE(function, CATTN_BF16, __VA_ARGS__)                                           \
-        else if ((dtype) == CATTN_F16)                                                             \
-            DOWN_TILE(function, CATTN_F16, __VA_ARGS__)                                            \
+        if ((block)->tensor->dtype == CATTN_F32)                                                   \
+            THROUGH_BLOCK(function, CATTN_F32, bands, count, block)                                \
+        else if ((block)->tensor->dtype == CATTN_BF16)                                             \
+            THROUGH_BLOCK(function, CATTN_BF16, bands, count, block)                               \
+        else if ((block)->tensor->dtype == CATTN_F16)                                              \
+            THROUGH_BLOCK(function, CATTN_F16, bands, count, block)                                \
         else                                                                                       \
-            DOWN_TILE(function, CATTN_F8_E4M3, __VA_ARGS__)                                        \
+            THROUGH_BLOCK(function, CATTN_F8_E4M3, bands, count, block)                            \
     } while (0)
 
-/* A product asks for as many rows as it reads, evenly: it passes over the keys so many times, and
- * asks for one row at every so-manyth key. */
-typedef struct Pace {
-    Ahead *ahead;
-    int32_t passes, wait;
-} Pace;
+/* One key or value from each stream, and what a band has for them. */
+typedef struct Hand {
+    const char *at[STREAMS];
+    int64_t dim;
+    const float *queries;
+    float *scores, *sums;
+} Hand;
 
-VECTOR_INLINE void keep_pace(Pace *pace) {
-    if (--pace->wait > 0)
-        return;
-    pace->wait = pace->passes;
-    Ahead *ahead = pace->ahead;
-    if (ahead->row == ahead->rows.count)
-        return;
-    const char *row = ahead->rows.at[ahead->row];
-    if (row)
-        for (int64_t offset = 0; offset < ahead->row_bytes; offset += CACHE_LINE)
-            __builtin_prefetch(row + ahead->head * ahead->head_bytes + offset);
-    if (++ahead->head == ahead->heads) {
-        ahead->head = 0;
-        ahead->row++;
-    }
+VECTOR_INLINE Hand take_hand(int32_t dtype, const Rows *block, int64_t index, const Band *band) {
+    Hand hand = {.dim = block->tensor->shape[DIM],
+                 .queries = band->queries,
+                 .scores = band->scores + index * STREAMS * BAND_ROWS,
+                 .sums = band->sums};
+    int64_t offset = band->member * block->tensor->stride[HEAD] * element_bytes(dtype);
+    UNROLL
+    for (int64_t stream = 0; stream < STREAMS; stream++)
+        hand.at[stream] = (char *)block->at[index + stream * (block->count / STREAMS)] + offset;
+    return hand;
+}
+
+/* In a band's queries or sums. */
+VECTOR_INLINE int64_t place_of(int64_t row, int64_t column) {
+    return column * BAND_ROWS + row * LANES;
 }
 
 /* ---- K Q^T ----------------------------------------------------------------------------------- */
 
-VECTOR_INLINE void score_rows(int rows, int32_t dtype, int64_t row, const QueryTile *tile,
-                              const Step *step, const Rows *keys, Pace *pace) {
+/* Compilers would otherwise load it again for each use. */
+VECTOR_INLINE Vector load_once(const float *from) {
+    return *(const volatile UnalignedVector *)from;
+}
+
+VECTOR_INLINE void score_hand(int rows, int32_t dtype, Hand hand) {
     const int breadth = BREADTH(rows);
-    int64_t dim = keys->tensor->shape[DIM], count = keys->count;
-    const float *queries = tile->queries + row * dim;
-    float *scores = step->scores + row;
-    for (int64_t key = 0; key < count; key += breadth) {
-        Vector sums[IN_PLACE_ROWS * MOST_BREADTH] = {0}; /* [key][row] */
-        UNROLL
-        for (int i = 0; i < breadth; i++)
-            keep_pace(pace);
-        for (int64_t column = 0; column < dim; column += LANES) {
-            Vector k[MOST_BREADTH];
+    UNROLL
+    for (int first = 0; first < STREAMS; first += breadth) {
+        Vector sums[STREAMS * BAND_ROWS] = {0}; /* [key][row] */
+        for (int64_t column = 0; column < hand.dim; column += LANES) {
+            Vector k[STREAMS];
             UNROLL
             for (int i = 0; i < breadth; i++)
-                k[i] = load_elements(keys->at[key + i], dtype, column);
+                k[i] = load_elements(hand.at[first + i], dtype, column);
             UNROLL
             for (int r = 0; r < rows; r++) {
-                Vector q = load(queries + r * dim + column);
+                Vector q = load_once(hand.queries + place_of(r, column));
                 UNROLL
                 for (int i = 0; i < breadth; i++)
                     sums[i * rows + r] = multiply_add(q, k[i], sums[i * rows + r]);
             }
         }
 
-        float dots[IN_PLACE_ROWS * MOST_BREADTH];
+        float dots[STREAMS * BAND_ROWS];
         UNROLL
         for (int i = 0; i < rows * breadth; i += LANES)
             store(dots + i, sum_each(sums + i));
         UNROLL
-        for (int i = 0; i < breadth; i++)
-            memcpy(scores + (key + i) * TILE_ROWS, dots + i * rows, rows * sizeof *dots);
+        for (int64_t i = 0; i < breadth; i++)
+            memcpy(hand.scores + (first + i) * BAND_ROWS, dots + i * rows, rows * sizeof *dots);
     }
 }
 
-static void score_in_place(QueryTile *tile, const Step *step, const Rows *keys, Ahead *ahead) {
-    Pace pace = {ahead, CEIL_DIV(tile->rows, IN_PLACE_ROWS), 0};
-    FOR_EACH_BAND_OF_ROWS(score_rows, keys->tensor->dtype, tile, step, keys, &pace);
+static void score_in_place(const Band bands[], int32_t count, const Rows *keys) {
+    FOR_EACH_HAND(score_hand, bands, count, keys);
+}
 
-    Range seen = {step->first_key, step->first_key + keys->count};
-    bool hides = seen.begin < tile->seen.all.begin || seen.end > tile->seen.all.end;
-    for (int64_t lane = 0; lane < tile->rows; lane += LANES) {
-        Integers begin = (Integers)load(tile->begin + lane), end = (Integers)load(tile->end + lane);
-        Vector largest = load(tile->row_max + lane);
-        float *scores = step->scores + lane;
-        for (int32_t key = seen.begin; key < seen.end; key++, scores += TILE_ROWS) {
-            if (hides)
-                store(scores, select_in_range(key, begin, end, load(scores), splat(-INFINITY)));
-            largest = maximum(load(scores), largest); /* a NaN reaches the row by its weight */
-        }
-        store(tile->next_max + lane, largest);
+/* ---- The softmax ----------------------------------------------------------------------------- */
+
+/* A vector holds the scores of several keys, so lane i belongs to row i % BAND_ROWS. */
+enum { WEIGHED_VECTORS = 4, WEIGHED_KEYS = WEIGHED_VECTORS * LANES / BAND_ROWS };
+
+static void hide_keys(float *row, int32_t count, Range keys) {
+    for (int32_t key = max32(keys.begin, 0); key < min32(keys.end, count); key++)
+        row[(int64_t)slot_of(key, count) * BAND_ROWS] = -INFINITY;
+}
+
+/* Each lane of the result has its row's. A NaN reaches the row by its weight. */
+VECTOR_INLINE Vector largest_in_rows(const float *scores, int64_t count) {
+    Vector largest[WEIGHED_VECTORS];
+    UNROLL
+    for (int i = 0; i < WEIGHED_VECTORS; i++)
+        largest[i] = splat(-FLT_MAX); /* a row must not subtract -infinity from itself */
+    for (int64_t key = 0; key < count; key += WEIGHED_KEYS) {
+        UNROLL
+        for (int64_t i = 0; i < WEIGHED_VECTORS; i++)
+            largest[i] = maximum(load(scores + key * BAND_ROWS + i * LANES), largest[i]);
+    }
+    float twice[2 * LANES];
+    Vector all = maximum(maximum(largest[0], largest[1]), maximum(largest[2], largest[3]));
+    store(twice, all);
+    store(twice + LANES, all);
+    UNROLL
+    for (int shift = BAND_ROWS; shift < LANES; shift += BAND_ROWS)
+        all = maximum(load(twice + shift), all);
+    return all;
+}
+
+static void softmax_in_place(const Band *band, Range block, Range kept, float to_exponent) {
+    QueryTile *tile = band->tile;
+    int32_t count = slots_in(block);
+    for (int32_t r = 0, row = band->first_row; r < band->rows; r++, row++) {
+        hide_keys(band->scores + r, count,
+                  (Range){0, max32(tile->begin[row], kept.begin) - block.begin});
+        hide_keys(band->scores + r, count,
+                  (Range){min32(tile->end[row], kept.end) - block.begin, count});
+    }
+
+    Vector old_max = splat(0), sum = splat(0);
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        old_max[i] = tile->row_max[band->first_row + i % BAND_ROWS];
+
+    Vector row_max = maximum(largest_in_rows(band->scores, count), old_max);
+    for (int64_t key = 0; key < count; key += WEIGHED_KEYS) {
+        float *scores = band->scores + key * BAND_ROWS;
+        Vector x[WEIGHED_VECTORS];
+        UNROLL
+        for (int64_t i = 0; i < WEIGHED_VECTORS; i++)
+            x[i] = (load(scores + i * LANES) - row_max) * to_exponent;
+        raise_two(WEIGHED_VECTORS, x);
+        UNROLL
+        for (int64_t i = 0; i < WEIGHED_VECTORS; i++)
+            store(scores + i * LANES, x[i]);
+        sum += (x[0] + x[1]) + (x[2] + x[3]);
+    }
+
+    Vector rescale = (old_max - row_max) * to_exponent;
+    raise_two(1, &rescale);
+    for (int32_t r = 0, row = band->first_row; r < BAND_ROWS; r++, row++) {
+        float total = 0;
+        for (int lane = r; lane < LANES; lane += BAND_ROWS)
+            total += sum[lane];
+        tile->rescale[row] = rescale[r];
+        tile->row_sum[row] = tile->row_sum[row] * rescale[r] + total;
+        tile->row_max[row] = row_max[r];
     }
 }
 
 /* ---- P V ------------------------------------------------------------------------------------- */
 
-/* As in products.h, a step's sum starts from zero and joins the output at the end. */
-VECTOR_INLINE void accumulate_columns(int rows, int vectors, int32_t dtype, int64_t row,
-                                      int64_t column, QueryTile *tile, const Step *step,
-                                      const Rows *values, Pace *pace) {
-    int64_t dim = values->tensor->shape[DIM], count = values->count;
-    const float *weights = step->scores + row;
-    Vector sums[IN_PLACE_ROWS][MOST_BREADTH] = {0};
-    for (int64_t first = 0; first < count; first += KEY_STEP) {
+VECTOR_INLINE void accumulate_columns(int rows, int vectors, int32_t dtype, Hand hand,
+                                      int64_t column) {
+    Vector sums[BAND_ROWS * STREAMS]; /* [vector][row] */
+    UNROLL
+    for (int64_t i = 0; i < rows * vectors; i++)
+        sums[i] = load(hand.sums + place_of(i % rows, column + i / rows * LANES));
+    UNROLL
+    for (int stream = 0; stream < STREAMS; stream++) {
+        Vector v[STREAMS];
         UNROLL
-        for (int64_t key = first; key < first + KEY_STEP; key++) {
-            keep_pace(pace);
-            Vector v[MOST_BREADTH];
+        for (int64_t i = 0; i < vectors; i++)
+            v[i] = load_elements(hand.at[stream], dtype, column + i * LANES);
+        UNROLL
+        for (int r = 0; r < rows; r++) {
+            Vector weight = splat(hand.scores[stream * BAND_ROWS + r]);
             UNROLL
             for (int i = 0; i < vectors; i++)
-                v[i] = load_elements(values->at[key], dtype, column + i * LANES);
-            UNROLL
-            for (int r = 0; r < rows; r++) {
-                Vector weight = splat(weights[key * TILE_ROWS + r]);
-                UNROLL
-                for (int i = 0; i < vectors; i++)
-                    sums[r][i] = multiply_add(weight, v[i], sums[r][i]);
-            }
+                sums[i * rows + r] = multiply_add(weight, v[i], sums[i * rows + r]);
         }
     }
     UNROLL
-    for (int r = 0; r < rows; r++) {
-        float *output = tile->output + (row + r) * dim + column;
-        Vector rescale = splat(tile->rescale[row + r]);
-        UNROLL
-        for (int i = 0; i < vectors; i++)
-            store(output + i * LANES, multiply_add(load(output + i * LANES), rescale, sums[r][i]));
+    for (int64_t i = 0; i < rows * vectors; i++)
+        store(hand.sums + place_of(i % rows, column + i / rows * LANES), sums[i]);
+}
+
+VECTOR_INLINE void accumulate_hand(int rows, int32_t dtype, Hand hand) {
+    const int breadth = BREADTH(rows);
+    int64_t column = 0, width = (int64_t)breadth * LANES;
+    for (; column + width <= hand.dim; column += width)
+        accumulate_columns(rows, breadth, dtype, hand, column);
+    for (; column < hand.dim; column += LANES)
+        accumulate_columns(rows, 1, dtype, hand, column);
+}
+
+/* As in products.h, a step's sums start from zero and join the output at the end. */
+static void join_sums(Band band, int64_t dim) {
+    for (int64_t r = 0, row = band.first_row; r < band.rows; r++, row++) {
+        float *output = band.tile->output + row * dim;
+        Vector rescale = splat(band.tile->rescale[row]);
+        for (int64_t column = 0; column < dim; column += LANES) {
+            float *sums = band.sums + place_of(r, column);
+            store(output + column, multiply_add(load(output + column), rescale, load(sums)));
+            store(sums, splat(0));
+        }
     }
 }
 
-VECTOR_INLINE void accumulate_rows(int rows, int32_t dtype, int64_t row, QueryTile *tile,
-                                   const Step *step, const Rows *values, Pace *pace) {
-    const int breadth = BREADTH(rows);
-    int64_t dim = values->tensor->shape[DIM], vectors = dim / LANES, column = 0;
-    pace->passes = CEIL_DIV(tile->rows, IN_PLACE_ROWS) * (vectors / breadth + vectors % breadth);
-    for (; column + breadth * LANES <= dim; column += breadth * LANES)
-        accumulate_columns(rows, breadth, dtype, row, column, tile, step, values, pace);
-    for (; column < dim; column += LANES)
-        accumulate_columns(rows, 1, dtype, row, column, tile, step, values, pace);
-}
-
-static void accumulate_in_place(QueryTile *tile, const Step *step, const Rows *values,
-                                Ahead *ahead) {
-    Pace pace = {.ahead = ahead};
-    FOR_EACH_BAND_OF_ROWS(accumulate_rows, values->tensor->dtype, tile, step, values, &pace);
+static void accumulate_in_place(const Band bands[], int32_t count, const Rows *values) {
+    FOR_EACH_HAND(accumulate_hand, bands, count, values);
+    for (int32_t i = 0; i < count; i++)
+        join_sums(bands[i], values->tensor->shape[DIM]);
 }
 
 #endif

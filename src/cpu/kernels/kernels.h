@@ -17,9 +17,9 @@ enum {
     MAX_TILE_VECTORS = 6,
     MAX_ROWS = 192, /* in a tile or a block */
     MAX_UPCOMING = 6,
-    DECODE_BLOCK_KEYS = 32,
-    IN_PLACE_ROWS = 4, /* the most that a patch of those products has */
-    IN_PLACE_KEYS = 4,
+    DECODE_BLOCK_KEYS = 128,
+    STREAMS = 4, /* the parts of such a block that are read side by side */
+    BAND_ROWS = 4,
     KEY_STEP = 2 /* divides every level's key_step */
 };
 
@@ -66,13 +66,26 @@ typedef struct Upcoming {
     Rows rows[MAX_UPCOMING]; /* the soonest last */
 } Upcoming;
 
-/* The rows of neighbouring heads that the products in place prefetch, token by token. */
-typedef struct Ahead {
-    Rows rows; /* of the first head */
-    int64_t head_bytes, row_bytes;
-    int32_t heads;
-    int32_t row, head; /* the first not yet asked for */
-} Ahead;
+/* Up to BAND_ROWS rows of a tile that is decoded. Such a tile's output is [row][value_dim]. Here
+ * both dimensions are rounded up to whole vectors. */
+typedef struct Band {
+    QueryTile *tile;
+    int32_t first_row, rows;
+    int64_t member; /* which of some neighbouring KV heads it reads */
+    float *queries; /* [vector of columns][BAND_ROWS] */
+    float *sums;    /* likewise; zeros between steps */
+    float *scores;  /* [slot][BAND_ROWS]; then weights */
+} Band;
+
+/* Decoding pads a block, so that its scores fill whole vectors several at a time. */
+static inline int32_t slots_in(Range block) {
+    return ROUND_UP(block.end - block.begin, STREAMS * BAND_ROWS);
+}
+
+/* A band's scores lie in the order in which their keys are read: one from each stream in turn. */
+static inline int32_t slot_of(int32_t key, int32_t slots) {
+    return key % (slots / STREAMS) * STREAMS + key / (slots / STREAMS);
+}
 
 /* Rows, copied from the caller's layout and dtype into words. For a sum along the rows a word holds
  * neighbours in one row, and for a sum across them it holds the same column of neighbouring rows.
@@ -86,7 +99,7 @@ typedef struct Panel {
  * keys, which trims a tile on the causal diagonal to a staircase. */
 typedef struct Step {
     Range block;
-    Upcoming *upcoming;
+    Upcoming *upcoming; /* NULL in decoding */
     int32_t first_key;
     int32_t keys[MAX_TILE_VECTORS];
     float *scores; /* [key][tile_rows]; then weights, in words: [key / word_elements][tile_rows] */
@@ -139,7 +152,7 @@ typedef struct Kernels {
     /* Other kernels to use in the backward pass, or NULL. */
     const struct Kernels *for_backward;
 
-    /* NULL if these kernels can decode. Otherwise the level's that can, whose words are floats. */
+    /* NULL if these kernels can decode. Otherwise others that can, whose words are floats. */
     const struct Kernels *for_floats;
 
     /* A thread calls these before and after its share of a call. They may be NULL. */
@@ -175,12 +188,12 @@ typedef struct Kernels {
     /* output = output * rescale + V^T weights. In the backward pass, dq += K^T dS. */
     void (*accumulate)(QueryTile *tile, const Step *step, const Panel *values);
 
-    /* `score` and `accumulate` for decoding, where the tile's queries and output are [row][dim] up
-     * to a multiple of IN_PLACE_ROWS, and the output starts as zeros. The step's keys or values are
-     * contiguous whole vectors. None is NULL, up to a multiple of IN_PLACE_KEYS. */
-    void (*score_in_place)(QueryTile *tile, const Step *step, const Rows *keys, Ahead *ahead);
-    void (*accumulate_in_place)(QueryTile *tile, const Step *step, const Rows *values,
-                                Ahead *ahead);
+    /* The same three for decoding. The keys or values are those of member 0, and are contiguous
+     * whole vectors. There is one for each slot, and none is NULL. It is the softmax that
+     * hides keys here, and with them any that are not `kept`. */
+    void (*score_in_place)(const Band bands[], int32_t count, const Rows *keys);
+    void (*softmax_in_place)(const Band *band, Range block, Range kept, float to_exponent);
+    void (*accumulate_in_place)(const Band bands[], int32_t count, const Rows *values);
 
     /* dots[i] = row i of a . row i of b, up to a whole vector of rows. */
     void (*dot_rows)(float *dots, const Rows *a, const Rows *b);

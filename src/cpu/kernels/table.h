@@ -23,7 +23,7 @@
 #include "cpu/kernels/in_place.h"
 #define FOR_DECODING(level)                                                                        \
     .decode_name = level "_decode", .score_in_place = score_in_place,                              \
-    .accumulate_in_place = accumulate_in_place
+    .softmax_in_place = softmax_in_place, .accumulate_in_place = accumulate_in_place
 #endif
 
 #define KERNEL_TABLE(level)                                                                        \
