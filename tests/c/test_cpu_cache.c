@@ -231,6 +231,23 @@ TEST(values_may_be_the_first_columns_of_wide_keys) {
     }
 }
 
+/* More heads than one bundle takes, and the widest bundles. Their rows of zeros must reach as far.
+ */
+TEST(keys_and_values_may_alternate_head_by_head) {
+    for (int64_t dim = 16; dim <= 256; dim *= 4) {
+        cattn_attention problem = random_problem(CATTN_F32, (Sizes){1, 150, 19, 19, dim, dim});
+        cattn_attention cached = problem;
+        cached.has_cache = true;
+        cached.k = kept(random_tensor(CATTN_F32, 150, 19, 2 * dim));
+        cached.k.shape[DIM] = dim;
+        cached.v = cached.k;
+        cached.v.data = (float *)cached.k.data + dim;
+        check_every_level(cached);
+        free_problem(problem);
+        free_all();
+    }
+}
+
 /* With one key, the output is its value. */
 TEST(every_fp8_number_is_read_exactly) {
     uint8_t bytes[256];
@@ -483,6 +500,7 @@ int main(void) {
         cmocka_unit_test(mixed_batches_read_only_the_rows_that_they_see),
         cmocka_unit_test(long_rows_are_cut_into_pieces),
         cmocka_unit_test(values_may_be_the_first_columns_of_wide_keys),
+        cmocka_unit_test(keys_and_values_may_alternate_head_by_head),
         cmocka_unit_test(every_fp8_number_is_read_exactly),
         cmocka_unit_test(a_long_row_keeps_fp32_accuracy_in_one_piece_or_many),
         cmocka_unit_test(any_size_may_be_zero),

@@ -93,6 +93,27 @@ TEST(the_thread_count_changes_no_bit) {
     }
 }
 
+/* The threads change which heads take their steps together, and a mask may hide only some. */
+TEST(decoding_takes_any_mix_of_modifiers_on_any_threads) {
+    for (int round = 0; round < 90; round++) {
+        int64_t kv_heads = random_between(1, 6), dim = round % 2 ? 16 : random_between(2, 12);
+        Sizes sizes = {random_between(1, 3),
+                       random_between(1, round % 6 > 1 ? 300 : 1500),
+                       kv_heads * random_between(1, 3),
+                       kv_heads,
+                       dim,
+                       dim};
+        Case c = random_case(CATTN_F32 + round % 3, random_between(1, 2), sizes);
+        Case expected = run_forward(c, NULL, 0);
+        const Kernels *kernels;
+        for (int32_t index = 0; (kernels = level_kernels(index, c.p.q.dtype)); index++) {
+            check_forward(expected, kernels);
+            assert_same_bits(run_forward(c, kernels, 1).p.out, run_forward(c, kernels, 24).p.out);
+        }
+        release_all();
+    }
+}
+
 static const void *summary_of(const cattn_tensor *tensor, size_t *bytes) {
     if (!is_given(tensor))
         return NULL;
@@ -243,6 +264,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_mix_of_modifiers_matches_the_reference),
         cmocka_unit_test(the_thread_count_changes_no_bit),
+        cmocka_unit_test(decoding_takes_any_mix_of_modifiers_on_any_threads),
         cmocka_unit_test(a_prepared_summary_changes_no_bit),
         cmocka_unit_test(the_keys_of_hidden_cells_are_not_used),
         cmocka_unit_test(a_bias_of_the_least_number_hides_only_beside_larger_ones),
