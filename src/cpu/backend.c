@@ -10,6 +10,7 @@
 #include "cpu/pool.h"
 #include "cpu/summarize.h"
 #include "cpu/system.h"
+#include "cpu/tiles.h"
 
 #include <stdio.h>
 
@@ -23,7 +24,7 @@ static cattn_status plan(const Problem *problem, const cattn_where *where, cattn
     if (cattn_decodes_all(problem, kernels)) {
         plan->kernel = float_kernels(kernels)->decode_name;
         plan->tile_queries = problem->queries.tokens * (problem->heads / problem->kv_heads);
-        plan->tile_keys = DECODE_BLOCK_KEYS;
+        plan->tile_keys = decode_block_keys(problem);
     }
     return CATTN_OK;
 }

@@ -17,7 +17,9 @@
 /* With more rows than this, packing the keys pays. */
 enum { MOST_DECODED_ROWS = 16, MOST_BANDS = MOST_BUNDLE_HEADS * MOST_DECODED_ROWS / BAND_ROWS };
 
-enum { SMALLEST_PAGE = 4096 };
+/* A core's own prefetching takes too long to get going in runs of addresses up to this long. The
+ * products then ask for the rows, so far ahead in each stream. */
+enum { SHORT_RUN_BYTES = 8192, LEAD_BYTES = 1024 };
 
 /* What the threads of a call share. */
 typedef struct Decode {
@@ -59,60 +61,62 @@ int32_t cattn_most_decoded_queries(const Problem *problem, const Kernels *kernel
 
 /* ---- Reading --------------------------------------------------------------------------------- */
 
-/* A core looks up several pages at once if it is asked to, but would stall for each in turn. */
-static void touch_pages(const Rows *rows) {
-    uintptr_t page = 0;
-    for (int32_t i = 0; i < rows->count; i++) {
-        if (rows->at[i] && (uintptr_t)rows->at[i] / SMALLEST_PAGE != page)
-            __builtin_prefetch(rows->at[i]);
-        page = (uintptr_t)rows->at[i] / SMALLEST_PAGE;
+/* What stands for the rows that must not be read, of every head in a bundle. */
+static const float zeros[MOST_BUNDLE_SPAN / sizeof(float)];
+
+static int64_t choose_lead(const Piece *piece, const cattn_tensor *tensor) {
+    int64_t bytes = piece->heads * tensor->shape[DIM] * element_bytes(tensor->dtype);
+    bool is_dense = tensor->stride[TOKEN] <= 2 * piece->heads * tensor->shape[DIM];
+    int64_t run = is_dense ? tensor->shape[TOKEN] * bytes : bytes;
+    return run <= SHORT_RUN_BYTES ? CEIL_DIV(LEAD_BYTES, bytes) : 0;
+}
+
+static void find_block(const Piece *piece, Range keys, const cattn_tensor *tensor, Block *block) {
+    block->tensor = tensor;
+    block->lead = choose_lead(piece, tensor);
+    block->count = slots_in(keys);
+    void **at = block->at;
+    for (int32_t key = keys.begin; key < keys.end; key += MAX_ROWS) {
+        Rows rows;
+        cattn_find_keys(&piece->head, (Range){key, min32(key + MAX_ROWS, keys.end)}, tensor, &rows);
+        for (int32_t i = 0; i < rows.count; i++)
+            *at++ = rows.at[i] ? rows.at[i] : (void *)zeros;
+    }
+    while (at < block->at + block->count)
+        *at++ = (void *)zeros;
+}
+
+/* Copies one head into whole vectors of floats. */
+static void stage_block(const Worker *worker, const Block *block, int64_t member, Block *staged) {
+    const cattn_tensor *tensor = block->tensor;
+    int32_t width = (int32_t)staged->tensor->shape[DIM];
+    int64_t offset = member * tensor->stride[HEAD] * element_bytes(tensor->dtype);
+    staged->count = block->count;
+    for (int64_t first = 0; first < block->count; first += MAX_ROWS) {
+        Rows rows = {.tensor = tensor, .count = (int32_t)min64(block->count - first, MAX_ROWS)};
+        for (int64_t i = first; i < first + rows.count; i++) {
+            rows.at[i - first] = block->at[i] == zeros ? NULL : (char *)block->at[i] + offset;
+            staged->at[i] = worker->scratch.staged + i * width;
+        }
+        worker->kernels->pack_along(&(Panel){staged->at[first], width, width}, &rows);
     }
 }
 
-/* Of the bundle's first head. */
-static void find_block(const Piece *piece, Range block, const cattn_tensor *tensor, Rows *rows) {
-    cattn_find_keys(&piece->head, block, tensor, rows);
-    while (rows->count < slots_in(block))
-        rows->at[rows->count++] = NULL;
-}
+typedef void Multiply(const Band bands[], int32_t count, const Block *block);
 
-typedef void Multiply(const Band bands[], int32_t count, const Rows *rows);
-
-static void multiply_in_place(Multiply *multiply, const Band bands[], int32_t count, Rows *rows) {
-    static const float zeros[MOST_BUNDLE_SPAN / sizeof(float)];
-    for (int32_t i = 0; i < rows->count; i++)
-        if (!rows->at[i])
-            rows->at[i] = (void *)zeros;
-    multiply(bands, count, rows);
-}
-
-/* Copies one head after another into whole vectors of floats. */
-static void multiply_staged(const Worker *worker, Multiply *multiply, const Band bands[],
-                            int32_t count, const Rows *rows) {
-    const cattn_tensor *tensor = rows->tensor;
-    int32_t width = ROUND_UP((int32_t)tensor->shape[DIM], worker->kernels->lanes);
-    cattn_tensor floats = {.dtype = CATTN_F32, .shape[DIM] = width};
-    Panel panel = {worker->scratch.staged, width, width};
-    Rows from = {.tensor = tensor, .count = rows->count};
-    Rows staged = {.tensor = &floats, .count = rows->count};
-    for (int64_t i = 0; i < rows->count; i++)
-        staged.at[i] = panel.words + i * width;
+/* `bands` are those of whole tiles. */
+static void multiply_block(const Worker *worker, Multiply *multiply, const Band bands[],
+                           int32_t count, const Block *block) {
+    if (!must_stage(block->tensor, worker->kernels)) {
+        multiply(bands, count, block);
+        return;
+    }
+    int64_t width = ROUND_UP(block->tensor->shape[DIM], worker->kernels->lanes);
+    Block staged = {.tensor = &(cattn_tensor){.dtype = CATTN_F32, .shape[DIM] = width}};
     for (const Band *band = bands; band < bands + count; band += worker->tile_bands) {
-        int64_t offset = band->member * tensor->stride[HEAD] * element_bytes(tensor->dtype);
-        for (int32_t i = 0; i < rows->count; i++)
-            from.at[i] = rows->at[i] ? (char *)rows->at[i] + offset : NULL;
-        worker->kernels->pack_along(&panel, &from);
+        stage_block(worker, block, band->member, &staged);
         multiply(band, worker->tile_bands, &staged);
     }
-}
-
-/* `bands` are those of whole tiles, and `rows` the block of the bundle's first head. */
-static void multiply_block(const Worker *worker, Multiply *multiply, const Band bands[],
-                           int32_t count, Rows *rows) {
-    if (must_stage(rows->tensor, worker->kernels))
-        multiply_staged(worker, multiply, bands, count, rows);
-    else
-        multiply_in_place(multiply, bands, count, rows);
 }
 
 /* ---- A tile's start and end ------------------------------------------------------------------ */
@@ -164,7 +168,8 @@ static void start_tile(Worker *worker, int32_t member) {
                        .member = member,
                        .queries = worker->scratch.queries + rows_before * width,
                        .sums = worker->scratch.sums + rows_before * value_width,
-                       .scores = worker->scratch.scores + rows_before * DECODE_BLOCK_KEYS};
+                       .scores =
+                           worker->scratch.scores + rows_before * decode_block_keys(head->problem)};
         load_queries(kernels, band->queries, &rows, band->first_row,
                      worker->scales[member].in_queries);
         memset(band->sums, 0, sizeof(float) * BAND_ROWS * value_width);
@@ -310,11 +315,9 @@ static void attend_block(Worker *worker, Range block) {
     if (count == 0)
         return;
 
-    Rows keys, values;
+    Block keys, values;
     find_block(piece, block, &piece->head.problem->k, &keys);
     find_block(piece, block, &piece->head.problem->v, &values);
-    touch_pages(&keys);
-    touch_pages(&values);
     multiply_block(worker, worker->kernels->score_in_place, bands, count, &keys);
     for (int32_t first = 0; first < count; first += worker->tile_bands)
         weigh_tile(worker, bands + first, block);
@@ -326,11 +329,11 @@ static void attend_piece(Worker *worker) {
     worker->head = piece->head;
     for (int32_t member = 0; member < piece->heads; member++)
         start_tile(worker, member);
-    for (int32_t key = piece->keys.begin; key < piece->keys.end;) {
-        Range block = block_from(key, piece->keys.end, DECODE_BLOCK_KEYS);
-        attend_block(worker, whole_steps(worker->kernels, block.begin, block.end));
-        key = block.end;
-    }
+    Range keys = whole_steps(worker->kernels, piece->keys.begin, piece->keys.end);
+    int32_t size = decode_block_keys(piece->head.problem);
+    if (piece->keys.begin < piece->keys.end)
+        for (int32_t key = keys.begin; key < keys.end; key += size)
+            attend_block(worker, (Range){key, min32(key + size, keys.end)});
     finish_piece(worker);
 }
 

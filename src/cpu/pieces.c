@@ -12,7 +12,7 @@ int32_t cattn_most_bundle_heads(const Problem *problem) {
 }
 
 static int64_t most_pieces_in_sequence(const Problem *problem) {
-    return max32(CEIL_DIV(problem->keys.tokens, LEAST_PIECE_BLOCKS * DECODE_BLOCK_KEYS), 1);
+    return max32(CEIL_DIV(problem->keys.tokens, LEAST_PIECE_BLOCKS * SHORT_BLOCK_KEYS), 1);
 }
 
 int32_t cattn_most_partials(const Problem *problem) {
@@ -34,8 +34,7 @@ int32_t cattn_most_decoding_threads(const Problem *problem, int32_t queries, int
 
 /* The blocks that hold the keys which the sequence's queries see. */
 static Range blocks_of(const Head *head) {
-    return (Range){head->seen.begin / DECODE_BLOCK_KEYS,
-                   CEIL_DIV(head->seen.end, DECODE_BLOCK_KEYS)};
+    return (Range){head->seen.begin / SHORT_BLOCK_KEYS, CEIL_DIV(head->seen.end, SHORT_BLOCK_KEYS)};
 }
 
 /* Enters the sequence, and gives 0 if it is not decoded. */
@@ -98,6 +97,6 @@ bool cattn_claim_piece(Pieces *pieces, Piece *piece) {
     int32_t begin = all.begin + (int32_t)(blocks * piece->index / piece->count);
     int32_t end = all.begin + (int32_t)(blocks * (piece->index + 1) / piece->count);
     piece->keys =
-        intersect((Range){begin * DECODE_BLOCK_KEYS, end * DECODE_BLOCK_KEYS}, piece->head.seen);
+        intersect((Range){begin * SHORT_BLOCK_KEYS, end * SHORT_BLOCK_KEYS}, piece->head.seen);
     return true;
 }

@@ -20,7 +20,7 @@ enum {
 
     /* The work is cut into about so many shares, if each still has enough keys. */
     SHARES = 256,
-    LEAST_PIECE_BLOCKS = 512 / DECODE_BLOCK_KEYS,
+    LEAST_PIECE_BLOCKS = LONG_BLOCK_KEYS / SHORT_BLOCK_KEYS,
 
     /* Each head of each piece of a cut sequence leaves a partial result. */
     MOST_PARTIALS = 2 * SHARES
@@ -30,7 +30,7 @@ typedef struct Pieces {
     const Problem *problem;
     int32_t most_queries; /* of a sequence that is decoded */
     int32_t threads, bundle_heads;
-    int64_t most_blocks; /* in a piece */
+    int64_t most_blocks; /* short ones, in a piece */
     int64_t claims;
     _Atomic int64_t claimed;
 } Pieces;

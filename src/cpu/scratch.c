@@ -116,16 +116,16 @@ DecodeScratch cattn_lay_out_decode(const Problem *problem, const Kernels *kernel
     Arena arena = {kernels, memory, 0};
     QueryTile measured;
     DecodeScratch scratch = {0};
+    int32_t keys = decode_block_keys(problem);
     rows = ROUND_UP(rows, BAND_ROWS);
-    scratch.scores = take_rows(&arena, tiles * rows, DECODE_BLOCK_KEYS);
+    scratch.scores = take_rows(&arena, tiles * rows, keys);
     scratch.sums = take_rows(&arena, tiles * rows, problem->value_dim);
     scratch.queries = take_rows(&arena, tiles * rows, problem->dim);
     if (must_stage(&problem->k, kernels) || must_stage(&problem->v, kernels))
-        scratch.staged =
-            take_rows(&arena, DECODE_BLOCK_KEYS, max32(problem->dim, problem->value_dim));
+        scratch.staged = take_rows(&arena, keys, max32(problem->dim, problem->value_dim));
     if (changes_scores(problem))
-        scratch.wide_scores = take_lanes(&arena, DECODE_BLOCK_KEYS);
-    scratch.modifiers = take_modifiers(&arena, problem, DECODE_BLOCK_KEYS);
+        scratch.wide_scores = take_lanes(&arena, keys);
+    scratch.modifiers = take_modifiers(&arena, problem, keys);
     scratch.tiles = take(&arena, tiles, sizeof *scratch.tiles);
     for (int32_t i = 0; i < tiles; i++) {
         QueryTile *tile = memory ? scratch.tiles + i : &measured;

@@ -80,6 +80,10 @@ static inline bool changes_scores(const Problem *problem) {
     return has_modifiers(problem) || is_given(&problem->tree_mask);
 }
 
+static inline int32_t decode_block_keys(const Problem *problem) {
+    return changes_scores(problem) ? SHORT_BLOCK_KEYS : LONG_BLOCK_KEYS;
+}
+
 /* What dropout multiplies the weights that it keeps by. */
 static inline float dropout_factor(const Problem *problem) {
     return problem->dropout.threshold ? problem->dropout.factor : 1;

@@ -8,6 +8,7 @@
 #define CATTN_CPU_KERNELS_IN_PLACE_H
 
 #include "cpu/kernels/pack.h"
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/softmax.h"
 
 #include <math.h>
@@ -50,15 +51,19 @@ typedef struct Hand {
     float *scores, *sums;
 } Hand;
 
-VECTOR_INLINE Hand take_hand(int32_t dtype, const Rows *block, int64_t index, const Band *band) {
+VECTOR_INLINE Hand take_hand(int32_t dtype, const Block *block, int64_t index, const Band *band) {
     Hand hand = {.dim = block->tensor->shape[DIM],
                  .queries = band->queries,
                  .scores = band->scores + index * STREAMS * BAND_ROWS,
                  .sums = band->sums};
     int64_t offset = band->member * block->tensor->stride[HEAD] * element_bytes(dtype);
+    int64_t spacing = block->count / STREAMS;
     UNROLL
     for (int64_t stream = 0; stream < STREAMS; stream++)
-        hand.at[stream] = (char *)block->at[index + stream * (block->count / STREAMS)] + offset;
+        hand.at[stream] = (char *)block->at[index + stream * spacing] + offset;
+    if (block->lead && index + block->lead < spacing)
+        for (int64_t key = index + block->lead; key < block->count; key += spacing)
+            prefetch_row((char *)block->at[key] + offset, hand.dim * element_bytes(dtype));
     return hand;
 }
 
@@ -79,6 +84,7 @@ VECTOR_INLINE void score_hand(int rows, int32_t dtype, Hand hand) {
     UNROLL
     for (int first = 0; first < STREAMS; first += breadth) {
         Vector sums[STREAMS * BAND_ROWS] = {0}; /* [key][row] */
+        UNROLL_TWICE
         for (int64_t column = 0; column < hand.dim; column += LANES) {
             Vector k[STREAMS];
             UNROLL
@@ -103,7 +109,7 @@ VECTOR_INLINE void score_hand(int rows, int32_t dtype, Hand hand) {
     }
 }
 
-static void score_in_place(const Band bands[], int32_t count, const Rows *keys) {
+static void score_in_place(const Band bands[], int32_t count, const Block *keys) {
     FOR_EACH_HAND(score_hand, bands, count, keys);
 }
 
@@ -228,7 +234,7 @@ static void join_sums(Band band, int64_t dim) {
     }
 }
 
-static void accumulate_in_place(const Band bands[], int32_t count, const Rows *values) {
+static void accumulate_in_place(const Band bands[], int32_t count, const Block *values) {
     FOR_EACH_HAND(accumulate_hand, bands, count, values);
     for (int32_t i = 0; i < count; i++)
         join_sums(bands[i], values->tensor->shape[DIM]);

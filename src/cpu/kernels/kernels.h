@@ -17,8 +17,9 @@ enum {
     MAX_TILE_VECTORS = 6,
     MAX_ROWS = 192, /* in a tile or a block */
     MAX_UPCOMING = 6,
-    DECODE_BLOCK_KEYS = 128,
-    STREAMS = 4, /* the parts of such a block that are read side by side */
+    LONG_BLOCK_KEYS = 512,  /* of decoding, whose prefetching starts anew in each block */
+    SHORT_BLOCK_KEYS = 128, /* of decoding with modifiers */
+    STREAMS = 4,            /* the parts of such a block that are read side by side */
     BAND_ROWS = 4,
     KEY_STEP = 2 /* divides every level's key_step */
 };
@@ -76,6 +77,14 @@ typedef struct Band {
     float *sums;    /* likewise; zeros between steps */
     float *scores;  /* [slot][BAND_ROWS]; then weights */
 } Band;
+
+/* A block of keys or values that is decoded, with a row of member 0 for each slot. */
+typedef struct Block {
+    const cattn_tensor *tensor;
+    int64_t count;
+    int64_t lead; /* above 0: the products prefetch so many rows ahead in each stream */
+    void *at[LONG_BLOCK_KEYS];
+} Block;
 
 /* Decoding pads a block, so that its scores fill whole vectors several at a time. */
 static inline int32_t slots_in(Range block) {
@@ -188,12 +197,11 @@ typedef struct Kernels {
     /* output = output * rescale + V^T weights. In the backward pass, dq += K^T dS. */
     void (*accumulate)(QueryTile *tile, const Step *step, const Panel *values);
 
-    /* The same three for decoding. The keys or values are those of member 0, and are contiguous
-     * whole vectors. There is one for each slot, and none is NULL. It is the softmax that
-     * hides keys here, and with them any that are not `kept`. */
-    void (*score_in_place)(const Band bands[], int32_t count, const Rows *keys);
+    /* The same three for decoding. The rows are contiguous whole vectors, and none is NULL. It is
+     * the softmax that hides keys here, and with them any that are not `kept`. */
+    void (*score_in_place)(const Band bands[], int32_t count, const Block *keys);
     void (*softmax_in_place)(const Band *band, Range block, Range kept, float to_exponent);
-    void (*accumulate_in_place)(const Band bands[], int32_t count, const Rows *values);
+    void (*accumulate_in_place)(const Band bands[], int32_t count, const Block *values);
 
     /* dots[i] = row i of a . row i of b, up to a whole vector of rows. */
     void (*dot_rows)(float *dots, const Rows *a, const Rows *b);
