@@ -14,7 +14,6 @@
 #include <float.h>
 #include <math.h>
 
-/* With more rows than this, packing the keys pays. */
 enum { MOST_DECODED_ROWS = 16, MOST_BANDS = MOST_BUNDLE_HEADS * MOST_DECODED_ROWS / BAND_ROWS };
 
 /* A core's own prefetching takes too long to get going in runs of addresses up to this long. The
@@ -50,10 +49,18 @@ typedef struct Worker {
     Modifiers *modifiers; /* or NULL */
 } Worker;
 
+/* With more rows than this the tiled forward is faster. It pays for packing the keys, but it has
+ * less to do for each score, and to start a tile. */
+static int32_t most_decoded_rows(const Problem *problem) {
+    if (problem->keys.tokens < 2 * SHORT_BLOCK_KEYS)
+        return BAND_ROWS;
+    return problem->dim < 64 ? 2 * BAND_ROWS : MOST_DECODED_ROWS;
+}
+
 int32_t cattn_most_decoded_queries(const Problem *problem, const Kernels *kernels) {
     if (is_empty(&problem->out))
         return 0;
-    int32_t rows = min32(MOST_DECODED_ROWS, float_kernels(kernels)->tile_rows);
+    int32_t rows = min32(most_decoded_rows(problem), float_kernels(kernels)->tile_rows);
     int32_t queries = min32(rows / group_size(problem), problem->queries.tokens);
     bool has_any = is_ragged(&problem->queries) || problem->queries.tokens == queries;
     return has_any && !problem->invariant ? queries : 0;

@@ -210,7 +210,7 @@ static void check_random_batch(int round, int64_t keys) {
 
 TEST(mixed_batches_read_only_the_rows_that_they_see) {
     for (int round = 0; round < 200; round++)
-        check_random_batch(round, 220);
+        check_random_batch(round, 250);
 }
 
 TEST(long_rows_are_cut_into_pieces) {
@@ -222,7 +222,7 @@ TEST(values_may_be_the_first_columns_of_wide_keys) {
     for (int round = 0; round < 4; round++) {
         Batch batch;
         start_batch(&batch, CATTN_BF16, round % 2 ? CATTN_BF16 : CATTN_F8_E4M3,
-                    (Sizes){2, 100, round < 2 ? 8 : 20, 1, CATTN_MAX_CACHE_DIM, CATTN_MAX_DIM});
+                    (Sizes){2, 240, round < 2 ? 8 : 20, 1, CATTN_MAX_CACHE_DIM, CATTN_MAX_DIM});
         batch.problem.v = batch.problem.k;
         batch.problem.v.shape[DIM] = CATTN_MAX_DIM;
         fill_seen_rows(&batch);

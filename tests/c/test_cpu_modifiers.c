@@ -96,9 +96,11 @@ TEST(the_thread_count_changes_no_bit) {
 /* The threads change which heads take their steps together, and a mask may hide only some. */
 TEST(decoding_takes_any_mix_of_modifiers_on_any_threads) {
     for (int round = 0; round < 90; round++) {
-        int64_t kv_heads = random_between(1, 6), dim = round % 2 ? 16 : random_between(2, 12);
+        int64_t kv_heads = random_between(1, 6), dim = round % 5 == 0 ? 64
+                                                       : round % 2    ? 16
+                                                                      : random_between(2, 12);
         Sizes sizes = {random_between(1, 3),
-                       random_between(1, round % 6 > 1 ? 300 : 1500),
+                       random_between(1, round % 6 > 1 ? 500 : 1500),
                        kv_heads * random_between(1, 3),
                        kv_heads,
                        dim,
