@@ -11,6 +11,7 @@ C_TESTS = {
     "test_cpu_levels": "",
     "test_cpu_backward": "every_size",
     "test_cpu_modifiers": "any_mix",
+    "test_cpu_cache": "",
 }
 
 # The cases that are hardest on bfdot's rounding, and those with other layouts.
