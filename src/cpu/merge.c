@@ -12,12 +12,13 @@ typedef struct Call {
 /* It reads all its inputs before it writes, since the first part may be the result too. */
 static void merge_row(const Call *call, int32_t batch, int32_t token, int32_t head) {
     const Merge *merge = call->merge;
+    int32_t count = merge->count;
     float lses[CATTN_MAX_PARTS], weights[CATTN_MAX_PARTS], largest = -INFINITY, sum = 0;
-    for (int32_t part = 0; part < merge->count; part++) {
+    for (int32_t part = 0; part < count; part++) {
         lses[part] = *(const float *)row_at(&merge->lses[part], batch, token, head);
         largest = lses[part] > largest ? lses[part] : largest;
     }
-    for (int32_t part = 0; part < merge->count; part++) {
+    for (int32_t part = 0; part < count; part++) {
         weights[part] = lses[part] == -INFINITY ? 0 : expf(lses[part] - largest);
         sum += weights[part];
     }
@@ -25,7 +26,7 @@ static void merge_row(const Call *call, int32_t batch, int32_t token, int32_t he
     FloatRow total, row;
     int64_t dim = merge->out.shape[DIM];
     memset(total.columns, 0, sizeof(float) * ROUND_UP(dim, LINE_WORDS));
-    for (int32_t part = 0; part < merge->count; part++) {
+    for (int32_t part = 0; part < count; part++) {
         const cattn_tensor *out = &merge->outs[part];
         if (lses[part] == -INFINITY)
             continue;

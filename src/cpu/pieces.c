@@ -82,7 +82,7 @@ bool cattn_claim_piece(Pieces *pieces, Piece *piece) {
     int64_t bundles = CEIL_DIV(kv_heads, pieces->bundle_heads);
     for (;; piece->sequence++) {
         piece->count = count_pieces(pieces, piece->sequence, &piece->head);
-        if (claim < piece->claims_before_sequence + piece->count * bundles)
+        if (piece->count > 0 && claim < piece->claims_before_sequence + piece->count * bundles)
             break;
         piece->claims_before_sequence += piece->count * bundles;
         piece->partials_before_sequence += piece->count > 1 ? piece->count * kv_heads : 0;
