@@ -12,7 +12,7 @@
 
 #include "cattn.h"
 
-#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define COUNT(array) (sizeof(array) / sizeof *(array))
 #define INTEGERS(...) ((const int32_t[]){__VA_ARGS__})
 
 /* Defines a test that has no use for cmocka's state. */
