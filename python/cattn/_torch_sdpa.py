@@ -80,6 +80,21 @@ def _fold(attend: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) 
     return out.permute([order.index(axis) for axis in range(q.ndim)])
 
 
+def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
+    """Callers `view` PyTorch's result, so they rely on its layout. Its fused kernels, which take
+    four axes with contiguous rows, keep the order of the query's axes. The rest is contiguous."""
+    if query.ndim != 4 or query.shape[:-1] != out.shape[:-1] or query.stride(3) != 1:
+        return out.contiguous()
+    strides, order = query.stride(), [0, 1, 2]
+    for place in (0, 1, 0):  # a bubble sort, since a compiler cannot trace `sorted` over strides
+        outer, inner = order[place], order[place + 1]
+        if 0 < strides[outer] < strides[inner]:
+            order[place], order[place + 1] = inner, outer
+    if order == [0, 2, 1]:  # cattn's own order
+        return out
+    return out.permute(*order, 3).contiguous().permute(*[order.index(a) for a in range(3)], 3)
+
+
 def _check_tensors(query: Any, key: Any, value: Any, mask: Any) -> None:
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, Tensor):
@@ -165,4 +180,4 @@ def attend(
         return out.transpose(1, 2)
 
     out = _fold(attend_folded, q, k, v, mask)
-    return out if rank >= 4 else out.squeeze(tuple(range(4 - rank)))
+    return _laid_out_like(query, out if rank >= 4 else out.squeeze(tuple(range(4 - rank))))

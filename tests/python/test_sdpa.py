@@ -1,6 +1,7 @@
 """The stand-in for PyTorch's attention, beside the original in fp64."""
 
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -129,6 +130,26 @@ def test_an_expanded_mask_is_read_in_place(device, masks_seen):
     out = sdpa(*tensors, mask.expand(2, 3, 4, QUERIES, KEYS), enable_gqa=True)
     assert [(x.data_ptr(), x.numel()) for x in masks_seen] == [(mask.data_ptr(), mask.numel())]
     assert torch.equal(out, sdpa(*tensors, **options))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+@pytest.mark.parametrize("gap", [1, 3], ids=["dense", "of one projection"])
+def test_the_result_has_the_layout_of_the_query(device, order, gap):
+    (q, k, _), _ = make(device, "usual", None)
+    back = [*map(order.index, range(3)), 3]
+    dense = q.permute(*order, 3).contiguous()
+    q = dense.repeat(1, 1, 1, gap)[..., :8].permute(back)
+    out = sdpa(q, k, k)
+    assert out.stride() == dense.permute(back).stride()
+    if device == "cpu" and torch.__version__ >= "2.11":
+        assert out.stride() == functional.scaled_dot_product_attention(q, k, k).stride()
+    expect_close(with_gradients(sdpa, [q, k, k], {}), original([q, k, k], {}))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_contiguous_inputs_give_a_contiguous_result(device, name):
+    tensors, options = make(device, name, "bool")
+    assert sdpa(*tensors, **options).is_contiguous()
 
 
 @pytest.mark.parametrize("keys", [3, KEYS])
