@@ -9,6 +9,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct Call {
     Problem problem;
@@ -16,6 +17,17 @@ typedef struct Call {
     const Backend *backend;
     cattn_plan plan;
 } Call;
+
+/* A model's layers make the same call on other tensors. So a thread keeps its last forward call,
+ * which then needs only the checks that depend on addresses. */
+typedef struct LastCall {
+    bool can_repeat; /* the back end still has its plan */
+    cattn_attention given;
+    cattn_where where;
+    Call call;
+} LastCall;
+
+static _Thread_local LastCall last_call;
 
 static bool has_work(const Problem *p) {
     if (!is_backward(p))
@@ -30,6 +42,7 @@ static size_t with_slack(size_t bytes) {
 
 static cattn_status plan_call(Call *call, const cattn_where *where) {
     const Problem *problem = &call->problem;
+    last_call.can_repeat = false;
     TRY(cattn_check_where(where, &call->where, &call->backend));
     call->plan = (cattn_plan){0};
     TRY((is_backward(problem) ? call->backend->plan_backward
@@ -93,8 +106,7 @@ static cattn_status run_on_host(Call *call, size_t workspace_bytes) {
     return status;
 }
 
-static cattn_status run(Call *call, const cattn_where *where) {
-    TRY(plan_call(call, where));
+static cattn_status run(Call *call) {
     size_t needed = with_slack(call->plan.workspace_bytes);
     size_t given = call->where.workspace ? call->where.workspace_bytes : 0;
     bool allocates = call->backend->on_host && !call->where.workspace;
@@ -110,10 +122,46 @@ static cattn_status run(Call *call, const cattn_where *where) {
                                   : hand_over(call, call->where.workspace);
 }
 
+/* Of an address, cattn_check_problem asks only whether it is NULL, and aligned to an element. */
+static bool move_tensor(const cattn_tensor *to, cattn_tensor *given, cattn_tensor *checked) {
+    bool is_alike = !to->data == !given->data &&
+                    ((uintptr_t)to->data ^ (uintptr_t)given->data) % sizeof(float) == 0;
+    given->data = checked->data = to->data;
+    return is_alike;
+}
+
+/* Whether the last call has become this one. If not, it is spoilt. */
+static bool repeat(LastCall *last, const cattn_attention *problem, const cattn_where *where) {
+    cattn_attention *given = &last->given;
+    Problem *checked = &last->call.problem;
+    last->can_repeat =
+        last->can_repeat && has_size(problem, sizeof *problem) && has_size(where, sizeof *where) &&
+        move_tensor(&problem->q, &given->q, &checked->q) &&
+        move_tensor(&problem->k, &given->k, &checked->k) &&
+        move_tensor(&problem->v, &given->v, &checked->v) &&
+        move_tensor(&problem->out, &given->out, &checked->out) &&
+        move_tensor(&problem->lse, &given->lse, &checked->lse) &&
+        // NOLINTNEXTLINE(*-memory-comparison): unequal bytes only cost the short cut
+        memcmp(problem, given, sizeof *problem) == 0 &&
+        memcmp(where, &last->where, sizeof *where) == 0 && last->call.backend->reuse_plan(checked);
+    return last->can_repeat;
+}
+
 cattn_status cattn_forward(const cattn_attention *problem, const cattn_where *where) {
+    LastCall *last = &last_call;
+    if (repeat(last, problem, where))
+        return run(&last->call);
     Call call;
     TRY(cattn_check_problem(problem, &call.problem));
-    return run(&call, where);
+    TRY(plan_call(&call, where));
+    if (call.backend->reuse_plan && !call.plan.workspace_bytes && has_work(&call.problem) &&
+        has_size(problem, sizeof *problem) && has_size(where, sizeof *where)) {
+        last->given = *problem;
+        last->where = *where;
+        last->call = call;
+        last->can_repeat = true;
+    }
+    return run(&call);
 }
 
 cattn_status cattn_plan_forward(const cattn_attention *problem, const cattn_where *where,
@@ -128,7 +176,8 @@ cattn_status cattn_backward(const cattn_attention *problem, const cattn_gradient
     Call call;
     TRY(cattn_check_problem(problem, &call.problem));
     TRY(cattn_check_gradients(gradients, &call.problem));
-    return run(&call, where);
+    TRY(plan_call(&call, where));
+    return run(&call);
 }
 
 cattn_status cattn_plan_backward(const cattn_attention *problem, const cattn_gradients *gradients,

@@ -39,7 +39,7 @@ static cattn_status check_inputs(Problem *p) {
     return CATTN_OK;
 }
 
-static cattn_status check_outputs(Problem *p) {
+static cattn_status check_outputs(const cattn_attention *given, Problem *p) {
     const int64_t *q = p->q.shape;
     TRY(cattn_check_view("out", &p->out));
     if (p->out.dtype != CATTN_F32)
@@ -47,7 +47,8 @@ static cattn_status check_outputs(Problem *p) {
                                p->q.dtype == CATTN_F32 ? ", like q" : ", like q, or fp32"));
     TRY(cattn_expect_shape("out", &p->out, (int64_t[]){q[BATCH], q[TOKEN], q[HEAD], p->value_dim},
                            "like q with v's head dimension"));
-    return is_left_out(&p->lse) ? CATTN_OK : cattn_check_per_query("lse", &p->lse, &p->q);
+    return take_optional(&p->lse, &given->lse) ? cattn_check_per_query("lse", &p->lse, &p->q)
+                                               : CATTN_OK;
 }
 
 static cattn_status check_batch(const cattn_attention *given, Problem *p) {
@@ -91,22 +92,25 @@ static cattn_status check_options(const cattn_attention *given, Problem *p) {
     return CATTN_OK;
 }
 
-cattn_status cattn_check_problem(const cattn_attention *descriptor, Problem *problem) {
-    cattn_attention given;
-    TRY(cattn_read_sized("problem", descriptor, &given, sizeof given));
-    *problem = (Problem){.q = given.q,
-                         .k = given.k,
-                         .v = given.v,
-                         .out = given.out,
-                         .lse = given.lse,
-                         .has_cache = given.has_cache};
+cattn_status cattn_check_problem(const cattn_attention *given, Problem *problem) {
+    cattn_attention resized;
+    if (!has_size(given, sizeof *given)) {
+        TRY(cattn_read_sized("problem", given, &resized, sizeof resized));
+        given = &resized;
+    }
+    *problem = (Problem){0};
+    problem->q = given->q;
+    problem->k = given->k;
+    problem->v = given->v;
+    problem->out = given->out;
+    problem->has_cache = given->has_cache;
     TRY(check_inputs(problem));
-    TRY(check_batch(&given, problem));
-    TRY(check_outputs(problem));
-    TRY(check_options(&given, problem));
-    if (has_serving_options(&given))
-        TRY(cattn_check_serving_options(&given, problem));
-    return cattn_check_modifiers(&given, problem);
+    TRY(check_batch(given, problem));
+    TRY(check_outputs(given, problem));
+    TRY(check_options(given, problem));
+    if (has_serving_options(given))
+        TRY(cattn_check_serving_options(given, problem));
+    return cattn_check_modifiers(given, problem);
 }
 
 static cattn_status check_gradient(const char *name, cattn_tensor *gradient, const cattn_tensor *of,

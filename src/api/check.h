@@ -5,7 +5,7 @@
 #include "base/problem.h"
 
 /* Checks all that planning needs: shapes, dtypes, strides and options. */
-cattn_status cattn_check_problem(const cattn_attention *descriptor, Problem *problem);
+cattn_status cattn_check_problem(const cattn_attention *given, Problem *problem);
 
 /* Adds the backward pass's tensors to a checked problem. */
 cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *problem);

@@ -43,8 +43,6 @@ static bool covers(int64_t size, int32_t cell, Sequences *side) {
 /* A mask, a bias or a block mask, with one element for so many queries and keys. */
 static cattn_status check_over_scores(const char *name, cattn_tensor *tensor, bool boolean,
                                       int32_t cell_queries, int32_t cell_keys, Problem *p) {
-    if (is_left_out(tensor))
-        return CATTN_OK;
     TRY(cattn_check_view(name, tensor));
     TRY(check_dtype(name, tensor, boolean, p));
     const int64_t *shape = tensor->shape;
@@ -63,9 +61,6 @@ static cattn_status check_over_scores(const char *name, cattn_tensor *tensor, bo
 }
 
 static cattn_status check_block_mask(const cattn_attention *given, Problem *p) {
-    p->block_mask = given->block_mask;
-    if (is_left_out(&p->block_mask))
-        return CATTN_OK;
     if (min64(given->block_queries, given->block_keys) < 1 ||
         max64(given->block_queries, given->block_keys) > CATTN_MAX_TOKENS)
         return FAIL(CATTN_INVALID,
@@ -79,8 +74,6 @@ static cattn_status check_block_mask(const cattn_attention *given, Problem *p) {
 }
 
 static cattn_status check_alibi(cattn_tensor *alibi, const Problem *p) {
-    if (is_left_out(alibi))
-        return CATTN_OK;
     TRY(cattn_check_view("alibi", alibi));
     TRY(check_dtype("alibi", alibi, false, p));
     int64_t shape[] = {alibi->shape[0] == 1 ? 1 : p->sequences, alibi->shape[1] == 1 ? 1 : p->heads,
@@ -92,8 +85,6 @@ static cattn_status check_alibi(cattn_tensor *alibi, const Problem *p) {
 }
 
 static cattn_status check_sinks(cattn_tensor *sinks, const Problem *p) {
-    if (is_left_out(sinks))
-        return CATTN_OK;
     TRY(cattn_check_view("sinks", sinks));
     TRY(check_dtype("sinks", sinks, false, p));
     TRY(cattn_expect_shape("sinks", sinks, (int64_t[]){1, p->heads, 1, 1}, "one for each head"));
@@ -129,17 +120,18 @@ static cattn_status check_dropout(const cattn_attention *given, Problem *p) {
 }
 
 cattn_status cattn_check_modifiers(const cattn_attention *given, Problem *p) {
-    p->mask = given->mask;
-    p->bias = given->bias;
-    p->alibi = given->alibi;
-    p->sinks = given->sinks;
     p->mask_summary = (Summary){given->mask_summary, given->mask_summary_bytes};
     p->bias_summary = (Summary){given->bias_summary, given->bias_summary_bytes};
-    TRY(check_over_scores("mask", &p->mask, true, 1, 1, p));
-    TRY(check_over_scores("bias", &p->bias, false, 1, 1, p));
-    TRY(check_block_mask(given, p));
-    TRY(check_alibi(&p->alibi, p));
-    TRY(check_sinks(&p->sinks, p));
+    if (take_optional(&p->mask, &given->mask))
+        TRY(check_over_scores("mask", &p->mask, true, 1, 1, p));
+    if (take_optional(&p->bias, &given->bias))
+        TRY(check_over_scores("bias", &p->bias, false, 1, 1, p));
+    if (take_optional(&p->block_mask, &given->block_mask))
+        TRY(check_block_mask(given, p));
+    if (take_optional(&p->alibi, &given->alibi))
+        TRY(check_alibi(&p->alibi, p));
+    if (take_optional(&p->sinks, &given->sinks))
+        TRY(check_sinks(&p->sinks, p));
     TRY(check_softcap(given->softcap, p));
     return check_dropout(given, p);
 }

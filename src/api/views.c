@@ -9,14 +9,14 @@
 #define MAX_ELEMENTS 0x1p48
 
 cattn_status cattn_check_view(const char *name, cattn_tensor *tensor) {
-    if (!cattn_dtype_name((cattn_dtype)tensor->dtype))
+    if (!is_number(tensor->dtype) && !cattn_dtype_name((cattn_dtype)tensor->dtype))
         return FAIL(CATTN_INVALID,
                     "%s.dtype is %d; it must be CATTN_F32, CATTN_BF16 or CATTN_F16, or for a mask "
                     "CATTN_BOOL, or for a cache CATTN_F8_E4M3",
                     name, tensor->dtype);
     if (tensor->reserved)
         return FAIL(CATTN_INVALID, "%s.reserved is %d; it must be 0", name, tensor->reserved);
-    if ((uintptr_t)tensor->data % (size_t)element_bytes(tensor->dtype))
+    if ((uintptr_t)tensor->data & (uintptr_t)(element_bytes(tensor->dtype) - 1))
         return FAIL(CATTN_INVALID, "%s.data is %p; it must be aligned to one %s element", name,
                     tensor->data, cattn_dtype_name((cattn_dtype)tensor->dtype));
     double elements = 1, reach = 0;
@@ -26,10 +26,12 @@ cattn_status cattn_check_view(const char *name, cattn_tensor *tensor) {
             return FAIL(CATTN_INVALID,
                         "%s has shape " SHAPE_FORMAT "; each size must be from 0 to %d", name,
                         SHAPE_VALUES(tensor->shape), CATTN_MAX_TOKENS);
-        if (size <= 1)
+        if (size <= 1) {
             tensor->stride[axis] = axis == DIM;
-        elements *= (double)max64(size, 1);
-        reach += fabs((double)tensor->stride[axis]) * (double)max64(size - 1, 0);
+            continue;
+        }
+        elements *= (double)size;
+        reach += fabs((double)tensor->stride[axis]) * (double)(size - 1);
     }
     if (elements > MAX_ELEMENTS || reach > MAX_ELEMENTS)
         return FAIL(CATTN_INVALID,

@@ -17,6 +17,14 @@ static inline bool is_left_out(cattn_tensor *tensor) {
     return true;
 }
 
+/* Copies an optional tensor over a cleared one, unless the caller left it out. */
+static inline bool take_optional(cattn_tensor *ours, const cattn_tensor *theirs) {
+    if (!is_given(theirs) && !theirs->data)
+        return false;
+    *ours = *theirs;
+    return true;
+}
+
 /* What holds of any tensor. This gives the axes of size 1 the strides that Problem promises. */
 cattn_status cattn_check_view(const char *name, cattn_tensor *tensor);
 

@@ -28,8 +28,11 @@ cattn_status cattn_check_backend(const char *name, int32_t given, const Backend 
 
 cattn_status cattn_check_where(const cattn_where *given, cattn_where *where,
                                const Backend **backend) {
-    *where = (cattn_where){.size = sizeof *where};
-    if (given)
+    if (!given)
+        *where = (cattn_where){.size = sizeof *where};
+    else if (has_size(given, sizeof *given))
+        *where = *given;
+    else
         TRY(cattn_read_sized("where", given, where, sizeof *where));
     TRY(cattn_check_backend("where->backend", where->backend, backend));
     if (where->threads < 0)

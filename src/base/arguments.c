@@ -23,6 +23,14 @@ static int add_summary(Argument *argument, const char *name, Summary summary) {
     return 1;
 }
 
+static int list_gradients(const Problem *p, Argument *list) {
+    int count = add_tensor(list, "dout", &p->dout, false);
+    count += add_tensor(list + count, "dlse", &p->dlse, false);
+    count += add_tensor(list + count, "dq", &p->dq, true);
+    count += add_tensor(list + count, "dk", &p->dk, true);
+    return count + add_tensor(list + count, "dv", &p->dv, true);
+}
+
 static int list_modifiers(const Problem *p, Argument *list) {
     int count = add_tensor(list, "sinks", &p->sinks, false);
     count += add_tensor(list + count, "dsinks", &p->dsinks, true);
@@ -73,15 +81,13 @@ int cattn_list_arguments(const Problem *p, const void *workspace, size_t workspa
     count += add_tensor(list + count, "v", &p->v, false);
     count += add_tensor(list + count, "out", &p->out, !is_backward(p));
     count += add_tensor(list + count, "lse", &p->lse, !is_backward(p));
-    count += add_tensor(list + count, "dout", &p->dout, false);
-    count += add_tensor(list + count, "dlse", &p->dlse, false);
-    count += add_tensor(list + count, "dq", &p->dq, true);
-    count += add_tensor(list + count, "dk", &p->dk, true);
-    count += add_tensor(list + count, "dv", &p->dv, true);
+    count += is_backward(p) ? list_gradients(p, list + count) : 0;
     count += list_modifiers(p, list + count);
     count += add_array(list + count, "workspace", workspace, (int64_t)workspace_bytes, true);
     count += p->has_cache ? list_cache(p, list + count) : 0;
-    return count + list_sequences(&p->queries, &p->keys, p->sequences, list + count);
+    if (has_ragged_side(p))
+        count += list_sequences(&p->queries, &p->keys, p->sequences, list + count);
+    return count;
 }
 
 /* An input that may be the very same view as `output`. */

@@ -19,6 +19,10 @@ typedef struct Backend {
      */
     cattn_status (*forward)(const Problem *problem, const cattn_where *where);
 
+    /* May be NULL. It stands in for `plan` if this thread's last plan was a forward one without a
+     * workspace, for the same but for the data of q, k, v, out and lse. False means plan anew. */
+    bool (*reuse_plan)(const Problem *problem);
+
     /* The same two steps. `backward` is called if any gradient has elements: others may have none.
      */
     cattn_status (*plan_backward)(const Problem *problem, const cattn_where *where,

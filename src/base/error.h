@@ -4,8 +4,9 @@
 
 #include "cattn.h"
 
-/* Sets this thread's message. */
-void cattn_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* Sets this thread's message. Being cold moves each path that fails away from the code that runs.
+ */
+void cattn_set_error(const char *format, ...) __attribute__((cold, format(printf, 1, 2)));
 
 /* For `return FAIL(CATTN_INVALID, "dim is %d; ...", dim)`. */
 #define FAIL(status, ...) (cattn_set_error(__VA_ARGS__), (status))

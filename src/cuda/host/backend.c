@@ -28,6 +28,10 @@ static cattn_status plan(const Problem *problem, const cattn_where *where, cattn
     return CATTN_OK;
 }
 
+static bool reuse_plan(const Problem *problem) {
+    return cattn_move_job(problem, &planned);
+}
+
 static size_t workspace_bound(void) {
     return cattn_workspace_bound(&planned);
 }
@@ -117,6 +121,7 @@ static cattn_status preload(const cattn_where *where) {
 const Backend cattn_cuda_backend = {
     .plan = plan,
     .forward = run,
+    .reuse_plan = reuse_plan,
     .plan_backward = plan,
     .backward = run,
     .workspace_bound = workspace_bound,

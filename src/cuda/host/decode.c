@@ -28,9 +28,13 @@ static bool is_view_of(const cattn_tensor *v, const cattn_tensor *k) {
 /* Every decode kernel takes a tree mask. Hopper's loads nothing but the keys. */
 bool cattn_can_decode(const Kernel *kernel, const Problem *p) {
     bool is_latent = p->dim > CATTN_MAX_DIM && is_view_of(&p->v, &p->k);
+    if (kernel->family == SM90 && !is_latent)
+        return false;
+    if (!is_given(&p->tree_mask))
+        return cattn_kernel_holds(kernel, p);
     Problem without_tree = *p;
     without_tree.tree_mask = (cattn_tensor){0};
-    return cattn_kernel_holds(kernel, &without_tree) && (kernel->family != SM90 || is_latent);
+    return cattn_kernel_holds(kernel, &without_tree);
 }
 
 static Kernel *find_kernel(const Problem *p, const Gpu *gpu, bool may_be_wide) {

@@ -20,9 +20,7 @@ static struct {
     int count;
 } machine;
 
-cattn_status cattn_driver_status(CUresult result, const char *action) {
-    if (result == CUDA_SUCCESS)
-        return CATTN_OK;
+cattn_status cattn_driver_failure(CUresult result, const char *action) {
     const char *text = NULL;
     cattn_driver.cuGetErrorString(result, &text);
     return FAIL(result == CUDA_ERROR_OUT_OF_MEMORY ? CATTN_OUT_OF_MEMORY : CATTN_DEVICE_ERROR,
@@ -150,7 +148,13 @@ cattn_status cattn_check_architecture(const Gpu *gpu) {
         gpu->ordinal, gpu->architecture / 10, gpu->architecture % 10);
 }
 
-cattn_status cattn_enter_gpu(Gpu *gpu, bool *pushed) {
+/* The context that this thread entered last, and the GPU that it is on. */
+static _Thread_local struct {
+    unsigned long long context;
+    const Gpu *gpu;
+} entered;
+
+static cattn_status make_current(const Gpu *gpu, bool *pushed) {
     CUdevice current;
     *pushed = cattn_driver.cuCtxGetDevice(&current) != CUDA_SUCCESS || current != gpu->handle;
     if (!*pushed)
@@ -159,6 +163,27 @@ cattn_status cattn_enter_gpu(Gpu *gpu, bool *pushed) {
     TRY(cattn_driver_status(cattn_driver.cuDevicePrimaryCtxRetain(&primary, gpu->handle),
                             "open the GPU's primary context"));
     return cattn_driver_status(cattn_driver.cuCtxPushCurrent(primary), "enter the GPU's context");
+}
+
+cattn_status cattn_enter_gpu(Gpu *gpu, bool *pushed) {
+    unsigned long long context = 0;
+    *pushed = false;
+    if (cattn_driver.cuCtxGetId(NULL, &context) == CUDA_SUCCESS && entered.gpu == gpu &&
+        entered.context == context)
+        return CATTN_OK;
+    TRY(make_current(gpu, pushed));
+    CUresult result = cattn_driver.cuCtxGetId(NULL, &context);
+    if (result != CUDA_SUCCESS) {
+        cattn_leave_gpu(gpu, *pushed);
+        return cattn_driver_failure(result, "identify the GPU's context");
+    }
+    entered.context = context;
+    entered.gpu = gpu;
+    return CATTN_OK;
+}
+
+unsigned long long cattn_entered_context(void) {
+    return entered.context;
 }
 
 void cattn_leave_gpu(Gpu *gpu, bool pushed) {

@@ -30,7 +30,11 @@ typedef struct Driver {
 extern Driver cattn_driver;
 
 /* Turns a driver's failure into ours. `action` completes "could not ...". */
-cattn_status cattn_driver_status(CUresult result, const char *action);
+cattn_status cattn_driver_failure(CUresult result, const char *action) __attribute__((cold));
+
+static inline cattn_status cattn_driver_status(CUresult result, const char *action) {
+    return result == CUDA_SUCCESS ? CATTN_OK : cattn_driver_failure(result, action);
+}
 
 typedef struct Gpu {
     CUdevice handle;
@@ -51,5 +55,8 @@ cattn_status cattn_check_architecture(const Gpu *gpu);
 /* Makes a context on the GPU current, unless one is. `pushed` is for cattn_leave_gpu. */
 cattn_status cattn_enter_gpu(Gpu *gpu, bool *pushed);
 void cattn_leave_gpu(Gpu *gpu, bool pushed);
+
+/* Between those two, the current context's ID. No other context of the process ever has it. */
+unsigned long long cattn_entered_context(void);
 
 #endif

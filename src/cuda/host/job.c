@@ -52,12 +52,12 @@ static const char *forced_name(void) {
         atomic_load_explicit(&absent, memory_order_relaxed) ? NULL : getenv("CATTN_CUDA_KERNEL");
     if (!name)
         atomic_store_explicit(&absent, true, memory_order_relaxed);
-    return name;
+    return name && *name ? name : NULL;
 }
 
 static cattn_status find_forced_kernel(const Problem *p, const Gpu *gpu, Kernel **forced) {
     const char *name = forced_name();
-    if (!name || !*name)
+    if (!name)
         return CATTN_OK;
     for (int i = 0; i < cattn_attention_kernel_count; i++) {
         Kernel *kernel = &cattn_attention_kernels[i];
@@ -232,6 +232,7 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     Means means = {.gpu = job->gpu, .multiprocessors = (int32_t)multiprocessors};
     TRY(find_forced_kernel(problem, job->gpu, &means.forced));
     job->family = means.family = cattn_choose_family(problem, &means);
+    job->is_forced = means.forced != NULL;
     job->workspace = (Arena){.base = workspace};
     job->staged = *problem;
     job->part_count = 0;
@@ -242,6 +243,22 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     find_room_for_summary(&job->workspace, &problem->mask, &job->staged.mask_summary);
     find_room_for_summary(&job->workspace, &problem->bias, &job->staged.bias_summary);
     return is_backward(problem) ? add_backward_parts(&means, job) : add_forward_parts(&means, job);
+}
+
+static bool can_stay(const cattn_tensor *tensor) {
+    return !is_empty(tensor) && cattn_is_mappable(tensor);
+}
+
+bool cattn_move_job(const Problem *p, Job *job) {
+    if (p->has_cache || job->part_count != 1 || job->is_forced || forced_name() ||
+        !can_stay(&p->q) || !can_stay(&p->k) || !can_stay(&p->v) || !can_stay(&p->out))
+        return false;
+    job->staged.q.data = p->q.data;
+    job->staged.k.data = p->k.data;
+    job->staged.v.data = p->v.data;
+    job->staged.lse.data = p->lse.data;
+    job->staged.out.data = job->parts[0].outputs[0].data = p->out.data;
+    return true;
 }
 
 /* What a job takes shrinks with its problem. But a smaller one may get other kernels or another

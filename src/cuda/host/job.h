@@ -21,6 +21,7 @@ static inline int32_t kind_of(const Part *part) {
 typedef struct Job {
     Gpu *gpu;
     Family family;
+    bool is_forced; /* by CATTN_CUDA_KERNEL */
     Arena workspace;
     /* The problem, with a dense stand-in in the workspace for each tensor that the kernels cannot
      * use where it is, and room for each summary that the caller did not give. */
@@ -38,6 +39,10 @@ typedef struct Job {
 /* Fills in a job whose `gpu` is set. With a NULL workspace it only counts the bytes. */
 cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiprocessors,
                                void *workspace, Job *job);
+
+/* Points a forward job without a workspace at other q, k, v, out and lse of the same layouts. It
+ * declines if the job might then be arranged in another way. */
+bool cattn_move_job(const Problem *problem, Job *job);
 
 /* Enough for this job, and for any with fewer sequences or tokens. */
 size_t cattn_workspace_bound(const Job *job);

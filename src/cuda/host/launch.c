@@ -49,22 +49,21 @@ cattn_status cattn_load_all_kernels(const Gpu *gpu) {
 
 /* The driver would look this up at each launch, more slowly than a thread can remember it. */
 static cattn_status find_function(Kernel *kernel, const Gpu *gpu, CUfunction *function) {
-    static _Thread_local struct {
+    enum { KEPT = 8 };
+    static _Thread_local struct Found {
         const Kernel *kernel;
         unsigned long long context;
         CUfunction function;
-    } latest;
-    unsigned long long context = 0;
-    TRY(cattn_driver_status(cattn_driver.cuCtxGetId(NULL, &context), "identify the GPU's context"));
-    if (latest.kernel != kernel || latest.context != context) {
-        latest.kernel = NULL;
+    } recent[KEPT];
+    struct Found *found = &recent[(uintptr_t)kernel / sizeof *kernel % KEPT];
+    unsigned long long context = cattn_entered_context();
+    if (found->kernel != kernel || found->context != context) {
         TRY(load(kernel, gpu));
-        TRY(cattn_driver_status(cattn_driver.cuKernelGetFunction(&latest.function, kernel->handle),
+        TRY(cattn_driver_status(cattn_driver.cuKernelGetFunction(function, kernel->handle),
                                 "load a kernel onto the GPU"));
-        latest.kernel = kernel;
-        latest.context = context;
+        *found = (struct Found){kernel, context, *function};
     }
-    *function = latest.function;
+    *function = found->function;
     return CATTN_OK;
 }
 

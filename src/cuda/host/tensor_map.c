@@ -31,32 +31,64 @@ typedef struct Layout {
     cuuint64_t sizes[5], strides[4];
 } Layout;
 
-/* Giving a recent map a new address takes less time than encoding one. */
 static cattn_status encode(void *start, const Layout *layout, TensorMap *map) {
-    enum { KEPT = 4 };
-    static _Thread_local struct {
-        TensorMap maps[KEPT];
-        Layout layouts[KEPT];
-        unsigned made;
-    } recent;
-    for (int i = 0; i < KEPT; i++) {
-        if (memcmp(&recent.layouts[i], layout, sizeof *layout) == 0) {
-            *map = recent.maps[i];
+    cuuint32_t box[] = {BOX_COLUMNS, (cuuint32_t)layout->sizes[1], 1, 1, 1},
+               steps[] = {1, 1, 1, 1, 1};
+    return cattn_driver_status(
+        cattn_driver.cuTensorMapEncodeTiled(
+            (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, start, layout->sizes,
+            layout->strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describe a tensor to the GPU");
+}
+
+enum { KEPT_MAPS = 8 };
+
+typedef struct RecentMaps {
+    TensorMap maps[KEPT_MAPS];
+    Layout layouts[KEPT_MAPS];
+    void *starts[KEPT_MAPS];
+    unsigned made;
+} RecentMaps;
+
+/* If it were inlined, the compiler would look the thread's storage up again at each use. */
+__attribute__((noinline)) static RecentMaps *recent_maps(void) {
+    static _Thread_local RecentMaps recent;
+    return &recent;
+}
+
+static bool has_layout(const RecentMaps *recent, int place, const Layout *layout) {
+    return memcmp(&recent->layouts[place], layout, sizeof *layout) == 0;
+}
+
+/* Giving a recent map a new address takes less time than encoding one. */
+static cattn_status make_map(const RecentMaps *recent, void *start, const Layout *layout,
+                             TensorMap *map) {
+    for (int i = 0; i < KEPT_MAPS; i++) {
+        if (has_layout(recent, i, layout)) {
+            *map = recent->maps[i];
             return cattn_driver_status(
                 cattn_driver.cuTensorMapReplaceAddress((CUtensorMap *)map, start),
                 "describe a tensor to the GPU");
         }
     }
-    cuuint32_t box[] = {BOX_COLUMNS, (cuuint32_t)layout->sizes[1], 1, 1, 1},
-               steps[] = {1, 1, 1, 1, 1};
-    TRY(cattn_driver_status(
-        cattn_driver.cuTensorMapEncodeTiled(
-            (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, start, layout->sizes,
-            layout->strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describe a tensor to the GPU"));
-    recent.maps[recent.made % KEPT] = *map;
-    recent.layouts[recent.made++ % KEPT] = *layout;
+    return encode(start, layout, map);
+}
+
+/* An allocator tends to give a loop the same addresses again. Then the driver is not needed. */
+static cattn_status find_map(void *start, const Layout *layout, TensorMap *map) {
+    RecentMaps *recent = recent_maps();
+    for (int i = 0; i < KEPT_MAPS; i++) {
+        if (recent->starts[i] == start && has_layout(recent, i, layout)) {
+            *map = recent->maps[i];
+            return CATTN_OK;
+        }
+    }
+    TRY(make_map(recent, start, layout, map));
+    unsigned place = recent->made++ % KEPT_MAPS;
+    recent->maps[place] = *map;
+    recent->layouts[place] = *layout;
+    recent->starts[place] = start;
     return CATTN_OK;
 }
 
@@ -69,7 +101,7 @@ static cattn_status map_rows(const cattn_tensor *tensor, int32_t tile_rows, bool
     const int64_t *shape = tensor->shape;
     Layout layout = {{shape[DIM], tile_rows, shape[TOKEN] + 1, shape[HEAD], shape[BATCH]},
                      {view.token_stride, view.token_stride, view.head_stride, view.batch_stride}};
-    return encode(view.data - (cuts_ends ? tile_rows * view.token_stride : 0), &layout, map);
+    return find_map(view.data - (cuts_ends ? tile_rows * view.token_stride : 0), &layout, map);
 }
 
 cattn_status cattn_map_tensor(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map) {
@@ -82,7 +114,7 @@ cattn_status cattn_map_late_rows(const cattn_tensor *tensor, int32_t tile_rows, 
 
 cattn_status cattn_map_blank(const cattn_tensor *some, TensorMap *map) {
     return is_empty(some) ? CATTN_OK
-                          : encode(some->data, &(Layout){.sizes = {1, BLANK_ROWS, 1, 1, 1}}, map);
+                          : find_map(some->data, &(Layout){.sizes = {1, BLANK_ROWS, 1, 1, 1}}, map);
 }
 
 View cattn_view(const cattn_tensor *tensor) {
