@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 from cattn._library import Cache, Library, Modifiers, NewTokens, Rules, Sequences
@@ -11,6 +12,16 @@ def forward(
     rules: Rules,
     modifiers: Modifiers | None,
     fp32_out: bool,
+    return_lse: bool,
+    /,
+) -> Any: ...
+def forward_guarded(
+    library: Library,
+    q: object,
+    k: object,
+    v: object,
+    guard: Callable[[Any, Any, Any], bool] | None,
+    rules: Rules,
     return_lse: bool,
     /,
 ) -> Any: ...

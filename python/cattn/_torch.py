@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 
-from cattn import _native, _torch_direct, ops
+from cattn import _native, _torch_direct, _torch_familiar, ops
 from cattn._library import (
     ARRAY_NAMES,
     ARRAYS,
@@ -52,29 +52,39 @@ def forward(
     return_lse: bool,
     deterministic: bool,
 ) -> Any:
-    # A small GPU call is mostly host time, so inference gets one short test and no further call.
+    # A small GPU call is mostly host time, so inference gets as few tests as will do.
     if not (
         is_dynamo_compiling()
         or type(q) is not Tensor
         or type(k) is not Tensor
         or type(v) is not Tensor
-        or q.requires_grad
-        or k.requires_grad
-        or v.requires_grad
-        or q.is_neg()
-        or k.is_neg()
-        or v.is_neg()
         or forward_ad._current_level >= 0
         or _python_dispatch._is_in_torch_dispatch_mode  # on any thread, but an export's too
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or _is_any_autocast_enabled()
     ):
+        is_simple = sequences is None and out_dtype is None
         try:
-            if sequences is None and out_dtype is None:
-                return _native.forward(LIBRARY, q, k, v, None, rules, None, False, return_lse)
-            prepared = _torch_direct.prepare(q, k, v, sequences, rules, None, out_dtype)
-            return _native.forward(*prepared, return_lse)
+            if is_simple:
+                guard = _torch_familiar.guard
+                results = _native.forward_guarded(LIBRARY, q, k, v, guard, rules, return_lse)
+                if results is not None:
+                    return results
+            if not (
+                q.requires_grad
+                or k.requires_grad
+                or v.requires_grad
+                or q.is_neg()
+                or k.is_neg()
+                or v.is_neg()
+                or _len_torch_dispatch_stack()
+                or _is_tracing()
+                or _is_any_autocast_enabled()
+            ):
+                if not is_simple:
+                    prepared = _torch_direct.prepare(q, k, v, sequences, rules, None, out_dtype)
+                    return _native.forward(*prepared, return_lse)
+                results = _native.forward(LIBRARY, q, k, v, None, rules, None, False, return_lse)
+                _torch_familiar.introduce(q, k, v)
+                return results
         except TypeError:
             pass  # perhaps a tensor without memory: the long way serves it, or says why not
     return forward_any(q, k, v, sequences, rules, None, out_dtype, return_lse, deterministic)

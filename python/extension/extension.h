@@ -73,6 +73,7 @@ bool start_call(PyObject *library, const char *leader, PyObject *object, Call *c
                 cattn_tensor *tensor);
 bool read_tensor(const Call *call, const char *name, PyObject *object, Axes axes,
                  cattn_tensor *tensor);
+bool start_with_qkv(PyObject *const *arguments, Call *call);
 bool read_rules(PyObject *rules, cattn_attention *problem);
 
 /* The fields of a cattn._library.Sequences. */
@@ -123,7 +124,7 @@ cattn_status run_without_gil(const Call *call);
 PyObject *allocate_outputs(Call *call);
 
 typedef PyObject *Function(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
-Function forward, backward, plan_forward, plan_backward;
+Function forward, forward_guarded, backward, plan_forward, plan_backward;
 
 /* ---- modifiers.c ---- */
 

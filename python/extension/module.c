@@ -62,6 +62,7 @@ static PyObject *version(PyObject *module, PyObject *unused) {
 
 static PyMethodDef functions[] = {
     {"forward", (PyCFunction)(void (*)(void))forward, METH_FASTCALL, NULL},
+    {"forward_guarded", (PyCFunction)(void (*)(void))forward_guarded, METH_FASTCALL, NULL},
     {"plan_forward", (PyCFunction)(void (*)(void))plan_forward, METH_FASTCALL, NULL},
     {"backward", (PyCFunction)(void (*)(void))backward, METH_FASTCALL, NULL},
     {"plan_backward", (PyCFunction)(void (*)(void))plan_backward, METH_FASTCALL, NULL},

@@ -126,14 +126,53 @@ PyObject *allocate_outputs(Call *call) {
     return both;
 }
 
+static PyObject *run_forward(Call *call, Team *team) {
+    PyObject *results = allocate_outputs(call);
+    if (results && !run(call, team))
+        Py_CLEAR(results);
+    return results;
+}
+
 PyObject *forward(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     (void)module;
     Call call;
     Team team;
-    PyObject *results = read_forward(arguments, count, &call) ? allocate_outputs(&call) : NULL;
-    if (results && !run(&call, &team))
-        Py_CLEAR(results);
-    return results;
+    return read_forward(arguments, count, &call) ? run_forward(&call, &team) : NULL;
+}
+
+/* A forward pass with only rules, if guard(q, k, v) is True. Otherwise it gives None, and leaves
+ * any fault of the tensors for the caller's next way to report. The guard sees only tensors that
+ * were lent, and so have strides. Lending by capsule is too slow to try on the chance. */
+PyObject *forward_guarded(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
+    enum { GUARD = V + 1, RETURN_LSE = RULES + 1, END };
+    Call call;
+    Team team;
+    bool return_lse;
+    if (!expect_count(count, END) || !read_library(arguments[LIBRARY], &call.library))
+        return NULL;
+    if (arguments[GUARD] == Py_None || !call.library.exchange)
+        Py_RETURN_NONE;
+    call.packed = false;
+    if (!start_with_qkv(arguments, &call)) {
+        if (!PyErr_ExceptionMatches(PyExc_Exception))
+            return NULL;
+        PyErr_Clear();
+        Py_RETURN_NONE;
+    }
+    PyObject *verdict = PyObject_CallFunctionObjArgs(arguments[GUARD], arguments[Q], arguments[K],
+                                                     arguments[V], NULL);
+    if (!verdict)
+        return NULL;
+    bool is_accepted = verdict == Py_True;
+    Py_DECREF(verdict);
+    if (!is_accepted)
+        Py_RETURN_NONE;
+    if (!read_rules(arguments[RULES], &call.problem) ||
+        !read_flag(arguments[RETURN_LSE], &return_lse))
+        return NULL;
+    describe_outputs(&call.problem, false, return_lse);
+    return run_forward(&call, &team);
 }
 
 PyObject *plan_forward(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {

@@ -243,6 +243,12 @@ bool start_call(PyObject *library, const char *leader, PyObject *object, Call *c
     return true;
 }
 
+bool start_with_qkv(PyObject *const *arguments, Call *call) {
+    return start_call(arguments[LIBRARY], "q", arguments[Q], call, &call->problem.q) &&
+           read_tensor(call, "k", arguments[K], PER_ELEMENT, &call->problem.k) &&
+           read_tensor(call, "v", arguments[V], PER_ELEMENT, &call->problem.v);
+}
+
 bool read_call(PyObject *const *arguments, Py_ssize_t count, int own, Call *call) {
     if (!expect_count(count, SHARED_ARGUMENTS + own))
         return false;
@@ -250,10 +256,7 @@ bool read_call(PyObject *const *arguments, Py_ssize_t count, int own, Call *call
     PyObject *q_offsets = sequences == Py_None ? Py_None : PyTuple_GetItem(sequences, Q_OFFSETS);
     call->packed = q_offsets != Py_None;
     cattn_attention *problem = &call->problem;
-    return q_offsets && start_call(arguments[LIBRARY], "q", arguments[Q], call, &problem->q) &&
-           read_tensor(call, "k", arguments[K], PER_ELEMENT, &problem->k) &&
-           read_tensor(call, "v", arguments[V], PER_ELEMENT, &problem->v) &&
-           read_rules(arguments[RULES], problem) &&
+    return q_offsets && start_with_qkv(arguments, call) && read_rules(arguments[RULES], problem) &&
            (sequences == Py_None ||
             (read_sequences(call, sequence_names, sequences, problem->q.shape[0]) &&
              check_packed_keys(call))) &&
