@@ -10,6 +10,9 @@ from itertools import count
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from cattn._torch_library import LIBRARY
 
 # Making a guard takes as long as a call, which a program that alternates must not pay each time.
 _STRANGERS_PER_GUARD = 64
@@ -23,7 +26,14 @@ guard: Callable[[Tensor, Tensor, Tensor], bool] | None = None
 def introduce(q: Tensor, k: Tensor, v: Tensor) -> None:
     """For tensors that the guard did not accept, but that passed every test and lent their data."""
     global guard
+    if is_dynamo_compiling():  # it may trace this function though it left the caller alone
+        return
     is_aliased = q is k or q is v or k is v  # which a guard never accepts
-    if _Guards and not is_aliased and next(_strangers) % _STRANGERS_PER_GUARD == 0:
+    if (
+        _Guards
+        and LIBRARY.exchange
+        and not is_aliased
+        and next(_strangers) % _STRANGERS_PER_GUARD == 0
+    ):
         free = [[None] * x.dim() for x in (q, k, v)]
         guard = _Guards(q, k, v, dynamic_dims_sizes=free, dynamic_dims_strides=free).check

@@ -130,20 +130,25 @@ static bool move_tensor(const cattn_tensor *to, cattn_tensor *given, cattn_tenso
     return is_alike;
 }
 
+/* Equal values in unequal bytes, such as 0 and -0, only miss the short cut. */
+static bool has_same_bytes(const void *a, const void *b, size_t size) {
+    return memcmp(a, b, size) == 0;
+}
+
 /* Whether the last call has become this one. If not, it is spoilt. */
 static bool repeat(LastCall *last, const cattn_attention *problem, const cattn_where *where) {
     cattn_attention *given = &last->given;
     Problem *checked = &last->call.problem;
-    last->can_repeat =
-        last->can_repeat && has_size(problem, sizeof *problem) && has_size(where, sizeof *where) &&
-        move_tensor(&problem->q, &given->q, &checked->q) &&
-        move_tensor(&problem->k, &given->k, &checked->k) &&
-        move_tensor(&problem->v, &given->v, &checked->v) &&
-        move_tensor(&problem->out, &given->out, &checked->out) &&
-        move_tensor(&problem->lse, &given->lse, &checked->lse) &&
-        // NOLINTNEXTLINE(*-memory-comparison): unequal bytes only cost the short cut
-        memcmp(problem, given, sizeof *problem) == 0 &&
-        memcmp(where, &last->where, sizeof *where) == 0 && last->call.backend->reuse_plan(checked);
+    last->can_repeat = last->can_repeat && has_size(problem, sizeof *problem) &&
+                       has_size(where, sizeof *where) &&
+                       move_tensor(&problem->q, &given->q, &checked->q) &&
+                       move_tensor(&problem->k, &given->k, &checked->k) &&
+                       move_tensor(&problem->v, &given->v, &checked->v) &&
+                       move_tensor(&problem->out, &given->out, &checked->out) &&
+                       move_tensor(&problem->lse, &given->lse, &checked->lse) &&
+                       has_same_bytes(problem, given, sizeof *problem) &&
+                       has_same_bytes(where, &last->where, sizeof *where) &&
+                       last->call.backend->reuse_plan(checked);
     return last->can_repeat;
 }
 
