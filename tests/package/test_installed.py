@@ -11,29 +11,21 @@ def test_the_cpu_example_by_find_package(examples, execute):
     assert execute(examples / "attention_cpu").stdout == LOOK_UP
 
 
-def test_the_static_target(repository, prefix, execute, tmp_path):
-    (tmp_path / "CMakeLists.txt").write_text(f"""
-        cmake_minimum_required(VERSION 3.22)
-        project(user C)
-        find_package(cattn 0.1 REQUIRED)
-        add_executable(user "{repository}/examples/attention_cpu.c")
-        target_link_libraries(user cattn::cattn_static)
-    """)
-    execute("cmake", ".", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
-    execute("cmake", "--build", tmp_path)
-    assert execute(tmp_path / "user").stdout == LOOK_UP
-    assert b"libcattn.so" not in (tmp_path / "user").read_bytes()
+def test_find_package(user, prefix, tool):
+    tool(user.compiler)
+    user.build(f"-DCMAKE_PREFIX_PATH={prefix}")
+    user.check()
 
 
-@pytest.mark.parametrize("static", [False, True])
-def test_the_cpu_example_by_pkg_config(repository, libraries, execute, tool, tmp_path, static):
-    query = [tool("pkg-config"), "--cflags", "--libs", *["--static"] * static, "cattn"]
-    flags = execute(*query, PKG_CONFIG_PATH=libraries / "pkgconfig").stdout.split()
-    if static:
-        flags[flags.index("-lcattn")] = "-l:libcattn.a"
-    flags.append(f"-Wl,-rpath,{libraries}")
-    execute("cc", repository / "examples/attention_cpu.c", *flags, "-o", tmp_path / "user")
-    assert execute(tmp_path / "user").stdout == LOOK_UP
+def test_pkg_config(user, libraries, execute, tool, tmp_path):
+    for name, options in {"shared": [], "static": ["--static"]}.items():
+        query = [tool("pkg-config"), "--cflags", "--libs", *options, "cattn"]
+        flags = execute(*query, PKG_CONFIG_PATH=libraries / "pkgconfig").stdout.split()
+        if name == "static":
+            flags[flags.index("-lcattn")] = "-l:libcattn.a"
+        flags.append(f"-Wl,-rpath,{libraries}")
+        execute(tool(user.compiler), user.source, *flags, "-o", tmp_path / name)
+    user.check()
 
 
 @pytest.mark.parametrize("name", ["attention_gpu", "paged_decode"])
