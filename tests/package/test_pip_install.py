@@ -26,3 +26,5 @@ def test_pip_install(repository, execute, need, tmp_path):
     assert "CPU kernels:" in execute(tmp_path / "bin/cattn", "info", PYTHONPATH=tmp_path).stdout
     installed = {path.name for path in tmp_path.iterdir() if path.suffix != ".dist-info"}
     assert installed == {"bin", "cattn"}
+    if not os.environ.get("CATTN_OFFLINE"):  # only an isolated build fetches auditwheel
+        assert "cp310-abi3-manylinux" in next(tmp_path.glob("*.dist-info/WHEEL")).read_text()

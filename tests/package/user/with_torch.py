@@ -24,6 +24,9 @@ def both_passes(attention):
     return out, *torch.autograd.grad(out, inputs, dout)
 
 
-for attention in (ours, torch.compile(ours, backend="aot_eager", fullgraph=True)):
+ways = [ours]
+if torch.__version__ >= "2.5":  # the compiler of 2.4 cannot trace cattn's calls
+    ways.append(torch.compile(ours, backend="aot_eager", fullgraph=True))
+for attention in ways:
     torch.testing.assert_close(both_passes(attention), both_passes(theirs), rtol=0, atol=2e-5)
 print(torch.__version__)
