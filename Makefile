@@ -4,6 +4,7 @@
 # make test-gpu    the tests that need a GPU; installs nothing
 # make test-gpu-portable   those again with the portable kernels: as smaller GPUs, and from the PTX
 # make test-ports  the builds with clang and for macOS, and more tests on emulated Arm
+# make test-install   every way to install, in clean environments; downloads several gigabytes
 # make lint        the static checks alone
 # make install     to PREFIX
 #
@@ -16,6 +17,7 @@ GPU_JOBS ?= 4
 CUDA ?= $(if $(CI),ON,AUTO)
 ARCHITECTURES ?= 80 90 120
 ACTED ?= sm_80 sm_86
+PYTHONS ?= python3.10 python3.13
 
 # Where the build also looks for nvcc.
 export PATH := $(PATH):$(or $(CUDA_HOME),$(CUDA_PATH),/usr/local/cuda)/bin
@@ -41,7 +43,7 @@ together = $(MAKE) --no-print-directory --jobs --keep-going --output-sync=target
 
 .PHONY: all demo test test-gpu test-gpu-portable gpu-suite gpu-suite-from-ptx
 .PHONY: test-ports test-build lint install clean compiler test-tools python-packages early-build
-.PHONY: python-tests c-tests static-checks
+.PHONY: python-tests c-tests static-checks test-install
 
 # $(call compile,OPTIONS): every option is set each time, so no target inherits another's. CMake's
 # own make takes none of this one's flags.
@@ -110,6 +112,10 @@ test-ports: $(environment) test-tools
 	@tools/install_packages.sh clang
 	$(if $(PYTHON),,$(pip_install) ziglang)
 	$(python) -m pytest tests/cross/test_arm.py tests/cross/ports.py
+
+test-install: $(environment)
+	$(pip_install) uv
+	CATTN_TEST_PYTHONS="$(PYTHONS)" $(python) -m pytest -rP tests/package/matrix.py
 
 lint: test-build static-checks
 
