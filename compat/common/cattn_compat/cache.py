@@ -1,0 +1,122 @@
+"""`flash_attn_with_kvcache`, of which flash-attn's is a part of FlashAttention-3's."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import cattn
+from cattn_compat.calls import Options, check_axes, without_autocast
+from cattn_compat.rotary import find_positions, turn_at
+
+
+class NewTokens(NamedTuple):
+    """The arguments that describe an append, by the originals' names."""
+
+    k: Tensor | None
+    v: Tensor | None
+    rotary_cos: Tensor | None
+    rotary_sin: Tensor | None
+    rotary_interleaved: bool
+    cu_seqlens_k_new: Tensor | None = None
+    rotary_seqlens: Tensor | None = None
+
+
+def find_places(
+    table_name: str,
+    table: Tensor | None,
+    cache_batch_idx: Tensor | None,
+    cache_leftpad: Tensor | None,
+) -> Options:
+    """The options that say where a sequence lies in the cache."""
+    if table is not None and cache_batch_idx is not None:
+        raise ValueError(f"{table_name} and cache_batch_idx are both given; pick the table's rows")
+    return {"page_table": table, "cache_rows": cache_batch_idx, "k_starts": cache_leftpad}
+
+
+def _check_pairs(new: NewTokens, cache_seqlens: int | Tensor | None) -> None:
+    for name, value, needed_name, needed in (
+        ("k", new.k, "v", new.v),
+        ("v", new.v, "k", new.k),
+        ("k", new.k, "cache_seqlens", cache_seqlens),
+        ("cu_seqlens_k_new", new.cu_seqlens_k_new, "k and v", new.k),
+        ("rotary_cos", new.rotary_cos, "rotary_sin", new.rotary_sin),
+        ("rotary_sin", new.rotary_sin, "rotary_cos", new.rotary_cos),
+        ("rotary_cos", new.rotary_cos, "k and v", new.k),
+        ("rotary_seqlens", new.rotary_seqlens, "rotary_cos and rotary_sin", new.rotary_cos),
+    ):
+        if value is not None and needed is None:
+            raise ValueError(f"{name} is given; it needs {needed_name}")
+
+
+def _latent_cache(k_cache: Tensor, v_cache: Tensor) -> Tensor:
+    """Rows that hold a value and then its key, as the queries (qv, q) need."""
+    value_dim = v_cache.shape[-1]
+    if (
+        k_cache.untyped_storage().data_ptr() == v_cache.untyped_storage().data_ptr()
+        and k_cache.storage_offset() == v_cache.storage_offset() + value_dim
+        and k_cache.shape[:-1] == v_cache.shape[:-1]
+        and k_cache.stride() == v_cache.stride()
+        and k_cache.stride(-1) == 1
+    ):
+        shape = (*v_cache.shape[:-1], value_dim + k_cache.shape[-1])
+        return v_cache.as_strided(shape, v_cache.stride())
+    warnings.warn(
+        "with qv, each call copies k_cache and v_cache, unless they are "
+        "cache[..., value_dim:] and cache[..., :value_dim] of one tensor",
+        stacklevel=2,
+    )
+    return torch.cat((v_cache, k_cache), -1)
+
+
+def attend_to_cache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: int | Tensor | None,
+    new: NewTokens,
+    places: Options,
+    options: Options,
+    qv: Tensor | None = None,
+) -> Any:
+    """`places` are for the append too, and `options` for the attention alone."""
+    _check_pairs(new, cache_seqlens)
+    offsets, q_offsets = new.cu_seqlens_k_new, options.get("q_offsets")
+    check_axes("q", q, "cu_seqlens_q", q_offsets)
+    sequences = q.shape[0] if q_offsets is None else q_offsets.shape[0] - 1
+    if places["page_table"] is None and places["cache_rows"] is None and len(k_cache) > sequences:
+        k_cache, v_cache = k_cache[:sequences], v_cache[:sequences]
+    with torch.no_grad(), without_autocast(q):
+        k_lengths = cache_seqlens
+        if new.k is not None and cache_seqlens is not None:
+            check_axes("k", new.k, "cu_seqlens_k_new", offsets)
+            k_lengths = cache_seqlens + (new.k.shape[1] if offsets is None else offsets.diff())
+            appended: Options = {"k": new.k, "v": new.v}
+
+            first = cache_seqlens if new.rotary_seqlens is None else new.rotary_seqlens
+            rotary = None
+            if new.rotary_cos is not None:
+                rotary = cattn.Rotary(new.rotary_cos, new.rotary_sin, new.rotary_interleaved)
+                appended["rotary"] = rotary
+                # cattn's own positions are the same, but would not count the left padding.
+                if new.rotary_seqlens is not None or places["k_starts"] is not None:
+                    appended["positions"] = find_positions(new.k, first, offsets)
+
+            # Without a rule that depends on position, all queries stand at the first new key.
+            advancing = bool(options["causal"] or options["window"] or options.get("chunk"))
+            is_paired = offsets is q_offsets and q.shape[:-2] == new.k.shape[:-2]
+            turn_alike = rotary is None or advancing or (offsets is None and q.shape[1] == 1)
+            if is_paired and turn_alike and qv is None:
+                options = options | appended  # one call does it all
+            else:
+                if rotary is not None:
+                    positions = find_positions(q, first, q_offsets, advancing)
+                    q = turn_at(q, rotary.cos, rotary.sin, positions, rotary.interleaved)
+                cattn.append(
+                    k_cache, v_cache, k_lengths=k_lengths, offsets=offsets, **appended, **places
+                )
+        if qv is not None:
+            q, k_cache = torch.cat((qv, q), -1), _latent_cache(k_cache, v_cache)
+            v_cache = k_cache[..., : qv.shape[-1]]
+        return cattn.cache_attention(q, k_cache, v_cache, k_lengths, **places, **options)

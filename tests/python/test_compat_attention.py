@@ -1,0 +1,329 @@
+"""The stand-ins' attention without a cache, held to cattn's own rules of accuracy."""
+
+import inspect
+import itertools
+
+import pytest
+import torch
+
+from harness.accuracy import check, check_gradients
+from harness.cases import Case, packing
+from harness.modifiers import Pattern
+from harness.reference import Gathered
+from harness.stand_ins import cattns_lse, expect_near, fa2, fa3, int32
+
+SMALL = {"queries": 70, "keys": 90}
+PACKED = packing([1, 0, 50, 19], [40, 9, 30, 0])
+RULES = {
+    "plain": {},
+    "causal": {"causal": True, "scale": 0.1},
+    "left window": {"window": (20, None), "softcap": 3.0},
+    "right window": {"window": (None, 4), "queries": 90, "keys": 30},
+    "causal window": {"causal": True, "window": (9, 9), "deterministic": True},
+}
+SECOND = RULES | {"alibi": {"alibi": Pattern(fp32=True)}}
+THIRD = RULES | {"chunk": {"chunk": 16, "value_dim": 32}}
+
+
+def keywords(case):
+    options = {
+        "softmax_scale": case.scale,
+        "causal": case.causal,
+        "window_size": tuple(-1 if x is None else x for x in case.window or (None, None)),
+        "softcap": case.softcap or 0.0,
+        "deterministic": case.deterministic,
+    }
+    if case.alibi is not None:
+        options["alibi_slopes"] = case.modifier_options()["alibi"]
+    if case.chunk:
+        options["attention_chunk"] = case.chunk
+    if case.dropout:
+        options["dropout_p"] = case.dropout
+    return options
+
+
+def varlen(case):
+    """The arguments that follow the tensors."""
+    offsets = [int32(x, case.device) for x in (case.q_offsets, case.k_offsets)]
+    return (*offsets, *case.scores_shape[2:])
+
+
+def check_call(case, version, call):
+    """`call` takes q, k, v and options. Its results and their gradients must be the case's."""
+    inputs = case.inputs()
+    leaves = [x.clone().requires_grad_() for x in inputs]
+    given = [x[0] for x in leaves] if case.packed else leaves
+    out, lse, *rest = call(*given, **keywords(case), return_attn_probs=True)
+    assert [x.numel() for x in rest] == ([0] if version is fa2 else [])
+    assert torch.equal(call(*given, **keywords(case)), out)
+    out, lse = (x[None] if case.packed else x for x in (out, lse))
+    results = out.detach(), cattns_lse(lse.detach()) if version is fa2 else lse.detach()
+    check(case, inputs, results)
+    upstream = case.but(with_dlse=True).upstream()
+    gradients = torch.autograd.grad((out, lse), leaves, upstream)
+    check_gradients(case, [*inputs, *results, *upstream], gradients)
+
+
+@pytest.mark.parametrize("batch", ["dense", "packed"])
+@pytest.mark.parametrize(
+    ("version", "rules"),
+    [pytest.param(fa2, rules, id=f"2-{name}") for name, rules in SECOND.items()]
+    + [pytest.param(fa3, rules, id=f"3-{name}") for name, rules in THIRD.items()],
+)
+def test_rules(one_target, version, rules, batch):
+    if batch == "dense":
+        check_call(Case(*one_target, **SMALL | rules), version, version.flash_attn_func)
+    else:
+        case = Case(*one_target, **rules | PACKED)
+        call = version.flash_attn_varlen_func
+        check_call(case, version, lambda *qkv, **options: call(*qkv, *varlen(case), **options))
+
+
+def test_tensors_that_hold_several(target):
+    def stacked(*tensors):
+        return torch.stack(tensors, -3)
+
+    case = Case(*target, queries=40, keys=40, causal=True, softcap=4.0)
+    check_call(case, fa2, lambda q, *kv, **o: fa2.flash_attn_kvpacked_func(q, stacked(*kv), **o))
+    call = fa3.flash_attn_qkvpacked_func
+    check_call(case, fa3, lambda *qkv, **o: call(torch.cat(qkv, 2), num_heads_q=4, **o))
+    case = case.but(kv_heads=4)
+    check_call(case, fa3, lambda *qkv, **o: call(stacked(*qkv), **o))
+    check_call(case, fa2, lambda *qkv, **o: fa2.flash_attn_qkvpacked_func(stacked(*qkv), **o))
+
+    case, call = case.but(**PACKED), fa2.flash_attn_varlen_kvpacked_func
+    check_call(case, fa2, lambda q, *kv, **o: call(q, stacked(*kv), *varlen(case), **o))
+    case, call = case.but(**packing([30, 0, 7])), fa2.flash_attn_varlen_qkvpacked_func
+    check_call(case, fa2, lambda *qkv, **o: call(stacked(*qkv), *varlen(case)[::2], **o))
+
+
+def test_used_lengths(one_target):
+    case = Case(
+        *one_target, causal=True, q_lengths=[1, 0, 20, 5], k_lengths=[3, 0, 30, 0], **PACKED
+    )
+    used = [int32(x, case.device) for x in (case.q_lengths, case.k_lengths)]
+    call = fa3.flash_attn_varlen_func
+    check_call(case, fa3, lambda *qkv, **options: call(*qkv, *varlen(case), *used, **options))
+
+
+@pytest.mark.parametrize("version", [fa2, fa3], ids=["2", "3"])
+def test_the_longest_lengths_are_never_read(one_target, version):
+    case = Case(*one_target, **PACKED)
+    arguments = *(x[0] for x in case.inputs()), *varlen(case)
+    unreadable = torch.empty((), dtype=torch.int32, device="meta")
+    out = version.flash_attn_varlen_func(*arguments[:5], unreadable, unreadable)
+    assert torch.equal(out, version.flash_attn_varlen_func(*arguments))
+
+
+def test_qv(one_target):
+    q, k, v = Case(*one_target, **SMALL, value_dim=32).inputs()
+    qv = q.flip(1)[..., :32].contiguous()
+    leaves = [x.requires_grad_() for x in (q, k, v, qv)]
+    out = fa3.flash_attn_func(q, k, v, qv=qv)
+
+    wide = [x.detach().double().requires_grad_() for x in leaves]
+    q, k, v, qv = (x.transpose(1, 2).repeat_interleave(4 // x.shape[2], 1) for x in wide)
+    exact = (((q @ k.mT + qv @ v.mT) / 96**0.5).softmax(-1) @ v).transpose(1, 2)
+    expect_near(out, exact)
+    dout = out.detach()
+    wanted = torch.autograd.grad(exact, wide, dout.double())
+    for got, gradient in zip(torch.autograd.grad(out, leaves, dout), wanted, strict=True):
+        expect_near(got, gradient)
+
+
+@pytest.mark.parametrize("batch", [{"queries": 140, "keys": 130}, PACKED], ids=["dense", "packed"])
+def test_dropout_and_its_mask(one_target, batch):
+    case = Case(*one_target, causal=True, dropout=0.3, alibi=Pattern(fp32=True), **batch)
+    inputs = case.inputs()
+    call, given = fa2.flash_attn_func, inputs
+    if case.packed:
+        call, given = fa2.flash_attn_varlen_func, (*(x[0] for x in inputs), *varlen(case))
+    torch.manual_seed(5)
+    seed = torch.randint(2**62, (2,), device=case.device).tolist()
+    case = case.but(dropout_seed=tuple(seed))
+    torch.manual_seed(5)
+    out, lse, signed = call(*given, **keywords(case), return_attn_probs=True)
+    torch.manual_seed(5)
+    assert torch.equal(call(*given, **keywords(case)), out)
+    assert not torch.equal(call(*given, **keywords(case)), out)
+    check(case, inputs, [x[None] if case.packed else x for x in (out, cattns_lse(lse))])
+
+    sequences, heads, queries, keys = case.scores_shape
+    rounded = 128 if case.packed else 256
+    assert (signed.shape, signed.dtype) == ((sequences, heads, rounded, rounded), case.dtype)
+    assert fa2._get_block_size_n(case.device, 64, True, True) >= rounded
+    reference = Gathered(case, *inputs)
+    scores = reference.scores(reference.capped(*(x.double() for x in reference.inputs[:2]))[0])
+    exact = (scores - scores.amax(-1, keepdim=True)).exp().nan_to_num()
+    expect_near(
+        signed.abs(), torch.nn.functional.pad(exact, (0, rounded - keys, 0, rounded - queries))
+    )
+    is_dropped = signed[..., :queries, :keys].signbit()
+    assert ((is_dropped != reference.kept) | reference.hidden).all()
+
+
+def call_as_ring_attention_does(operator, **values):
+    """By keyword, with None for each argument that has neither a value nor a default."""
+    spec = inspect.getfullargspec(operator._init_fn)
+    defaults = dict(zip(spec.args[::-1], (spec.defaults or ())[::-1], strict=False))
+    return operator(**dict.fromkeys(spec.args) | defaults | values)
+
+
+def test_ring_attention(target):
+    """The last block of queries meets two earlier blocks of keys, and its own causally."""
+    case = Case(*target, queries=48, keys=144, causal=True)
+    q, k, v = inputs = case.inputs()
+    blocks = [
+        {"q": q, "k": k_block, "v": v_block, "causal": index == 2, "softmax_scale": 0.125}
+        for index, (k_block, v_block) in enumerate(zip(k.chunk(3, 1), v.chunk(3, 1), strict=True))
+    ]
+    parts = [call_as_ring_attention_does(fa2._flash_attn_forward, **block) for block in blocks]
+    outs, lses, weights, states = map(torch.stack, zip(*parts, strict=True))
+    assert (weights.numel(), states.shape, states.dtype) == (0, (3, 2), torch.int64)
+    lse = lses.logsumexp(0)
+    out = ((lses - lse).exp().mT[..., None] * outs).sum(0).to(case.dtype)
+    for got, wanted in zip((out, lse), case.run(*inputs), strict=True):
+        expect_near(got, wanted)
+
+    dout = case.upstream()[0]
+    for block in blocks:
+        into = {f"d{name}": torch.full_like(block[name], torch.nan) for name in "qkv"}
+        softmax_d = call_as_ring_attention_does(
+            fa2._flash_attn_backward, dout=dout, out=out, softmax_lse=lse, **block, **into
+        )
+        expect_near(softmax_d, (dout.double() * out.double()).sum(-1).mT)
+        tensors = [q, block["k"], block["v"], out, lse, dout, None]
+        part = case.but(keys=48, causal=block["causal"])
+        check_gradients(part, tensors, list(into.values()), whole_rows=False)
+
+
+@pytest.mark.parametrize("batch", [{"queries": 90, "keys": 70}, PACKED], ids=["dense", "packed"])
+def test_private_passes_with_every_option(one_target, batch):
+    """There are empty rows, whose LSE of +inf is handed back."""
+    modifiers = {"softcap": 3.0, "alibi": Pattern(fp32=True), "dropout": 0.2}
+    case = Case(*one_target, scale=0.1, window=(30, 2), **modifiers, **batch)
+    forward, backward, sequences = fa2._flash_attn_forward, fa2._flash_attn_backward, ()
+    if case.packed:
+        forward, backward = fa2._flash_attn_varlen_forward, fa2._flash_attn_varlen_backward
+        sequences = varlen(case)
+    inputs, dout = case.inputs(), case.upstream()[0]
+    gradients = [torch.full_like(x, torch.nan) for x in inputs]
+    given = [x[0] if case.packed else x for x in (dout, *inputs, *gradients)]
+    rules = (*sequences, 0.2, 0.1, False, 30, 2, 3.0, keywords(case)["alibi_slopes"])
+    out, lse, weights, rng_state = forward(*given[1:4], *rules, False)
+    assert weights.numel() == 0 and (lse == torch.inf).any()
+    case = case.but(dropout_seed=tuple(rng_state.tolist()))
+    results = check(case, inputs, [x[None] if case.packed else x for x in (out, cattns_lse(lse))])
+    arguments = (*given[:4], out, lse, *given[4:], *rules, True)
+    backward(*arguments, rng_state)
+    check_gradients(case, [*inputs, *results, dout, None], gradients)
+    with pytest.raises(ValueError, match="rng_state is None"):
+        backward(*arguments)
+
+    # What a compiler is told about the results, and about what is written.
+    checks = ("test_schema", "test_faketensor")
+    for return_softmax in (False, True):
+        torch.library.opcheck(forward, (*given[1:4], *rules, return_softmax), test_utils=checks)
+    torch.library.opcheck(backward, (*arguments, rng_state), test_utils=checks)
+
+
+def test_left_padding_and_used_keys(one_target):
+    case = Case(*one_target, causal=True, **packing([5, 9], [40, 50]))
+    q, k, v = case.inputs()
+    starts, used = int32([3, 20], case.device), int32([30, 50], case.device)
+    out, lse, _, _ = fa2._flash_attn_varlen_forward(
+        q[0], k[0], v[0], *varlen(case), 0.0, None, True, leftpad_k=starts, seqused_k=used
+    )
+    case = case.but(k_offsets=[3, 60, 90], k_lengths=[27, 30])
+    check(case, [q, k, v], (out[None], cattns_lse(lse)[None]))
+
+
+def test_packed_queries_on_pages(one_target):
+    lengths = [48, 17, 0]
+    case = Case(*one_target, causal=True, k_lengths=lengths, **packing([20, 1, 3], [48] * 3))
+    q, k, v = case.inputs()
+    order = torch.randperm(9, generator=torch.Generator().manual_seed(0)).to(case.device)
+    pages = [x.view(9, 16, 2, 64)[order] for x in (k, v)]
+    offsets = [int32(x, case.device) for x in (case.q_offsets, [0, *itertools.accumulate(lengths)])]
+    options = {"causal": True, "block_table": order.argsort().view(3, 3).int()}
+    arguments = (q[0], *pages, *offsets, 20, 48)
+    out, lse, _ = fa2.flash_attn_varlen_func(*arguments, **options, return_attn_probs=True)
+    check(case, [q, k, v], (out[None], cattns_lse(lse)[None]))
+    with pytest.raises(NotImplementedError, match=r"dropout_p .* block_table"):
+        fa2.flash_attn_varlen_func(*arguments, 0.1, **options)
+
+
+def test_combine(one_target):
+    case = Case(*one_target, **SMALL)
+    q, k, v = inputs = case.inputs()
+    parts = [case.but(out_dtype=torch.float32).run(q, k[:, i::3], v[:, i::3]) for i in range(3)]
+    outs, lses = map(torch.stack, zip(*parts, strict=True))
+    lses = lses.mT.contiguous()
+    out, lse = fa3.flash_attn_combine(outs, lses, out_dtype=case.dtype)
+    check(case, inputs, (out, lse.mT))
+    assert fa3.flash_attn_combine(outs, lses)[0].dtype == torch.float32
+    into = torch.empty_like(out)
+    assert fa3.flash_attn_combine(outs, lses, into)[0] is into and torch.equal(into, out)
+    with pytest.raises(ValueError, match="out is"):
+        fa3.flash_attn_combine(outs, lses, into[:1])
+
+
+def test_autocast_does_not_change_the_dtype(device):
+    q, k, v = Case(device, torch.float16, **SMALL).inputs()
+    for call in (fa2.flash_attn_func, fa3.flash_attn_func, fa2.flash_attn_with_kvcache):
+        with torch.autocast(device, torch.bfloat16):
+            out = call(q, k, v)
+        torch.testing.assert_close(out, call(q, k, v), rtol=0, atol=0)
+
+
+@pytest.mark.sweep
+def test_compiled_in_one_graph(one_target, fresh_compiler):
+    case = Case(*one_target, **PACKED)
+    q, k, v = case.inputs()
+    sequences, lengths = varlen(case), int32([9], case.device)
+
+    def calls(q, k, v, k_cache, v_cache):
+        out, lse, _ = fa2.flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
+        packed = [x.flash_attn_varlen_func(q[0], k[0], v[0], *sequences) for x in (fa2, fa3)]
+        new = {"k": k[:, :2], "v": v[:, :2], "cache_seqlens": lengths}
+        return out, lse, *packed, fa2.flash_attn_with_kvcache(q[:, :2], k_cache, v_cache, **new)
+
+    results = []
+    for function in (calls, torch.compile(calls, fullgraph=True, backend="aot_eager")):
+        leaf, caches = q.clone().requires_grad_(), (k.clone(), v.clone())
+        outs = function(leaf, k, v, *caches)
+        results.append([*outs, *caches, *torch.autograd.grad(outs[0].sum(), leaf)])
+    for got, wanted in zip(*results, strict=True):
+        expect_near(got, wanted)
+
+
+def test_refusals_name_the_argument():
+    q, one = torch.ones(1, 4, 2, 16), torch.ones(1, 2)
+    offsets = int32([0, 4], "cpu")
+    calls = [
+        lambda q, **options: fa3.flash_attn_func(q, q, q, **options),
+        lambda q, **options: fa3.flash_attn_varlen_func(
+            *[q[0]] * 3, offsets, offsets, 4, 4, **options
+        ),
+        lambda q, **options: fa3.flash_attn_qkvpacked_func(
+            q[:, :, None].expand(1, 4, 3, 2, 16), **options
+        ),
+        lambda q, **options: fa3.flash_attn_with_kvcache(q, q, q, **options),
+    ]
+    for call in calls:
+        for name in ("q_descale", "k_descale", "v_descale"):
+            with pytest.raises(NotImplementedError, match=f"{name} is not supported"):
+                call(q, **{name: one})
+        with pytest.raises(NotImplementedError, match="q in FP8 is not supported"):
+            call(q.to(torch.float8_e4m3fn))
+        with pytest.raises(TypeError, match="window_size is 3"):
+            call(q, window_size=3)
+    wide = torch.ones(1, 4, 2, 512)
+    with pytest.raises(NotImplementedError, match="qv and q have 528"):
+        fa3.flash_attn_func(q, q, wide, qv=wide)
+    with pytest.raises(ValueError, match="qv is"):
+        fa3.flash_attn_func(q, q, q, qv=wide)
+    with pytest.raises(ValueError, match="num_heads_q is None"):
+        fa3.flash_attn_qkvpacked_func(q)
+    with pytest.raises(ValueError, match=r"kv has shape \[1, 4, 2, 16\]"):
+        fa2.flash_attn_kvpacked_func(q, q)

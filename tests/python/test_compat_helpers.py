@@ -1,0 +1,185 @@
+"""The stand-ins for `bert_padding` and the rotary embeddings."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from harness.stand_ins import (
+    apply_rotary,
+    bert_padding,
+    expect_near,
+    int32,
+    rotary,
+    rotary_tables,
+    turned,
+)
+
+
+def normal(device, dtype, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape))).to(device, dtype)
+
+
+def test_unpad_and_pad(device):
+    x = normal(device, torch.float32, 3, 4, 2, 5).requires_grad_()
+    mask = torch.tensor([[0, 1, 1, 0], [0, 0, 0, 0], [1, 1, 0, 1]], device=device)
+    tokens, indices, cu_seqlens, longest, used = bert_padding.unpad_input(x, mask)
+    assert torch.equal(tokens, x[mask.bool()]) and indices.tolist() == [1, 2, 8, 9, 11]
+    assert (cu_seqlens.tolist(), used.tolist(), longest) == ([0, 2, 2, 5], [2, 0, 3], 3)
+    assert (cu_seqlens.dtype, used.dtype, type(longest)) == (torch.int32, torch.int32, int)
+    padded = bert_padding.pad_input(tokens, indices, 3, 4)
+    assert torch.equal(padded, x * mask[..., None, None])
+    assert torch.equal(torch.autograd.grad(padded, x, x.detach())[0], padded)
+
+    unused = torch.tensor([[0, 0, 0, 1], [0, 0, 0, 0], [0, 0, 1, 0]], device=device)
+    _, _, cu_seqlens, longest, used = bert_padding.unpad_input(x, mask.bool(), unused.bool())
+    assert (cu_seqlens.tolist(), used.tolist(), longest) == ([0, 3, 3, 7], [2, 0, 3], 4)
+
+
+def test_concatenated_sequences(device):
+    x = torch.arange(12.0, device=device).view(2, 6, 1)
+    lengths = torch.tensor([[2, 3, 0, 0, 0, 0], [4, 0, 0, 0, 0, 0]], device=device)
+    tokens, indices, cu_seqlens, longest = bert_padding.unpad_input_for_concatenated_sequences(
+        x, lengths
+    )
+    assert tokens.flatten().tolist() == indices.tolist() == [0, 1, 2, 3, 4, 6, 7, 8, 9]
+    assert (cu_seqlens.tolist(), cu_seqlens.dtype, longest) == ([0, 2, 5, 9], torch.int32, 4)
+
+
+def test_residual(device):
+    x = torch.arange(3.0, device=device)[:, None].requires_grad_()
+    chosen, residual = bert_padding.index_first_axis_residual(x, torch.tensor([2], device=device))
+    assert chosen.tolist() == [[2]] and torch.equal(residual, x)
+    assert torch.autograd.grad(chosen.sum() + residual.sum(), x)[0].tolist() == [[1], [1], [2]]
+
+
+def test_rearrange(need):
+    assert not hasattr(bert_padding, "repeat")
+    need(find_spec("einops"), "einops")
+    assert bert_padding.rearrange(torch.ones(2, 3, 4), "b s ... -> (b s) ...").shape == (6, 4)
+
+
+def check_turning(x, call, exact, in_place):
+    """Both take x. The first may write to it, even though it is a leaf."""
+    leaf, wide = x.clone().requires_grad_(), x.double().requires_grad_()
+    got, wanted, upstream = call(leaf), exact(wide), x.flip(0)
+    assert got.dtype == x.dtype
+    expect_near(got, wanted)
+    assert torch.equal(leaf, got if in_place else x)
+    expect_near(
+        *torch.autograd.grad(got, leaf, upstream),
+        *torch.autograd.grad(wanted, wide, upstream.double()),
+    )
+    plain = x.clone()
+    assert (call(plain) is plain) == in_place and torch.equal(plain, leaf)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("first", [4, [0, 13]])
+class TestRotary:
+    @pytest.fixture(autouse=True)
+    def prepare(self, one_target, first, interleaved):
+        device = one_target[0]
+        self.tables = rotary_tables(20, 6, *one_target)
+        self.first = int32(first, device) if isinstance(first, list) else first
+        self.positions = torch.arange(7, device=device) + int32(first, device).view(-1, 1)
+        self.exact = lambda x, tables=self.tables: turned(x, *tables, self.positions, interleaved)
+
+    @pytest.mark.parametrize(("dim", "in_place"), [(12, False), (16, True)])
+    def test_dense(self, one_target, interleaved, dim, in_place):
+        def call(x):
+            return rotary.apply_rotary_emb(x, *self.tables, interleaved, in_place, self.first)
+
+        x, (cos, sin) = normal(*one_target, 2, 7, 3, dim), self.tables
+        check_turning(x, call, self.exact, in_place)
+        back = apply_rotary(x, cos, sin, self.first, interleaved=interleaved, conjugate=True)
+        expect_near(back, self.exact(x, (cos, -sin)))
+        rows = self.positions.squeeze(0)
+        expect_near(
+            rotary.apply_rotary_emb_torch(x, cos[rows], sin[rows], interleaved), self.exact(x)
+        )
+
+    def test_packed(self, one_target, interleaved):
+        """The last two tokens belong to no sequence."""
+        offsets = int32([0, 7, 10], one_target[0])
+        positions = self.positions.expand(2, 7).flatten()[:10]
+
+        def call(x):
+            return rotary.apply_rotary_emb(
+                x, *self.tables, interleaved, False, self.first, offsets, 7
+            )
+
+        def exact(x):
+            return torch.cat((turned(x[:10], *self.tables, positions, interleaved), x[10:]))
+
+        check_turning(normal(*one_target, 12, 3, 16), call, exact, False)
+
+    def test_tensors_that_hold_several(self, one_target, interleaved):
+        of_keys = [x.flip(0) for x in self.tables]
+
+        def exact_qkv(x):
+            parts = (self.exact(x[:, :, 0]), self.exact(x[:, :, 1], of_keys), x[:, :, 2])
+            return torch.stack(parts, 2)
+
+        def qkv(x):
+            return rotary.apply_rotary_emb_qkv_(x, *self.tables, *of_keys, interleaved, self.first)
+
+        def grouped(x):
+            return rotary.apply_rotary_emb_qkv_(
+                x, *self.tables, None, None, interleaved, self.first, num_heads_q=4
+            )
+
+        def exact_grouped(x):
+            return torch.cat((self.exact(x[:, :, :6]), x[:, :, 6:]), 2)
+
+        def kv(x):
+            return rotary.apply_rotary_emb_kv_(x, *self.tables, interleaved, self.first)
+
+        def exact_kv(x):
+            return torch.stack((self.exact(x[:, :, 0]), x[:, :, 1]), 2)
+
+        check_turning(normal(*one_target, 2, 7, 3, 2, 16), qkv, exact_qkv, True)
+        check_turning(normal(*one_target, 2, 7, 8, 16), grouped, exact_grouped, True)
+        check_turning(normal(*one_target, 2, 7, 2, 2, 16), kv, exact_kv, True)
+
+
+def test_rotate_half():
+    x = torch.tensor([1, 2, 3, 4])
+    assert rotary.rotate_half(x).tolist() == [-3, -4, 1, 2]
+    assert rotary.rotate_half(x, interleaved=True).tolist() == [-2, 1, -4, 3]
+
+
+@pytest.mark.parametrize("scale_base", [None, 64])
+def test_rotary_module(one_target, scale_base):
+    device, dtype = one_target
+    module = rotary.RotaryEmbedding(8, 500, scale_base=scale_base).half()
+    assert not module.state_dict()
+    positions = torch.arange(60, device=device, dtype=torch.float64)[:, None]
+    shares = torch.arange(4, device=device, dtype=torch.float64) / 4
+    angles = positions / 500**shares
+    decay = ((shares + 0.4) / 1.4) ** ((positions - 30) / scale_base) if scale_base else 1
+
+    qkv, rows = normal(device, dtype, 2, 5, 3, 2, 12) / 2, torch.arange(55, 60, device=device)
+    q, k = (
+        turned(qkv[:, :, part], angles.cos() * size, angles.sin() * size, rows, False)
+        for part, size in enumerate((decay, 1 / decay))
+    )
+    wanted = torch.stack((q, k, qkv[:, :, 2].double()), 2)
+    with pytest.raises(ValueError, match="needs max_seqlen"):
+        module(qkv.clone(), seqlen_offset=int32([55, 55], device))
+    module(qkv.clone())  # tables that are too short
+    with torch.inference_mode():
+        expect_near(module(qkv.clone(), seqlen_offset=55), wanted)
+    expect_near(module(qkv.clone().requires_grad_(), seqlen_offset=55), wanted)
+    q, kv = module(qkv[:, :, 0].clone(), qkv[:, :, 1:].clone(), int32([55, 55], device))
+    expect_near(torch.cat((q[:, :, None], kv), 2), wanted)
+
+
+def test_rotary_refusals():
+    x, table = torch.ones(1, 4, 2, 8), torch.ones(6, 4)
+    with pytest.raises(ValueError, match="seqlen_offsets is 3"):
+        apply_rotary(x, table, table, 3)
+    with pytest.raises(ValueError, match="at most 3 columns"):
+        apply_rotary(x[..., :6], table, table)
+    with pytest.raises(ValueError, match="x has shape"):
+        apply_rotary(x[0], table, table)
