@@ -242,8 +242,10 @@ typedef struct cattn_attention {
     const int32_t *k_starts; /* [sequences] */
 
     /* Says that k and v are a KV cache, of which k_lengths gives the part that is filled. Only the
-     * rows that some query sees have any effect, and no page without such a row is looked up. A
-     * cache is never copied, so its rows must be contiguous, and on a GPU whole multiples of 16
+     * rows that some query sees have any effect, and no page without such a row is looked up.
+     * Drafts count as seen whatever a tree mask says, so they must not hold NaN.
+     *
+     * A cache is never copied, so its rows must be contiguous, and on a GPU whole multiples of 16
      * bytes and aligned to that. It has no k_offsets and no backward pass, and takes no mask, bias,
      * block mask or dropout.
      *
@@ -265,7 +267,9 @@ typedef struct cattn_attention {
      * s. */
     const int32_t *page_table; /* [sequences, pages_per_sequence] */
     int64_t pages_per_sequence;
-    int64_t page_table_stride; /* by default pages_per_sequence */
+
+    /* At least pages_per_sequence. 0 is the default, which is just that: it does not broadcast. */
+    int64_t page_table_stride;
 
     /* [sequences, kv_heads, 1, 1] in fp32, where an axis of size 1 is broadcast. An element of an
      * FP8 cache stands for itself times its scale, which is finite and above 0. By default that
@@ -275,8 +279,12 @@ typedef struct cattn_attention {
 
     /* For speculative drafts: CATTN_BOOL, [sequences, 1, n, n], where the first axis may be 1. A
      * sequence with m <= n queries has its drafts as its last m keys, and query i sees the j-th of
-     * those only if tree_mask[s, 0, i, j] is true. Longer sequences, such as chunks of a prompt,
-     * are not affected. */
+     * those only if tree_mask[s, 0, i, j] is true.
+     *
+     * The count of queries alone decides: a chunk of a prompt with at most n gets the tree too, and
+     * a sequence with more gets none. So in a mixed batch give each sequence its own mask, which is
+     * lower-triangular for a prompt, and let n cover the largest tree. Windows, chunks and ALiBi go
+     * by a draft's index among the keys, not by its depth in the tree. */
     cattn_tensor tree_mask;
 } cattn_attention;
 
@@ -339,20 +347,22 @@ typedef struct cattn_new_tokens {
     size_t size;
 
     /* In one dtype that the cache could be read with. The problem's q_offsets, q_lengths and
-     * q_starts say which tokens each sequence has. v may be absent, as it is in latent attention.
-     */
+     * q_starts say which tokens each sequence has. Leave v out if, and only if, the problem's v is
+     * absent or is a view of its k's columns, as in latent attention. */
     cattn_tensor k; /* [batch, tokens, kv_heads, dim] */
     cattn_tensor v; /* [batch, tokens, kv_heads, value_dim] */
 
     /* By default a sequence's new tokens are its last, so k_lengths counts them already and the
      * same problem serves the attention that follows. With slots, a token goes instead to row slot
-     * % page size of page slot / page size, or nowhere if its slot is -1. */
+     * % page size of page slot / page size, or nowhere if its slot is -1. An append needs k_lengths
+     * or slots. */
     const int32_t *slots; /* optional: [batch, tokens] */
 
     /* Optional rotary embedding, [1, positions, 1, pairs] in fp32 or in k's dtype. It turns so many
      * pairs of k's columns from rotary_column on: (0, pairs), (1, pairs + 1) and so on, or if
      * `interleaved` (0, 1), (2, 3). A pair (x, y) becomes (x cos - y sin, x sin + y cos). A token's
-     * position is by default its index among the sequence's keys, as if it had no slot. */
+     * position is by default its index among the sequence's keys, as if it had no slot. So a
+     * rotation needs k_lengths or positions. */
     cattn_tensor cos;
     cattn_tensor sin;
     const int32_t *positions; /* optional: [batch, tokens] */

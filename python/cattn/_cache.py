@@ -1,6 +1,7 @@
 """The calls on a KV cache. Each hands its arguments to the layer for its array library."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, overload
 
 from cattn._attention import Array, Indices
@@ -47,6 +48,19 @@ if TYPE_CHECKING:
         sinks: object
         invariant: bool
         out_dtype: object
+
+
+def call_with_clamped(native: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls the extension with integers that a layer has clamped to 32 bits, as it must since
+    unused entries may be anything. An error then quotes a limit as the bound that it is."""
+    try:
+        return native(*arguments)
+    except ValueError as error:
+        message = str(error)
+        for limit, beyond in ((2**31 - 1, "more"), (-(2**31), "less")):
+            message = re.sub(rf"(\] is|at position) {limit}\b", rf"\g<0> or {beyond}", message)
+        error.args = (message,)
+        raise
 
 
 def _new_tokens(k: Any, v: Any, slots: Any, rotary: Rotary | None, positions: Any) -> NewTokens:
@@ -128,8 +142,9 @@ def cache_attention(
     """`attention` over a KV cache, which is read in place. It has no gradients.
 
     A sequence's last query stands at its last key. Rows that no query sees may hold anything, and
-    a page without a row that some query sees is not looked up. The options that are not listed
-    below are those of `attention`, but `causal` is on by default.
+    a page without a row that some query sees is not looked up. Drafts count as seen, whatever a
+    tree mask says. The options that are not listed below are those of `attention`, but `causal` is
+    on by default.
 
     Args:
         q: [batch, queries, heads, dim], or with q_offsets [tokens, heads, dim].
@@ -137,7 +152,7 @@ def cache_attention(
             It is in q's dtype or float8_e4m3fn, or on a CPU in 16 bits under a float32 q.
         v_cache: Likewise, with value_dim. For latent attention it is k_cache[..., :value_dim].
         k_lengths: [sequences], or one number for all: how many rows are filled, counting the new
-            tokens and any left padding. None means all.
+            tokens and any left padding. None means all, and then new tokens need slots.
         q_offsets: [sequences + 1]; packs q, k and v as in `packed_attention`.
         page_table: [sequences, pages]. Row j of sequence s is in page page_table[s, j // size].
         cache_rows: [sequences]; without pages, each sequence's place in the cache's batch.
@@ -146,7 +161,8 @@ def cache_attention(
         k_scale, v_scale: An element of an FP8 cache stands for itself times this: a float, or
             float32 [kv_heads] or [sequences, kv_heads].
         tree_mask: bool, [n, n] or [sequences, n, n], for speculative drafts. In a sequence of
-            m <= n queries, query i sees the j-th of the last m keys only where it is true.
+            m <= n queries, query i sees the j-th of the last m keys only where it is true. That
+            goes for a short chunk of a prompt too, so give it a lower-triangular mask.
 
     Returns:
         out or (out, lse), as from `attention` or `packed_attention`.
@@ -186,8 +202,8 @@ def append(
 ) -> None:
     """Writes new tokens into a KV cache in place, and quantises them if it is FP8.
 
-    They become the last of each sequence, so k_lengths counts them already. The arguments that are
-    not listed below are those of `cache_attention`.
+    They become the last of each sequence, so k_lengths counts them already. It may be None only
+    with slots. The arguments that are not listed below are those of `cache_attention`.
 
     Args:
         k, v: [batch, tokens, kv_heads, dim]. With offsets, or with slots of one axis, they are
@@ -197,7 +213,7 @@ def append(
             nowhere if its slot is -1.
         rotary: A `Rotary`, which turns k on its way.
         positions: One for each token, for rotary. By default it is its index among its sequence's
-            keys, which count from k_starts.
+            keys, which count from k_starts. So rotary needs positions or k_lengths.
     """
     if v_cache is None and v is not None:
         raise TypeError("v is given; it needs v_cache")

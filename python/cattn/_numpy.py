@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cattn import _native
+from cattn._cache import call_with_clamped
 from cattn._library import (
     APPENDED_NAMES,
     GIVEN_NAMES,
@@ -187,8 +188,12 @@ def _table(name: str, values: Any, like: str) -> NDArray[np.int32] | None:
 
 
 def _scale(name: str, scale: Any, like: str) -> NDArray[Any] | None:
-    if scale is None or isinstance(scale, np.ndarray):
-        return None if scale is None else _readable(name, scale, like)
+    if scale is None:
+        return None
+    if isinstance(scale, np.ndarray):
+        if scale.dtype.type is not np.float32:
+            raise TypeError(f"{name} has dtype {scale.dtype}; it must be float32")
+        return _readable(name, scale, like)
     check_scale(name, scale.item() if isinstance(scale, np.generic) else scale)
     return np.array(scale, np.float32)
 
@@ -204,6 +209,8 @@ def _prepare_cache(
     """`tokens` is q or the new keys, and `like` its name."""
     offsets, _, lengths, k_lengths, *starts = sequences
     offsets = _indices(names[0], offsets)
+    if isinstance(k_lengths, np.ndarray) and k_lengths.ndim == 0:
+        k_lengths = k_lengths.item()
     if isinstance(k_lengths, (int, np.integer)):
         check_length(k_lengths)
         k_lengths = np.full(count_sequences(tokens, offsets), k_lengths, np.int32)
@@ -240,9 +247,8 @@ def cache_attention(
     v_cache = _in_place("v_cache", v_cache, "q", new is not None and new[1] is not None)
     sequences, cache, new = _prepare_cache("q", q, SEQUENCE_NAMES, sequences, cache, new)
     *_, modifiers, fp32_out = prepare(q, q, q, sequences, rules, modifiers, out_dtype)
-    return _native.cache_forward(
-        _LIBRARY, q, k_cache, v_cache, sequences, rules, modifiers, cache, new, fp32_out, return_lse
-    )
+    arguments = (q, k_cache, v_cache, sequences, rules, modifiers, cache, new, fp32_out, return_lse)
+    return call_with_clamped(_native.cache_forward, _LIBRARY, *arguments)
 
 
 def append(k_cache: Any, v_cache: Any, sequences: Sequences, cache: Cache, new: NewTokens) -> None:
@@ -250,7 +256,7 @@ def append(k_cache: Any, v_cache: Any, sequences: Sequences, cache: Cache, new: 
     if v_cache is not None:
         v_cache = _in_place("v_cache", v_cache, "k", new[1] is not None)
     prepared = _prepare_cache("k", new[0], APPENDED_NAMES, sequences, cache, new)
-    _native.append(_LIBRARY, None, k_cache, v_cache, *prepared)
+    call_with_clamped(_native.append, _LIBRARY, None, k_cache, v_cache, *prepared)
 
 
 def merge(outs: list[Any], lses: list[Any], out_dtype: Any) -> tuple[Any, Any]:

@@ -150,6 +150,8 @@ def _to_tensors(
         check_length(k_lengths)
         shape = (count_sequences(tokens, offsets),)
         k_lengths = tokens.new_full(shape, k_lengths, dtype=torch.int32)  # type: ignore[arg-type]
+    elif isinstance(k_lengths, Tensor) and k_lengths.ndim == 0:
+        k_lengths = k_lengths.expand(count_sequences(tokens, offsets))  # item() would wait
     named = zip(names, (offsets, None, lengths, k_lengths, *starts), strict=True)
     page_table, cache_rows, k_scale, v_scale, tree_mask = cache
     cache = (

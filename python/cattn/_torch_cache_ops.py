@@ -11,6 +11,7 @@ from torch._compile import _disable_dynamo
 from torch.autograd.graph import increment_version
 
 from cattn import _native
+from cattn._cache import call_with_clamped
 from cattn._library import (
     APPENDED_NAMES,
     SEQUENCE_NAMES,
@@ -78,7 +79,7 @@ def append_directly(
     new: NewTokens,
 ) -> None:
     converted = _convert(new[0], APPENDED_NAMES, sequences, cache, new)
-    _native.append(LIBRARY, q, k_cache, v_cache, *converted)
+    call_with_clamped(_native.append, LIBRARY, q, k_cache, v_cache, *converted)
     note_writes(k_cache, v_cache, new)
 
 
@@ -98,9 +99,8 @@ def attend_directly(
     if modifiers is not None:
         check(q, q, sequences, modifiers)
     fp32_out = out_dtype is not None and wants_fp32(out_dtype, q.dtype, torch.float32)
-    results = _native.cache_forward(
-        LIBRARY, q, k_cache, v_cache, sequences, rules, modifiers, cache, new, fp32_out, return_lse
-    )
+    arguments = (q, k_cache, v_cache, sequences, rules, modifiers, cache, new, fp32_out, return_lse)
+    results = call_with_clamped(_native.cache_forward, LIBRARY, *arguments)
     if new is not None:
         note_writes(k_cache, v_cache, new)
     return results

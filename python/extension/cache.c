@@ -69,10 +69,20 @@ static bool read_table(Call *call, PyObject *const fields[CACHE_FIELDS]) {
     return true;
 }
 
+/* For an array that takes fewer dtypes than read_over_scores would offer in its error. */
+static bool expect_dtype(const Call *call, const char *name, PyObject *object, int32_t dtype,
+                         const char *wanted) {
+    Array array;
+    return borrow_beside(call, name, object, &array) &&
+           (array.view.dtype == dtype ||
+            refuse_attribute(PyExc_TypeError, name, object, "dtype", wanted));
+}
+
 static bool read_scale(const Call *call, const char *name, PyObject *object, cattn_tensor *scale) {
     if (object == Py_None)
         return true;
-    if (!read_over_scores(call, name, object, HEADS, scale))
+    if (!expect_dtype(call, name, object, CATTN_F32, "float32") ||
+        !read_over_scores(call, name, object, HEADS, scale))
         return false;
     int64_t sequences = call->problem.sequences, kv_heads = call->problem.k.shape[2];
     return ((scale->shape[0] == 1 || scale->shape[0] == sequences) &&
@@ -92,10 +102,9 @@ static bool read_tree(Call *call, PyObject *object) {
     cattn_tensor *tree = &call->problem.tree_mask;
     if (object == Py_None)
         return true;
-    if (!read_over_scores(call, "tree_mask", object, KEYS, tree))
+    if (!expect_dtype(call, "tree_mask", object, CATTN_BOOL, "bool") ||
+        !read_over_scores(call, "tree_mask", object, KEYS, tree))
         return false;
-    if (tree->dtype != CATTN_BOOL)
-        return refuse_attribute(PyExc_TypeError, "tree_mask", object, "dtype", "bool");
     if (tree->shape[0] != 1 || tree->shape[2] != tree->shape[3] ||
         (tree->shape[1] != 1 && tree->shape[1] != call->problem.sequences))
         return refuse_attribute(PyExc_ValueError, "tree_mask", object, "shape",
@@ -155,20 +164,10 @@ static bool read_angles(const Call *call, const char *name, PyObject *object, ca
     return true;
 }
 
-/* Whether writing k's rows writes the values too, as in latent attention. */
-static bool values_are_keys(const cattn_attention *problem) {
-    const cattn_tensor *k = &problem->k;
-    uintptr_t row_bytes = (uintptr_t)k->shape[3] * cattn_dtype_bytes((cattn_dtype)k->dtype);
-    return (uintptr_t)problem->v.data - (uintptr_t)k->data < row_bytes;
-}
-
 /* All but k, which `tokens` has already. */
 static bool read_new_tokens(const Call *call, PyObject *const fields[NEW_FIELDS],
                             cattn_new_tokens *tokens) {
     bool given;
-    if (fields[NEW_V] == Py_None && !values_are_keys(&call->problem))
-        return RAISE(PyExc_ValueError,
-                     "v is None; it must be given with k, unless v_cache is a view of k_cache");
     return (fields[NEW_V] == Py_None ||
             read_tensor(call, "v", fields[NEW_V], PER_ELEMENT, &tokens->v)) &&
            read_angles(call, "rotary.cos", fields[COS], &tokens->cos) &&

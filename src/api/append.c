@@ -23,6 +23,33 @@ static cattn_status check_values(Append *a) {
                               "like tokens->k with v's head dimension");
 }
 
+/* Whether writing k's rows writes all of v too, as in latent attention. */
+static bool is_view_of_columns(const cattn_tensor *v, const cattn_tensor *k) {
+    for (int axis = 0; axis < DIM; axis++)
+        if (v->shape[axis] != k->shape[axis] || v->stride[axis] != k->stride[axis])
+            return false;
+    int64_t spare_bytes = (k->shape[DIM] - v->shape[DIM]) * element_bytes(k->dtype);
+    return v->dtype == k->dtype && v->stride[DIM] == 1 && spare_bytes >= 0 &&
+           (uintptr_t)v->data - (uintptr_t)k->data <= (uintptr_t)spare_bytes;
+}
+
+/* The values of a cache are written exactly once: by tokens->v, or as a part of the keys. */
+static cattn_status check_source_of_values(cattn_tensor v_cache, const Append *a) {
+    if (is_left_out(&v_cache))
+        return CATTN_OK;
+    TRY(cattn_check_view("v", &v_cache));
+    if (is_empty(&v_cache))
+        return CATTN_OK;
+    bool is_view = is_view_of_columns(&v_cache, &a->k_cache);
+    if (is_view && is_given(&a->v))
+        return FAIL(CATTN_INVALID, "v is a view of k's columns, so tokens->k holds the values "
+                                   "already; pass no tokens->v");
+    if (!is_view && !is_given(&a->v))
+        return FAIL(CATTN_INVALID, "tokens->v is absent; it must be given, unless v is absent too "
+                                   "or is a view of k's columns");
+    return CATTN_OK;
+}
+
 static cattn_status check_tensors(const cattn_attention *problem, Append *a) {
     if (!problem->has_cache)
         return FAIL(CATTN_INVALID, "has_cache is not set; an append needs a cache to write to");
@@ -37,7 +64,8 @@ static cattn_status check_tensors(const cattn_attention *problem, Append *a) {
         a->v_scale = problem->v_scale;
         TRY(check_values(a));
     }
-    return cattn_check_cache_rows(&a->k_cache, &a->v_cache, "tokens->k", a->k.dtype);
+    TRY(cattn_check_cache_rows(&a->k_cache, &a->v_cache, "tokens->k", a->k.dtype));
+    return check_source_of_values(problem->v, a);
 }
 
 static cattn_status check_places(const cattn_attention *problem, Append *a) {
@@ -101,6 +129,22 @@ static cattn_status check_rotation(const cattn_attention *problem, int64_t colum
     return check_rotated_q(a);
 }
 
+/* To attention, no k_lengths means a full cache. An append that took it so would write the last
+ * rows, and turn its tokens by their positions. */
+static cattn_status expect_lengths_where_needed(const Append *a) {
+    const Arrivals *arrivals = &a->arrivals;
+    /* An array with no entries may have no address. */
+    if (arrivals->keys.lengths || !a->sequences || is_empty(&a->k))
+        return CATTN_OK;
+    if (!arrivals->slots)
+        return FAIL(CATTN_INVALID, "k_lengths and slots are both absent; one of them must say "
+                                   "where the new tokens go");
+    if (arrivals->positions_in_tables && !arrivals->positions)
+        return FAIL(CATTN_INVALID, "k_lengths and positions are both absent; a rotation needs one "
+                                   "of them, since a slot is no position");
+    return CATTN_OK;
+}
+
 static cattn_status check_append(const cattn_attention *given_problem,
                                  const cattn_new_tokens *given_tokens, Append *a) {
     cattn_attention problem;
@@ -121,7 +165,8 @@ static cattn_status check_append(const cattn_attention *given_problem,
     TRY(check_places(&problem, a));
     TRY(cattn_check_scale("k_scale", &a->k_scale, &a->k_cache, a->sequences));
     TRY(cattn_check_scale("v_scale", &a->v_scale, &a->v_cache, a->sequences));
-    return check_rotation(&problem, tokens.rotary_column, a);
+    TRY(check_rotation(&problem, tokens.rotary_column, a));
+    return expect_lengths_where_needed(a);
 }
 
 cattn_status cattn_append(const cattn_attention *problem, const cattn_new_tokens *tokens,

@@ -37,9 +37,12 @@ static cattn_status check_table(const cattn_attention *given, int32_t page_size,
                     "pages_per_sequence is %" PRId64 "; with a page_table and pages of %d it must "
                     "be from 1 to %" PRId64,
                     columns, page_size, most);
-    if (given->page_table_stride < 0 || given->page_table_stride > CATTN_MAX_TOKENS)
-        return FAIL(CATTN_INVALID, "page_table_stride is %" PRId64 "; it must be from 0 to %d",
-                    given->page_table_stride, CATTN_MAX_TOKENS);
+    int64_t stride = given->page_table_stride;
+    if (stride && (stride < columns || stride > CATTN_MAX_TOKENS))
+        return FAIL(CATTN_INVALID,
+                    "page_table_stride is %" PRId64 "; it must be from pages_per_sequence, which "
+                    "is %" PRId64 ", to %d, or 0 for the default",
+                    stride, columns, CATTN_MAX_TOKENS);
     return cattn_expect_aligned("page_table", given->page_table);
 }
 

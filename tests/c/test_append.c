@@ -38,6 +38,12 @@ static Step random_step(void) {
         step.tokens.slots = step.slots = new_integers(q[BATCH] * q[TOKEN]);
     if (!SOMETIMES)
         choose_rotation(&step);
+    if (!p->k_lengths && (!step.slots || (is_given(&step.tokens.cos) && !step.positions))) {
+        int32_t *full = new_integers(p->sequences);
+        for (int32_t s = 0; s < p->sequences; s++)
+            full[s] = step.batch.capacity;
+        step.batch.problem.k_lengths = full;
+    }
     step.k_cache = new_like(&p->k, p->k.dtype);
     step.v_cache = new_like(&p->v, p->v.dtype);
     step.rotated_q = converted(&p->q, p->q.dtype);
@@ -104,7 +110,10 @@ static void compare_appends(const cattn_where *where) {
         Step step = random_step();
         const cattn_attention *p = &step.batch.problem;
         expect(&step);
-        assert_succeeds(cattn_append(p, &step.tokens, where));
+        cattn_attention given = *p;
+        if (!is_given(&step.tokens.v))
+            given.v = (cattn_tensor){0};
+        assert_succeeds(cattn_append(&given, &step.tokens, where));
         assert_close("k", &p->k, &step.k_cache, 0);
         assert_close("v", &p->v, &step.v_cache, 0);
         if (is_given(&step.tokens.rotated_q))

@@ -130,6 +130,8 @@ TEST(a_cache_is_checked) {
     assert_forward_refused(paged, p.pages_per_sequence = 0, "pages_per_sequence is 0");
     assert_forward_refused(paged, p.pages_per_sequence = INT64_MAX, "from 1 to 1000000000");
     assert_forward_refused(paged, p.page_table_stride = -1, "page_table_stride is -1");
+    assert_forward_refused(paged, p.page_table_stride = KEYS - 1, "page_table_stride is 4");
+    assert_append_refused(paged, p.page_table_stride = 1, "page_table_stride is 1");
     assert_forward_refused(paged, p.page_table = (void *)((char *)table + 2), "aligned to 4");
     assert_forward_refused(paged, p.page_table = (void *)memory.out, "out overlaps page_table");
     assert_forward_refused(paged, p.tree_mask = booleans(1, 1, 65, 65), "1 to 64 queries");
@@ -181,9 +183,42 @@ TEST(new_tokens_are_checked) {
     assert_append_refused(paged, p.q.shape[1] = 2, "q has shape");
     assert_append_refused(paged, t.rotated_q.shape[2] = 2, "rotated_q has shape");
     assert_append_refused(paged, t.rotated_q.data = memory.q + 1, "rotated_q overlaps q");
-    assert_append_refused(paged, p.v = p.k, "k overlaps v");
+    assert_append_refused(paged, p.v.data = memory.k + 1, "k overlaps v");
     assert_append_refused(paged, t.v.data = memory.k, "k overlaps tokens->v");
     assert_append_refused(paged, p.k.stride[0] = 0, "k has strides that overlap");
+}
+
+TEST(an_append_guesses_no_row_and_no_position) {
+    assert_append_refused(paged, p.k_lengths = NULL, "k_lengths and slots are both absent");
+    assert_append_refused(paged, (p.k_lengths = NULL, t.positions = INTEGERS(0, 1, 2, 0, 1, 2)),
+                          "k_lengths and slots are both absent");
+    assert_append_refused(paged, (p.k_lengths = NULL, t.slots = table),
+                          "k_lengths and positions are both absent");
+}
+
+/* The values are the last columns of the keys. */
+static cattn_attention latent(void) {
+    cattn_attention p = paged();
+    p.v = p.k;
+    p.v.data = memory.k + 2;
+    p.v.shape[3] = WIDTH - 2;
+    return p;
+}
+
+TEST(values_are_given_unless_the_keys_hold_them) {
+    const cattn_tensor none = {0};
+    assert_append_refused(paged, t.v = none, "tokens->v is absent");
+    assert_append_refused(latent, t.v.shape[3] = WIDTH - 2, "pass no tokens->v");
+    assert_append_refused(latent, (t.v = none, p.v.shape[3]++), "tokens->v is absent");
+    assert_append_refused(latent, (t.v = none, p.v.stride[0] *= 2), "tokens->v is absent");
+    assert_append_refused(latent, (t.v = none, p.v.dtype = CATTN_F16), "tokens->v is absent");
+
+    cattn_attention p = latent();
+    cattn_new_tokens t = new_tokens();
+    t.v = none;
+    assert_int_equal(cattn_append(&p, &t, &on_reference), CATTN_OK);
+    p.v = none;
+    assert_int_equal(cattn_append(&p, &t, &on_reference), CATTN_OK);
 }
 
 /* The fault is in the last sequence, so a check made on the way would come too late. */
@@ -211,6 +246,8 @@ int main(void) {
         cmocka_unit_test(lengths_and_the_pages_in_view_are_checked),
         cmocka_unit_test(scales_are_checked),
         cmocka_unit_test(new_tokens_are_checked),
+        cmocka_unit_test(an_append_guesses_no_row_and_no_position),
+        cmocka_unit_test(values_are_given_unless_the_keys_hold_them),
         cmocka_unit_test(every_arrival_is_checked_before_any_is_written),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

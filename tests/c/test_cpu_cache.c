@@ -453,10 +453,13 @@ TEST(appends_write_what_the_reference_does) {
         actual.k = copy_of(actual.k), actual.v = copy_of(actual.v), actual.q = copy_of(actual.q);
         if (is_given(&tokens.rotated_q))
             same.rotated_q = one_in(2) ? actual.q : copy_of(tokens.rotated_q);
+        if (!is_given(&tokens.v))
+            actual.v = expected->v = (cattn_tensor){0};
         assert_int_equal(cattn_append(expected, &tokens, &on_reference), CATTN_OK);
         assert_int_equal(cattn_append(&actual, &same, NULL), CATTN_OK);
         assert_same_bits(actual.k, expected->k);
-        assert_same_bits(actual.v, expected->v);
+        if (is_given(&tokens.v))
+            assert_same_bits(actual.v, expected->v);
         if (is_given(&tokens.rotated_q))
             assert_same_bits(same.rotated_q, tokens.rotated_q);
         free_all();

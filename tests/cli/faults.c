@@ -112,7 +112,7 @@ cattn_status wrapped_append(const cattn_attention *problem, const cattn_new_toke
         TO_HOST(given.v.data);
     }
     if (is_fault("appends-no-values"))
-        given.v = (cattn_tensor){0};
+        given.v = spoiled.v = (cattn_tensor){0};
     if (is_fault("one-v-scale"))
         spoiled.v_scale.stride[1] = 0;
     return real_append(&spoiled, &given, &moved);

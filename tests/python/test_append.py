@@ -194,7 +194,7 @@ def test_fp8_is_quantised(target, pairs, scales):
 def test_fp8_rounds_every_16_bit_number_to_nearest_even(device):
     k = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).view(1, 256, 1, 256)
     cache = torch.zeros(k.shape, dtype=torch.uint8, device=device).view(FP8)
-    cattn.append(cache, None, k.to(device), None)
+    cattn.append(cache, None, k.to(device), None, 256)
     got, wanted = cache.cpu().float(), k.float().clamp(-448, 448).to(FP8).float()
     expect_none((got != wanted) & ~(got.isnan() & wanted.isnan()), "wrong FP8", got, wanted)
 

@@ -102,18 +102,77 @@ def test_forms_of_integers(device, kind, form, lending):
     expect_like_eager(run, device, kind, poison=True)
 
 
-@pytest.mark.parametrize("length", [32, np.int64(32), None], ids=repr)
-def test_one_length_for_all(device, length):
+LENGTHS = {
+    "int": lambda _: 32,
+    "np.int64": lambda _: np.int64(32),
+    "0-d on the host": lambda _: torch.tensor(32),
+    "0-d int32": lambda device: torch.tensor(32, dtype=torch.int32, device=device),
+    "0-d int64": lambda device: torch.tensor(32, device=device),
+}
+FULL = {"keys": (32,) * 3, "page": None, "room": 32}
+
+
+@pytest.mark.parametrize("form", LENGTHS)
+def test_one_length_for_all(device, form):
     def run(given):
-        return cattn.cache_attention(**given | {"k_lengths": length})
+        return cattn.cache_attention(**given | {"k_lengths": LENGTHS[form](device)})
 
-    expect_like_eager(run, device, "decode", keys=(32,) * 3, page=None, room=32)
+    expect_like_eager(run, device, "decode", **FULL)
 
 
-def test_a_page_number_does_not_wrap_around():
-    given = whole_step("cpu")
-    with pytest.raises(ValueError, match=r"page_table\[0, \d\] is 2147483647"):
-        cattn.cache_attention(**given | {"page_table": given["page_table"].long() + 2**32})
+def test_numpy_takes_a_length_without_axes():
+    cache, k = np.zeros((2, 3, 1, 1), np.float32), np.ones((2, 1, 1, 1), np.float32)
+    cattn.append(cache, None, k, None, np.array(2))
+    assert cache[..., 0, 0].tolist() == [[0, 1, 0]] * 2
+
+
+def test_no_lengths_mean_a_full_cache(device):
+    given = whole_step(device, **FULL) | dict.fromkeys(("k", "v", "rotary"))
+    unsaid = cattn.cache_attention(**given | {"k_lengths": None})
+    expect_same_bits(unsaid, cattn.cache_attention(**given))
+
+
+@pytest.fixture(params=["torch", "numpy"])
+def in_library(request):
+    """Brings a call's arguments to each array library in turn."""
+    convert = to_numpy if request.param == "numpy" else lambda x: x
+    return lambda given: tree_map_only(torch.Tensor, convert, given)
+
+
+@pytest.mark.parametrize(
+    ("number", "quoted"), [(2**32, "2147483647 or more"), (-(2**32), "-2147483648 or less")]
+)
+@pytest.mark.parametrize("name", ["page_table", "cache_rows", "slots", "positions"])
+def test_a_wide_integer_neither_wraps_around_nor_is_misquoted(in_library, name, number, quoted):
+    given = whole_step("cpu", "rows" if name == "cache_rows" else "decode")
+    shape = given[name].shape if name in ("page_table", "cache_rows") else (3, 1)
+    with pytest.raises(ValueError, match=f"^{name}.* {quoted};"):
+        cattn.cache_attention(**in_library(given | {name: torch.full(shape, number)}))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.int32], ids=str)
+@pytest.mark.parametrize(
+    ("name", "wanted"), [("k_scale", "float32"), ("v_scale", "float32"), ("tree_mask", "bool")]
+)
+def test_only_the_dtype_that_is_taken_is_offered(in_library, name, wanted, dtype):
+    given = whole_step("cpu", cache_dtype=FP8) | {name: torch.ones(1, 1, dtype=dtype)}
+    with pytest.raises(TypeError, match=f"^{name} has dtype .*; it must be {wanted}$"):
+        cattn.cache_attention(**in_library(given))
+
+
+def test_append_refuses_to_guess(in_library):
+    cache, k, angles = torch.zeros(2, 4, 1, 8), torch.ones(2, 1, 1, 8), torch.ones(9, 4)
+    given = {"k_cache": cache, "v_cache": cache.clone(), "k": k, "v": k, "slots": [[0], [1]]}
+    for message, changes in [
+        ("k_lengths and slots are both absent", {"slots": None}),
+        ("k_lengths and positions are both absent", {"rotary": cattn.Rotary(angles, angles)}),
+        ("v is absent; it must be given, unless v_cache is", {"v": None}),
+        ("v_cache is a view of k_cache's .* no v$", {"v_cache": cache[..., :4], "v": k[..., :4]}),
+    ]:
+        with pytest.raises(ValueError, match=f"^{message}"):
+            cattn.append(**in_library(given | changes))
+    assert not cache.any()
+    cattn.append(**in_library(given | {"k": k[:0], "v": k[:0], "slots": torch.ones(0, 1).int()}))
 
 
 WRONG = [
@@ -149,7 +208,8 @@ WRONG = [
     (ValueError, "window_left is -1", {"window": (-1, 0)}),
     (TypeError, "out_dtype is", {"out_dtype": torch.float16}),
     (TypeError, "k is None", {"k": None}),
-    (ValueError, "v is None", {"v": None}),
+    (ValueError, "v is absent", {"v": None}),
+    (ValueError, "k_lengths and slots are both absent", {"k_lengths": None}),
     (ValueError, "k has shape", {"k": lambda x: x[:2]}),
     (ValueError, "k has shape", {"k": lambda x: x[:, :, :1]}),
     (ValueError, "v is fp16", {"v": torch.Tensor.half}),
@@ -214,7 +274,7 @@ def test_integers_on_the_host_are_refused_in_a_graph(name):
 def test_autograd_notices_an_append():
     cache, weight = torch.zeros(1, 1, 1, 8), torch.ones(8, requires_grad=True)
     loss = (cache * weight).sum()
-    cattn.append(cache, None, cache + 1, None)
+    cattn.append(cache, None, cache + 1, None, 1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
