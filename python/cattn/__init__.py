@@ -21,12 +21,14 @@ from cattn._devices import (
 )
 from cattn._merge import merge
 from cattn._modifiers import BlockMask, Summary
+from cattn._routing import Routing, route_sdpa
 
 __all__ = [
     "BlockMask",
     "Device",
     "Plan",
     "Rotary",
+    "Routing",
     "Summary",
     "__version__",
     "append",
@@ -40,6 +42,7 @@ __all__ = [
     "merge",
     "packed_attention",
     "plan",
+    "route_sdpa",
     "scaled_dot_product_attention",
     "set_spare_multiprocessors",
     "summarize",

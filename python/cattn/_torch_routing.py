@@ -1,0 +1,164 @@
+"""What `route_sdpa` replaces in PyTorch, and which calls it leaves there.
+
+It replaces Python's attributes, not the dispatcher's kernels: torch.compile watches the former, so
+neither a compiled function nor a cached graph outlives the routing that it was made under.
+"""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import assume_constant_result
+from torch.nn import functional
+from torch.nn.attention.bias import CausalBias
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import _disable_current_modes
+
+from cattn._attention import plan
+from cattn._library import type_name
+from cattn._routing import route_sdpa
+from cattn._torch_sdpa import attend
+
+_PYTORCHS = functional.scaled_dot_product_attention
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_TYPES = (Tensor, torch.nn.Parameter, CausalBias, FakeTensor, FunctionalTensor)
+_LARGEST_DIM = 512
+
+_warned: set[str] = set()
+_refusals: dict[int, str | None] = {}  # by GPU
+
+
+@assume_constant_result  # type: ignore[untyped-decorator]  # a compiler runs it while it traces
+def _warn_once(reason: str) -> None:
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"cattn leaves this attention to PyTorch: {reason}", stacklevel=3)
+
+
+@assume_constant_result  # type: ignore[untyped-decorator]
+def _refusal_of_gpu(index: int) -> str | None:
+    if index not in _refusals:
+        try:
+            with _disable_current_modes():  # a tracer's
+                x = torch.empty(1, 1, 1, 64, dtype=torch.float16, device=f"cuda:{index}")
+                plan(x, x, x)
+            _refusals[index] = None
+        except NotImplementedError as error:
+            _refusals[index] = str(error)
+    return _refusals[index]
+
+
+def _why_not(query: Any, key: Any, value: Any, mask: Any) -> str | None:
+    for x in (query, key, value) if mask is None else (query, key, value, mask):
+        if type(x) not in _TYPES:
+            return f"an argument is a {type_name(x)}"
+        if type(x) is not CausalBias and x.is_nested:
+            return "an argument is a nested tensor"
+    if query.dtype not in _DTYPES:
+        return f"the dtype is {query.dtype}"
+    if not (query.is_cpu or query.is_cuda):
+        return f"the device is {query.device.type}"
+    for x in (query, value):
+        if x.ndim > 0 and not 1 <= x.shape[-1] <= _LARGEST_DIM:
+            return f"a head dimension is not from 1 to {_LARGEST_DIM}"
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "it runs under a transform of torch.func, or in forward mode"
+    refusal: str | None = _refusal_of_gpu(query.device.index) if query.is_cuda else None
+    return refusal
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's function of this name, as `cattn.route_sdpa` has replaced it."""
+    # A module that imported this by name still has it when the routing has ended.
+    if functional.scaled_dot_product_attention is not _PYTORCHS:
+        reason = _why_not(query, key, value, attn_mask)
+        if reason is None:
+            return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        _warn_once(reason)
+    grouped = {"enable_gqa": True} if enable_gqa else {}  # PyTorch 2.4 has no such argument
+    return _PYTORCHS(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **grouped)
+
+
+def _warning_of_weights(original: Callable[..., Any]) -> Callable[..., Any]:
+    place = list(inspect.signature(original).parameters).index("need_weights")
+
+    def multi_head_attention_forward(*arguments: Any, **named: Any) -> Any:
+        if arguments[place] if len(arguments) > place else named.get("need_weights", True):
+            _warn_once("MultiheadAttention is asked for its weights; pass need_weights=False")
+        return original(*arguments, **named)
+
+    return multi_head_attention_forward
+
+
+def _knowing_both_names(original: Any) -> Any:
+    """A CausalBias knows PyTorch's function by its attribute, and would otherwise let it read
+    memory that holds no mask."""
+
+    def __torch_function__(_: Any, function: Any, *arguments: Any, **named: Any) -> Any:
+        known = functional.scaled_dot_product_attention if function is _PYTORCHS else function
+        return original(known, *arguments, **named)
+
+    return classmethod(__torch_function__)
+
+
+def _recomputing_routed(original: Callable[..., Any], place: int) -> Callable[..., Any]:
+    """The argument at this place is a function that a checkpoint runs again in the backward pass.
+    It must do as it did the first time, though the routing may have ended by then."""
+
+    def run_routed(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+        with route_sdpa():
+            return function(*arguments, **named)
+
+    def replacement(*arguments: Any, **named: Any) -> Any:
+        routed = functools.partial(run_routed, arguments[place])
+        return original(*arguments[:place], routed, *arguments[place + 1 :], **named)
+
+    return replacement
+
+
+@contextmanager
+def patch() -> Iterator[None]:
+    with ExitStack() as undo:
+
+        def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+            undo.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, make(getattr(owner, name)))
+
+        replace(functional, "scaled_dot_product_attention", lambda _: scaled_dot_product_attention)
+        replace(functional, "multi_head_attention_forward", _warning_of_weights)
+        replace(CausalBias, "__torch_function__", _knowing_both_names)
+        replace(
+            checkpoint,
+            "_checkpoint_without_reentrant_generator",
+            lambda original: _recomputing_routed(original, 0),
+        )
+        replace(
+            checkpoint.CheckpointFunction,
+            "forward",
+            lambda original: staticmethod(_recomputing_routed(original, 1)),
+        )
+        # In inference, PyTorch's fused layers would never reach the function.
+        undo.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield

@@ -1,0 +1,207 @@
+"""route_sdpa: which calls reach cattn, by count, and that they give what PyTorch gives."""
+
+import threading
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
+
+import cattn
+from cattn import _torch_routing
+from harness.training import expect_close, frugal_inductor, step
+
+PYTORCHS = functional.scaled_dot_product_attention
+pytestmark = pytest.mark.filterwarnings("error:cattn leaves")
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    """Has an entry for each forward pass of the extension. Every warning is yet to be given."""
+    seen, forward = [], cattn._native.forward
+    monkeypatch.setattr(cattn._native, "forward", lambda *a: seen.append(1) or forward(*a))
+    _torch_routing._warned.clear()
+    yield seen
+    assert functional.scaled_dot_product_attention is PYTORCHS
+
+
+def attend(x, *arguments, **named):
+    return functional.scaled_dot_product_attention(x, x, x, *arguments, **named)
+
+
+def tokens(device="cpu", shape=(2, 3, 5, 8)):
+    torch.manual_seed(0)
+    return torch.randn(shape).to(device)
+
+
+def test_a_block_routes_only_its_own_calls(device, calls):
+    x = tokens(device)
+    wanted = attend(x, is_causal=True, scale=0.3)
+    with cattn.route_sdpa():
+        ours = attend(x, is_causal=True, scale=0.3)
+        imported_meanwhile = functional.scaled_dot_product_attention
+    expect_close([ours.view(6, 5, 8)], [wanted.reshape(6, 5, 8)])
+    attend(x), imported_meanwhile(x, x, x)
+    assert len(calls) == 1
+
+
+def test_a_call_routes_every_thread_until_the_last_one_is_closed(calls):
+    first, second = cattn.route_sdpa(), cattn.route_sdpa()
+    first.close(), first.close()
+    thread = threading.Thread(target=attend, args=[tokens()])
+    thread.start(), thread.join()
+    second.close()
+    attend(tokens())
+    assert len(calls) == 1
+    with pytest.raises(RuntimeError, match="is closed"), first:
+        pass
+
+
+def test_an_exception_leaves_pytorch_as_it_was():
+    owners = (functional, torch.utils.checkpoint, torch.utils.checkpoint.CheckpointFunction)
+    before = [dict(vars(owner)) for owner in owners]
+    with pytest.raises(ValueError, match="dropout is 2"), cattn.route_sdpa():
+        attend(tokens(), dropout_p=2.0)
+    assert before == [dict(vars(owner)) for owner in owners]
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["training", "fast path"])
+@pytest.mark.parametrize("padded", [False, True], ids=["even", "padded"])
+def test_multihead_attention(device, training, padded, calls):
+    x = tokens(device, (2, 5, 32))
+    layer = nn.MultiheadAttention(32, 4, batch_first=True).to(device).train(training)
+    padding = (torch.arange(5) >= torch.tensor([[5], [2]])).to(device) if padded else None
+
+    def run(x):
+        return layer(x, x, x, key_padding_mask=padding, need_weights=False)[0]
+
+    def results():
+        with torch.set_grad_enabled(training):
+            return step(layer, run, x) if training else [run(x)]
+
+    wanted = results()
+    with cattn.route_sdpa():
+        expect_close(results(), wanted)
+    assert len(calls) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_transformer_in_inference(device, calls):
+    x = tokens(device, (2, 5, 32))
+    model = nn.Transformer(32, 4, 2, 1, 32, batch_first=True).to(device).eval()
+    padding = (torch.arange(5) >= torch.tensor([[5], [2]])).to(device)
+    masks = {
+        "src_key_padding_mask": padding,
+        "memory_key_padding_mask": padding,
+        "tgt_mask": model.generate_square_subsequent_mask(5, device),
+    }
+    with torch.no_grad():
+        wanted = model(x, x, **masks)
+        with cattn.route_sdpa():
+            expect_close([model(x, x, **masks)], [wanted])
+    assert len(calls) == 2 + 2
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_is_recomputed_by_cattn_after_the_block(device, reentrant, calls):
+    x = tokens(device).requires_grad_()
+
+    def gradient(run):
+        torch.manual_seed(1)
+        with cattn.route_sdpa():
+            out = run(lambda x: attend(x, dropout_p=0.5).sin(), x)
+        x.grad = None
+        out.sum().backward()
+        return x.grad
+
+    wanted = gradient(lambda block, x: block(x))
+    expect_close([gradient(lambda *a: checkpoint(*a, use_reentrant=reentrant))], [wanted])
+    assert len(calls) == 1 + 2
+
+
+def with_weights():
+    x = tokens(shape=(5, 2, 8))
+    return nn.MultiheadAttention(8, 2)(x, x, x)[1]
+
+
+LEFT_TO_PYTORCH = {
+    "the dtype is torch.float64": lambda: attend(tokens().double()),
+    "the device is meta": lambda: torch.tensor(attend(tokens("meta")).shape),
+    "a head dimension": lambda: attend(tokens(shape=(1, 1, 2, 513))),
+    "nested": lambda: attend(torch.nested.nested_tensor(list(tokens()))).unbind()[0],
+    "torch.func": lambda: torch.func.grad(lambda x: attend(x).sum())(tokens()),
+    "need_weights=False": with_weights,
+}
+
+
+@pytest.mark.parametrize("reason", LEFT_TO_PYTORCH)
+def test_what_cattn_does_not_take_stays_with_one_warning(reason, calls):
+    run = LEFT_TO_PYTORCH[reason]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        wanted = run()
+        with cattn.route_sdpa():
+            assert torch.equal(run(), wanted) and torch.equal(run(), wanted)
+    ours = [str(x.message) for x in caught if "cattn" in str(x.message)]
+    assert len(ours) == 1 and reason in ours[0] and not calls
+
+
+def test_a_causal_bias_keeps_its_meaning_on_every_path(calls):
+    k = tokens()
+    q, bias = k[:, :, :2], causal_lower_right(2, 5)
+    wanted = PYTORCHS(q, k, k, bias)
+    with cattn.route_sdpa():
+        routed = functional.scaled_dot_product_attention(q, k, k, bias)
+        assert len(calls) == 1
+        imported_before = PYTORCHS(q, k, k, bias)
+        with pytest.warns(UserWarning, match="float64"):
+            wide = functional.scaled_dot_product_attention(q.double(), k.double(), k.double(), bias)
+    expect_close([routed, imported_before, wide.float()], [wanted] * 3)
+
+
+def test_compiled_code_follows_the_routing(device, calls, fresh_compiler):
+    x = tokens(device)
+    compiled = torch.compile(lambda x: attend(x, is_causal=True), fullgraph=True, backend="eager")
+    wanted = compiled(x)
+    with cattn.route_sdpa():
+        expect_close([compiled(x)], [wanted])
+        with pytest.warns(UserWarning, match="float64"):
+            compiled(x.double())
+    compiled(x)
+    assert len(calls) == 1
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_multihead_attention(backend, calls, fresh_compiler):
+    """The compiler keeps the layer as one node, so its cache on disk might not see the change."""
+    x, layer = tokens(shape=(5, 2, 32)), nn.MultiheadAttention(32, 4)
+
+    def run(x):
+        return layer(x, x, x, need_weights=False)[0]
+
+    compiled = torch.compile(run, fullgraph=True, backend=backend)
+    with frugal_inductor():
+        wanted = step(layer, compiled, x)
+        with cattn.route_sdpa():
+            expect_close(step(layer, compiled, x), wanted)
+        step(layer, compiled, x)
+    assert len(calls) == 1
+
+
+@pytest.mark.sweep
+def test_a_compiled_checkpoint(calls, fresh_compiler):
+    x = tokens().requires_grad_()
+
+    def run(x):
+        return checkpoint(lambda x: attend(x).sin(), x, use_reentrant=False).sum()
+
+    wanted = torch.autograd.grad(run(x), x)
+    with cattn.route_sdpa():
+        loss = torch.compile(run, fullgraph=True, backend="aot_eager")(x)
+    expect_close(torch.autograd.grad(loss, x), wanted)
+    assert len(calls) == 2
