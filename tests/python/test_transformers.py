@@ -1,0 +1,333 @@
+"""attn_implementation="cattn" in small random models, beside eager attention."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import cattn
+from harness.accuracy import relative_l2
+from harness.models import (
+    COMMON,
+    FAMILIES,
+    expect_same,
+    generation,
+    packed_batch,
+    padded_batch,
+    small_model,
+    training_step,
+    transformers,
+)
+from harness.training import frugal_inductor
+
+PADDINGS = ["none", "left", "right", "both", "holes"]
+NO_CACHE = {"use_cache": False}
+sweep = pytest.mark.sweep
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The name of each function of the extension that runs, and its modifiers."""
+    seen = []
+
+    def watch(name):
+        function = getattr(cattn._native, name)
+        monkeypatch.setattr(
+            cattn._native, name, lambda *a: seen.append((name, a[6])) or function(*a)
+        )
+
+    watch("forward")
+    watch("cache_forward")
+    return seen
+
+
+def masks_of(calls):
+    return [m.mask for _, m in calls if m is not None and m.mask is not None]
+
+
+def check_training(model, inputs):
+    expect_same(training_step(model, "cattn", inputs), training_step(model, "eager", inputs))
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_training(device, family, padding, calls):
+    check_training(small_model(family, device), padded_batch(padding, device))
+    assert [name for name, _ in calls] == ["forward"] * 2
+    assert [x.shape for x in masks_of(calls)] == [(3, 1, 1, 21)] * 2 * (padding == "holes")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_batches(device, family, calls):
+    model, (inputs, offsets) = small_model(family, device), packed_batch(device)
+    check_training(model, inputs | NO_CACHE)
+    # With a cache, and in gpt-oss, transformers ignores the positions. Only the offsets can tell.
+    given = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "use_cache": True}
+    packed, _ = training_step(model, "cattn", inputs | given)
+    assert len(calls) == 4 and not masks_of(calls)
+    model.set_attn_implementation("eager")
+    documents = inputs["input_ids"].flatten().split(offsets.diff().tolist())
+    alone = torch.cat([model(ids[None]).logits[0].detach() for ids in documents])
+    expect_same([packed.flatten(0, 1)], [alone])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation(device, family, padding, cache, calls):
+    """It begins inside the window and ends beyond it."""
+    model, inputs = small_model(family, device), padded_batch(padding, device, tokens=5)
+    ours, eager = (
+        generation(model, name, inputs, cache_implementation=cache) for name in ("cattn", "eager")
+    )
+    expect_same(ours, eager)
+    assert len(calls) == 12 and all(x.shape[2] == 1 for x in masks_of(calls))
+    if padding != "right":
+        assert not masks_of(calls)
+        assert family == "deepseek_v3" or {name for name, _ in calls[2:]} == {"cache_forward"}
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["left", "both"])
+def test_a_long_prompt_in_pieces(device, padding, cache):
+    model, inputs = small_model("gemma2", device), padded_batch(padding, device, tokens=40)
+    ids, mask = inputs.values()
+
+    @torch.no_grad()
+    def run(attention):
+        model.set_attn_implementation(attention)
+        kind = transformers.StaticCache if cache == "static" else transformers.DynamicCache
+        past = kind(config=model.config, **({"max_cache_len": 50} if cache == "static" else {}))
+        pieces = [
+            model(ids[:, a:b], mask[:, :b], past_key_values=past).logits
+            for a, b in ((0, 4), (4, 22), (22, 25), (25, 40))
+        ]
+        return [torch.cat(pieces, 1)[mask.bool()]]
+
+    expect_same(run("cattn"), run("eager"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_custom_masks(device, family):
+    model, ids = small_model(family, device), padded_batch("none", device)["input_ids"]
+    torch.manual_seed(2)
+    visible = ((torch.rand(3, 1, 21, 21) < 0.5) | torch.eye(21, dtype=torch.bool)).to(device)
+    added = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+    wanted = training_step(model, "eager", {"input_ids": ids, "attention_mask": added})
+    for mask in (visible, added):
+        expect_same(
+            training_step(model, "cattn", {"input_ids": ids, "attention_mask": mask}), wanted
+        )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_is_as_accurate_as_eager_attention(device, family):
+    model = small_model(family, device, torch.bfloat16)
+    exact, inputs = copy.deepcopy(model).float(), padded_batch("left", device, tokens=150)
+
+    def run(model, attention):
+        """One step of decoding on a given token, since rounding may change which one is best."""
+        trained = training_step(model, attention, inputs)
+        with torch.no_grad():
+            ids, mask = inputs.values()
+            past = model(ids[:, :-1], mask[:, :-1]).past_key_values
+            return *trained, model(ids[:, -1:], mask, past_key_values=past).logits
+
+    for ours, eager, wanted in zip(
+        run(model, "cattn"), run(model, "eager"), run(exact, "eager"), strict=True
+    ):
+        assert relative_l2(ours, wanted.double()) < 2 * relative_l2(eager, wanted.double())
+
+
+def test_autocast_with_an_fp32_cache(device):
+    model, inputs = small_model("llama", device), padded_batch("left", device)
+    wanted = generation(model, "eager", inputs, steps=1)[0]
+    with torch.autocast(device, torch.float16):
+        assert (
+            relative_l2(generation(model, "cattn", inputs, steps=2)[0][:1], wanted.double()) < 0.02
+        )
+
+
+def test_checkpointing_and_dropout(device):
+    model, inputs = copy.deepcopy(small_model("llama", device)), padded_batch("right", device)
+    without_dropout = training_step(model.train(), "cattn", inputs)
+    for layer in model.model.layers:
+        layer.self_attn.attention_dropout = 0.3
+    torch.manual_seed(3)
+    wanted = training_step(model, "cattn", inputs)
+    model.gradient_checkpointing_enable()
+    torch.manual_seed(3)
+    expect_same(training_step(model, "cattn", inputs), wanted)
+    assert relative_l2(wanted[0], without_dropout[0].double()) > 0.1
+
+
+OTHER_PATTERNS = {
+    "t5": ("AutoModel", {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4}),
+    "modernbert": ("AutoModel", COMMON | {"local_attention": 8}),
+    "llama4_text": (
+        "AutoModelForCausalLM",
+        COMMON | {"attention_chunk_size": 6, "head_dim": 16, "intermediate_size_mlp": 64},
+    ),
+}
+
+
+@pytest.mark.parametrize("padding", ["left", "right", "holes"])
+@pytest.mark.parametrize("family", OTHER_PATTERNS)
+def test_position_biases_two_sided_windows_and_chunks(device, family, padding, calls):
+    kind, settings = OTHER_PATTERNS[family]
+    inputs = padded_batch(padding, device)
+    if family == "t5":
+        decoder = padded_batch(padding, device, tokens=12)
+        inputs |= {f"decoder_{name}": x for name, x in decoder.items()}
+
+    def run(attention):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **settings | {"vocab_size": 96})
+        model = getattr(transformers, kind).from_config(config, attn_implementation=attention)
+        return training_step(model.to(device).eval(), attention, inputs)
+
+    expect_same(run("cattn"), run("eager"))
+    assert len(calls) == (3 if family == "t5" else 2)
+
+
+def test_invariant_mode(device):
+    """A model's other layers round by the batch's shape, so attention gets given activations."""
+    attend = transformers.AttentionInterface()["cattn_invariant"]
+    make_mask = transformers.AttentionMaskInterface()["cattn_invariant"]
+    torch.manual_seed(4)
+    q, k, v = (torch.randn(2, heads, 700, 64).to(device) for heads in (4, 2, 2))
+    real = torch.arange(700, device=device) >= torch.tensor([[0], [37]], device=device)
+    alone = [x[1:, :, 37:] for x in (q, k, v)]
+    trained, _ = attend(None, *alone, make_mask(1, 663, 663, device=device))
+    with torch.no_grad():
+        mask = make_mask(2, 1, 700, q_offset=699, attention_mask=real, device=device)
+        decoded, _ = attend(None, q[:, :, -1:], k, v, mask)
+    assert torch.equal(decoded[1, 0], trained[0, -1])
+    model, inputs = small_model("gpt_oss", device), padded_batch("left", device)
+    expect_same(generation(model, "cattn_invariant", inputs), generation(model, "eager", inputs))
+
+
+class Watcher(TorchDispatchMode):
+    """Notes the shape of every result, and the operators that bring a value to the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes, self.reads = set(), 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+        self.reads += operator.__name__.startswith(("_local_scalar_dense", "nonzero"))
+        result = operator(*arguments, **named or {})
+        self.shapes.add(tuple(getattr(result, "shape", ())))
+        return result
+
+
+@pytest.mark.parametrize("padding", ["left", "right", "holes", "packed"])
+def test_no_mask_is_built_and_no_layer_waits(device, padding):
+    model, watcher = copy.deepcopy(small_model("gemma2", device)), Watcher()
+    inputs = packed_batch(device)[0] if padding == "packed" else padded_batch(padding, device)
+    training_step(model, "cattn", inputs | NO_CACHE)  # loads the kernels
+    reads = []
+
+    def note(mode):
+        reads.append(watcher.reads)
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode(mode)
+
+    model.model.layers[0].register_forward_pre_hook(lambda *_: note("error"))
+    model.model.layers[-1].register_forward_hook(lambda *_: note("default"))
+    try:
+        with watcher:
+            model(**inputs, **NO_CACHE)
+    finally:
+        note("default")
+    assert reads[0] == reads[1] and not any(x.count(21) > 1 for x in watcher.shapes)
+    with watcher:
+        training_step(model, "eager", inputs | NO_CACHE)
+    assert any(x.count(21) > 1 for x in watcher.shapes)
+
+
+@pytest.mark.parametrize(
+    ("family", "padding", "backend"),
+    [
+        ("gemma2", "packed", "eager"),
+        pytest.param("gemma2", "both", "aot_eager", marks=sweep),
+        pytest.param("mistral", "packed", "aot_eager", marks=sweep),
+        pytest.param("deepseek_v3", "right", "aot_eager", marks=sweep),
+        pytest.param("llama", "packed", "inductor", marks=[sweep, pytest.mark.patience(300)]),
+    ],
+)
+def test_training_compiles_whole(device, family, padding, backend, calls, fresh_compiler):
+    model = small_model(family, device)
+    inputs = packed_batch(device)[0] if padding == "packed" else padded_batch(padding, device)
+    inputs |= NO_CACHE
+    with frugal_inductor():
+        compiled = torch.compile(model, fullgraph=True, backend=backend)
+        ours = training_step(model, "cattn", inputs, compiled)
+    expect_same(ours, training_step(model, "eager", inputs))
+    assert len(calls) == 2 and all(x.shape[2] == 1 for x in masks_of(calls))
+
+
+@sweep
+@pytest.mark.parametrize(("family", "cache"), [("llama", "static"), ("gemma2", "dynamic")])
+def test_generation_compiles_whole(device, family, cache, fresh_compiler):
+    model, inputs = copy.deepcopy(small_model(family, device)), padded_batch("left", device)
+    wanted = generation(model, "eager", inputs, cache_implementation=cache)
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    expect_same(generation(model, "cattn", inputs, cache_implementation=cache), wanted)
+
+
+@sweep
+@pytest.mark.patience(300)
+def test_the_decoding_that_transformers_compiles(device, calls, fresh_compiler):
+    """`generate` makes the mask outside the graph. On a GPU, that is a CUDA graph of Inductor's."""
+    model, inputs = copy.deepcopy(small_model("llama", device)), padded_batch("left", device)
+    wanted = generation(model, "eager", inputs)
+    backend = {"backend": "aot_eager", "mode": None} if device == "cpu" else {}
+    compiling = transformers.CompileConfig(fullgraph=True, **backend)
+    compiling._compile_all_devices = True
+    options = {"cache_implementation": "static", "disable_compile": False}
+    with frugal_inductor():
+        expect_same(generation(model, "cattn", inputs, compile_config=compiling, **options), wanted)
+    assert hasattr(model, "_compiled_call") and not masks_of(calls)
+
+
+def test_documents_that_a_model_numbers_itself_may_be_scattered(device):
+    masks, model = transformers.masking_utils, small_model("llama", device)
+    model.set_attn_implementation("cattn")
+    numbers, x = torch.tensor([[5, 2, 5]], device=device), torch.ones(1, 3, 8, device=device)
+    own = masks.packed_sequence_mask_function(numbers)
+    mask = masks.create_bidirectional_mask(model.config, x, None, and_mask_function=own)
+    assert torch.equal(mask.options["mask"][0, 0], numbers == numbers.T)
+
+
+def test_a_mask_moves_with_its_layer():
+    real = padded_batch("left", "cpu")["attention_mask"].bool()
+    mask = transformers.AttentionMaskInterface()["cattn"](3, 21, 21, attention_mask=real)
+    assert mask.to("meta").options["k_starts"].is_meta and mask.options["k_starts"].is_cpu
+
+
+def test_a_model_with_attention_of_its_own_is_refused():
+    config = transformers.BloomConfig(vocab_size=96, hidden_size=16, n_layer=1, n_head=2)
+    model = transformers.AutoModel.from_config(config, attn_implementation="cattn")
+    with pytest.raises(NotImplementedError, match="computes with its attention mask"):
+        model(padded_batch("none", "cpu")["input_ids"])
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "more"),
+    [
+        (NotImplementedError, "output_attentions is set", {"output_attentions": True}),
+        (NotImplementedError, "gives its attention indices", {"indices": torch.zeros(1)}),
+        (ValueError, "packed, and also has padding", {"cu_seq_lens_q": torch.tensor([0, 63])}),
+    ],
+)
+def test_what_it_cannot_do_is_refused(error, message, more):
+    with pytest.raises(error, match=message):
+        training_step(small_model("llama", "cpu"), "cattn", padded_batch("left", "cpu") | more)
+
+
+def test_a_mask_for_other_sizes_is_refused():
+    x, mask = torch.ones(1, 1, 5, 8), transformers.AttentionMaskInterface()["cattn"](1, 4, 4)
+    with pytest.raises(ValueError, match=r"made for \[4, 4\].*has \[5, 5\]"):
+        transformers.AttentionInterface()["cattn"](None, x, x, x, mask)
