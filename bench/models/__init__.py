@@ -1,0 +1,1 @@
+"""Whole models in transformers, with cattn and with PyTorch's attention."""
