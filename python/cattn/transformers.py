@@ -60,6 +60,16 @@ def _add_position_bias(options: dict[str, Any], bias: Tensor, keys: int) -> None
     options["bias"] = bias + options["bias"] if "bias" in options else bias
 
 
+def _has_aligned_rows(x: Tensor) -> bool:
+    """A GPU reads a cache only in place, in pieces of 16 bytes."""
+    batch, head, token, column = x.stride()
+    return (
+        column == 1
+        and batch % 8 == head % 8 == token % 8 == x.shape[3] % 8 == 0
+        and (x.is_contiguous() if torch.compiler.is_compiling() else x.storage_offset() % 8 == 0)
+    )
+
+
 def _is_decoding(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
     """Whether `cache_attention` takes the call. On a GPU only it splits a long row among blocks."""
     if query.shape[2] > _MOST_DECODED_QUERIES or torch.is_grad_enabled():
@@ -68,9 +78,8 @@ def _is_decoding(query: Tensor, key: Tensor, value: Tensor, options: dict[str, A
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
     return (
         key.dtype == value.dtype == dtype
-        and key.is_contiguous()
-        and value.is_contiguous()
-        and key.shape[3] % 8 == value.shape[3] % 8 == 0
+        and _has_aligned_rows(key)
+        and _has_aligned_rows(value)
         and all(name not in options for name in _NOT_FOR_A_CACHE)
     )
 

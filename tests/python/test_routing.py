@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cattn
 from cattn import _torch_routing
+from harness.calls import watch_forward_passes
 from harness.training import expect_close, frugal_inductor, step
 
 PYTORCHS = functional.scaled_dot_product_attention
@@ -20,11 +21,9 @@ pytestmark = pytest.mark.filterwarnings("error:cattn leaves")
 
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
-    """Has an entry for each forward pass of the extension. Every warning is yet to be given."""
-    seen, forward = [], cattn._native.forward
-    monkeypatch.setattr(cattn._native, "forward", lambda *a: seen.append(1) or forward(*a))
+    """Every warning is yet to be given, and the routing must have ended afterwards."""
     _torch_routing._warned.clear()
-    yield seen
+    yield watch_forward_passes(monkeypatch)
     assert functional.scaled_dot_product_attention is PYTORCHS
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import cattn
 from harness.accuracy import relative_l2
+from harness.calls import watch_forward_passes
 from harness.models import (
     COMMON,
     FAMILIES,
@@ -28,18 +28,7 @@ sweep = pytest.mark.sweep
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The name of each function of the extension that runs, and its modifiers."""
-    seen = []
-
-    def watch(name):
-        function = getattr(cattn._native, name)
-        monkeypatch.setattr(
-            cattn._native, name, lambda *a: seen.append((name, a[6])) or function(*a)
-        )
-
-    watch("forward")
-    watch("cache_forward")
-    return seen
+    return watch_forward_passes(monkeypatch)
 
 
 def masks_of(calls):
@@ -85,7 +74,7 @@ def test_generation(device, family, padding, cache, calls):
     assert len(calls) == 12 and all(x.shape[2] == 1 for x in masks_of(calls))
     if padding != "right":
         assert not masks_of(calls)
-        assert family == "deepseek_v3" or {name for name, _ in calls[2:]} == {"cache_forward"}
+        assert {name for name, _ in calls[2:]} == {"cache_forward"}
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
