@@ -320,3 +320,12 @@ def test_a_mask_for_other_sizes_is_refused():
     x, mask = torch.ones(1, 1, 5, 8), transformers.AttentionMaskInterface()["cattn"](1, 4, 4)
     with pytest.raises(ValueError, match=r"made for \[4, 4\].*has \[5, 5\]"):
         transformers.AttentionInterface()["cattn"](None, x, x, x, mask)
+
+
+def test_the_collator_that_the_docs_name():
+    model, rows = small_model("gpt_oss", "cpu"), [[5, 6, 7], [8, 9]]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    model.set_attn_implementation("cattn")
+    packed = model(**collate([{"input_ids": row} for row in rows])).logits
+    model.set_attn_implementation("eager")
+    expect_same([packed], [torch.cat([model(torch.tensor([row])).logits for row in rows], 1)])
