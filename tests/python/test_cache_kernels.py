@@ -1,6 +1,7 @@
 """Each GPU kernel that can read a KV cache, in turn."""
 
 import pytest
+import torch
 
 import cattn
 from harness.caches import BATCHES, FP8, LATENT, Served, Step, left_padding
@@ -109,3 +110,14 @@ def test_a_kernel_for_caches_refuses_other_keys(kernel, monkeypatch):
     case = kernel.case.but(queries=1, keys=1, dim=64, value_dim=64)
     with pytest.raises(NotImplementedError, match=kernel.name):
         case.run(*case.inputs())
+
+
+@pytest.mark.parametrize("kernel", [x for x in PORTABLE_ONES if x.case.dim >= 512], ids=name_of)
+def test_warps_that_share_a_row_find_the_same_weights(kernel, monkeypatch):
+    """Each has its own columns of the values. If those are alike, so are its outputs."""
+    force(kernel, monkeypatch)
+    step = step_for(kernel, latent=False, out_dtype=torch.float32)
+    drawn = Served(step)
+    served = Served(step, (drawn.q, drawn.k, drawn.v[..., :64].repeat(1, 1, 8)))
+    out = served.check()[0].unflatten(-1, (8, 64))
+    assert torch.equal(out, out[..., :1, :].expand_as(out))

@@ -19,15 +19,16 @@ typedef struct Cache {
 #define SMALLEST_SLAB 8
 #define LARGEST_SLAB 64
 
-/* A decode kernel's tile has some of the heads that share a KV head, for one token or a few. */
-#define MOST_DECODE_ROWS 64
+/* What it costs a decode kernel to start and finish a tile, in blocks of keys. */
+#define COST_OF_TILE(rows, columns) (2 * (rows) / (columns))
 
 #define DECODE_SHARED_BYTES(element_bytes, dim, columns, partners, stages)                         \
     ((stages) * (columns) * (dim) * (element_bytes) +                                              \
      ((partners) > 1) * (partners)*16 * (columns)*4)
 
-/* Row r of a tile is q[batch, token + r / heads_in_tile, head + r % heads_in_tile], if that is
- * among the first `tokens` and `heads`. */
+/* A decode kernel's tile has some of the heads that share a KV head, for one token or a few. Row r
+ * is q[batch, token + r / heads_in_tile, head + r % heads_in_tile], if that is among the first
+ * `tokens` and `heads`. */
 typedef struct DecodeTile {
     int32_t batch, token, tokens, head, heads;
 } DecodeTile;
@@ -36,23 +37,24 @@ typedef struct DecodeTile {
  * that it goes on with, and one that it begins. */
 enum { CONTINUED, BEGUN };
 
-typedef struct Partial {
+typedef struct __attribute__((aligned(16))) Heading {
     DecodeTile tile;
     int32_t index, count; /* among that tile's partials; a count of 0 means that there is none */
-    /* Each row's LSE is score + ln(weight), but as one float that could lose the weight. */
-    struct __attribute__((aligned(8))) {
-        float score, weight;
-    } rows[MOST_DECODE_ROWS];
-} Partial;
+    float value_scale;
+} Heading;
+
+/* A partial's row begins with a score and a weight, repeated to fill a sector of memory. Its LSE is
+ * score + ln(weight), but as one float that could lose the weight. */
+#define PREFACE 8
 
 typedef struct DecodeOutputs {
     Numbers out, sinks;
-    View lse; /* its data may be NULL */
-    Partial *partials;
-    float *partial_outs; /* [partial][rows_in_tile][padded_dim] */
-    int32_t heads_in_tile, rows_in_tile, padded_dim;
+    View lse;          /* its data may be NULL */
+    Heading *headings; /* [partial] */
+    float *partials;   /* [partial][rows_in_tile][PREFACE + partial_dim] */
+    int32_t heads_in_tile, rows_in_tile, partial_dim, padded_dim;
     int32_t team; /* how many neighbouring thread blocks take the same keys, each for other heads */
-    int32_t joiners; /* thread blocks of the joining kernel, for each partial */
+    int32_t blocks, joiners_log2; /* of the decode kernel; the joining kernel's warps for each */
 } DecodeOutputs;
 
 typedef struct DecodeParams {
@@ -62,7 +64,7 @@ typedef struct DecodeParams {
     Visibility rules;
     Cache cache;
     Modifiers modifiers;
-    float sign, scale, scale_log2; /* as in AttentionParams */
+    float sign, scale, scale_log2, *aside; /* as in AttentionParams */
     int32_t sequences, input_dims[2];
     int32_t most_queries; /* longer sequences are left to a forward kernel */
     int32_t group, tokens_in_tile, tiles_of_group;
@@ -74,9 +76,8 @@ typedef struct DecodeParams {
 
 typedef struct Sm90DecodeParams {
     DecodeParams common;
-    TensorMap keys, late_keys, blank;
-    float *aside; /* as in AttentionParams */
     int32_t slab_rows;
+    TensorMap keys, late_keys, blank;
 } Sm90DecodeParams;
 
 #define JOIN_THREADS 128

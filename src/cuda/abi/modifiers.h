@@ -15,7 +15,7 @@ enum {
     HAS_DROPOUT = 16,
     HAS_MAPPED_BIAS = 32, /* which the copy engine can bring */
     HAS_PAGES = 64,
-    HAS_ANY_CACHE = 128 /* FP8, a tree mask, or pages too odd for the copy engine; or invariance */
+    NEEDS_SERVING = 128 /* FP8, a tree mask, or pages too odd for the copy engine; or invariance */
 };
 
 /* The features of a kernel variant: those of the above that it provides for. Each one costs time

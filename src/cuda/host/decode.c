@@ -13,8 +13,8 @@
 
 #define LARGEST_TEAM 16
 
-#define NARROW_ROWS 16      /* of the portable kernels' tile */
-#define JOINED_AT_ONCE 2048 /* floats, by one thread block */
+#define NARROW_ROWS 16     /* of the portable kernels' tile */
+#define JOINED_AT_ONCE 512 /* floats, by one warp */
 
 static int32_t group_of(const Problem *p) {
     return max32(p->heads / max32(p->kv_heads, 1), 1);
@@ -58,24 +58,38 @@ static void take_room(const Problem *p, int32_t rows, Arena *arena, Decoding *d)
     int64_t blocks = d->blocks, float_bytes = sizeof(float);
     outputs->rows_in_tile = rows;
     outputs->padded_dim = ROUND_UP(p->value_dim, PIECE_COLUMNS);
-    outputs->joiners = max32(CEIL_DIV(rows * outputs->padded_dim, JOINED_AT_ONCE), 1);
-    outputs->partials = take(arena, 2 * blocks * (int64_t)sizeof(Partial));
-    outputs->partial_outs = take(arena, 2 * blocks * rows * outputs->padded_dim * float_bytes);
-    if (d->kernel->family == SM90 && p->keys.tokens > LONGEST_SUM(element_bytes(p->q.dtype)))
+    outputs->partial_dim = variant->value_dim;
+    outputs->headings = take(arena, 2 * blocks * (int64_t)sizeof(Heading));
+    outputs->partials =
+        take(arena, 2 * blocks * rows * (PREFACE + variant->value_dim) * float_bytes);
+    if (p->keys.tokens > LONGEST_SUM(element_bytes(p->q.dtype)))
         d->aside = take(arena, blocks * float_bytes *
                                    ASIDE_FLOATS(variant->tile_queries, variant->value_dim));
 }
 
-/* A team reads the same tokens at the same time, which keeps memory's rows open, and lets those
- * that have the same KV head find it in the L2 cache. */
+/* Half of the single warps keep Hopper's memory busy, unless they must widen FP8, look up pages or
+ * start many tiles. They leave fewer partials to join, and room for the next call to start. */
+static int32_t count_places(const Problem *p, const Gpu *gpu, const Kernel *kernel, double tiles) {
+    int32_t all = places_of(kernel, gpu);
+    bool only_reads = p->k.dtype == p->q.dtype && p->keys.tokens <= p->pages.size;
+    return gpu->has_hopper_kernels && kernel->threads == 32 && only_reads && 2 * tiles <= all
+               ? all / 2
+               : all;
+}
+
+/* A team reads the same tokens at about the same time, so those of its members that have the same
+ * KV head find it in the L2 cache. */
 static void form_teams(const Problem *p, const Gpu *gpu, Decoding *d) {
     int64_t tiles_of_token = (int64_t)p->kv_heads * d->tiles_of_group;
-    int32_t places = places_of(d->kernel, gpu), team = min32(LARGEST_TEAM, places);
+    int32_t places = count_places(p, gpu, d->kernel, (double)tiles_of_token * p->sequences);
+    int32_t team = min32(LARGEST_TEAM, places);
     while (tiles_of_token % team)
         team--;
-    double blocks_of_keys = 1 + (double)p->keys.tokens / d->kernel->variant.tile_keys;
-    double most_shares = (double)p->q.shape[BATCH] * p->queries.tokens *
-                         (double)(tiles_of_token / team) * blocks_of_keys;
+    const Variant *variant = &d->kernel->variant;
+    int32_t longest = COST_OF_TILE(variant->tile_queries, variant->tile_keys) +
+                      CEIL_DIV(p->keys.tokens, variant->tile_keys);
+    double most_shares =
+        (double)p->q.shape[BATCH] * p->queries.tokens * (double)(tiles_of_token / team) * longest;
     d->outputs.team = team;
     d->blocks =
         team * (most_shares < places / team ? max32((int32_t)most_shares, 1) : places / team);
@@ -130,12 +144,26 @@ int64_t cattn_decoding_bound(const Problem *p, const Gpu *gpu) {
 
 static cattn_status launch_sm90(const Problem *p, const Decoding *d, const DecodeParams *common,
                                 const Gpu *gpu, CUstream stream) {
-    Sm90DecodeParams params = {
-        .common = *common, .aside = d->aside, .slab_rows = cattn_slab_rows(p)};
+    Sm90DecodeParams params = {.common = *common, .slab_rows = cattn_slab_rows(p)};
     TRY(cattn_map_tensor(&p->k, params.slab_rows, &params.keys));
     TRY(cattn_map_late_rows(&p->k, params.slab_rows, &params.late_keys));
     TRY(cattn_map_blank(&p->q, &params.blank));
     return cattn_launch(d->kernel, gpu, stream, d->blocks, &params);
+}
+
+/* Beside the portable kernel, a multiprocessor has registers for 8 warps that join. More would keep
+ * the next call from starting early. Hopper's kernel leaves none, and has more to join. */
+static cattn_status launch_join(const Problem *p, const Decoding *d, DecodeOutputs *outputs,
+                                const Gpu *gpu, CUstream stream) {
+    int32_t rows = outputs->heads_in_tile * min32(d->tokens_in_tile, p->queries.tokens);
+    int32_t most = gpu->multiprocessors * (d->kernel->family == SM90 ? 32 : 8), warps = d->blocks;
+    outputs->blocks = d->blocks;
+    for (;
+         JOINED_AT_ONCE << outputs->joiners_log2 < rows * outputs->partial_dim && 2 * warps <= most;
+         warps *= 2)
+        outputs->joiners_log2++;
+    return cattn_launch(helper_for(JOIN_PARTIALS, p->q.dtype), gpu, stream,
+                        CEIL_DIV(warps, JOIN_THREADS / 32), outputs);
 }
 
 cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const Gpu *gpu,
@@ -148,6 +176,7 @@ cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const Gp
                            .rules = p->rules,
                            .cache = cattn_describe_cache(p),
                            .modifiers = cattn_describe_modifiers(p),
+                           .aside = d->aside,
                            .sequences = p->sequences,
                            .input_dims = {p->dim, p->value_dim},
                            .most_queries = d->most_queries,
@@ -164,6 +193,5 @@ cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const Gp
                                   : cattn_launch(d->kernel, gpu, stream, d->blocks, &params));
     if (p->invariant) /* then nothing was split */
         return CATTN_OK;
-    return cattn_launch(helper_for(JOIN_PARTIALS, p->q.dtype), gpu, stream,
-                        2 * (int64_t)d->blocks * d->outputs.joiners, &params.outputs);
+    return launch_join(p, d, &params.outputs, gpu, stream);
 }

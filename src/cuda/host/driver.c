@@ -98,7 +98,9 @@ static cattn_status read_gpu(int ordinal, Gpu *gpu) {
     TRY(read_attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR,
                        &gpu->all_shared_bytes));
     TRY(act_as_another(gpu));
-    gpu->has_hopper_kernels = WITH_HOPPER && gpu->architecture == 90;
+    const char *ptx_only = getenv("CUDA_FORCE_PTX_JIT"); /* then the driver ignores the cubins */
+    gpu->has_hopper_kernels =
+        WITH_HOPPER && gpu->architecture == 90 && !(ptx_only && *ptx_only == '1');
     return CATTN_OK;
 }
 

@@ -76,7 +76,7 @@ static cattn_status decode(const Job *job, CUstream stream) {
             .batch = (int32_t)p->q.shape[BATCH]};
         TRY(run_planner(job, &params, stream));
     }
-    return cattn_launch_decoding(p, &job->decoding, job->gpu, stream);
+    return p->sequences ? cattn_launch_decoding(p, &job->decoding, job->gpu, stream) : CATTN_OK;
 }
 
 static cattn_status launch_prepare(const Job *job, CUstream stream) {

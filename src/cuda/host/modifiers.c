@@ -94,7 +94,7 @@ static bool can_map_bias(const Problem *p) {
     return p->bias.dtype == p->q.dtype && !is_empty(&p->bias) && cattn_is_mappable(&p->bias);
 }
 
-static bool needs_any_cache(const Problem *p) {
+static bool needs_serving(const Problem *p) {
     return p->invariant || (p->has_cache && (p->k.dtype == CATTN_F8_E4M3 ||
                                              is_given(&p->tree_mask) || !cattn_slab_rows(p)));
 }
@@ -103,7 +103,7 @@ uint32_t cattn_features_of(const Problem *p) {
     return HAS_CELLS * has_cells(p) | HAS_BIAS * is_given(&p->bias) |
            HAS_SOFTCAP * (p->softcap != 0) | HAS_ALIBI * is_given(&p->alibi) |
            HAS_DROPOUT * (p->dropout.threshold != 0) | HAS_MAPPED_BIAS * can_map_bias(p) |
-           HAS_PAGES * (p->pages.table != NULL) | HAS_ANY_CACHE * needs_any_cache(p);
+           HAS_PAGES * (p->pages.table != NULL) | NEEDS_SERVING * needs_serving(p);
 }
 
 cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, TensorMap *map) {

@@ -18,8 +18,8 @@ INLINE char *row_of_query(const View *view, const DecodeTile *tile, Query query)
     return view_row(view, tile->batch, tile->token + query.token, tile->head + query.head);
 }
 
-INLINE float *row_of_partial(const DecodeOutputs *outputs, uint32_t partial, uint32_t row) {
-    return outputs->partial_outs + (partial * outputs->rows_in_tile + row) * outputs->padded_dim;
+INLINE uint32_t offset_of_partial(const DecodeOutputs *outputs, uint32_t partial, uint32_t row) {
+    return (partial * outputs->rows_in_tile + row) * (PREFACE + outputs->partial_dim);
 }
 
 #endif

@@ -8,7 +8,9 @@
 
 #include "cuda/kernels/fragment.cuh"
 
-#define COST_OF_TILE (2 * TILE_ROWS / TILE_COLUMNS) /* in blocks */
+#include <string.h>
+
+#define OVERHEAD COST_OF_TILE(TILE_ROWS, TILE_COLUMNS)
 
 /* Where the first block of a sequence's keys begins. The kernel's own file defines this. */
 INLINE int first_column(const DecodeParams *params, Span keys, Range seen);
@@ -22,9 +24,14 @@ typedef struct Stretch {
     uint32_t tiles, length; /* for each member of a team; of one tile */
 } Stretch;
 
-INLINE Stretch stretch_of(const DecodeParams *params, int sequence) {
-    Stretch s = {sequence, sequence_span(&params->queries, sequence),
-                 sequence_span(&params->keys, sequence)};
+/* Where the sequences' lengths are read from. */
+typedef struct Batch {
+    Sequences queries, keys;
+} Batch;
+
+INLINE Stretch stretch_of(const DecodeParams *params, const Batch *batch, int sequence) {
+    Stretch s = {sequence, sequence_span(&batch->queries, sequence),
+                 sequence_span(&batch->keys, sequence)};
     if (s.queries.length == 0 || s.queries.length > params->most_queries)
         return s;
     int position = first_position(&params->rules, s.queries.length, s.keys.length);
@@ -33,7 +40,7 @@ INLINE Stretch stretch_of(const DecodeParams *params, int sequence) {
     if (s.queries.length > params->tokens_in_tile)
         s.tiles *= CEIL_DIV(s.queries.length, params->tokens_in_tile);
     s.origin = first_column(params, s.keys, s.seen);
-    s.length = COST_OF_TILE;
+    s.length = OVERHEAD;
     if (s.seen.begin < s.seen.end)
         s.length += CEIL_DIV((uint32_t)(s.seen.end - s.origin), TILE_COLUMNS);
     return s;
@@ -43,60 +50,89 @@ INLINE uint64_t length_of(Stretch s) {
     return (uint64_t)s.tiles * s.length;
 }
 
+/* The stretch that one lane has worked out, which the compiler then knows to be the same in all. */
+INLINE Stretch of_lane(Stretch own, int lane) {
+    int words[sizeof own / sizeof(int)];
+    memcpy(words, &own, sizeof own);
+    UNROLLED_FOR (int i = 0; i < sizeof own / sizeof(int); i++)
+        words[i] = __shfl_sync(ALL_LANES, words[i], lane);
+    memcpy(&own, words, sizeof own);
+    return own;
+}
+
 typedef struct Share {
-    uint64_t begin, end, size; /* only the last is less than `size` long */
-    int sequence;              /* the first that may reach into it */
-    uint64_t start;            /* of that one's stretch */
+    uint64_t begin, end,
+        size;       /* only the last of the line, or of a tile, is less than `size` long */
+    uint64_t start; /* of the stretch that the work has reached */
+    uint32_t tile;  /* the next of that one's */
 } Share;
 
-/* Where all tiles are equally long, shares that are a little larger may split none. */
-INLINE uint64_t size_of_shares(uint64_t total, uint32_t shares, uint32_t shortest,
-                               uint32_t longest) {
-    uint64_t size = CEIL_DIV(total, shares);
-    if (shortest != longest || size > INT32_MAX)
-        return size;
-    uint32_t whole = ROUND_UP((uint32_t)size, longest);
-    return whole - size <= 2 * COST_OF_TILE ? whole : size;
+/* Of a line whose tiles are all `even` long, or else that is 0. Then shares that are a little
+ * larger may be whole tiles, or equal parts of one, and have fewer tasks to start and to join. */
+INLINE Share cut_line(uint64_t total, uint32_t even, uint32_t index, uint32_t shares) {
+    uint64_t size = CEIL_DIV(total, shares), begin = index * size, end = total;
+    if (even && size <= INT32_MAX) {
+        uint32_t parts = max(even / (uint32_t)size, 1U);
+        uint32_t larger = parts == 1 ? ROUND_UP((uint32_t)size, even) : CEIL_DIV(even, parts);
+        if (larger - size <= size / 16) {
+            uint64_t start = (uint64_t)(index / parts) * max(larger, even);
+            size = larger;
+            begin = start + index % parts * larger;
+            end = min(start + max(larger, even), total);
+        }
+    }
+    return Share{begin, min(begin + size, end), size};
 }
 
-/* Each lane adds up a run of sequences. */
-INLINE Share find_share(const DecodeParams *params, uint32_t index, uint32_t shares) {
-    int run = CEIL_DIV(params->sequences, 32), first = lane_index() * run;
-    uint64_t own = 0;
-    uint32_t shortest = UINT32_MAX, longest = 0;
-#pragma unroll 2
-    for (int sequence = first; sequence < min32(first + run, params->sequences); sequence++) {
-        Stretch stretch = stretch_of(params, sequence);
-        own += length_of(stretch);
-        shortest = min(shortest, stretch.length);
-        longest = max(longest, stretch.length);
-    }
-    uint64_t so_far = own;
+INLINE uint64_t sum_up_to_lane(uint64_t own) {
     UNROLLED_FOR (int distance = 1; distance < 32; distance *= 2) {
-        uint64_t earlier = __shfl_up_sync(ALL_LANES, so_far, distance);
-        so_far += lane_index() >= distance ? earlier : 0;
+        uint64_t earlier = __shfl_up_sync(ALL_LANES, own, distance);
+        own += lane_index() >= distance ? earlier : 0;
     }
-    uint64_t total = __shfl_sync(ALL_LANES, so_far, 31);
-    if (total == 0)
-        return Share{};
-    uint64_t size = size_of_shares(total, shares, __reduce_min_sync(ALL_LANES, shortest),
-                                   __reduce_max_sync(ALL_LANES, longest));
-    Share share = {min(index * size, total), min((index + 1) * size, total), size};
-    int lane = __popc(__ballot_sync(ALL_LANES, so_far <= share.begin));
-    share.sequence = lane * run;
-    share.start = lane < 32 ? __shfl_sync(ALL_LANES, so_far - own, lane) : total;
-    return share;
+    return own;
 }
 
-/* Of the stretch at share->start, those that reach into the share. */
-INLINE uint32_t first_tile(const Share *share, const Stretch *s) {
-    if (share->start + length_of(*s) <= share->begin)
-        return s->tiles;
-    return share->begin > share->start ? (share->begin - share->start) / s->length : 0;
+/* Of the stretch at share->start. */
+INLINE bool has_tile(const Share *share, const Stretch *s) {
+    return share->tile < s->tiles && share->start + (uint64_t)share->tile * s->length < share->end;
 }
 
-INLINE bool has_tile(const Share *share, const Stretch *s, uint32_t tile) {
-    return tile < s->tiles && share->start + (uint64_t)tile * s->length < share->end;
+/* Also gives the stretch that the share begins in. Each lane adds up a run of sequences, and the
+ * search goes on within one of the runs. */
+INLINE Share find_share(const DecodeParams *params, const Batch *batch, uint32_t index,
+                        uint32_t shares, Stretch *stretch) {
+    Share share = {};
+    for (Range range = {0, params->sequences};;) {
+        int run = CEIL_DIV((uint32_t)(range.end - range.begin), 32),
+            first = range.begin + lane_index() * run;
+        uint32_t shortest = UINT32_MAX, longest = 0;
+        uint64_t own = 0;
+        Stretch last = {};
+        ROLLED_FOR (int sequence = first; sequence < min32(first + run, range.end); sequence++) {
+            last = stretch_of(params, batch, sequence);
+            own += length_of(last);
+            shortest = min(shortest, last.tiles ? last.length : UINT32_MAX);
+            longest = max(longest, last.length);
+        }
+        uint64_t past = share.start + sum_up_to_lane(own);
+        if (share.size == 0) {
+            longest = __reduce_max_sync(ALL_LANES, longest);
+            bool is_even = __reduce_min_sync(ALL_LANES, shortest) == longest;
+            share =
+                cut_line(__shfl_sync(ALL_LANES, past, 31), is_even ? longest : 0, index, shares);
+        }
+        int lane = __popc(__ballot_sync(ALL_LANES, past <= share.begin));
+        if (lane == 32 || share.begin >= share.end)
+            return Share{};
+        share.start = __shfl_sync(ALL_LANES, past - own, lane);
+        if (run == 1) {
+            *stretch = of_lane(last, lane);
+            share.tile = (share.begin - share.start) / stretch->length;
+            return share;
+        }
+        range.begin += lane * run;
+        range.end = min32(range.begin + run, range.end);
+    }
 }
 
 /* A share's part of one tile. */
@@ -112,11 +148,11 @@ INLINE Turn turn_of(const Share *share, const Stretch *s, uint32_t tile, bool in
     uint64_t start = share->start + (uint64_t)tile * s->length, end = start + s->length;
     if (invariant && start < share->begin)
         return Turn{};
-    int origin = s->origin - COST_OF_TILE * TILE_COLUMNS;
+    int origin = s->origin - OVERHEAD * TILE_COLUMNS;
     int first = max(start, share->begin) - start,
         last = (invariant ? end : min(end, share->end)) - start;
     Turn turn = {tile,
-                 {origin + max32(first, COST_OF_TILE) * TILE_COLUMNS,
+                 {origin + max32(first, OVERHEAD) * TILE_COLUMNS,
                   min32(origin + last * TILE_COLUMNS, s->seen.end)}};
     uint32_t size = min(share->size, (uint64_t)s->length);
     turn.index = CEIL_DIV(first, size);

@@ -7,21 +7,27 @@
 #include "cuda/kernels/decode_shares.cuh"
 #include "cuda/kernels/mask.cuh"
 #include "cuda/kernels/modifiers.cuh"
+#include "cuda/kernels/snapshot.cuh"
 #include "cuda/kernels/softmax.cuh"
 #include "cuda/kernels/tree.cuh"
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/copy.cuh"
 
 #define OWN_VALUES (VALUE_DIM / PARTNERS)
+#define PREFETCHED_KEYS 32
 
 typedef struct Task {
     const DecodeParams *params;
     int partner, row; /* which share of the values' columns the warp sums, and its first row */
     uint32_t step;    /* blocks of keys so far, over all tasks, if the kernel counts them */
-    const Stretch *stretch;
+    Share share;
+    Stretch stretch;
     Turn turn;
     DecodeTile tile;
     int kv_head;
 } Task;
+
+/* ---- A task's scores ------------------------------------------------------------------------- */
 
 /* One of a lane's two rows. */
 typedef struct Row {
@@ -33,7 +39,7 @@ typedef struct Row {
 
 INLINE Row find_row(const Task *t, int side) {
     const DecodeParams *params = t->params;
-    const Stretch *s = t->stretch;
+    const Stretch *s = &t->stretch;
     Row row = {query_of_row(&params->outputs, &t->tile, t->row + row_of_side(side))};
     row.index = t->tile.token - s->queries.start + min32(row.query.token, t->tile.tokens - 1);
     row.position = first_position(&params->rules, s->queries.length, s->keys.length) + row.index;
@@ -44,9 +50,25 @@ INLINE Row find_row(const Task *t, int side) {
     return row;
 }
 
+/* The keys whose scores modify_and_mask would leave as they are. */
+INLINE Range plain_keys(const Task *t) {
+    const DecodeParams *params = t->params;
+    int queries = t->stretch.queries.length, keys = t->stretch.keys.length;
+    Range all =
+        keys_of_tile(&params->rules, first_position(&params->rules, queries, keys), queries, keys)
+            .all;
+    if (queries <= params->cache.tree_size)
+        all.end = min32(all.end, keys - queries);
+    return has(&params->modifiers, HAS_SOFTCAP | HAS_ALIBI) || params->sign != 1 ? Range{} : all;
+}
+
+INLINE bool is_within(Range keys, int column) {
+    return column >= keys.begin && column + TILE_COLUMNS <= keys.end;
+}
+
 INLINE void modify_and_mask(const Task *t, const Row rows[2], float *scores, int column) {
     const DecodeParams *params = t->params;
-    const Stretch *s = t->stretch;
+    const Stretch *s = &t->stretch;
     if (has(&params->modifiers, HAS_SOFTCAP))
         take_tanh(scores, params->modifiers.scale);
     int first = column + lane_column();
@@ -65,6 +87,38 @@ INLINE void modify_and_mask(const Task *t, const Row rows[2], float *scores, int
             hide_by_tree(scores, side, &params->cache, s->sequence, rows[side].index,
                          s->queries.length, s->keys.length, column);
     }
+}
+
+/* ---- Its sums -------------------------------------------------------------------------------- */
+
+typedef struct Sums {
+    float values[SUMS];
+    Softmax softmax;
+    int limit; /* the key at which they must be set aside */
+    bool some_aside;
+} Sums;
+
+/* For an invariant result, runs end at fixed keys. */
+INLINE Sums start_sums(const Task *t) {
+    const int longest = LONGEST_SUM(ELEMENT_BYTES), begin = t->turn.keys.begin;
+    return Sums{
+        {}, softmax_start(), begin + longest - (t->params->cache.invariant ? begin % longest : 0)};
+}
+
+INLINE void add_back(const Task *t, Sums *sums) {
+    if (sums->some_aside)
+        softmax_add_back(&sums->softmax, sums->values,
+                         find_aside(t->params->aside, threadIdx.x / 32), t->params->scale_log2);
+}
+
+/* Before the block at `column` is added. */
+INLINE void make_room(const Task *t, Sums *sums, int column) {
+    if (column < sums->limit)
+        return;
+    add_back(t, sums);
+    softmax_set_aside(&sums->softmax, sums->values, find_aside(t->params->aside, threadIdx.x / 32));
+    sums->some_aside = true;
+    sums->limit += LONGEST_SUM(ELEMENT_BYTES);
 }
 
 INLINE void write_outputs(const Task *t, const Row rows[2], const Softmax *softmax,
@@ -94,32 +148,36 @@ INLINE void write_partial(const Task *t, const Row rows[2], const Softmax *softm
                           const float *sums, float value_scale) {
     const DecodeOutputs *outputs = &t->params->outputs;
     uint32_t index = 2 * blockIdx.x + (t->turn.index == 0 ? BEGUN : CONTINUED);
-    Partial *partial = &outputs->partials[index];
     if (threadIdx.x == 0)
-        partial->tile = t->tile, partial->index = t->turn.index, partial->count = t->turn.count;
+        outputs->headings[index] = Heading{t->tile, t->turn.index, t->turn.count, value_scale};
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        int row = t->row + row_of_side(side), first = t->partner * OWN_VALUES;
+        float *row =
+            outputs->partials + offset_of_partial(outputs, index, t->row + row_of_side(side));
         float weight = quad_sum(softmax->sum[side]);
-        if (lane_column() == 0 && t->partner == 0)
-            partial->rows[row] = {softmax->reference[side] * t->params->scale, weight};
-        write_fp32_row(row_of_partial(outputs, index, row) + first,
-                       rows[side].query.exists ? outputs->padded_dim - first : 0, sums, OWN_VALUES,
-                       side, value_scale);
+        if (!rows[side].query.exists)
+            continue;
+        if (t->partner == 0)
+            *(float2 *)(row + lane_column()) = {softmax->reference[side] * t->params->scale,
+                                                weight};
+        write_fp32_row(row + PREFACE + t->partner * OWN_VALUES, INT16_MAX, sums, OWN_VALUES, side,
+                       1);
     }
 }
 
-INLINE void write_results(const Task *t, const Row rows[2], const Softmax *softmax,
-                          const float *sums, float value_scale) {
+INLINE void write_results(const Task *t, const Row rows[2], Sums *sums, float value_scale) {
+    add_back(t, sums);
     if (t->turn.count == 1)
-        write_outputs(t, rows, softmax, sums, value_scale);
+        write_outputs(t, rows, &sums->softmax, sums->values, value_scale);
     else
-        write_partial(t, rows, softmax, sums, value_scale);
+        write_partial(t, rows, &sums->softmax, sums->values, value_scale);
 }
+
+/* ---- From task to task ----------------------------------------------------------------------- */
 
 /* A stretch's tiles go token by token, and within that team by team. */
 INLINE void place_tile(Task *t) {
     const DecodeParams *params = t->params;
-    const Span *queries = &t->stretch->queries;
+    const Span *queries = &t->stretch.queries;
     uint32_t token = t->turn.tile / params->teams_of_token * params->tokens_in_tile;
     uint32_t team = params->outputs.team;
     uint32_t of_token = t->turn.tile % params->teams_of_token * team + blockIdx.x % team;
@@ -130,30 +188,88 @@ INLINE void place_tile(Task *t) {
                          t->kv_head * params->group + head, min32(params->group - head, TILE_ROWS)};
 }
 
+/* False if the share has no more. */
+INLINE bool next_task(Task *t, const Batch *batch) {
+    Share *share = &t->share;
+    while (share->start < share->end) {
+        if (has_tile(share, &t->stretch)) {
+            t->turn = turn_of(share, &t->stretch, share->tile++, t->params->cache.invariant);
+            if (t->turn.count == 0)
+                continue;
+            place_tile(t);
+            return true;
+        }
+        share->start += length_of(t->stretch);
+        share->tile = 0;
+        int next = t->stretch.sequence + 1;
+        if (share->start >= share->end || next == t->params->sequences)
+            break;
+        t->stretch = of_lane(stretch_of(t->params, batch, next), 0);
+    }
+    return false;
+}
+
+/* Of a task that may be wrong. Like any other, it lies within the tensors. */
+INLINE void prefetch_keys(const Task *t) {
+    const DecodeParams *params = t->params;
+    const Pages *pages = &params->cache.pages;
+    const Stretch *s = &t->stretch;
+    int begin = max32(t->turn.keys.begin, s->seen.begin),
+        end = min32(begin + PREFETCHED_KEYS, t->turn.keys.end);
+    ROLLED_FOR (int key = begin + threadIdx.x; key < end; key += blockDim.x) {
+        Slot slot =
+            find_slot(pages, pages->table ? s->sequence : s->keys.batch, s->keys.start + key);
+        ROLLED_FOR (int which = 0; which < 2 - params->v_is_k && page_exists(pages, slot.page);
+                    which++) {
+            const char *row = view_row(&params->streamed[which], slot.page, slot.row, t->kv_head);
+            int bytes = params->input_dims[which] * (params->cache.is_fp8 ? 1 : ELEMENT_BYTES);
+            ROLLED_FOR (int byte = 0; byte < bytes; byte += 128)
+                prefetch_line(row + byte);
+        }
+    }
+}
+
+INLINE bool start_share(Task *t, const Batch *batch) {
+    uint32_t team = t->params->outputs.team;
+    t->share = find_share(t->params, batch, blockIdx.x / team, gridDim.x / team, &t->stretch);
+    return next_task(t, batch);
+}
+
+/* Finding the first task takes microseconds, and the lengths may still change until the previous
+ * kernel has ended. But they seldom do. So a block that starts early works from a snapshot, and
+ * keeps its result if that proves true. */
+INLINE bool first_task(Task *t, const Batch *batch, Snapshot *snapshot) {
+    int sequences = t->params->sequences;
+    bool guesses = MAY_START_EARLY && sequences <= SNAPSHOT_SEQUENCES, found = false;
+    if (guesses) {
+        const Batch copy = {take_snapshot(snapshot[0], &batch->queries, sequences),
+                            take_snapshot(snapshot[1], &batch->keys, sequences)};
+        __syncthreads();
+        found = start_share(t, &copy);
+        if (found)
+            prefetch_keys(t);
+    }
+    await_previous_kernel();
+    forget_early_reads();
+    if (guesses && !uniform(__syncthreads_or(differs(snapshot[0], &batch->queries, sequences) |
+                                             differs(snapshot[1], &batch->keys, sequences))))
+        return found;
+    return start_share(t, batch);
+}
+
 INLINE void attend(Task *t);
 
-INLINE void work_through_share(Task *t) {
-    const DecodeParams *params = t->params;
-    uint32_t team = params->outputs.team;
+/* `unused` is shared memory that `attend` has yet to need. */
+INLINE void work_through_share(Task *t, void *unused) {
+    const Batch batch = {t->params->queries, t->params->keys};
     let_next_kernel_start();
-    await_previous_kernel();
+    bool found = first_task(t, &batch, (Snapshot *)unused);
     if (threadIdx.x == 0) {
-        Partial *own = &params->outputs.partials[2 * blockIdx.x];
-        own[CONTINUED].count = own[BEGUN].count = 0;
+        Heading *own = &t->params->outputs.headings[2 * blockIdx.x];
+        own[CONTINUED] = own[BEGUN] = Heading{};
     }
-    Share share = find_share(params, blockIdx.x / team, gridDim.x / team);
-    for (; share.start < share.end; share.sequence++) {
-        Stretch stretch = stretch_of(params, share.sequence);
-        t->stretch = &stretch;
-        for (uint32_t tile = first_tile(&share, &stretch); has_tile(&share, &stretch, tile);
-             tile++) {
-            t->turn = turn_of(&share, &stretch, tile, params->cache.invariant);
-            place_tile(t);
-            if (t->turn.count > 0)
-                attend(t);
-        }
-        share.start += length_of(stretch);
-    }
+    for (; found; found = next_task(t, &batch))
+        attend(t);
 }
 
 #endif

@@ -18,8 +18,8 @@ INLINE uint8_t round_to_e4m3(float value) {
     float size = fminf(fabsf(value), 448);
     uint32_t bits = __float_as_uint(size);
     uint32_t code = size < 0x1p-6F ? __float2uint_rn(size * 0x1p9F)
-                                   : (bits + 0x7ffff + (bits >> 20 & 1) >> 20) - (120 << 3);
-    return (value != value ? 0x7f : code) | __float_as_uint(value) >> 24 & 0x80;
+                                   : ((bits + 0x7ffff + ((bits >> 20) & 1)) >> 20) - (120 << 3);
+    return (value != value ? 0x7f : code) | ((__float_as_uint(value) >> 24) & 0x80);
 }
 
 INLINE void write_element(const Elements *tensor, char *row, int column, float value) {

@@ -58,7 +58,8 @@ INLINE void fence_async_proxy(void) {
 /* Dependent launch: a kernel may start before its predecessor on the stream has ended, once all of
  * that one's blocks have allowed it. It must then wait before it touches what that one may touch.
  * The host asks for this only of code that was compiled for Hopper. */
-#if __CUDA_ARCH__ == 900
+#define MAY_START_EARLY (__CUDA_ARCH__ == 900)
+#if MAY_START_EARLY
 #define ON_HOPPER(instruction) asm volatile(instruction ::: "memory")
 #else
 #define ON_HOPPER(instruction)
@@ -70,6 +71,11 @@ INLINE void let_next_kernel_start(void) {
 
 INLINE void await_previous_kernel(void) {
     ON_HOPPER("griddepcontrol.wait;");
+}
+
+/* What was read before that wait may be stale, and this drops it from the L1 cache. */
+INLINE void forget_early_reads(void) {
+    ON_HOPPER("fence.acquire.gpu;");
 }
 
 #endif

@@ -10,6 +10,15 @@ INLINE float f16_as_float(uint16_t half) {
     return value;
 }
 
+INLINE float2 f16_pair_as_floats(uint32_t pair) {
+    float2 values;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, "
+        "high; }"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
+}
+
 INLINE uint16_t round_to_f16(float value) {
     uint16_t half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
@@ -27,11 +36,13 @@ INLINE uint16_t round_to_bf16(float value) {
 INLINE uint32_t e4m3_as_f16_pair(uint32_t four, int which) {
     uint32_t pair;
 #if __CUDA_ARCH__ >= 890
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((uint16_t)(four >> 16 * which)));
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(four));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[which]));
 #else
     uint32_t spread = __byte_perm(four, 0, which ? 0x3424 : 0x1404),
-             size = spread >> 1 & 0x3f803f80;
-    uint32_t small = spread & 0x80008000 | size | size + 0x00800080 & 0x40004000;
+             size = (spread >> 1) & 0x3f803f80;
+    uint32_t small = (spread & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
     asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(small), "r"(0x5c005c00));
 #endif
     return pair;

@@ -12,11 +12,39 @@ INLINE void copy_float_async(uint32_t to, const void *from, bool exists) {
 }
 
 /* Likewise 16 bytes, past the L1 cache. */
-INLINE void copy_piece_async(uint32_t to, const void *from, bool exists) {
+INLINE void copy_piece_async(uint32_t to, const void *from, uint32_t exists) {
     asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0;\n"
                  "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(to),
-                 "l"(from), "r"((int)exists)
+                 "l"(from), "r"(exists)
                  : "memory");
+}
+
+/* The same for what is read only once, and so should be the first to leave the L2 cache.
+ *
+ * If part of `to` is in a scalar register, ptxas 13.0 makes an illegal instruction of this. So `to`
+ * must come from in_own_register, and only code for Hopper, which has been run, gives the hint. */
+INLINE void copy_piece_once_async(uint32_t to, const void *from, uint32_t exists) {
+#if __CUDA_ARCH__ == 900
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;\n"
+        ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, policy; }" ::"r"(
+            to),
+        "l"(from), "r"(exists)
+        : "memory");
+#else
+    copy_piece_async(to, from, exists);
+#endif
+}
+
+/* Of an address that is the same in all lanes. */
+INLINE uint32_t in_own_register(uint32_t address) {
+    return __shfl_xor_sync(0xffffffff, address, 1);
+}
+
+/* Brings the line of this address into the L2 cache. */
+INLINE void prefetch_line(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
 /* Closes a group of copies, which may be empty. */

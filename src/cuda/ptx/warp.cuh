@@ -54,6 +54,13 @@ INLINE float2 unpack_pair(uint32_t pair) {
     return values;
 }
 
+/* Keeps the compiler from merging an address with the constants that are added to it, which loads
+ * and stores would take for free. */
+INLINE uint32_t as_it_is(uint32_t address) {
+    asm("" : "+r"(address));
+    return address;
+}
+
 /* A warp moves a 16 x 16 matrix. Each lane points at eight elements of it: row lane % 16, from
  * column lane / 16 * 8. */
 INLINE void load_matrix(uint32_t pairs[4], uint32_t address) {
@@ -81,13 +88,13 @@ INLINE void store_word(uint32_t address, uint32_t word) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
-INLINE uint4 load_piece(uint32_t address) {
-    uint4 piece;
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(piece.x), "=r"(piece.y), "=r"(piece.z), "=r"(piece.w)
+INLINE uint2 load_two_words(uint32_t address) {
+    uint2 words;
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(words.x), "=r"(words.y)
                  : "r"(address)
                  : "memory");
-    return piece;
+    return words;
 }
 
 INLINE void store_piece(uint32_t address, uint4 piece) {

@@ -10,13 +10,17 @@ enum { KEYS, VALUES };
 
 #define PASSES (TILE_COLUMNS / rows_at_once(TILE_COLUMNS)) /* in each, a warp takes four rows */
 
-/* Each lane finds one of the rows that its warp loads, of the block at `column`. The page is not
- * looked at yet, so this need not wait for the table. Keys that are not `wanted` get a page of -1.
- */
-INLINE Slot look_up_rows(const Cache *cache, int sequence, Span keys, int column, Range wanted) {
+/* Each lane finds one of the rows that its warp loads. Those from TILE_COLUMNS on are none. */
+INLINE int row_to_find(void) {
     uint32_t pass = lane_index() / 4, row = threadIdx.x / 32 * 4 + lane_index() % 4;
-    int key = column + pass * rows_at_once(TILE_COLUMNS) + row % rows_at_once(TILE_COLUMNS);
-    if (pass >= PASSES || key < wanted.begin || key >= wanted.end)
+    return pass * rows_at_once(TILE_COLUMNS) + row % rows_at_once(TILE_COLUMNS);
+}
+
+/* Of the block at `column`. The page is not looked at yet, so this need not wait for the table.
+ * Keys that are not `wanted` get a page of -1. */
+INLINE Slot look_up_rows(const Cache *cache, int sequence, Span keys, int column, Range wanted) {
+    int key = column + row_to_find();
+    if (row_to_find() >= TILE_COLUMNS || key < wanted.begin || key >= wanted.end)
         return Slot{-1};
     return find_slot(&cache->pages, cache->pages.table ? sequence : keys.batch, keys.start + key);
 }
@@ -32,76 +36,98 @@ INLINE uint32_t offset_in_pass(int pass, int column, uint32_t own_column) {
                           row % 8 + own_piece(TILE_COLUMNS).row, own_column);
 }
 
-/* A piece of FP8 is widened in place, by the thread that loaded it. So it lands in one of the two
- * pieces that it becomes: whichever spreads eight neighbours over all banks. */
-INLINE uint32_t narrow_offset(int pass, int column) {
-    uint32_t piece = threadIdx.x % 8;
-    return piece / 4 * TILE_BYTES(TILE_COLUMNS, BOX_COLUMNS) +
-           offset_in_pass(pass, column, piece % 4 * 16 + piece / 4 * 8);
+/* Each 128 elements of FP8 land in the first of the two boxes that they become. Odd rows have their
+ * halves exchanged, which spares the widening bank conflicts. */
+INLINE uint32_t own_narrow_offset(uint32_t byte) {
+    uint32_t row = own_piece(TILE_COLUMNS).row;
+    return row * BOX_ROW_BYTES + (byte ^ row % 2 * (BOX_ROW_BYTES / 2));
 }
 
-INLINE bool has_narrow_piece(int column) {
-    return column + 2 * BOX_COLUMNS <= QK_DIM || threadIdx.x % 8 < 4;
+INLINE uint32_t narrow_offset(int pass, int column) {
+    return column_offset(TILE_COLUMNS, column) + pass * rows_at_once(TILE_COLUMNS) * BOX_ROW_BYTES;
+}
+
+INLINE void copy_piece(uint32_t to, const void *from, uint32_t exists, bool once) {
+    if (once)
+        copy_piece_once_async(to, from, exists);
+    else
+        copy_piece_async(to, from, exists);
+}
+
+/* Starts to load the rows that the lanes have `found`, each of so many bytes. Zeros fill the rest.
+ */
+INLINE void load_found_rows(uint32_t tile, const char *found, bool exists, int bytes,
+                            bool are_narrow, bool once) {
+    Piece own = own_piece(TILE_COLUMNS);
+    const int units_at_once = THREADS / 8 / rows_at_once(TILE_COLUMNS) * BOX_COLUMNS;
+    int own_byte = 2 * (own.box * BOX_COLUMNS + own.unit), finder = lane_index() / 8;
+    uint32_t existing = __ballot_sync(ALL_LANES, exists) >> finder;
+    const char *rows[8];
+    UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
+        rows[pass] =
+            (const char *)__shfl_sync(ALL_LANES, (uint64_t)found, 4 * pass + finder) + own_byte;
+    if (are_narrow) {
+        tile = as_it_is(tile + own_narrow_offset(own_byte));
+        UNROLLED_FOR (int column = 0; column < QK_DIM; column += 2 * BOX_COLUMNS) {
+            uint32_t wanted = column < bytes - own_byte ? existing : 0;
+            UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
+                copy_piece_async(tile + narrow_offset(pass, column), rows[pass] + column,
+                                 wanted & 1 << 4 * pass);
+        }
+        return;
+    }
+    tile = (once ? in_own_register(tile) : tile) + own.box * TILE_BYTES(TILE_COLUMNS, BOX_COLUMNS);
+    UNROLLED_FOR (int unit = 0; unit < UNITS(QK_DIM); unit += units_at_once) {
+        uint32_t wanted = 2 * unit < bytes - own_byte ? existing : 0;
+        UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
+            copy_piece(tile + offset_in_pass(pass, unit, own.unit), rows[pass] + 2 * unit,
+                       wanted & 1 << 4 * pass, once);
+    }
+}
+
+INLINE int bytes_of_row(const Cache *cache, int dim) {
+    return is_fp8(cache) ? dim : dim * ELEMENT_BYTES;
 }
 
 /* Starts to load one head of the rows that were looked up. A page that does not exist gives zeros.
  */
 INLINE void load_cached(uint32_t tile, const Cache *cache, const View *view, int head, int dim,
-                        Slot slot) {
-    uint64_t found = page_exists(&cache->pages, slot.page)
-                         ? (uint64_t)view_row(view, slot.page, slot.row, head)
-                         : 0;
-    Piece own = own_piece(TILE_COLUMNS);
-    const int units_at_once = THREADS / 8 / rows_at_once(TILE_COLUMNS) * BOX_COLUMNS;
-    int own_byte = 2 * (own.box * BOX_COLUMNS + own.unit),
-        left = dim * (is_fp8(cache) ? 1 : ELEMENT_BYTES) - own_byte;
-    const char *rows[8];
-    UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
-        rows[pass] = (const char *)__shfl_sync(ALL_LANES, found, 4 * pass + lane_index() / 8);
-    if (is_fp8(cache)) {
-        UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
-            UNROLLED_FOR (int column = 0; column < QK_DIM; column += 2 * BOX_COLUMNS)
-                if (has_narrow_piece(column))
-                    copy_piece_async(tile + narrow_offset(pass, column),
-                                     rows[pass] + own_byte + column, rows[pass] && column < left);
-        return;
-    }
-    tile += own.box * TILE_BYTES(TILE_COLUMNS, BOX_COLUMNS);
-    UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
-        UNROLLED_FOR (int unit = 0; unit < UNITS(QK_DIM); unit += units_at_once)
-            copy_piece_async(tile + offset_in_pass(pass, unit, own.unit),
-                             rows[pass] + own_byte + 2 * unit, rows[pass] && 2 * unit < left);
+                        Slot slot, bool once) {
+    load_found_rows(tile, view_row(view, (uint32_t)slot.page, (uint32_t)slot.row, head),
+                    page_exists(&cache->pages, slot.page), bytes_of_row(cache, dim), is_fp8(cache),
+                    once);
 }
 
 INLINE uint32_t widen_pair(uint32_t four, int which) {
     uint32_t pair = e4m3_as_f16_pair(four, which);
     if (DTYPE_IS_FP16)
         return pair;
-    return __byte_perm(__float_as_uint(f16_as_float(pair)),
-                       __float_as_uint(f16_as_float(pair >> 16)), 0x7632);
+    float2 wide = f16_pair_as_floats(pair);
+    return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
 }
 
-INLINE uint4 widen_eight(uint32_t low, uint32_t high) {
-    return make_uint4(widen_pair(low, 0), widen_pair(low, 1), widen_pair(high, 0),
-                      widen_pair(high, 1));
+INLINE uint4 widen_eight(uint2 eight) {
+    return make_uint4(widen_pair(eight.x, 0), widen_pair(eight.x, 1), widen_pair(eight.y, 0),
+                      widen_pair(eight.y, 1));
 }
 
-/* Once this thread's own copies of FP8 have landed, and before the barrier that shares them. */
+/* In place, once this warp's copies of FP8 have landed, and before the barrier that shares them. */
 INLINE void widen_block(uint32_t tile) {
-    bool is_second = threadIdx.x % 8 >= 4;
+    uint32_t unit = own_piece(TILE_COLUMNS).unit;
+    const uint32_t from[] = {as_it_is(tile + own_narrow_offset(unit)),
+                             as_it_is(tile + own_narrow_offset(BOX_COLUMNS + unit))};
+    __syncwarp();
     UNROLLED_FOR (int column = 0; column < QK_DIM; column += 2 * BOX_COLUMNS) {
-        if (!has_narrow_piece(column))
-            break;
-        uint4 narrow[8];
+        const int boxes = column + BOX_COLUMNS < QK_DIM ? 2 : 1;
+        uint2 narrow[8][2];
         UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
-            narrow[pass] = load_piece(tile + narrow_offset(pass, column));
-        UNROLLED_FOR (int pass = 0; pass < PASSES; pass++) {
-            uint32_t offset = narrow_offset(pass, column);
-            uint4 own = narrow[pass];
-            own = is_second ? make_uint4(own.z, own.w, own.x, own.y) : own;
-            store_piece(tile + offset, widen_eight(own.x, own.y));
-            store_piece(tile + (offset ^ 16), widen_eight(own.z, own.w));
-        }
+            UNROLLED_FOR (int box = 0; box < boxes; box++)
+                narrow[pass][box] = load_two_words(from[box] + narrow_offset(pass, column));
+        __syncwarp();
+        UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
+            UNROLLED_FOR (int box = 0; box < boxes; box++)
+                store_piece(tile + offset_in_pass(pass, column + box * BOX_COLUMNS, unit),
+                            widen_eight(narrow[pass][box]));
     }
 }
 

@@ -12,6 +12,7 @@
 #include "cuda/kernels/sm80/products.cuh"
 
 static_assert(TILE_ROWS == 16 && STRIPS == 1 && HELD == 1, "not provided for");
+static_assert(THREADS * BLOCKS <= 256, "the registers do not suffice");
 #define OWN_DIM (QK_DIM / PARTNERS)
 #define STAGE_BYTES TILE_BYTES(TILE_COLUMNS, UNITS(QK_DIM))
 
@@ -29,14 +30,25 @@ INLINE int first_column(const DecodeParams *, Span, Range seen) {
     return (uint32_t)seen.begin / TILE_COLUMNS * TILE_COLUMNS;
 }
 
+/* Loads in flight. More would only wait in the memory system's queues, which serve some
+ * multiprocessors much better than others, and the last to finish sets the time. */
+#define WIDE_LOADS 2
+#define NARROW_LOADS 3 /* of FP8 */
+static_assert(NARROW_LOADS < STAGES, "one stage is in use");
+
 typedef struct Ring {
+    uint32_t stages;   /* their address */
     int column, which; /* of the next load */
     Slot slot;
-    uint32_t filled, used; /* the next stage of either kind */
+    uint32_t filled, used; /* blocks so far */
 } Ring;
 
+INLINE uint32_t stage_of(const Ring *ring, uint32_t block) {
+    return ring->stages + block % STAGES * STAGE_BYTES;
+}
+
 INLINE void look_ahead(const Task *t, Ring *ring) {
-    const Stretch *s = t->stretch;
+    const Stretch *s = &t->stretch;
     ring->slot = look_up_rows(&t->params->cache, s->sequence, s->keys, ring->column,
                               Range{s->seen.begin, t->turn.keys.end});
 }
@@ -44,11 +56,10 @@ INLINE void look_ahead(const Task *t, Ring *ring) {
 INLINE void load_ahead(const Task *t, Ring *ring) {
     const DecodeParams *params = t->params;
     if (ring->column < t->turn.keys.end)
-        load_cached(shared_address(shared->stages[ring->filled]), &params->cache,
-                    &params->streamed[ring->which], t->kv_head, params->input_dims[ring->which],
-                    ring->slot);
+        load_cached(stage_of(ring, ring->filled), &params->cache, &params->streamed[ring->which],
+                    t->kv_head, params->input_dims[ring->which], ring->slot, true);
     commit_copies();
-    ring->filled = ring->filled == STAGES - 1 ? 0 : ring->filled + 1;
+    ring->filled++;
     ring->which = ring->which == KEYS && !params->v_is_k ? VALUES : KEYS;
     if (ring->which == KEYS) {
         ring->column += TILE_COLUMNS;
@@ -56,22 +67,39 @@ INLINE void load_ahead(const Task *t, Ring *ring) {
     }
 }
 
+/* The queries pass through the last stage, which is not needed yet. */
 INLINE Ring start_ring(const Task *t) {
-    Ring ring = {t->turn.keys.begin};
+    const DecodeParams *params = t->params;
+    Ring ring = {(uint32_t)uniform(shared_address(shared->stages)), t->turn.keys.begin};
     look_ahead(t, &ring);
+    Query query = query_of_row(&params->outputs, &t->tile, row_to_find());
     __syncthreads();
-    ROLLED_FOR (int stage = 0; stage < STAGES - 1; stage++)
+    load_found_rows(stage_of(&ring, STAGES - 1), row_of_query(&params->q, &t->tile, query),
+                    query.exists, params->input_dims[KEYS] * ELEMENT_BYTES, false, false);
+    commit_copies();
+    ROLLED_FOR (int left = is_fp8(&params->cache) ? NARROW_LOADS : WIDE_LOADS; left > 0; left--)
         load_ahead(t, &ring);
     return ring;
 }
 
-/* Gives the next block, and refills the stage of the one before it. */
+INLINE void hold_queries(const Task *t, const Ring *ring, uint32_t *queries) {
+    AWAIT_ALL_GROUPS_BUT(WIDE_LOADS);
+    __syncthreads();
+    UNROLLED_FOR (int unit = 0; unit < UNITS(OWN_DIM); unit += 16)
+        load_matrix(queries + unit / 4,
+                    stage_of(ring, STAGES - 1) +
+                        matrix_offset(TILE_COLUMNS, 0, t->partner * UNITS(OWN_DIM) + unit));
+}
+
+/* Gives the next block, and starts another load. */
 INLINE uint32_t next_block(const Task *t, Ring *ring) {
-    uint32_t block = shared_address(shared->stages[ring->used]);
-    ring->used = ring->used == STAGES - 1 ? 0 : ring->used + 1;
-    AWAIT_ALL_GROUPS_BUT(STAGES - 2);
-    if (is_fp8(&t->params->cache))
+    uint32_t block = stage_of(ring, ring->used++);
+    if (is_fp8(&t->params->cache)) {
+        AWAIT_ALL_GROUPS_BUT(NARROW_LOADS - 1);
         widen_block(block);
+    } else {
+        AWAIT_ALL_GROUPS_BUT(WIDE_LOADS - 1);
+    }
     __syncthreads();
     load_ahead(t, ring);
     return block;
@@ -79,32 +107,26 @@ INLINE uint32_t next_block(const Task *t, Ring *ring) {
 
 /* ---- The arithmetic -------------------------------------------------------------------------- */
 
-/* The tensor cores round towards zero, so they get one block's terms only. */
 INLINE void add_values(const Task *t, float *sums, const uint32_t *weights, uint32_t values) {
-    float terms[SUMS] = {}, *to[] = {terms};
     values += t->partner * TILE_BYTES(TILE_COLUMNS, UNITS(OWN_VALUES));
-    add_sums(to, &weights, values, OWN_VALUES);
     if (DTYPE_IS_FP32)
-        add_last_bits(terms, weights, values, OWN_VALUES);
-    UNROLLED_FOR (int i = 0; i < SUMS; i++)
-        sums[i] += terms[i];
+        add_last_bits(sums, weights, values, OWN_VALUES);
+    add_sums(&sums, &weights, values, OWN_VALUES);
 }
 
 /* The algorithm: for each block of keys, scores, modify, mask, online softmax, accumulate. */
 INLINE void attend(Task *t) {
     const DecodeParams *params = t->params;
     Ring ring = start_ring(t);
-    uint32_t queries[UNITS(OWN_DIM) / 4];
     const Row rows[2] = {find_row(t, 0), find_row(t, 1)};
-    UNROLLED_FOR (int side = 0; side < 2; side++)
-        hold_row(queries, side, row_of_query(&params->q, &t->tile, rows[side].query),
-                 rows[side].query.exists, params->input_dims[KEYS] * ELEMENT_BYTES,
-                 t->partner * UNITS(OWN_DIM), UNITS(OWN_DIM));
-    float key_scale = scale_of(&params->cache, KEYS, t->stretch->sequence, t->kv_head);
-    float value_scale = scale_of(&params->cache, VALUES, t->stretch->sequence, t->kv_head);
-    float sums[SUMS] = {};
-    Softmax softmax = softmax_start();
+    const Range plain = plain_keys(t);
+    float key_scale = scale_of(&params->cache, KEYS, t->stretch.sequence, t->kv_head);
+    float value_scale = scale_of(&params->cache, VALUES, t->stretch.sequence, t->kv_head);
+    Sums sums = start_sums(t);
+    uint32_t queries[UNITS(OWN_DIM) / 4];
+    hold_queries(t, &ring, queries);
     for (int column = t->turn.keys.begin; column < t->turn.keys.end; column += TILE_COLUMNS) {
+        make_room(t, &sums, column);
         float scores[1][TILE_COLUMNS / 2] = {};
         uint32_t weights[WEIGHT_WORDS], block = next_block(t, &ring);
         add_dots(scores, 0, queries, block, t->partner * OWN_DIM, OWN_DIM);
@@ -112,16 +134,18 @@ INLINE void attend(Task *t) {
             add_partners(scores[0], TILE_COLUMNS / 2, shared->dots, t->partner);
         UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
             scores[0][i] *= key_scale;
-        modify_and_mask(t, rows, scores[0], column);
-        softmax_step(&softmax, scores[0], params->cache.invariant, params->scale_log2, weights,
-                     sums);
-        add_values(t, sums, weights, params->v_is_k ? block : next_block(t, &ring));
+        if (!is_within(plain, column))
+            modify_and_mask(t, rows, scores[0], column);
+        softmax_step(&sums.softmax, scores[0], params->cache.invariant, params->scale_log2, weights,
+                     sums.values);
+        add_values(t, sums.values, weights, params->v_is_k ? block : next_block(t, &ring));
     }
-    write_results(t, rows, &softmax, sums, value_scale);
+    write_results(t, rows, &sums, value_scale);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-    KERNEL(const __grid_constant__ DecodeParams params) {
+/* The rest of the registers let the joining kernel start early. */
+extern "C" __global__ void __maxnreg__(192) KERNEL(const __grid_constant__ DecodeParams params) {
     Task task = {&params, PARTNERS > 1 ? uniform(threadIdx.x / 32) : 0};
-    work_through_share(&task);
+    static_assert(sizeof shared->stages >= 2 * sizeof(Snapshot), "a snapshot does not fit");
+    work_through_share(&task, shared->stages);
 }

@@ -17,7 +17,7 @@ typedef struct State {
 INLINE void count_block(Warp *w, State *s, uint32_t column);
 
 INLINE float cache_scale(const Warp *w, int which) {
-    return has_cache(w) ? scale_of(cache_of(w), which, w->tile->sequence, streamed_head(w)) : 1;
+    return is_serving(w) ? scale_of(cache_of(w), which, w->tile->sequence, streamed_head(w)) : 1;
 }
 
 INLINE void begin(const Warp *w, State *s) {
@@ -32,7 +32,7 @@ INLINE void begin(const Warp *w, State *s) {
 INLINE bool find_weights(const Warp *w, State *s, int strip, float *scores, uint32_t *weights) {
     const AttentionParams *params = &w->params->attention;
     const Site *site = &w->note.site;
-    if (has_cache(w) && is_fp8(cache_of(w))) {
+    if (is_serving(w) && is_fp8(cache_of(w))) {
         UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
             scores[i] *= s->key_scale;
     }
@@ -44,14 +44,14 @@ INLINE bool find_weights(const Warp *w, State *s, int strip, float *scores, uint
         apply_sign(scores, params->sign);
         mask(w, strip, scores, -INFINITY);
     }
-    if (has_cache(w) && meets_tree(cache_of(w), site->rows, site->grid.columns, w->note.column)) {
+    if (is_serving(w) && meets_tree(cache_of(w), site->rows, site->grid.columns, w->note.column)) {
         UNROLLED_FOR (int side = 0; side < 2; side++)
             hide_by_tree(scores, side, cache_of(w), site->sequence,
                          row_in_sequence(&w->note, row_of_strip(w, strip), side), site->rows,
                          site->grid.columns, w->note.column);
     }
     /* A warp that is always wary takes each row's true maximum, whatever the other rows do. */
-    bool stays_wary = masked || (has_cache(w) && cache_of(w)->invariant);
+    bool stays_wary = masked || (is_serving(w) && cache_of(w)->invariant);
     bool looked = softmax_step(&s->softmax[strip], scores, stays_wary, params->scale_log2, weights,
                                s->sums[strip]);
     if (has(modifiers_of(w), HAS_DROPOUT))
@@ -74,7 +74,7 @@ INLINE void add_values(const Warp *w, State *s, float scores[STRIPS][TILE_COLUMN
 }
 
 INLINE void await_block(const Warp *w, int which) {
-    if (has_cache(w) && is_fp8(cache_of(w))) {
+    if (is_serving(w) && is_fp8(cache_of(w))) {
         await_own_copies();
         widen_block(boxes_of(w) + STREAMED_AT(0, which));
     }

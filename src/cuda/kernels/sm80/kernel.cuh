@@ -23,7 +23,7 @@
 INLINE void count_block(Warp *w, State *state, uint32_t column) {
     const uint32_t longest = LONGEST_SUM(ELEMENT_BYTES);
     bool starts_run =
-        READS_CACHES ? column / longest != w->note.column / longest : w->summed % LONGEST_RUN == 0;
+        CAN_SERVE ? column / longest != w->note.column / longest : w->summed % LONGEST_RUN == 0;
     if (starts_run && w->summed > 0) {
         if (w->summed > LONGEST_RUN)
             add_back(w, state);

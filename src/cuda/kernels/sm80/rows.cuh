@@ -78,23 +78,18 @@ INLINE void await_loads(void) {
     __syncthreads();
 }
 
-/* Gives one side of a strip the words that load_matrix would, for `units` of a row from `unit` on.
- */
-INLINE void hold_row(uint32_t *held, int side, const char *row, bool exists, int width, int unit,
-                     int units) {
-    int own_byte = 2 * (unit + lane_column());
-    UNROLLED_FOR (int piece = 0; piece < units / PIECE_UNITS; piece++)
-        held[2 * piece + side] = exists && 16 * piece < width - own_byte
-                                     ? __ldg((const uint32_t *)(row + own_byte + 16 * piece))
-                                     : 0;
-}
-
-/* For the strip that starts at `row`. */
+/* Gives the strip that starts at `row` the words that load_matrix would, for so many `units` of its
+ * rows from `unit` on. */
 INLINE void hold_rows(uint32_t *held, int units, Rows rows, int row, int unit) {
+    int own_byte = 2 * (unit + lane_column());
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         int own_row = row + row_of_side(side);
-        hold_row(held, side, rows.first + own_row * rows.stride,
-                 own_row >= rows.exist.begin && own_row < rows.exist.end, rows.width, unit, units);
+        const char *from = rows.first + own_row * rows.stride;
+        bool exists = own_row >= rows.exist.begin && own_row < rows.exist.end;
+        UNROLLED_FOR (int piece = 0; piece < units / PIECE_UNITS; piece++)
+            held[2 * piece + side] = exists && 16 * piece < rows.width - own_byte
+                                         ? __ldg((const uint32_t *)(from + own_byte + 16 * piece))
+                                         : 0;
     }
 }
 

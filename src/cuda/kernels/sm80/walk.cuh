@@ -57,7 +57,7 @@ INLINE void advance(const Warp *w, Walk *walk) {
 INLINE Walk start_walk(const Warp *w) {
     Range seen = w->tile->seen;
     Walk walk = {{}, seen.begin - TILE_COLUMNS, seen.begin < seen.end ? seen.end : 0};
-    if (has_cache(w))
+    if (is_serving(w))
         walk.column -= seen.begin % TILE_COLUMNS;
     int head = streamed_head(w);
     UNROLLED_FOR (int which = 0; which < 2; which++)
@@ -83,12 +83,12 @@ INLINE void load_block(const Warp *w, Walk *walk, int which, int stage) {
     Rows rows = own_part(Rows{NULL, stride, Range{0, count}, dim * ELEMENT_BYTES}, TILE_COLUMNS);
     rows.first = walk->firsts[which] + (uint32_t)walk->column * stride;
     uint32_t to = boxes_of(w) + STREAMED_AT(stage, which);
-    if (has_cache(w) && which == KEYS)
+    if (is_serving(w) && which == KEYS)
         walk->slot = look_up_rows(cache_of(w), w->tile->sequence, w->tile->columns, walk->column,
                                   w->tile->seen);
-    if (has_cache(w))
-        load_cached(to, cache_of(w), &w->params->streamed[which], streamed_head(w), dim,
-                    walk->slot);
+    if (is_serving(w))
+        load_cached(to, cache_of(w), &w->params->streamed[which], streamed_head(w), dim, walk->slot,
+                    false);
     else if (count >= TILE_COLUMNS && dim == QK_DIM)
         load_rows(to, TILE_COLUMNS, ROW_UNITS, rows, true);
     else

@@ -32,14 +32,15 @@ INLINE const Modifiers *modifiers_of(const Warp *w) {
     return &w->params->modifiers;
 }
 
-#define READS_CACHES (PART == FORWARD && IS_MODIFIED)
+#define CAN_SERVE (PART == FORWARD && IS_MODIFIED)
 
 INLINE const Cache *cache_of(const Warp *w) {
     return &w->params->cache;
 }
 
-INLINE bool has_cache(const Warp *w) {
-    return READS_CACHES && modifiers_of(w)->has & (HAS_PAGES | HAS_ANY_CACHE);
+/* Whether the problem needs the path of cache.cuh, which a plain contiguous cache does not. */
+INLINE bool is_serving(const Warp *w) {
+    return CAN_SERVE && modifiers_of(w)->has & (HAS_PAGES | NEEDS_SERVING);
 }
 
 INLINE int streamed_head(const Warp *w) {

@@ -87,13 +87,15 @@ INLINE void offer_weights(const uint32_t *weights, const Softmax *softmax) {
 
 /* ---- The second ------------------------------------------------------------------------------ */
 
-INLINE bool is_loader(const Task *t) {
-    return t->partner == 1 && t->row == 0;
+/* The four warps share a block's slabs. */
+INLINE int own_slab(const Task *t) {
+    return lane_index() * 4 + t->row / 16;
 }
 
 INLINE Slab look_up_keys(const Task *t, int column) {
-    return find_slab(&t->params->cache.pages, whole_params(t)->slab_rows, t->stretch->sequence,
-                     t->stretch->keys, column, Range{t->stretch->seen.begin, t->turn.keys.end});
+    Range wanted = {t->stretch.seen.begin, min32(column + TILE_COLUMNS, t->turn.keys.end)};
+    return find_slab(&t->params->cache.pages, whole_params(t)->slab_rows, own_slab(t),
+                     t->stretch.sequence, t->stretch.keys, column, wanted);
 }
 
 INLINE void load_keys(const Task *t, Slab slab, int column, uint32_t step) {
@@ -101,9 +103,9 @@ INLINE void load_keys(const Task *t, Slab slab, int column, uint32_t step) {
     if (column >= t->turn.keys.end)
         return;
     await_free(RING(shared->gates), step);
-    load_slabs(keys_address(step), QK_DIM, &params->keys, &params->late_keys, slab,
-               params->slab_rows, t->kv_head, QK_DIM, &params->blank,
-               full_barrier(RING(shared->gates), step));
+    load_slabs(keys_address(step), QK_DIM, &params->keys, &params->late_keys,
+               &params->common.cache.pages, slab, params->slab_rows, t->kv_head, QK_DIM,
+               &params->blank, full_barrier(RING(shared->gates), step));
 }
 
 /* Shrinks the sums as the first warpgroup has shrunk its own. */
@@ -141,51 +143,41 @@ INLINE void add_values(const Task *t, float *sums, uint32_t *weights) {
 }
 
 /* The algorithm: for each block of keys, scores, modify, mask, online softmax, accumulate. */
-INLINE void add_blocks(Task *t, const Row rows[2], Range keys, Softmax *softmax, float *sums) {
-    float scale_log2 = t->params->scale_log2;
-    for (int column = keys.begin; column < keys.end; column += TILE_COLUMNS, t->step++) {
-        int ahead = column + STAGES * TILE_COLUMNS;
-        Slab slab = is_loader(t) ? look_up_keys(t, ahead) : Slab{};
-        uint32_t weights[WEIGHT_WORDS];
-        await_full(RING(shared->gates), t->step);
-        if (t->partner == 0) {
-            float scores[TILE_COLUMNS / 2];
-            find_scores(t, scores, column);
-            modify_and_mask(t, rows, scores, column);
-            softmax_step(softmax, scores, false, scale_log2, weights, sums);
-            offer_weights(weights, softmax);
-        } else {
-            take_weights(weights, softmax, scale_log2, sums);
-        }
-        add_values(t, sums, weights);
-        release_as_warp(RING(shared->gates), t->step);
-        if (is_loader(t))
-            load_keys(t, slab, ahead, t->step + STAGES);
-    }
-}
-
 INLINE void attend(Task *t) {
-    const Range all = {uniform(t->turn.keys.begin), uniform(t->turn.keys.end)};
+    const Range keys = {uniform(t->turn.keys.begin), uniform(t->turn.keys.end)},
+                plain = plain_keys(t);
     const Row rows[2] = {find_row(t, 0), find_row(t, 1)};
-    if (t->partner == 0)
+    const float scale_log2 = t->params->scale_log2;
+    const bool is_first = t->partner == 0;
+    if (is_first)
         load_queries(t, rows);
-    ROLLED_FOR (int stage = 0; stage < STAGES && is_loader(t); stage++) {
-        int column = all.begin + stage * TILE_COLUMNS;
+    ROLLED_FOR (int stage = 0; stage < STAGES && !is_first; stage++) {
+        int column = keys.begin + stage * TILE_COLUMNS;
         load_keys(t, look_up_keys(t, column), column, t->step + stage);
     }
-    float sums[SUMS] = {};
-    Softmax softmax = softmax_start();
-    float *aside = find_aside(whole_params(t)->aside, threadIdx.x / 32);
-    for (int begin = all.begin, end;; begin = end) {
-        end = min32(begin + LONGEST_SUM(ELEMENT_BYTES), all.end);
-        add_blocks(t, rows, Range{begin, end}, &softmax, sums);
-        if (begin > all.begin)
-            softmax_add_back(&softmax, sums, aside, t->params->scale_log2);
-        if (end == all.end)
-            break;
-        softmax_set_aside(&softmax, sums, aside);
+    Sums sums = start_sums(t);
+    for (int column = keys.begin; column < keys.end; column += TILE_COLUMNS, t->step++) {
+        int ahead = column + STAGES * TILE_COLUMNS;
+        Slab slab = is_first ? Slab{} : look_up_keys(t, ahead);
+        uint32_t weights[WEIGHT_WORDS];
+        make_room(t, &sums, column);
+        await_full(RING(shared->gates), t->step);
+        if (is_first) {
+            float scores[TILE_COLUMNS / 2];
+            find_scores(t, scores, column);
+            if (!is_within(plain, column))
+                modify_and_mask(t, rows, scores, column);
+            softmax_step(&sums.softmax, scores, false, scale_log2, weights, sums.values);
+            offer_weights(weights, &sums.softmax);
+        } else {
+            take_weights(weights, &sums.softmax, scale_log2, sums.values);
+        }
+        add_values(t, sums.values, weights);
+        release_as_warp(RING(shared->gates), t->step);
+        if (!is_first)
+            load_keys(t, slab, ahead, t->step + STAGES);
     }
-    write_results(t, rows, &softmax, sums, 1);
+    write_results(t, rows, &sums, 1);
 }
 
 extern "C" __global__ void __launch_bounds__(SM90_DECODE_THREADS, 1)
@@ -198,5 +190,5 @@ extern "C" __global__ void __launch_bounds__(SM90_DECODE_THREADS, 1)
     __syncthreads();
     int warp = uniform(threadIdx.x / 32);
     Task task = {&params.common, warp / 4, warp % 4 * 16};
-    work_through_share(&task);
+    work_through_share(&task, shared->queries);
 }

@@ -23,10 +23,14 @@ INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
     start_dots(c, s->scores, KEYS, s->queries, HELD_COLUMNS, step);
 }
 
-/* Waits for the block's values too, since here the warp has nothing else to do. */
+/* It is cheapest to wait for a block's values while its scores are computed. But slabs take longer
+ * to come. */
+#define AWAITS_VALUES_EARLY (FEATURES != PAGED)
+
 INLINE void await_scores(Consumer *c, State *s) {
     read_note(c);
-    await_block(c, VALUES, c->step);
+    if (AWAITS_VALUES_EARLY)
+        await_block(c, VALUES, c->step);
     await_products(0);
     pin_floats(s->scores, TILE_COLUMNS / 2);
     release_block(c, KEYS, c->step);
@@ -56,6 +60,8 @@ INLINE void work(Consumer *c, State *s, int blocks) {
         softmax_step(&s->softmax, s->scores, masked, c->params->scale_log2, s->weights, s->sums);
         if (has_dropout(c))
             drop_weights(s->weights, modifiers_of(c->params), note_of(c), row_in_tile(c));
+        if (!AWAITS_VALUES_EARLY)
+            await_block(c, VALUES, c->step);
         await_turn(c);
         if (--blocks == 0)
             break;

@@ -83,8 +83,8 @@ INLINE void consume(const AttentionParams *params, Shared *shared, int warp) {
 }
 
 INLINE void produce(const AttentionParams *params, Shared *shared, int warp) {
-    if (warp == 0)
-        stream_columns(params, shared);
+    if (warp == 0 || (STREAMERS == 2 && warp == 3))
+        stream_columns(params, shared, warp != 0);
     else if (warp <= GROUPS)
         serve_group(params, shared, warp - 1);
 

@@ -29,6 +29,9 @@
 #define RESIDENT_STAGES (STAGES_BESIDE(2) >= (PART == FORWARD || SHARES_DSCORES ? 2 : 3) ? 2 : 1)
 #define STREAM_STAGES (STAGES_BESIDE(RESIDENT_STAGES) < 4 ? STAGES_BESIDE(RESIDENT_STAGES) : 4)
 
+/* Warps that stream the columns. With two groups there is one to spare. */
+#define STREAMERS (FEATURES == PAGED && GROUPS == 2 ? 2 : 1)
+
 /* One warpgroup's part of a tile. A tile's columns come in blocks of TILE_COLUMNS, and the group
  * works on a run of them: those in which its own 64 rows see something. */
 typedef struct __align__(16) Task {
@@ -116,7 +119,7 @@ INLINE uint32_t bias_address(Shared *shared, int group, uint32_t step) {
 }
 
 INLINE void init_barriers(Shared *shared) {
-    ring_init(RING(shared->tile_gates), 1, 1 + GROUPS);
+    ring_init(RING(shared->tile_gates), 1, STREAMERS + GROUPS);
     ring_init(RING(shared->stream_gates[0]), ROWS_ARE_KEYS(PART) ? 1 + 32 : 1, 4 * GROUPS);
     ring_init(RING(shared->stream_gates[1]), 1 + BIAS_LOADS, 4 * GROUPS);
     for (int group = 0; group < GROUPS; group++)

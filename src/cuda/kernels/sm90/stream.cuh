@@ -63,8 +63,9 @@ INLINE void load_block(const AttentionParams *params, Shared *shared, Rows block
 }
 
 /* Releasing a tile lets the next be picked. That is done this far before its end: early enough for
- * the next rows to arrive in time, and late enough that blocks claim work as they need it. */
-#define LEAD_COLUMNS 128
+ * the next rows to arrive in time, and late enough that blocks claim work as they need it. Pages
+ * take longer, since they must be looked up. */
+#define LEAD_COLUMNS (FEATURES == PAGED ? 384 : 128)
 
 typedef struct Stream {
     uint32_t round, step; /* tiles and blocks so far */
@@ -98,23 +99,33 @@ INLINE void stream_plain_tile(const AttentionParams *params, Shared *shared, Str
     }
 }
 
-INLINE void stream_paged_tile(const AttentionParams *params, Shared *shared, Stream *stream) {
+/* Issuing the loads of small slabs takes most of a block's time, so where there are two STREAMERS
+ * each takes one tensor. Each lane looks up a slab, which may serve for several blocks. */
+INLINE void stream_paged_tile(const AttentionParams *params, Shared *shared, Stream *stream,
+                              int streamer) {
     const Sm90PagedParams *paged = paged_params(params);
-    const Tile tile = shared->tile;
-    int head = tile.head / params->work.sharers;
+    const Tile *tile = &shared->tile;
+    const Span keys = tile->columns;
+    const Range seen = tile->seen;
+    int sequence = tile->sequence, head = tile->head / params->work.sharers,
+        column = first_column_of(params, tile);
     __syncwarp();
     await_inputs(params);
-    for (int column = first_column_of(params, &tile);; column += TILE_COLUMNS, stream->step++) {
-        release_tile(shared, stream, tile.seen.end - column <= LEAD_COLUMNS);
-        if (column >= tile.seen.end)
+    for (Slab slab = {{}, -1};;
+         column += TILE_COLUMNS, slab.offset -= TILE_COLUMNS, stream->step++) {
+        release_tile(shared, stream, seen.end - column <= LEAD_COLUMNS);
+        if (column >= seen.end)
             break;
-        Slab slab = find_slab(&paged->pages, paged->slab_rows, tile.sequence, tile.columns, column,
-                              tile.seen);
+        if (!any_lane(slab.offset >= 0))
+            slab = find_slab(&paged->pages, paged->slab_rows, lane_index(), sequence, keys, column,
+                             seen);
         UNROLLED_FOR (int which = 0; which < 2; which++) {
             Ring ring = RING(shared->stream_gates[which]);
+            if (STREAMERS == 2 && which != streamer)
+                continue;
             await_free(ring, stream->step);
             load_slabs(streamed_address(shared, which, stream->step), INPUT_DIM(which),
-                       &maps_of(params)->streamed[which], &paged->late[which], slab,
+                       &maps_of(params)->streamed[which], &paged->late[which], &paged->pages, slab,
                        paged->slab_rows, head, params->input_dims[which], &maps_of(params)->blank,
                        full_barrier(ring, stream->step));
         }
@@ -170,7 +181,7 @@ INLINE void stream_modified_tile(const AttentionParams *params, Shared *shared, 
     release_tile(shared, stream, true);
 }
 
-INLINE void stream_columns(const AttentionParams *params, Shared *shared) {
+INLINE void stream_columns(const AttentionParams *params, Shared *shared, int streamer) {
     for (Stream stream = {};; stream.round++) {
         await_full(RING(shared->tile_gates), stream.round);
         if (shared->tile.head < 0)
@@ -180,7 +191,7 @@ INLINE void stream_columns(const AttentionParams *params, Shared *shared) {
             await_inputs(params);
             stream_modified_tile(params, shared, &stream);
         } else if (FEATURES == PAGED) {
-            stream_paged_tile(params, shared, &stream);
+            stream_paged_tile(params, shared, &stream, streamer);
         } else {
             stream_plain_tile(params, shared, &stream);
         }
