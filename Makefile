@@ -15,7 +15,8 @@ PREFIX ?= /usr/local
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 GPU_JOBS ?= 4
 CUDA ?= $(if $(CI),ON,AUTO)
-ARCHITECTURES ?= 80 90 120
+# For one architecture, `make test` still compiles every kernel, in half the time.
+ARCHITECTURES ?= $(if $(filter test lint,$(MAKECMDGOALS)),90,80 90 120)
 ACTED ?= sm_80 sm_86
 PYTHONS ?= python3.10 python3.13
 
@@ -39,7 +40,8 @@ endif
 ifndef TOGETHER
 .NOTPARALLEL:
 endif
-together = $(MAKE) --no-print-directory --jobs --keep-going --output-sync=target TOGETHER=1
+together = $(MAKE) --no-print-directory --jobs --keep-going --output-sync=target TOGETHER=1 \
+             ARCHITECTURES='$(ARCHITECTURES)'
 
 .PHONY: all demo test test-gpu test-gpu-portable gpu-suite gpu-suite-from-ptx
 .PHONY: test-ports test-build lint install clean compiler test-tools python-packages early-build

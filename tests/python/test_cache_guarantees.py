@@ -208,6 +208,27 @@ def test_a_graph_follows_the_lengths_and_pages(kind, fields):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("fields", [{}, {"page": None}, LATENT | {"heads": 32}], ids=str)
+@pytest.mark.parametrize("sequences", [3, 70])
+def test_lengths_that_change_after_the_kernel_has_started(sequences, fields):
+    """On Hopper a decode starts while cattn's earlier kernels still run. Here a slow one holds
+    back an append, whose one row is the bits of the true lengths."""
+    keys = tuple(300 - 4 * sequence for sequence in range(sequences))
+    served = Served(Step("cuda", torch.bfloat16, (1,) * sequences, keys, **fields))
+    true = served.arguments["k_lengths"]
+    stale, one = torch.full_like(true, 40), torch.ones_like(true[:1])
+    row, new = (x.view(torch.float32).view(1, 1, 1, -1) for x in (stale, true))
+    slow = torch.zeros(1, 2**18, 1, 64, dtype=torch.bfloat16, device="cuda")
+    for _ in range(2):  # the first loads the kernels, which waits
+        stale.fill_(40)
+        cattn.attention(slow[:, :64], slow, slow)
+        cattn.append(row, None, new, None, one)
+        results = served.call(k_lengths=stale)
+    assert torch.equal(stale, true)
+    served.check(results)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
 def test_a_graph_of_a_whole_step_runs_back_to_back(index_dtype):
     """Each step's query and new key are the output of the step before, and nothing waits."""
