@@ -22,7 +22,7 @@ INLINE void copy_piece_async(uint32_t to, const void *from, uint32_t exists) {
 /* The same for what is read only once, and so should be the first to leave the L2 cache.
  *
  * If part of `to` is in a scalar register, ptxas 13.0 makes an illegal instruction of this. So `to`
- * must come from in_own_register, and only code for Hopper, which has been run, gives the hint. */
+ * must come from in_one_register, and only code for Hopper, which has been run, gives the hint. */
 INLINE void copy_piece_once_async(uint32_t to, const void *from, uint32_t exists) {
 #if __CUDA_ARCH__ == 900
     asm volatile(
@@ -37,9 +37,10 @@ INLINE void copy_piece_once_async(uint32_t to, const void *from, uint32_t exists
 #endif
 }
 
-/* Of an address that is the same in all lanes. */
-INLINE uint32_t in_own_register(uint32_t address) {
-    return __shfl_xor_sync(0xffffffff, address, 1);
+/* For lanes whose addresses are those of a row's pieces. Each gets its own back from its neighbour,
+ * so ptxas cannot take it apart. */
+INLINE uint32_t in_one_register(uint32_t piece) {
+    return __shfl_xor_sync(0xffffffff, piece ^ 16, 1);
 }
 
 /* Brings the line of this address into the L2 cache. */

@@ -29,6 +29,10 @@ INLINE bool is_fp8(const Cache *cache) {
     return !DTYPE_IS_FP32 && cache->is_fp8;
 }
 
+INLINE uint32_t corner_of_pass(int pass, int column) {
+    return column_offset(TILE_COLUMNS, column) + pass * rows_at_once(TILE_COLUMNS) * BOX_ROW_BYTES;
+}
+
 /* Of this thread's row in a pass, which may have only half of the swizzle's eight rows. */
 INLINE uint32_t offset_in_pass(int pass, int column, uint32_t own_column) {
     uint32_t row = pass * rows_at_once(TILE_COLUMNS);
@@ -41,10 +45,6 @@ INLINE uint32_t offset_in_pass(int pass, int column, uint32_t own_column) {
 INLINE uint32_t own_narrow_offset(uint32_t byte) {
     uint32_t row = own_piece(TILE_COLUMNS).row;
     return row * BOX_ROW_BYTES + (byte ^ row % 2 * (BOX_ROW_BYTES / 2));
-}
-
-INLINE uint32_t narrow_offset(int pass, int column) {
-    return column_offset(TILE_COLUMNS, column) + pass * rows_at_once(TILE_COLUMNS) * BOX_ROW_BYTES;
 }
 
 INLINE void copy_piece(uint32_t to, const void *from, uint32_t exists, bool once) {
@@ -71,16 +71,21 @@ INLINE void load_found_rows(uint32_t tile, const char *found, bool exists, int b
         UNROLLED_FOR (int column = 0; column < QK_DIM; column += 2 * BOX_COLUMNS) {
             uint32_t wanted = column < bytes - own_byte ? existing : 0;
             UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
-                copy_piece_async(tile + narrow_offset(pass, column), rows[pass] + column,
+                copy_piece_async(tile + corner_of_pass(pass, column), rows[pass] + column,
                                  wanted & 1 << 4 * pass);
         }
         return;
     }
-    tile = (once ? in_own_register(tile) : tile) + own.box * TILE_BYTES(TILE_COLUMNS, BOX_COLUMNS);
+    uint32_t to[2]; /* in even passes and in odd ones, which the swizzle may tell apart */
+    UNROLLED_FOR (int odd = 0; odd < min32(PASSES, 2); odd++) {
+        to[odd] = tile + own.box * TILE_BYTES(TILE_COLUMNS, BOX_COLUMNS) +
+                  offset_in_pass(odd, 0, own.unit);
+        to[odd] = once ? in_one_register(to[odd]) : to[odd];
+    }
     UNROLLED_FOR (int unit = 0; unit < UNITS(QK_DIM); unit += units_at_once) {
         uint32_t wanted = 2 * unit < bytes - own_byte ? existing : 0;
         UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
-            copy_piece(tile + offset_in_pass(pass, unit, own.unit), rows[pass] + 2 * unit,
+            copy_piece(to[pass % 2] + corner_of_pass(pass - pass % 2, unit), rows[pass] + 2 * unit,
                        wanted & 1 << 4 * pass, once);
     }
 }
@@ -122,7 +127,7 @@ INLINE void widen_block(uint32_t tile) {
         uint2 narrow[8][2];
         UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
             UNROLLED_FOR (int box = 0; box < boxes; box++)
-                narrow[pass][box] = load_two_words(from[box] + narrow_offset(pass, column));
+                narrow[pass][box] = load_two_words(from[box] + corner_of_pass(pass, column));
         __syncwarp();
         UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
             UNROLLED_FOR (int box = 0; box < boxes; box++)
