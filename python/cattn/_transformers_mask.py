@@ -49,7 +49,9 @@ def _document_offsets(documents: Tensor) -> Tensor:
     counts = documents[:, -1:] + 1
     numbers = (documents + counts.cumsum(0) - counts).flatten()
     most = numbers.shape[0] if is_tracing(documents) else int(numbers[-1]) + 1
-    return torch.searchsorted(numbers, torch.arange(most + 1, device=numbers.device)).int()
+    # Inductor 2.11 cannot lower searchsorted on a view for a GPU, so the tokens are counted.
+    sizes = numbers.new_zeros(most + 1).index_add(0, numbers + 1, torch.ones_like(numbers))
+    return sizes.cumsum(0).int()
 
 
 def _spans(real: Tensor) -> Any:

@@ -38,6 +38,7 @@ static void locate_strip(const Schedule *schedule, int64_t claimed, Strip *strip
         strip->tiles_before_sequence += per_head * problem->kv_heads;
     }
     int64_t index = claimed - strip->tiles_before_sequence;
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): the sequence that was found has tiles
     int64_t left_in_head = per_head - index % per_head;
 
     /* Long strips pack the keys less often. Short ones at the end let threads finish together. */

@@ -17,7 +17,8 @@
     for (int64_t at[AXES] = {0}, left = element_count(tensor); left--; advance(at, tensor))
 
 static const cattn_where on_cpu = {.size = sizeof on_cpu};
-static const cattn_where *const hosts[] = {&on_reference, &on_cpu};
+enum { HOSTS = 2 };
+static const cattn_where *const hosts[HOSTS] = {&on_reference, &on_cpu};
 
 static struct {
     void *blocks[256];

@@ -4,7 +4,8 @@
 /* Lists a struct's fields in order. Each must start where the last ended, so there is no padding.
  */
 #define FIELD(name)                                                                                \
-    (assert_int_equal((char *)&value.name - (char *)&value, end), end += sizeof value.name)
+    (assert_int_equal((char *)&value.name - (char *)&value, end),                                  \
+     end += sizeof(__typeof__(value.name)[1]))
 #define LAYOUT(type, bytes, ...)                                                                   \
     do {                                                                                           \
         type value;                                                                                \

@@ -133,7 +133,7 @@ TEST(the_cpu_writes_the_new_rows_and_no_others) {
 TEST(slots_need_no_table_and_fp8_saturates) {
     const float k[] = {1, -3, 1e6F, -INFINITY}, scale = 2;
     const uint8_t expected[] = {0x7e, 0xfe, 0, 0, 0, 0, 0, 0, 0, 0, 0x30, 0xbc};
-    for (size_t host = 0; host < COUNT(hosts); host++) {
+    for (size_t host = 0; host < HOSTS; host++) {
         uint8_t cache[COUNT(expected)] = {0};
         cattn_attention p = {.size = sizeof p,
                              .k = cattn_dense(cache, CATTN_F8_E4M3, 3, 2, 1, 2),

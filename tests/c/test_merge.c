@@ -84,7 +84,7 @@ static cattn_parts two_parts(float out[3][4], float lse[3][4]) {
 }
 
 TEST(huge_lses_do_not_overflow_and_nan_is_not_hidden) {
-    for (size_t host = 0; host < COUNT(hosts); host++) {
+    for (size_t host = 0; host < HOSTS; host++) {
         float out[3][4] = {{1, 1, 1, NAN}, {3, 3, 3, 3}};
         float lse[3][4] = {{1e30F, -3e38F, NAN, 0}, {1e30F, 3e38F, -INFINITY, 0}};
         cattn_parts parts = two_parts(out, lse);

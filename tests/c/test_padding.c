@@ -111,7 +111,7 @@ TEST(padding_has_no_effect_and_gets_zeros) {
         got.gradients.dout = random_rows(&queries, HEADS);
         Passes expected = got;
         run_one_by_one(&expected, &queries, &keys);
-        for (size_t host = 0; host < COUNT(hosts); host++) {
+        for (size_t host = 0; host < HOSTS; host++) {
             new_results(&got);
             run(&got, hosts[host]);
             assert_close("out", &got.problem.out, &expected.problem.out, 2e-6F);

@@ -88,11 +88,13 @@ static void form_teams(const Problem *p, const Gpu *gpu, Decoding *d) {
     const Variant *variant = &d->kernel->variant;
     int32_t longest = COST_OF_TILE(variant->tile_queries, variant->tile_keys) +
                       CEIL_DIV(p->keys.tokens, variant->tile_keys);
+    // NOLINTBEGIN(bugprone-integer-division): these count whole teams
     double most_shares =
         (double)p->q.shape[BATCH] * p->queries.tokens * (double)(tiles_of_token / team) * longest;
     d->outputs.team = team;
     d->blocks =
         team * (most_shares < places / team ? max32((int32_t)most_shares, 1) : places / team);
+    // NOLINTEND(bugprone-integer-division)
 }
 
 /* A row is invariant only if it always meets the same kernel. That is the forward one, if any is
