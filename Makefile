@@ -13,7 +13,8 @@
 BUILD ?= build
 PREFIX ?= /usr/local
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
-GPU_JOBS ?= 4
+# So many processes share an H100's memory and take two minutes. A smaller GPU needs fewer.
+GPU_JOBS ?= $(shell echo $$(( $(JOBS) < 14 ? $(JOBS) : 14 )))
 CUDA ?= $(if $(CI),ON,AUTO)
 # For one architecture, `make test` still compiles every kernel, in half the time.
 ARCHITECTURES ?= $(if $(filter test lint,$(MAKECMDGOALS)),90,80 90 120)
