@@ -148,7 +148,7 @@ def test_a_suite_gets_its_own_variables_and_must_get_its_kernels(
     assert run_with_worker("--no-plot") == 1
     first, second = (x.rows[0].entries["cattn"] for x in load(tmp_path / "cpu.json").sections)
     assert (first.status, second.status) == ("ok", "refused")
-    assert second.note.startswith(cattn.plan(*torch.ones(3, 1, 1, 1, 1)).kernel)
+    assert second.note.startswith(cattn.plan(*torch.ones(3, 1, 48, 2, 16)).kernel)
 
 
 @pytest.mark.parametrize(
