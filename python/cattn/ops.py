@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch._compile import _disable_dynamo
 
 from cattn import _native, _torch_direct
@@ -275,7 +276,17 @@ def can_skip_operator(*values: Any) -> bool:
     )
 
 
+def _refuse_batched(*gradients: Tensor | None) -> None:
+    for x in gradients:
+        if x is not None and (is_legacy_batchedtensor(x) or is_batchedtensor(x)):
+            raise NotImplementedError(
+                "cattn has no batched gradients (is_grads_batched, vectorize=True, or a backward "
+                "pass under vmap); take them one at a time"
+            )
+
+
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
+    _refuse_batched(dout, dlse)
     q, k, v, out, lse, *arrays = ctx.saved_tensors
     bias_at, rules, numbers, deterministic = ctx.options
     sequences, needed = tuple(arrays[: len(_NO_SEQUENCES)]), ctx.needs_input_grad
