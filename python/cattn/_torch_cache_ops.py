@@ -22,7 +22,7 @@ from cattn._library import (
     Sequences,
     wants_fp32,
 )
-from cattn._modifiers import check
+from cattn._modifiers import check, spell
 from cattn._torch_direct import indices, table
 from cattn._torch_library import LIBRARY
 from cattn._torch_schemas import define, library, refuse_stray_meta
@@ -142,7 +142,7 @@ def _attend_shapes(
     """Checks only what it relies on. The extension checks the rest when the call runs."""
     if q.dim() != (4 if q_offsets is None else 3):
         axes = "[batch, tokens, heads, dim]" if q_offsets is None else "[tokens, heads, dim]"
-        raise ValueError(f"q has shape {q.shape}; it must be {axes}")
+        raise ValueError(f"q has shape {spell(q.shape)}; it must be {axes}")
     refuse_stray_meta(q, k_cache, v_cache, q_offsets, *rest)
     *batch, queries, heads, _ = q.shape
     out = q.new_empty((*batch, queries, heads, v_cache.shape[-1]), dtype=out_dtype)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from cattn._library import Modifiers, Rules, Sequences, type_name
-from cattn._modifiers import check
+from cattn._modifiers import check, spell
 
 if TYPE_CHECKING or torch.__version__ >= "2.5":
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -138,7 +138,10 @@ def forward_on_shards(
     *batch, queries, heads, _ = q.shape
     # Shards could fit each other on some ranks though the whole tensors do not.
     if k.shape[:-1] != v.shape[:-1] or k.shape[:-3] != q.shape[:-3] or heads % max(k.shape[-2], 1):
-        raise ValueError(f"k and v have shapes {k.shape} and {v.shape}, which do not fit {q.shape}")
+        raise ValueError(
+            f"k and v have shapes {spell(k.shape)} and {spell(v.shape)}, which do not fit "
+            f"{spell(q.shape)}"
+        )
     by_batch = {} if packed else {0: 0}
     if modifiers is not None:
         if not torch.compiler.is_dynamo_compiling():

@@ -28,7 +28,7 @@ from cattn._library import (
     Rules,
     Sequences,
 )
-from cattn._modifiers import check
+from cattn._modifiers import check, spell
 from cattn._torch_autocast import autocast
 from cattn._torch_cache_ops import append, cache_attention
 from cattn._torch_merge import merge_operator as merge
@@ -202,7 +202,7 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, out_dtype: Any = None, *opt
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.dim() != 4 - packed:
             axes = "[tokens, heads, dim]" if packed else "[batch, tokens, heads, dim]"
-            raise ValueError(f"{name} has shape {x.shape}; it must be {axes}")
+            raise ValueError(f"{name} has shape {spell(x.shape)}; it must be {axes}")
     _refuse_stray_meta(q, k, (v,), options)
     *batch, queries, heads, _ = q.shape
     out = q.new_empty((*batch, queries, heads, v.shape[-1]), dtype=out_dtype)

@@ -39,6 +39,11 @@ bool borrow_beside(const Call *call, const char *name, PyObject *object, Array *
 bool refuse_attribute(PyObject *type, const char *name, PyObject *object, const char *attribute,
                       const char *wanted) {
     PyObject *value = PyObject_GetAttrString(object, attribute);
+    if (value && PyTuple_Check(value)) { /* a shape, which reads alike in every library as a list */
+        PyObject *shape = value;
+        value = PySequence_List(shape);
+        Py_DECREF(shape);
+    }
     if (value)
         PyErr_Format(type, "%s has %s %S; it must be %s", name, attribute, value, wanted);
     Py_XDECREF(value);
