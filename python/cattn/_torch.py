@@ -166,6 +166,16 @@ def _check_target(name: str, target: Tensor, tensors: dict[str, Tensor]) -> None
             raise ValueError(f"{name} overlaps {other}; it needs memory of its own")
 
 
+def _refuse_uncast(given: dict[str, Tensor], **cast: Tensor) -> None:
+    """A gradient like its tensor as the caller has it would otherwise be refused as unlike it."""
+    for name, x in cast.items():
+        target = given.get(f"d{name}")
+        if target is not None and x.dtype not in (given[name].dtype, target.dtype):
+            raise ValueError(
+                f"d{name} is {target.dtype}; it must be {x.dtype}, to which autocast casts {name}"
+            )
+
+
 def backward(
     q: Any,
     k: Any,
@@ -192,6 +202,7 @@ def backward(
         if is_sharded(x):
             raise NotImplementedError(f"{name} is a DTensor; pass its local shard, or use autograd")
     q, k, v, modifiers = autocast(q, k, v, modifiers)
+    _refuse_uncast(tensors, q=q, k=k, v=v)
     tensors.update({"q": q, "k": k, "v": v, **_named_tensors(modifiers)})
     dbias, dsinks = into[3:]
     if ops.can_skip_operator(*tensors.values(), *sequences):

@@ -330,3 +330,13 @@ def test_the_explicit_backward_follows_autocast():
         out, lse = cattn.attention(*inputs, return_lse=True)
         got = cattn.attention_backward(out, *inputs, out, lse)
     expect_same_bits(got, cattn.attention_backward(out, *inputs.bfloat16(), out, lse))
+
+
+@pytest.mark.parametrize("name", ["dq", "dk", "dv"])
+def test_a_given_gradient_must_follow_autocast_too(name, route):
+    inputs, target = torch.randn(3, 2, 8, 4, 16), torch.empty(2, 8, 4, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        out, lse = cattn.attention(*inputs, return_lse=True)
+        cattn.attention_backward(out, *inputs, out, lse, **{name: target.bfloat16()})
+        with pytest.raises(ValueError, match=f"{name} is .*bfloat16, to which autocast casts"):
+            cattn.attention_backward(out, *inputs, out, lse, **{name: target})
