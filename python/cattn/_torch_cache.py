@@ -192,12 +192,21 @@ def _check_tensors(
     return is_plain(*tensors.values())
 
 
+def _looks_latent(k_cache: Tensor, v_cache: Tensor) -> bool:
+    """Whether v_cache can be some of k_cache's columns. A compiler shows no addresses."""
+    is_narrower = v_cache.ndim == k_cache.ndim == 4 and v_cache.shape[3] < k_cache.shape[3]
+    return v_cache is k_cache or (is_narrower and v_cache.stride() == k_cache.stride())
+
+
 def _dispatch_append(
     q: Any, k_cache: Any, v_cache: Any, sequences: Sequences, cache: Cache, new: NewTokens
 ) -> None:
-    written = (k_cache, None if new[1] is None else v_cache, q)
+    # A compiler may copy a cache that it is told is written twice. Any other v_cache stays, so that
+    # the library refuses it if v is missing.
+    if new[1] is None and v_cache is not None and _looks_latent(k_cache, v_cache):
+        v_cache = None
     rest = (*cache[:4], *new[:6], bool(new[6]), python_number(new[7]))
-    operators.append(*written, sequences[0], *sequences[2:], *rest)
+    operators.append(k_cache, v_cache, q, sequences[0], *sequences[2:], *rest)
 
 
 def _attend_any(

@@ -175,6 +175,21 @@ def test_append_refuses_to_guess(in_library):
     cattn.append(**in_library(given | {"k": k[:0], "v": k[:0], "slots": torch.ones(0, 1).int()}))
 
 
+@pytest.mark.parametrize("value_dim", [4, 8])
+def test_compiled_code_leaves_out_v_only_for_a_view_of_the_keys(value_dim):
+    cache, k = torch.zeros(2, 4, 1, 8), torch.ones(2, 1, 1, 8)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def append(v_cache):
+        cattn.append(cache, cache[..., :value_dim] if v_cache is None else v_cache, k, None, 1)
+
+    with pytest.raises(ValueError, match=r"^v is absent"):
+        append(torch.zeros(2, 4, 1, value_dim))
+    assert not cache.any()
+    append(None)
+    assert torch.equal(cache[:, :1], k)
+
+
 WRONG = [
     (TypeError, "k_cache is a list", {"k_cache": [1.0]}),
     (TypeError, "v_cache is a NoneType", {"v_cache": None}),
