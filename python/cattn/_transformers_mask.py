@@ -86,11 +86,11 @@ def _padding_as_spans(
     has_positions = rules.causal or rules.left is not None
     if not has_positions or (not has_right and reach == position + queries):
         return options  # the last query stands at the last key, as cattn assumes
-    if position != 0 or queries != reach:
+    # Padded queries are skipped only if they see no key. A loss, a pooling or the next step of
+    # generation may read the others.
+    if position != 0 or queries != reach or (has_left and not rules.causal):
         return None
-    # Generation continues from the last query even if it is padding. Training needs none of those.
-    q_lengths = options["k_lengths"] if torch.is_grad_enabled() else None
-    return {**options, "query_position": 0, "q_starts": options["k_starts"], "q_lengths": q_lengths}
+    return {**options, "query_position": 0, "q_starts": options["k_starts"]}
 
 
 def _placement(

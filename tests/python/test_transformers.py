@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.accuracy import relative_l2
@@ -16,6 +17,7 @@ from harness.models import (
     packed_batch,
     padded_batch,
     small_model,
+    switch,
     training_step,
     transformers,
 )
@@ -178,6 +180,25 @@ def test_position_biases_two_sided_windows_and_chunks(device, family, padding, c
 
     expect_same(run("cattn"), run("eager"))
     assert len(calls) == (3 if family == "t5" else 2)
+
+
+@pytest.mark.parametrize("padding", ["right", "both"])
+@pytest.mark.parametrize("causal", [True, False])
+def test_padded_positions_get_what_sdpa_gives_them(device, causal, padding):
+    """`labels=input_ids` puts them in the loss, which must be the same in evaluation."""
+    model, inputs = small_model("mistral", device), padded_batch(padding, device)
+    inputs |= {"is_causal": causal, "labels": inputs["input_ids"]}
+    embeddings = model.get_input_embeddings().weight
+
+    def run(attention, training):
+        switch(model, attention)
+        with torch.set_grad_enabled(training), sdpa_kernel(SDPBackend.MATH):
+            result = model(**inputs)
+        gradients = torch.autograd.grad(result.loss, embeddings) if training else ()
+        return result.logits.detach(), *gradients
+
+    for training in (True, False):
+        expect_same(run("cattn", training), run("sdpa", training))
 
 
 def test_invariant_mode(device):
