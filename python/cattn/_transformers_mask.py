@@ -11,6 +11,11 @@ from transformers.utils.import_utils import is_tracing
 
 from cattn._transformers_rules import MaskFunction, Rules, rules_of
 
+OTHER_WAYS = 'load it with attn_implementation="sdpa" and call cattn.route_sdpa(), or with "eager"'
+_NOT_A_TENSOR = (
+    f"this model computes with its attention mask, which cattn does not build; {OTHER_WAYS}"
+)
+
 
 @dataclass
 class CompactMask:
@@ -35,12 +40,13 @@ class CompactMask:
 
     @classmethod
     def _refuse(cls, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError(
-            "this model computes with its attention mask, which cattn does not build; load it with "
-            'attn_implementation="sdpa" and call cattn.route_sdpa(), or with "eager"'
-        )
+        raise NotImplementedError(_NOT_A_TENSOR)
 
-    __torch_function__ = __getitem__ = __invert__ = _refuse
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"the mask has no {name}: {_NOT_A_TENSOR}")  # as hasattr expects
+
+    __torch_function__ = __getitem__ = __invert__ = __neg__ = __lt__ = __gt__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
 
 
 def _document_offsets(documents: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from cattn._attention import attention, packed_attention
 from cattn._cache import cache_attention
 from cattn._modifiers import spell
-from cattn._transformers_mask import CompactMask, make_mask
+from cattn._transformers_mask import OTHER_WAYS, CompactMask, make_mask
 from cattn._transformers_rules import label_mask_functions
 
 __all__: list[str] = []
@@ -33,7 +33,7 @@ def _from_compact(mask: CompactMask, query: Tensor, key: Tensor) -> dict[str, An
     if (has_positions and sizes != mask.shape[2:]) or (has_spans and sizes[1] != mask.shape[3]):
         raise ValueError(
             f"the attention mask was made for {spell(mask.shape[2:])} queries and keys, and this "
-            f"layer has {spell(sizes)}"
+            f"layer has {spell(sizes)}; if the model resizes its mask, {OTHER_WAYS}"
         )
     return options
 

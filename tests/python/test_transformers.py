@@ -324,6 +324,15 @@ def test_a_model_with_attention_of_its_own_is_refused():
         model(padded_batch("none", "cpu")["input_ids"])
 
 
+def test_any_use_of_the_mask_as_a_tensor_is_explained():
+    """XGLM asks for its size, Doge for its dtype, and MRA divides it."""
+    mask = transformers.AttentionMaskInterface()["cattn"](1, 4, 4)
+    for use in (lambda: mask.size(), lambda: mask.dtype, lambda: mask / 2, lambda: 1 - mask):
+        with pytest.raises((AttributeError, NotImplementedError), match="route_sdpa"):
+            use()
+    assert not hasattr(mask, "dtype") and copy.deepcopy(mask) == mask
+
+
 @pytest.mark.parametrize(
     ("error", "message", "more"),
     [
