@@ -64,8 +64,12 @@ def find_nvcc():
     return next(filter(is_recent, compilers), None)
 
 
+def choose_nvcc(settings):
+    return (settings or {}).get("cmake.define.CATTN_NVCC") or find_nvcc()
+
+
 def compiler_requirements(settings):
-    return [COMPILER] if wants_cuda(settings) and not find_nvcc() else []
+    return [COMPILER] if wants_cuda(settings) and not choose_nvcc(settings) else []
 
 
 def with_compiler(settings):
@@ -74,7 +78,7 @@ def with_compiler(settings):
     settings = settings or {}
     if not wants_cuda(settings):
         return settings | {"cmake.define.CATTN_CUDA": "OFF"}
-    nvcc = settings.get("cmake.define.CATTN_NVCC") or find_nvcc()
+    nvcc = choose_nvcc(settings)
     if not nvcc:
         sys.exit(
             "cattn: nvcc from CUDA 13.0 or later was not found, and a build without isolation "

@@ -59,6 +59,12 @@ def test_a_build_for_cpus_fetches_no_compiler(backend, monkeypatch, variable, se
     assert backend.with_compiler(settings) == {"cmake.define.CATTN_CUDA": "OFF"}
 
 
+def test_a_named_compiler_is_used_and_none_is_fetched(backend):
+    settings = {"cmake.define.CATTN_NVCC": "elsewhere/nvcc"}
+    assert backend.compiler_requirements(settings) == []
+    assert backend.with_compiler(settings) == settings | {"cmake.define.CATTN_CUDA": "ON"}
+
+
 def test_an_unknown_choice_is_refused(backend, monkeypatch):
     monkeypatch.setenv("CATTN_CUDA", "cpu")
     with pytest.raises(SystemExit, match="'cpu'; it must be ON, or OFF"):
