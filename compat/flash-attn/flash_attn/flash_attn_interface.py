@@ -53,10 +53,8 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """`flash_attn_func`, with kv of [batch, keys, 2, kv_heads, dim]."""
     k, v = unpack("kv", kv, 2, 5)
-    options = gather_options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    )
-    return public_forward(q, k, v, options, return_attn_probs)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_func(q, k, v, *options, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -72,10 +70,8 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func`, with qkv of [batch, tokens, 3, heads, dim]."""
     q, k, v = unpack("qkv", qkv, 3, 5)
-    options = gather_options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    )
-    return public_forward(q, k, v, options, return_attn_probs)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_func(q, k, v, *options, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -126,11 +122,9 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func`, with kv of [keys, 2, kv_heads, dim]."""
     k, v = unpack("kv", kv, 2, 4)
-    options = gather_options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    )
-    options = with_sequences(options, cu_seqlens_q, cu_seqlens_k)
-    return public_forward(q, k, v, options, return_attn_probs, (max_seqlen_q, max_seqlen_k))
+    sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_varlen_func(q, k, v, *(sequences + options), return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -148,11 +142,9 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func`, with qkv of [tokens, 3, heads, dim]."""
     q, k, v = unpack("qkv", qkv, 3, 4)
-    options = gather_options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    )
-    options = with_sequences(options, cu_seqlens, cu_seqlens)
-    return public_forward(q, k, v, options, return_attn_probs, (max_seqlen, max_seqlen))
+    sequences = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_varlen_func(q, k, v, *(sequences + options), return_attn_probs)
 
 
 def flash_attn_with_kvcache(
