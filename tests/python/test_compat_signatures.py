@@ -99,7 +99,9 @@ def test_public_functions():
 def test_private_operators():
     for name, wanted in OPERATORS.items():
         assert spelt(getattr(fa2, name)._init_fn) == wanted.split(), name
-        arguments = getattr(torch.ops.flash_attn, name).default._schema.arguments
+        operator = getattr(torch.ops.flash_attn, name)
+        assert getattr(fa2, f"_wrapped{name}") is operator
+        arguments = operator.default._schema.arguments
         assert [x.name for x in arguments] == [x.partition("=")[0] for x in wanted.split()]
 
 

@@ -7,6 +7,7 @@ With `return_attn_probs` a function returns (out, lse, S_dmask), and otherwise o
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cattn_compat.cache import NewTokens, attend_to_cache, find_places
@@ -17,6 +18,12 @@ from flash_attn._operators import _flash_attn_varlen_backward as _flash_attn_var
 from flash_attn._operators import _flash_attn_varlen_forward as _flash_attn_varlen_forward
 from flash_attn._operators import _get_block_size_n as _get_block_size_n
 from flash_attn._passes import gather_options, mark_empty_rows, public_forward, with_sequences
+
+# diffusers calls the operators by these names.
+_wrapped_flash_attn_forward = torch.ops.flash_attn._flash_attn_forward
+_wrapped_flash_attn_backward = torch.ops.flash_attn._flash_attn_backward
+_wrapped_flash_attn_varlen_forward = torch.ops.flash_attn._flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = torch.ops.flash_attn._flash_attn_varlen_backward
 
 
 def flash_attn_func(
