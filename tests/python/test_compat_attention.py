@@ -169,9 +169,10 @@ def call_as_ring_attention_does(operator, **values):
     return operator(**dict.fromkeys(spec.args) | defaults | values)
 
 
-def test_ring_attention(target):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_ring_attention(device, dtype):
     """The last block of queries meets two earlier blocks of keys, and its own causally."""
-    case = Case(*target, queries=48, keys=144, causal=True)
+    case = Case(device, dtype, queries=48, keys=144, causal=True)
     q, k, v = inputs = case.inputs()
     blocks = [
         {"q": q, "k": k_block, "v": v_block, "causal": index == 2, "softmax_scale": 0.125}
@@ -198,10 +199,10 @@ def test_ring_attention(target):
 
 
 @pytest.mark.parametrize("batch", [{"queries": 90, "keys": 70}, PACKED], ids=["dense", "packed"])
-def test_private_passes_with_every_option(one_target, batch):
+def test_private_passes_with_every_option(device, batch):
     """There are empty rows, whose LSE of +inf is handed back."""
     modifiers = {"softcap": 3.0, "alibi": Pattern(fp32=True), "dropout": 0.2}
-    case = Case(*one_target, scale=0.1, window=(30, 2), **modifiers, **batch)
+    case = Case(device, torch.bfloat16, scale=0.1, window=(30, 2), **modifiers, **batch)
     forward, backward, sequences = fa2._flash_attn_forward, fa2._flash_attn_backward, ()
     if case.packed:
         forward, backward = fa2._flash_attn_varlen_forward, fa2._flash_attn_varlen_backward
@@ -219,6 +220,8 @@ def test_private_passes_with_every_option(one_target, batch):
     check_gradients(case, [*inputs, *results, dout, None], gradients)
     with pytest.raises(ValueError, match="rng_state is None"):
         backward(*arguments)
+    with pytest.raises(NotImplementedError, match="q is float32"):
+        backward(*(x.float() for x in arguments[:9]), *arguments[9:], rng_state)
 
     # What a compiler is told about the results, and about what is written.
     checks = ("test_schema", "test_faketensor")

@@ -99,6 +99,12 @@ def backward(
     rng_state: Tensor | None,
 ) -> Tensor:
     """Fills dq, dk and dv, and gives softmax_d: each row's dout . out, in the LSE's shape."""
+    # ring-flash-attention keeps dq.to(float32) as a copy while it has dq filled again.
+    if q.dtype == torch.float32:
+        raise NotImplementedError(
+            "q is float32; as in the original, the private backward passes take only bfloat16 and "
+            "float16, which their callers rely on. Use cattn.attention_backward"
+        )
     if options["dropout"]:
         if rng_state is None:
             raise ValueError("rng_state is None; with dropout_p it must be the forward pass's")
