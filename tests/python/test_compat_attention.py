@@ -106,6 +106,20 @@ def test_used_lengths(one_target):
     check_call(case, fa3, lambda *qkv, **options: call(*qkv, *varlen(case), *used, **options))
 
 
+def test_used_lengths_without_offsets(one_target):
+    case = Case(*one_target, batch=2, causal=True, q_lengths=[70, 5], k_lengths=[3, 30], **SMALL)
+    rest = [None, None, 70, 90, *(int32(x, case.device) for x in (case.q_lengths, case.k_lengths))]
+    check_call(case, fa3, lambda *qkv, **o: fa3.flash_attn_varlen_func(*qkv, *rest, **o))
+
+
+@pytest.mark.parametrize("version", [fa2, fa3], ids=["2", "3"])
+def test_offsets_for_one_side_are_refused(version):
+    x, offsets = torch.ones(4, 2, 16), int32([0, 1, 4], "cpu")
+    for both in ((offsets, None), (None, offsets)):
+        with pytest.raises(NotImplementedError, match="only one of cu_seqlens_q and cu_seqlens_k"):
+            version.flash_attn_varlen_func(x, x, x, *both, 3, 3)
+
+
 @pytest.mark.parametrize("version", [fa2, fa3], ids=["2", "3"])
 def test_the_longest_lengths_are_never_read(one_target, version):
     case = Case(*one_target, **PACKED)

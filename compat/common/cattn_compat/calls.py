@@ -30,6 +30,18 @@ def rules(
     }
 
 
+def packing(cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None) -> Options:
+    """Without offsets, the batch is dense. cattn would let q's stand in for missing ones."""
+    if cu_seqlens_q is None and cu_seqlens_k is None:
+        return {}
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        raise NotImplementedError(
+            "only one of cu_seqlens_q and cu_seqlens_k is given; cattn's stand-in takes packed "
+            "queries with keys that are not packed only in flash_attn_with_kvcache"
+        )
+    return {"q_offsets": cu_seqlens_q, "k_offsets": cu_seqlens_k}
+
+
 def without_autocast(q: Tensor) -> contextlib.AbstractContextManager[Any]:
     """cattn would follow autocast, but the originals always give q's dtype."""
     device = "cuda" if q.is_cuda else "cpu"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import cattn
 from cattn_compat.cache import NewTokens, attend_to_cache, find_places
-from cattn_compat.calls import Options, attend, refused, rules, split_heads
+from cattn_compat.calls import Options, attend, packing, refused, rules, split_heads
 
 _flash_attn_forward = refused("FlashAttention-3's _flash_attn_forward", "flash_attn_func")
 _flash_attn_backward = refused(
@@ -92,8 +92,8 @@ def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int | Tensor,
     max_seqlen_k: int | Tensor,
     seqused_q: Tensor | None = None,
@@ -113,11 +113,11 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`cattn.packed_attention`: q, k and v are [tokens, heads, dim]."""
+    """`cattn.packed_attention`: q, k and v are [tokens, heads, dim], or without offsets dense."""
     _refuse_fp8(q, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     options = _rules(softmax_scale, causal, window_size, attention_chunk, softcap)
     options["deterministic"] = deterministic
-    options["q_offsets"], options["k_offsets"] = cu_seqlens_q, cu_seqlens_k
+    options |= packing(cu_seqlens_q, cu_seqlens_k)
     options["q_lengths"], options["k_lengths"] = seqused_q, seqused_k
     return _attend(q, k, v, qv, options, return_attn_probs)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import cattn
-from cattn_compat.calls import Options, attend, rules, without_autocast
+from cattn_compat.calls import Options, attend, packing, rules, without_autocast
 from flash_attn._weights import Longest, signed_weights
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -39,9 +39,11 @@ def with_sequences(
     leftpad_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
 ) -> Options:
-    options = options | {"q_offsets": cu_seqlens_q, "k_lengths": seqused_k, "k_starts": leftpad_k}
+    options = options | packing(cu_seqlens_q, cu_seqlens_k)
+    options["k_lengths"], options["k_starts"] = seqused_k, leftpad_k
     if block_table is None:
-        return options | {"k_offsets": cu_seqlens_k}
+        return options
+    options.pop("k_offsets", None)
     del options["deterministic"]  # pages have no backward pass
     if options.pop("dropout"):
         raise NotImplementedError("dropout_p is not supported together with block_table")
