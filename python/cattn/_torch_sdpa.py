@@ -130,6 +130,8 @@ def attend(
 ) -> Tensor:
     mask, summary = attn_mask if isinstance(attn_mask, Summary) else (attn_mask, None)
     _check_tensors(query, key, value, mask)
+    if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:
+        scale = scale.item()  # as PyTorch does
     position = 0
     if is_causal_bias(mask):
         position = _position_of_causal_bias(mask, query.shape[-2], key.shape[-2], is_causal)

@@ -129,6 +129,12 @@ def test_the_longest_lengths_are_never_read(one_target, version):
     assert torch.equal(out, version.flash_attn_varlen_func(*arguments))
 
 
+@pytest.mark.parametrize("call", [fa2.flash_attn_func, fa3.flash_attn_with_kvcache])
+def test_a_scale_may_be_a_tensor(one_target, call):
+    inputs = Case(*one_target, **SMALL).inputs()
+    assert torch.equal(*(call(*inputs, softmax_scale=x) for x in (0.75, torch.tensor(0.75))))
+
+
 def test_qv(one_target):
     q, k, v = Case(*one_target, **SMALL, value_dim=32).inputs()
     qv = q.flip(1)[..., :32].contiguous()

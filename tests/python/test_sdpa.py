@@ -168,6 +168,13 @@ def test_a_summary_as_the_mask(device, name, kind):
     assert torch.equal(sdpa(*tensors, summary, **options), sdpa(*tensors, mask, **options))
 
 
+def test_a_scale_may_be_a_tensor_that_needs_no_gradient(device):
+    tensors, _ = make(device, "usual", None)
+    assert torch.equal(sdpa(*tensors, scale=torch.tensor(0.75)), sdpa(*tensors, scale=0.75))
+    with pytest.raises(TypeError, match="scale is"):
+        sdpa(*tensors, scale=torch.tensor(0.75, requires_grad=True))
+
+
 def test_dropout_is_that_of_attention(device):
     tensors, _ = make(device, "usual", None)
     torch.manual_seed(1)

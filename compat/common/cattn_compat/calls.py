@@ -22,6 +22,8 @@ def rules(
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size is {window_size!r}; it must be (left, right)")
     left, right = [None if bound is None or bound < 0 else bound for bound in window_size]
+    if isinstance(softmax_scale, Tensor) and not softmax_scale.requires_grad:
+        softmax_scale = softmax_scale.item()  # as PyTorch's bindings do for the originals
     return {
         "scale": softmax_scale,
         "causal": bool(causal),
