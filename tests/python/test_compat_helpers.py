@@ -158,6 +158,10 @@ def test_rotary_module(one_target, scale_base):
     shares = torch.arange(4, device=device, dtype=torch.float64) / 4
     angles = positions / 500**shares
     decay = ((shares + 0.4) / 1.4) ** ((positions - 30) / scale_base) if scale_base else 1
+    if scale_base:
+        expect_near(module.scale.to(device), (shares + 0.4) / 1.4)
+    else:
+        assert module.scale is None
 
     qkv, rows = normal(device, dtype, 2, 5, 3, 2, 12) / 2, torch.arange(55, 60, device=device)
     q, k = (

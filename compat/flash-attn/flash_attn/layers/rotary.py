@@ -85,6 +85,7 @@ class RotaryEmbedding(torch.nn.Module):
     """
 
     inv_freq: Tensor
+    scale: Tensor | None
 
     def __init__(
         self,
@@ -98,6 +99,8 @@ class RotaryEmbedding(torch.nn.Module):
         self.dim, self.base = dim, float(base)
         self.interleaved, self.scale_base = interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
+        rates = None if scale_base is None else self._decay_rates(device)
+        self.register_buffer("scale", rates, persistent=False)
         self._seq_len_cached = 0
         self._cos_cached = self._sin_cached = torch.empty(0, dim // 2)
         self._cos_k_cached = self._sin_k_cached = self._cos_cached
@@ -105,6 +108,9 @@ class RotaryEmbedding(torch.nn.Module):
     def _shares(self, device: torch.device | str | None) -> Tensor:
         """For each pair, from 0 up to nearly 1."""
         return torch.arange(0, self.dim, 2, device=device, dtype=torch.float32) / self.dim
+
+    def _decay_rates(self, device: torch.device | str | None) -> Tensor:
+        return (self._shares(device) + 0.4) / 1.4
 
     def _compute_inv_freq(self, device: torch.device | str | None = None) -> Tensor:
         return torch.pow(self.base, self._shares(device)).reciprocal()
@@ -126,7 +132,7 @@ class RotaryEmbedding(torch.nn.Module):
         angles = positions * inv_freq
         decay: Tensor | float = 1.0
         if self.scale_base is not None:
-            rates = (self._shares(angles.device) + 0.4) / 1.4
+            rates = self._decay_rates(angles.device)
             decay = rates ** ((positions - seqlen // 2) / self.scale_base)
         cos, sin = angles.cos(), angles.sin()
         self._seq_len_cached = seqlen
