@@ -49,7 +49,7 @@ CASES = {
         *(Case("decode", padded, 8, 8192, rounds=11, steps=16) for padded in (False, True)),
     ],
     "cpu": [
-        *(Case("training", padded, 2, 256, rounds=3) for padded in (False, True)),
+        *(Case("training", padded, 2, 256, rounds=9) for padded in (False, True)),
         *(Case("prefill", padded, 2, 512, rounds=3) for padded in (False, True)),
         *(Case("decode", padded, 4, 1024, rounds=5, steps=2) for padded in (False, True)),
     ],
