@@ -1,11 +1,7 @@
 """What a new process pays before its first result."""
 
-import compileall
 import subprocess
 import sys
-from pathlib import Path
-
-import cattn
 
 IMPORT = """
 import time
@@ -33,8 +29,6 @@ STARTS = {"cpu": _ANYWHERE, "cuda": _ANYWHERE | {"first call": (FIRST_GPU_CALL, 
 
 
 def seconds_of(source: str) -> float:
-    # pip compiles a package as it installs it. In a build folder, that would be timed too.
-    compileall.compile_dir(Path(cattn.__file__).parent, quiet=2)
     run = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     if run.returncode:
         raise RuntimeError(run.stderr.strip().rpartition("\n")[2] or f"status {run.returncode}")

@@ -75,13 +75,6 @@ def test_the_padded_training_step_has_its_lengths_and_its_target():
         assert report.race_cells(outcome)[-1] == verdict
 
 
-def test_a_start_finds_the_bytecode_that_pip_would_have_made(monkeypatch, tmp_path):
-    monkeypatch.setattr(startup.cattn, "__file__", str(tmp_path / "__init__.py"))
-    (tmp_path / "__init__.py").touch()
-    count = f"import glob; print(len(glob.glob('{tmp_path}/__pycache__/*.pyc')))"
-    assert startup.seconds_of(count) == 1
-
-
 def test_a_name_that_matches_nothing_is_an_error(run, capsys):
     with pytest.raises(SystemExit):
         run("--case", "sampling")
