@@ -153,8 +153,9 @@ typedef struct cattn_where {
 typedef struct cattn_attention {
     size_t size;
 
-    /* q, k and v share one dtype. kv_heads divides heads, and query head h reads KV head
-     * h / (heads / kv_heads). The outputs may overlap neither an input nor each other. */
+    /* q, k and v share one dtype; for CATTN_F8_E4M3, see q_scale. kv_heads divides heads, and query
+     * head h reads KV head h / (heads / kv_heads). The outputs may overlap neither an input nor
+     * each other. */
     cattn_tensor q;   /* [batch, queries, heads, dim] */
     cattn_tensor k;   /* [batch, keys, kv_heads, dim] */
     cattn_tensor v;   /* [batch, keys, kv_heads, value_dim] */
@@ -259,33 +260,40 @@ typedef struct cattn_attention {
     bool invariant;
     uint8_t reserved_too[6]; /* 0 */
 
-    /* The rest need has_cache.
-     *
-     * With a page table, k and v are [pages, page size, kv_heads, dim], and row j of sequence s is
-     * in page page_table[s * page_table_stride + j / page size]. Sequences may share pages. A table
-     * with one column thus picks a row of an ordinary batch. Without a table, sequence s has page
-     * s. */
+    /* With a page table, which needs has_cache, k and v are [pages, page size, kv_heads, dim], and
+     * row j of sequence s is in page page_table[s * page_table_stride + j / page size]. Sequences
+     * may share pages. A table with one column thus picks a row of an ordinary batch. Without a
+     * table, sequence s has page s. */
     const int32_t *page_table; /* [sequences, pages_per_sequence] */
     int64_t pages_per_sequence;
 
     /* At least pages_per_sequence. 0 is the default, which is just that: it does not broadcast. */
     int64_t page_table_stride;
 
-    /* [sequences, kv_heads, 1, 1] in fp32, where an axis of size 1 is broadcast. An element of an
-     * FP8 cache stands for itself times its scale, which is finite and above 0. By default that
-     * is 1. */
+    /* An FP8 element stands for itself times its scale, which by default is 1. Scales are fp32, and
+     * an axis of size 1 is broadcast. Those of whole sequences are [sequences, kv_heads, 1, 1],
+     * finite and above 0. Outside a cache there may instead be one for each block of scale_block
+     * tokens along the tensor's second axis: [batch, kv_heads, blocks, 1]. These may also be 0,
+     * and anything at all where no token is used. */
     cattn_tensor k_scale;
     cattn_tensor v_scale;
 
-    /* For speculative drafts: CATTN_BOOL, [sequences, 1, n, n], where the first axis may be 1. A
-     * sequence with m <= n queries has its drafts as its last m keys, and query i sees the j-th of
-     * those only if tree_mask[s, 0, i, j] is true.
+    /* For speculative drafts in a cache: CATTN_BOOL, [sequences, 1, n, n], where the first axis may
+     * be 1. A sequence with m <= n queries has its drafts as its last m keys, and query i sees the
+     * j-th of those only if tree_mask[s, 0, i, j] is true.
      *
      * The count of queries alone decides: a chunk of a prompt with at most n gets the tree too, and
      * a sequence with more gets none. So in a mixed batch give each sequence its own mask, which is
      * lower-triangular for a prompt, and let n cover the largest tree. Windows, chunks and ALiBi go
      * by a draft's index among the keys, not by its depth in the tree. */
     cattn_tensor tree_mask;
+
+    /* Like k_scale, with q's heads, for a q in FP8. Then out is bf16, fp16 or fp32, and whatever
+     * else would be in q's dtype is in fp16 if out is, and otherwise in bf16. Hopper multiplies q
+     * by k in FP8, and all else is done on inputs that are widened to that dtype. There is no
+     * backward pass, and no invariant mode. */
+    cattn_tensor q_scale;
+    int64_t scale_block; /* a power of two; by default 1 */
 } cattn_attention;
 
 /* Computes problem->out, and problem->lse if it is given. Every element of both is written. */
@@ -383,6 +391,32 @@ typedef struct cattn_new_tokens {
  * token out of the cache, or with CATTN_VALIDATE=1 gives the error. */
 CATTN_API cattn_status cattn_append(const cattn_attention *problem, const cattn_new_tokens *tokens,
                                     const cattn_where *where);
+
+/* ---- Quantising to FP8 ----------------------------------------------------------------------- */
+
+/* Makes one of an FP8 problem's q, k and v, with its scales. */
+typedef struct cattn_quantization {
+    size_t size;
+    cattn_tensor input; /* [batch, tokens, heads, dim] in fp32, bf16 or fp16 */
+    cattn_tensor out;   /* the same shape in CATTN_F8_E4M3 */
+    cattn_tensor scale; /* written: [batch, heads, blocks, 1] in fp32 */
+
+    /* The tokens that share a scale: a power of two, and by default 1. The last block may be cut
+     * short. A block knows nothing of sequences, so for a padded or packed batch keep it at 1. */
+    int64_t scale_block;
+
+    /* Spreads a row's outliers over its columns first. Set it for both q and k, whose products it
+     * leaves as they are, and never for v. Column c changes its sign if the top bit of the 32-bit
+     * product c * c * 0x9e3779b9 is set. Then each run of n columns is multiplied by Sylvester's
+     * Hadamard matrix over sqrt(n), where n is the largest power of two that divides dim. */
+    bool rotate;
+    uint8_t reserved[7]; /* 0 */
+} cattn_quantization;
+
+/* A block's scale maps its largest finite element to 448, and is 1 if that is 0. An infinity
+ * becomes NaN. It needs no workspace. */
+CATTN_API cattn_status cattn_quantize(const cattn_quantization *quantization,
+                                      const cattn_where *where);
 
 /* ---- Merging partial results ----------------------------------------------------------------- */
 

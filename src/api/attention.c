@@ -88,10 +88,7 @@ static void fill_unused_tokens(const Problem *p) {
 
 static cattn_status run_on_host(Call *call, size_t workspace_bytes) {
     const Problem *problem = &call->problem;
-    TRY(cattn_check_sequences("q", &problem->queries, problem->sequences));
-    TRY(cattn_check_sequences("k", &problem->keys, problem->sequences));
-    if (problem->has_cache)
-        TRY(cattn_check_cache_contents(problem));
+    TRY(cattn_check_contents(problem));
     void *allocated = NULL;
     if (workspace_bytes && !call->where.workspace) {
         allocated = malloc(workspace_bytes);

@@ -1,6 +1,7 @@
 #include "api/cache.h"
 
 #include "api/modifiers.h"
+#include "api/scales.h"
 #include "api/views.h"
 #include "base/error.h"
 
@@ -16,6 +17,8 @@ static cattn_status expect_contiguous_rows(const char *name, const cattn_tensor 
 cattn_status cattn_check_cache_rows(const cattn_tensor *k, const cattn_tensor *v, const char *name,
                                     int32_t dtype) {
     bool is_narrower = k->dtype != CATTN_BOOL && element_bytes(k->dtype) < element_bytes(dtype);
+    if (dtype == CATTN_F8_E4M3)
+        TRY(cattn_expect_dtype("k", k, dtype, ", like q"));
     if (k->dtype != dtype && !is_narrower)
         return FAIL(CATTN_INVALID, "k is %s; a cache must be %s, like %s, or %s",
                     cattn_dtype_name((cattn_dtype)k->dtype), cattn_dtype_name((cattn_dtype)dtype),
@@ -68,23 +71,6 @@ cattn_status cattn_check_pages(const cattn_attention *given, const cattn_tensor 
     return CATTN_OK;
 }
 
-cattn_status cattn_check_scale(const char *name, cattn_tensor *scale, const cattn_tensor *cache,
-                               int32_t sequences) {
-    if (is_left_out(scale))
-        return CATTN_OK;
-    if (cache->dtype != CATTN_F8_E4M3)
-        return FAIL(CATTN_INVALID, "%s is given, and the cache is %s; only fp8_e4m3 takes scales",
-                    name, cattn_dtype_name((cattn_dtype)cache->dtype));
-    TRY(cattn_check_view(name, scale));
-    TRY(cattn_expect_dtype(name, scale, CATTN_F32, ""));
-    int64_t shape[] = {scale->shape[0] == 1 ? 1 : sequences,
-                       scale->shape[1] == 1 ? 1 : cache->shape[HEAD], 1, 1};
-    TRY(cattn_expect_shape(name, scale, shape,
-                           "which is [sequences, kv_heads, 1, 1], where an axis may be 1"));
-    cattn_arrange_over_scores(scale);
-    return CATTN_OK;
-}
-
 static cattn_status check_tree_mask(cattn_tensor *mask, int32_t sequences) {
     if (is_left_out(mask))
         return CATTN_OK;
@@ -109,8 +95,6 @@ static bool is_set(cattn_tensor tensor) {
 static const char *needing_a_cache(const cattn_attention *given) {
     return given->page_table           ? "page_table"
            : given->pages_per_sequence ? "pages_per_sequence"
-           : is_set(given->k_scale)    ? "k_scale"
-           : is_set(given->v_scale)    ? "v_scale"
            : is_set(given->tree_mask)  ? "tree_mask"
                                        : NULL;
 }
@@ -130,11 +114,10 @@ cattn_status cattn_check_serving_options(const cattn_attention *given, Problem *
     if (misfit)
         return FAIL(CATTN_INVALID, "%s is given; it %s has_cache", misfit,
                     p->has_cache ? "cannot be used with" : "needs");
+    if (given->invariant && has_fp8_queries(p))
+        return FAIL(CATTN_UNSUPPORTED, "invariant is set; q must then be fp32, bf16 or fp16");
     p->invariant = given->invariant;
-    p->k_scale = given->k_scale;
-    p->v_scale = given->v_scale;
     p->tree_mask = given->tree_mask;
-    TRY(cattn_check_scale("k_scale", &p->k_scale, &p->k, p->sequences));
-    TRY(cattn_check_scale("v_scale", &p->v_scale, &p->v, p->sequences));
+    TRY(cattn_check_scales(given, p));
     return check_tree_mask(&p->tree_mask, p->sequences);
 }

@@ -5,9 +5,9 @@
 
 #include "base/problem.h"
 
-/* Whether anything from has_cache to tree_mask is set: all that a plain call pays for them. */
+/* Whether anything from has_cache to scale_block is set: all that a plain call pays for them. */
 static inline bool has_serving_options(const cattn_attention *given) {
-    static const char zeros[offsetof(cattn_attention, tree_mask) + sizeof given->tree_mask -
+    static const char zeros[offsetof(cattn_attention, scale_block) + sizeof given->scale_block -
                             offsetof(cattn_attention, has_cache)];
     return memcmp((const char *)given + offsetof(cattn_attention, has_cache), zeros,
                   sizeof zeros) != 0;
@@ -26,10 +26,6 @@ cattn_status cattn_check_cache_rows(const cattn_tensor *k, const cattn_tensor *v
 /* Fills in `pages`, and with a table sets keys->tokens to the rows that one line of it holds. */
 cattn_status cattn_check_pages(const cattn_attention *given, const cattn_tensor *k,
                                int32_t sequences, Sequences *keys, Pages *pages);
-
-/* An optional k_scale or v_scale, which gets the axes of the modifiers. */
-cattn_status cattn_check_scale(const char *name, cattn_tensor *scale, const cattn_tensor *cache,
-                               int32_t sequences);
 
 /* Fills in the rest of those options, for a problem whose tensors and sequences are checked. */
 cattn_status cattn_check_serving_options(const cattn_attention *given, Problem *problem);

@@ -11,7 +11,10 @@
 #include <math.h>
 
 static cattn_status check_inputs(Problem *p) {
-    TRY(cattn_check_numbers("q", &p->q, p->has_cache ? CATTN_MAX_CACHE_DIM : CATTN_MAX_DIM));
+    TRY(cattn_check_view("q", &p->q));
+    if (p->q.dtype == CATTN_BOOL)
+        return FAIL(CATTN_INVALID, "q is bool; it must be fp32, bf16, fp16 or fp8_e4m3");
+    TRY(cattn_expect_head_dim("q", &p->q, p->has_cache ? CATTN_MAX_CACHE_DIM : CATTN_MAX_DIM));
     TRY(cattn_check_view("k", &p->k));
     TRY(cattn_check_view("v", &p->v));
     if (p->has_cache) {
@@ -42,7 +45,9 @@ static cattn_status check_inputs(Problem *p) {
 static cattn_status check_outputs(const cattn_attention *given, Problem *p) {
     const int64_t *q = p->q.shape;
     TRY(cattn_check_view("out", &p->out));
-    if (p->out.dtype != CATTN_F32)
+    if (has_fp8_queries(p))
+        TRY(cattn_check_numbers("out", &p->out, CATTN_MAX_DIM));
+    else if (p->out.dtype != CATTN_F32)
         TRY(cattn_expect_dtype("out", &p->out, p->q.dtype,
                                p->q.dtype == CATTN_F32 ? ", like q" : ", like q, or fp32"));
     TRY(cattn_expect_shape("out", &p->out, (int64_t[]){q[BATCH], q[TOKEN], q[HEAD], p->value_dim},
@@ -127,6 +132,8 @@ cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *p
     TRY(cattn_expect_zeros("gradients->reserved", given.reserved, sizeof given.reserved));
     if (p->has_cache)
         return FAIL(CATTN_INVALID, "has_cache is set; a KV cache has no backward pass");
+    if (has_fp8_queries(p))
+        return FAIL(CATTN_UNSUPPORTED, "q is fp8_e4m3; the backward pass takes fp32, bf16 or fp16");
     if (!is_given(&p->lse))
         return FAIL(CATTN_INVALID, "lse is absent; the backward pass needs the forward's");
     p->dout = given.dout;

@@ -16,18 +16,19 @@ void cattn_arrange_over_scores(cattn_tensor *tensor) {
 
 static cattn_status check_dtype(const char *name, const cattn_tensor *tensor, bool boolean,
                                 const Problem *p) {
-    bool is_like_q = tensor->dtype == p->q.dtype || tensor->dtype == CATTN_F32;
-    if (boolean ? tensor->dtype == CATTN_BOOL : is_like_q)
+    int32_t dtype = boolean ? CATTN_BOOL : working_dtype(p);
+    if (tensor->dtype == dtype || (!boolean && tensor->dtype == CATTN_F32))
         return CATTN_OK;
     int64_t scores[] = {p->sequences, p->heads, p->queries.tokens, p->keys.tokens};
     return FAIL(CATTN_INVALID,
                 "%s is %s with shape " SHAPE_FORMAT "; for scores of shape " SHAPE_FORMAT
                 " it must be %s%s",
                 name, cattn_dtype_name((cattn_dtype)tensor->dtype), SHAPE_VALUES(tensor->shape),
-                SHAPE_VALUES(scores), boolean ? "bool" : cattn_dtype_name((cattn_dtype)p->q.dtype),
-                boolean                   ? " (a mask that is added goes in bias)"
-                : p->q.dtype == CATTN_F32 ? ", like q"
-                                          : ", like q, or fp32");
+                SHAPE_VALUES(scores), cattn_dtype_name((cattn_dtype)dtype),
+                boolean              ? " (a mask that is added goes in bias)"
+                : has_fp8_queries(p) ? " or fp32"
+                : dtype == CATTN_F32 ? ", like q"
+                                     : ", like q, or fp32");
 }
 
 /* Whether an axis of `size` cells suits a side. It sets how long a packed sequence may be. */

@@ -11,8 +11,8 @@
 cattn_status cattn_check_view(const char *name, cattn_tensor *tensor) {
     if (!is_number(tensor->dtype) && !cattn_dtype_name((cattn_dtype)tensor->dtype))
         return FAIL(CATTN_INVALID,
-                    "%s.dtype is %d; it must be CATTN_F32, CATTN_BF16 or CATTN_F16, or for a mask "
-                    "CATTN_BOOL, or for a cache CATTN_F8_E4M3",
+                    "%s.dtype is %d; it must be CATTN_F32, CATTN_BF16, CATTN_F16 or "
+                    "CATTN_F8_E4M3, or for a mask CATTN_BOOL",
                     name, tensor->dtype);
     if (tensor->reserved)
         return FAIL(CATTN_INVALID, "%s.reserved is %d; it must be 0", name, tensor->reserved);

@@ -69,9 +69,13 @@ int64_t cattn_page_table_bytes(const Pages *pages, const Sequences *keys, int32_
 static int list_cache(const Problem *p, Argument *list) {
     int count = add_array(list, "page_table", p->pages.table,
                           cattn_page_table_bytes(&p->pages, &p->keys, p->sequences), false);
-    count += add_tensor(list + count, "k_scale", &p->k_scale, false);
-    count += add_tensor(list + count, "v_scale", &p->v_scale, false);
     return count + add_tensor(list + count, "tree_mask", &p->tree_mask, false);
+}
+
+static int list_scales(const Problem *p, Argument *list) {
+    int count = add_tensor(list, "q_scale", &p->q_scale, false);
+    count += add_tensor(list + count, "k_scale", &p->k_scale, false);
+    return count + add_tensor(list + count, "v_scale", &p->v_scale, false);
 }
 
 int cattn_list_arguments(const Problem *p, const void *workspace, size_t workspace_bytes,
@@ -85,6 +89,7 @@ int cattn_list_arguments(const Problem *p, const void *workspace, size_t workspa
     count += list_modifiers(p, list + count);
     count += add_array(list + count, "workspace", workspace, (int64_t)workspace_bytes, true);
     count += p->has_cache ? list_cache(p, list + count) : 0;
+    count += p->k.dtype == CATTN_F8_E4M3 ? list_scales(p, list + count) : 0;
     if (has_ragged_side(p))
         count += list_sequences(&p->queries, &p->keys, p->sequences, list + count);
     return count;
@@ -115,6 +120,12 @@ int cattn_list_append_arguments(const Append *a, Argument list[MOST_ARGUMENTS]) 
     count += add_array(list + count, "positions", arrivals->positions, token_bytes, false);
     count += add_array(list + count, "page_table", arrivals->pages.table, table_bytes, false);
     return count + list_sequences(&arrivals->tokens, &arrivals->keys, a->sequences, list + count);
+}
+
+int cattn_list_quantization_arguments(const Quantization *q, Argument list[MOST_ARGUMENTS]) {
+    int count = add_tensor(list, "input", &q->input, false);
+    count += add_tensor(list + count, "out", &q->out, true);
+    return count + add_tensor(list + count, "scale", &q->scale, true);
 }
 
 #define TEN_NAMES(start)                                                                           \

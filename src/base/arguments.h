@@ -20,6 +20,7 @@ enum { MOST_ARGUMENTS = 2 * CATTN_MAX_PARTS + 2 };
 int cattn_list_arguments(const Problem *problem, const void *workspace, size_t workspace_bytes,
                          Argument list[MOST_ARGUMENTS]);
 int cattn_list_append_arguments(const Append *append, Argument list[MOST_ARGUMENTS]);
+int cattn_list_quantization_arguments(const Quantization *q, Argument list[MOST_ARGUMENTS]);
 int cattn_list_merge_arguments(const Merge *merge, Argument list[MOST_ARGUMENTS]);
 
 /* From a table's first entry to its last; 0 without one. */

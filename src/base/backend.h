@@ -11,7 +11,8 @@ typedef struct Backend {
      * lengths, provides a workspace if the user gave none, and fills the rows of unused tokens. */
     bool on_host;
 
-    /* Fills in `plan` but for its size and bound. Reads nothing that the problem points to. */
+    /* Fills in a cleared `plan` but for its size and bound. Reads nothing that the problem points
+     * to. */
     cattn_status (*plan)(const Problem *problem, const cattn_where *where, cattn_plan *plan);
 
     /* Called straight after a `plan` that succeeded, if the output has elements. where->workspace
@@ -37,6 +38,7 @@ typedef struct Backend {
      * `append` writes all of rotated_q: unused tokens are copied. NULL means unsupported. */
     cattn_status (*append)(const Append *append, const cattn_where *where);
     cattn_status (*merge)(const Merge *merge, const cattn_where *where);
+    cattn_status (*quantize)(const Quantization *quantization, const cattn_where *where);
 
     /* Not on the host: cattn_plan's workspace_bound, straight after a plan that succeeded. */
     size_t (*workspace_bound)(void);

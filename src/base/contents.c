@@ -26,7 +26,8 @@ static cattn_status check_sequence(const char *name, const Sequences *side, int3
     return CATTN_OK;
 }
 
-cattn_status cattn_check_sequences(const char *name, const Sequences *side, int32_t count) {
+/* `name` is "q" or "k". */
+static cattn_status check_sequences(const char *name, const Sequences *side, int32_t count) {
     for (int32_t s = 0; side->offsets && s <= count; s++) {
         int32_t least = s ? side->offsets[s - 1] : 0;
         if (side->offsets[s] < least || side->offsets[s] > side->tokens)
@@ -40,7 +41,7 @@ cattn_status cattn_check_sequences(const char *name, const Sequences *side, int3
     return CATTN_OK;
 }
 
-static cattn_status check_scales(const char *name, const cattn_tensor *scales) {
+static cattn_status check_scales_of_sequences(const char *name, const cattn_tensor *scales) {
     for (int32_t s = 0; s < scales->shape[BATCH]; s++) {
         for (int32_t head = 0; head < scales->shape[HEAD]; head++) {
             float scale = *(const float *)row_at(scales, s, 0, head);
@@ -49,6 +50,31 @@ static cattn_status check_scales(const char *name, const cattn_tensor *scales) {
                             s, head, scale);
         }
     }
+    return CATTN_OK;
+}
+
+/* Of the blocks that hold this sequence's tokens. */
+static cattn_status check_scales_of_blocks(const char *name, const cattn_tensor *scales, Span span,
+                                           int32_t block_log2) {
+    int32_t end = span.length ? ((span.start + span.length - 1) >> block_log2) + 1 : 0;
+    for (int32_t head = 0; head < scales->shape[HEAD]; head++) {
+        for (int32_t block = span.start >> block_log2; block < end; block++) {
+            float scale = *(const float *)row_at(scales, span.batch, block, head);
+            if (!(scale >= 0 && scale <= FLT_MAX))
+                return FAIL(CATTN_INVALID,
+                            "%s[%d, %d, %d] is %g; it must be finite and not negative", name,
+                            scales->shape[BATCH] > 1 ? span.batch : 0, head, block, scale);
+        }
+    }
+    return CATTN_OK;
+}
+
+static cattn_status check_scales(const char *name, const cattn_tensor *scales,
+                                 const Sequences *side, const Problem *p) {
+    if (scales->shape[TOKEN] == 1)
+        return check_scales_of_sequences(name, scales);
+    for (int32_t s = 0; is_given(scales) && s < p->sequences; s++)
+        TRY(check_scales_of_blocks(name, scales, sequence_span(side, s), p->scale_block_log2));
     return CATTN_OK;
 }
 
@@ -73,11 +99,14 @@ static cattn_status check_seen_pages(const Problem *p, int32_t s) {
     return CATTN_OK;
 }
 
-cattn_status cattn_check_cache_contents(const Problem *p) {
+cattn_status cattn_check_contents(const Problem *p) {
+    TRY(check_sequences("q", &p->queries, p->sequences));
+    TRY(check_sequences("k", &p->keys, p->sequences));
     for (int32_t s = 0; p->pages.table && s < p->sequences; s++)
         TRY(check_seen_pages(p, s));
-    TRY(check_scales("k_scale", &p->k_scale));
-    return check_scales("v_scale", &p->v_scale);
+    TRY(check_scales("q_scale", &p->q_scale, &p->queries, p));
+    TRY(check_scales("k_scale", &p->k_scale, &p->keys, p));
+    return check_scales("v_scale", &p->v_scale, &p->keys, p);
 }
 
 /* Says what is wrong with the i-th new token of sequence s, if anything is. */
@@ -114,12 +143,12 @@ static cattn_status check_arrival(const Arrivals *a, int32_t s, Span own, int32_
 
 cattn_status cattn_check_append_contents(const Append *append) {
     const Arrivals *arrivals = &append->arrivals;
-    TRY(cattn_check_sequences("q", &arrivals->tokens, append->sequences));
+    TRY(check_sequences("q", &arrivals->tokens, append->sequences));
     for (int32_t s = 0; s < append->sequences; s++) {
         Span own = sequence_span(&arrivals->tokens, s);
         for (int32_t i = 0; i < own.length; i++)
             TRY(check_arrival(arrivals, s, own, i));
     }
-    TRY(check_scales("k_scale", &append->k_scale));
-    return check_scales("v_scale", &append->v_scale);
+    TRY(check_scales_of_sequences("k_scale", &append->k_scale));
+    return check_scales_of_sequences("v_scale", &append->v_scale);
 }

@@ -10,7 +10,7 @@ static inline int64_t element_bytes(int32_t dtype) {
     return dtype == CATTN_F32 ? 4 : dtype == CATTN_BF16 || dtype == CATTN_F16 ? 2 : 1;
 }
 
-/* FP8 does not count: it only stores a cache. */
+/* FP8 does not count: it needs scales, and is never an output of attention. */
 static inline bool is_number(int32_t dtype) {
     return dtype == CATTN_F32 || dtype == CATTN_BF16 || dtype == CATTN_F16;
 }

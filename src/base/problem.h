@@ -30,11 +30,16 @@ typedef struct Problem {
     double softcap;
     Dropout dropout;
 
-    /* A cache's k and v have contiguous rows, and may be narrower than q. The three tensors have
-     * the axes of the modifiers, and may be absent. */
+    /* A cache's k and v have contiguous rows, and may be narrower than q. The tree mask has the
+     * axes of the modifiers, and may be absent. */
     bool has_cache, invariant;
     Pages pages;
-    cattn_tensor k_scale, v_scale, tree_mask;
+    cattn_tensor tree_mask;
+
+    /* Of FP8 tensors: [sequence, block of tokens, head, 1], or absent. Blocks go along the tensor
+     * as it lies, so with those a packed side counts as one sequence. */
+    cattn_tensor q_scale, k_scale, v_scale;
+    int32_t scale_block_log2;
 
     /* Of the backward pass, and otherwise zero. Each is laid out like what it is the gradient of.
      * dlse, dbias and dsinks may be absent. */
@@ -55,6 +60,17 @@ static inline bool has_modifiers(const Problem *p) {
     return has_cells(p) || p->softcap != 0 || is_given(&p->alibi) || p->dropout.threshold;
 }
 
+static inline bool has_fp8_queries(const Problem *problem) {
+    return problem->q.dtype == CATTN_F8_E4M3;
+}
+
+/* That of the weights and the values, where they meet. */
+static inline int32_t working_dtype(const Problem *problem) {
+    if (!has_fp8_queries(problem))
+        return problem->q.dtype;
+    return problem->out.dtype == CATTN_F16 ? CATTN_F16 : CATTN_BF16;
+}
+
 static inline bool is_backward(const Problem *problem) {
     return problem->dq.dtype != CATTN_ABSENT;
 }
@@ -73,6 +89,13 @@ typedef struct Merge {
     cattn_tensor outs[CATTN_MAX_PARTS], lses[CATTN_MAX_PARTS], out, lse;
     int32_t count;
 } Merge;
+
+/* A checked cattn_quantize, likewise. `scale` is [batch, block of tokens, head, 1]. */
+typedef struct Quantization {
+    cattn_tensor input, out, scale;
+    int32_t scale_block;
+    bool rotate;
+} Quantization;
 
 /* In host memory, fills a tensor's rows for the tokens that none of `count` sequences uses. */
 void cattn_fill_unused(const cattn_tensor *tensor, const Sequences *side, int32_t count,

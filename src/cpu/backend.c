@@ -8,16 +8,23 @@
 #include "cpu/levels.h"
 #include "cpu/merge.h"
 #include "cpu/pool.h"
+#include "cpu/quantize.h"
 #include "cpu/summarize.h"
 #include "cpu/system.h"
 #include "cpu/tiles.h"
+#include "cpu/widen.h"
 
 #include <stdio.h>
 
 static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
     const Kernels *kernels;
-    TRY(cattn_current_cpu_kernels(problem->q.dtype, &kernels));
-    plan->workspace_bytes = cattn_cpu_forward_bytes(problem, kernels, where);
+    TRY(cattn_current_cpu_kernels(working_dtype(problem), &kernels));
+    Problem wide;
+    if (has_fp8_queries(problem)) {
+        plan->workspace_bytes = cattn_describe_widened(problem, NULL, &wide);
+        problem = &wide;
+    }
+    plan->workspace_bytes += cattn_cpu_forward_bytes(problem, kernels, where);
     plan->kernel = kernels->forward_name;
     plan->tile_queries = kernels->tile_rows;
     plan->tile_keys = kernels->block_keys;
@@ -31,8 +38,18 @@ static cattn_status plan(const Problem *problem, const cattn_where *where, cattn
 
 static cattn_status forward(const Problem *problem, const cattn_where *where) {
     const Kernels *kernels;
-    TRY(cattn_current_cpu_kernels(problem->q.dtype, &kernels));
-    cattn_cpu_forward(problem, kernels, where);
+    TRY(cattn_current_cpu_kernels(working_dtype(problem), &kernels));
+    if (!has_fp8_queries(problem)) {
+        cattn_cpu_forward(problem, kernels, where);
+        return CATTN_OK;
+    }
+    Problem wide;
+    size_t taken = cattn_describe_widened(problem, where->workspace, &wide);
+    cattn_where rest = *where;
+    rest.workspace = (char *)where->workspace + taken;
+    rest.workspace_bytes -= taken;
+    cattn_widen(problem, &wide, kernels, where);
+    cattn_cpu_forward(&wide, kernels, &rest);
     return CATTN_OK;
 }
 
@@ -66,6 +83,13 @@ static cattn_status merge(const Merge *merge, const cattn_where *where) {
     const Kernels *kernels;
     TRY(cattn_current_cpu_kernels(CATTN_F32, &kernels));
     cattn_cpu_merge(merge, kernels, where);
+    return CATTN_OK;
+}
+
+static cattn_status quantize(const Quantization *quantization, const cattn_where *where) {
+    const Kernels *kernels;
+    TRY(cattn_current_cpu_kernels(CATTN_F32, &kernels));
+    cattn_cpu_quantize(quantization, kernels, where);
     return CATTN_OK;
 }
 
@@ -127,6 +151,7 @@ const Backend cattn_cpu_backend = {
     .summarize = summarize,
     .append = append,
     .merge = merge,
+    .quantize = quantize,
     .count_devices = count_devices,
     .describe_device = describe_device,
     .kernel_name = kernel_name,

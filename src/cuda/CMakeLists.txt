@@ -100,6 +100,9 @@ add_kernel(copy copy.cu)
 add_kernel(summarize summarize.cu)
 add_kernel(append append.cu)
 add_kernel(merge merge.cu)
+add_kernel(quantize quantize.cu)
+add_kernel(widen_bf16 widen.cu -DDTYPE=bf16)
+add_kernel(widen_fp16 widen.cu -DDTYPE=f16)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS abi/variants.def)
 foreach(dtype bf16 fp16 fp32)
@@ -124,9 +127,9 @@ endforeach()
 get_property(images DIRECTORY PROPERTY images)
 
 add_library(cattn_cuda OBJECT
-  host/backend.c host/cache.c host/choose.c host/decode.c host/driver.c host/enqueue.c host/job.c host/kernels.c
-  host/launch.c host/merge.c host/modifier_gradients.c host/modifiers.c host/parts.c host/tensor_map.c
-  host/validate.c ${images})
+  host/backend.c host/cache.c host/choose.c host/decode.c host/driver.c host/enqueue.c host/fp8.c
+  host/job.c host/kernels.c host/launch.c host/merge.c host/modifier_gradients.c host/modifiers.c
+  host/parts.c host/tensor_map.c host/validate.c ${images})
 target_include_directories(cattn_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(cattn_cuda SYSTEM PRIVATE ${CATTN_CUDA_INCLUDE})
 target_compile_definitions(cattn_cuda PRIVATE WITH_HOPPER=${with_hopper})

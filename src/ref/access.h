@@ -35,8 +35,9 @@ static inline double element(const cattn_tensor *tensor, int64_t batch, int64_t 
     return load_element(row, tensor->dtype, column * tensor->stride[DIM]);
 }
 
-static inline double scale_of(const cattn_tensor *scales, int32_t sequence, int32_t kv_head) {
-    return is_given(scales) ? element(scales, sequence, 0, kv_head, 0) : 1;
+static inline double scale_of(const cattn_tensor *scales, int32_t sequence, int32_t block,
+                              int32_t head) {
+    return is_given(scales) ? element(scales, sequence, block, head, 0) : 1;
 }
 
 static inline void store_row(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head,

@@ -51,6 +51,7 @@ const Backend cattn_reference_backend = {
     .summary_bytes = summary_bytes,
     .append = cattn_reference_append,
     .merge = cattn_reference_merge,
+    .quantize = cattn_reference_quantize,
     .count_devices = count_devices,
     .describe_device = describe_device,
     .kernel_name = kernel_name,

@@ -24,17 +24,20 @@ static Head head_of(const Problem *p, int32_t sequence, int32_t head) {
 }
 
 static double of_query(const Head *h, const cattn_tensor *tensor, int32_t i, int32_t column) {
-    return element(tensor, h->queries.batch, h->queries.start + i, h->head, column);
+    const Problem *p = h->problem;
+    int32_t token = h->queries.start + i, block = token >> p->scale_block_log2;
+    return element(tensor, h->queries.batch, token, h->head, column) *
+           (tensor == &p->q ? scale_of(&p->q_scale, h->sequence, block, h->head) : 1);
 }
 
 /* Of k or v. */
 static double of_key(const Head *h, const cattn_tensor *tensor, int32_t j, int32_t column) {
     const Problem *p = h->problem;
-    if (!p->has_cache)
-        return element(tensor, h->keys.batch, h->keys.start + j, h->kv_head, column);
-    Slot slot = locate_row(&p->pages, h->sequence, h->keys.start + j);
+    int32_t token = h->keys.start + j, block = token >> p->scale_block_log2;
+    Slot slot =
+        p->has_cache ? locate_row(&p->pages, h->sequence, token) : (Slot){h->keys.batch, token};
     return element(tensor, slot.page, slot.row, h->kv_head, column) *
-           scale_of(tensor == &p->k ? &p->k_scale : &p->v_scale, h->sequence, h->kv_head);
+           scale_of(tensor == &p->k ? &p->k_scale : &p->v_scale, h->sequence, block, h->kv_head);
 }
 
 static double of_pair(const Head *h, const cattn_tensor *tensor, int32_t i, int32_t j,

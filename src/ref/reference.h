@@ -8,5 +8,6 @@ cattn_status cattn_reference_forward(const Problem *problem, const cattn_where *
 cattn_status cattn_reference_backward(const Problem *problem, const cattn_where *where);
 cattn_status cattn_reference_append(const Append *append, const cattn_where *where);
 cattn_status cattn_reference_merge(const Merge *merge, const cattn_where *where);
+cattn_status cattn_reference_quantize(const Quantization *quantization, const cattn_where *where);
 
 #endif

@@ -15,7 +15,10 @@ enum {
     HAS_DROPOUT = 16,
     HAS_MAPPED_BIAS = 32, /* which the copy engine can bring */
     HAS_PAGES = 64,
-    NEEDS_SERVING = 128 /* FP8, a tree mask, or pages too odd for the copy engine; or invariance */
+    /* An FP8 cache under wider queries, a tree mask, pages too odd for the copy engine; invariance
+     */
+    NEEDS_SERVING = 128,
+    HAS_FP8 = 256 /* queries; unlike the other features, this one serves nothing without it */
 };
 
 /* The features of a kernel variant: those of the above that it provides for. Each one costs time
@@ -26,6 +29,9 @@ enum {
 #define BIASED 63
 #define PAGED 64
 #define CACHED 223 /* what MODIFIED means in the forward kernels for sm80 */
+#define FP8 256
+#define FP8_PAGED 320
+#define APART_FROM_FP8(features) ((features) & ~FP8)
 
 /* A tensor over the scores, [sequence, query, head, key], in fp32 or in the kernel's DTYPE. */
 typedef struct Numbers {

@@ -149,6 +149,17 @@ typedef struct Sm90PagedParams {
     int32_t slab_rows;
 } Sm90PagedParams;
 
+/* The scales are [sequence, block of tokens, head], and their data may be NULL. An FP8 variant that
+ * is not paged gets values that are widened and scaled already. */
+typedef struct Sm90Fp8Params {
+    Sm90PagedParams paged;
+    View q_scale, k_scale, v_scale;
+    int32_t scale_block_log2;
+} Sm90Fp8Params;
+
+/* Beside the consumers' there is one for the producers, and maybe one that widens the values. */
+#define SM90_WARPGROUPS(features, rows) (1 + (rows) / GROUP_ROWS + ((features) == FP8_PAGED))
+
 typedef struct Sm90ModifiedParams {
     Sm90Params plain;
     TensorMap bias;

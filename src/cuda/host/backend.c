@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "cuda/host/cache.h"
 #include "cuda/host/enqueue.h"
+#include "cuda/host/fp8.h"
 #include "cuda/host/launch.h"
 #include "cuda/host/merge.h"
 #include "cuda/host/modifiers.h"
@@ -90,6 +91,17 @@ static cattn_status merge(const Merge *merge, const cattn_where *where) {
     return status;
 }
 
+static cattn_status quantize(const Quantization *quantization, const cattn_where *where) {
+    Gpu *gpu;
+    bool pushed;
+    TRY(enter(where, &gpu, &pushed));
+    cattn_status status = cattn_validate_quantization(quantization, gpu, where->stream);
+    if (status == CATTN_OK)
+        status = cattn_launch_quantize(quantization, gpu, where->stream);
+    cattn_leave_gpu(gpu, pushed);
+    return status;
+}
+
 static cattn_status describe_device(const cattn_where *where, cattn_device *device) {
     Gpu *gpu;
     size_t bytes = 0;
@@ -129,6 +141,7 @@ const Backend cattn_cuda_backend = {
     .summarize = summarize,
     .append = append,
     .merge = merge,
+    .quantize = quantize,
     .count_devices = cattn_count_gpus,
     .describe_device = describe_device,
     .kernel_name = kernel_name,

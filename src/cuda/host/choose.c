@@ -94,8 +94,9 @@ static Estimate estimate(const Kernel *kernel, const Load *load, const Means *me
 /* A forward whose sums are too narrow for the widest heads takes V in two halves. */
 static bool fits(const Variant *variant, const Problem *p, uint32_t features) {
     int32_t widest_value = variant->dim == CATTN_MAX_DIM ? CATTN_MAX_DIM : variant->value_dim;
-    return (int32_t)variant->dtype == p->q.dtype && variant->dim >= p->dim &&
-           widest_value >= p->value_dim && !(features & ~variant->features);
+    return (int32_t)variant->dtype == working_dtype(p) && variant->dim >= p->dim &&
+           widest_value >= p->value_dim && !(features & ~variant->features) &&
+           !(variant->features & ~features & HAS_FP8);
 }
 
 bool cattn_kernel_holds(const Kernel *kernel, const Problem *p) {
@@ -225,7 +226,7 @@ static cattn_status choose(int32_t part, const Problem *p, const Means *means, C
     /* Tiles of one length need no balancing, so they go head by head and share their columns best.
      * For the others a section is a third of the cache, whose two halves each keep their own copy.
      */
-    int32_t column_bytes = (int32_t)element_bytes(p->q.dtype) * (p->dim + p->value_dim) +
+    int32_t column_bytes = (int32_t)element_bytes(working_dtype(p)) * (p->dim + p->value_dim) +
                            (part == BACKWARD_DQKV ? 4 * p->dim : 0);
     if (load.uneven)
         work->section_columns = means->gpu->cache_bytes / 3 / column_bytes / work->repeats;
@@ -246,7 +247,7 @@ static cattn_status choose(int32_t part, const Problem *p, const Means *means, C
 cattn_status cattn_choose(int32_t part, const Problem *p, const Means *means, Choice *choice) {
     const Visibility *rules = &p->rules;
     const int64_t question[] = {part,
-                                p->q.dtype,
+                                working_dtype(p),
                                 p->dim,
                                 p->value_dim,
                                 p->sequences,

@@ -1,6 +1,7 @@
 #include "cuda/host/enqueue.h"
 
 #include "base/error.h"
+#include "cuda/host/fp8.h"
 #include "cuda/host/launch.h"
 #include "cuda/host/modifier_gradients.h"
 #include "cuda/host/modifiers.h"
@@ -23,7 +24,11 @@ static cattn_status copy(const cattn_tensor *to, const cattn_tensor *from, bool 
     return cattn_launch(helper_for(COPY, to->dtype), gpu, stream, blocks, &params);
 }
 
+/* An FP8 input that cannot be read where it is gets a wide stand-in. */
 static cattn_status copy_inputs(const Problem *p, const Job *job, CUstream stream) {
+    if (has_fp8_queries(p))
+        return cattn_launch_widening(p, job->decoding.kernel ? job->decoded : &job->staged,
+                                     job->gpu, stream);
     TRY(copy(&job->staged.q, &p->q, true, job->gpu, stream));
     TRY(copy(&job->staged.k, &p->k, true, job->gpu, stream));
     TRY(copy(&job->staged.v, &p->v, true, job->gpu, stream));
@@ -68,7 +73,7 @@ static cattn_status launch_planner(const Job *job, const Part *part, CUstream st
 
 /* Where no other kernel runs, the planner has only the unused queries to fill. */
 static cattn_status decode(const Job *job, CUstream stream) {
-    const Problem *p = &job->staged;
+    const Problem *p = job->decoded;
     if (job->part_count == 0 && is_ragged(&p->queries)) {
         PlannerParams params = {
             .work = {.rows = p->queries, .sequences = p->sequences, .heads = p->heads},

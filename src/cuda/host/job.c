@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "cuda/host/cache.h"
+#include "cuda/host/fp8.h"
 #include "cuda/host/modifier_gradients.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/tensor_map.h"
@@ -21,6 +22,23 @@ static void move_to_workspace(Arena *arena, cattn_tensor *tensor) {
 static void stage(Arena *arena, cattn_tensor *tensor, bool needs_whole_pieces) {
     if (!cattn_is_mappable(tensor) || (needs_whole_pieces && tensor->shape[DIM] % PIECE_COLUMNS))
         move_to_workspace(arena, tensor);
+}
+
+static void widen(Arena *arena, cattn_tensor *tensor, cattn_tensor *scale, int32_t dtype) {
+    tensor->dtype = dtype;
+    *scale = (cattn_tensor){0};
+    move_to_workspace(arena, tensor);
+}
+
+/* No kernel multiplies the values in FP8. Those of a cache are widened as they are read. */
+static void widen_inputs(Arena *arena, Problem *p, bool keeps_fp8) {
+    int32_t dtype = working_dtype(p);
+    if (!keeps_fp8)
+        widen(arena, &p->q, &p->q_scale, dtype);
+    if (!keeps_fp8 && !p->has_cache)
+        widen(arena, &p->k, &p->k_scale, dtype);
+    if (!p->has_cache)
+        widen(arena, &p->v, &p->v_scale, dtype);
 }
 
 /* Only the copy engine's loads can stop in the middle of a piece. */
@@ -55,7 +73,8 @@ static const char *forced_name(void) {
     return name && *name ? name : NULL;
 }
 
-static cattn_status find_forced_kernel(const Problem *p, const Gpu *gpu, Kernel **forced) {
+/* A kernel of the other pass is left alone. */
+static cattn_status find_forced_kernel(const Problem *p, Kernel **forced) {
     const char *name = forced_name();
     if (!name)
         return CATTN_OK;
@@ -63,28 +82,34 @@ static cattn_status find_forced_kernel(const Problem *p, const Gpu *gpu, Kernel 
         Kernel *kernel = &cattn_attention_kernels[i];
         if (strcmp(kernel->name, name) != 0)
             continue;
-        if (is_of_backward(&kernel->variant) != is_backward(p))
-            return CATTN_OK;
-        *forced = kernel;
-        if (!can_run(gpu, kernel))
-            return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which an sm_%d GPU cannot run",
-                        name, gpu->architecture);
-        bool decodes = kernel->variant.part == DECODE;
-        if ((decodes || kernel->variant.features == PAGED) && !p->has_cache)
-            return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which takes only a KV cache",
-                        name);
-        if (decodes ? cattn_can_decode(kernel, p) : cattn_kernel_holds(kernel, p))
-            return CATTN_OK;
-        return FAIL(
-            CATTN_UNSUPPORTED,
-            "CATTN_CUDA_KERNEL is %s, which cannot take %s with head dimensions %d and %d%s", name,
-            cattn_dtype_name(p->q.dtype), p->dim, p->value_dim,
-            has_modifiers(p) ? " and modifiers"
-            : p->has_cache   ? " in such a cache"
-                             : "");
+        *forced = is_of_backward(&kernel->variant) == is_backward(p) ? kernel : NULL;
+        return CATTN_OK;
     }
     return FAIL(CATTN_INVALID,
                 "CATTN_CUDA_KERNEL is \"%s\"; it must name a kernel that `cattn info` lists", name);
+}
+
+static cattn_status check_forced_kernel(const Kernel *kernel, const Problem *p, const Gpu *gpu) {
+    if (!can_run(gpu, kernel))
+        return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which an sm_%d GPU cannot run",
+                    kernel->name, gpu->architecture);
+    bool decodes = kernel->variant.part == DECODE;
+    if ((decodes || is_paged(&kernel->variant)) && !p->has_cache)
+        return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which takes only a KV cache",
+                    kernel->name);
+    if (kernel->variant.features & HAS_FP8 && !has_fp8_queries(p))
+        return FAIL(
+            CATTN_UNSUPPORTED,
+            "CATTN_CUDA_KERNEL is %s, which takes only FP8 queries and keys, in aligned rows",
+            kernel->name);
+    if (decodes ? cattn_can_decode(kernel, p) : cattn_kernel_holds(kernel, p))
+        return CATTN_OK;
+    return FAIL(CATTN_UNSUPPORTED,
+                "CATTN_CUDA_KERNEL is %s, which cannot take %s with head dimensions %d and %d%s",
+                kernel->name, cattn_dtype_name(working_dtype(p)), p->dim, p->value_dim,
+                has_modifiers(p) ? " and modifiers"
+                : p->has_cache   ? " in such a cache"
+                                 : "");
 }
 
 /* The table in abi/params.h. */
@@ -111,7 +136,7 @@ static int64_t aside_bytes(const Variant *variant) {
 }
 
 static int64_t longest_sum(const Problem *p) {
-    return LONGEST_SUM(element_bytes(p->q.dtype));
+    return LONGEST_SUM(element_bytes(working_dtype(p)));
 }
 
 static cattn_status add_part(int32_t kind, const Means *means, Job *job) {
@@ -152,7 +177,12 @@ static void keep_columns(cattn_tensor *tensor, int64_t first, int64_t most) {
 static cattn_status add_forward_parts(const Means *means, Job *job) {
     if (job->staged.has_cache) {
         TRY(cattn_check_cache_layout(&job->staged));
-        TRY(cattn_arrange_decoding(&job->staged, means, &job->workspace, &job->decoding));
+        if (has_fp8_queries(&job->staged)) {
+            job->with_wide_queries = job->staged;
+            job->decoded = &job->with_wide_queries;
+            widen_inputs(&job->workspace, &job->with_wide_queries, false);
+        }
+        TRY(cattn_arrange_decoding(job->decoded, means, &job->workspace, &job->decoding));
         if (job->decoding.kernel && job->decoding.most_queries >= job->staged.queries.tokens)
             return CATTN_OK;
     }
@@ -230,11 +260,16 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
                     problem->scale);
     int64_t multiprocessors = max64(job->gpu->multiprocessors - spare_multiprocessors, 1);
     Means means = {.gpu = job->gpu, .multiprocessors = (int32_t)multiprocessors};
-    TRY(find_forced_kernel(problem, job->gpu, &means.forced));
-    job->family = means.family = cattn_choose_family(problem, &means);
-    job->is_forced = means.forced != NULL;
     job->workspace = (Arena){.base = workspace};
     job->staged = *problem;
+    job->decoded = &job->staged;
+    TRY(find_forced_kernel(problem, &means.forced));
+    if (has_fp8_queries(problem))
+        widen_inputs(&job->workspace, &job->staged, cattn_can_keep_fp8(problem, &means));
+    if (means.forced)
+        TRY(check_forced_kernel(means.forced, &job->staged, job->gpu));
+    job->family = means.family = cattn_choose_family(&job->staged, &means);
+    job->is_forced = means.forced != NULL;
     job->part_count = 0;
     job->decoding = (Decoding){0};
     job->dq_sums = (View){0};
@@ -283,7 +318,7 @@ size_t cattn_workspace_bound(const Job *job) {
 
     Arena arena = {.used = job->workspace.used};
     if (p->has_cache)
-        take(&arena, cattn_decoding_bound(p, job->gpu));
+        take(&arena, cattn_decoding_bound(job->decoded, job->gpu));
     for (int part = 0; part < parts; part++) {
         take(&arena, agenda_bytes(p));
         take(&arena,

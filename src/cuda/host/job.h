@@ -24,8 +24,11 @@ typedef struct Job {
     bool is_forced; /* by CATTN_CUDA_KERNEL */
     Arena workspace;
     /* The problem, with a dense stand-in in the workspace for each tensor that the kernels cannot
-     * use where it is, and room for each summary that the caller did not give. */
+     * use where it is or as it is, and room for each summary that the caller did not give. */
     Problem staged;
+    /* What a decode kernel gets: `staged`, or if that has FP8 queries the same with wide ones. */
+    const Problem *decoded;
+    Problem with_wide_queries;
     Part parts[MOST_PARTS];
     int part_count;
     Decoding decoding;

@@ -1,5 +1,7 @@
 #include "cuda/host/kernels.h"
 
+#include "cuda/abi/fp8.h"
+
 /* The assembler reads IMAGE_FOLDER/name.fatbin, which the build made, into cattn_image_name. */
 #define EMBED_AS_IS(name)                                                                          \
     __asm__(".pushsection .rodata\n.balign 16\n"                                                   \
@@ -16,6 +18,8 @@
 #define NAME_masked(...) JOIN(PLAIN_NAME(__VA_ARGS__), _masked)
 #define NAME_modified(...) JOIN(PLAIN_NAME(__VA_ARGS__), _modified)
 #define NAME_paged(...) JOIN(PLAIN_NAME(__VA_ARGS__), _paged)
+#define NAME_fp8(...) JOIN(PLAIN_NAME(__VA_ARGS__), _fp8)
+#define NAME_fp8_paged(...) JOIN(PLAIN_NAME(__VA_ARGS__), _fp8_paged)
 #define NAME_biased(...) JOIN(PLAIN_NAME(__VA_ARGS__), _biased)
 #define NAME(family, dtype, part, features, ...) NAME_##features(family, part, dtype, __VA_ARGS__)
 
@@ -36,6 +40,9 @@ EMBED(copy)
 EMBED(summarize)
 EMBED(append)
 EMBED(merge)
+EMBED(quantize)
+EMBED(widen_bf16)
+EMBED(widen_fp16)
 EMBED_EACH(join)
 EMBED_EACH(prepare)
 EMBED_EACH(gather)
@@ -57,6 +64,8 @@ Kernel cattn_helper_kernels[HELPERS] = {
     [SUMMARIZE] = {IMAGE(summarize), .threads = SUMMARIZE_THREADS},
     [APPEND] = {IMAGE(append), .threads = APPEND_THREADS},
     [MERGE] = {IMAGE(merge), .threads = MERGE_THREADS},
+    [QUANTIZE] = {IMAGE(quantize), .threads = QUANTIZE_THREADS},
+    BOTH(WIDEN, widen, .threads = WIDEN_THREADS),
     EACH(JOIN_PARTIALS, join, .threads = JOIN_THREADS),
     EACH(PREPARE, prepare, .threads = PREPARE_THREADS),
     EACH(GATHER, gather, .threads = GATHER_THREADS),
@@ -72,6 +81,8 @@ Kernel cattn_helper_kernels[HELPERS] = {
 #define FEATURES_modified MODIFIED
 #define FEATURES_biased BIASED
 #define FEATURES_paged PAGED
+#define FEATURES_fp8 FP8
+#define FEATURES_fp8_paged FP8_PAGED
 #define PART_decode DECODE
 #define PART_forward FORWARD
 #define PART_backward_dq BACKWARD_DQ
@@ -84,14 +95,15 @@ Kernel cattn_helper_kernels[HELPERS] = {
 #define DTYPE_fp32 CATTN_F32
 #define ROWS(part, queries, keys) (ROWS_ARE_KEYS(part) * (keys) + !ROWS_ARE_KEYS(part) * (queries))
 
-#define LAUNCH_sm90(part, dtype, dim, value_dim, queries, keys, ...)                               \
+#define LAUNCH_sm90(part, features, dtype, dim, value_dim, queries, keys, ...)                     \
     .family = SM90,                                                                                \
-    .threads = (part) == DECODE ? SM90_DECODE_THREADS                                              \
-                                : (1 + ROWS(part, queries, keys) / GROUP_ROWS) * GROUP_THREADS,    \
+    .threads = (part) == DECODE                                                                    \
+                   ? SM90_DECODE_THREADS                                                           \
+                   : SM90_WARPGROUPS(features, ROWS(part, queries, keys)) * GROUP_THREADS,         \
     .shared_bytes = SM90_SHARED_BYTES, .blocks = 1
 #define BYTES(dtype) ((dtype) == CATTN_F32 ? 4 : 2)
-#define LAUNCH_sm80(part, dtype, dim, value_dim, queries, keys, block_cost, tile_cost, strips,     \
-                    partners, held, stages, most_blocks)                                           \
+#define LAUNCH_sm80(part, features, dtype, dim, value_dim, queries, keys, block_cost, tile_cost,   \
+                    strips, partners, held, stages, most_blocks)                                   \
     .family = (part) == DECODE ? EITHER : SM80,                                                    \
     .threads = ROWS(part, queries, keys) / (16 * (strips)) * (partners)*32,                        \
     .shared_bytes = (part) == DECODE                                                               \
@@ -105,7 +117,7 @@ Kernel cattn_helper_kernels[HELPERS] = {
 #define FIRST_SIX(a, b, c, d, e, f, ...) a, b, c, d, e, f
 #define VARIANT(family, dtype, part, features, ...)                                                \
     {IMAGE(NAME(family, dtype, part, features, __VA_ARGS__)),                                      \
-     LAUNCH_##family(PART_##part, DTYPE_##dtype, __VA_ARGS__),                                     \
+     LAUNCH_##family(PART_##part, FEATURES_##features, DTYPE_##dtype, __VA_ARGS__),                \
      .variant = {PART_##part, FEATURES_##family(PART_##part, FEATURES_##features), DTYPE_##dtype,  \
                  FIRST_SIX(__VA_ARGS__, 0)}},
 Kernel cattn_attention_kernels[] = {

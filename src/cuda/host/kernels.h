@@ -17,6 +17,10 @@ static inline bool is_of_backward(const Variant *variant) {
     return variant->part > FORWARD;
 }
 
+static inline bool is_paged(const Variant *variant) {
+    return APART_FROM_FP8(variant->features) == PAGED;
+}
+
 static inline int32_t tile_rows(const Variant *variant) {
     return ROWS_ARE_KEYS(variant->part) ? variant->tile_keys : variant->tile_queries;
 }
@@ -62,6 +66,7 @@ enum {
     SUMMARIZE,
     APPEND,
     MERGE,
+    QUANTIZE,
     PREPARE,
     GATHER = PREPARE + 3,
     DSINKS = GATHER + 3,
@@ -69,7 +74,8 @@ enum {
     JOIN_PARTIALS = ADD_SPLITS + 3,
     SM80_DBIAS = JOIN_PARTIALS + 3,
     SM90_DBIAS = SM80_DBIAS + 3,
-    HELPERS = SM90_DBIAS + 3
+    WIDEN = SM90_DBIAS + 3,
+    HELPERS = WIDEN + 3
 };
 extern Kernel cattn_helper_kernels[HELPERS];
 

@@ -95,15 +95,21 @@ static bool can_map_bias(const Problem *p) {
 }
 
 static bool needs_serving(const Problem *p) {
-    return p->invariant || (p->has_cache && (p->k.dtype == CATTN_F8_E4M3 ||
-                                             is_given(&p->tree_mask) || !cattn_slab_rows(p)));
+    return p->invariant || (p->has_cache && (p->k.dtype != p->q.dtype || is_given(&p->tree_mask) ||
+                                             !cattn_slab_rows(p)));
+}
+
+/* With FP8 queries, only the paged kernels read values in place. */
+static bool needs_slabs(const Problem *p) {
+    return p->pages.table || (p->has_cache && has_fp8_queries(p));
 }
 
 uint32_t cattn_features_of(const Problem *p) {
     return HAS_CELLS * has_cells(p) | HAS_BIAS * is_given(&p->bias) |
            HAS_SOFTCAP * (p->softcap != 0) | HAS_ALIBI * is_given(&p->alibi) |
            HAS_DROPOUT * (p->dropout.threshold != 0) | HAS_MAPPED_BIAS * can_map_bias(p) |
-           HAS_PAGES * (p->pages.table != NULL) | NEEDS_SERVING * needs_serving(p);
+           HAS_PAGES * needs_slabs(p) | NEEDS_SERVING * needs_serving(p) |
+           HAS_FP8 * has_fp8_queries(p);
 }
 
 cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, TensorMap *map) {

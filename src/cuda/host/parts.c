@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "cuda/host/cache.h"
+#include "cuda/host/fp8.h"
 #include "cuda/host/launch.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/tensor_map.h"
@@ -23,7 +24,7 @@ static void describe_part(const Job *job, const Part *part, AttentionParams *par
     *params = (AttentionParams){.work = part->choice.work,
                                 .lse = cattn_view(&p->lse),
                                 .prepared = job->prepared,
-                                .input_dims = {p->dim, value_dim_of(part)},
+                                .input_dims = {stored_dim(&p->q), value_dim_of(part)},
                                 .dq_sums = job->dq_sums,
                                 .aside = part->aside,
                                 .overlap = overlap_of(job, part),
@@ -56,8 +57,7 @@ static bool may_load_empty_boxes(const Part *part, const Problem *p) {
     const Variant *variant = &part->choice.kernel->variant;
     return ROUND_UP(p->dim, BOX_COLUMNS) < variant->dim ||
            ROUND_UP(value_dim_of(part), BOX_COLUMNS) < variant->value_dim ||
-           variant->part == BACKWARD_DQKV || variant->features == BIASED ||
-           variant->features == PAGED;
+           variant->part == BACKWARD_DQKV || variant->features == BIASED || is_paged(variant);
 }
 
 static cattn_status map_tensors(const Problem *p, const Part *part, Sm90Params *params) {
@@ -66,7 +66,7 @@ static cattn_status map_tensors(const Problem *p, const Part *part, Sm90Params *
         TRY(cattn_map_blank(&p->q, &params->blank));
     for (int which = 0; which < RESIDENTS_OF(variant->part); which++)
         TRY(cattn_map_tensor(part->resident[which], GROUP_ROWS, &params->resident[which]));
-    int32_t streamed_rows = variant->features == PAGED ? cattn_slab_rows(p) : tile_columns(variant);
+    int32_t streamed_rows = is_paged(variant) ? cattn_slab_rows(p) : tile_columns(variant);
     for (int which = 0; which < 2; which++)
         TRY(cattn_map_tensor(part->streamed[which], streamed_rows, &params->streamed[which]));
     for (int which = 0; which < OUTPUTS_OF(variant->part); which++)
@@ -81,18 +81,22 @@ static cattn_status launch_sm90(const Job *job, const Part *part, CUstream strea
     union {
         Sm90Params plain;
         Sm90PagedParams paged;
+        Sm90Fp8Params fp8;
         Sm90ModifiedParams modified;
     } params;
     memset(&params.plain, 0, sizeof params.plain);
     describe_part(job, part, &params.plain.attention);
     TRY(map_tensors(p, part, &params.plain));
-    if (kernel->variant.features == PAGED) {
+    if (has_fp8_queries(p))
+        cattn_describe_scales(p, &params.fp8);
+    if (is_paged(&kernel->variant)) {
         params.paged.pages = cattn_describe_cache(p).pages;
         params.paged.slab_rows = cattn_slab_rows(p);
+        params.plain.attention.input_dims[1] = stored_dim(&p->v);
         for (int which = 0; which < 2; which++)
             TRY(cattn_map_late_rows(part->streamed[which], params.paged.slab_rows,
                                     &params.paged.late[which]));
-    } else if (kernel->variant.features != PLAIN) {
+    } else if (APART_FROM_FP8(kernel->variant.features) != PLAIN) {
         params.modified.modifiers = cattn_describe_modifiers(p);
     }
     if (kernel->variant.features == BIASED)

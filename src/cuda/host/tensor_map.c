@@ -99,7 +99,7 @@ static cattn_status map_rows(const cattn_tensor *tensor, int32_t tile_rows, bool
         return CATTN_OK;
     View view = cattn_view(tensor);
     const int64_t *shape = tensor->shape;
-    Layout layout = {{shape[DIM], tile_rows, shape[TOKEN] + 1, shape[HEAD], shape[BATCH]},
+    Layout layout = {{stored_dim(tensor), tile_rows, shape[TOKEN] + 1, shape[HEAD], shape[BATCH]},
                      {view.token_stride, view.token_stride, view.head_stride, view.batch_stride}};
     return find_map(view.data - (cuts_ends ? tile_rows * view.token_stride : 0), &layout, map);
 }

@@ -8,7 +8,13 @@
 /* Whether the kernels can use this layout in place. If not, it is staged through the workspace. */
 bool cattn_is_mappable(const cattn_tensor *tensor);
 
-/* Describes a mappable 16-bit tensor to the copy engine, for tiles of `tile_rows` tokens. */
+/* The copy engine and Hopper's kernels count columns in units of 16 bits. */
+static inline int32_t stored_dim(const cattn_tensor *tensor) {
+    return (int32_t)tensor->shape[DIM] / (tensor->dtype == CATTN_F8_E4M3 ? 2 : 1);
+}
+
+/* Describes a mappable tensor of those units to the copy engine, for tiles of `tile_rows` tokens.
+ */
 cattn_status cattn_map_tensor(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map);
 
 /* The same for tiles that leave out their first rows, not their last. */

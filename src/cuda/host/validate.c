@@ -120,19 +120,18 @@ static cattn_status check_copy_of_problem(Problem p, Copies *copies) {
         fetch(copies, p.pages.table, cattn_page_table_bytes(&p.pages, &p.keys, p.sequences));
     fetch_side(copies, &p.queries, p.sequences);
     fetch_side(copies, &p.keys, p.sequences);
+    fetch_scales(copies, &p.q_scale);
     fetch_scales(copies, &p.k_scale);
     fetch_scales(copies, &p.v_scale);
     TRY(copies->status);
-    TRY(cattn_check_sequences("q", &p.queries, p.sequences));
-    TRY(cattn_check_sequences("k", &p.keys, p.sequences));
-    return p.has_cache ? cattn_check_cache_contents(&p) : CATTN_OK;
+    return cattn_check_contents(&p);
 }
 
 cattn_status cattn_validate(const Problem *p, const cattn_where *where, const Gpu *gpu) {
     Argument arguments[MOST_ARGUMENTS];
     int count = cattn_list_arguments(p, where->workspace, where->workspace_bytes, arguments);
     TRY(check_pointers(arguments, count, gpu, where->stream));
-    if (!(has_ragged_side(p) || p->has_cache) || !wants_contents_checked())
+    if (!(has_ragged_side(p) || p->has_cache || has_fp8_queries(p)) || !wants_contents_checked())
         return CATTN_OK;
     Copies copies = {.stream = where->stream};
     return discard(&copies, check_copy_of_problem(*p, &copies));
@@ -158,6 +157,11 @@ cattn_status cattn_validate_append(const Append *append, const Gpu *gpu, CUstrea
     Copies copies = {.stream = stream};
     return wants_contents_checked() ? discard(&copies, check_copy_of_append(*append, &copies))
                                     : CATTN_OK;
+}
+
+cattn_status cattn_validate_quantization(const Quantization *q, const Gpu *gpu, CUstream stream) {
+    Argument arguments[MOST_ARGUMENTS];
+    return check_pointers(arguments, cattn_list_quantization_arguments(q, arguments), gpu, stream);
 }
 
 cattn_status cattn_validate_merge(const Merge *merge, const Gpu *gpu, CUstream stream) {

@@ -9,6 +9,7 @@
  * checks what the arrays hold. */
 cattn_status cattn_validate(const Problem *problem, const cattn_where *where, const Gpu *gpu);
 cattn_status cattn_validate_append(const Append *append, const Gpu *gpu, CUstream stream);
+cattn_status cattn_validate_quantization(const Quantization *q, const Gpu *gpu, CUstream stream);
 cattn_status cattn_validate_merge(const Merge *merge, const Gpu *gpu, CUstream stream);
 
 /* Whether the GPU can reach this memory. */

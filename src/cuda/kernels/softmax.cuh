@@ -30,7 +30,12 @@ typedef struct Softmax {
     float shift[2];     /* what the exponent gets besides score * scale_log2; in fp32, the score */
     float sum[2];       /* of this lane's weights; the quad's lanes are added up at the end */
     bool wary;          /* the same in all lanes */
+    float own_scale_log2[2]; /* if IS_FP8, where each row has its own */
 } Softmax;
+
+INLINE float scale_of_side(const Softmax *softmax, int side, float scale_log2) {
+    return IS_FP8 ? softmax->own_scale_log2[side] : scale_log2;
+}
 
 INLINE Softmax softmax_start(void) {
     Softmax softmax = {{-INFINITY, -INFINITY}, {0, 0}, {0, 0}, true};
@@ -67,14 +72,14 @@ INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, floa
     float shrink[2], unfused[2];
     bool unsettled = false;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float before = softmax->reference[side];
+        float before = softmax->reference[side], scale = scale_of_side(softmax, side, scale_log2);
         float now = fmaxf(before, quad_max(fmaxf(largest[2 * side], largest[2 * side + 1])));
-        bool fused = DTYPE_IS_FP32 ? now != -INFINITY : fabsf(now * scale_log2) <= FUSED_LIMIT;
-        shrink[side] = shrink_factor(before, now, scale_log2);
+        bool fused = DTYPE_IS_FP32 ? now != -INFINITY : fabsf(now * scale) <= FUSED_LIMIT;
+        shrink[side] = shrink_factor(before, now, scale);
         unfused[side] = fused || now == -INFINITY ? 0 : now;
         unsettled |= !fused || shrink[side] < 0.5F;
         softmax->reference[side] = now;
-        softmax->shift[side] = fused ? -now * (DTYPE_IS_FP32 ? 1 : scale_log2) : 0;
+        softmax->shift[side] = fused ? -now * (DTYPE_IS_FP32 ? 1 : scale) : 0;
         softmax->sum[side] *= shrink[side];
     }
     if (any_lane(unfused[0] != 0 || unfused[1] != 0)) {
@@ -94,8 +99,9 @@ INLINE void exponentiate(const Softmax *softmax, const float *scores, float scal
                          uint32_t *weights, float added[2]) {
     UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i += 2) {
         int side = side_of(i);
-        float low = weight_of(scores[i], softmax->shift[side], scale_log2);
-        float high = weight_of(scores[i + 1], softmax->shift[side], scale_log2);
+        float scale = scale_of_side(softmax, side, scale_log2);
+        float low = weight_of(scores[i], softmax->shift[side], scale);
+        float high = weight_of(scores[i + 1], softmax->shift[side], scale);
         put_weights(weights, i, low, high);
         added[side] = i < 4 ? low + high : added[side] + (low + high);
     }
@@ -133,8 +139,8 @@ INLINE void softmax_add_back(const Softmax *softmax, float *output, const float 
                              float scale_log2) {
     float shrink[2];
     UNROLLED_FOR (int side = 0; side < 2; side++)
-        shrink[side] =
-            shrink_factor(aside[32 * (SUMS + side)], softmax->reference[side], scale_log2);
+        shrink[side] = shrink_factor(aside[32 * (SUMS + side)], softmax->reference[side],
+                                     scale_of_side(softmax, side, scale_log2));
     add_sums_back(output, aside, shrink[0], shrink[1]);
 }
 
@@ -142,16 +148,18 @@ INLINE void softmax_add_back(const Softmax *softmax, float *output, const float 
  * one more step of the softmax, with one score and no value. No sink is one of -infinity. */
 INLINE void softmax_finish(const Softmax *softmax, float scale, float sink, float normalizer[2],
                            float lse[2]) {
-    float sum[2];
+    float sum[2], scales[2];
     UNROLLED_FOR (int side = 0; side < 2; side++) {
+        scales[side] = IS_FP8 ? softmax->own_scale_log2[side] * (float)M_LN2 : scale;
         sum[side] = quad_sum(softmax->sum[side]);
         normalizer[side] = sum[side] == 0 ? 0 : fast_reciprocal(sum[side]);
-        lse[side] = fmaf(softmax->reference[side], scale, __logf(sum[side]));
+        lse[side] = fmaf(softmax->reference[side], scales[side], __logf(sum[side]));
     }
     if (sink == -INFINITY)
         return;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float score = __fmul_rn(softmax->reference[side], scale), largest = fmaxf(score, sink);
+        float score = __fmul_rn(softmax->reference[side], scales[side]),
+              largest = fmaxf(score, sink);
         float shrink = __expf(score - largest);
         float total = fmaf(sum[side], shrink, __expf(sink - largest));
         normalizer[side] = shrink * fast_reciprocal(total);

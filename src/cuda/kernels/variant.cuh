@@ -8,7 +8,9 @@
 
 #define RESIDENTS RESIDENTS_OF(PART)
 #define OUTPUTS OUTPUTS_OF(PART)
-#define IS_MODIFIED (FEATURES != PLAIN && FEATURES != PAGED)
+#define IS_FP8 ((FEATURES & FP8) != 0)
+#define IS_PAGED (APART_FROM_FP8(FEATURES) == PAGED)
+#define IS_MODIFIED (APART_FROM_FP8(FEATURES) != PLAIN && !IS_PAGED)
 #define GROUPS CEIL_DIV(TILE_ROWS, GROUP_ROWS)
 
 /* For dQ a tile's warps pool their blocks of dscores. Then every row of the tile counts, so rows
@@ -18,6 +20,9 @@
 /* Of each pair of tensors the first is as wide as Q and K, and the second as V. */
 #define INPUT_DIM(which) ((which) == 0 ? QK_DIM : VALUE_DIM)
 #define OUTPUT_DIM(which) ((which) == 0 && RESIDENTS == 2 ? QK_DIM : VALUE_DIM)
+
+/* Shared memory counts columns in units of 16 bits, so FP8 queries and keys have half as many. */
+#define STORED_DIM(which) (INPUT_DIM(which) / (IS_FP8 && (which) == 0 ? 2 : 1))
 
 /* How many warps have the same rows. They share out the head dimension, or with SHARES_DSCORES the
  * columns of each block. */

@@ -31,6 +31,15 @@ INLINE uint16_t round_to_bf16(float value) {
     return half;
 }
 
+#if __CUDA_ARCH__ >= 890
+/* To nearest even, and at most 448 in size. */
+INLINE uint32_t round_to_e4m3_pair(float low, float high) {
+    uint16_t pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+#endif
+
 /* Two of a word's four e4m3 numbers, exactly. Without the instruction, their bits are moved to
  * where they stand for 2^-8 times as much, and a NaN's exponent is filled up. */
 INLINE uint32_t e4m3_as_f16_pair(uint32_t four, int which) {

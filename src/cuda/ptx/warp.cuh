@@ -97,6 +97,15 @@ INLINE uint2 load_two_words(uint32_t address) {
     return words;
 }
 
+INLINE uint4 load_piece(uint32_t address) {
+    uint4 piece;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(piece.x), "=r"(piece.y), "=r"(piece.z), "=r"(piece.w)
+                 : "r"(address)
+                 : "memory");
+    return piece;
+}
+
 INLINE void store_piece(uint32_t address, uint4 piece) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(piece.x),
                  "r"(piece.y), "r"(piece.z), "r"(piece.w)

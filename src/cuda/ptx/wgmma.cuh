@@ -27,10 +27,11 @@ INLINE uint32_t wgmma_advance(uint32_t descriptor, uint32_t bytes) {
 #define WGMMA_A_IN_SHARED(...) ", a"
 #define WGMMA_A_IN_REGISTERS(add, b, a0, a1, a2, a3, ...) \
     ", {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}"
-#define WGMMA_TEXT(n, A) \
+#define WGMMA_OF(n, k, type, A) \
     WITH_INPUT_NUMBERS(n, WGMMA_SET_UP) \
-    "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." QUOTE(DTYPE) "." QUOTE(DTYPE) " " \
-    ACCUMULATOR_NAMES(n) WITH_INPUT_NUMBERS(n, A) ", b, add, 1, 1, "
+    "wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." type "." type " " \
+    ACCUMULATOR_NAMES(n) WITH_INPUT_NUMBERS(n, A) ", b, add, 1, 1"
+#define WGMMA_TEXT(n, A) WGMMA_OF(n, 16, QUOTE(DTYPE), A) ", "
 // clang-format on
 
 /* a and b are descriptors. The summed index runs along their rows in memory or, if they are
@@ -43,6 +44,18 @@ INLINE uint32_t wgmma_advance(uint32_t descriptor, uint32_t bytes) {
 /* a is four registers of pairs, and only b can be transposed. */
 #define WGMMA_FROM_REGISTERS(n, d, a, b, transposed, add)                                          \
     asm volatile(WGMMA_TEXT(n, WGMMA_A_IN_REGISTERS) #transposed "; }"                             \
+                 : ACCUMULATOR_OPERANDS(n, d)                                                      \
+                 : "r"((int)(add)), "r"(b), "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]))
+
+/* The same on e4m3, with two elements in place of each one, and so 32 terms. Nothing can be
+ * transposed, and the sums keep only about 14 bits. */
+#define WGMMA_FP8_FROM_SHARED(n, d, a, b, add)                                                     \
+    asm volatile(WGMMA_OF(n, 32, "e4m3", WGMMA_A_IN_SHARED) "; }"                                  \
+                 : ACCUMULATOR_OPERANDS(n, d)                                                      \
+                 : "r"((int)(add)), "r"(b), "r"(a))
+
+#define WGMMA_FP8_FROM_REGISTERS(n, d, a, b, add)                                                  \
+    asm volatile(WGMMA_OF(n, 32, "e4m3", WGMMA_A_IN_REGISTERS) "; }"                               \
                  : ACCUMULATOR_OPERANDS(n, d)                                                      \
                  : "r"((int)(add)), "r"(b), "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]))
 

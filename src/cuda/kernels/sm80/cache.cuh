@@ -4,7 +4,7 @@
 
 #include "cuda/kernels/numbers.cuh"
 #include "cuda/kernels/sm80/rows.cuh"
-#include "cuda/ptx/convert.cuh"
+#include "cuda/kernels/widening.cuh"
 
 enum { KEYS, VALUES };
 
@@ -101,19 +101,6 @@ INLINE void load_cached(uint32_t tile, const Cache *cache, const View *view, int
     load_found_rows(tile, view_row(view, (uint32_t)slot.page, (uint32_t)slot.row, head),
                     page_exists(&cache->pages, slot.page), bytes_of_row(cache, dim), is_fp8(cache),
                     once);
-}
-
-INLINE uint32_t widen_pair(uint32_t four, int which) {
-    uint32_t pair = e4m3_as_f16_pair(four, which);
-    if (DTYPE_IS_FP16)
-        return pair;
-    float2 wide = f16_pair_as_floats(pair);
-    return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
-}
-
-INLINE uint4 widen_eight(uint2 eight) {
-    return make_uint4(widen_pair(eight.x, 0), widen_pair(eight.x, 1), widen_pair(eight.y, 0),
-                      widen_pair(eight.y, 1));
 }
 
 /* In place, once this warp's copies of FP8 have landed, and before the barrier that shares them. */

@@ -58,7 +58,7 @@ INLINE void find_pulls(const Consumer *c, State *s) {
 
 /* Returns whether the pulls have been found too. */
 INLINE bool find_weights(Consumer *c, State *s) {
-    s->prepared.of_columns = c->shared->prepared[c->step % STREAM_STAGES][0];
+    s->prepared.of_columns = c->shared->floats[c->step % STREAM_STAGES][0];
     bool capped = cap(c, s->weights);
     if (capped && SUMS_DSCORES) {
         await_dweights(s);

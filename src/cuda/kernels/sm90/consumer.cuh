@@ -10,7 +10,8 @@
 
 /* A multiprocessor has 512 registers for each thread of a warpgroup. */
 #define PRODUCER_REGISTERS (GROUPS == 2 ? 40 : 32)
-#define CONSUMER_REGISTERS (GROUPS == 2 ? 232 : 160)
+#define CONSUMER_REGISTERS (WIDENS ? 216 : GROUPS == 2 ? 232 : 160)
+static_assert(!WIDENS || GROUPS == 2, "the wideners have a third group's registers");
 
 /* How many resident columns there is room to hold, beside this many registers of other matrices. */
 #define ROOM_TO_HOLD(matrices)                                                                     \
@@ -133,7 +134,7 @@ INLINE void mask(Consumer *c, float *block, float hidden) {
 /* Copies the first `columns` of this warp's resident rows into registers. Products that read them
  * there spare shared memory, whose bandwidth they would otherwise nearly use up. */
 INLINE void hold_rows(const Consumer *c, int which, uint32_t *held, int columns) {
-    UNROLLED_FOR (int column = 0; column < INPUT_DIM(which) && column < columns; column += 16)
+    UNROLLED_FOR (int column = 0; column < STORED_DIM(which) && column < columns; column += 16)
         load_matrix(held + column / 4,
                     c->buffer + RESIDENT_AT(which) + matrix_offset(GROUP_ROWS, c->row, column));
 }
@@ -141,7 +142,7 @@ INLINE void hold_rows(const Consumer *c, int which, uint32_t *held, int columns)
 /* The second term is 0. But ptxas cannot know that, and so does not work out all the descriptors
  * before the loop, which would overflow the warp's 63 scalar registers. */
 INLINE uint32_t resident_rows(const Consumer *c) {
-    return c->buffer + ((c->column + (FEATURES == PAGED ? LARGEST_SLAB : 0)) >> 31 << 4);
+    return c->buffer + ((c->column + (IS_PAGED ? LARGEST_SLAB : 0)) >> 31 << 4);
 }
 
 /* Starts dots [64, TILE_COLUMNS] = resident[which] streamed[which]^T. */
@@ -152,10 +153,14 @@ INLINE void start_dots(const Consumer *c, float *dots, int which, const uint32_t
     forget_floats(dots, TILE_COLUMNS / 2);
     await_block(c, which, step);
     wgmma_fence();
-    UNROLLED_FOR (int k = 0; k < INPUT_DIM(which); k += 16) {
+    UNROLLED_FOR (int k = 0; k < STORED_DIM(which); k += 16) {
         uint32_t a = wgmma_advance(rows, column_offset(GROUP_ROWS, k));
         uint32_t b = wgmma_advance(columns, column_offset(TILE_COLUMNS, k));
-        if (k < held_columns)
+        if (IS_FP8 && k < held_columns)
+            WGMMA_FP8_FROM_REGISTERS(TILE_COLUMNS, dots, held + k / 4, b, k > 0);
+        else if (IS_FP8)
+            WGMMA_FP8_FROM_SHARED(TILE_COLUMNS, dots, a, b, k > 0);
+        else if (k < held_columns)
             WGMMA_FROM_REGISTERS(TILE_COLUMNS, dots, held + k / 4, b, 0, k > 0);
         else
             WGMMA_FROM_SHARED(TILE_COLUMNS, dots, a, b, 0, k > 0);
@@ -176,8 +181,15 @@ INLINE void start_sums(const Consumer *c, float *sums, uint32_t *weights, int wh
         if (which == 0)
             WGMMA_FROM_REGISTERS(QK_DIM, sums, weights + k / 4, b, 1, true);
 #endif
+#if WIDENS &&                                                                                      \
+    VALUE_DIM > 128 /* a product must fit in the 128 registers that a thread starts with */
+        UNROLLED_FOR (int column = 0; column < VALUE_DIM; column += 128)
+            WGMMA_FROM_REGISTERS(128, (sums + column / 2), weights + k / 4,
+                                 wgmma_advance(b, TILE_BYTES(TILE_COLUMNS, column)), 1, true);
+#else
         if (which == 1)
             WGMMA_FROM_REGISTERS(VALUE_DIM, sums, weights + k / 4, b, 1, true);
+#endif
     }
     wgmma_commit();
 }

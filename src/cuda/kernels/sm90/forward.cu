@@ -1,6 +1,7 @@
 /* The forward pass on Hopper: rows are queries, and columns are keys. This is one warpgroup's
  * arithmetic; kernel.cuh has the frame around it. Compiled once for each variant and DTYPE. */
 #include "cuda/kernels/sm90/outputs.cuh"
+#include "cuda/kernels/sm90/scales.cuh"
 #include "cuda/kernels/softmax.cuh"
 
 enum { KEYS, VALUES };
@@ -17,6 +18,8 @@ typedef struct State {
 INLINE void begin(const Consumer *c, State *s) {
     hold_rows(c, 0, s->queries, HELD_COLUMNS);
     s->softmax = softmax_start();
+    if (IS_FP8)
+        find_row_scales(c, s->softmax.own_scale_log2);
 }
 
 INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
@@ -25,7 +28,7 @@ INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
 
 /* It is cheapest to wait for a block's values while its scores are computed. But slabs take longer
  * to come. */
-#define AWAITS_VALUES_EARLY (FEATURES != PAGED)
+#define AWAITS_VALUES_EARLY (!IS_PAGED)
 
 INLINE void await_scores(Consumer *c, State *s) {
     read_note(c);
@@ -33,6 +36,8 @@ INLINE void await_scores(Consumer *c, State *s) {
         await_block(c, VALUES, c->step);
     await_products(0);
     pin_floats(s->scores, TILE_COLUMNS / 2);
+    if (FEATURES == FP8)
+        scale_by_keys(c, s->scores);
     release_block(c, KEYS, c->step);
 }
 
@@ -89,7 +94,8 @@ INLINE void finish(const Consumer *c, const State *s) {
     float sink = c->params->sinks.view.data ? c->task->sink : -INFINITY;
     softmax_finish(&s->softmax, c->params->scale, sink, normalizer, lse);
     UNROLLED_FOR (int side = 0; side < 2; side++)
-        normalizer[side] *= dropout_factor(modifiers_of(c->params));
+        normalizer[side] *= WIDENS ? scale_of_sequence(c, &fp8_params(c->params)->v_scale)
+                                   : dropout_factor(modifiers_of(c->params));
     write_output(c, 0, s->sums, normalizer);
     if (!c->params->lse.data)
         return;

@@ -17,6 +17,7 @@
 #define CATTN_CUDA_KERNELS_SM90_KERNEL_CUH
 
 #include "cuda/kernels/sm90/producers.cuh"
+#include "cuda/kernels/sm90/widener.cuh"
 
 /* Goes through a task's blocks once for each streamed head, in runs of at most LONGEST_SUM. */
 INLINE void work_through(Consumer *c, State *state, int blocks, int first_column,
@@ -94,14 +95,16 @@ INLINE void produce(const AttentionParams *params, Shared *shared, int warp) {
 
 #if IS_MODIFIED
 typedef Sm90ModifiedParams Params;
-#elif FEATURES == PAGED
+#elif IS_FP8
+typedef Sm90Fp8Params Params;
+#elif IS_PAGED
 typedef Sm90PagedParams Params;
 #else
 typedef Sm90Params Params;
 #endif
 
-extern "C" __global__ void __launch_bounds__((1 + GROUPS) * GROUP_THREADS, 1)
-    KERNEL(const __grid_constant__ Params given) {
+extern "C" __global__ void __launch_bounds__(SM90_WARPGROUPS(FEATURES, TILE_ROWS) * GROUP_THREADS,
+                                             1) KERNEL(const __grid_constant__ Params given) {
     const AttentionParams *params = (const AttentionParams *)&given;
     extern __shared__ __align__(1024) char memory[];
     /* Hiding where the address comes from keeps it in a register, not recomputed in the loop. */
@@ -124,7 +127,11 @@ extern "C" __global__ void __launch_bounds__((1 + GROUPS) * GROUP_THREADS, 1)
         let_next_kernel_start();
     __syncthreads();
 
-    if (warp >= 4) { /* they touch global memory only once a producer has given them a task */
+    if (WIDENS && warp >= 4 * (1 + GROUPS)) {
+        GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
+        widen_stream(params, shared);
+    } else if (warp >=
+               4) { /* they touch global memory only once a producer has given them a task */
         TAKE_REGISTERS(CONSUMER_REGISTERS);
         consume(params, shared, warp - 4);
     } else {

@@ -63,6 +63,8 @@ INLINE Task task_of_group(const AttentionParams *params, const Tile *tile, int g
         task.first_column = tile->seen.begin;
         task.blocks = blocks_between(tile->seen.begin, tile->seen.end);
     }
+    if (IS_FP8)
+        task.sequence = tile->sequence;
     task.skipped_after = blocks_of(params, tile) - task.skipped_before - task.blocks;
     return task;
 }
@@ -93,7 +95,7 @@ INLINE bool serve_task(const AttentionParams *params, Shared *shared, int group,
 
     if (RESIDENT_STAGES == 1 && round > 0) { /* the one buffer is still in use */
         UNROLLED_FOR (int which = 0; which < RESIDENTS && task.blocks > 0; which++)
-            prefetch_rows(GROUP_ROWS, INPUT_DIM(which), &maps_of(params)->resident[which], rows);
+            prefetch_rows(GROUP_ROWS, STORED_DIM(which), &maps_of(params)->resident[which], rows);
         store_outputs(params, shared, group, round - 1);
     }
     shared->tasks[group][round % RESIDENT_STAGES] = task;
@@ -101,7 +103,7 @@ INLINE bool serve_task(const AttentionParams *params, Shared *shared, int group,
         uint32_t full = full_barrier(RING(shared->task_gates[group]), round);
         if (task.blocks > 0)
             load_rows(resident_address(shared, group, round) + RESIDENT_AT(which), GROUP_ROWS,
-                      INPUT_DIM(which), &maps_of(params)->resident[which], rows,
+                      STORED_DIM(which), &maps_of(params)->resident[which], rows,
                       params->input_dims[which], &maps_of(params)->blank, full);
         else
             barrier_arrive(full);

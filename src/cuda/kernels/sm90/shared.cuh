@@ -12,10 +12,18 @@
 #define RESIDENT_AT(which) ((which)*TILE_BYTES(GROUP_ROWS, QK_DIM))
 #define RESIDENT_BYTES                                                                             \
     (RESIDENT_AT(RESIDENTS - 1) + TILE_BYTES(GROUP_ROWS, INPUT_DIM(RESIDENTS - 1)))
-#define STREAMED_AT(which) ((which)*TILE_BYTES(TILE_COLUMNS, QK_DIM))
+#define STREAMED_AT(which) ((which)*TILE_BYTES(TILE_COLUMNS, STORED_DIM(0)))
 #define BIAS_AT(group) (STREAMED_AT(1) + TILE_BYTES(TILE_COLUMNS, VALUE_DIM) + (group)*BIAS_BYTES)
 #define BIAS_LOADS (FEATURES == BIASED ? GROUPS : 0)
-#define STREAMED_BYTES BIAS_AT(BIAS_LOADS)
+
+/* The values of an FP8 cache land last, and pass through gates of their own to be widened. */
+#define WIDENS (FEATURES == FP8_PAGED)
+#define NARROW_AT BIAS_AT(BIAS_LOADS)
+#define STREAMED_BYTES (NARROW_AT + (WIDENS ? TILE_BYTES(TILE_COLUMNS, VALUE_DIM / 2) : 0))
+
+/* Streamed queries bring their LSE_LOG2 and DELTA, and FP8 keys outside a cache their scales,
+ * through the first tensor's gates. */
+#define BRINGS_FLOATS (ROWS_ARE_KEYS(PART) || FEATURES == FP8)
 
 /* With SHARES_DSCORES, no group can skip a block. */
 #define POOL_BYTES TILE_BYTES(TILE_ROWS, TILE_COLUMNS)
@@ -24,13 +32,13 @@
 /* The room goes first to the stream, then to a second tile's rows, then to a longer stream. The
  * backward holds a block for a whole step, so it needs a third stage unless its steps are long. */
 #define TILE_ROOM (SM90_SHARED_BYTES - 1024 - EXCHANGE_BYTES)
-#define STAGE_BYTES (STREAMED_BYTES + (ROWS_ARE_KEYS(PART) ? 8 * TILE_COLUMNS : 0))
+#define STAGE_BYTES (STREAMED_BYTES + (BRINGS_FLOATS ? 8 * TILE_COLUMNS : 0))
 #define STAGES_BESIDE(resident) ((TILE_ROOM - (resident)*GROUPS * RESIDENT_BYTES) / STAGE_BYTES)
 #define RESIDENT_STAGES (STAGES_BESIDE(2) >= (PART == FORWARD || SHARES_DSCORES ? 2 : 3) ? 2 : 1)
 #define STREAM_STAGES (STAGES_BESIDE(RESIDENT_STAGES) < 4 ? STAGES_BESIDE(RESIDENT_STAGES) : 4)
 
 /* Warps that stream the columns. With two groups there is one to spare. */
-#define STREAMERS (FEATURES == PAGED && GROUPS == 2 ? 2 : 1)
+#define STREAMERS (IS_PAGED && GROUPS == 2 ? 2 : 1)
 
 /* One warpgroup's part of a tile. A tile's columns come in blocks of TILE_COLUMNS, and the group
  * works on a run of them: those in which its own 64 rows see something. */
@@ -44,9 +52,11 @@ typedef struct __align__(16) Task {
     int32_t row; /* the first, within the sequence */
     float sink;
 
-    /* For SHARES_DSCORES. */
-    int32_t first_token; /* of the sequence's queries */
-    char *dq_sums;       /* of the first of them, in the first streamed head */
+    union {
+        int32_t sequence;    /* for IS_FP8 */
+        int32_t first_token; /* of the sequence's queries, for SHARES_DSCORES */
+    };
+    char *dq_sums; /* of the first of those, in the first streamed head */
 }
 Task;
 
@@ -66,8 +76,7 @@ typedef struct Shared {
     char resident[GROUPS][RESIDENT_STAGES][RESIDENT_BYTES];
     char streamed[STREAM_STAGES][STREAMED_BYTES];
     char exchange[EXCHANGE_BYTES + 16]; /* laid out in shared_dq.cuh */
-    /* Streamed queries bring their LSE_LOG2 and DELTA, through the first tensor's gates. */
-    float prepared[STREAM_STAGES][2][ROWS_ARE_KEYS(PART) ? TILE_COLUMNS : 2];
+    float floats[STREAM_STAGES][2][BRINGS_FLOATS ? TILE_COLUMNS : 2];
     Task tasks[GROUPS][RESIDENT_STAGES];
     Tile tile;
     Note notes[IS_MODIFIED ? NOTES : 1];
@@ -76,8 +85,11 @@ typedef struct Shared {
     Tile own_tile;
     Site own_site;
     Note draft;
-    Gate tile_gates[1], task_gates[GROUPS][RESIDENT_STAGES], stream_gates[2][STREAM_STAGES];
+    Gate tile_gates[1], task_gates[GROUPS][RESIDENT_STAGES],
+        stream_gates[2 + WIDENS][STREAM_STAGES];
 } Shared;
+
+enum { NARROW_VALUES = 1 + WIDENS }; /* among the stream's gates */
 
 static_assert(sizeof(Shared) <= SM90_SHARED_BYTES && STREAM_STAGES >= 2, "the tiles do not fit");
 static_assert(VALUE_DIM <= QK_DIM, "an output must fit in the buffer that it leaves through");
@@ -90,6 +102,15 @@ INLINE const Sm90Params *maps_of(const AttentionParams *params) {
 /* This may be read only if the kernel is PAGED. */
 INLINE const Sm90PagedParams *paged_params(const AttentionParams *params) {
     return (const Sm90PagedParams *)params;
+}
+
+/* This only if IS_FP8. */
+INLINE const Sm90Fp8Params *fp8_params(const AttentionParams *params) {
+    return (const Sm90Fp8Params *)params;
+}
+
+INLINE bool has_blocks(const View *scales) {
+    return scales->token_stride != 0;
 }
 
 /* And these only if IS_MODIFIED. */
@@ -114,14 +135,20 @@ INLINE uint32_t streamed_address(Shared *shared, int which, uint32_t step) {
     return shared_address(shared->streamed[step % STREAM_STAGES]) + STREAMED_AT(which);
 }
 
+INLINE uint32_t narrow_address(Shared *shared, uint32_t step) {
+    return streamed_address(shared, 0, step) + NARROW_AT;
+}
+
 INLINE uint32_t bias_address(Shared *shared, int group, uint32_t step) {
     return streamed_address(shared, 0, step) + BIAS_AT(group);
 }
 
 INLINE void init_barriers(Shared *shared) {
-    ring_init(RING(shared->tile_gates), 1, STREAMERS + GROUPS);
-    ring_init(RING(shared->stream_gates[0]), ROWS_ARE_KEYS(PART) ? 1 + 32 : 1, 4 * GROUPS);
-    ring_init(RING(shared->stream_gates[1]), 1 + BIAS_LOADS, 4 * GROUPS);
+    ring_init(RING(shared->tile_gates), 1, STREAMERS + GROUPS + 4 * WIDENS);
+    ring_init(RING(shared->stream_gates[0]), BRINGS_FLOATS ? 1 + 32 : 1, 4 * GROUPS);
+    ring_init(RING(shared->stream_gates[1]), WIDENS ? 4 : 1 + BIAS_LOADS, 4 * GROUPS);
+    if (WIDENS)
+        ring_init(RING(shared->stream_gates[NARROW_VALUES]), 1, 4);
     for (int group = 0; group < GROUPS; group++)
         ring_init(RING(shared->task_gates[group]), RESIDENTS, 4);
     fence_async_proxy();

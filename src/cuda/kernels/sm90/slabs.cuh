@@ -5,7 +5,7 @@
 #include "cuda/kernels/sm90/rows.cuh"
 #include "cuda/kernels/variant.cuh"
 
-static_assert(FEATURES != PAGED || TILE_COLUMNS % LARGEST_SLAB == 0, "a block is whole slabs");
+static_assert(!IS_PAGED || TILE_COLUMNS % LARGEST_SLAB == 0, "a block is whole slabs");
 
 /* Its rows from `skipped` up to `count` are wanted, and only one of its ends may be cut. */
 typedef struct Slab {

@@ -18,10 +18,21 @@ INLINE void load_prepared(const View *prepared, Shared *shared, Rows queries, ui
             int query = base + lane_index();
             if (query < TILE_COLUMNS)
                 copy_float_async(
-                    shared_address(&shared->prepared[step % STREAM_STAGES][which][query]),
+                    shared_address(&shared->floats[step % STREAM_STAGES][which][query]),
                     (const float *)(first + which * prepared->dim_stride) + query,
                     query < queries.count);
         }
+    arrive_after_copies(full_barrier(RING(shared->stream_gates[0]), step));
+}
+
+INLINE void load_key_scales(const Sm90Fp8Params *params, Shared *shared, Rows keys, uint32_t step) {
+    UNROLLED_FOR (int base = 0; base < TILE_COLUMNS; base += 32) {
+        int key = base + lane_index(), block = (keys.token + key) >> params->scale_block_log2;
+        if (key < TILE_COLUMNS && has_blocks(&params->k_scale))
+            copy_float_async(shared_address(&shared->floats[step % STREAM_STAGES][0][key]),
+                             view_row(&params->k_scale, keys.batch, block, keys.head),
+                             key < keys.count);
+    }
     arrive_after_copies(full_barrier(RING(shared->stream_gates[0]), step));
 }
 
@@ -51,11 +62,13 @@ INLINE void load_block(const AttentionParams *params, Shared *shared, Rows block
         Ring ring = RING(shared->stream_gates[which]);
         await_free(ring, step);
         if (lane_index() == 0)
-            load_rows(streamed_address(shared, which, step), TILE_COLUMNS, INPUT_DIM(which),
+            load_rows(streamed_address(shared, which, step), TILE_COLUMNS, STORED_DIM(which),
                       &maps_of(params)->streamed[which], block, params->input_dims[which],
                       &maps_of(params)->blank, full_barrier(ring, step));
         if (ROWS_ARE_KEYS(PART) && which == 0)
             load_prepared(&params->prepared, shared, block, step);
+        if (FEATURES == FP8 && which == 0)
+            load_key_scales(fp8_params(params), shared, block, step);
         if (FEATURES == BIASED && which == 1 && lane_index() == 0)
             load_biases(params, shared, step);
         __syncwarp();
@@ -65,7 +78,7 @@ INLINE void load_block(const AttentionParams *params, Shared *shared, Rows block
 /* Releasing a tile lets the next be picked. That is done this far before its end: early enough for
  * the next rows to arrive in time, and late enough that blocks claim work as they need it. Pages
  * take longer, since they must be looked up. */
-#define LEAD_COLUMNS (FEATURES == PAGED ? 384 : 128)
+#define LEAD_COLUMNS (IS_PAGED ? 384 : 128)
 
 typedef struct Stream {
     uint32_t round, step; /* tiles and blocks so far */
@@ -120,13 +133,15 @@ INLINE void stream_paged_tile(const AttentionParams *params, Shared *shared, Str
             slab = find_slab(&paged->pages, paged->slab_rows, lane_index(), sequence, keys, column,
                              seen);
         UNROLLED_FOR (int which = 0; which < 2; which++) {
-            Ring ring = RING(shared->stream_gates[which]);
+            Ring ring = RING(shared->stream_gates[which ? NARROW_VALUES : 0]);
             if (STREAMERS == 2 && which != streamer)
                 continue;
             await_free(ring, stream->step);
-            load_slabs(streamed_address(shared, which, stream->step), INPUT_DIM(which),
-                       &maps_of(params)->streamed[which], &paged->late[which], &paged->pages, slab,
-                       paged->slab_rows, head, params->input_dims[which], &maps_of(params)->blank,
+            load_slabs(WIDENS && which ? narrow_address(shared, stream->step)
+                                       : streamed_address(shared, which, stream->step),
+                       INPUT_DIM(which) / (IS_FP8 ? 2 : 1), &maps_of(params)->streamed[which],
+                       &paged->late[which], &paged->pages, slab, paged->slab_rows, head,
+                       params->input_dims[which], &maps_of(params)->blank,
                        full_barrier(ring, stream->step));
         }
     }
@@ -190,7 +205,7 @@ INLINE void stream_columns(const AttentionParams *params, Shared *shared, int st
         if (IS_MODIFIED) {
             await_inputs(params);
             stream_modified_tile(params, shared, &stream);
-        } else if (FEATURES == PAGED) {
+        } else if (IS_PAGED) {
             stream_paged_tile(params, shared, &stream, streamer);
         } else {
             stream_plain_tile(params, shared, &stream);

@@ -12,7 +12,7 @@ INLINE int blocks_between(int begin, int end) {
 
 /* Where a tile's first block begins. With pages that may be before the sequence does. */
 INLINE int first_column_of(const AttentionParams *params, const Tile *tile) {
-    if (FEATURES != PAGED)
+    if (!IS_PAGED)
         return tile->seen.begin;
     return tile->seen.begin -
            rows_before(tile->columns, tile->seen, paged_params(params)->slab_rows);

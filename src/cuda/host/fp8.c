@@ -1,0 +1,77 @@
+#include "cuda/host/fp8.h"
+
+#include "base/error.h"
+#include "cuda/abi/fp8.h"
+#include "cuda/host/launch.h"
+#include "cuda/host/modifiers.h"
+#include "cuda/host/tensor_map.h"
+
+_Static_assert(CATTN_MAX_DIM <= MOST_PIECES * 32 * PIECE_COLUMNS, "a warp quantises a whole row");
+
+bool cattn_can_keep_fp8(const Problem *p, const Means *means) {
+    Means hopper = *means;
+    hopper.family = SM90;
+    bool has_kernel = means->forced ? means->forced->variant.features & HAS_FP8
+                                    : cattn_has_kernel(FORWARD, p, &hopper);
+    return has_kernel && p->dim % 2 == 0 && cattn_is_mappable(&p->q) && cattn_is_mappable(&p->k);
+}
+
+void cattn_describe_scales(const Problem *p, Sm90Fp8Params *params) {
+    params->q_scale = cattn_numbers(&p->q_scale).view;
+    params->k_scale = cattn_numbers(&p->k_scale).view;
+    params->v_scale = cattn_numbers(&p->v_scale).view;
+    params->scale_block_log2 = p->scale_block_log2;
+}
+
+/* Whether each PIECE_COLUMNS elements can move as one. */
+static bool has_whole_pieces(const cattn_tensor *tensor) {
+    const int64_t *stride = tensor->stride;
+    int64_t start = (int64_t)(intptr_t)tensor->data / element_bytes(tensor->dtype);
+    return stride[DIM] == 1 && tensor->dtype != CATTN_F32 &&
+           (start | tensor->shape[DIM] | stride[BATCH] | stride[TOKEN] | stride[HEAD]) %
+                   PIECE_COLUMNS ==
+               0;
+}
+
+static cattn_status widen(const cattn_tensor *to, const cattn_tensor *from,
+                          const cattn_tensor *scale, const Sequences *side, const Problem *p,
+                          const Gpu *gpu, CUstream stream) {
+    if (to->dtype == from->dtype || is_empty(to))
+        return CATTN_OK;
+    WidenParams params = {.to = cattn_view(to),
+                          .from = cattn_view(from),
+                          .scale = cattn_numbers(scale).view,
+                          .extent = cattn_extent(to),
+                          .side = *side,
+                          .sequences = p->sequences,
+                          .scale_block_log2 = p->scale_block_log2,
+                          .has_whole_pieces = has_whole_pieces(from)};
+    int64_t threads = params.extent.rows * CEIL_DIV(params.extent.dim, PIECE_COLUMNS);
+    return cattn_launch(helper_for(WIDEN, to->dtype), gpu, stream, CEIL_DIV(threads, WIDEN_THREADS),
+                        &params);
+}
+
+cattn_status cattn_launch_widening(const Problem *narrow, const Problem *wide, const Gpu *gpu,
+                                   CUstream stream) {
+    TRY(widen(&wide->q, &narrow->q, &narrow->q_scale, &narrow->queries, narrow, gpu, stream));
+    TRY(widen(&wide->k, &narrow->k, &narrow->k_scale, &narrow->keys, narrow, gpu, stream));
+    return widen(&wide->v, &narrow->v, &narrow->v_scale, &narrow->keys, narrow, gpu, stream);
+}
+
+cattn_status cattn_launch_quantize(const Quantization *q, const Gpu *gpu, CUstream stream) {
+    QuantizeParams params = {.input = cattn_elements(&q->input),
+                             .out = cattn_elements(&q->out),
+                             .scale = cattn_view(&q->scale),
+                             .blocks = cattn_extent(&q->scale),
+                             .tokens = (int32_t)q->input.shape[TOKEN],
+                             .scale_block = q->scale_block,
+                             .rotate = q->rotate,
+                             .has_whole_pieces =
+                                 has_whole_pieces(&q->input) && has_whole_pieces(&q->out)};
+    params.blocks.dim = (int32_t)q->input.shape[DIM];
+    while (params.lanes_log2 < 5 && PIECE_COLUMNS << params.lanes_log2 < params.blocks.dim)
+        params.lanes_log2++;
+    int64_t threads = params.blocks.rows << params.lanes_log2;
+    return cattn_launch(&cattn_helper_kernels[QUANTIZE], gpu, stream,
+                        CEIL_DIV(threads, QUANTIZE_THREADS), &params);
+}

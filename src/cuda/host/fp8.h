@@ -1,0 +1,19 @@
+/* FP8 inputs on a GPU: their scales, their widening, and their making. */
+#ifndef CATTN_CUDA_HOST_FP8_H
+#define CATTN_CUDA_HOST_FP8_H
+
+#include "cuda/host/choose.h"
+
+/* Whether a kernel can take this problem's FP8 queries and keys as they lie. */
+bool cattn_can_keep_fp8(const Problem *problem, const Means *means);
+
+void cattn_describe_scales(const Problem *problem, Sm90Fp8Params *params);
+
+/* Fills those of wide's q, k and v that are wider than narrow's. They have whole pieces. */
+cattn_status cattn_launch_widening(const Problem *narrow, const Problem *wide, const Gpu *gpu,
+                                   CUstream stream);
+
+cattn_status cattn_launch_quantize(const Quantization *quantization, const Gpu *gpu,
+                                   CUstream stream);
+
+#endif

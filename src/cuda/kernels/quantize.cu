@@ -1,0 +1,149 @@
+/* Quantises a tensor to FP8. A few neighbouring lanes take a block of one head, a row at a time.
+ * Each has a piece of the row, or of a row that is wider than a warp's pieces, one of each half. */
+#include "base/fp8.h"
+#include "cuda/abi/fp8.h"
+#include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/fragment.cuh"
+#include "cuda/ptx/barrier.cuh"
+
+#include <math.h>
+
+#define HALF_COLUMNS (32 * PIECE_COLUMNS)
+
+/* For the pieces that any lane has. */
+#define FOR_EACH_HALF                                                                              \
+    UNROLLED_FOR (int half = 0; half < MOST_PIECES; half++)                                        \
+        if (half * HALF_COLUMNS < params->blocks.dim)
+
+typedef float Share[MOST_PIECES][PIECE_COLUMNS];
+
+INLINE int first_column(const QuantizeParams *params, int half) {
+    return half * HALF_COLUMNS + (lane_index() & ((1 << params->lanes_log2) - 1)) * PIECE_COLUMNS;
+}
+
+/* `count` columns are left in the row from this one on. */
+INLINE void read_piece(const QuantizeParams *params, const char *row, int column, int count,
+                       float *x) {
+    if (!params->has_whole_pieces || count <= 0) {
+        UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
+            x[i] = i < count ? read_element(&params->input, row, column + i) : 0;
+        return;
+    }
+    uint4 piece = *(const uint4 *)(row + 2 * column);
+    const uint32_t pairs[] = {piece.x, piece.y, piece.z, piece.w};
+    UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS / 2; i++) {
+        float2 pair = params->input.dtype == IS_F16
+                          ? f16_pair_as_floats(pairs[i])
+                          : make_float2(__uint_as_float(pairs[i] << 16),
+                                        __uint_as_float(pairs[i] & 0xffff0000));
+        x[2 * i] = pair.x, x[2 * i + 1] = pair.y;
+    }
+}
+
+INLINE uint32_t round_four(const float *x, float factor) {
+#if __CUDA_ARCH__ >= 890
+    return round_to_e4m3_pair(x[0] * factor, x[1] * factor) |
+           round_to_e4m3_pair(x[2] * factor, x[3] * factor) << 16;
+#else
+    uint32_t four = 0;
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+        four |= (uint32_t)round_to_e4m3(x[i] * factor) << 8 * i;
+    return four;
+#endif
+}
+
+INLINE void write_piece(const QuantizeParams *params, char *row, int column, int count,
+                        const float *x, float factor) {
+    const uint32_t words[] = {round_four(x, factor), round_four(x + 4, factor)};
+    if (params->has_whole_pieces && count > 0) {
+        *(uint2 *)(row + column) = make_uint2(words[0], words[1]);
+        return;
+    }
+    UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
+        if (i < count)
+            row[(column + i) * params->out.view.dim_stride] = words[i / 4] >> i % 4 * 8;
+}
+
+INLINE void butterfly(float *a, float *b) {
+    float sum = *a + *b;
+    *b = *a - *b;
+    *a = sum;
+}
+
+/* The fast Hadamard transform's stages: within a piece, across the lanes, and across the halves. */
+INLINE void rotate(const QuantizeParams *params, Share x) {
+    int width = rotation_width(params->blocks.dim);
+    float norm = 1 / sqrtf(width);
+    FOR_EACH_HALF {
+        UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
+            x[half][i] *= changes_sign(first_column(params, half) + i) ? -norm : norm;
+        UNROLLED_FOR (int distance = 1; distance < PIECE_COLUMNS; distance *= 2)
+            UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
+                if (distance < width && !(i & distance))
+                    butterfly(&x[half][i], &x[half][i + distance]);
+        ROLLED_FOR (int lanes = 1; lanes * PIECE_COLUMNS < min(width, HALF_COLUMNS); lanes *= 2) {
+            float sign = lane_index() & lanes ? -1 : 1;
+            UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
+                x[half][i] = fmaf(x[half][i], sign, __shfl_xor_sync(ALL_LANES, x[half][i], lanes));
+        }
+    }
+    if (width > HALF_COLUMNS) {
+        UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
+            butterfly(&x[0][i], &x[1][i]);
+    }
+}
+
+/* `dim` is 0 for a row that does not exist. Returns the size of the largest finite element. */
+INLINE float find_row(const QuantizeParams *params, Place place, int dim, Share x) {
+    const char *row = view_place(&params->input.view, place);
+    FOR_EACH_HALF {
+        int column = first_column(params, half);
+        read_piece(params, row, column, dim - column, x[half]);
+    }
+    if (params->rotate)
+        rotate(params, x);
+    float largest = 0;
+    FOR_EACH_HALF {
+        UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++) {
+            x[half][i] = finite_or_nan(x[half][i]);
+            largest = fmaxf(largest, fabsf(x[half][i]));
+        }
+    }
+    return largest;
+}
+
+/* Up the block for its scale, and down again, so that a block of one row is read once. All lanes
+ * take as many steps, since they trade numbers. */
+INLINE void quantize_block(const QuantizeParams *params, Place block, bool exists) {
+    int last = min(params->scale_block, params->tokens) - 1;
+    Place place = {block.batch, block.token * params->scale_block, block.head};
+    int64_t end = exists ? params->tokens : 0;
+    Share x = {};
+    float largest = 0;
+    ROLLED_FOR (int row = 0; row <= last; row++, place.token++)
+        largest =
+            fmaxf(largest, find_row(params, place, place.token < end ? params->blocks.dim : 0, x));
+    for (int lanes = 1; lanes < 1 << params->lanes_log2; lanes *= 2)
+        largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, lanes));
+    float scale = scale_for(largest), factor = 1 / scale;
+    if (exists && first_column(params, 0) == 0)
+        *(float *)view_place(&params->scale, block) = scale;
+    ROLLED_FOR (int row = last; row >= 0; row--) {
+        int dim = --place.token < end ? params->blocks.dim : 0;
+        if (row < last)
+            find_row(params, place, dim, x);
+        FOR_EACH_HALF {
+            int column = first_column(params, half);
+            write_piece(params, view_place(&params->out.view, place), column, dim - column, x[half],
+                        factor);
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS)
+    KERNEL(const __grid_constant__ QuantizeParams params) {
+    let_next_kernel_start();
+    await_previous_kernel();
+    int64_t block = ((int64_t)blockIdx.x * QUANTIZE_THREADS + threadIdx.x) >> params.lanes_log2;
+    quantize_block(&params, place_of_row(&params.blocks, block), block < params.blocks.rows);
+}

@@ -1,0 +1,21 @@
+/* From e4m3 to DTYPE, which holds each of its numbers exactly. */
+#ifndef CATTN_CUDA_KERNELS_WIDENING_CUH
+#define CATTN_CUDA_KERNELS_WIDENING_CUH
+
+#include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/warp.cuh"
+
+INLINE uint32_t widen_pair(uint32_t four, int which) {
+    uint32_t pair = e4m3_as_f16_pair(four, which);
+    if (DTYPE_IS_FP16)
+        return pair;
+    float2 wide = f16_pair_as_floats(pair);
+    return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
+}
+
+INLINE uint4 widen_eight(uint2 eight) {
+    return make_uint4(widen_pair(eight.x, 0), widen_pair(eight.x, 1), widen_pair(eight.y, 0),
+                      widen_pair(eight.y, 1));
+}
+
+#endif
