@@ -17,8 +17,8 @@ if(NOT CATTN_DLPACK_DIR)
 endif()
 
 add_library(cattn_extension MODULE
-  extension/arrays.c extension/cache.c extension/merge.c extension/modifiers.c extension/module.c
-  extension/passes.c extension/problem.c extension/threads.c)
+  extension/arrays.c extension/cache.c extension/fp8.c extension/merge.c extension/modifiers.c
+  extension/module.c extension/passes.c extension/problem.c extension/threads.c)
 target_compile_definitions(cattn_extension PRIVATE Py_LIMITED_API=0x030A0000)
 target_include_directories(cattn_extension SYSTEM PRIVATE ${CATTN_DLPACK_DIR})
 target_link_libraries(cattn_extension PRIVATE cattn Python::Module Threads::Threads)

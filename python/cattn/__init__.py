@@ -19,14 +19,17 @@ from cattn._devices import (
     kernels,
     set_spare_multiprocessors,
 )
+from cattn._fp8 import Quantized
 from cattn._merge import merge
 from cattn._modifiers import BlockMask, Summary
+from cattn._quantize import quantize
 from cattn._routing import Routing, route_sdpa
 
 __all__ = [
     "BlockMask",
     "Device",
     "Plan",
+    "Quantized",
     "Rotary",
     "Routing",
     "Summary",
@@ -42,6 +45,7 @@ __all__ = [
     "merge",
     "packed_attention",
     "plan",
+    "quantize",
     "route_sdpa",
     "scaled_dot_product_attention",
     "set_spare_multiprocessors",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypedDict, TypeVar, overload
 
 from cattn import _native
+from cattn._fp8 import Quantized
 from cattn._layers import find_layer, for_sdpa, for_torch
 from cattn._library import Prepared, Sequences, Window
 from cattn._modifiers import BlockMask, Summary, gather, refuse_causal_bias
@@ -44,6 +45,15 @@ if TYPE_CHECKING:
         out_dtype: object
 
 
+@overload
+def attention(
+    q: Quantized,
+    k: Quantized,
+    v: Quantized,
+    *,
+    return_lse: bool = ...,
+    **options: "Unpack[Options]",
+) -> Any: ...
 @overload
 def attention(
     q: Array, k: Array, v: Array, *, return_lse: Literal[False] = ..., **options: "Unpack[Options]"
@@ -91,7 +101,8 @@ def attention(
     rule that is given allows it. A query that sees no key gets an output of 0 and an LSE of -inf.
 
     Args:
-        q: [batch, queries, heads, dim], in float32, bfloat16 or float16, with any strides.
+        q: [batch, queries, heads, dim], in float32, bfloat16 or float16, with any strides. For
+            FP8, all three are `Quantized`.
         k: [batch, keys, kv_heads, dim], where kv_heads divides heads.
         v: [batch, keys, kv_heads, value_dim].
         causal: Allow only j <= p.
@@ -144,6 +155,17 @@ def attention(
     )
 
 
+@overload
+def packed_attention(
+    q: Quantized,
+    k: Quantized,
+    v: Quantized,
+    q_offsets: Indices,
+    k_offsets: Indices | None = ...,
+    *,
+    return_lse: bool = ...,
+    **options: "Unpack[Options]",
+) -> Any: ...
 @overload
 def packed_attention(
     q: Array,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, overload
 
 from cattn._attention import Array, Indices
+from cattn._fp8 import Quantized
 from cattn._layers import find_layer, for_torch
 from cattn._library import NewTokens, Window, type_name
 from cattn._modifiers import gather
@@ -80,6 +81,16 @@ def _new_tokens(k: Any, v: Any, slots: Any, rotary: Rotary | None, positions: An
 
 @overload
 def cache_attention(
+    q: Quantized,
+    k_cache: Array,
+    v_cache: Array,
+    k_lengths: Indices | int | None,
+    *,
+    return_lse: bool = ...,
+    **options: "Unpack[Options]",
+) -> Any: ...
+@overload
+def cache_attention(
     q: Array,
     k_cache: Array,
     v_cache: Array,
@@ -109,7 +120,7 @@ def cache_attention(
     **options: "Unpack[Options]",
 ) -> Array | tuple[Array, Array]: ...
 def cache_attention(
-    q: Array,
+    q: Array | Quantized,
     k_cache: Array,
     v_cache: Array,
     k_lengths: Indices | int | None,
@@ -147,7 +158,8 @@ def cache_attention(
     on by default.
 
     Args:
-        q: [batch, queries, heads, dim], or with q_offsets [tokens, heads, dim].
+        q: [batch, queries, heads, dim], or with q_offsets [tokens, heads, dim]. Over an FP8 cache
+            it may be `Quantized`.
         k_cache: [batch or pages, tokens, kv_heads, dim], in any strides but the last, which is 1.
             It is in q's dtype or float8_e4m3fn, or on a CPU in 16 bits under a float32 q.
         v_cache: Likewise, with value_dim. For latent attention it is k_cache[..., :value_dim].

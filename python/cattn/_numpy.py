@@ -34,12 +34,12 @@ from cattn._library import (
 from cattn._modifiers import NUMBERS, Summary, check, check_gradient
 
 # NumPy knows the name bfloat16 once ml_dtypes is imported, as it is if q has that dtype.
-_LIBRARY = Library({HOST: lambda shape, _strides, dtype: np.empty(shape, dtype)}, NUMBERS)
+LIBRARY = Library({HOST: lambda shape, _strides, dtype: np.empty(shape, dtype)}, NUMBERS)
 
 FP32 = np.float32
 
 
-def _expect_array(name: str, array: object, like: str = "q") -> NDArray[Any]:
+def expect_array(name: str, array: object, like: str = "q") -> NDArray[Any]:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"{name} is a {type_name(array)}; it must be a NumPy array, like {like}")
     if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
@@ -55,16 +55,19 @@ def _native_order(array: NDArray[Any]) -> NDArray[Any]:
     return np.broadcast_to(stored.astype(array.dtype.newbyteorder("=")), array.shape)
 
 
-def _readable(name: str, value: object, like: str = "q") -> NDArray[Any]:
-    array = _expect_array(name, value, like)
+def readable(name: str, value: object, like: str = "q") -> NDArray[Any]:
+    array = expect_array(name, value, like)
     if array.dtype.type.__name__ not in NUMBERS:
-        raise TypeError(f"{name} has dtype {array.dtype}; it must be float32, bfloat16 or float16")
+        hint = " (FP8 goes in a cattn.Quantized)" * (array.dtype.name == "float8_e4m3fn")
+        raise TypeError(
+            f"{name} has dtype {array.dtype}; it must be float32, bfloat16 or float16{hint}"
+        )
     return _native_order(array)
 
 
 def _writable(name: str, array: object) -> object:
     if array is not None and not (
-        (readable := _readable(name, array)) is array and readable.flags.writeable
+        (same := readable(name, array)) is array and same.flags.writeable
     ):
         raise ValueError(f"{name} must be writable, aligned and in native byte order")
     return array
@@ -80,11 +83,11 @@ def _indices(name: str, values: Any) -> NDArray[np.int32] | None:
     return np.array(to_int32(name, values), np.int32)
 
 
-def _dtype(out_dtype: Any) -> "np.dtype[Any]":
+def read_dtype(name: str, value: Any) -> "np.dtype[Any]":
     try:
-        dtype: np.dtype[Any] = np.dtype(out_dtype)
+        dtype: np.dtype[Any] = np.dtype(value)
     except TypeError:
-        raise TypeError(f"out_dtype is {out_dtype!r}; it must be a NumPy dtype") from None
+        raise TypeError(f"{name} is {value!r}; it must be a NumPy dtype") from None
     return dtype
 
 
@@ -97,14 +100,27 @@ def prepare(
     modifiers: Modifiers | None,
     out_dtype: Any,
 ) -> Prepared:
-    q, k, v = _readable("q", q), _readable("k", k), _readable("v", v)
+    q, k, v = readable("q", q), readable("k", k), readable("v", v)
+    return LIBRARY, q, k, v, *prepare_options(q, k, sequences, rules, modifiers, out_dtype)
+
+
+def prepare_options(
+    q: Any,
+    k: Any,
+    sequences: Sequences | None,
+    rules: Rules,
+    modifiers: Modifiers | None,
+    out_dtype: Any,
+) -> tuple[Sequences | None, Rules, Modifiers | None, bool]:
     if sequences is not None:
         sequences = tuple(map(_indices, SEQUENCE_NAMES, sequences))
     if modifiers is not None:
-        modifiers = convert_arrays(modifiers, lambda name, x: _native_order(_expect_array(name, x)))
+        modifiers = convert_arrays(modifiers, lambda name, x: _native_order(expect_array(name, x)))
         check(q, k, sequences, modifiers)
-    fp32_out = out_dtype is not None and wants_fp32(_dtype(out_dtype), q.dtype, np.dtype("f4"))
-    return _LIBRARY, q, k, v, sequences, rules, modifiers, fp32_out
+    fp32_out = out_dtype is not None and wants_fp32(
+        read_dtype("out_dtype", out_dtype), q.dtype, np.dtype("f4")
+    )
+    return sequences, rules, modifiers, fp32_out
 
 
 def forward(
@@ -146,8 +162,8 @@ def backward(
     into: Targets,
 ) -> Gradients:
     shared = prepare(q, k, v, sequences, rules, modifiers, None)[:-1]
-    out, lse, dout = map(_readable, GIVEN_NAMES, given[:3])
-    dlse = None if given[3] is None else _readable("dlse", given[3])
+    out, lse, dout = map(readable, GIVEN_NAMES, given[:3])
+    dlse = None if given[3] is None else readable("dlse", given[3])
     if dout.dtype == out.dtype == np.float32:
         dout = dout.astype(shared[1].dtype, copy=False)
     dq, dk, dv, dbias, dsinks = map(_writable, TARGET_NAMES, into)
@@ -157,9 +173,9 @@ def backward(
     return _native.backward(*shared, deterministic, out, lse, dout, dlse, dq, dk, dv, dbias, dsinks)
 
 
-def _in_place(name: str, value: object, like: str, is_written: bool) -> NDArray[Any]:
+def in_place(name: str, value: object, like: str, is_written: bool) -> NDArray[Any]:
     """A cache, which is never copied."""
-    array = _expect_array(name, value, like)
+    array = expect_array(name, value, like)
     if array.dtype.type.__name__ not in (*NUMBERS, "float8_e4m3fn"):
         wanted = "float32, bfloat16, float16 or float8_e4m3fn"
         raise TypeError(f"{name} has dtype {array.dtype}; it must be {wanted}")
@@ -179,7 +195,7 @@ def _table(name: str, values: Any, like: str) -> NDArray[np.int32] | None:
             values = np.array(values)
         except ValueError:
             raise TypeError(f"{name} must be an array, or lists of one length") from None
-    array = _expect_array(name, values, like)
+    array = expect_array(name, values, like)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} has dtype {array.dtype}; it must be int32 or int64")
     if array.dtype != np.int32:
@@ -187,18 +203,18 @@ def _table(name: str, values: Any, like: str) -> NDArray[np.int32] | None:
     return np.require(array, np.int32, ["C_CONTIGUOUS", "ALIGNED"])
 
 
-def _scale(name: str, scale: Any, like: str) -> NDArray[Any] | None:
+def read_scale(name: str, scale: Any, like: str) -> NDArray[Any] | None:
     if scale is None:
         return None
     if isinstance(scale, np.ndarray):
         if scale.dtype.type is not np.float32:
             raise TypeError(f"{name} has dtype {scale.dtype}; it must be float32")
-        return _readable(name, scale, like)
+        return readable(name, scale, like)
     check_scale(name, scale.item() if isinstance(scale, np.generic) else scale)
     return np.array(scale, np.float32)
 
 
-def _prepare_cache(
+def prepare_cache(
     like: str,
     tokens: NDArray[Any],
     names: tuple[str, ...],
@@ -219,13 +235,13 @@ def _prepare_cache(
     cache = (
         _table("page_table", page_table, like),
         _table("cache_rows", cache_rows, like),
-        _scale("k_scale", k_scale, like),
-        _scale("v_scale", v_scale, like),
-        None if tree is None else _native_order(_expect_array("tree_mask", tree)),
+        read_scale("k_scale", k_scale, like),
+        read_scale("v_scale", v_scale, like),
+        None if tree is None else _native_order(expect_array("tree_mask", tree)),
     )
     if new is not None:
         named = zip(("k", "v", "rotary.cos", "rotary.sin"), new[:4], strict=True)
-        arrays = [None if x is None else _readable(name, x, like) for name, x in named]
+        arrays = [None if x is None else readable(name, x, like) for name, x in named]
         new = (*arrays, _table("slots", new[4], like), _table("positions", new[5], like), *new[6:])
     return sequences, cache, new
 
@@ -242,43 +258,43 @@ def cache_attention(
     out_dtype: Any,
     return_lse: bool,
 ) -> Any:
-    q = _readable("q", q)
-    k_cache = _in_place("k_cache", k_cache, "q", new is not None)
-    v_cache = _in_place("v_cache", v_cache, "q", new is not None and new[1] is not None)
-    sequences, cache, new = _prepare_cache("q", q, SEQUENCE_NAMES, sequences, cache, new)
-    *_, modifiers, fp32_out = prepare(q, q, q, sequences, rules, modifiers, out_dtype)
+    q = readable("q", q)
+    k_cache = in_place("k_cache", k_cache, "q", new is not None)
+    v_cache = in_place("v_cache", v_cache, "q", new is not None and new[1] is not None)
+    sequences, cache, new = prepare_cache("q", q, SEQUENCE_NAMES, sequences, cache, new)
+    *_, modifiers, fp32_out = prepare_options(q, q, sequences, rules, modifiers, out_dtype)
     arguments = (q, k_cache, v_cache, sequences, rules, modifiers, cache, new, fp32_out, return_lse)
-    return call_with_clamped(_native.cache_forward, _LIBRARY, *arguments)
+    return call_with_clamped(_native.cache_forward, LIBRARY, *arguments)
 
 
 def append(k_cache: Any, v_cache: Any, sequences: Sequences, cache: Cache, new: NewTokens) -> None:
-    k_cache = _in_place("k_cache", k_cache, "k", True)
+    k_cache = in_place("k_cache", k_cache, "k", True)
     if v_cache is not None:
-        v_cache = _in_place("v_cache", v_cache, "k", new[1] is not None)
-    prepared = _prepare_cache("k", new[0], APPENDED_NAMES, sequences, cache, new)
-    call_with_clamped(_native.append, _LIBRARY, None, k_cache, v_cache, *prepared)
+        v_cache = in_place("v_cache", v_cache, "k", new[1] is not None)
+    prepared = prepare_cache("k", new[0], APPENDED_NAMES, sequences, cache, new)
+    call_with_clamped(_native.append, LIBRARY, None, k_cache, v_cache, *prepared)
 
 
 def merge(outs: list[Any], lses: list[Any], out_dtype: Any) -> tuple[Any, Any]:
     parts, sums = [
-        tuple(_readable(f"{name}[{i}]", x, "outs[0]") for i, x in enumerate(arrays))
+        tuple(readable(f"{name}[{i}]", x, "outs[0]") for i, x in enumerate(arrays))
         for name, arrays in (("outs", outs), ("lses", lses))
     ]
-    wanted = _dtype(out_dtype).name
+    wanted = read_dtype("out_dtype", out_dtype).name
     if wanted not in NUMBERS:
         raise TypeError(f"out_dtype is {out_dtype!r}; it must be float32, bfloat16 or float16")
-    return _native.merge(_LIBRARY, parts, sums, NUMBERS.index(wanted))
+    return _native.merge(LIBRARY, parts, sums, NUMBERS.index(wanted))
 
 
 def summarize(mask_or_bias: object) -> Summary:
-    array = _expect_array("mask_or_bias", mask_or_bias)
+    array = expect_array("mask_or_bias", mask_or_bias)
     if array.dtype != bool and array.dtype.type.__name__ not in NUMBERS:
         raise TypeError(
             f"mask_or_bias has dtype {array.dtype}; it must be bool, float32, bfloat16 or float16"
         )
     array = _native_order(array)
-    data = np.empty(_native.plan_summary(_LIBRARY, array), np.uint8)
-    return Summary(array, _native.summarize(_LIBRARY, array, data))
+    data = np.empty(_native.plan_summary(LIBRARY, array), np.uint8)
+    return Summary(array, _native.summarize(LIBRARY, array, data))
 
 
 def draw_seed(_q: object) -> object:

@@ -38,6 +38,7 @@ from cattn._torch_cache import cache_attention as cache_attention
 from cattn._torch_direct import expect_tensor, is_plain, is_sharded, readable, refuse_transforms
 from cattn._torch_library import LIBRARY
 from cattn._torch_merge import merge as merge
+from cattn._torch_options import flatten
 
 FP32 = torch.float32
 
@@ -90,7 +91,7 @@ def forward(
     return forward_any(q, k, v, sequences, rules, None, out_dtype, return_lse, deterministic)
 
 
-def _named_tensors(modifiers: Modifiers | None) -> dict[str, Tensor]:
+def named_tensors(modifiers: Modifiers | None) -> dict[str, Tensor]:
     if modifiers is None:
         return {}
     arrays = zip(ARRAY_NAMES, modifiers[:ARRAYS], strict=True)
@@ -111,7 +112,7 @@ def forward_any(
     refuse_transforms("qkv", (expect_tensor("q", q), expect_tensor("k", k), expect_tensor("v", v)))
     others, learned = sequences or (), False
     if modifiers is not None:
-        tensors = _named_tensors(modifiers)
+        tensors = named_tensors(modifiers)
         refuse_transforms(tensors, tensors.values())
         if torch.is_grad_enabled():
             ops.refuse_learned_slopes(modifiers)
@@ -148,14 +149,12 @@ def _dispatch(
         return forward_on_shards(
             forward_any, q, k, v, sequences, rules, modifiers, out_dtype, deterministic
         )
-    for name, x in (("k", k), ("v", v), *_named_tensors(modifiers).items()):
+    for name, x in (("k", k), ("v", v), *named_tensors(modifiers).items()):
         if is_sharded(x):
             raise TypeError(f"{name} is a DTensor; q must be one too")
     if out_dtype is not None:
         wants_fp32(out_dtype, q.dtype, torch.float32)
-    return ops.attention(
-        q, k, v, out_dtype, *ops.flatten(sequences, rules, modifiers, deterministic)
-    )
+    return ops.attention(q, k, v, out_dtype, *flatten(sequences, rules, modifiers, deterministic))
 
 
 def _check_target(name: str, target: Tensor, tensors: dict[str, Tensor]) -> None:
@@ -196,14 +195,14 @@ def backward(
         for name, x in zip(names, (q, k, v, *given, *into), strict=True)
         if x is not None or name not in ("dlse", *TARGET_NAMES)
     }
-    tensors.update(_named_tensors(modifiers))
+    tensors.update(named_tensors(modifiers))
     refuse_transforms(tensors, tensors.values())
     for name, x in tensors.items():
         if is_sharded(x):
             raise NotImplementedError(f"{name} is a DTensor; pass its local shard, or use autograd")
     q, k, v, modifiers = autocast(q, k, v, modifiers)
     _refuse_uncast(tensors, q=q, k=k, v=v)
-    tensors.update({"q": q, "k": k, "v": v, **_named_tensors(modifiers)})
+    tensors.update({"q": q, "k": k, "v": v, **named_tensors(modifiers)})
     dbias, dsinks = into[3:]
     if ops.can_skip_operator(*tensors.values(), *sequences):
         check_gradient("dbias", dbias, tensors.get("bias"))
@@ -218,7 +217,7 @@ def backward(
     for name, target in zip(TARGET_NAMES, into, strict=True):
         if target is not None:
             _check_target(name, target, tensors)
-    options = ops.flatten(sequences, rules, modifiers, deterministic)
+    options = flatten(sequences, rules, modifiers, deterministic)
     new = ops.dispatch_backward(q, k, v, given, dbias is not None, dsinks is not None, options)
     dq, dk, dv, _, _ = (
         x if target is None else target.copy_(x) for x, target in zip(new, into, strict=True)

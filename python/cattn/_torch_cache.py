@@ -27,9 +27,13 @@ from cattn._library import (
 from cattn._modifiers import check_sinks
 from cattn._torch_autocast import autocast
 from cattn._torch_cache_ops import append_directly, attend_directly, note_writes
-from cattn._torch_direct import PLAIN_TYPES, expect_tensor, is_plain, is_sharded, refuse_transforms
+from cattn._torch_direct import (
+    PLAIN_TYPES,
+    can_call_without_gradients,
+    expect_tensor,
+)
 from cattn._torch_library import LIBRARY
-from cattn._torch_schemas import flatten_rules, python_number, real
+from cattn._torch_schemas import python_number
 
 _CACHE_NAMES = ("page_table", "cache_rows", "k_scale", "v_scale", "tree_mask")
 _NEW_NAMES = ("k", "v", "rotary.cos", "rotary.sin", "slots", "positions")
@@ -113,9 +117,9 @@ def append(k_cache: Any, v_cache: Any, sequences: Sequences, cache: Cache, new: 
             pass
         else:
             return note_writes(k_cache, v_cache, new)
-    sequences, cache, new = _to_tensors(new[0], APPENDED_NAMES, sequences, cache, new)
+    sequences, cache, new = to_tensors(new[0], APPENDED_NAMES, sequences, cache, new)
     named = {"k_cache": expect_tensor("k_cache", k_cache, "k"), "v_cache": v_cache}
-    if _check_tensors("k", named, APPENDED_NAMES, sequences, cache, new):
+    if check_tensors("k", named, APPENDED_NAMES, sequences, cache, new):
         return append_directly(None, k_cache, v_cache, sequences, cache, new)
     return _dispatch_append(None, k_cache, v_cache, sequences, cache, new)
 
@@ -130,7 +134,7 @@ def _integers(name: str, values: Any) -> Any:
     return tensor if tensor.numel() else tensor.int()
 
 
-def _scale(name: str, scale: Any, beside: Tensor) -> Any:
+def scale_tensor(name: str, scale: Any, beside: Tensor) -> Any:
     if scale is None or isinstance(scale, Tensor):
         return scale
     scale = python_number(scale) if getattr(scale, "ndim", 0) == 0 else scale
@@ -138,7 +142,7 @@ def _scale(name: str, scale: Any, beside: Tensor) -> Any:
     return beside.new_full((), scale, dtype=torch.float32)
 
 
-def _to_tensors(
+def to_tensors(
     tokens: Tensor, names: tuple[str, ...], sequences: Sequences, cache: Cache, new: Any
 ) -> tuple[Sequences, Cache, Any]:
     """Of lists and numbers. `tokens` is q or the new keys. A graph can capture a number's fill."""
@@ -157,8 +161,8 @@ def _to_tensors(
     cache = (
         _integers("page_table", page_table),
         _integers("cache_rows", cache_rows),
-        _scale("k_scale", k_scale, tokens),
-        _scale("v_scale", v_scale, tokens),
+        scale_tensor("k_scale", k_scale, tokens),
+        scale_tensor("v_scale", v_scale, tokens),
         tree_mask,
     )
     if new is not None:
@@ -166,7 +170,7 @@ def _to_tensors(
     return tuple(_integers(name, x) for name, x in named), cache, new
 
 
-def _check_tensors(
+def check_tensors(
     like: str,
     others: dict[str, Any],
     names: tuple[str, ...],
@@ -178,18 +182,11 @@ def _check_tensors(
     values = (*sequences, *cache, *(new or ()))
     named = (*others.items(), *zip((*names, *_CACHE_NAMES, *_NEW_NAMES), values, strict=False))
     tensors = {name: expect_tensor(name, x, like) for name, x in named if x is not None}
-    refuse_transforms(tensors, tensors.values())
+    is_direct = can_call_without_gradients(tensors, "a cache", "cattn.attention")
     for name, x in tensors.items():
-        if is_sharded(x):
-            raise NotImplementedError(f"{name} is a DTensor; pass its local shard")
-        if x.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(
-                f"{name} requires a gradient, and a cache has no backward pass; use "
-                "torch.no_grad(), or cattn.attention"
-            )
         if name in ("k_cache", "v_cache") and not is_dynamo_compiling() and x.is_neg():
             raise ValueError(f"{name} is a negated view; a cache must be readable in place")
-    return is_plain(*tensors.values())
+    return is_direct
 
 
 def _looks_latent(k_cache: Tensor, v_cache: Tensor) -> bool:
@@ -221,7 +218,7 @@ def _attend_any(
     out_dtype: Any,
     return_lse: bool,
 ) -> Any:
-    sequences, cache, new = _to_tensors(q, SEQUENCE_NAMES, sequences, cache, new)
+    sequences, cache, new = to_tensors(q, SEQUENCE_NAMES, sequences, cache, new)
     m = Modifiers() if modifiers is None else modifiers
     named = {
         "q": q,
@@ -230,19 +227,16 @@ def _attend_any(
         "sinks": m.sinks,
         "alibi": m.alibi,
     }
-    if _check_tensors("q", named, SEQUENCE_NAMES, sequences, cache, new):
+    if check_tensors("q", named, SEQUENCE_NAMES, sequences, cache, new):
         return attend_directly(
             q, k_cache, v_cache, sequences, rules, modifiers, cache, new, out_dtype, return_lse
         )
     if out_dtype is not None:
         wants_fp32(out_dtype, q.dtype, torch.float32)
-    *bounds, _, invariant = flatten_rules(rules)
-    options = (m.sinks, m.alibi, real("softcap", m.softcap), *bounds, invariant)
+    options = operators.flatten_options(sequences, rules, m, cache)
     if new is not None:
         turned = None if new[2] is None else q.clone(memory_format=torch.contiguous_format)
         _dispatch_append(turned, k_cache, v_cache, sequences, cache, new)
         q = q if turned is None else turned
-    results = operators.cache_attention(
-        q, k_cache, v_cache, out_dtype, sequences[0], *sequences[2:], *cache, *options
-    )
+    results = operators.cache_attention(q, k_cache, v_cache, out_dtype, *options)
     return results if return_lse else results[0]

@@ -12,6 +12,7 @@ from torch.autograd.graph import increment_version
 
 from cattn import _native
 from cattn._cache import call_with_clamped
+from cattn._fp8 import Quantized, open_checked
 from cattn._library import (
     APPENDED_NAMES,
     SEQUENCE_NAMES,
@@ -22,10 +23,17 @@ from cattn._library import (
     Sequences,
     wants_fp32,
 )
-from cattn._modifiers import check, spell
+from cattn._modifiers import check
 from cattn._torch_direct import indices, table
 from cattn._torch_library import LIBRARY
-from cattn._torch_schemas import define, library, refuse_stray_meta
+from cattn._torch_schemas import (
+    define,
+    flatten_rules,
+    library,
+    output_shapes,
+    real,
+    refuse_stray_meta,
+)
 
 _CACHE = "Tensor? page_table, Tensor? cache_rows, Tensor? k_scale, Tensor? v_scale"
 
@@ -36,13 +44,13 @@ define(
     "Tensor? v, Tensor? cos, Tensor? sin, Tensor? slots, Tensor? positions, bool interleaved, "
     "SymInt column) -> ()"
 )
-define(
-    "cache_attention(Tensor q, Tensor k_cache, Tensor v_cache, ScalarType? out_dtype, "
+AFTER_Q = (
+    "Tensor k_cache, Tensor v_cache, ScalarType? out_dtype, "
     "Tensor? q_offsets, Tensor? q_lengths, Tensor? k_lengths, Tensor? q_starts, Tensor? k_starts, "
     f"{_CACHE}, Tensor? tree_mask, Tensor? sinks, Tensor? alibi, float? softcap, bool causal, "
-    "float? scale, SymInt? window_left, SymInt? window_right, SymInt? chunk, bool invariant)"
-    " -> (Tensor out, Tensor lse)"
+    "float? scale, SymInt? window_left, SymInt? window_right, SymInt? chunk, bool invariant"
 )
+define(f"cache_attention(Tensor q, {AFTER_Q}) -> (Tensor out, Tensor lse)")
 append = torch.ops.cattn.append.default
 cache_attention = torch.ops.cattn.cache_attention.default
 
@@ -84,7 +92,7 @@ def append_directly(
 
 
 def attend_directly(
-    q: Tensor,
+    q: Tensor | Quantized,
     k_cache: Tensor,
     v_cache: Tensor,
     sequences: Sequences,
@@ -95,12 +103,13 @@ def attend_directly(
     out_dtype: Any,
     return_lse: bool,
 ) -> Any:
-    sequences, cache, new = _convert(q, SEQUENCE_NAMES, sequences, cache, new)
+    beside, given = (q.data, open_checked(q)) if isinstance(q, Quantized) else (q, q)
+    sequences, cache, new = _convert(beside, SEQUENCE_NAMES, sequences, cache, new)
     if modifiers is not None:
         check(q, q, sequences, modifiers)
     fp32_out = out_dtype is not None and wants_fp32(out_dtype, q.dtype, torch.float32)
-    arguments = (q, k_cache, v_cache, sequences, rules, modifiers, cache, new, fp32_out, return_lse)
-    results = call_with_clamped(_native.cache_forward, LIBRARY, *arguments)
+    arguments = (k_cache, v_cache, sequences, rules, modifiers, cache, new, fp32_out, return_lse)
+    results = call_with_clamped(_native.cache_forward, LIBRARY, given, *arguments)
     if new is not None:
         note_writes(k_cache, v_cache, new)
     return results
@@ -111,8 +120,22 @@ def _append(k_cache: Tensor, v_cache: Any, q: Any, offsets: Any, *rest: Any) -> 
     append_directly(q, k_cache, v_cache, sequences, cache, new)
 
 
-def _attend(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, out_dtype: Any, q_offsets: Any, *rest: Any
+def flatten_options(
+    sequences: Sequences, rules: Rules, m: Modifiers, cache: Cache
+) -> tuple[Any, ...]:
+    """The operator's arguments after out_dtype."""
+    *bounds, _, invariant = flatten_rules(rules)
+    modifiers = (m.sinks, m.alibi, real("softcap", m.softcap))
+    return (sequences[0], *sequences[2:], *cache, *modifiers, *bounds, invariant)
+
+
+def attend(
+    q: Tensor | Quantized,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    out_dtype: Any,
+    q_offsets: Any,
+    *rest: Any,
 ) -> Any:
     sequences, cache = (q_offsets, None, *rest[:4]), rest[4:9]
     sinks, alibi, softcap, causal, scale, left, right, chunk, invariant = rest[9:]
@@ -136,22 +159,17 @@ def _append_shapes(k_cache: Tensor, v_cache: Tensor | None, *rest: Any) -> None:
                 offset.node.shape_env.evaluate_expr(size)
 
 
-def _attend_shapes(
+def attend_shapes(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, out_dtype: Any, q_offsets: Any, *rest: Any
 ) -> Any:
-    """Checks only what it relies on. The extension checks the rest when the call runs."""
-    if q.dim() != (4 if q_offsets is None else 3):
-        axes = "[batch, tokens, heads, dim]" if q_offsets is None else "[tokens, heads, dim]"
-        raise ValueError(f"q has shape {spell(q.shape)}; it must be {axes}")
+    results = output_shapes(q_offsets, v_cache, out_dtype, q=q)
     refuse_stray_meta(q, k_cache, v_cache, q_offsets, *rest)
-    *batch, queries, heads, _ = q.shape
-    out = q.new_empty((*batch, queries, heads, v_cache.shape[-1]), dtype=out_dtype)
-    return out, q.new_empty((*batch, heads, queries), dtype=torch.float32)
+    return results
 
 
 # Without fullgraph, the compiler may break its graph at an operator, and would then trace into it.
 for _key in ("CPU", "CUDA"):
     library.impl("append", _disable_dynamo(_append), _key)  # type: ignore[no-untyped-call]
-    library.impl("cache_attention", _disable_dynamo(_attend), _key)  # type: ignore[no-untyped-call]
+    library.impl("cache_attention", _disable_dynamo(attend), _key)  # type: ignore[no-untyped-call]
 torch.library.register_fake(append, _append_shapes, lib=library)
-torch.library.register_fake(cache_attention, _attend_shapes, lib=library)
+torch.library.register_fake(cache_attention, attend_shapes, lib=library)

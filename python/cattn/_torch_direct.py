@@ -79,6 +79,21 @@ def is_sharded(x: Tensor) -> bool:
     return type(x).__name__ == "DTensor"
 
 
+def can_call_without_gradients(tensors: dict[str, Tensor], what: str, instead: str) -> bool:
+    """For a call that has no backward pass. It refuses what no way serves, and tells whether the
+    extension can be called directly."""
+    refuse_transforms(tensors, tensors.values())
+    for name, x in tensors.items():
+        if is_sharded(x):
+            raise NotImplementedError(f"{name} is a DTensor; pass its local shard")
+        if x.requires_grad and torch.is_grad_enabled():
+            raise NotImplementedError(
+                f"{name} requires a gradient, and {what} has no backward pass; use "
+                f"torch.no_grad(), or {instead}"
+            )
+    return is_plain(*tensors.values())
+
+
 def expect_tensor(name: str, value: object, like: str = "q") -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type_name(value)}; it must be a torch.Tensor, like {like}")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cattn._library import Rules, Sequences
+from cattn._modifiers import spell
 
 library = torch.library.Library("cattn", "FRAGMENT")  # type: ignore[no-untyped-call]
 
@@ -43,6 +44,21 @@ def flatten_rules(rules: Rules) -> tuple[Any, ...]:
     left, right = window or (None, None)
     integers = [python_number(x) for x in (left, right, chunk, query_position)]
     return (bool(causal), real("scale", scale), *integers, bool(invariant))
+
+
+def output_shapes(
+    q_offsets: Tensor | None, values: Tensor, out_dtype: Any, **tokens: Tensor
+) -> tuple[Tensor, Tensor]:
+    """out and the LSE, for a fake kernel. It checks only the axes of `tokens`, among which is q.
+    The extension checks the rest when the call runs."""
+    for name, x in tokens.items():
+        if x.dim() != (4 if q_offsets is None else 3):
+            axes = "[batch, tokens, heads, dim]" if q_offsets is None else "[tokens, heads, dim]"
+            raise ValueError(f"{name} has shape {spell(x.shape)}; it must be {axes}")
+    q = tokens["q"]
+    *batch, queries, heads, _ = q.shape
+    out = q.new_empty((*batch, queries, heads, values.shape[-1]), dtype=out_dtype)
+    return out, q.new_empty((*batch, heads, queries), dtype=torch.float32)
 
 
 def refuse_stray_meta(first: Tensor, *values: object) -> None:

@@ -10,7 +10,7 @@ overload of the backward.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from torch._compile import _disable_dynamo
 from cattn import _native, _torch_direct
 from cattn._library import (
     ARRAYS,
-    SEQUENCE_NAMES,
     Given,
     Gradients,
     Modifiers,
@@ -28,67 +27,44 @@ from cattn._library import (
     Rules,
     Sequences,
 )
-from cattn._modifiers import check, spell
+from cattn._modifiers import check
 from cattn._torch_autocast import autocast
 from cattn._torch_cache_ops import append, cache_attention
+from cattn._torch_fp8_ops import attention_fp8, cache_attention_fp8, quantize
 from cattn._torch_merge import merge_operator as merge
-from cattn._torch_schemas import define, flatten_rules, flatten_sequences, library, real
+from cattn._torch_options import (
+    LATER_AT,
+    MODIFIERS_AT,
+    NO_MODIFIERS,
+    NO_SEQUENCES,
+    OPTIONS,
+    flatten,
+    unflatten,
+)
+from cattn._torch_schemas import define, library, output_shapes
 
 __all__ = [
     "append",
     "attention",
     "attention_backward",
     "attention_backward_all",
+    "attention_fp8",
     "cache_attention",
+    "cache_attention_fp8",
     "merge",
+    "quantize",
     "summarize",
 ]
 
 
-class Options(NamedTuple):
-    """The passes end with these, `Modifiers` and `LaterOptions`, less any trailing defaults."""
-
-    q_offsets: Tensor | None = None
-    k_offsets: Tensor | None = None
-    q_lengths: Tensor | None = None
-    k_lengths: Tensor | None = None
-    causal: bool = False
-    scale: float | None = None
-    window_left: int | None = None
-    window_right: int | None = None
-    chunk: int | None = None
-    query_position: int | None = None
-    deterministic: bool = False
-
-
-class LaterOptions(NamedTuple):
-    q_starts: Tensor | None = None
-    k_starts: Tensor | None = None
-    invariant: bool = False
-
-
-_NO_SEQUENCES = (None,) * len(SEQUENCE_NAMES)
-_NO_MODIFIERS = Modifiers()
-_MODIFIERS_AT = len(Options._fields)
-_LATER_AT = _MODIFIERS_AT + len(Modifiers._fields)
-_OPTIONS = (
-    "Tensor? q_offsets=None, Tensor? k_offsets=None, Tensor? q_lengths=None, "
-    "Tensor? k_lengths=None, bool causal=False, float? scale=None, SymInt? window_left=None, "
-    "SymInt? window_right=None, SymInt? chunk=None, SymInt? query_position=None, "
-    "bool deterministic=False, Tensor? bias=None, Tensor? sinks=None, Tensor? alibi=None, "
-    "Tensor? bias_summary=None, Tensor? mask=None, Tensor? mask_summary=None, "
-    "Tensor? block_mask=None, Tensor? seed_array=None, SymInt block_queries=0, "
-    "SymInt block_keys=0, float? softcap=None, float dropout=0.0, SymInt seed=0, SymInt offset=0, "
-    "Tensor? q_starts=None, Tensor? k_starts=None, bool invariant=False"
-)
 for _schema in (
-    f"attention(Tensor q, Tensor k, Tensor v, ScalarType? out_dtype=None, {_OPTIONS})"
+    f"attention(Tensor q, Tensor k, Tensor v, ScalarType? out_dtype=None, {OPTIONS})"
     " -> (Tensor out, Tensor lse)",
     "attention_backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, "
-    f"Tensor? dlse=None, {_OPTIONS}) -> (Tensor dq, Tensor dk, Tensor dv)",
+    f"Tensor? dlse=None, {OPTIONS}) -> (Tensor dq, Tensor dk, Tensor dv)",
     # A gradient that is not asked for comes back with no elements.
     "attention_backward.all(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, "
-    f"Tensor? dlse, bool with_dbias, bool with_dsinks, {_OPTIONS})"
+    f"Tensor? dlse, bool with_dbias, bool with_dsinks, {OPTIONS})"
     " -> (Tensor dq, Tensor dk, Tensor dv, Tensor dbias, Tensor dsinks)",
     "summarize(Tensor mask_or_bias) -> Tensor",
 ):
@@ -100,36 +76,8 @@ attention_backward_all = torch.ops.cattn.attention_backward.all
 summarize = torch.ops.cattn.summarize.default
 
 
-def flatten(
-    sequences: Sequences | None, rules: Rules, modifiers: Modifiers | None, deterministic: bool
-) -> tuple[Any, ...]:
-    """To `Options`, `Modifiers` and `LaterOptions`, as far as they are needed."""
-    *arrays, q_starts, k_starts = flatten_sequences(sequences or _NO_SEQUENCES)
-    *older_rules, invariant = flatten_rules(rules)
-    options = (*arrays, *older_rules, bool(deterministic))
-    has_later = invariant or q_starts is not None or k_starts is not None
-    if modifiers is None and not has_later:
-        return options
-    m = _NO_MODIFIERS if modifiers is None else modifiers
-    reals = real("softcap", m.softcap), real("dropout", m.dropout)
-    options = (*options, *m[:ARRAYS], m.block_queries, m.block_keys, *reals, m.seed, m.offset)
-    return (*options, q_starts, k_starts, invariant) if has_later else options
-
-
-def _unflatten(*flat: Any) -> tuple[Sequences, Rules, Modifiers | None, bool]:
-    o, later = Options(*flat[:_MODIFIERS_AT]), LaterOptions(*flat[_LATER_AT:])
-    if o.q_offsets is None and o.k_offsets is not None:
-        raise TypeError("k_offsets is given; it needs q_offsets")
-    k_offsets = o.q_offsets if o.k_offsets is None else o.k_offsets
-    sequences = (o.q_offsets, k_offsets, o.q_lengths, o.k_lengths, later.q_starts, later.k_starts)
-    window = (o.window_left, o.window_right)
-    rules = (o.causal, o.scale, window, o.chunk, o.query_position, later.invariant)
-    modifiers = flat[_MODIFIERS_AT:_LATER_AT]
-    return sequences, rules, Modifiers(*modifiers) if modifiers else None, o.deterministic
-
-
 def _forward(q: Tensor, k: Tensor, v: Tensor, out_dtype: Any = None, *options: Any) -> Any:
-    sequences, rules, modifiers, _ = _unflatten(*options)
+    sequences, rules, modifiers, _ = unflatten(*options)
     prepared = _torch_direct.prepare(q, k, v, sequences, rules, modifiers, out_dtype)
     return _native.forward(*prepared, True)
 
@@ -145,14 +93,14 @@ def _backward(
     *options: Any,
 ) -> Gradients:
     given = (out, lse, dout, dlse)
-    return _torch_direct.backward(q, k, v, *_unflatten(*options), given, (None,) * 5)
+    return _torch_direct.backward(q, k, v, *unflatten(*options), given, (None,) * 5)
 
 
 def _new_gradients(
     modifiers: Modifiers | None, with_dbias: bool, with_dsinks: bool
 ) -> tuple[Any, Any]:
     """dbias and dsinks, uninitialised, or None."""
-    bias, sinks = (modifiers or _NO_MODIFIERS)[:2]
+    bias, sinks = (modifiers or NO_MODIFIERS)[:2]
     if (with_dbias and bias is None) or (with_dsinks and sinks is None):
         raise ValueError("with_dbias needs bias, and with_dsinks needs sinks")
     return (
@@ -162,7 +110,7 @@ def _new_gradients(
 
 
 def _backward_all(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    given, wanted, options = rest[:4], rest[4:6], _unflatten(*rest[6:])
+    given, wanted, options = rest[:4], rest[4:6], unflatten(*rest[6:])
     more = _new_gradients(options[2], *wanted)
     gradients = _torch_direct.backward(q, k, v, *options, given, (None, None, None, *more))
     return (*gradients, *(q.new_empty(0) if x is None else x for x in more))
@@ -191,22 +139,15 @@ def _refuse_stray_meta(
 ) -> None:
     """One meta tensor is enough to bring a call here, which would leave real results unwritten."""
     if not q.is_meta and any(isinstance(x, Tensor) and x.is_meta for x in (k, *tensors, *options)):
-        sequences, _, modifiers, _ = _unflatten(*options)
-        check(q, k, sequences, modifiers or _NO_MODIFIERS)
+        sequences, _, modifiers, _ = unflatten(*options)
+        check(q, k, sequences, modifiers or NO_MODIFIERS)
         raise ValueError(f"an argument is on meta; all must be on {q.device}, like q")
 
 
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, out_dtype: Any = None, *options: Any) -> Any:
-    """Checks only what it relies on. The extension checks the rest when the call runs."""
-    packed = bool(options) and options[0] is not None
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if x.dim() != 4 - packed:
-            axes = "[tokens, heads, dim]" if packed else "[batch, tokens, heads, dim]"
-            raise ValueError(f"{name} has shape {spell(x.shape)}; it must be {axes}")
+    results = output_shapes(options[0] if options else None, v, out_dtype, q=q, k=k, v=v)
     _refuse_stray_meta(q, k, (v,), options)
-    *batch, queries, heads, _ = q.shape
-    out = q.new_empty((*batch, queries, heads, v.shape[-1]), dtype=out_dtype)
-    return out, q.new_empty((*batch, heads, queries), dtype=torch.float32)
+    return results
 
 
 def _backward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Gradients:
@@ -216,7 +157,7 @@ def _backward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Gradients:
 
 def _backward_all_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     given, wanted, options = rest[:4], rest[4:6], rest[6:]
-    more = _new_gradients(_unflatten(*options)[2], *wanted)
+    more = _new_gradients(unflatten(*options)[2], *wanted)
     gradients = _backward_shapes(q, k, v, *given, *options)
     return (*gradients, *(q.new_empty(0) if x is None else x for x in more))
 
@@ -233,9 +174,9 @@ def _summary_shape(mask_or_bias: Tensor) -> Tensor:
 def _forward_in_autocast(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: Any = None, *options: Any
 ) -> Any:
-    q, k, v, modifiers = autocast(q, k, v, _unflatten(*options)[2])
+    q, k, v, modifiers = autocast(q, k, v, unflatten(*options)[2])
     if modifiers is not None:
-        options = (*options[:_MODIFIERS_AT], *modifiers, *options[_LATER_AT:])
+        options = (*options[:MODIFIERS_AT], *modifiers, *options[LATER_AT:])
     with torch.autocast("cpu", enabled=False), torch.autocast(q.device.type, enabled=False):
         return attention(q, k, v, out_dtype, *options)
 
@@ -258,15 +199,15 @@ def _save(
 ) -> None:
     """`bias_at` is the bias's place among the inputs. The sinks follow it."""
     arrays, numbers = ((), ()) if modifiers is None else (modifiers[:ARRAYS], modifiers[ARRAYS:])
-    ctx.save_for_backward(*tensors, *(sequences or _NO_SEQUENCES), *arrays)
+    ctx.save_for_backward(*tensors, *(sequences or NO_SEQUENCES), *arrays)
     ctx.options = bias_at, rules, numbers, deterministic
     ctx.set_materialize_grads(False)
 
 
 def _save_flat(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    options = _unflatten(*inputs[4:])
-    refuse_learned_slopes(options[2] or _NO_MODIFIERS)
-    _save(ctx, (*inputs[:3], *output), 4 + _MODIFIERS_AT, *options)
+    options = unflatten(*inputs[4:])
+    refuse_learned_slopes(options[2] or NO_MODIFIERS)
+    _save(ctx, (*inputs[:3], *output), 4 + MODIFIERS_AT, *options)
 
 
 def can_skip_operator(*values: Any) -> bool:
@@ -289,7 +230,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     _refuse_batched(dout, dlse)
     q, k, v, out, lse, *arrays = ctx.saved_tensors
     bias_at, rules, numbers, deterministic = ctx.options
-    sequences, needed = tuple(arrays[: len(_NO_SEQUENCES)]), ctx.needs_input_grad
+    sequences, needed = tuple(arrays[: len(NO_SEQUENCES)]), ctx.needs_input_grad
     modifiers, with_dbias, with_dsinks, dbias, dsinks = None, False, False, None, None
     if numbers:
         modifiers = Modifiers(*arrays[len(sequences) :], *numbers)

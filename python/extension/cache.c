@@ -278,7 +278,9 @@ PyObject *cache_forward(PyObject *module, PyObject *const *arguments, Py_ssize_t
     cattn_attention *problem = &call.problem;
     bool fp32_out, return_lse;
     if (!expect_count(count, END) || !read_packing(arguments[SEQUENCES], &call) ||
-        !start_call(arguments[LIBRARY], "q", arguments[Q], &call, &problem->q) ||
+        !(is_opened_fp8(arguments[Q])
+              ? start_with_fp8_q(arguments, &call)
+              : start_call(arguments[LIBRARY], "q", arguments[Q], &call, &problem->q)) ||
         !read_rows(&call, "k_cache", arguments[K], &problem->k) ||
         !read_rows(&call, "v_cache", arguments[V], &problem->v) ||
         !read_rules(arguments[RULES], problem) ||

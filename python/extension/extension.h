@@ -69,10 +69,13 @@ bool read_flag(PyObject *object, bool *flag);
 
 /* The parts of read_call. start_call needs call->packed, and leaves an empty problem. */
 bool expect_count(Py_ssize_t count, int wanted);
+void start_on_device(Call *call, const char *leader, int32_t device);
 bool start_call(PyObject *library, const char *leader, PyObject *object, Call *call,
                 cattn_tensor *tensor);
 bool read_tensor(const Call *call, const char *name, PyObject *object, Axes axes,
                  cattn_tensor *tensor);
+bool take_axes(const Call *call, const char *name, PyObject *object, Axes axes, const Array *array,
+               cattn_tensor *tensor);
 bool start_with_qkv(PyObject *const *arguments, Call *call);
 bool read_rules(PyObject *rules, cattn_attention *problem);
 
@@ -89,6 +92,9 @@ bool read_described(const Call *call, const char *name, PyObject *object, Axes a
 /* None leaves the value unset. Integers beyond 64 bits saturate. */
 bool read_integer(const char *name, PyObject *object, int64_t *value, bool *given);
 bool read_number(const char *name, PyObject *object, double *value, bool *given);
+
+/* From a place among a Library's dtypes. */
+bool read_dtype_index(PyObject *object, int32_t *dtype);
 
 /* Borrows an array that must be on the call's device. */
 bool borrow_beside(const Call *call, const char *name, PyObject *object, Array *array);
@@ -137,6 +143,19 @@ bool read_over_scores(const Call *call, const char *name, PyObject *object, Scor
 bool read_modifiers(Call *call, PyObject *modifiers);
 
 Function plan_summary, summarize;
+
+/* ---- fp8.c ---- */
+
+/* In place of an array, q, k and v may each be a cattn._fp8.Opened. */
+static inline bool is_opened_fp8(PyObject *q) {
+    return PyTuple_CheckExact(q);
+}
+
+/* Like start_with_qkv, but they leave in out the dtype that q stands for. */
+bool start_with_fp8_q(PyObject *const *arguments, Call *call);
+bool start_with_fp8_qkv(PyObject *const *arguments, Call *call);
+
+Function quantize;
 
 /* ---- cache.c and merge.c ---- */
 

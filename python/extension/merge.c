@@ -19,10 +19,8 @@ static bool read_part(const Call *call, const char *list, int index, PyObject *p
 static bool start_merge(PyObject *library, PyObject *first, PyObject *dtype_index, Call *call) {
     Array array;
     cattn_tensor out;
-    long index = PyLong_AsLong(dtype_index);
-    if (index < 0 || index > CATTN_F16 - CATTN_F32)
-        return RAISE(PyExc_TypeError, "dtype_index must be 0, 1 or 2");
-    if (!read_library(library, &call->library) ||
+    int32_t dtype;
+    if (!read_dtype_index(dtype_index, &dtype) || !read_library(library, &call->library) ||
         !borrow_array(&call->library, "outs[0]", first, &array))
         return false;
     call->packed = array.rank == 3;
@@ -30,7 +28,7 @@ static bool start_merge(PyObject *library, PyObject *first, PyObject *dtype_inde
         return false;
     const int64_t *shape = out.shape;
     call->problem.out =
-        cattn_dense(NULL, (cattn_dtype)(CATTN_F32 + index), shape[0], shape[1], shape[2], shape[3]);
+        cattn_dense(NULL, (cattn_dtype)dtype, shape[0], shape[1], shape[2], shape[3]);
     call->problem.lse = cattn_dense(NULL, CATTN_F32, shape[0], shape[2], shape[1], 1);
     return true;
 }

@@ -69,6 +69,7 @@ static PyMethodDef functions[] = {
     {"cache_forward", (PyCFunction)(void (*)(void))cache_forward, METH_FASTCALL, NULL},
     {"append", (PyCFunction)(void (*)(void))append, METH_FASTCALL, NULL},
     {"merge", (PyCFunction)(void (*)(void))merge, METH_FASTCALL, NULL},
+    {"quantize", (PyCFunction)(void (*)(void))quantize, METH_FASTCALL, NULL},
     {"summarize", (PyCFunction)(void (*)(void))summarize, METH_FASTCALL, NULL},
     {"plan_summary", (PyCFunction)(void (*)(void))plan_summary, METH_FASTCALL, NULL},
     {"get_spare_multiprocessors", get_spare, METH_NOARGS, NULL},

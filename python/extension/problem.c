@@ -50,36 +50,42 @@ bool refuse_attribute(PyObject *type, const char *name, PyObject *object, const 
     return false;
 }
 
-static bool read_array(const Call *call, const char *name, PyObject *object, Axes axes,
-                       Array *array) {
+bool take_axes(const Call *call, const char *name, PyObject *object, Axes axes, const Array *array,
+               cattn_tensor *tensor) {
     static const char *const shapes[2][2] = {
         {"[batch, tokens, heads, dim]", "[tokens, heads, dim]"},
         {"[batch, heads, queries]", "[heads, queries]"}};
+    if (array->rank != (int)axes - call->packed)
+        return refuse_attribute(PyExc_ValueError, name, object, "shape",
+                                shapes[axes == PER_QUERY][call->packed]);
+    *tensor = array->view;
+    for (int axis = 3; call->packed && axis >= 0; axis--) {
+        tensor->shape[axis] = axis ? tensor->shape[axis - 1] : 1;
+        tensor->stride[axis] = axis ? tensor->stride[axis - 1] : 0;
+    }
+    if (axes == PER_QUERY)
+        tensor->shape[3] = 1;
+    return true;
+}
+
+static bool read_array(const Call *call, const char *name, PyObject *object, Axes axes,
+                       Array *array, cattn_tensor *tensor) {
     if (!borrow_array(&call->library, name, object, array))
         return false;
     if (array->view.dtype < CATTN_F32 || array->view.dtype > CATTN_F16)
         return refuse_attribute(PyExc_TypeError, name, object, "dtype",
-                                axes == PER_QUERY ? "float32" : "float32, bfloat16 or float16");
-    if (array->rank != (int)axes - call->packed)
-        return refuse_attribute(PyExc_ValueError, name, object, "shape",
-                                shapes[axes == PER_QUERY][call->packed]);
-    cattn_tensor *view = &array->view;
-    for (int axis = 3; call->packed && axis >= 0; axis--) {
-        view->shape[axis] = axis ? view->shape[axis - 1] : 1;
-        view->stride[axis] = axis ? view->stride[axis - 1] : 0;
-    }
-    if (axes == PER_QUERY)
-        view->shape[3] = 1;
-    return true;
+                                axes == PER_QUERY ? "float32"
+                                : array->view.dtype == CATTN_F8_E4M3
+                                    ? "float32, bfloat16 or float16 (FP8 goes in a cattn.Quantized)"
+                                    : "float32, bfloat16 or float16");
+    return take_axes(call, name, object, axes, array, tensor);
 }
 
 bool read_tensor(const Call *call, const char *name, PyObject *object, Axes axes,
                  cattn_tensor *tensor) {
     Array array;
-    if (!read_array(call, name, object, axes, &array) || !expect_device(call, name, &array))
-        return false;
-    *tensor = array.view;
-    return true;
+    return read_array(call, name, object, axes, &array, tensor) &&
+           expect_device(call, name, &array);
 }
 
 static PyObject *list_of(const int64_t *shape, int first, int end) {
@@ -233,18 +239,31 @@ bool expect_count(Py_ssize_t count, int wanted) {
            RAISE(PyExc_TypeError, "expected %d arguments, got %zd", wanted, count);
 }
 
-bool start_call(PyObject *library, const char *leader, PyObject *object, Call *call,
-                cattn_tensor *tensor) {
-    Array array;
-    if (!read_library(library, &call->library) ||
-        !read_array(call, leader, object, PER_ELEMENT, &array))
-        return false;
+bool read_dtype_index(PyObject *object, int32_t *dtype) {
+    long index = PyLong_AsLong(object);
+    if (index < 0 || index > CATTN_F16 - CATTN_F32)
+        return RAISE(PyExc_TypeError, "dtype_index must be 0, 1 or 2");
+    *dtype = (int32_t)(CATTN_F32 + index);
+    return true;
+}
+
+void start_on_device(Call *call, const char *leader, int32_t device) {
     call->problem = (cattn_attention){.size = sizeof call->problem};
     call->gradients = NULL;
     call->leader = leader;
-    call->device = array.device;
-    call->where = where_on(array.device);
-    *tensor = array.view;
+    call->device = device;
+    call->where = where_on(device);
+}
+
+bool start_call(PyObject *library, const char *leader, PyObject *object, Call *call,
+                cattn_tensor *tensor) {
+    Array array;
+    cattn_tensor read;
+    if (!read_library(library, &call->library) ||
+        !read_array(call, leader, object, PER_ELEMENT, &array, &read))
+        return false;
+    start_on_device(call, leader, array.device);
+    *tensor = read;
     return true;
 }
 
@@ -261,7 +280,9 @@ bool read_call(PyObject *const *arguments, Py_ssize_t count, int own, Call *call
     PyObject *q_offsets = sequences == Py_None ? Py_None : PyTuple_GetItem(sequences, Q_OFFSETS);
     call->packed = q_offsets != Py_None;
     cattn_attention *problem = &call->problem;
-    return q_offsets && start_with_qkv(arguments, call) && read_rules(arguments[RULES], problem) &&
+    return q_offsets &&
+           (is_opened_fp8(arguments[Q]) ? start_with_fp8_qkv : start_with_qkv)(arguments, call) &&
+           read_rules(arguments[RULES], problem) &&
            (sequences == Py_None ||
             (read_sequences(call, sequence_names, sequences, problem->q.shape[0]) &&
              check_packed_keys(call))) &&
@@ -270,8 +291,9 @@ bool read_call(PyObject *const *arguments, Py_ssize_t count, int own, Call *call
 
 void describe_outputs(cattn_attention *problem, bool fp32_out, bool with_lse) {
     const int64_t *shape = problem->q.shape;
-    problem->out = cattn_dense(NULL, fp32_out ? CATTN_F32 : (cattn_dtype)problem->q.dtype, shape[0],
-                               shape[1], shape[2], problem->v.shape[3]);
+    int32_t dtype = problem->q.dtype == CATTN_F8_E4M3 ? problem->out.dtype : problem->q.dtype;
+    problem->out = cattn_dense(NULL, fp32_out ? CATTN_F32 : (cattn_dtype)dtype, shape[0], shape[1],
+                               shape[2], problem->v.shape[3]);
     if (with_lse)
         problem->lse = cattn_dense(NULL, CATTN_F32, shape[0], shape[2], shape[1], 1);
 }

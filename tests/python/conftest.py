@@ -89,10 +89,24 @@ def gpu_dtype(request):
 @pytest.fixture
 def change_library(monkeypatch):
     """Replaces fields of what the extension is told about PyTorch."""
-    from cattn import _torch, _torch_cache, _torch_cache_ops, _torch_direct, _torch_merge
+    from cattn import (
+        _torch,
+        _torch_cache,
+        _torch_cache_ops,
+        _torch_direct,
+        _torch_fp8_ops,
+        _torch_merge,
+    )
 
     def change(**fields):
-        for module in (_torch, _torch_cache, _torch_cache_ops, _torch_direct, _torch_merge):
+        for module in (
+            _torch,
+            _torch_cache,
+            _torch_cache_ops,
+            _torch_direct,
+            _torch_fp8_ops,
+            _torch_merge,
+        ):
             monkeypatch.setattr(module, "LIBRARY", module.LIBRARY._replace(**fields))
 
     return change

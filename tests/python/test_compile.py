@@ -10,6 +10,7 @@ from torch.utils import checkpoint
 import cattn
 import cattn.ops
 from cattn._library import Modifiers
+from cattn._torch_options import LaterOptions, Options
 from every_modifier import by_autograd, explicitly, make, summarized
 from harness.accuracy import expect_same_bits
 from harness.cases import KINDS, Case
@@ -47,8 +48,8 @@ def test_the_schemas_only_grow():
     }
     for operator, schema in released.items():
         assert operator._schema.is_backward_compatible_with(torch._C.parse_schema(schema))
-    defaults = cattn.ops.Options._field_defaults | Modifiers._field_defaults
-    defaults |= cattn.ops.LaterOptions._field_defaults
+    defaults = Options._field_defaults | Modifiers._field_defaults
+    defaults |= LaterOptions._field_defaults
     for operator in (*released, cattn.ops.attention_backward_all):
         tail = operator._schema.arguments[-len(defaults) :]
         assert [(x.name, x.default_value) for x in tail] == list(defaults.items())

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import cattn
 from cattn_compat.calls import Options, check_axes, without_autocast
+from cattn_compat.fp8 import is_fp8, widened, with_q_descale
 from cattn_compat.rotary import find_positions, turn_at
 
 
@@ -79,11 +80,14 @@ def attend_to_cache(
     places: Options,
     options: Options,
     qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
 ) -> Any:
     """`places` are for the append too, and `options` for the attention alone."""
     _check_pairs(new, cache_seqlens)
     offsets, q_offsets = new.cu_seqlens_k_new, options.get("q_offsets")
     check_axes("q", q, "cu_seqlens_q", q_offsets)
+    if is_fp8(q) and new.rotary_cos is not None:
+        raise NotImplementedError("rotary_cos is not supported together with q in FP8")
     sequences = q.shape[0] if q_offsets is None else q_offsets.shape[0] - 1
     if places["page_table"] is None and places["cache_rows"] is None and len(k_cache) > sequences:
         k_cache, v_cache = k_cache[:sequences], v_cache[:sequences]
@@ -92,7 +96,10 @@ def attend_to_cache(
         if new.k is not None and cache_seqlens is not None:
             check_axes("k", new.k, "cu_seqlens_k_new", offsets)
             k_lengths = cache_seqlens + (new.k.shape[1] if offsets is None else offsets.diff())
-            appended: Options = {"k": new.k, "v": new.v}
+            appended: Options = {
+                "k": widened(new.k, places.get("k_scale"), offsets),
+                "v": widened(new.v, places.get("v_scale"), offsets),
+            }
 
             first = cache_seqlens if new.rotary_seqlens is None else new.rotary_seqlens
             rotary = None
@@ -107,7 +114,7 @@ def attend_to_cache(
             advancing = bool(options["causal"] or options["window"] or options.get("chunk"))
             is_paired = offsets is q_offsets and q.shape[:-2] == new.k.shape[:-2]
             turn_alike = rotary is None or advancing or (offsets is None and q.shape[1] == 1)
-            if is_paired and turn_alike and qv is None:
+            if is_paired and turn_alike and qv is None and not is_fp8(q) and not is_fp8(new.k):
                 options = options | appended  # one call does it all
             else:
                 if rotary is not None:
@@ -119,4 +126,5 @@ def attend_to_cache(
         if qv is not None:
             q, k_cache = torch.cat((qv, q), -1), _latent_cache(k_cache, v_cache)
             v_cache = k_cache[..., : qv.shape[-1]]
-        return cattn.cache_attention(q, k_cache, v_cache, k_lengths, **places, **options)
+        queries: Any = with_q_descale(q, q_descale) if is_fp8(q) else q
+        return cattn.cache_attention(queries, k_cache, v_cache, k_lengths, **places, **options)

@@ -52,14 +52,14 @@ def without_autocast(q: Tensor) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool) -> Any:
+def attend(q: Any, k: Any, v: Any, options: Options, return_lse: bool) -> Any:
     """Over a dense batch, a packed one, or pages, as the options imply."""
     call: Callable[..., Any] = cattn.attention
     if "page_table" in options:
         call = cattn.cache_attention
     elif "q_offsets" in options:
         call = cattn.packed_attention
-    with without_autocast(q):
+    with without_autocast(q) if isinstance(q, Tensor) else contextlib.nullcontext():
         return call(q, k, v, return_lse=bool(return_lse), **options)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 import cattn
 from cattn_compat.cache import NewTokens, attend_to_cache, find_places
 from cattn_compat.calls import Options, attend, packing, refused, rules, split_heads
+from cattn_compat.fp8 import Descales, check_descales, is_fp8, with_descales
 
 _flash_attn_forward = refused("FlashAttention-3's _flash_attn_forward", "flash_attn_func")
 _flash_attn_backward = refused(
@@ -31,15 +32,6 @@ def _rules(
     return rules(softmax_scale, causal, window_size, softcap) | {"chunk": attention_chunk or None}
 
 
-def _refuse_fp8(q: Tensor, **descales: Tensor | None) -> None:
-    given = [name for name, descale in descales.items() if descale is not None]
-    if given or q.dtype == torch.float8_e4m3fn:
-        raise NotImplementedError(
-            f"{given[0] if given else 'q in FP8'} is not supported by cattn's stand-in, which "
-            "takes FP8 only as the cache of flash_attn_with_kvcache, with k_descale and v_descale"
-        )
-
-
 def _check_qv(qv: Tensor, q: Tensor, v: Tensor) -> None:
     shape = [*q.shape[:-1], v.shape[-1]]
     if list(qv.shape) != shape or qv.dtype != q.dtype:
@@ -49,8 +41,17 @@ def _check_qv(qv: Tensor, q: Tensor, v: Tensor) -> None:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, options: Options, return_lse: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qv: Tensor | None,
+    descales: Descales,
+    options: Options,
+    return_lse: bool,
 ) -> Any:
+    check_descales(descales, q, k, qv)
+    if is_fp8(q):
+        return attend(*with_descales(q, k, v, descales), options, return_lse)
     if qv is not None:  # q . k + qv . v is one longer product, whose default scale is the right one
         _check_qv(qv, q, v)
         if (dim := q.shape[-1] + qv.shape[-1]) > 512:
@@ -82,10 +83,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`cattn.attention`: q, k and v are [batch, tokens, heads, dim]."""
-    _refuse_fp8(q, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     options = _rules(softmax_scale, causal, window_size, attention_chunk, softcap)
     options["deterministic"] = deterministic
-    return _attend(q, k, v, qv, options, return_attn_probs)
+    return _attend(q, k, v, qv, (q_descale, k_descale, v_descale), options, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -114,12 +114,11 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`cattn.packed_attention`: q, k and v are [tokens, heads, dim], or without offsets dense."""
-    _refuse_fp8(q, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     options = _rules(softmax_scale, causal, window_size, attention_chunk, softcap)
     options["deterministic"] = deterministic
     options |= packing(cu_seqlens_q, cu_seqlens_k)
     options["q_lengths"], options["k_lengths"] = seqused_q, seqused_k
-    return _attend(q, k, v, qv, options, return_attn_probs)
+    return _attend(q, k, v, qv, (q_descale, k_descale, v_descale), options, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -138,11 +137,10 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """qkv is [batch, tokens, 3, heads, dim], or [batch, tokens, num_heads_q + 2 kv_heads, dim]."""
-    _refuse_fp8(qkv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     options = _rules(softmax_scale, causal, window_size, attention_chunk, softcap)
     options["deterministic"] = deterministic
     q, k, v = split_heads(qkv, num_heads_q)
-    return attend(q, k, v, options, return_attn_probs)
+    return _attend(q, k, v, None, (q_descale, k_descale, v_descale), options, return_attn_probs)
 
 
 def flash_attn_with_kvcache(
@@ -182,14 +180,9 @@ def flash_attn_with_kvcache(
     It returns out, or out, the LSE and two empty tensors in place of the splits' partial results.
     They have no gradients.
     """
-    is_quantised = k_cache.dtype == torch.float8_e4m3fn
-    _refuse_fp8(q, q_descale=q_descale)
-    if not is_quantised:
-        _refuse_fp8(q, k_descale=k_descale, v_descale=v_descale)
+    check_descales((q_descale, k_descale, v_descale), q, k_cache, qv)
     if qv is not None:
         _check_qv(qv, q, v_cache)
-        if is_quantised:
-            raise NotImplementedError("qv is not supported together with an FP8 cache")
     new = NewTokens(
         k, v, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens
     )
@@ -198,7 +191,9 @@ def flash_attn_with_kvcache(
     options = _rules(softmax_scale, causal, window_size, attention_chunk, softcap)
     options["q_offsets"] = cu_seqlens_q
     options["return_lse"] = bool(return_softmax_lse)
-    results = attend_to_cache(q, k_cache, v_cache, cache_seqlens, new, places, options, qv)
+    results = attend_to_cache(
+        q, k_cache, v_cache, cache_seqlens, new, places, options, qv, q_descale
+    )
     if not return_softmax_lse:
         return results
     out, lse = results

@@ -1,0 +1,114 @@
+"""Arrays in FP8 with their scales, for any array library."""
+
+from typing import Any, NamedTuple, NoReturn
+
+from cattn._library import NewTokens, type_name
+from cattn._modifiers import NUMBERS, dtype_name, spell
+
+
+class Quantized(NamedTuple):
+    """What `quantize` returns. Pass such as q, k and v, or as the q of `cache_attention`.
+
+    An element of `data` stands for itself times its scale. With a `block`, there is a scale for
+    each so many tokens: float32 [batch, heads, blocks], or for packed data [heads, blocks]. Without
+    one, `scale` is a float, or float32 [heads] or [sequences, heads].
+    """
+
+    data: Any  # float8_e4m3fn, in the shape of q, k or v
+    scale: Any = 1.0
+    block: int | None = None
+    rotated: bool = False
+    dtype: Any = None  # that it stands for, and that the output gets; by default bfloat16
+
+    @property
+    def shape(self) -> Any:
+        return self.data.shape
+
+    @property
+    def ndim(self) -> Any:
+        return self.data.ndim
+
+    @property
+    def device(self) -> Any:
+        return getattr(self.data, "device", "cpu")
+
+
+Opened = tuple[Any, Any, int | None, int]
+"""What the extension takes for one: data, scale, block, and the dtype's place among NUMBERS"""
+
+
+def open_checked(x: Quantized) -> Opened:
+    return x.data, x.scale, x.block, NUMBERS.index(dtype_name(x.dtype))
+
+
+def check_block(name: str, block: object) -> None:
+    if isinstance(block, bool) or not isinstance(block, int):
+        raise TypeError(f"{name} is {block!r}; it must be an integer")
+    if not 1 <= block <= 2**30 or block & (block - 1):
+        raise ValueError(f"{name} is {block}; it must be a power of two, up to 2**30")
+
+
+def shape_of_scales(shape: Any, block: int) -> tuple[int, ...]:
+    *batch, tokens, heads, _ = shape
+    return (*batch, heads, (tokens + block - 1) // block)
+
+
+def check_input(name: str, x: Any, rotate: bool) -> None:
+    """Of `quantize`."""
+    if dtype_name(x.dtype) not in NUMBERS:
+        raise TypeError(f"{name} has dtype {x.dtype}; it must be float32, bfloat16 or float16")
+    if x.ndim not in (3, 4) or not 1 <= x.shape[-1] <= 512 or (rotate and x.shape[-1] % 2):
+        raise ValueError(
+            f"{name} has shape {spell(x.shape)}; it must be [batch, tokens, heads, dim] or "
+            f"[tokens, heads, dim], with {'an even' if rotate else 'a'} dim of at most 512"
+        )
+
+
+def check_one(name: str, x: Quantized) -> None:
+    """Once its data and its scale are arrays, and its dtype is set."""
+    if dtype_name(x.dtype) not in NUMBERS:
+        raise TypeError(f"{name}.dtype is {x.dtype!r}; it must be float32, bfloat16 or float16")
+    if dtype_name(x.scale.dtype) != "float32":
+        raise TypeError(f"{name}.scale has dtype {x.scale.dtype}; it must be float32")
+    if x.block is not None:
+        check_block(f"{name}.block", x.block)
+    if x.ndim not in (3, 4):
+        return  # the extension refuses that
+    if x.block is None and x.scale.ndim > 2:
+        raise ValueError(
+            f"{name}.scale has shape {spell(x.scale.shape)}; without a block it must be [heads] "
+            "or [sequences, heads]"
+        )
+    if x.block is not None and x.scale.shape != (wanted := shape_of_scales(x.shape, x.block)):
+        raise ValueError(
+            f"{name}.scale has shape {spell(x.scale.shape)}; for blocks of {x.block} it must be "
+            f"{spell(wanted)}"
+        )
+
+
+def check_together(q: Quantized, k: Any, v: Any) -> None:
+    for name, x in (("k", k), ("v", v)):
+        if not isinstance(x, Quantized):
+            raise TypeError(f"{name} is a {type_name(x)}; it must be a cattn.Quantized, like q")
+    if q.rotated != k.rotated or v.rotated:
+        raise ValueError(
+            f"rotated is {q.rotated} for q, {k.rotated} for k and {v.rotated} for v; q and k must "
+            "be rotated alike, and v never"
+        )
+    blocks = [x.block for x in (q, k, v) if x.block is not None]
+    if any(block != blocks[0] for block in blocks):
+        raise ValueError(
+            f"block is {q.block} for q, {k.block} for k and {v.block} for v; those that have "
+            "blocks must have the same"
+        )
+
+
+def check_for_cache(q: Quantized, new: NewTokens | None) -> None:
+    if q.rotated:
+        raise ValueError("q is rotated, and the keys in a cache are not; quantize it without")
+    if new is not None:
+        raise NotImplementedError("k is given with a quantized q; call cattn.append first")
+
+
+def backward(*_arguments: object) -> NoReturn:
+    raise NotImplementedError("q is a cattn.Quantized, and FP8 has no backward pass")
