@@ -1,0 +1,146 @@
+"""Runs the CUDA kernels' own sources on the CPU, under the library's own host code.
+
+    def test_something(emulated_gpu):
+        check(Case("cpu", torch.bfloat16))  # or any other call of cattn on host tensors
+        assert emulated_gpu.launched[-1].startswith("sm90_forward")
+
+While that fixture is in use, cattn's Python functions and harness.c_call go to a copy of the
+library whose CPU back end is the CUDA one. Its driver (gpu/) pretends to be an H100 with
+CATTN_TEST_MULTIPROCESSORS multiprocessors, by default 3, or the GPU that CATTN_TEST_GPU names.
+g++ compiles each kernel at its first launch, with the build's settings, and with include/ in the
+place of src/cuda/ptx. A new wrapper of PTX there needs its twin here.
+
+It shows whether a kernel's logic is right: indices, layouts, masks, barriers and their phases.
+Warps and TMA run in an order that `seed` decides. Shared memory starts as NaN, and so is a copy's
+destination until it has been awaited. A launch fails, with the kernel's lines on standard error, on
+
+- a deadlock, or lanes that disagree on an instruction that they must share,
+- an access that is misaligned, or outside shared memory or an array,
+- a change to shared memory that a wgmma or a TMA store may still be reading,
+- a store by a wrapper of PTX that reaches those two without fence.proxy.async.
+
+It cannot show speed, or anything that ptxas does: registers, spills, serialized products. The
+inline PTX itself is not run. Blocks and launches never overlap, and every store is seen at once, so
+other fences and dependent launch go unchecked. Global memory has no bounds but the process's.
+Rounding is close to a GPU's, but not the same: exp2 is libm's, sums of 16-bit products are rounded
+to nearest, and the short sums of FP8 products follow a model.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib.machinery
+import importlib.util
+import os
+import re
+import subprocess
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import cattn
+from harness import c_call
+
+HERE = Path(__file__).parent
+SOURCES = HERE.parents[1] / "src"
+COMPILER = "g++ -std=c++17 -x c++ -w -fPIC -g1 -Og -fwrapv -fno-strict-aliasing".split()
+CHECKS = "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error".split()
+REWRITES = {
+    r"extern\s+__shared__([^;]*);": r'extern\1 asm("gpu_shared_memory");',
+    r"\b__shared__\b": 'static __attribute__((section("gpu_static")))',
+    # All threads share the one copy, whose address the driver passes.
+    r"\b__grid_constant__\s+(\w+)": r"\1 &",
+}
+
+
+class Program(ctypes.Structure):
+    _fields_ = (
+        ("entry", ctypes.c_void_p),
+        ("variables", ctypes.c_void_p * 2),
+        ("seed", ctypes.c_uint32),
+    )
+
+
+FindProgram = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(Program))
+
+
+def compile_with(*options, source=""):
+    run = subprocess.run([*COMPILER, *options, "-"], input=source, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+class Emulator:
+    """One for a process. `folder` is tests/emulator in the build."""
+
+    def __init__(self, folder):
+        self.folder, self.driver_path = folder, folder / "libcattn_emulator.so"
+        lines = map(str.split, (folder / "kernels.txt").read_text().splitlines())
+        self.recipes = {name: recipe for name, *recipe in lines}
+        self.load_kernel = functools.cache(self.load_kernel)
+
+        self.driver, self.finder = ctypes.CDLL(self.driver_path), FindProgram(self.find_program)
+        hook = ctypes.c_void_p.in_dll(self.driver, "gpu_find_program")
+        hook.value = ctypes.cast(self.finder, ctypes.c_void_p).value
+
+        path = str(folder / "libcattn_on_emulator.so")
+        loader = importlib.machinery.ExtensionFileLoader("emulated._native", path)
+        self.native = loader.create_module(importlib.util.spec_from_loader(loader.name, loader))
+        self.library = ctypes.CDLL(path)
+        self.library.cattn_last_error.restype = ctypes.c_char_p
+
+        os.environ.setdefault("CATTN_CUDA_KERNEL", "")  # or the library would not look again
+        with mock.patch.dict(os.environ, {"CATTN_TEST_MULTIPROCESSORS": "3"} | dict(os.environ)):
+            self.architecture = self.native.describe_device(0)[1]
+
+    @contextlib.contextmanager
+    def in_use(self):
+        """Meanwhile a test may set `seed`, and `overlay`, a folder whose files hide those of src.
+        `launched` gains the name of each kernel."""
+        self.seed = int(os.environ.get("CATTN_TEST_SCHEDULE", "0"))
+        self.overlay, self.launched = None, []
+        functions = {name: x for name, x in vars(self.native).items() if not name.startswith("_")}
+        with (
+            mock.patch.multiple(cattn._native, **functions),
+            mock.patch.object(c_call, "LIBRARY", self.library),
+        ):
+            yield self
+
+    def find_program(self, name, program):
+        try:
+            kernel = self.load_kernel(name.decode(), self.overlay)
+        except Exception:  # it could not pass through the driver
+            traceback.print_exc()
+            return
+        program[0].entry = ctypes.cast(kernel[name.decode()], ctypes.c_void_p)
+        program[0].variables = (ctypes.c_void_p * 2).in_dll(kernel, "gpu_variables")
+        program[0].seed = self.seed << 16 | len(self.launched) % 2**16
+        self.launched.append(name.decode())
+
+    def preprocess(self, name, overlay):
+        source, *options = self.recipes[name]
+        is_hopper = self.architecture == "sm_90" and any("sm_90a" in word for word in options)
+        folders = [overlay, HERE / "include", SOURCES]
+        text = compile_with(
+            *("-E", "-D__CUDACC__", f"-D__CUDA_ARCH__={900 if is_hopper else 800}"),
+            *(word for word in options if word.startswith("-D")),
+            *(f"-I{folder}" for folder in folders if folder),
+            source=f'#include "builtins.cuh"\n#include "cuda/kernels/{source}"\n',
+        )
+        for pattern, replacement in REWRITES.items():
+            text = re.sub(pattern, replacement, text)
+        return text
+
+    def load_kernel(self, name, overlay):
+        text = self.preprocess(name, overlay)
+        options = [*CHECKS, "-fpreprocessed", "-shared", f"-L{self.folder}"]
+        options += ["-Wl,--no-as-needed,-Bsymbolic", "-lcattn_emulator"]
+        digest = hashlib.sha256(repr((COMPILER, options, text)).encode()).hexdigest()[:16]
+        path = (overlay or self.folder) / "kernels" / f"{name}.{digest}.so"
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            unfinished = path.with_suffix(f".{os.getpid()}")  # others may be at it too
+            compile_with(*options, "-o", unfinished, source=text)
+            unfinished.replace(path)
+        return ctypes.CDLL(path)
