@@ -67,6 +67,8 @@ function(add_kernel name source)
     COMMENT "Building CUDA kernel ${name}"
     VERBATIM)
   set_property(DIRECTORY APPEND PROPERTY images ${image})
+  string(JOIN " " recipe ${name} ${source} ${targets} -DKERNEL=${name} ${ARGN})
+  set_property(GLOBAL APPEND PROPERTY cattn_kernels "${recipe}") # for tests/emulator
 endfunction()
 
 # A line of abi/variants.def.

@@ -4,9 +4,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+static int setting(const char *name, int otherwise) {
+    const char *given = getenv(name);
+    return given ? (int)strtol(given, NULL, 10) : otherwise;
+}
+
 static int architecture(void) {
-    const char *given = getenv("CATTN_TEST_GPU");
-    return given ? (int)strtol(given, NULL, 10) : 90;
+    return setting("CATTN_TEST_GPU", 90);
 }
 
 /* The most that a block can have. Its multiprocessor has 1 KiB more. */
@@ -49,7 +53,7 @@ static int attribute(CUdevice_attribute which) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
         return architecture() % 10;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-        return 40;
+        return setting("CATTN_TEST_MULTIPROCESSORS", 40);
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
         return 4 << 20;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
