@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))  # for its harness
+pytest.register_assert_rewrite("harness")
 
 
 @pytest.fixture(scope="session")

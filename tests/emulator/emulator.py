@@ -2,7 +2,7 @@
 
     def test_something(emulated_gpu):
         check(Case("cpu", torch.bfloat16))  # or any other call of cattn on host tensors
-        assert emulated_gpu.launched[-1].startswith("sm90_forward")
+        assert emulated_gpu.has_run("sm90_forward")
 
 While that fixture is in use, cattn's Python functions and harness.c_call go to a copy of the
 library whose CPU back end is the CUDA one. Its driver (gpu/) pretends to be an H100 with
@@ -43,7 +43,7 @@ import cattn
 from harness import c_call
 
 HERE = Path(__file__).parent
-SOURCES = HERE.parents[1] / "src"
+SOURCES = [HERE / "include", HERE.parents[1] / "src"]
 COMPILER = "g++ -std=c++17 -x c++ -w -fPIC -g1 -Og -fwrapv -fno-strict-aliasing".split()
 CHECKS = "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error".split()
 REWRITES = {
@@ -51,6 +51,8 @@ REWRITES = {
     r"\b__shared__\b": 'static __attribute__((section("gpu_static")))',
     # All threads share the one copy, whose address the driver passes.
     r"\b__grid_constant__\s+(\w+)": r"\1 &",
+    # A kernel that has no notes still works out where one would be, and does not read it.
+    r"const Note \*note_of\(": r'__attribute__((no_sanitize("bounds"))) \g<0>',
 }
 
 
@@ -107,6 +109,10 @@ class Emulator:
         ):
             yield self
 
+    def has_run(self, *patterns):
+        """Whether each matches the start of a launched kernel's name."""
+        return all(any(re.match(x, name) for name in self.launched) for x in patterns)
+
     def find_program(self, name, program):
         try:
             kernel = self.load_kernel(name.decode(), self.overlay)
@@ -120,13 +126,13 @@ class Emulator:
 
     def preprocess(self, name, overlay):
         source, *options = self.recipes[name]
+        path = Path("cuda/kernels", source)
         is_hopper = self.architecture == "sm_90" and any("sm_90a" in word for word in options)
-        folders = [overlay, HERE / "include", SOURCES]
         text = compile_with(
             *("-E", "-D__CUDACC__", f"-D__CUDA_ARCH__={900 if is_hopper else 800}"),
             *(word for word in options if word.startswith("-D")),
-            *(f"-I{folder}" for folder in folders if folder),
-            source=f'#include "builtins.cuh"\n#include "cuda/kernels/{source}"\n',
+            *(f"-I{folder}" for folder in [overlay, *SOURCES] if folder),
+            source=f'#include "builtins.cuh"\n#include "{path}"\n',
         )
         for pattern, replacement in REWRITES.items():
             text = re.sub(pattern, replacement, text)

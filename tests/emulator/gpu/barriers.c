@@ -70,11 +70,11 @@ bool gpu_numbered_barrier(int number, int threads, bool waits, bool vote) {
 
 /* It lies in shared memory, so a stray write to it shows. */
 typedef struct Mbarrier {
-    unsigned mark : 7, parity : 1, expected : 12, pending : 12;
+    unsigned mark : 6, awaited : 1, parity : 1, expected : 12, pending : 12;
     int32_t bytes;
 } Mbarrier;
 
-enum { MARK = 0x5a, MOST_ARRIVALS = 4095, MOST_BYTES = (1 << 20) - 1 };
+enum { MARK = 0x2a, MOST_ARRIVALS = 4095, MOST_BYTES = (1 << 20) - 1 };
 
 static Mbarrier *find_barrier(uint32_t address) {
     Mbarrier *barrier = (Mbarrier *)shared_bytes(address, sizeof *barrier, sizeof *barrier);
@@ -102,7 +102,12 @@ void count_on_barrier(uint32_t barrier, int arrivals, int bytes) {
         return;
     state->pending = state->expected;
     state->parity ^= 1;
+    state->awaited = false;
     wake(state);
+}
+
+bool is_awaited(uint32_t barrier) {
+    return find_barrier(barrier)->awaited;
 }
 
 void gpu_barrier_arrive(uint32_t barrier, int bytes) {
@@ -114,7 +119,8 @@ void gpu_barrier_arrive(uint32_t barrier, int bytes) {
 void gpu_barrier_wait(uint32_t barrier, uint32_t parity) {
     if (parity > 1)
         fail("%u is no parity", parity);
-    while (find_barrier(barrier)->parity == parity)
-        sleep_on(find_barrier(barrier), parity ? "parity 1 of mbarrier" : "parity 0 of mbarrier",
-                 barrier);
+    for (Mbarrier *state; (state = find_barrier(barrier))->parity == parity;) {
+        state->awaited = true;
+        sleep_on(state, parity ? "parity 1 of mbarrier" : "parity 0 of mbarrier", barrier);
+    }
 }

@@ -86,9 +86,12 @@ void recount_barriers(void);
 
 /* Not by a thread, but as a copy lands. */
 void count_on_barrier(uint32_t barrier, int arrivals, int bytes);
+bool is_awaited(uint32_t barrier);
 
 /* Each completes something that is under way, and is false if nothing is. */
 bool finish_a_copy(void);
-bool finish_a_transfer(void);
+bool finish_a_load(void);
+
+void check_end_of_transfers(void);
 
 #endif

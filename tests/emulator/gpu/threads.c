@@ -245,15 +245,20 @@ _Noreturn static void report_deadlock(void) {
     is_reporting = true;
     for (int warp = 0; warp < warp_count; warp++) {
         const Thread *lanes = &threads[warp * LANES];
-        for (uint32_t left = warps[warp].alive, alike = 0; left; left &= ~alike, alike = 0) {
+        /* Those whose meeting is complete only wait for the lane that performs it. */
+        uint32_t left = 0;
+        for (int lane = 0; lane < LANES; lane++)
+            left |= (uint32_t)(lanes[lane].cause != &warps[warp]) << lane;
+        for (left = (left | warps[warp].met) & warps[warp].alive; left;) {
             int first = __builtin_ctz(left);
+            uint32_t alike = 0;
             for (int lane = first; lane < LANES; lane++)
                 alike |= (uint32_t)(left >> lane & 1 && sleep_alike(&lanes[first], &lanes[lane]))
                          << lane;
-            fprintf(stderr, "lanes %08x of warp %d wait at %s %#x\n", alike, warp,
-                    lanes[first].reason, lanes[first].number);
-            if (lanes[first].cause != &warps[warp] || warps[warp].met >> first & 1)
-                resume(warp * LANES + first);
+            left &= ~alike;
+            fprintf(stderr, "\nwarp %d, lanes %08x: %s %#x\n", warp, alike, lanes[first].reason,
+                    lanes[first].number);
+            resume(warp * LANES + first);
         }
     }
     fail("deadlock");
@@ -268,7 +273,7 @@ static void schedule(void) {
         int warp = best_warp();
         if (warp < 0 && living_warps() == 0)
             return;
-        if ((warp < 0 || engine_rank > warps[warp].rank) && (finish_a_transfer() || finish_a_copy()))
+        if ((warp < 0 || engine_rank > warps[warp].rank) && (finish_a_load() || finish_a_copy()))
             continue;
         if (warp < 0)
             report_deadlock();
@@ -288,8 +293,7 @@ bool run_block(Entry *entry, const void *params) {
     reset_products();
     start_threads();
     schedule();
-    if (finish_a_transfer())
-        fail("it ends before a TMA transfer that it started");
+    check_end_of_transfers();
     check_end_of_shared_memory();
     return true;
 }

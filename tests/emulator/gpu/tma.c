@@ -1,6 +1,6 @@
-/* The tensor memory accelerator and its maps. Transfers complete in any order, whenever the
- * scheduler gives the copy engine a turn. Until then a load's destination is garbage, and a store's
- * source must not change. */
+/* The tensor memory accelerator and its maps. Loads land in any order, when the scheduler gives the
+ * copy engine a turn, and most of them only once a thread waits. Until then their destination is
+ * garbage. A store happens when it is awaited, and its source must not have changed. */
 #include "block.h"
 
 #include <cuda.h>
@@ -81,6 +81,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *tensorMap, CUtensorMapDataType tens
 typedef struct Transfer {
     enum { LOAD, STORE, ADD } kind;
     int thread;
+    bool is_eager;
     uint32_t address, bytes, barrier; /* in shared memory */
     char *original;                   /* of a STORE or an ADD: its source at the start */
     const Map *map;
@@ -89,12 +90,13 @@ typedef struct Transfer {
 } Transfer;
 
 static Transfer transfers[MOST_TRANSFERS];
-static int count, stores_of[MOST_THREADS];
+static int count;
+static uint32_t eagerness; /* how many of four loads do not wait to be awaited */
 
 void reset_transfers(void) {
     while (count > 0)
         free(transfers[--count].original);
-    memset(stores_of, 0, sizeof stores_of);
+    eagerness = draw(2) ? 0 : draw(5);
 }
 
 /* How many bytes of the piece at this offset in the box are within the tensor, and where. */
@@ -139,27 +141,40 @@ static void finish_store(const Transfer *transfer) {
     else
         for (uint32_t i = 0; i < transfer->bytes / sizeof(float); i++)
             transfer->sums[i] += ((const float *)source)[i];
-    if (--stores_of[transfer->thread] == 0)
-        wake(&stores_of[transfer->thread]);
 }
 
-bool finish_a_transfer(void) {
-    if (count == 0)
-        return false;
-    Transfer *place = &transfers[draw(count)], transfer = *place;
-    *place = transfers[--count];
-    if (transfer.kind == LOAD) {
-        move_box(&transfer);
-        count_on_barrier(transfer.barrier, 0, -(int)transfer.bytes);
-    } else {
-        finish_store(&transfer);
+static Transfer take(int index) {
+    Transfer transfer = transfers[index];
+    transfers[index] = transfers[--count];
+    return transfer;
+}
+
+bool finish_a_load(void) {
+    for (int turn = 0, first = (int)draw(count); turn < count; turn++) {
+        int index = (first + turn) % count;
+        if (transfers[index].kind == LOAD &&
+            (transfers[index].is_eager || is_awaited(transfers[index].barrier))) {
+            Transfer load = take(index);
+            move_box(&load);
+            count_on_barrier(load.barrier, 0, -(int)load.bytes);
+            return true;
+        }
     }
-    return true;
+    return false;
+}
+
+void check_end_of_transfers(void) {
+    if (count > 0)
+        fail("it ends before a TMA transfer that thread %d started at %#x", transfers->thread,
+             transfers->address);
 }
 
 static void start(Transfer transfer) {
     uint32_t alignment = transfer.kind == ADD ? PIECE_BYTES : 128;
+    if (count == MOST_TRANSFERS)
+        fail("%d TMA transfers are under way", count);
     transfer.thread = own_thread();
+    transfer.is_eager = draw(4) < eagerness;
     if (transfer.kind == LOAD) {
         memset(shared_bytes(transfer.address, transfer.bytes, alignment), GARBAGE, transfer.bytes);
     } else {
@@ -168,10 +183,7 @@ static void start(Transfer transfer) {
         if (!transfer.original)
             fail("the host is out of memory");
         memcpy(transfer.original, source, transfer.bytes);
-        stores_of[transfer.thread]++;
     }
-    if (count == MOST_TRANSFERS)
-        finish_a_transfer();
     transfers[count++] = transfer;
 }
 
@@ -206,6 +218,11 @@ void gpu_tma_add(void *to, uint32_t from, uint32_t bytes) {
 }
 
 void gpu_await_stores(void) {
-    while (stores_of[own_thread()])
-        sleep_on(&stores_of[own_thread()], "the end of its TMA stores", stores_of[own_thread()]);
+    dawdle();
+    for (int index = count - 1; index >= 0; index--) {
+        if (transfers[index].kind != LOAD && transfers[index].thread == own_thread()) {
+            Transfer store = take(index);
+            finish_store(&store);
+        }
+    }
 }

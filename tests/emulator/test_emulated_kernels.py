@@ -1,0 +1,92 @@
+"""The CUDA kernels on the emulated GPU, judged by the same rules as on a real one."""
+
+import pytest
+import torch
+
+from harness.accuracy import expect_same_bits
+from harness.busy import PROBLEMS, busy_case
+from harness.c_call import Call
+from harness.caches import BATCHES, FP8, LATENT, Step, check_step, left_padding
+from harness.cases import KINDS, Case
+from harness.kernels import EVERY, name_of
+from harness.layouts import LAYOUTS, lay_out
+from harness.modifiers import Pattern
+from harness.passes import check_forward, check_passes
+from test_append import Appending, rotary_tables
+from test_merge import check_merge, draw_parts
+
+CASE = Case("cpu", torch.bfloat16)
+STEP = Step("cpu", torch.bfloat16, **BATCHES["mixed"], poison=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_hoppers_forward(emulated_gpu, kind):
+    check_forward(CASE.but(**KINDS[kind]))
+    assert emulated_gpu.has_run("sm90_forward")
+
+
+def test_hoppers_forward_with_modifiers(emulated_gpu):
+    check_forward(CASE.but(mask=Pattern("tiles"), bias=Pattern(axes="hqk"), softcap=5.0))
+    assert emulated_gpu.has_run("summarize", "sm90_forward.*_(modified|biased)")
+
+
+def test_hoppers_backward(emulated_gpu):
+    check_passes(CASE.but(batch=1, dim=128, causal=True))
+    assert emulated_gpu.has_run("prepare", "sm90_backward_dqkv", "gather")
+
+
+def test_the_portable_kernels(emulated_gpu):
+    check_passes(CASE.but(dtype=torch.float32, batch=1, heads=2, keys=100, causal=True))
+    assert emulated_gpu.has_run("sm80_forward", "sm80_backward")
+
+
+def test_a_paged_cache(emulated_gpu):
+    check_step(STEP.but(k_starts=left_padding(STEP.keys)))
+    assert emulated_gpu.has_run("planner", "sm90_forward.*_paged", "sm80_decode", "join")
+
+
+def test_decoding_from_fp8(emulated_gpu):
+    check_step(STEP.but(**BATCHES["decode"], cache_dtype=FP8, scales="head"))
+    assert emulated_gpu.has_run("sm80_decode", "join")
+
+
+def test_inputs_that_must_be_copied(emulated_gpu):
+    check_forward(CASE, [lay_out(x, LAYOUTS["odd_strides"]) for x in CASE.inputs()])
+    assert emulated_gpu.has_run("copy")
+
+
+def test_append(emulated_gpu):
+    appending = Appending(STEP.but(cache_dtype=FP8, scales="head"))
+    rotary = rotary_tables(STEP, 16)
+    appending.append(rotary=rotary)
+    appending.expect_stored(rotary)
+    assert emulated_gpu.has_run("append")
+
+
+def test_merge(emulated_gpu):
+    check_merge(*draw_parts("cpu", torch.bfloat16, 3))
+    assert emulated_gpu.has_run("merge")
+
+
+def test_the_order_of_warps_changes_no_bit(emulated_gpu):
+    case = CASE.but(**KINDS["packed"])
+    wanted = check_forward(case)
+    for emulated_gpu.seed in range(1, 6):
+        expect_same_bits(Call(case, case.inputs()).results(), wanted)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kernel", EVERY, ids=name_of)
+def test_every_kernel(emulated_gpu, kernel, monkeypatch):
+    """The kernels take the problems in turn."""
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
+    case = kernel.case.but(device="cpu")
+    if kernel.takes_only_caches:
+        step = STEP.but(dtype=case.dtype, dim=case.dim, value_dim=case.value_dim)
+        check_step(step.but(**LATENT, heads=6) if case.dim == LATENT["dim"] else step)
+    else:
+        problems = [problem for problem in PROBLEMS if problem not in ("no_keys", "fp32_out")]
+        problem = problems[(EVERY.index(kernel) + emulated_gpu.seed) % len(problems)]
+        case = busy_case(problem, case, *kernel.tile)
+        (check_passes if kernel.is_backward else check_forward)(case)
+    assert kernel.name in emulated_gpu.launched
