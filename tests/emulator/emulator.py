@@ -11,13 +11,16 @@ g++ compiles each kernel at its first launch, with the build's settings, and wit
 place of src/cuda/ptx. A new wrapper of PTX there needs its twin here.
 
 It shows whether a kernel's logic is right: indices, layouts, masks, barriers and their phases.
-Warps and TMA run in an order that `seed` decides. Shared memory starts as NaN, and so is a copy's
-destination until it has been awaited. A launch fails, with the kernel's lines on standard error, on
+Warps and TMA run in an order that `seed` decides, and CATTN_TEST_SCHEDULE gives its default. A
+launch fails, with the kernel's lines on standard error, on
 
 - a deadlock, or lanes that disagree on an instruction that they must share,
 - an access that is misaligned, or outside shared memory or an array,
-- a change to shared memory that a wgmma or a TMA store may still be reading,
-- a store by a wrapper of PTX that reaches those two without fence.proxy.async.
+- a TMA store whose source changes before it is awaited, or lacks fence.proxy.async.
+
+Other races give NaN. Shared memory starts as NaN, and so is a copy's destination until it has been
+awaited. So is a wgmma's operand that lacks that fence, or changes before the product is awaited.
+The fence is missed only after cp.async and wrappers of PTX, not after a store through a pointer.
 
 It cannot show speed, or anything that ptxas does: registers, spills, serialized products. The
 inline PTX itself is not run. Blocks and launches never overlap, and every store is seen at once, so

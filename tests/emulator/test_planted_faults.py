@@ -66,7 +66,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_found(emulated_gpu, fault, tmp_path, monkeypatch):
+def test_a_planted_fault_is_found(emulated_gpu, fault, tmp_path, monkeypatch, capfd):
     kernel, header, pattern, replacement, report = FAULTS[fault]
     source = next(x for folder in SOURCES if (x := folder / "cuda" / header).exists())
     text, count = re.subn(pattern, replacement, source.read_text())
@@ -78,8 +78,9 @@ def test_a_planted_fault_is_found(emulated_gpu, fault, tmp_path, monkeypatch):
     monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
     case = Case("cpu", torch.bfloat16, batch=1, queries=300, keys=700)
     emulated_gpu.overlay = tmp_path
-    with pytest.raises(AssertionError, match=report):
+    with pytest.raises(AssertionError) as caught:
         for emulated_gpu.seed in range(4):
             check_forward(case)
+    assert re.search(report, f"{caught.value}\n{capfd.readouterr().err}")
     emulated_gpu.overlay = None
     check_forward(case)

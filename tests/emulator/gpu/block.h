@@ -7,6 +7,7 @@
 #include <stddef.h>
 
 enum { LANES = 32, MOST_THREADS = 1024, MOST_WARPS = MOST_THREADS / LANES };
+enum { PIECE_BYTES = 16 };
 #define ALL_LANES 0xffffffffU
 #define GARBAGE 0xff /* these bytes are NaN in every dtype */
 
@@ -49,6 +50,9 @@ void meet_whole_warp(const char *instruction, Perform *perform, void *operands);
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 const char *last_failure(void);
 
+/* Reports what is a fault only if the results show it. Only a block's first is printed. */
+void suspect(const char *what, uint32_t address);
+
 /* ---- trace.c --------------------------------------------------------------------------------- */
 
 /* Prints the kernel's lines that led to this call. */
@@ -62,10 +66,10 @@ void check_end_of_shared_memory(void);
 /* Checks the bounds and the alignment. */
 char *shared_bytes(uint32_t address, uint32_t bytes, uint32_t alignment);
 
-/* The same for what TMA and wgmma read, which must have been fenced if a thread stored it. */
-const char *fenced_bytes(uint32_t address, uint32_t bytes, uint32_t alignment);
+/* Whether TMA or a wgmma may read this piece: no thread has stored to it without a fence. */
+bool is_fenced(uint32_t address);
 
-/* Of up to 16 bytes. The thread is negative for TMA. */
+/* Within one piece. The thread is negative for TMA. */
 void note_store(uint32_t address, int thread);
 
 /* Where a byte lies under a swizzle of 32, 64 or 128 bytes, or of 0 for none. */

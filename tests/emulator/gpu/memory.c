@@ -8,7 +8,6 @@
 
 #define FIRST_ADDRESS 1024 /* the system keeps the first KiB */
 #define ROOM (256 * 1024)
-#define PIECE_BYTES 16
 
 /* A kernel's `extern __shared__` array is bound to the second of these three. */
 __asm__(".pushsection .bss\n.balign 65536\n.skip 262144\n"
@@ -55,16 +54,10 @@ char *shared_bytes(uint32_t address, uint32_t bytes, uint32_t alignment) {
     return gpu_shared_memory + offset;
 }
 
-const char *fenced_bytes(uint32_t address, uint32_t bytes, uint32_t alignment) {
-    const char *data = shared_bytes(address, bytes, alignment);
-    for (uint32_t at = address; at < address + bytes; at += PIECE_BYTES) {
-        uint32_t piece = (at - FIRST_ADDRESS) / PIECE_BYTES;
-        if (stores[piece].at > fenced_at[stores[piece].thread] &&
-            stores[piece].at > fenced_at[own_thread()])
-            fail("thread %d has stored to %#x, with no fence.proxy.async since",
-                 stores[piece].thread, at);
-    }
-    return data;
+bool is_fenced(uint32_t address) {
+    uint32_t piece = (address - FIRST_ADDRESS) / PIECE_BYTES;
+    return stores[piece].at <= fenced_at[stores[piece].thread] ||
+           stores[piece].at <= fenced_at[own_thread()];
 }
 
 void note_store(uint32_t address, int thread) {

@@ -1,6 +1,6 @@
 /* The tensor cores: mma.sync, and wgmma, of which each warp does its own 16 rows. A wgmma's sums
- * change only when it is awaited, and it is a fault if its operands in shared memory have changed
- * by then. */
+ * change only when it is awaited. What has changed in shared memory by then, or was not fenced,
+ * counts as NaN. That is no fault in itself, since a kernel may throw a product away. */
 #include "block.h"
 
 #include "base/dtype.h"
@@ -8,7 +8,7 @@
 #include <math.h>
 
 /* Every shape here sums over 32 bytes of each operand. */
-enum { ROWS = 16, DEPTH_BYTES = 32, MOST_COLUMNS = 256, PIECE_BYTES = 16, MOST_PRODUCTS = 64 };
+enum { ROWS = 16, DEPTH_BYTES = 32, MOST_COLUMNS = 256, MOST_PRODUCTS = 64 };
 
 typedef float Left[ROWS][DEPTH_BYTES], Right[DEPTH_BYTES][MOST_COLUMNS];
 
@@ -193,6 +193,11 @@ static uint32_t address_of(const Operand *operand, int piece) {
     return swizzled(start + row / 8 * stride + row % 8 * width + byte, width);
 }
 
+static void spoil(uint32_t piece[4], const char *what, uint32_t address) {
+    suspect(what, address);
+    memset(piece, GARBAGE, PIECE_BYTES);
+}
+
 static void read_operand(Operand *operand, uint64_t descriptor, int first_line, int lines,
                          bool transposed) {
     if (lines && (descriptor >> 62 == 0 || descriptor & 0x3fffc000c000c000))
@@ -201,18 +206,21 @@ static void read_operand(Operand *operand, uint64_t descriptor, int first_line, 
     operand->first_line = first_line;
     operand->lines = lines;
     operand->transposed = transposed;
-    for (int piece = 0; piece < 2 * lines; piece++)
-        memcpy(operand->pieces[piece],
-               fenced_bytes(address_of(operand, piece), PIECE_BYTES, PIECE_BYTES), PIECE_BYTES);
+    for (int piece = 0; piece < 2 * lines; piece++) {
+        uint32_t address = address_of(operand, piece);
+        memcpy(operand->pieces[piece], shared_bytes(address, PIECE_BYTES, 1), PIECE_BYTES);
+        if (!is_fenced(address))
+            spoil(operand->pieces[piece], "reaches a wgmma with no fence.proxy.async", address);
+    }
 }
 
-static void unpack_operand(const Operand *operand, GpuType type, float *to, int line_step,
+static void unpack_operand(Operand *operand, GpuType type, float *to, int line_step,
                            int depth_step) {
     int count = per_word(type), step = operand->transposed ? line_step : depth_step;
     for (int piece = 0; piece < 2 * operand->lines; piece++) {
         uint32_t address = address_of(operand, piece);
         if (memcmp(operand->pieces[piece], shared_bytes(address, PIECE_BYTES, 1), PIECE_BYTES) != 0)
-            fail("shared memory at %#x changed while a wgmma was reading it", address);
+            spoil(operand->pieces[piece], "changed while a wgmma was reading it", address);
         float *first =
             to + line_of(operand, piece) * line_step + depth_of(operand, piece, type) * depth_step;
         for (int word = 0; word < 4; word++)

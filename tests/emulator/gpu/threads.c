@@ -40,7 +40,7 @@ static int64_t engine_rank, lowest_rank;
 static Entry *kernel;
 static const void *kernel_params;
 static jmp_buf scheduler, launcher;
-static bool in_thread, is_reporting;
+static bool in_thread, is_reporting, has_suspected;
 static char failure[400];
 static uint64_t chance;
 
@@ -179,6 +179,15 @@ void fail(const char *format, ...) {
     _longjmp(launcher, 1);
 }
 
+void suspect(const char *what, uint32_t address) {
+    if (has_suspected)
+        return;
+    has_suspected = true;
+    fprintf(stderr, "block %u, warp %d: shared memory at %#x %s, and is taken as NaN\n",
+            gpu_position.block.x, own_warp(), address, what);
+    print_trace(kernel);
+}
+
 const char *last_failure(void) {
     return failure;
 }
@@ -218,7 +227,7 @@ static void start_threads(void) {
         warps[index / LANES].awake = warps[index / LANES].alive |= 1U << index % LANES;
     }
     engine_rank = draw(RANKS);
-    in_thread = is_reporting = false;
+    in_thread = is_reporting = has_suspected = false;
 }
 
 static int best_warp(void) {

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { RANK = 5, PIECE_BYTES = 16, MOST_TRANSFERS = 4096, MARK = 0x70616d74 };
+enum { RANK = 5, MOST_TRANSFERS = 4096, MARK = 0x70616d74 };
 
 typedef struct Map {
     char *start;
@@ -178,7 +178,11 @@ static void start(Transfer transfer) {
     if (transfer.kind == LOAD) {
         memset(shared_bytes(transfer.address, transfer.bytes, alignment), GARBAGE, transfer.bytes);
     } else {
-        const char *source = fenced_bytes(transfer.address, transfer.bytes, alignment);
+        const char *source = shared_bytes(transfer.address, transfer.bytes, alignment);
+        for (uint32_t offset = 0; offset < transfer.bytes; offset += PIECE_BYTES)
+            if (!is_fenced(transfer.address + offset))
+                fail("shared memory at %#x reaches TMA with no fence.proxy.async",
+                     transfer.address + offset);
         transfer.original = malloc(transfer.bytes);
         if (!transfer.original)
             fail("the host is out of memory");
