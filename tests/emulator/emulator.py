@@ -47,8 +47,8 @@ from harness import c_call
 
 HERE = Path(__file__).parent
 SOURCES = [HERE / "include", HERE.parents[1] / "src"]
-COMPILER = "g++ -std=c++17 -x c++ -w -fPIC -g1 -Og -fwrapv -fno-strict-aliasing".split()
-CHECKS = "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error".split()
+COMPILER = ["g++", "-std=c++17", "-xc++", "-w", "-fPIC", "-g1", "-Og", "-fno-strict-aliasing"]
+CHECKS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 REWRITES = {
     r"extern\s+__shared__([^;]*);": r'extern\1 asm("gpu_shared_memory");',
     r"\b__shared__\b": 'static __attribute__((section("gpu_static")))',
@@ -143,7 +143,7 @@ class Emulator:
 
     def load_kernel(self, name, overlay):
         text = self.preprocess(name, overlay)
-        options = [*CHECKS, "-fpreprocessed", "-shared", f"-L{self.folder}"]
+        options = [*CHECKS, "-fwrapv", "-fpreprocessed", "-shared", f"-L{self.folder}"]
         options += ["-Wl,--no-as-needed,-Bsymbolic", "-lcattn_emulator"]
         digest = hashlib.sha256(repr((COMPILER, options, text)).encode()).hexdigest()[:16]
         path = (overlay or self.folder) / "kernels" / f"{name}.{digest}.so"

@@ -4,8 +4,8 @@ import re
 
 import pytest
 import torch
-
 from emulator import SOURCES
+
 from harness.cases import Case
 from harness.passes import check_forward
 

@@ -171,7 +171,8 @@ void reset_products(void) {
     memset(queues, 0, sizeof queues);
 }
 
-/* Where an operand's piece of 16 bytes starts. It runs along k, or if transposed along the lines. */
+/* Where an operand's piece of 16 bytes starts. It runs along k, or if transposed along the lines.
+ */
 static int line_of(const Operand *operand, int piece) {
     return operand->transposed ? piece / 16 * 8 : piece / 2;
 }
@@ -225,7 +226,8 @@ static void unpack_operand(Operand *operand, GpuType type, float *to, int line_s
             to + line_of(operand, piece) * line_step + depth_of(operand, piece, type) * depth_step;
         for (int word = 0; word < 4; word++)
             for (int i = 0; i < count; i++)
-                first[(word * count + i) * step] = element_of(type, operand->pieces[piece][word], i);
+                first[(word * count + i) * step] =
+                    element_of(type, operand->pieces[piece][word], i);
     }
 }
 

@@ -29,10 +29,18 @@ extern char __start_gpu_static[] __attribute__((weak, visibility("hidden"))),
 char *gpu_variables[] = {__start_gpu_static, __stop_gpu_static};
 
 #define VECTORS(name, type)                                                                        \
-    struct __align__(8) name##2 { type x, y; };                                                    \
-    struct __align__(16) name##4 { type x, y, z, w; };                                             \
-    BUILTIN name##2 make_##name##2(type x, type y) { return {x, y}; }                              \
-    BUILTIN name##4 make_##name##4(type x, type y, type z, type w) { return {x, y, z, w}; }
+    struct __align__(8) name##2 {                                                                  \
+        type x, y;                                                                                 \
+    };                                                                                             \
+    struct __align__(16) name##4 {                                                                 \
+        type x, y, z, w;                                                                           \
+    };                                                                                             \
+    BUILTIN name##2 make_##name##2(type x, type y) {                                               \
+        return {x, y};                                                                             \
+    }                                                                                              \
+    BUILTIN name##4 make_##name##4(type x, type y, type z, type w) {                               \
+        return {x, y, z, w};                                                                       \
+    }
 VECTORS(float, float)
 VECTORS(int, int32_t)
 VECTORS(uint, uint32_t)
@@ -51,8 +59,12 @@ VECTORS(uint, uint32_t)
 
 /* Where signed meets unsigned, nvcc's overloads also compare as unsigned. */
 #define EXTREMES(A, B)                                                                             \
-    BUILTIN auto min(A a, B b) { return a < b ? a : b; }                                           \
-    BUILTIN auto max(A a, B b) { return a > b ? a : b; }
+    BUILTIN auto min(A a, B b) {                                                                   \
+        return a < b ? a : b;                                                                      \
+    }                                                                                              \
+    BUILTIN auto max(A a, B b) {                                                                   \
+        return a > b ? a : b;                                                                      \
+    }
 #define EXTREMES_OF_WIDTH(type)                                                                    \
     EXTREMES(type, type)                                                                           \
     EXTREMES(unsigned type, type)                                                                  \
@@ -100,9 +112,15 @@ BUILTIN uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choices) {
         *at = value;                                                                               \
         return old;                                                                                \
     }                                                                                              \
-    BUILTIN type atomicAdd(type *at, type x) { return atomicExch(at, *at + x); }                   \
-    BUILTIN type atomicMin(type *at, type x) { return atomicExch(at, min(*at, x)); }               \
-    BUILTIN type atomicMax(type *at, type x) { return atomicExch(at, max(*at, x)); }
+    BUILTIN type atomicAdd(type *at, type x) {                                                     \
+        return atomicExch(at, *at + x);                                                            \
+    }                                                                                              \
+    BUILTIN type atomicMin(type *at, type x) {                                                     \
+        return atomicExch(at, min(*at, x));                                                        \
+    }                                                                                              \
+    BUILTIN type atomicMax(type *at, type x) {                                                     \
+        return atomicExch(at, max(*at, x));                                                        \
+    }
 ATOMICS(int32_t)
 ATOMICS(uint32_t)
 
@@ -148,7 +166,8 @@ BUILTIN int __all_sync(uint32_t lanes, int vote) {
         return __shfl_sync(lanes, value, threadIdx.x ^ distance);                                  \
     }                                                                                              \
     BUILTIN type __shfl_up_sync(uint32_t lanes, type value, uint32_t distance) {                   \
-        return __shfl_sync(lanes, value, threadIdx.x - (threadIdx.x % 32 < distance ? 0 : distance)); \
+        return __shfl_sync(lanes, value,                                                           \
+                           threadIdx.x - (threadIdx.x % 32 < distance ? 0 : distance));            \
     }
 SHUFFLES(int32_t)
 SHUFFLES(uint32_t)
