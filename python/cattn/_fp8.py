@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, NoReturn
 
 from cattn._library import NewTokens, type_name
-from cattn._modifiers import NUMBERS, dtype_name, spell
+from cattn._modifiers import NUMBERS, spell, spell_dtype
 
 
 class Quantized(NamedTuple):
@@ -38,7 +38,7 @@ Opened = tuple[Any, Any, int | None, int]
 
 
 def open_checked(x: Quantized) -> Opened:
-    return x.data, x.scale, x.block, NUMBERS.index(dtype_name(x.dtype))
+    return x.data, x.scale, x.block, NUMBERS.index(spell_dtype(x.dtype))
 
 
 def check_block(name: str, block: object) -> None:
@@ -55,7 +55,7 @@ def shape_of_scales(shape: Any, block: int) -> tuple[int, ...]:
 
 def check_input(name: str, x: Any, rotate: bool) -> None:
     """Of `quantize`."""
-    if dtype_name(x.dtype) not in NUMBERS:
+    if spell_dtype(x.dtype) not in NUMBERS:
         raise TypeError(f"{name} has dtype {x.dtype}; it must be float32, bfloat16 or float16")
     if x.ndim not in (3, 4) or not 1 <= x.shape[-1] <= 512 or (rotate and x.shape[-1] % 2):
         raise ValueError(
@@ -66,9 +66,9 @@ def check_input(name: str, x: Any, rotate: bool) -> None:
 
 def check_one(name: str, x: Quantized) -> None:
     """Once its data and its scale are arrays, and its dtype is set."""
-    if dtype_name(x.dtype) not in NUMBERS:
+    if spell_dtype(x.dtype) not in NUMBERS:
         raise TypeError(f"{name}.dtype is {x.dtype!r}; it must be float32, bfloat16 or float16")
-    if dtype_name(x.scale.dtype) != "float32":
+    if spell_dtype(x.scale.dtype) != "float32":
         raise TypeError(f"{name}.scale has dtype {x.scale.dtype}; it must be float32")
     if x.block is not None:
         check_block(f"{name}.block", x.block)

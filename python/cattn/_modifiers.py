@@ -113,10 +113,12 @@ def gather(
     return Modifiers(*arrays, queries, keys, softcap, dropout, seed, offset)
 
 
-@functools.cache
-def dtype_name(dtype: object) -> str:
+def spell_dtype(dtype: object) -> str:
     """The same for NumPy and PyTorch."""
     return str(dtype).removeprefix("torch.")
+
+
+dtype_name = functools.cache(spell_dtype)  # faster, but torch.compile warns of a cache
 
 
 def _device(x: object) -> object:

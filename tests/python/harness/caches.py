@@ -110,6 +110,8 @@ class Served:
     """The tensors of a step. `q`, `k` and `v` are its sequences end to end, the last two as fp32
     copies of what the cache holds. `arguments` are for cattn.cache_attention."""
 
+    judge = staticmethod(check)
+
     def __init__(self, step, tokens=None):
         self.step, self.count = step, len(step.queries)
         self.generator = torch.Generator().manual_seed(step.seed)
@@ -296,7 +298,7 @@ class Served:
                 inputs += [pad(x, step.keys, group) for x in (k, v)]
                 got = pad(out, step.queries, group), pad(lse, step.queries, group, -torch.inf).mT
                 with attempt(), naming(f"the batch that is sequences {group!r:.200}"):
-                    check(self.case_of(group), inputs, got)
+                    self.judge(self.case_of(group), inputs, got)
         return results
 
     def used_only(self, results):

@@ -14,7 +14,7 @@ from harness.cases import Case
 
 HOPPER, PORTABLE = "sm90", "sm80"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-NAME = re.compile(r"(sm\d+)_(\w+?)_(bf16|fp16|fp32)_d(\d+)_v(\d+)_q(\d+)_k(\d+)(?:_([a-z]+))?")
+NAME = re.compile(r"(sm\d+)_(\w+?)_(bf16|fp16|fp32)_d(\d+)_v(\d+)_q(\d+)_k(\d+)(?:_(\w+))?")
 
 # The library follows changes to this variable only if its first GPU call finds it.
 os.environ.setdefault("CATTN_CUDA_KERNEL", "")
@@ -41,7 +41,7 @@ class Kernel(NamedTuple):
 
     @property
     def takes_only_caches(self):
-        return self.part == "decode" or self.features == "paged"
+        return self.part == "decode" or self.features.endswith("paged")
 
     @property
     def is_usable(self):
@@ -60,7 +60,8 @@ def describe_gpu():
 
 
 ARCHITECTURE, WHY_NO_GPU = describe_gpu()
-EVERY = [Kernel.named(name) for name in cattn.kernels("cuda")]
+FOR_FP8 = [Kernel.named(name) for name in cattn.kernels("cuda") if "_fp8" in name]
+EVERY = [Kernel.named(name) for name in cattn.kernels("cuda") if "_fp8" not in name]  # other
 BUILT = [kernel for kernel in EVERY if not kernel.takes_only_caches]
 USABLE = [kernel for kernel in BUILT if kernel.is_usable]
 NOT_FP16 = [kernel for kernel in USABLE if kernel.case.dtype != torch.float16]
@@ -97,5 +98,5 @@ def fits_the_gpu(name):
 
 def force(kernel, monkeypatch):
     monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
-    if not kernel.takes_only_caches and not fits_the_gpu(kernel.name):
+    if kernel in BUILT and not fits_the_gpu(kernel.name):
         pytest.skip(f"the kernel needs more shared memory than {ARCHITECTURE} has")

@@ -1,0 +1,105 @@
+"""The FP8 kernels on the emulated GPU. A sweep runs each on every problem."""
+
+import pytest
+import torch
+
+from harness.busy import PROBLEMS, busy_case
+from harness.cases import CORNERS, HARD_VALUES, KINDS, Case
+from harness.fp8 import (
+    SCALES,
+    STEPS,
+    WIDENED_STEPS,
+    ServedInFp8,
+    check_fp8,
+    check_long_row,
+    check_padding_has_no_effect,
+    step_of,
+)
+from harness.kernels import FOR_FP8, name_of, with_problems
+from harness.quantizing import WAYS, check_quantize, check_what_is_not_finite
+
+BF16 = torch.bfloat16
+CASE = Case("cpu", BF16)
+
+
+@pytest.mark.parametrize("way", WAYS, ids=str)
+def test_quantize(emulated_gpu, way):
+    for dtype in (BF16, torch.float16, torch.float32):
+        check_quantize("cpu", dtype, *way)
+    check_what_is_not_finite("cpu")
+    assert emulated_gpu.has_run("quantize")
+
+
+@pytest.mark.parametrize(("kind", "scales"), [("causal", 32), ("packed", "sequence")])
+def test_hoppers_kernel(emulated_gpu, kind, scales):
+    check_fp8(CASE.but(**KINDS[kind]), scales)
+    assert emulated_gpu.has_run("widen", "sm90_forward.*_fp8$")
+
+
+def test_padding_has_no_effect(emulated_gpu):
+    check_padding_has_no_effect("cpu", BF16)
+    assert emulated_gpu.has_run("sm90_forward.*_fp8$")
+
+
+def test_a_mixed_batch_over_pages(emulated_gpu):
+    ServedInFp8(step_of("pages of 16", "cpu", BF16)).check()
+    assert emulated_gpu.has_run("sm90_forward.*_fp8_paged", "widen", "sm80_decode")
+
+
+def test_rows_that_the_copy_engine_cannot_read_are_widened(emulated_gpu):
+    check_fp8(CASE.but(dim=37), ("sequence", 2, "head"))
+    assert emulated_gpu.has_run("widen", "sm90_forward") and not emulated_gpu.has_run(".*fp8")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("kernel", "problem"),
+    with_problems([x for x in FOR_FP8 if not x.takes_only_caches], PROBLEMS),
+    ids=name_of,
+)
+def test_every_kernel(emulated_gpu, kernel, problem, monkeypatch):
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
+    case = busy_case(problem, kernel.case.but(device="cpu"), *kernel.tile)
+    check_fp8(case.but(dim=case.dim // 16 * 16), SCALES[PROBLEMS.index(problem) % len(SCALES)])
+    assert kernel.name in emulated_gpu.launched
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("kernel", "step"),
+    with_problems([x for x in FOR_FP8 if x.takes_only_caches], [*STEPS]),
+    ids=name_of,
+)
+def test_every_paged_kernel(emulated_gpu, kernel, step, monkeypatch):
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
+    ServedInFp8(step_of(step, "cpu", kernel.case.dtype, dim=kernel.case.dim)).check()
+    assert kernel.name in emulated_gpu.launched
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("emulated_gpu")
+@pytest.mark.parametrize("step", WIDENED_STEPS)
+def test_caches_under_widened_queries(step):
+    ServedInFp8(step_of(step, "cpu", BF16)).check()
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("emulated_gpu")
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *CORNERS.values(),
+        *({"values": x} for x in HARD_VALUES),
+        *({"scale": x} for x in (0.0, -1.0)),
+    ],
+    ids=str,
+)
+def test_corners_and_hard_values(fields):
+    check_fp8(CASE.but(**fields))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["needle", "sink"])
+def test_one_key_among_128k(emulated_gpu, kind):
+    check_long_row("cpu", kind)
+    assert emulated_gpu.has_run("sm90_forward.*_fp8$")

@@ -1,0 +1,144 @@
+"""FP8 from Python: NumPy, compilers, and refusals."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import cattn
+import cattn.ops
+from harness.caches import FP8
+from harness.cases import Case
+
+CASE = Case("cpu", torch.bfloat16, queries=40, keys=40, dim=32)
+
+
+def as_numpy(x):
+    return x.float().numpy().astype(getattr(ml_dtypes, str(x.dtype)[6:], np.float32))
+
+
+def all_three(q, k, v, cache, offsets):
+    """Dense, packed and from a cache."""
+    dense = cattn.attention(*cattn.quantize(q, k, v, rotate=True, block=16), causal=True, softcap=9)
+    packed, lse = cattn.packed_attention(
+        *cattn.quantize(q[0], k[0], v[0]), offsets, return_lse=True
+    )
+    return (
+        dense,
+        packed,
+        lse,
+        cattn.cache_attention(cattn.quantize(q), cache, cache, 33, k_scale=0.5),
+    )
+
+
+def arguments(device="cpu"):
+    q, k, v = CASE.but(device=device).inputs()
+    return q, k, v, k.to(FP8), torch.tensor([0, 7, 40], dtype=torch.int32, device=device)
+
+
+def test_numpy_gives_the_same_bits():
+    *arrays, offsets = arguments()
+    got = all_three(*map(as_numpy, arrays), offsets.numpy())
+    for array, tensor in zip(got, all_three(*arguments()), strict=True):
+        assert array.dtype == as_numpy(tensor).dtype and (array == as_numpy(tensor)).all()
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled(device):
+    compiled = torch.compile(all_three, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert all(map(torch.equal, compiled(*arguments(device)), all_three(*arguments(device))))
+
+
+def test_the_operators(device):
+    q, k, v, cache, _ = arguments(device)
+    flat = [part for x in cattn.quantize(q, k, v, block=8) for part in x[:3]]
+    rest = [None] * 14 + [True, None, None, None, None, False]
+    for operator, given in [
+        (cattn.ops.quantize, (q, 8, True)),
+        (cattn.ops.attention_fp8, (*flat, torch.float16)),
+        (cattn.ops.cache_attention_fp8, (*flat[:3], torch.bfloat16, cache, cache, *rest)),
+    ]:  # test_schema compares inputs in a way that FP8 lacks
+        torch.library.opcheck(operator, given, test_utils=["test_faketensor"])
+
+
+def test_the_output_has_the_dtype_that_q_stands_for():
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        quantized = cattn.quantize(*CASE.but(dtype=dtype).inputs())
+        assert cattn.attention(*quantized).dtype == dtype
+    bare = [cattn.Quantized(x.to(FP8)) for x in CASE.inputs()]
+    assert cattn.attention(*bare).dtype == torch.bfloat16
+    assert cattn.attention(*bare, out_dtype=torch.float32).dtype == torch.float32
+
+
+def test_the_plan_counts_the_widened_inputs():
+    inputs = CASE.inputs()
+    more = (
+        cattn.plan(*cattn.quantize(*inputs)).workspace_bytes - cattn.plan(*inputs).workspace_bytes
+    )
+    assert more == sum(x.nbytes for x in inputs)
+
+
+def test_refusals_of_attention():
+    q, k, v = cattn.quantize(*CASE.inputs())
+    turned = cattn.quantize(*CASE.inputs(), rotate=True)
+    blocked = cattn.quantize(*CASE.inputs(), block=8)
+    learned = q.scale.clone().requires_grad_()
+    for kind, message, given, options in [
+        (TypeError, "goes in a cattn.Quantized", (q.data, k.data, v.data), {}),
+        (TypeError, "k is a torch.Tensor", (q, k.data, v), {}),
+        (TypeError, "k is a cattn.Quantized", (CASE.inputs()[0], k, v), {}),
+        (TypeError, "v.data has dtype", (q, k, v._replace(data=v.data.half())), {}),
+        (TypeError, "q.scale has dtype", (q._replace(scale=q.scale.half()), k, v), {}),
+        (TypeError, "q.dtype is", (q._replace(dtype=FP8), k, v), {}),
+        (TypeError, "out_dtype", (q, k, v), {"out_dtype": torch.float16}),
+        (ValueError, "rotated alike", (turned[0], k, v), {}),
+        (ValueError, "rotated alike", (*turned[:2], turned[1]), {}),
+        (ValueError, "must have the same", (blocked[0], k, v), {}),
+        (
+            ValueError,
+            r"k.scale has shape .* \[2, 2, 40\]",
+            (q, blocked[1]._replace(block=1), v),
+            {},
+        ),
+        (ValueError, "without a block", (q._replace(block=None), k, v), {}),
+        (ValueError, "q_scale has shape", (cattn.Quantized(q.data, torch.ones(3)), k, v), {}),
+        (ValueError, r"v_scale\[0, 0, 0\] is -", (q, k, v._replace(scale=-v.scale)), {}),
+        (ValueError, "k.scale is 0", (q, cattn.Quantized(k.data, 0.0), v), {}),
+        (NotImplementedError, "invariant", (q, k, v), {"invariant": True}),
+        (NotImplementedError, "requires a gradient", (q._replace(scale=learned), k, v), {}),
+    ]:
+        with pytest.raises(kind, match=message):
+            cattn.attention(*given, **options)
+    with pytest.raises(NotImplementedError, match="backward"):
+        cattn.attention_backward(q, q, k, v, q, q)
+    with pytest.raises(NotImplementedError, match="backward"):
+        cattn.plan(q, k, v, backward=True)
+
+
+def test_refusals_with_a_cache():
+    q, k, _, cache, _ = arguments()
+    with pytest.raises(ValueError, match="q is rotated"):
+        cattn.cache_attention(cattn.quantize(q, rotate=True), cache, cache, None)
+    with pytest.raises(ValueError, match="k_cache is bf16; it must be fp8_e4m3"):
+        cattn.cache_attention(cattn.quantize(q), k, k, None)
+    with pytest.raises(NotImplementedError, match=r"cattn\.append first"):
+        cattn.cache_attention(cattn.quantize(q), cache, cache, 40, k=k, v=k)
+
+
+def test_refusals_of_quantize():
+    x = torch.ones(1, 4, 2, 8)
+    for kind, message, given, options in [
+        (TypeError, "q is a list", ([1.0],), {}),
+        (TypeError, "k is a numpy.ndarray", (x, x.numpy(), x), {}),
+        (TypeError, "only one of k and v", (x, x), {}),
+        (TypeError, "v has dtype", (x, x, x.double()), {}),
+        (TypeError, "block is 2.0", (x,), {"block": 2.0}),
+        (TypeError, "rotate is 'no'", (x,), {"rotate": "no"}),
+        (ValueError, "power of two", (x,), {"block": 3}),
+        (ValueError, "power of two", (x,), {"block": 0}),
+        (ValueError, "q has shape", (x[0, 0],), {}),
+        (ValueError, "an even dim", (x[..., :7],), {"rotate": True}),
+        (NotImplementedError, "requires a gradient", (x.clone().requires_grad_(),), {}),
+    ]:
+        with pytest.raises(kind, match=message):
+            cattn.quantize(*given, **options)
