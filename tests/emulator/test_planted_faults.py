@@ -55,6 +55,13 @@ FAULTS = {
         r"\g<0> 16 +",
         "deadlock",
     ),
+    "an access beyond shared memory": (
+        HOPPERS,
+        "kernels/sm90/producers.cuh",
+        r"shared->tile = next_tile",
+        "shared[1].tile = next_tile",
+        "illegal address",
+    ),
     "no wait for copies": (
         PORTABLE,
         "ptx/copy.cuh",
