@@ -95,7 +95,12 @@ def append(
     /,
 ) -> None: ...
 def merge(
-    library: Library, outs: tuple[Any, ...], lses: tuple[Any, ...], dtype_index: int, /
+    library: Library,
+    outs: tuple[Any, ...],
+    lses: tuple[Any, ...],
+    dtype_index: int,
+    into: tuple[Any, ...] | None,
+    /,
 ) -> tuple[Any, Any]: ...
 def quantize(
     library: Library, x: object, out: object, scale: object, block: int, rotate: bool, /

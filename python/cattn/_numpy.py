@@ -275,7 +275,7 @@ def append(k_cache: Any, v_cache: Any, sequences: Sequences, cache: Cache, new: 
     call_with_clamped(_native.append, LIBRARY, None, k_cache, v_cache, *prepared)
 
 
-def merge(outs: list[Any], lses: list[Any], out_dtype: Any) -> tuple[Any, Any]:
+def merge(outs: list[Any], lses: list[Any], out_dtype: Any, into: Any) -> tuple[Any, Any]:
     parts, sums = [
         tuple(readable(f"{name}[{i}]", x, "outs[0]") for i, x in enumerate(arrays))
         for name, arrays in (("outs", outs), ("lses", lses))
@@ -283,7 +283,9 @@ def merge(outs: list[Any], lses: list[Any], out_dtype: Any) -> tuple[Any, Any]:
     wanted = read_dtype("out_dtype", out_dtype).name
     if wanted not in NUMBERS:
         raise TypeError(f"out_dtype is {out_dtype!r}; it must be float32, bfloat16 or float16")
-    return _native.merge(LIBRARY, parts, sums, NUMBERS.index(wanted))
+    for i, target in enumerate(into or ()):
+        _writable(f"into[{i}]", expect_array(f"into[{i}]", target, "outs[0]"))
+    return _native.merge(LIBRARY, parts, sums, NUMBERS.index(wanted), into)
 
 
 def summarize(mask_or_bias: object) -> Summary:

@@ -16,14 +16,34 @@ merge_operator = torch.ops.cattn.merge.default
 _DTYPES = LIBRARY.dtypes
 
 
-def _merge(outs: list[Tensor], lses: list[Tensor], out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return _native.merge(LIBRARY, tuple(outs), tuple(lses), _DTYPES.index(out_dtype))
+def _merge(
+    outs: list[Tensor], lses: list[Tensor], out_dtype: torch.dtype, into: Any = None
+) -> tuple[Tensor, Tensor]:
+    return _native.merge(LIBRARY, tuple(outs), tuple(lses), _DTYPES.index(out_dtype), into)
 
 
-def merge(outs: list[Any], lses: list[Any], out_dtype: Any) -> Any:
-    named = {
-        f"{name}[{i}]": x for name, xs in (("outs", outs), ("lses", lses)) for i, x in enumerate(xs)
-    }
+def _merge_into(outs: list[Tensor], lses: list[Tensor], into: tuple[Tensor, Tensor]) -> Any:
+    if is_plain(*outs, *lses, *into):
+        _merge(outs, lses, torch.float32, into)
+        for target in into:  # so that autograd notices if it had saved the old contents
+            torch.autograd.graph.increment_version(target)
+        return into
+    for i, result in enumerate(merge_operator(outs, lses, into[0].dtype)):
+        if (into[i].shape, into[i].dtype, into[i].device) != (
+            result.shape,
+            result.dtype,
+            result.device,
+        ):
+            raise ValueError(
+                f"into[{i}] must be {result.dtype} on {result.device}, with shape {result.shape}"
+            )
+        into[i].copy_(result)
+    return into
+
+
+def merge(outs: list[Any], lses: list[Any], out_dtype: Any, into: Any) -> Any:
+    lists = (("outs", outs), ("lses", lses), ("into", into or ()))
+    named = {f"{name}[{i}]": x for name, xs in lists for i, x in enumerate(xs)}
     for name, x in named.items():
         if is_sharded(expect_tensor(name, x, "outs[0]")):
             raise NotImplementedError(f"{name} is a DTensor; pass its local shard")
@@ -33,9 +53,12 @@ def merge(outs: list[Any], lses: list[Any], out_dtype: Any) -> Any:
             f"out_dtype, by default that of outs[0], is {out_dtype!r}; it must be float32, "
             "bfloat16 or float16"
         )
-    if is_plain(*outs, *lses) and not (
-        torch.is_grad_enabled() and any(x.requires_grad for x in named.values())
-    ):
+    learned = [name for name, x in named.items() if x.requires_grad and torch.is_grad_enabled()]
+    if into is not None:
+        if learned:
+            raise NotImplementedError(f"{learned[0]} requires a gradient; with into there is none")
+        return _merge_into(outs, lses, into)
+    if is_plain(*outs, *lses) and not learned:
         return _merge(outs, lses, out_dtype)
     return merge_operator(outs, lses, out_dtype)
 

@@ -33,9 +33,22 @@ static bool start_merge(PyObject *library, PyObject *first, PyObject *dtype_inde
     return true;
 }
 
+/* The caller's (out, lse), or in place of None new ones. */
+static PyObject *provide_results(Call *call, PyObject *into) {
+    if (into == Py_None)
+        return allocate_outputs(call);
+    PyObject *out = PyTuple_GetItem(into, 0);
+    PyObject *lse = out ? PyTuple_GetItem(into, 1) : NULL;
+    bool fit =
+        lse &&
+        read_described(call, "into[0]", out, PER_ELEMENT, "like outs[0]", &call->problem.out) &&
+        read_described(call, "into[1]", lse, PER_QUERY, "like lses[0]", &call->problem.lse);
+    return fit ? Py_NewRef(into) : NULL;
+}
+
 PyObject *merge(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     (void)module;
-    enum { OUTS = LIBRARY + 1, LSES, DTYPE_INDEX, END };
+    enum { OUTS = LIBRARY + 1, LSES, DTYPE_INDEX, INTO, END };
     Call call;
     Team team;
     cattn_tensor outs[CATTN_MAX_PARTS], lses[CATTN_MAX_PARTS];
@@ -55,7 +68,7 @@ PyObject *merge(PyObject *module, PyObject *const *arguments, Py_ssize_t count) 
                        "with the heads before the queries", &lses[i]))
             return NULL;
     }
-    PyObject *results = find_workers(&call, &team) ? allocate_outputs(&call) : NULL;
+    PyObject *results = find_workers(&call, &team) ? provide_results(&call, arguments[INTO]) : NULL;
     if (!results)
         return NULL;
     parts.out = call.problem.out;

@@ -77,6 +77,50 @@ def test_large_lses(device, offset):
     check_merge(*draw_parts(device, torch.float32, 4, offset=offset))
 
 
+@pytest.mark.parametrize("count", [3, 35])
+def test_merging_into_the_first_part_or_into_other_arrays(one_target, count):
+    outs, lses = draw_parts(*one_target, count)
+    wanted = cattn.merge(outs, lses, out_dtype=torch.float16)
+    out, lse = (x.new_full((*x.shape, 2), 7) for x in wanted)
+    cattn.merge(outs, lses, into=(out[..., 0], lse[..., 0]))
+    assert all(map(torch.equal, (out[..., 0], lse[..., 0]), wanted))
+    assert (out[..., 1] == 7).all() and (lse[..., 1] == 7).all()
+
+    wanted, version = cattn.merge(outs, lses), outs[0]._version
+    out, lse = cattn.merge(outs, lses, into=(outs[0], lses[0]))
+    assert out is outs[0] and lse is lses[0] and out._version > version
+    assert all(map(torch.equal, (out, lse), wanted))
+
+
+def test_merging_in_place_with_numpy_and_when_compiled(fresh_compiler):
+    def in_place(outs, lses):
+        cattn.merge(outs, lses, into=(outs[0], lses[0]))
+
+    compiled = torch.compile(in_place, backend="aot_eager", fullgraph=True)
+    for merge, convert in [(in_place, torch.Tensor.numpy), (compiled, lambda x: x)]:
+        parts = [[x.clone() for x in xs] for xs in draw_parts("cpu", torch.float32, 2)]
+        wanted = cattn.merge(*parts)
+        merge(*([convert(x) for x in xs] for xs in parts))
+        assert all(map(torch.equal, (xs[0] for xs in parts), wanted))
+
+
+def test_what_cannot_be_merged_into():
+    outs, lses = draw_parts("cpu", torch.float32, 2)
+    for into, error, message in [
+        (outs[0], TypeError, "into is a torch.Tensor"),
+        ((outs[0], None), TypeError, r"into\[1\] is a NoneType"),
+        ((outs[0], lses[0].mT), ValueError, r"into\[1\] has shape"),
+        ((outs[0][:1], lses[0]), ValueError, "shape"),
+        ((outs[0], lses[0].half()), ValueError, "lse"),
+        ((outs[1], lses[0]), ValueError, "overlaps"),
+        ((outs[0].clone().requires_grad_(), lses[0]), NotImplementedError, "requires a gradient"),
+    ]:
+        with pytest.raises(error, match=message):
+            cattn.merge(outs, lses, into=into)
+    with pytest.raises(TypeError, match="out_dtype and into"):
+        cattn.merge(outs, lses, out_dtype=torch.float32, into=(outs[0], lses[0]))
+
+
 def with_empty_rows(outs, lses):
     """Query 0 is empty in every part, and query i + 1 in part i."""
     for i, (out, lse) in enumerate(zip(outs, lses, strict=True)):
