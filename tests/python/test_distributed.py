@@ -1,13 +1,6 @@
 """DTensors and FSDP2 on two ranks of CPUs. As a program, this file forks the ranks."""
 
-import datetime
 import functools
-import gc
-import multiprocessing
-import os
-import signal
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -17,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import cattn
 from every_modifier import explicitly, make
 from harness.cases import Case, packing
+from harness.ranks import World, expect_passed, fork_worlds, run_worlds
 from harness.training import Block, expect_close, leaves, through_autograd
 
 if torch.__version__ >= "2.6":
@@ -175,44 +169,30 @@ CHECKS |= {f"modifiers along {a}": functools.partial(check_modifiers, axis=a) fo
 CHECKS |= {"dropout": check_dropout, "refusals": check_refusals, "fsdp": check_fsdp}
 
 
-def run_rank(rank, folder):
-    with open(f"{folder}/{rank}.log", "w") as log:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(log.fileno(), stream.fileno())
-    signal.alarm(300)
-    timeout = datetime.timedelta(seconds=200)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    for name in CHECKS:
-        torch.manual_seed(0)
-        if not (IS_OLD and name in NEWER):
-            CHECKS[name](mesh)
-            print(f"passed: {name}.", flush=True)
-    dist.barrier()
-    dist.destroy_process_group()
+def run_check(name):
+    if not (IS_OLD and name in NEWER):
+        CHECKS[name](whole_mesh())
+
+
+@functools.cache
+def whole_mesh():
+    return dist.device_mesh.init_device_mesh("cpu", (2,))
+
+
+WORLDS = {"two": World(2, {name: functools.partial(run_check, name) for name in CHECKS})}
 
 
 @pytest.fixture(scope="module")
 def logs(tmp_path_factory):
-    """What each rank printed. Starting them is slow, so they run all checks at once."""
-    folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, __file__, folder], env=environment, check=True)
-    return [(folder / f"{rank}.log").read_text() for rank in range(2)]
+    return run_worlds(__file__, WORLDS, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_two_ranks(name, logs):
     if IS_OLD and name in NEWER:
         pytest.skip("needs PyTorch 2.6")
-    if not all(f"passed: {name}." in log for log in logs):
-        pytest.fail("\n".join(log[-4000:] for log in logs), pytrace=False)
+    expect_passed(logs["two"], name)
 
 
 if __name__ == "__main__":
-    import torch._dynamo  # once for both
-
-    gc.freeze()
-    forking = multiprocessing.get_context("fork")
-    for rank in range(2):
-        forking.Process(target=run_rank, args=(rank, sys.argv[1])).start()
+    fork_worlds(WORLDS)

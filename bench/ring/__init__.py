@@ -1,0 +1,1 @@
+"""The kernels of each rank of a ring, on one device."""

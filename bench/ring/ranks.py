@@ -1,0 +1,79 @@
+"""Every rank of a ring in one process, each running cattn.distributed's own pass.
+
+Nothing travels: a rank finds what the others would send already in the device's memory.
+"""
+
+from collections.abc import Sequence
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from cattn.distributed._links import Finish, Incoming, Outgoing
+from cattn.distributed._partition import Partition
+from cattn.distributed._ring_passes import Ring, Rows, backward, forward
+from cattn.distributed._schedule import plan_steps
+
+from ..inputs import Inputs
+
+CAUSAL = (None, 0)
+
+
+class Ranks:
+    """A causal pass, which is the backward if there is a dout."""
+
+    def __init__(self, ranks: int, inputs: Inputs, dout: Tensor | None) -> None:
+        device = inputs.q.device
+        partition = Partition((0, inputs.q.shape[1]), ranks, "zigzag")
+        self._steps = [plan_steps(partition, rank, CAUSAL, device) for rank in range(ranks)]
+        self._tokens = [
+            torch.cat([torch.arange(piece.begin, piece.end, device=device) for piece in pieces[0]])
+            for pieces in partition.pieces
+        ]
+        self._shards = [[x.detach()[:, tokens] for x in inputs.qkv] for tokens in self._tokens]
+        self._rows: list[Rows] = []
+        self._mail: dict[tuple[int, int, int], list[Tensor]] = {}  # by transfer, sender, receiver
+
+        # What a rank sends is right once all that it depends on has come: keys, then gradients.
+        self._run_all()
+        if dout is not None:
+            self._rows = [
+                Rows(shards[0], out, lse, dout[:, tokens], None)
+                for shards, tokens, (out, lse) in zip(
+                    self._shards, self._tokens, self._run_all(), strict=True
+                )
+            ]
+            self._mail.clear()
+            self._run_all()
+            self._run_all()
+
+    def _run_all(self) -> list[Sequence[Tensor]]:
+        return [self.run(rank, posting=True) for rank in range(len(self._steps))]
+
+    def run(self, rank: int, posting: bool = False) -> Sequence[Tensor]:
+        """Its (out, lse) or (dq, dk, dv)."""
+        (q, k, v), transfers = self._shards[rank], count()
+
+        def start(outgoing: Outgoing, incoming: Incoming) -> Finish:
+            transfer = next(transfers)
+            for peer, tensors in outgoing.items():
+                packed = [x.contiguous() for x in tensors]
+                if posting:
+                    self._mail[transfer, rank, peer] = packed
+            return lambda: {
+                peer: self._mail.get((transfer, peer, rank))
+                or [q.new_zeros(x.shape, dtype=x.dtype) for x in expected]
+                for peer, expected in incoming.items()
+            }
+
+        ring = Ring(self._steps[rank], start, {})
+        if self._rows:
+            return backward(ring, self._rows[rank], k, v, None)[:3]
+        return forward(ring, q, k, v, None, q.dtype)
+
+    def join(self, results: Sequence[Sequence[Tensor]]) -> Tensor | list[Tensor]:
+        """From each rank's results, the whole sequence's output or gradients."""
+        order = torch.cat(self._tokens).argsort()
+        if not self._rows:
+            return torch.cat([out for out, _ in results], 1)[:, order]
+        return [torch.cat(shards, 1)[:, order] for shards in zip(*results, strict=True)]
