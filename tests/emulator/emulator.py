@@ -54,8 +54,6 @@ REWRITES = {
     r"\b__shared__\b": 'static __attribute__((section("gpu_static")))',
     # All threads share the one copy, whose address the driver passes.
     r"\b__grid_constant__\s+(\w+)": r"\1 &",
-    # A kernel that has no notes still works out where one would be, and does not read it.
-    r"const Note \*note_of\(": r'__attribute__((no_sanitize("bounds"))) \g<0>',
 }
 
 

@@ -37,6 +37,10 @@ INLINE float scale_of_side(const Softmax *softmax, int side, float scale_log2) {
     return IS_FP8 ? softmax->own_scale_log2[side] : scale_log2;
 }
 
+INLINE float natural_scale_of_side(const Softmax *softmax, int side, float scale) {
+    return IS_FP8 ? softmax->own_scale_log2[side] * (float)M_LN2 : scale;
+}
+
 INLINE Softmax softmax_start(void) {
     Softmax softmax = {{-INFINITY, -INFINITY}, {0, 0}, {0, 0}, true};
     return softmax;
@@ -148,17 +152,18 @@ INLINE void softmax_add_back(const Softmax *softmax, float *output, const float 
  * one more step of the softmax, with one score and no value. No sink is one of -infinity. */
 INLINE void softmax_finish(const Softmax *softmax, float scale, float sink, float normalizer[2],
                            float lse[2]) {
-    float sum[2], scales[2];
+    float sum[2];
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        scales[side] = IS_FP8 ? softmax->own_scale_log2[side] * (float)M_LN2 : scale;
         sum[side] = quad_sum(softmax->sum[side]);
         normalizer[side] = sum[side] == 0 ? 0 : fast_reciprocal(sum[side]);
-        lse[side] = fmaf(softmax->reference[side], scales[side], __logf(sum[side]));
+        lse[side] = fmaf(softmax->reference[side], natural_scale_of_side(softmax, side, scale),
+                         __logf(sum[side]));
     }
     if (sink == -INFINITY)
         return;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float score = __fmul_rn(softmax->reference[side], scales[side]),
+        float score =
+                  __fmul_rn(softmax->reference[side], natural_scale_of_side(softmax, side, scale)),
               largest = fmaxf(score, sink);
         float shrink = __expf(score - largest);
         float total = fmaf(sum[side], shrink, __expf(sink - largest));

@@ -69,7 +69,7 @@ typedef struct Survey {
 
 /* A block's note arrives with its first tensor. There are more notes than stages, so it outlasts
  * the block. */
-#define NOTES 8
+#define NOTES (IS_MODIFIED ? 8 : 1)
 
 typedef struct Shared {
     /* A group's outputs leave through the buffers that its resident rows came in. */
@@ -79,7 +79,7 @@ typedef struct Shared {
     float floats[STREAM_STAGES][2][BRINGS_FLOATS ? TILE_COLUMNS : 2];
     Task tasks[GROUPS][RESIDENT_STAGES];
     Tile tile;
-    Note notes[IS_MODIFIED ? NOTES : 1];
+    Note notes[NOTES];
     /* What the producers of a modified kernel have no registers for. */
     Survey survey;
     Tile own_tile;
