@@ -100,7 +100,9 @@ static bool compare_row(const Trial *trial, int64_t sequence, Row row, void *tal
     if (trial->spec.no_lse)
         return true;
     double lse = lse_at(trial, row);
-    double limit = isinf(expected_lse) ? 0 : 2e-6 * (1 + score_size + fabsf(expected_lse));
+    double coarse_sum = trial->spec.quantized ? 0x1p-7 * score_size : 0;
+    double limit =
+        isinf(expected_lse) ? 0 : 2e-6 * (1 + score_size + fabsf(expected_lse)) + coarse_sum;
     return lse == expected_lse || fabs(lse - expected_lse) <= limit ||
            failure(why, "lse is %.8g, not within %.2g of %.8g, at %s", lse, limit, expected_lse,
                    row_text(row).chars);

@@ -142,6 +142,16 @@ const Case conformance_cases[] = {
      .shape = {DECODE(576), .value_dim = 512, .batch = 2, .heads = 16, .kv_heads = 1},
      .k = {PADDED, {450, 65}}, .page_size = 64, .latent = true},
     {"merge", .shape = {SIZES(70, 300, 128), .heads = 3}, .merged = true},
+
+    {"fp8", .shape = {SIZES(400, 520, 128), .batch = 2, .heads = 4, .kv_heads = 2, CAUSAL},
+     .quantized = true},
+    {"fp8-long-rows", .shape = {SIZES(70, 9001, 256)}, .inputs = SINK, .quantized = true},
+    {"fp8-packed", .shape = {.batch = 4, .heads = 2, .dim = 64, .options.window_left = 90},
+     .q = {PACKED_WITH_GAPS, {200, 0, 33, 140}}, .k = {PACKED_WITH_GAPS, {280, 7, 20, 140}},
+     .quantized = true},
+    {"fp8-paged", .shape = {.batch = 3, .heads = 4, .kv_heads = 2, .dim = 128, CAUSAL},
+     .q = {PACKED, {1, 200, 70}}, .k = {PADDED, {500, 200, 331}}, .page_size = 16, .fp8 = true,
+     .quantized = true},
 };
 
 const size_t conformance_case_count = COUNT(conformance_cases);

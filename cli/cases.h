@@ -69,6 +69,7 @@ typedef struct Case {
     int32_t page_size; /* if not 0, K and V are appended to a cache and read from there */
     bool fp8, latent;  /* of that cache; in a latent one, V is K's first columns */
     bool merged;       /* from the two halves of the keys */
+    bool quantized;    /* Q, and outside a cache K and V, go through cattn_quantize */
 } Case;
 
 /* Their shapes have no dtype, and zeros for complete_shape. */

@@ -55,7 +55,8 @@ static Verdict judge_passes(Trial *trial, const Device *device, const Settings *
                             Text *why) {
     if (!conforms(trial, settings, true, why))
         return FAILED;
-    if (trial->spec.no_lse || trial->spec.page_size || trial->spec.merged)
+    const Case *spec = &trial->spec;
+    if (spec->no_lse || spec->page_size || spec->merged || spec->quantized)
         return PASSED;
     if (!run_trial(trial, why)) /* the last test has poisoned the output */
         return FAILED;
@@ -117,9 +118,12 @@ static void check_case(const Case *spec, const Device *device, const Settings *s
     end_trial(&trial);
 }
 
-/* A GPU reads neither an FP8 cache nor the widest keys under fp32 queries. */
+/* FP8 queries are only as accurate as 16 bits. Under fp32 queries, a GPU reads neither an FP8 cache
+ * nor the widest keys. */
 static bool applies(const Case *spec, cattn_dtype dtype, const Device *device) {
-    return !is_gpu(device) || dtype != CATTN_F32 || !(spec->fp8 || spec->shape.dim > CATTN_MAX_DIM);
+    bool is_for_16_bits =
+        spec->quantized || (is_gpu(device) && (spec->fp8 || spec->shape.dim > CATTN_MAX_DIM));
+    return dtype != CATTN_F32 || !is_for_16_bits;
 }
 
 /* Returns whether the device still works. */
@@ -202,8 +206,8 @@ int check_command(char **arguments) {
     const Usage usage = {"check",
                          "Tests the forward and backward kernels on this machine against a "
                          "reference in double, over masks,\nbiases, dropout, head groups, ragged "
-                         "batches, KV caches, layouts "
-                         "and hard inputs. The exit status\nis 0 if cases ran and all passed.",
+                         "batches, KV caches, FP8, layouts "
+                         "and hard inputs. The exit\nstatus is 0 if cases ran and all passed.",
                          {options}};
     parse_options(&usage, arguments);
     if (settings.name && !is_case(settings.name))

@@ -1,5 +1,6 @@
 #include "serving.h"
 
+#include "fp8.h"
 #include "inputs.h"
 #include "rows.h"
 
@@ -38,14 +39,6 @@ static const int32_t *add_page_table(Trial *trial, int64_t columns) {
     return (const int32_t *)buffer->device;
 }
 
-static cattn_tensor add_poisoned(Trial *trial, int which, cattn_tensor host) {
-    cattn_tensor placed;
-    add_tensor(trial, which, &host, &placed);
-    poison(&trial->buffers[which]);
-    upload(&trial->buffers[which]);
-    return placed;
-}
-
 static cattn_tensor add_pages(Trial *trial, int which, int64_t dim) {
     const Case *spec = &trial->spec;
     cattn_dtype dtype = spec->fp8 ? CATTN_F8_E4M3 : spec->shape.dtype;
@@ -80,21 +73,13 @@ void add_cache(Trial *trial) {
     }
 }
 
-static void round_to_fp8(const cattn_tensor *tensor, int which) {
-    size_t dim = (size_t)tensor->shape[DIM];
+static void round_as_cached(const cattn_tensor *tensor, int which) {
     float row[CATTN_MAX_CACHE_DIM];
-    uint8_t narrow[CATTN_MAX_CACHE_DIM];
     for (int64_t batch = 0; batch < tensor->shape[BATCH]; batch++)
         for (int64_t token = 0; token < tensor->shape[TOKEN]; token++)
             for (int64_t head = 0; head < tensor->shape[HEAD]; head++) {
-                float scale = fp8_scale(which, head);
                 load_row(tensor, batch, token, head, row);
-                for (size_t c = 0; c < dim; c++)
-                    row[c] /= scale;
-                cattn_convert(narrow, CATTN_F8_E4M3, row, CATTN_F32, dim);
-                cattn_convert(row, CATTN_F32, narrow, CATTN_F8_E4M3, dim);
-                for (size_t c = 0; c < dim; c++)
-                    row[c] *= scale;
+                round_to_fp8(row, tensor->shape[DIM], fp8_scale(which, head));
                 store_row(tensor, batch, token, head, row);
             }
 }
@@ -105,8 +90,8 @@ cattn_status fill_cache(const Trial *trial) {
     all_new.q_lengths = all_new.k_lengths;
     cattn_status status = cattn_append(&all_new, &trial->new_tokens, &trial->where);
     if (trial->spec.fp8) {
-        round_to_fp8(&trial->host.k, K);
-        round_to_fp8(&trial->host.v, V);
+        round_as_cached(&trial->host.k, K);
+        round_as_cached(&trial->host.v, V);
     }
     return status;
 }

@@ -1,5 +1,6 @@
 #include "trial.h"
 
+#include "fp8.h"
 #include "gpu.h"
 #include "inputs.h"
 #include "modifiers.h"
@@ -122,6 +123,14 @@ void poison(const Buffer *buffer) {
         memset(buffer->host, POISON, buffer->bytes);
 }
 
+cattn_tensor add_poisoned(Trial *trial, int which, cattn_tensor host) {
+    cattn_tensor placed;
+    add_tensor(trial, which, &host, &placed);
+    poison(&trial->buffers[which]);
+    upload(&trial->buffers[which]);
+    return placed;
+}
+
 static const int32_t *add_integers(Trial *trial, int which, const int32_t *values, int64_t count) {
     Buffer *buffer = add_buffer(trial, which, (size_t)count * sizeof *values);
     memcpy(buffer->host, values, buffer->bytes);
@@ -228,6 +237,8 @@ cattn_status begin_trial(Trial *trial, const Case *spec, const Device *device, u
         add_cache(trial);
     if (spec->merged)
         split_keys(trial);
+    if (spec->quantized)
+        add_quantized(trial);
 
     cattn_status status = plan_pass(trial);
     if (status != CATTN_OK)
@@ -242,6 +253,8 @@ cattn_status begin_trial(Trial *trial, const Case *spec, const Device *device, u
     for (int which = DROPOUT_OFFSET; which <= SINKS; which++)
         upload(&trial->buffers[which]);
     status = spec->page_size ? fill_cache(trial) : add_summaries(trial);
+    if (status == CATTN_OK && spec->quantized)
+        status = fill_quantized(trial);
     return status == CATTN_OK && spec->summarized ? plan_pass(trial) : status;
 }
 

@@ -14,8 +14,8 @@ typedef struct Buffer {
 enum { Q, K, V, DOUT, DLSE, OUT, LSE, DQ, DK, DV, DBIAS, DSINKS, WORKSPACE };
 enum { Q_OFFSETS = WORKSPACE + 1, K_OFFSETS, Q_LENGTHS, K_LENGTHS, DROPOUT_OFFSET };
 enum { MASK = DROPOUT_OFFSET + 1, BIAS, BLOCK_MASK, ALIBI, SINKS, MASK_SUMMARY, BIAS_SUMMARY };
-enum { K_CACHE = BIAS_SUMMARY + 1, V_CACHE, PAGE_TABLE, K_SCALE, V_SCALE, PART_OUTS, PART_LSES };
-enum { BUFFERS = PART_LSES + 1 };
+enum { K_CACHE = BIAS_SUMMARY + 1, V_CACHE, PAGE_TABLE, PART_OUTS, PART_LSES };
+enum { NARROW_Q = PART_LSES + 1, NARROW_K, NARROW_V, Q_SCALE, K_SCALE, V_SCALE, BUFFERS };
 
 /* From OUT to DSINKS. */
 extern const char *const output_names[WORKSPACE];
@@ -31,6 +31,7 @@ typedef struct Trial {
     cattn_tensor shares;         /* with dropout: what it multiplies each weight by */
     cattn_new_tokens new_tokens; /* with a cache */
     cattn_parts parts;           /* with a merge */
+    cattn_quantization quantizations[V + 1];
     bool is_backward;
     cattn_where where;
     cattn_plan plan;
@@ -74,6 +75,9 @@ void add_tensor(Trial *trial, int which, cattn_tensor *host, cattn_tensor *place
 /* The first fills the host's side with POISON, and the second copies that side to the device. */
 void poison(const Buffer *buffer);
 void upload(const Buffer *buffer);
+
+/* add_tensor and both of those. Returns the device's view. */
+cattn_tensor add_poisoned(Trial *trial, int which, cattn_tensor host);
 
 Place queries_of(const Trial *trial, int64_t sequence);
 Place keys_of(const Trial *trial, int64_t sequence);

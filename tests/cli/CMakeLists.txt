@@ -2,7 +2,7 @@
 add_executable(cattn_faulty faults.c)
 target_link_libraries(cattn_faulty PRIVATE cattn_cli_objects cattn_static)
 foreach(function forward plan_forward backward plan_backward plan_summary summarize
-    append merge count_devices describe_device)
+    append quantize merge count_devices describe_device)
   target_link_options(cattn_faulty PRIVATE LINKER:--wrap=cattn_${function})
 endforeach()
 

@@ -19,6 +19,7 @@ WRAP(plan_backward);
 WRAP(plan_summary);
 WRAP(summarize);
 WRAP(append);
+WRAP(quantize);
 WRAP(merge);
 WRAP(count_devices);
 WRAP(describe_device);
@@ -63,10 +64,11 @@ cattn_status wrapped_plan_backward(const cattn_attention *problem, const cattn_g
 #define TO_HOST(pointer) ((pointer) = (void *)other_address((uintptr_t)(pointer)))
 
 static void to_host(cattn_attention *problem, cattn_where *where) {
-    cattn_tensor *tensors[] = {&problem->q,     &problem->k,          &problem->v,
-                               &problem->out,   &problem->lse,        &problem->mask,
-                               &problem->bias,  &problem->block_mask, &problem->alibi,
-                               &problem->sinks, &problem->k_scale,    &problem->v_scale};
+    cattn_tensor *tensors[] = {&problem->q,      &problem->k,          &problem->v,
+                               &problem->out,    &problem->lse,        &problem->mask,
+                               &problem->bias,   &problem->block_mask, &problem->alibi,
+                               &problem->sinks,  &problem->k_scale,    &problem->v_scale,
+                               &problem->q_scale};
     for (size_t i = 0; i < sizeof tensors / sizeof(void *); i++)
         TO_HOST(tensors[i]->data);
     TO_HOST(problem->q_offsets);
@@ -118,6 +120,18 @@ cattn_status wrapped_append(const cattn_attention *problem, const cattn_new_toke
     return real_append(&spoiled, &given, &moved);
 }
 
+cattn_status wrapped_quantize(const cattn_quantization *quantization, const cattn_where *where) {
+    cattn_quantization given = *quantization;
+    cattn_where moved = on_cpu(where);
+    if (where->backend == CATTN_CUDA) {
+        TO_HOST(given.input.data);
+        TO_HOST(given.out.data);
+        TO_HOST(given.scale.data);
+    }
+    given.rotate = is_fault("rotates");
+    return real_quantize(&given, &moved);
+}
+
 cattn_status wrapped_merge(const cattn_parts *parts, const cattn_where *where) {
     cattn_tensor tensors[] = {parts->outs[0], parts->outs[1], parts->lses[0],
                               parts->lses[1], parts->out,     parts->lse};
@@ -152,6 +166,8 @@ static void spoil_problem(cattn_attention *problem) {
         problem->block_mask = (cattn_tensor){0};
     if (is_fault("one-slope"))
         problem->alibi.stride[1] = 0;
+    if (is_fault("one-q-scale"))
+        problem->q_scale.stride[2] = 0;
     if (is_fault("ignores-offset"))
         problem->dropout_offset_at = NULL;
 }

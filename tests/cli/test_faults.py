@@ -61,6 +61,9 @@ def on_fake_gpu(build, faulty, need):
         ("appends-no-values", "fp16", "cache-decode", "nan, not a number"),
         ("one-v-scale", "bf16", "cache-fp8", "; out is"),
         ("merges-one-part", "fp32", "merge", "lse is"),
+        ("rotates", "bf16", "fp8-packed", "; out is"),
+        ("one-q-scale", "fp16", "fp8", "lse is"),
+        ("one-q-scale", "bf16", "fp8-paged", "lse is"),
     ],
 )
 def test_check_catches_a_fault(faulty, fault, dtype, case, message):
@@ -100,7 +103,7 @@ def test_check_visits_the_cpu_and_the_gpu(on_fake_gpu, case):
 
 @pytest.mark.parametrize(
     ("case", "dtypes"),
-    [("cache-mixed-batch", 3), ("cache-fp8", 2), ("cache-latent", 2), ("merge", 3)],
+    [("cache-mixed-batch", 3), ("cache-fp8", 2), ("cache-latent", 2), ("merge", 3), ("fp8", 2)],
 )
 def test_check_gives_the_gpu_the_serving_cases_that_it_supports(on_fake_gpu, case, dtypes):
     output = on_fake_gpu(f"check --device cuda --case {case}").stdout

@@ -27,6 +27,14 @@ def test_the_manual_has_every_option(program, repository, command):
     assert [option for option in options if option not in manual] == []
 
 
+def test_the_manuals_commands_run_at_a_short_length(program, repository):
+    manual = (repository / "docs/cli.md").read_text()
+    lines = re.findall(r"^cattn (.*--length) \d+(.*)", manual, re.M)
+    assert len(lines) == len(re.findall(r"^cattn ", manual, re.M)) > 0
+    for before, after in lines:
+        assert "FLOP" in program(f"{before} 100 {after}").stdout
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
