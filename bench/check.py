@@ -50,7 +50,7 @@ class Reference:
         self.heads += [(pick(case.batch), pick(case.heads)) for _ in range(RANDOM_HEADS)]
 
         def rounded(values: Tensor) -> Tensor:
-            return values.to(inputs.q.dtype).double()
+            return values.to(DTYPES[case.dtype]).double()
 
         rows = self.queries, EVERY
         exact, plain, undropped = [], [], []
@@ -58,10 +58,14 @@ class Reference:
             kv_head = head // (case.heads // case.kv_heads)
             k, v = (tensor[batch, :, kv_head].double() for tensor in (inputs.k, inputs.v))
             modifiers = Modifiers(case, inputs, batch, slice(head, head + 1))
-            scores = modifiers.scores(q[None] @ k.T * case.dim**-0.5, *rows)
-            weights, rough = ((x - modifiers.lse(x)).exp() for x in (scores, rounded(scores)))
+            # Only what FP8 inputs stand for is not in the case's dtype already.
+            scores, of_rounded = (
+                modifiers.scores(x @ y.T * case.dim**-0.5, *rows)
+                for x, y in ((q[None], k), (rounded(q[None]), rounded(k)))
+            )
+            weights, rough = ((x - modifiers.lse(x)).exp() for x in (scores, rounded(of_rounded)))
             exact.append(modifiers.dropped(weights, *rows) @ v)
-            plain.append(rounded(rounded(modifiers.dropped(rough, *rows)) @ v))
+            plain.append(rounded(rounded(modifiers.dropped(rough, *rows)) @ rounded(v)))
             undropped.append(weights @ v)
         self.exact = torch.cat(exact)  # [sampled heads, sampled queries, dim]
         self.plain = torch.cat(plain)  # standard attention, rounded after each of its steps

@@ -17,6 +17,7 @@ from . import dropout
 from .call import Call, peer_layout, refuse, swap_heads
 from .cases import Case
 from .flex_peer import prepare_flex
+from .fp8 import prepare_fp8
 from .inputs import Inputs
 from .modifiers import additive_mask, boolean_mask, distances, indices, slopes
 from .openvino_peer import prepare_openvino
@@ -49,6 +50,8 @@ def _cattn_options(case: Case, inputs: Inputs, summarized: bool) -> dict[str, An
 
 
 def prepare_cattn(case: Case, inputs: Inputs, summarized: bool = True) -> Call:
+    if case.fp8:
+        return prepare_fp8(case, inputs)
     options = _cattn_options(case, inputs, summarized)
     q, k, v = inputs.qkv
     offsets = []
@@ -137,6 +140,7 @@ CONTENDERS: dict[str, Callable[[Case, Inputs], Call]] = {
     "ordinary": lambda case, inputs: prepare_cattn(replace(case, deterministic=False), inputs),
     "unprepared": partial(prepare_cattn, summarized=False),
     "plain": lambda case, inputs: prepare_cattn(case.plain, inputs),
+    "quantizing": partial(prepare_fp8, counts_quantizing=True),
     "one-thread": prepare_cattn,
     "standard": prepare_standard,
     "pytorch": prepare_pytorch,

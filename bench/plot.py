@@ -16,6 +16,7 @@ STYLES = {
     "ordinary": ("cattn, not deterministic", "#e69f00"),
     "unprepared": ("cattn, summary not prepared", "#e69f00"),
     "plain": ("cattn's plain path", "#cc79a7"),
+    "quantizing": ("cattn, with quantising", "#e69f00"),
     "one-thread": ("cattn on one thread", "#e69f00"),
     "one-thread-peak": ("one thread's peak", "#999999"),
     "efficient": ("memory-efficient", "#999999"),

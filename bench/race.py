@@ -14,6 +14,7 @@ from .call import Call, backward_of, on_one_thread
 from .cases import Case
 from .check import Reference
 from .contenders import CONTENDERS
+from .fp8 import as_quantized
 from .gradient_check import GradientReference
 from .inputs import make_dout, make_inputs
 from .results import FAR_BEHIND, OURS, Entry
@@ -74,7 +75,7 @@ class Problem:
             self.dout = make_dout(case, device)
             self.reference = GradientReference(case, self.inputs, self.dout)
         else:
-            self.reference = Reference(case, self.inputs)
+            self.reference = Reference(case, as_quantized(self.inputs) if case.fp8 else self.inputs)
 
     def prepare(self, name: str) -> Call:
         call = CONTENDERS[name](self.case, self.inputs)

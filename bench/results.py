@@ -11,7 +11,8 @@ from typing import Any, Literal
 from .cases import Case
 
 BEST_PEER = "best peer"
-OURS = ("cattn", "ordinary", "unprepared", "plain", "one-thread")  # the ways to call cattn
+# The ways to call cattn.
+OURS = ("cattn", "ordinary", "unprepared", "plain", "quantizing", "one-thread")
 FAR_BEHIND = 10  # times as slow as cattn
 DEFAULT_FOLDER = Path(__file__).parent / "results"
 

@@ -141,6 +141,13 @@ _GPU_WIDE = Suite(
     [square(1, 4096, 8, 512, causal) for causal in _MASKS],
     peers=("efficient",),
 )
+_GPU_FP8 = Suite(
+    "fp8",
+    "FP8, with a scale for each token, on the grid's cells of length 16,384",
+    "burst",
+    [replace(case, fp8=True) for case in _GPU_GRID.cases if case.keys == 16384],
+    peers=("quantizing", "plain"),
+)
 _GPU_PORTABLE = [
     Suite(
         name,
@@ -193,6 +200,7 @@ _GPU_FORWARD = (
     _GPU_MODIFIERS,
     _GPU_FP32,
     _GPU_WIDE,
+    _GPU_FP8,
     *_GPU_PORTABLE,
 )
 

@@ -148,6 +148,13 @@ def _wide(section: Section, least: float) -> Iterator[Figure]:
     yield from _each_case(section, [full, Target(("d512/causal",), "efficient", None)])
 
 
+def _fp8(section: Section) -> Iterator[Figure]:
+    least = {"d128/full/16384": 950, "d256/full/16384": 1050}
+    yield from _rates(section, least)
+    yield from _ratios(section, "plain").mean("FP8 / bf16")
+    yield from _ratios(section, "plain", of="quantizing").mean("FP8 with quantising / bf16")
+
+
 def _training(section: Section) -> Iterator[Figure]:
     for row in section.rows:
         for name, entry in row.entries.items():
@@ -203,7 +210,8 @@ def _long(section: Section) -> Iterator[Figure]:
 
 def _sustained(section: Section) -> Iterator[Figure]:
     yield from _ratios(section, BEST_PEER).mean()
-    yield from _ratios(section, "cudnn").mean()
+    full = Target(("d128/full",), "cudnn", 1.05, "1.08x")
+    yield from _each_case(section, [full, Target(("d128/causal",), "cudnn", 1.14, "1.18x")])
 
 
 def _share_of_peak(
@@ -272,6 +280,7 @@ _SUMMARIES: dict[str, dict[str, Callable[[Section], Iterator[Figure]]]] = {
         "host": _host,
         "long": _long,
         "sustained": _sustained,
+        "fp8": _fp8,
         "masks": partial(_each_case, targets=_FORWARD_MASK_TARGETS),
         "bias": partial(_each_case, targets=[Target(("bias",), "cudnn", 1.2)]),
         "modifiers": partial(_each_case, targets=_MODIFIER_TARGETS),

@@ -228,6 +228,12 @@ def figures(results, index):
     return {figure.what: (figure.measured, figure.verdict) for figure in summary}
 
 
+def verdicts(speed_up, suite, direction="forward"):
+    results = gpu_results(speed_up, direction)
+    index = [section.name for section in results.sections].index(suite)
+    return [verdict for _, verdict in figures(results, index).values() if verdict]
+
+
 def test_the_grid_is_judged_against_cudnn_times_the_recorded_multiples():
     grid = figures(gpu_results(1.15), 0)
     assert grid["cattn / cudnn, geometric mean"] == ("1.150x", "met")
@@ -278,15 +284,14 @@ def test_masks_and_modifiers_are_judged_case_by_case():
 
 @pytest.mark.parametrize(("direction", "wide"), [("forward", "met"), ("backward", "MISSED")])
 def test_fp32_wide_heads_and_the_portable_kernels_have_targets(direction, wide):
-    def verdicts(speed_up, name):
-        results = gpu_results(speed_up, direction)
-        index = [section.name for section in results.sections].index(name)
-        return [verdict for _, verdict in figures(results, index).values() if verdict]
-
-    assert verdicts(3, "wide") == [wide]
+    assert verdicts(3, "wide", direction) == [wide]
     for speed_up, verdict in [(0.99, "MISSED"), (1.01, "met")]:
-        assert verdicts(speed_up, "fp32") == [verdict] * 4
-        assert verdicts(speed_up, "portable") == [verdict]
+        assert verdicts(speed_up, "fp32", direction) == [verdict] * 4
+        assert verdicts(speed_up, "portable", direction) == [verdict]
+
+
+def test_fp8_and_sustained_rates_have_a_target_for_each_case():
+    assert verdicts(2, "fp8") == verdicts(1.1, "sustained") == ["met", "MISSED"]
 
 
 def test_scaling_is_judged_for_each_physical_core():
