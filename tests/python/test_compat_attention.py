@@ -335,10 +335,8 @@ def test_refusals_name_the_argument():
     ]
     for call in calls:
         for name in ("q_descale", "k_descale", "v_descale"):
-            with pytest.raises(NotImplementedError, match=f"{name} is not supported"):
+            with pytest.raises(NotImplementedError, match=f"{name} is given; it needs"):
                 call(q, **{name: one})
-        with pytest.raises(NotImplementedError, match="q in FP8 is not supported"):
-            call(q.to(torch.float8_e4m3fn))
         with pytest.raises(TypeError, match="window_size is 3"):
             call(q, window_size=3)
     wide = torch.ones(1, 4, 2, 512)

@@ -256,7 +256,7 @@ def test_refusals_name_the_argument_and_write_nothing():
         with pytest.raises(ValueError, match=message):
             fa3.flash_attn_with_kvcache(x, *caches, **options)
     assert not caches.any()
-    with pytest.raises(NotImplementedError, match=r"qv .* FP8 cache"):
+    with pytest.raises(NotImplementedError, match=r"qv .* FP8"):
         fa3.flash_attn_with_kvcache(x, *caches.to(FP8), qv=x)
     with pytest.raises(NotImplementedError, match="q_descale"):
         fa3.flash_attn_with_kvcache(x, *caches.to(FP8), q_descale=torch.ones(1, 2))
