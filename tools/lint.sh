@@ -22,7 +22,8 @@ sources() {
 }
 
 format() {
-    sources -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' | xargs clang-format --dry-run --Werror
+    sources -name '*.[ch]' -o -name '*.c.in' -o -name '*.cu' -o -name '*.cuh' |
+        xargs clang-format --dry-run --Werror
 }
 
 # tidy_each OPTION...: checks the files on standard input, and drops the count of hidden warnings.

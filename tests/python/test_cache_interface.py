@@ -457,12 +457,3 @@ def test_left_padding_in_training(device, compiled):
     dout = torch.randn_like(out)
     got, wanted = ((x, *torch.autograd.grad(x, inputs, dout)) for x in (out, wanted))
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-5)
-
-
-def test_the_manuals_examples_run(repository):
-    blocks = re.findall(r"```python\n(.*?)```", (repository / "docs/serving.md").read_text(), re.S)
-    names = {}
-    for block in blocks:
-        exec(block, names)
-        assert names["out"].isfinite().all(), block
-    assert "lse" in names

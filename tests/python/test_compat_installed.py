@@ -1,7 +1,6 @@
 """The stand-ins as pip installs them, and transformers on top."""
 
 import os
-import re
 import shutil
 import sys
 from importlib.metadata import distributions
@@ -124,12 +123,3 @@ MODELS = """
 def test_transformers_runs_on_them(on_path, device, need):
     need(any(distributions(name="transformers")), "transformers")
     run_python(PRETEND_A_GPU if device == "cpu" else "", f"device = {device!r}", MODELS)
-
-
-def test_the_manuals_example_runs(repository):
-    (block,) = re.findall(
-        r"```python\n(.*?)```", (repository / "docs/flash-attn.md").read_text(), re.S
-    )
-    names = {}
-    exec(block, names)
-    assert names["out"].equal(names["same"])

@@ -17,6 +17,7 @@ from cattn.distributed import Layout, _links, _ring, all_to_all_attention, ring_
 from harness import SWEEP
 from harness.accuracy import expect_same_bits
 from harness.cases import HARD_VALUES
+from harness.manual import run_samples
 from harness.modifiers import Pattern
 from harness.ranks import World, expect_passed, fork_worlds, run_worlds
 from harness.shards import check_shards, drawn_sequence, layout_of, run_shards, sequence
@@ -81,12 +82,8 @@ def check_terms_that_cancel(device):
 
 
 def check_the_manuals_examples(device):
-    manual = (Path(__file__).parents[2] / "docs/distributed.md").read_text()
-    names = {}
     with mock.patch.object(dist, "init_process_group"), torch.device(device):
-        for block in re.findall(r"```python\n(.*?)```", manual, re.S):
-            exec(block, names)
-            assert names["out"].isfinite().all(), block
+        run_samples("docs/distributed.md")
 
 
 def check_drawn(device):

@@ -1,0 +1,40 @@
+"""The manual's samples of Python run, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+import cattn
+from harness import gpt2, stand_ins  # noqa: F401 (makes flash_attn importable)
+from harness.manual import PAGES, ROOT, run_samples, samples_of
+
+NEED_RANKS = "docs/distributed.md"  # test_context_parallel.py runs these
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if samples_of(x) and x != NEED_RANKS])
+def test_the_samples_run(page, request):
+    request.addfinalizer(lambda: cattn.set_spare_multiprocessors(0))
+    if page == "docs/transformers.md":
+        gpt2.load()  # or skips, if the model cannot be had
+        assert run_samples(page)["model"].config._attn_implementation == "cattn"
+    else:
+        assert run_samples(page)["out"].any()
+
+
+def anchors_of(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", (ROOT / page).read_text(), flags=re.S)
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES[1:] if f"]({page})" not in readme] == []
