@@ -3,19 +3,18 @@
 import pytest
 import torch
 
-from harness.busy import PROBLEMS, busy_case
 from harness.cases import CORNERS, HARD_VALUES, KINDS, Case
 from harness.fp8 import (
-    SCALES,
-    STEPS,
     WIDENED_STEPS,
     ServedInFp8,
     check_fp8,
+    check_kernel,
     check_long_row,
     check_padding_has_no_effect,
     step_of,
+    with_their_problems,
 )
-from harness.kernels import FOR_FP8, name_of, with_problems
+from harness.kernels import FOR_FP8, name_of
 from harness.quantizing import WAYS, check_quantize, check_what_is_not_finite
 
 BF16 = torch.bfloat16
@@ -52,27 +51,10 @@ def test_rows_that_the_copy_engine_cannot_read_are_widened(emulated_gpu):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("kernel", "problem"),
-    with_problems([x for x in FOR_FP8 if not x.takes_only_caches], PROBLEMS),
-    ids=name_of,
-)
+@pytest.mark.parametrize(("kernel", "problem"), with_their_problems(FOR_FP8), ids=name_of)
 def test_every_kernel(emulated_gpu, kernel, problem, monkeypatch):
     monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
-    case = busy_case(problem, kernel.case.but(device="cpu"), *kernel.tile)
-    check_fp8(case.but(dim=case.dim // 16 * 16), SCALES[PROBLEMS.index(problem) % len(SCALES)])
-    assert kernel.name in emulated_gpu.launched
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("kernel", "step"),
-    with_problems([x for x in FOR_FP8 if x.takes_only_caches], [*STEPS]),
-    ids=name_of,
-)
-def test_every_paged_kernel(emulated_gpu, kernel, step, monkeypatch):
-    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
-    ServedInFp8(step_of(step, "cpu", kernel.case.dtype, dim=kernel.case.dim)).check()
+    check_kernel(kernel, problem, "cpu")
     assert kernel.name in emulated_gpu.launched
 
 

@@ -6,7 +6,6 @@ import torch
 import cattn
 from harness import gpt2
 from harness.accuracy import relative_l2
-from harness.busy import PROBLEMS, busy_case
 from harness.cases import CORNERS, HARD_VALUES, KINDS, Case
 from harness.fp8 import (
     SCALES,
@@ -14,14 +13,16 @@ from harness.fp8 import (
     WIDENED_STEPS,
     ServedInFp8,
     check_fp8,
+    check_kernel,
     check_long_row,
     check_padding_has_no_effect,
     judge,
     narrow_inputs,
     run,
     step_of,
+    with_their_problems,
 )
-from harness.kernels import FOR_FP8, force, name_of, with_problems
+from harness.kernels import FOR_FP8, force, name_of
 from harness.layouts import LAYOUTS, lay_out
 from harness.modifiers import Pattern
 from harness.quantizing import per_tensor, with_outliers
@@ -132,27 +133,10 @@ def test_activations(device, layer):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("kernel", "problem"),
-    with_problems([x for x in USABLE if not x.takes_only_caches], PROBLEMS),
-    ids=name_of,
-)
+@pytest.mark.parametrize(("kernel", "problem"), with_their_problems(USABLE), ids=name_of)
 def test_every_fp8_kernel(kernel, problem, monkeypatch):
     force(kernel, monkeypatch)
-    case = busy_case(problem, kernel.case, *kernel.tile)
-    case = case.but(dim=case.dim // 16 * 16)
-    check_fp8(case, SCALES[PROBLEMS.index(problem) % len(SCALES)])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("kernel", "step"),
-    with_problems([x for x in USABLE if x.takes_only_caches], [*STEPS]),
-    ids=name_of,
-)
-def test_every_paged_fp8_kernel(kernel, step, monkeypatch):
-    force(kernel, monkeypatch)
-    ServedInFp8(step_of(step, "cuda", kernel.case.dtype, dim=kernel.case.dim)).check()
+    check_kernel(kernel, problem, "cuda")
 
 
 @pytest.mark.gpu

@@ -4,8 +4,10 @@ import torch
 
 import cattn
 from harness.accuracy import check_largest_error, expect_none, naming, relative_l2
+from harness.busy import PROBLEMS, busy_case
 from harness.caches import BATCHES, FP8, Served, Step, guarded_allocations, left_padding
 from harness.cases import KINDS, Case, packing
+from harness.kernels import with_problems
 from harness.reference import Reference
 
 # What has a scale of its own: a number is a block of so many tokens.
@@ -121,6 +123,23 @@ WIDENED_STEPS = {
 
 def step_of(name, device, dtype, **fields):
     return Step(device, dtype, **(STEPS | WIDENED_STEPS)[name] | fields)
+
+
+def with_their_problems(kernels):
+    dense, paged = ([x for x in kernels if x.takes_only_caches == which] for which in (False, True))
+    return with_problems(dense, PROBLEMS) + with_problems(paged, [*STEPS])
+
+
+def check_kernel(kernel, problem, device):
+    """Of one that is being forced. An fp32 output would call for its twin in bf16."""
+    case = kernel.case.but(device=device)
+    output = {"out_dtype": None} if case.dtype == torch.float16 else {}
+    if kernel.takes_only_caches:
+        ServedInFp8(step_of(problem, device, case.dtype, dim=case.dim, **output)).check()
+    else:
+        case = busy_case(problem, case, *kernel.tile)
+        scales = SCALES[PROBLEMS.index(problem) % len(SCALES)]
+        check_fp8(case.but(dim=case.dim // 16 * 16, **output), scales)
 
 
 def check_padding_has_no_effect(device, dtype):
