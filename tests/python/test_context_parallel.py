@@ -1,6 +1,7 @@
 """`cattn.distributed` on real ranks. As a program, this file forks them."""
 
 import ctypes
+import datetime
 import functools
 import itertools
 import re
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cattn
 from cattn.distributed import Layout, _links, _ring, all_to_all_attention, ring_attention
+from cattn.distributed._agreement import _among_hosts
 from harness import SWEEP
 from harness.accuracy import expect_same_bits
 from harness.cases import HARD_VALUES
@@ -138,6 +140,8 @@ def check_helpers(device):
         assert layout.positions(device).equal(layout.shard(positions, 0))
         for x, dim in [(positions, 0), (positions.expand(2, 3, -1) > 4, -1)]:
             assert layout.gather(layout.shard(x, dim), dim).equal(x)
+        narrow = (torch.arange(layout.length, device=device) % 16).to(torch.float8_e4m3fn)
+        assert layout.gather(layout.shard(narrow, 0), 0).float().equal(narrow.float())
 
         # The loss is the sum of all ranks' losses, and rank r weighs the sequence r + 1 times.
         x = torch.randn(2, offsets[-1], 3, device=device, requires_grad=True)
@@ -313,9 +317,11 @@ def check_disagreements(device):
 
 def check_group_without_a_host_back_end(_):
     """As NCCL's is. Its ranks compare their arguments all the same."""
-    group = dist.new_group(backend="cuda:gloo")
+    patience = datetime.timedelta(seconds=77)
+    group = dist.new_group(backend="cuda:gloo", timeout=patience)
     with pytest.raises(ValueError, match="length is 8 on rank 0 and 9 on rank 1"):
         Layout(8 + group.rank(), group=group)
+    assert _among_hosts(group).options._timeout == patience
     layout = Layout(8, group=group)
     with pytest.raises(ValueError, match=r"x is on cpu, .* cuda:gloo cannot send it"):
         layout.gather(torch.ones(layout.local_length), 0)

@@ -29,7 +29,8 @@ def _among_hosts(group: dist.ProcessGroup) -> Any:
         return group
     if group not in _companions:
         store = PrefixStore("cattn", _get_process_group_store(group))
-        timeout = dist.constants.default_pg_timeout
+        backend: Any = group._get_backend(torch.device(next(iter(backends(group)))))
+        timeout = backend.options._timeout
         _companions[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
     return _companions[group]
 

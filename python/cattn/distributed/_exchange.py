@@ -25,6 +25,11 @@ def _take(x: Tensor, runs: list[range]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
 
 
+def _movable(x: Tensor) -> Tensor:
+    """PyTorch cannot copy FP8 by index."""
+    return x.view(torch.uint8) if x.element_size() == 1 else x
+
+
 def _expect(x: Tensor, tokens: int, heads: int) -> Expected:
     return Expected((x.shape[0], tokens, heads, x.shape[3]), x.dtype)
 
@@ -70,7 +75,7 @@ class Exchange(NamedTuple):
             batch, _, heads, dim = parts[0].shape
             wholes.append(parts[0].new_empty(batch, sum(map(len, self.tokens)), heads, dim))
             for tokens in reversed(self.tokens):
-                wholes[-1].index_copy_(1, tokens, parts.pop())
+                _movable(wholes[-1]).index_copy_(1, tokens, _movable(parts.pop()))
         return tuple(wholes)
 
     def to_tokens(self, wholes: Sequence[Tensor]) -> tuple[Tensor, ...]:
