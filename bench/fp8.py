@@ -1,7 +1,5 @@
 """cattn on FP8 inputs, with a scale for each token and the rotation."""
 
-from functools import partial
-
 from torch import Tensor
 
 import cattn
@@ -10,14 +8,17 @@ from .call import Call
 from .cases import Case
 from .inputs import Inputs
 
-_quantize = partial(cattn.quantize, rotate=True)
+
+def _quantize(inputs: Inputs) -> tuple[cattn.Quantized, cattn.Quantized, cattn.Quantized]:
+    q, k, v = inputs.qkv
+    return cattn.quantize(q, k, v, rotate=True)
 
 
 def prepare_fp8(case: Case, inputs: Inputs, counts_quantizing: bool = False) -> Call:
-    quantized = _quantize(*inputs.qkv)
+    quantized = _quantize(inputs)
 
     def run() -> Tensor:
-        given = _quantize(*inputs.qkv) if counts_quantizing else quantized
+        given = _quantize(inputs) if counts_quantizing else quantized
         out: Tensor = cattn.attention(*given, causal=case.causal)
         return out
 
@@ -26,4 +27,4 @@ def prepare_fp8(case: Case, inputs: Inputs, counts_quantizing: bool = False) -> 
 
 def as_quantized(inputs: Inputs) -> Inputs:
     """What those FP8 inputs stand for, in fp32."""
-    return Inputs(*(x.data.float() * x.scale.mT[..., None] for x in _quantize(*inputs.qkv)))
+    return Inputs(*(x.data.float() * x.scale.mT[..., None] for x in _quantize(inputs)))

@@ -271,10 +271,10 @@ typedef struct cattn_attention {
     int64_t page_table_stride;
 
     /* An FP8 element stands for itself times its scale, which by default is 1. Scales are fp32, and
-     * an axis of size 1 is broadcast. Those of whole sequences are [sequences, kv_heads, 1, 1],
-     * finite and above 0. Outside a cache there may instead be one for each block of scale_block
-     * tokens along the tensor's second axis: [batch, kv_heads, blocks, 1]. These may also be 0,
-     * and anything at all where no token is used. */
+     * an axis of size 1 is broadcast. Those of whole sequences are [sequences, kv_heads, 1, 1].
+     * Outside a cache there may instead be one for each block of scale_block tokens along the
+     * tensor's second axis: [batch, kv_heads, blocks, 1]. A cache's are finite and above 0. Others
+     * may also be 0, and anything at all where no token is used. */
     cattn_tensor k_scale;
     cattn_tensor v_scale;
 
@@ -288,12 +288,13 @@ typedef struct cattn_attention {
      * by a draft's index among the keys, not by its depth in the tree. */
     cattn_tensor tree_mask;
 
-    /* Like k_scale, with q's heads, for a q in FP8. Then out is bf16, fp16 or fp32, and whatever
-     * else would be in q's dtype is in fp16 if out is, and otherwise in bf16. Hopper multiplies q
-     * by k in FP8, and all else is done on inputs that are widened to that dtype. There is no
-     * backward pass, and no invariant mode. */
+    /* Like k_scale, with q's heads, for a q in FP8. Then wide_dtype takes the place of q's dtype
+     * for out and the modifiers. Hopper multiplies q by k in FP8, and all else is done on inputs
+     * that are widened to that dtype. There is no backward pass, and no invariant mode. */
     cattn_tensor q_scale;
-    int64_t scale_block; /* a power of two; by default 1 */
+    int64_t scale_block;   /* a power of two; by default 1 */
+    int32_t wide_dtype;    /* bf16 or fp16; by default fp16 if out is, and otherwise bf16 */
+    uint8_t reserved_3[4]; /* 0 */
 } cattn_attention;
 
 /* Computes problem->out, and problem->lse if it is given. Every element of both is written. */

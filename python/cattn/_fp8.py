@@ -87,9 +87,12 @@ def check_one(name: str, x: Quantized) -> None:
 
 
 def check_together(q: Quantized, k: Any, v: Any) -> None:
+    """Once q's dtype is set."""
     for name, x in (("k", k), ("v", v)):
         if not isinstance(x, Quantized):
             raise TypeError(f"{name} is a {type_name(x)}; it must be a cattn.Quantized, like q")
+        if x.dtype is not None and x.dtype != q.dtype:
+            raise TypeError(f"{name}.dtype is {x.dtype}; it must be None, or {q.dtype} like q's")
     if q.rotated != k.rotated or v.rotated:
         raise ValueError(
             f"rotated is {q.rotated} for q, {k.rotated} for k and {v.rotated} for v; q and k must "

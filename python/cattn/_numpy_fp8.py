@@ -44,8 +44,9 @@ def prepare(
     modifiers: Modifiers | None,
     out_dtype: Any,
 ) -> Prepared:
+    q = _complete("q", q)
     _fp8.check_together(q, k, v)
-    q, k, v = _complete("q", q), _complete("k", k), _complete("v", v)
+    k, v = _complete("k", k), _complete("v", v)
     rest = _numpy.prepare_options(q, k, sequences, rules, modifiers, out_dtype)
     return _numpy.LIBRARY, open_checked(q), open_checked(k), open_checked(v), *rest
 

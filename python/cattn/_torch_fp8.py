@@ -46,8 +46,9 @@ def _complete(name: str, x: Quantized) -> Quantized:
 
 
 def _complete_all(q: Quantized, k: Any, v: Any) -> tuple[Quantized, Quantized, Quantized]:
+    q = _complete("q", q)
     _fp8.check_together(q, k, v)
-    return _complete("q", q), _complete("k", k), _complete("v", v)
+    return q, _complete("k", k), _complete("v", v)
 
 
 def _tensors_of(name: str, x: Quantized) -> dict[str, Tensor]:

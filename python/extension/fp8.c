@@ -35,8 +35,10 @@ bool start_with_fp8_q(PyObject *const *arguments, Call *call) {
         !borrow_array(&call->library, "q.data", PyTuple_GetItem(q, DATA), &array))
         return false;
     start_on_device(call, "q.data", array.device);
-    return read_dtype_index(index, &problem->out.dtype) &&
-           read_quantized(call, "q.data", "q.scale", q, &problem->q, &problem->q_scale);
+    if (!read_dtype_index(index, &problem->out.dtype))
+        return false;
+    problem->wide_dtype = problem->out.dtype == CATTN_F16 ? CATTN_F16 : CATTN_BF16;
+    return read_quantized(call, "q.data", "q.scale", q, &problem->q, &problem->q_scale);
 }
 
 bool start_with_fp8_qkv(PyObject *const *arguments, Call *call) {

@@ -110,6 +110,7 @@ static const char *excluding_a_cache(const cattn_attention *given) {
 cattn_status cattn_check_serving_options(const cattn_attention *given, Problem *p) {
     TRY(cattn_expect_zeros("problem->reserved_too", given->reserved_too,
                            sizeof given->reserved_too));
+    TRY(cattn_expect_zeros("problem->reserved_3", given->reserved_3, sizeof given->reserved_3));
     const char *misfit = p->has_cache ? excluding_a_cache(given) : needing_a_cache(given);
     if (misfit)
         return FAIL(CATTN_INVALID, "%s is given; it %s has_cache", misfit,

@@ -7,7 +7,7 @@
 
 /* Whether anything from has_cache to scale_block is set: all that a plain call pays for them. */
 static inline bool has_serving_options(const cattn_attention *given) {
-    static const char zeros[offsetof(cattn_attention, scale_block) + sizeof given->scale_block -
+    static const char zeros[offsetof(cattn_attention, reserved_3) + sizeof given->reserved_3 -
                             offsetof(cattn_attention, has_cache)];
     return memcmp((const char *)given + offsetof(cattn_attention, has_cache), zeros,
                   sizeof zeros) != 0;

@@ -42,14 +42,25 @@ static cattn_status check_inputs(Problem *p) {
     return CATTN_OK;
 }
 
+static cattn_status check_wide_dtype(int32_t given, Problem *p) {
+    if (given && !has_fp8_queries(p))
+        return FAIL(CATTN_INVALID, "wide_dtype is given, and q is %s; only fp8_e4m3 is widened",
+                    cattn_dtype_name((cattn_dtype)p->q.dtype));
+    if (given && given != CATTN_BF16 && given != CATTN_F16)
+        return FAIL(CATTN_INVALID, "wide_dtype is %d; it must be CATTN_BF16 or CATTN_F16", given);
+    p->wide_dtype = given ? given : p->out.dtype == CATTN_F16 ? CATTN_F16 : CATTN_BF16;
+    return CATTN_OK;
+}
+
 static cattn_status check_outputs(const cattn_attention *given, Problem *p) {
     const int64_t *q = p->q.shape;
     TRY(cattn_check_view("out", &p->out));
-    if (has_fp8_queries(p))
-        TRY(cattn_check_numbers("out", &p->out, CATTN_MAX_DIM));
-    else if (p->out.dtype != CATTN_F32)
-        TRY(cattn_expect_dtype("out", &p->out, p->q.dtype,
-                               p->q.dtype == CATTN_F32 ? ", like q" : ", like q, or fp32"));
+    TRY(check_wide_dtype(given->wide_dtype, p));
+    if (p->out.dtype != CATTN_F32)
+        TRY(cattn_expect_dtype("out", &p->out, working_dtype(p),
+                               has_fp8_queries(p)        ? ", like wide_dtype, or fp32"
+                               : p->q.dtype == CATTN_F32 ? ", like q"
+                                                         : ", like q, or fp32"));
     TRY(cattn_expect_shape("out", &p->out, (int64_t[]){q[BATCH], q[TOKEN], q[HEAD], p->value_dim},
                            "like q with v's head dimension"));
     return take_optional(&p->lse, &given->lse) ? cattn_check_per_query("lse", &p->lse, &p->q)

@@ -41,7 +41,7 @@ static cattn_status check_sequences(const char *name, const Sequences *side, int
     return CATTN_OK;
 }
 
-static cattn_status check_scales_of_sequences(const char *name, const cattn_tensor *scales) {
+static cattn_status check_scales_of_cache(const char *name, const cattn_tensor *scales) {
     for (int32_t s = 0; s < scales->shape[BATCH]; s++) {
         for (int32_t head = 0; head < scales->shape[HEAD]; head++) {
             float scale = *(const float *)row_at(scales, s, 0, head);
@@ -53,28 +53,32 @@ static cattn_status check_scales_of_sequences(const char *name, const cattn_tens
     return CATTN_OK;
 }
 
-/* Of the blocks that hold this sequence's tokens. */
-static cattn_status check_scales_of_blocks(const char *name, const cattn_tensor *scales, Span span,
-                                           int32_t block_log2) {
-    int32_t end = span.length ? ((span.start + span.length - 1) >> block_log2) + 1 : 0;
+static cattn_status check_scales_of_block(const char *name, const cattn_tensor *scales,
+                                          int32_t first, int32_t block) {
     for (int32_t head = 0; head < scales->shape[HEAD]; head++) {
-        for (int32_t block = span.start >> block_log2; block < end; block++) {
-            float scale = *(const float *)row_at(scales, span.batch, block, head);
-            if (!(scale >= 0 && scale <= FLT_MAX))
-                return FAIL(CATTN_INVALID,
-                            "%s[%d, %d, %d] is %g; it must be finite and not negative", name,
-                            scales->shape[BATCH] > 1 ? span.batch : 0, head, block, scale);
-        }
+        float scale = *(const float *)row_at(scales, first, block, head);
+        if (!(scale >= 0 && scale <= FLT_MAX))
+            return FAIL(CATTN_INVALID, "%s[%d, %d, %d] is %g; it must be finite and not negative",
+                        name, scales->shape[BATCH] > 1 ? first : 0, head, block, scale);
     }
     return CATTN_OK;
 }
 
-static cattn_status check_scales(const char *name, const cattn_tensor *scales,
-                                 const Sequences *side, const Problem *p) {
-    if (scales->shape[TOKEN] == 1)
-        return check_scales_of_sequences(name, scales);
-    for (int32_t s = 0; is_given(scales) && s < p->sequences; s++)
-        TRY(check_scales_of_blocks(name, scales, sequence_span(side, s), p->scale_block_log2));
+/* A tensor with only one block has the scales of whole sequences. */
+static cattn_status check_used_scales(const char *name, const cattn_tensor *scales,
+                                      const Sequences *side, const Problem *p) {
+    for (int32_t s = 0; is_given(scales) && s < p->sequences; s++) {
+        Span span = sequence_span(side, s);
+        if (!span.length)
+            continue;
+        if (scales->shape[TOKEN] == 1) {
+            TRY(check_scales_of_block(name, scales, s, 0));
+            continue;
+        }
+        int32_t last = (span.start + span.length - 1) >> p->scale_block_log2;
+        for (int32_t block = span.start >> p->scale_block_log2; block <= last; block++)
+            TRY(check_scales_of_block(name, scales, span.batch, block));
+    }
     return CATTN_OK;
 }
 
@@ -104,9 +108,13 @@ cattn_status cattn_check_contents(const Problem *p) {
     TRY(check_sequences("k", &p->keys, p->sequences));
     for (int32_t s = 0; p->pages.table && s < p->sequences; s++)
         TRY(check_seen_pages(p, s));
-    TRY(check_scales("q_scale", &p->q_scale, &p->queries, p));
-    TRY(check_scales("k_scale", &p->k_scale, &p->keys, p));
-    return check_scales("v_scale", &p->v_scale, &p->keys, p);
+    TRY(check_used_scales("q_scale", &p->q_scale, &p->queries, p));
+    if (p->has_cache) {
+        TRY(check_scales_of_cache("k_scale", &p->k_scale));
+        return check_scales_of_cache("v_scale", &p->v_scale);
+    }
+    TRY(check_used_scales("k_scale", &p->k_scale, &p->keys, p));
+    return check_used_scales("v_scale", &p->v_scale, &p->keys, p);
 }
 
 /* Says what is wrong with the i-th new token of sequence s, if anything is. */
@@ -149,6 +157,6 @@ cattn_status cattn_check_append_contents(const Append *append) {
         for (int32_t i = 0; i < own.length; i++)
             TRY(check_arrival(arrivals, s, own, i));
     }
-    TRY(check_scales_of_sequences("k_scale", &append->k_scale));
-    return check_scales_of_sequences("v_scale", &append->v_scale);
+    TRY(check_scales_of_cache("k_scale", &append->k_scale));
+    return check_scales_of_cache("v_scale", &append->v_scale);
 }

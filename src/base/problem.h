@@ -40,6 +40,7 @@ typedef struct Problem {
      * as it lies, so with those a packed side counts as one sequence. */
     cattn_tensor q_scale, k_scale, v_scale;
     int32_t scale_block_log2;
+    int32_t wide_dtype; /* if q is in FP8 */
 
     /* Of the backward pass, and otherwise zero. Each is laid out like what it is the gradient of.
      * dlse, dbias and dsinks may be absent. */
@@ -66,9 +67,7 @@ static inline bool has_fp8_queries(const Problem *problem) {
 
 /* That of the weights and the values, where they meet. */
 static inline int32_t working_dtype(const Problem *problem) {
-    if (!has_fp8_queries(problem))
-        return problem->q.dtype;
-    return problem->out.dtype == CATTN_F16 ? CATTN_F16 : CATTN_BF16;
+    return has_fp8_queries(problem) ? problem->wide_dtype : problem->q.dtype;
 }
 
 static inline bool is_backward(const Problem *problem) {

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import cattn
 from harness.cases import CORNERS, HARD_VALUES, KINDS, Case
 from harness.fp8 import (
     WIDENED_STEPS,
@@ -11,6 +12,7 @@ from harness.fp8 import (
     check_kernel,
     check_long_row,
     check_padding_has_no_effect,
+    check_unused_scales_of_one_block,
     step_of,
     with_their_problems,
 )
@@ -37,6 +39,16 @@ def test_hoppers_kernel(emulated_gpu, kind, scales):
 
 def test_padding_has_no_effect(emulated_gpu):
     check_padding_has_no_effect("cpu", BF16)
+    check_unused_scales_of_one_block("cpu")
+    assert emulated_gpu.has_run("sm90_forward.*_fp8$")
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_scale_of_nan_is_never_quiet(emulated_gpu, which):
+    """Only a host refuses it."""
+    qkv = [cattn.Quantized(x.to(torch.float8_e4m3fn)) for x in CASE.but(queries=9).inputs()]
+    qkv[which] = qkv[which]._replace(scale=torch.tensor([torch.nan]))
+    assert cattn.attention(*qkv).isnan().all()
     assert emulated_gpu.has_run("sm90_forward.*_fp8$")
 
 

@@ -211,7 +211,7 @@ WRONG = [
     (TypeError, "page_table must be", {"page_table": [[0], [1, 2], [3]]}),
     (ValueError, "k_cache has a batch of", {"page_table": None}),
     (ValueError, "page_table and cache_rows are both given", {"cache_rows": [0, 1, 2]}),
-    (ValueError, "k_scale is given, and the cache is bf16", {"k_scale": 2.0}),
+    (ValueError, "k_scale is given, and k_cache is bf16", {"k_scale": 2.0}),
     (ValueError, "v_scale is 0", {"v_scale": 0}),
     (TypeError, "k_scale is a str", {"k_scale": "1"}),
     (TypeError, "tree_mask has dtype", {"tree_mask": torch.ones(2, 2)}),

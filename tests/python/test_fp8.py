@@ -16,6 +16,7 @@ from harness.fp8 import (
     check_kernel,
     check_long_row,
     check_padding_has_no_effect,
+    check_unused_scales_of_one_block,
     judge,
     narrow_inputs,
     run,
@@ -41,6 +42,14 @@ def test_every_kind_of_batch_and_of_scale(device, kind, scales):
 @pytest.mark.parametrize(("dtype", "out_dtype"), [(FP16, None), (BF16, torch.float32)], ids=str)
 def test_other_outputs(device, dtype, out_dtype):
     check_fp8(Case(device, dtype, causal=True, sinks=Pattern(), out_dtype=out_dtype))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_an_fp32_output_changes_only_the_last_rounding(device, dtype):
+    inputs = Case(device, dtype, queries=70, keys=90).inputs()
+    bias, quantized = torch.randn(70, 90).to(device, dtype), cattn.quantize(*inputs)
+    wide = cattn.attention(*quantized, bias=bias, out_dtype=torch.float32)
+    assert torch.equal(wide.to(dtype), cattn.attention(*quantized, bias=bias))
 
 
 @pytest.mark.parametrize("corner", CORNERS)
@@ -81,6 +90,7 @@ def test_modifiers(device):
 
 def test_padding_has_no_effect(device):
     check_padding_has_no_effect(device, BF16)
+    check_unused_scales_of_one_block(device)
 
 
 def test_nan_reaches_the_rows_that_it_touches(device):

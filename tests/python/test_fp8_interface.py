@@ -90,6 +90,7 @@ def test_refusals_of_attention():
         (TypeError, "v.data has dtype", (q, k, v._replace(data=v.data.half())), {}),
         (TypeError, "q.scale has dtype", (q._replace(scale=q.scale.half()), k, v), {}),
         (TypeError, "q.dtype is", (q._replace(dtype=FP8), k, v), {}),
+        (TypeError, "v.dtype is", (q, k, v._replace(dtype=torch.float16)), {}),
         (TypeError, "out_dtype", (q, k, v), {"out_dtype": torch.float16}),
         (ValueError, "rotated alike", (turned[0], k, v), {}),
         (ValueError, "rotated alike", (*turned[:2], turned[1]), {}),

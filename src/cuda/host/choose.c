@@ -126,6 +126,14 @@ bool cattn_has_kernel(int32_t part, const Problem *p, const Means *means) {
     return first_kernel(part, p, means) != NULL;
 }
 
+double cattn_cost_of_score(int32_t part, const Problem *p, const Means *means) {
+    const Kernel *kernel = first_kernel(part, p, means);
+    if (!kernel)
+        return INFINITY;
+    const Variant *variant = &kernel->variant;
+    return (double)variant->block_cost / (variant->tile_queries * variant->tile_keys);
+}
+
 Family cattn_choose_family(const Problem *p, const Means *means) {
     if (means->forced)
         return means->forced->family == SM90 ? SM90 : SM80;

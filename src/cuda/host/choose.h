@@ -28,6 +28,9 @@ typedef struct Choice {
 bool cattn_kernel_holds(const Kernel *kernel, const Problem *problem);
 bool cattn_has_kernel(int32_t part, const Problem *problem, const Means *means);
 
+/* A thread block's nanoseconds for one score of a long row. Infinite if no kernel serves. */
+double cattn_cost_of_score(int32_t part, const Problem *problem, const Means *means);
+
 /* Hopper's if it serves the whole pass, unless a kernel is forced. `means` lacks only that. */
 Family cattn_choose_family(const Problem *problem, const Means *means);
 

@@ -8,12 +8,18 @@
 
 _Static_assert(CATTN_MAX_DIM <= MOST_PIECES * 32 * PIECE_COLUMNS, "a warp quantises a whole row");
 
-bool cattn_can_keep_fp8(const Problem *p, const Means *means) {
-    Means hopper = *means;
-    hopper.family = SM90;
-    bool has_kernel = means->forced ? means->forced->variant.features & HAS_FP8
-                                    : cattn_has_kernel(FORWARD, p, &hopper);
-    return has_kernel && p->dim % 2 == 0 && cattn_is_mappable(&p->q) && cattn_is_mappable(&p->k);
+/* There are fewer head dimensions in FP8, so a narrower 16-bit kernel may be the faster. */
+static bool is_cheaper_in_fp8(const Problem *p, Means means) {
+    Problem wide = *p;
+    wide.q.dtype = p->wide_dtype;
+    means.family = SM90;
+    return cattn_cost_of_score(FORWARD, p, &means) < cattn_cost_of_score(FORWARD, &wide, &means);
+}
+
+bool cattn_keeps_fp8(const Problem *p, const Means *means) {
+    bool is_wanted =
+        means->forced ? means->forced->variant.features & HAS_FP8 : is_cheaper_in_fp8(p, *means);
+    return is_wanted && p->dim % 2 == 0 && cattn_is_mappable(&p->q) && cattn_is_mappable(&p->k);
 }
 
 void cattn_describe_scales(const Problem *p, Sm90Fp8Params *params) {

@@ -4,8 +4,8 @@
 
 #include "cuda/host/choose.h"
 
-/* Whether a kernel can take this problem's FP8 queries and keys as they lie. */
-bool cattn_can_keep_fp8(const Problem *problem, const Means *means);
+/* Whether a kernel is to take this problem's FP8 queries and keys as they lie. */
+bool cattn_keeps_fp8(const Problem *problem, const Means *means);
 
 void cattn_describe_scales(const Problem *problem, Sm90Fp8Params *params);
 

@@ -265,7 +265,7 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     job->decoded = &job->staged;
     TRY(find_forced_kernel(problem, &means.forced));
     if (has_fp8_queries(problem))
-        widen_inputs(&job->workspace, &job->staged, cattn_can_keep_fp8(problem, &means));
+        widen_inputs(&job->workspace, &job->staged, cattn_keeps_fp8(problem, &means));
     if (means.forced)
         TRY(check_forced_kernel(means.forced, &job->staged, job->gpu));
     job->family = means.family = cattn_choose_family(&job->staged, &means);

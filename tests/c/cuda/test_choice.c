@@ -50,7 +50,7 @@ static Job arrange(int gpu, Problem p, int32_t batch, int32_t queries, int32_t k
     p.q = cattn_dense(NULL, dtype, batch, queries, p.heads, p.dim);
     p.k = cattn_dense(NULL, dtype, batch, keys, p.kv_heads, p.dim);
     p.v = cattn_dense(NULL, dtype, batch, keys, p.kv_heads, p.value_dim);
-    p.out = cattn_dense(NULL, dtype, batch, queries, p.heads, p.value_dim);
+    p.out = cattn_dense(NULL, working_dtype(&p), batch, queries, p.heads, p.value_dim);
     if (is_backward(&p)) {
         p.dout = p.out;
         p.dq = p.q;
@@ -116,6 +116,22 @@ TEST(tiles_follow_the_shape) {
 
 static uint32_t features(int32_t part, Problem problem) {
     return choose(part, problem).kernel->variant.features;
+}
+
+static bool runs_in_fp8(int32_t dim, int32_t value_dim) {
+    Problem p = dense(0, 0, 4, 4, dim);
+    p.q.dtype = CATTN_F8_E4M3;
+    p.wide_dtype = CATTN_BF16;
+    p.value_dim = value_dim;
+    size_t bound;
+    return arrange(H100, p, 1, 4096, 4096, &bound).parts[0].choice.kernel->variant.features &
+           HAS_FP8;
+}
+
+TEST(fp8_is_widened_where_that_is_faster) {
+    assert_true(runs_in_fp8(64, 64) && runs_in_fp8(96, 96));
+    assert_true(runs_in_fp8(128, 128) && runs_in_fp8(256, 256));
+    assert_false(runs_in_fp8(192, 128) || runs_in_fp8(192, 192) || runs_in_fp8(512, 512));
 }
 
 TEST(a_problem_gets_the_fewest_features_that_serve) {
@@ -204,6 +220,7 @@ int main(void) {
         cmocka_unit_test(tiles_follow_the_shared_memory),
 #if WITH_HOPPER
         cmocka_unit_test(tiles_follow_the_shape),
+        cmocka_unit_test(fp8_is_widened_where_that_is_faster),
         cmocka_unit_test(a_problem_gets_the_fewest_features_that_serve),
         cmocka_unit_test(every_head_dimension_takes_every_modifier),
         cmocka_unit_test(only_uneven_or_long_work_needs_an_agenda),

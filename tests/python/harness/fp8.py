@@ -131,15 +131,14 @@ def with_their_problems(kernels):
 
 
 def check_kernel(kernel, problem, device):
-    """Of one that is being forced. An fp32 output would call for its twin in bf16."""
+    """Of one that is being forced."""
     case = kernel.case.but(device=device)
-    output = {"out_dtype": None} if case.dtype == torch.float16 else {}
     if kernel.takes_only_caches:
-        ServedInFp8(step_of(problem, device, case.dtype, dim=case.dim, **output)).check()
+        ServedInFp8(step_of(problem, device, case.dtype, dim=case.dim)).check()
     else:
         case = busy_case(problem, case, *kernel.tile)
         scales = SCALES[PROBLEMS.index(problem) % len(SCALES)]
-        check_fp8(case.but(dim=case.dim // 16 * 16, **output), scales)
+        check_fp8(case.but(dim=case.dim // 16 * 16), scales)
 
 
 def check_padding_has_no_effect(device, dtype):
@@ -155,6 +154,15 @@ def check_padding_has_no_effect(device, dtype):
             x.data.view(torch.uint8)[is_unused] = 0x7F
             x.scale.mT[is_unused] = torch.nan
         assert all(map(torch.equal, run(case, quantized), wanted))
+
+
+def check_unused_scales_of_one_block(device):
+    """A tensor that fits in one block has a scale for each sequence. Sequence 1 has no keys."""
+    case = Case(device, torch.bfloat16, 3, 20, 30, q_lengths=(0, 20, 9), k_lengths=(30, 0, 30))
+    (q, k, v), exact = narrow_inputs(case, 32)
+    q.scale[0] = k.scale[1] = v.scale[1] = torch.nan
+    q.scale[2, 0] = exact[0][2, :, 0] = k.scale[2, 1] = exact[1][2, :, 1] = 0
+    judge(case, exact, run(case, (q, k, v)))
 
 
 def check_long_row(device, kind, keys=2**17, queries=4):

@@ -14,7 +14,7 @@
 /* Of k_scale or v_scale, if the task's keys all have the same. */
 INLINE float scale_of_sequence(const Consumer *c, const View *scales) {
     Rows rows = c->task->rows;
-    if (!scales->data || has_blocks(scales) || rows.count <= 0)
+    if (!scales->data || has_blocks(scales) || rows.count <= 0 || c->task->blocks <= 0)
         return 1;
     return *(const float *)view_row(scales, c->task->sequence, 0,
                                     rows.head / c->params->work.sharers);
@@ -32,7 +32,7 @@ INLINE void find_row_scales(const Consumer *c, float scale_log2[2]) {
             params->q_scale.data && row < rows.count
                 ? *(const float *)view_row(&params->q_scale, c->task->sequence, block, rows.head)
                 : 1;
-        scale_log2[side] = fmaxf(common * own, FLT_MIN);
+        scale_log2[side] = common * own < FLT_MIN ? FLT_MIN : common * own; /* NaN stays */
     }
 }
 
