@@ -1,50 +1,81 @@
-/* The public structs keep their layout, and serve callers whose header is older or newer. */
+/* The interface stays as it is, and serves callers whose header is older or newer. The fuzzer also
+ * passes every descriptor in older and newer sizes. */
+#include "fields.h"
 #include "small_problem.h"
 
-/* Lists a struct's fields in order. Each must start where the last ended, so there is no padding.
- */
-#define FIELD(name)                                                                                \
-    (assert_int_equal((char *)&value.name - (char *)&value, end),                                  \
-     end += sizeof(__typeof__(value.name)[1]))
-#define LAYOUT(type, bytes, ...)                                                                   \
-    do {                                                                                           \
-        type value;                                                                                \
-        size_t end = 0;                                                                            \
-        __VA_ARGS__;                                                                               \
-        assert_int_equal(end, sizeof value);                                                       \
-        assert_int_equal(end, bytes);                                                              \
-    } while (0)
+/* Each field starts where the last ended, so the order and the types fix every offset. */
+static void assert_layout(const Field *field, size_t bytes, size_t expected_bytes) {
+    size_t end = 0;
+    for (; field->name; end += field++->bytes)
+        if (field->offset != end || !field->has_that_type)
+            fail_msg("%s is no longer a %s at byte %zu", field->name, field->type, end);
+    assert_int_equal(end, bytes);
+    assert_int_equal(end, expected_bytes);
+}
 
 TEST(structs_have_no_padding_and_keep_their_order) {
-    LAYOUT(cattn_tensor, 80, FIELD(data), FIELD(dtype), FIELD(reserved), FIELD(shape),
-           FIELD(stride));
-    LAYOUT(cattn_where, 72, FIELD(size), FIELD(backend), FIELD(device), FIELD(stream),
-           FIELD(workspace), FIELD(workspace_bytes), FIELD(run_tasks), FIELD(run_tasks_context),
-           FIELD(threads), FIELD(spare_multiprocessors));
-    LAYOUT(cattn_gradients, 576, FIELD(size), FIELD(dout), FIELD(dlse), FIELD(dq), FIELD(dk),
-           FIELD(dv), FIELD(deterministic), FIELD(reserved), FIELD(dbias), FIELD(dsinks));
-    LAYOUT(cattn_attention, 1280, FIELD(size), FIELD(q), FIELD(k), FIELD(v), FIELD(out), FIELD(lse),
-           FIELD(sequences), FIELD(q_offsets), FIELD(k_offsets), FIELD(q_lengths), FIELD(k_lengths),
-           FIELD(scale), FIELD(query_position), FIELD(window_left), FIELD(window_right),
-           FIELD(chunk), FIELD(causal), FIELD(has_sequences), FIELD(has_scale),
-           FIELD(has_query_position), FIELD(has_window_left), FIELD(has_window_right),
-           FIELD(reserved), FIELD(mask), FIELD(bias), FIELD(mask_summary),
-           FIELD(mask_summary_bytes), FIELD(bias_summary), FIELD(bias_summary_bytes),
-           FIELD(block_mask), FIELD(block_queries), FIELD(block_keys), FIELD(softcap), FIELD(alibi),
-           FIELD(sinks), FIELD(dropout), FIELD(dropout_seed), FIELD(dropout_offset),
-           FIELD(dropout_seed_at), FIELD(dropout_offset_at), FIELD(q_starts), FIELD(k_starts),
-           FIELD(has_cache), FIELD(invariant), FIELD(reserved_too), FIELD(page_table),
-           FIELD(pages_per_sequence), FIELD(page_table_stride), FIELD(k_scale), FIELD(v_scale),
-           FIELD(tree_mask));
-    LAYOUT(cattn_new_tokens, 440, FIELD(size), FIELD(k), FIELD(v), FIELD(slots), FIELD(cos),
-           FIELD(sin), FIELD(positions), FIELD(rotary_column), FIELD(interleaved), FIELD(reserved),
-           FIELD(rotated_q));
-    LAYOUT(cattn_parts, 192, FIELD(size), FIELD(count), FIELD(outs), FIELD(lses), FIELD(out),
-           FIELD(lse));
-    LAYOUT(cattn_plan, 40, FIELD(size), FIELD(workspace_bytes), FIELD(kernel), FIELD(tile_queries),
-           FIELD(tile_keys), FIELD(workspace_bound));
-    LAYOUT(cattn_device, 184, FIELD(size), FIELD(name), FIELD(architecture), FIELD(memory_bytes),
-           FIELD(processors));
+    assert_layout(tensor_fields, sizeof(cattn_tensor), 80);
+    assert_layout(where_fields, sizeof(cattn_where), 72);
+    assert_layout(attention_fields, sizeof(cattn_attention), 1376);
+    assert_layout(gradients_fields, sizeof(cattn_gradients), 576);
+    assert_layout(plan_fields, sizeof(cattn_plan), 40);
+    assert_layout(new_tokens_fields, sizeof(cattn_new_tokens), 440);
+    assert_layout(quantization_fields, sizeof(cattn_quantization), 264);
+    assert_layout(parts_fields, sizeof(cattn_parts), 192);
+    assert_layout(device_fields, sizeof(cattn_device), 184);
+}
+
+static void assert_count_up(const int32_t values[], size_t count) {
+    for (size_t i = 0; i < count; i++)
+        assert_int_equal(values[i], i);
+}
+#define assert_from_zero(...) assert_count_up(INTEGERS(__VA_ARGS__), COUNT(INTEGERS(__VA_ARGS__)))
+
+TEST(enumerators_keep_their_values_and_limits_never_fall) {
+    assert_from_zero(CATTN_OK, CATTN_INVALID, CATTN_UNSUPPORTED, CATTN_WORKSPACE_TOO_SMALL,
+                     CATTN_DEVICE_ERROR, CATTN_OUT_OF_MEMORY);
+    assert_from_zero(CATTN_ABSENT, CATTN_F32, CATTN_BF16, CATTN_F16, CATTN_BOOL, CATTN_F8_E4M3);
+    assert_from_zero(CATTN_CPU, CATTN_CUDA, CATTN_REFERENCE);
+    assert_in_range(CATTN_MAX_TOKENS, 1000000000, INT32_MAX);
+    assert_in_range(CATTN_MAX_DIM, 512, INT32_MAX);
+    assert_in_range(CATTN_MAX_CACHE_DIM, 576, INT32_MAX);
+    assert_in_range(CATTN_MAX_TREE, 64, INT32_MAX);
+    assert_in_range(CATTN_MAX_PARTS, 32, INT32_MAX);
+}
+
+#define assert_signature(result, name, ...)                                                        \
+    assert_true(__builtin_types_compatible_p(__typeof__(name), result(__VA_ARGS__)))
+
+TEST(functions_keep_their_signatures) {
+    assert_signature(const char *, cattn_last_error, void);
+    assert_signature(const char *, cattn_version, void);
+    assert_signature(cattn_tensor, cattn_dense, const void *, cattn_dtype, int64_t, int64_t,
+                     int64_t, int64_t);
+    assert_signature(size_t, cattn_dtype_bytes, cattn_dtype);
+    assert_signature(const char *, cattn_dtype_name, cattn_dtype);
+    assert_signature(cattn_status, cattn_convert, void *, cattn_dtype, const void *, cattn_dtype,
+                     size_t);
+    assert_signature(void, cattn_task, void *, int32_t);
+    assert_signature(void, cattn_run_tasks, void *, int32_t, cattn_task *, void *);
+    assert_signature(cattn_status, cattn_forward, const cattn_attention *, const cattn_where *);
+    assert_signature(cattn_status, cattn_backward, const cattn_attention *, const cattn_gradients *,
+                     const cattn_where *);
+    assert_signature(cattn_status, cattn_plan_forward, const cattn_attention *, const cattn_where *,
+                     cattn_plan *);
+    assert_signature(cattn_status, cattn_plan_backward, const cattn_attention *,
+                     const cattn_gradients *, const cattn_where *, cattn_plan *);
+    assert_signature(cattn_status, cattn_append, const cattn_attention *, const cattn_new_tokens *,
+                     const cattn_where *);
+    assert_signature(cattn_status, cattn_quantize, const cattn_quantization *, const cattn_where *);
+    assert_signature(cattn_status, cattn_merge, const cattn_parts *, const cattn_where *);
+    assert_signature(cattn_status, cattn_plan_summary, const cattn_tensor *, const cattn_where *,
+                     size_t *);
+    assert_signature(cattn_status, cattn_summarize, const cattn_tensor *, void *, size_t,
+                     const cattn_where *);
+    assert_signature(cattn_status, cattn_count_devices, cattn_backend, int32_t *);
+    assert_signature(cattn_status, cattn_describe_device, const cattn_where *, cattn_device *);
+    assert_signature(const char *, cattn_kernel_name, cattn_backend, int32_t);
+    assert_signature(cattn_status, cattn_preload, const cattn_where *);
 }
 
 TEST(what_lies_past_an_older_struct_is_not_read) {
@@ -108,6 +139,8 @@ TEST(a_size_that_was_never_set_is_refused) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(structs_have_no_padding_and_keep_their_order),
+        cmocka_unit_test(enumerators_keep_their_values_and_limits_never_fall),
+        cmocka_unit_test(functions_keep_their_signatures),
         cmocka_unit_test(what_lies_past_an_older_struct_is_not_read),
         cmocka_unit_test(a_newer_struct_is_accepted_while_its_tail_is_zero),
         cmocka_unit_test(results_fit_the_callers_struct),

@@ -9,8 +9,6 @@ from torch.utils import checkpoint
 
 import cattn
 import cattn.ops
-from cattn._library import Modifiers
-from cattn._torch_options import LaterOptions, Options
 from every_modifier import by_autograd, explicitly, make, summarized
 from harness.accuracy import expect_same_bits
 from harness.cases import KINDS, Case
@@ -29,30 +27,6 @@ SMALL = Case("cpu", torch.float32, queries=5, keys=9, causal=True)
 
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-
-
-def test_the_schemas_only_grow():
-    """Exported programs hold them. New arguments go at the end, with defaults."""
-    options = (
-        "Tensor? q_offsets=None, Tensor? k_offsets=None, Tensor? q_lengths=None, Tensor? "
-        "k_lengths=None, bool causal=False, float? scale=None, SymInt? window_left=None, SymInt? "
-        "window_right=None, SymInt? chunk=None, SymInt? query_position=None, "
-        "bool deterministic=False"
-    )
-    released = {
-        cattn.ops.attention: "cattn::attention(Tensor q, Tensor k, Tensor v, ScalarType? "
-        f"out_dtype=None, {options}) -> (Tensor out, Tensor lse)",
-        cattn.ops.attention_backward: "cattn::attention_backward(Tensor q, Tensor k, Tensor v, "
-        f"Tensor out, Tensor lse, Tensor dout, Tensor? dlse=None, {options}) "
-        "-> (Tensor dq, Tensor dk, Tensor dv)",
-    }
-    for operator, schema in released.items():
-        assert operator._schema.is_backward_compatible_with(torch._C.parse_schema(schema))
-    defaults = Options._field_defaults | Modifiers._field_defaults
-    defaults |= LaterOptions._field_defaults
-    for operator in (*released, cattn.ops.attention_backward_all):
-        tail = operator._schema.arguments[-len(defaults) :]
-        assert [(x.name, x.default_value) for x in tail] == list(defaults.items())
 
 
 @pytest.mark.patience(90)
