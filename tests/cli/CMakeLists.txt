@@ -6,7 +6,12 @@ foreach(function forward plan_forward backward plan_backward plan_summary summar
   target_link_options(cattn_faulty PRIVATE LINKER:--wrap=cattn_${function})
 endforeach()
 
-# That GPU's driver. It is compiled against the real cuda.h, which fixes its names and signatures.
+# Preloaded, it makes the program's allocations fail.
+add_library(cattn_shortage MODULE shortage.c)
+set_target_properties(cattn_shortage PROPERTIES C_VISIBILITY_PRESET default)
+target_link_libraries(cattn_shortage PRIVATE ${CMAKE_DL_LIBS})
+
+# The pretended GPU's driver. The real cuda.h fixes its names and signatures.
 find_package(CUDAToolkit 13 QUIET)
 if(CUDAToolkit_FOUND)
   add_library(cattn_fake_driver SHARED fake_driver.c fake_device.c fake_remainder.c)
