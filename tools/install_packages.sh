@@ -10,6 +10,7 @@ have() {
     qemu-user) command -v qemu-x86_64 ;;
     gcc-aarch64-linux-gnu) command -v aarch64-linux-gnu-gcc ;;
     libc6-dev-arm64-cross) test -f /usr/aarch64-linux-gnu/include/stdio.h ;;
+    util-linux) command -v setarch ;;
     libcmocka-dev) echo '#include <cmocka.h>' | "${CC:-cc}" -E - ;;
     python3-venv) python3 -c 'import ensurepip' ;;
     python3-dev) test -f "$(python3 -c 'import sysconfig as s; print(s.get_path("include"))')/Python.h" ;;

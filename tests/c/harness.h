@@ -6,11 +6,23 @@
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include <cmocka.h>
 
 #include "cattn.h"
+
+#ifndef CATTN_TESTS_CROSS_CMOCKA_H
+/* If CATTN_ONLY is set, only the tests whose names hold it are run. */
+__attribute__((constructor)) static void choose_tests(void) {
+    static char pattern[128];
+    const char *only = getenv("CATTN_ONLY");
+    if (only && snprintf(pattern, sizeof pattern, "*%s*", only) > 0)
+        cmocka_set_test_filter(pattern);
+}
+#endif
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define INTEGERS(...) ((const int32_t[]){__VA_ARGS__})

@@ -5,8 +5,13 @@
 
 #include "base/dtype.h"
 
-/* Arrays of vectors stay in registers only if every index is a constant. */
+/* Arrays of vectors stay in registers only if every index is a constant. Under a sanitizer they do
+ * not anyway, and inlining would make the build ten times as long. */
+#ifdef CATTN_SANITIZED
+#define VECTOR_INLINE static inline
+#else
 #define VECTOR_INLINE static inline __attribute__((always_inline))
+#endif
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define UNROLL_TWICE _Pragma("clang loop unroll_count(2)")
