@@ -71,9 +71,9 @@ TEST(the_unchanged_calls_succeed) {
     }
 }
 
-TEST(fp8_is_only_for_a_cache) {
+TEST(fp8_is_only_for_q_k_and_v) {
     assert_forward_refused(small_problem, p.k.dtype = p.v.dtype = CATTN_F8_E4M3, "k is fp8_e4m3");
-    assert_forward_refused(quantised, p.q.dtype = CATTN_F8_E4M3, "q is fp8_e4m3");
+    assert_forward_refused(paged, p.q.dtype = CATTN_F8_E4M3, "k is fp32; it must be fp8_e4m3");
     assert_forward_refused(quantised, p.out.dtype = CATTN_F8_E4M3, "out is fp8_e4m3");
     const cattn_tensor one = cattn_dense(truths, CATTN_F8_E4M3, 1, 1, 1, 1);
     assert_forward_refused(small_problem, p.bias = one, "bias is fp8_e4m3");
@@ -88,8 +88,8 @@ TEST(some_options_need_a_cache_and_some_exclude_one) {
     const cattn_tensor one = cattn_dense(scales, CATTN_F32, 1, 1, 1, 1);
     assert_forward_refused(small_problem, p.page_table = table, "page_table is given; it needs");
     assert_forward_refused(small_problem, p.pages_per_sequence = 1, "needs has_cache");
-    assert_forward_refused(small_problem, p.k_scale = one, "k_scale is given; it needs");
-    assert_forward_refused(small_problem, p.v_scale = one, "v_scale is given; it needs");
+    assert_forward_refused(small_problem, p.k_scale = one, "k_scale is given, and k is fp32");
+    assert_forward_refused(small_problem, p.v_scale = one, "v_scale is given, and v is fp32");
     assert_forward_refused(small_problem, p.tree_mask = booleans(1, 1, 3, 3), "tree_mask is given");
     assert_forward_refused(small_problem, p.reserved_too[5] = 1, "reserved_too is not zero");
     assert_forward_refused(paged, p.mask = booleans(1, 1, 1, 1), "mask is given; it cannot");
@@ -239,7 +239,7 @@ TEST(every_arrival_is_checked_before_any_is_written) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_unchanged_calls_succeed),
-        cmocka_unit_test(fp8_is_only_for_a_cache),
+        cmocka_unit_test(fp8_is_only_for_q_k_and_v),
         cmocka_unit_test(some_options_need_a_cache_and_some_exclude_one),
         cmocka_unit_test(the_backward_ignores_invariant),
         cmocka_unit_test(a_cache_is_checked),

@@ -291,6 +291,21 @@ TEST(a_long_row_keeps_fp32_accuracy_in_one_piece_or_many) {
     free_all();
 }
 
+/* The last of three queries sees the only key, and the other two stand before it. */
+TEST(a_row_that_sees_nothing_is_zero_beside_one_that_sees_nan) {
+    for (cattn_dtype dtype = CATTN_F32; dtype <= CATTN_F16; dtype++) {
+        cattn_attention problem = random_problem(dtype, (Sizes){3, 1, 1, 1, 8, 8});
+        problem.causal = problem.has_cache = true;
+        memset(problem.v.data, 0xff, bytes_of(problem.v));
+        check_every_level(problem);
+        for (int i = 0; i < 3 * 8; i++) {
+            float element = ((float *)problem.out.data)[i];
+            assert_true(i < 2 * 8 ? element == 0 : isnan(element));
+        }
+        free_problem(problem);
+    }
+}
+
 TEST(any_size_may_be_zero) {
     for (int zeros = 0; zeros < 16; zeros++) {
         int64_t batch = zeros & 1, queries = zeros >> 1 & 1, keys = zeros >> 2 & 1;
@@ -506,6 +521,7 @@ int main(void) {
         cmocka_unit_test(keys_and_values_may_alternate_head_by_head),
         cmocka_unit_test(every_fp8_number_is_read_exactly),
         cmocka_unit_test(a_long_row_keeps_fp32_accuracy_in_one_piece_or_many),
+        cmocka_unit_test(a_row_that_sees_nothing_is_zero_beside_one_that_sees_nan),
         cmocka_unit_test(any_size_may_be_zero),
         cmocka_unit_test(decoding_and_chunks_give_the_bits_of_the_whole_forward),
         cmocka_unit_test(appends_write_what_the_reference_does),

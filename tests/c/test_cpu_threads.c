@@ -160,8 +160,8 @@ static void *call_repeatedly(void *argument) {
     return NULL;
 }
 
-static void start_caller(Caller *caller) {
-    *caller = (Caller){.problem = solved(random_problem(CATTN_F32, medium))};
+static void start_caller(Caller *caller, Sizes sizes) {
+    *caller = (Caller){.problem = solved(random_problem(CATTN_F32, sizes))};
     assert_int_equal(pthread_create(&caller->thread, NULL, call_repeatedly, caller), 0);
 }
 
@@ -174,7 +174,7 @@ static void finish_caller(Caller *caller) {
 TEST(callers_share_the_pool) {
     Caller callers[4];
     for (size_t i = 0; i < COUNT(callers); i++)
-        start_caller(&callers[i]);
+        start_caller(&callers[i], (Sizes){130, 150, 4, 2, 16, 24});
     for (size_t i = 0; i < COUNT(callers); i++)
         finish_caller(&callers[i]);
 }
@@ -184,7 +184,7 @@ TEST(a_child_forked_during_a_call_gets_a_pool_of_its_own) {
     skip(); /* the sanitizers' own locks do not survive such a fork */
 #endif
     Caller busy;
-    start_caller(&busy);
+    start_caller(&busy, medium);
     for (int round = 0; round < 10; round++) {
         pid_t child = fork();
         assert_true(child >= 0);
@@ -197,6 +197,50 @@ TEST(a_child_forked_during_a_call_gets_a_pool_of_its_own) {
     finish_caller(&busy);
 }
 
+typedef struct Gate {
+    atomic_int waiting;
+    atomic_bool is_open;
+} Gate;
+
+static void wait_at(void *argument, int32_t index) {
+    (void)index;
+    Gate *gate = argument;
+    for (gate->waiting++; !gate->is_open;)
+        nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+}
+
+static void *call_until_open(void *gate) {
+    cattn_where where = on_threads(ATTENDEES);
+    cattn_run_in_parallel(&where, ATTENDEES, wait_at, gate);
+    return NULL;
+}
+
+/* The fork above may miss the calls. This one cannot, and its child also closes the pool. */
+TEST(a_child_forked_while_the_workers_are_busy_can_call_and_exit) {
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+    skip();
+#endif
+    cattn_attention problem = solved(random_problem(CATTN_F32, medium));
+    Gate gate = {0};
+    pthread_t caller;
+    assert_int_equal(pthread_create(&caller, NULL, call_until_open, &gate), 0);
+    while (gate.waiting < ATTENDEES)
+        nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+    fflush(NULL);
+    pid_t child = fork();
+    if (child == 0) {
+        bool works = pool_is_alive();
+        alarm(60);
+        exit(works && repeats(problem, on_threads(3)) ? 0 : 1);
+    }
+    gate.is_open = true;
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+    assert_int_equal(pthread_join(caller, NULL), 0);
+    free_problem(problem);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_thread_count_changes_no_bit),
@@ -207,6 +251,7 @@ int main(void) {
         cmocka_unit_test(sleeping_workers_wake_for_the_next_job),
         cmocka_unit_test(callers_share_the_pool),
         cmocka_unit_test(a_child_forked_during_a_call_gets_a_pool_of_its_own),
+        cmocka_unit_test(a_child_forked_while_the_workers_are_busy_can_call_and_exit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -104,6 +104,7 @@ TEST(outputs_need_their_own_memory) {
     REFUSES("out overlaps lse", p.lse.data = memory.out);
     REFUSES("lse overlaps v", p.lse.data = memory.v);
     REFUSES("out overlaps k_lengths", p.k_lengths = (const void *)memory.out);
+    REFUSES("out overlaps q_offsets", pack_queries((const int32_t *)memory.out - SEQUENCES));
     REFUSES("out has strides that overlap", p.out.stride[2] = 0);
     REFUSES("lse has strides that overlap", p.lse.stride[1] = 2);
 }

@@ -98,12 +98,22 @@ TEST(the_slices_of_a_large_packed_tensor_do_not_overlap) {
     assert_true(views_overlap(&first, &second));
 }
 
+TEST(arrays_that_share_one_byte_overlap) {
+    Footprint first = cattn_array_footprint(arena, 9), next = cattn_array_footprint(arena + 9, 5);
+    Footprint early = cattn_array_footprint(arena + 8, 5);
+    assert_true(cattn_footprints_overlap(&first, &early));
+    assert_true(cattn_footprints_overlap(&early, &first));
+    assert_false(cattn_footprints_overlap(&first, &next));
+    assert_false(cattn_footprints_overlap(&next, &first));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(two_small_views_are_judged_exactly),
         cmocka_unit_test(a_view_that_repeats_a_byte_is_always_caught),
         cmocka_unit_test(slices_and_transposes_of_an_array_are_never_refused),
         cmocka_unit_test(the_slices_of_a_large_packed_tensor_do_not_overlap),
+        cmocka_unit_test(arrays_that_share_one_byte_overlap),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
