@@ -3,6 +3,11 @@
 # make test        every check that needs no GPU; installs what it needs, Python packages in .venv
 # make test-gpu    the tests that need a GPU; installs nothing
 # make test-gpu-portable   those again with the portable kernels: as smaller GPUs, and from the PTX
+# make test-gpu-stress     20,000 random problems, and 100,000 launches at once
+# make test-gpu-sanitizer  cattn check under compute-sanitizer
+# make test-sanitizers     far more under the CPU's sanitizers than make test runs
+# make fuzz        new random calls and command lines, right and wrong, under the sanitizers
+# make test-faults plants faults in a copy of the code, and expects the tests to find each
 # make test-ports  the builds with clang and for macOS, and more tests on emulated Arm
 # make test-install   every way to install, in clean environments; downloads several gigabytes
 # make lint        the static checks alone
@@ -20,6 +25,9 @@ CUDA ?= $(if $(CI),ON,AUTO)
 ARCHITECTURES ?= $(if $(filter test lint,$(MAKECMDGOALS)),90,80 90 120)
 ACTED ?= sm_80 sm_86
 PYTHONS ?= python3.10 python3.13
+FUZZ_FROM ?= $(shell date +%s)000
+FUZZ_ROUNDS ?= 20000
+GPU_SANITIZERS ?= memcheck racecheck synccheck
 
 # Where the build also looks for nvcc.
 export PATH := $(PATH):$(or $(CUDA_HOME),$(CUDA_PATH),/usr/local/cuda)/bin
@@ -33,7 +41,7 @@ else
   environment := .venv/requirements.txt
   # pip compiles nothing, and without a cache each import of torch would compile it again.
   unexport PYTHONDONTWRITEBYTECODE
-  test-gpu test-gpu-portable gpu-suite gpu-suite-from-ptx: \
+  test-gpu test-gpu-portable test-gpu-stress gpu-suite gpu-suite-from-ptx: \
     python := $(firstword $(wildcard .venv/bin/python) $(shell command -v python3))
 endif
 
@@ -46,7 +54,8 @@ together = $(MAKE) --no-print-directory --jobs --keep-going --output-sync=target
 
 .PHONY: all demo test test-gpu test-gpu-portable gpu-suite gpu-suite-from-ptx
 .PHONY: test-ports test-build lint install clean compiler test-tools python-packages early-build
-.PHONY: python-tests c-tests static-checks test-install
+.PHONY: python-tests c-tests static-checks test-install sanitizers test-sanitizers fuzz test-faults
+.PHONY: test-gpu-stress test-gpu-sanitizer
 
 # $(call compile,OPTIONS): every option is set each time, so no target inherits another's. CMake's
 # own make takes none of this one's flags.
@@ -61,6 +70,7 @@ pytest = $(built_python) -m pytest tests
 # $(call workers,COUNT): pytest's options for so many processes, if pytest-xdist is installed.
 workers = $(shell $(python) -c 'import xdist' 2>/dev/null && echo --dist=worksteal -n $(1))
 pip_install = $(python) -m pip install --quiet --no-compile -c tools/constraints.txt
+sanitize = tools/sanitize.sh $(BUILD) $(python) $(JOBS)
 strictly = -DCATTN_STRICT=ON -DCATTN_TESTS=$(or $(cmocka),OFF)
 cmocka = $(if $(CI),ON,$(shell $(CC) -E -include cmocka.h -x c /dev/null >/dev/null 2>&1 && echo ON))
 
@@ -74,10 +84,10 @@ demo: compiler
 	$(BUILD)/bin/cattn bench --causal $(if $(no_gpu),--device cpu)
 
 test: test-build
-	+@$(together) python-tests c-tests static-checks
+	+@$(together) python-tests c-tests static-checks sanitizers
 
-# These three build nothing. The + lets the first print as it goes. The others yield to it, and use
-# the time in which it leaves a core idle.
+# These four leave the build as it is. The + lets the first print as it goes. The others yield to
+# it, and use the time in which it leaves a core idle.
 python-tests:
 	+$(pytest) -m "not gpu" $(call workers,$(JOBS))
 
@@ -88,6 +98,18 @@ c-tests:
 static-checks:
 	@nice tools/lint.sh $(BUILD) $(python) $(JOBS)
 
+sanitizers:
+	$(if $(cmocka),@nice $(sanitize) quick,@echo "SKIPPED: the sanitizers, since cmocka is missing")
+
+test-sanitizers: $(environment) test-tools
+	$(sanitize) full
+
+fuzz: $(environment) test-tools
+	$(sanitize) fuzz $(FUZZ_FROM) $(FUZZ_ROUNDS)
+
+test-faults: test-tools
+	python3 tests/faults/plant.py $(BUILD)/faults $(JOBS) $(FAULTS)
+
 test-gpu:
 	$(call compile,$(with_python) -DCATTN_CUDA=ON)
 	$(MAKE) $(or $(GPU_SUITE),gpu-suite)
@@ -97,6 +119,16 @@ test-gpu-portable: export CATTN_TEST_FAMILY = sm80
 test-gpu-portable:
 	for acted in $(ACTED); do CATTN_CUDA_ARCH=$$acted $(MAKE) test-gpu || exit; done
 	$(MAKE) test-gpu BUILD=$(BUILD)/ptx ARCHITECTURES= GPU_SUITE=gpu-suite-from-ptx
+
+test-gpu-stress:
+	$(call compile,$(with_python) -DCATTN_CUDA=ON)
+	$(BUILD)/bin/cattn check --device cuda --case one-token
+	$(built_python) -m pytest tests/python/stress.py -m "gpu and not alone" $(call workers,$(GPU_JOBS))
+	$(built_python) -m pytest tests/python/stress.py -m "gpu and alone"
+
+test-gpu-sanitizer:
+	$(call compile,-DCATTN_CUDA=ON)
+	tools/sanitize_gpu.sh $(BUILD) $(GPU_JOBS) $(GPU_SANITIZERS)
 
 # These two build nothing.
 gpu-suite: export HF_HUB_OFFLINE = 1
@@ -137,7 +169,7 @@ compiler:
 
 test-tools: compiler
 	@tools/install_packages.sh g++ pkg-config clang-format clang-tidy libcmocka-dev qemu-user \
-	  gcc-aarch64-linux-gnu libc6-dev-arm64-cross python3-dev
+	  gcc-aarch64-linux-gnu libc6-dev-arm64-cross python3-dev util-linux
 
 # Installing leaves cores idle, so what needs only the compilers is built meanwhile.
 .venv/requirements.txt: pyproject.toml tools/constraints.txt

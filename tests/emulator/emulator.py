@@ -10,23 +10,7 @@ CATTN_TEST_MULTIPROCESSORS multiprocessors, by default 3, or the GPU that CATTN_
 g++ compiles each kernel at its first launch, with the build's settings, and with include/ in the
 place of src/cuda/ptx. A new wrapper of PTX there needs its twin here.
 
-It shows whether a kernel's logic is right: indices, layouts, masks, barriers and their phases.
-Warps and TMA run in an order that `seed` decides, and CATTN_TEST_SCHEDULE gives its default. A
-launch fails, with the kernel's lines on standard error, on
-
-- a deadlock, or lanes that disagree on an instruction that they must share,
-- an access that is misaligned, or outside shared memory or an array,
-- a TMA store whose source changes before it is awaited, or lacks fence.proxy.async.
-
-Other races give NaN. Shared memory starts as NaN, and so is a copy's destination until it has been
-awaited. So is a wgmma's operand that lacks that fence, or changes before the product is awaited.
-The fence is missed only after cp.async and wrappers of PTX, not after a store through a pointer.
-
-It cannot show speed, or anything that ptxas does: registers, spills, serialized products. The
-inline PTX itself is not run. Blocks and launches never overlap, and every store is seen at once, so
-other fences and dependent launch go unchecked. Global memory has no bounds but the process's.
-Rounding is close to a GPU's, but not the same: exp2 is libm's, sums of 16-bit products are rounded
-to nearest, and the short sums of FP8 products follow a model.
+docs/testing.md says what it can show, and what it cannot.
 """
 
 import contextlib

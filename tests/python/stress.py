@@ -1,0 +1,222 @@
+"""Very many random problems, and very many launches at once. `make test-gpu-stress` runs it.
+
+The CPU gets a few of each, to try the run itself: pytest tests/python/stress.py -m "not gpu".
+"""
+
+import contextlib
+import gc
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from harness.accuracy import bits, check, check_gradients, gathering
+from harness.c_call import BackwardCall, Call
+from harness.caches import BATCHES, FP8, Served, Step, check_step, left_padding
+from harness.cases import KINDS, Case
+from harness.generated import SIZES, cases, for_generated_cases, modified_cases
+from harness.modifiers import TOGETHER
+
+SEED = int(os.environ.get("CATTN_STRESS_SEED", "0"))
+DTYPES = [torch.bfloat16, torch.float16, torch.bfloat16, torch.float32]
+
+# ---- Random problems ----
+
+
+@st.composite
+def steps(draw, device, dtype):
+    def maybe(*values):
+        return draw(st.sampled_from([None] * 2 * len(values) + list(values)))
+
+    queries = draw(st.lists(st.one_of(st.integers(1, 8), SIZES), min_size=1, max_size=4))
+    keys = tuple(count + draw(SIZES) * draw(st.integers(0, 3)) for count in queries)
+    heads, kv_heads = draw(st.sampled_from([(4, 4), (4, 2), (8, 1), (6, 2)]))
+    is_fp8 = dtype != torch.float32 and maybe(True)
+    return Step(
+        device,
+        dtype,
+        queries=tuple(queries),
+        keys=keys,
+        heads=heads,
+        kv_heads=kv_heads,
+        dim=draw(st.sampled_from([64, 128, 256, 80])),
+        form=maybe("packed", "padded", "left padded"),
+        page=draw(st.sampled_from([16, 64, 256, None, 1, 24])),
+        k_starts=maybe(left_padding(keys)),
+        cache_dtype=FP8 if is_fp8 else None,
+        scales="head" if is_fp8 else None,
+        poison=True,
+        causal=not maybe(True),
+        window=maybe((70, 0), (3, 0)),
+        softcap=maybe(5.0),
+        alibi=maybe("head", "sequence"),
+        sinks=bool(maybe(True)),
+        invariant=bool(maybe(True)),
+        seed=draw(st.integers(0, 999)),
+    )
+
+
+# The reference takes most of the time, so a problem is judged in one pass.
+TURNS = [
+    (cases, check),
+    (cases, check_gradients),
+    (modified_cases, check),
+    (modified_cases, check_gradients),
+    (steps, check_step),
+]
+
+
+def check_problems(device, group, count):
+    """It goes on after a wrong result, so that one run shows them all."""
+    strategy, judge = TURNS[group % len(TURNS)]
+    with gathering() as attempt:
+
+        def try_one(problem):
+            with attempt():
+                judge(problem)
+
+        dtype = DTYPES[group % len(DTYPES)]
+        for_generated_cases(try_one, device, dtype, 1000 * (SEED + 1) + group, count, strategy)
+
+
+@pytest.mark.gpu
+@pytest.mark.patience(120)
+@pytest.mark.parametrize("group", range(200))
+def test_20000_random_problems(group):
+    check_problems("cuda", group, 100)
+
+
+@pytest.mark.parametrize("group", range(20))
+def test_some_random_problems(group):
+    check_problems("cpu", group, 20)
+
+
+# ---- Launches at once ----
+
+THREADS = 4
+BURST = 10  # launches back to back, before the last one's results are compared
+
+
+class Repeated:
+    """A call that must always give the bits that were first judged right."""
+
+    def __init__(self, launch, wanted):
+        self.launch, self.wanted = launch, [bits(x).clone() for x in wanted]
+
+    def burst(self):
+        """Whether any bit differs, as a tensor, so that nothing waits for the GPU."""
+        for _ in range(BURST):
+            results = self.launch()
+        differs = [(bits(x) != y).any() for x, y in zip(results, self.wanted, strict=True)]
+        for result in results:
+            result.fill_(torch.nan)
+        return torch.stack(differs).any()
+
+
+def repeated_c_call(case, call):
+    """ctypes lets go of the GIL, so these launches meet inside the library."""
+    call.case = case  # which owns the modifiers
+
+    def launch():
+        call.run()
+        return list(call.outputs.values())
+
+    return Repeated(launch, launch())
+
+
+def prepare_calls(device, dtype):
+    """On the current stream."""
+    calls = []
+    for fields in [*KINDS.values(), TOGETHER]:
+        case = Case(device, dtype, **fields, deterministic=True)
+        tensors = case.tensors()
+        forward, backward = Call(case, tensors[:3]), BackwardCall(case, tensors)
+        check(case, tensors[:3], forward.results())
+        check_gradients(case, tensors, backward.results())
+        calls += [repeated_c_call(case, forward), repeated_c_call(case, backward)]
+    for batch in ("decode", "mixed"):
+        served = Served(Step(device, dtype, **BATCHES[batch], poison=True))
+        calls.append(Repeated(served.call, served.check()))
+    return calls
+
+
+def new_stream(device):
+    return torch.cuda.Stream() if device == "cuda" else None
+
+
+def on_stream(stream):
+    return torch.cuda.stream(stream) if stream else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def busy_neighbour(device, stream):
+    """Matrix products, which take multiprocessors and shared memory from the calls."""
+    x, stop = torch.ones((2048 if stream else 64,) * 2, device=device), threading.Event()
+
+    def multiply():
+        with on_stream(stream):
+            while not stop.is_set():
+                [x @ x for _ in range(8)][-1][0, 0].item()
+
+    with ThreadPoolExecutor(1) as thread:
+        neighbour = thread.submit(multiply)
+        try:
+            yield
+        finally:
+            stop.set()
+        neighbour.result()
+
+
+def memory_in_use(device):
+    """Of the host and of the GPU, in bytes."""
+    gc.collect()
+    host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+    if device == "cpu":
+        return host, 0
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return host, total - free
+
+
+def launch_at_once(device, launches):
+    """Each thread has a stream and tensors of its own. A first run fills whatever caches grow."""
+    *streams, neighbours = (new_stream(device) for _ in range(THREADS + 1))
+    prepared = []
+    for stream, dtype in zip(streams, DTYPES, strict=True):
+        with on_stream(stream):
+            prepared.append(prepare_calls(device, dtype))
+
+    def work(stream, calls, bursts):
+        with on_stream(stream):
+            wrong = torch.zeros(len(calls), dtype=torch.int64, device=device)
+            for burst in range(bursts):
+                wrong[burst % len(calls)] += calls[burst % len(calls)].burst()
+            return wrong.tolist()
+
+    def run(bursts):
+        with busy_neighbour(device, neighbours):
+            wrong = list(threads.map(work, streams, prepared, [bursts] * THREADS))
+        assert not any(map(any, wrong)), f"bursts with other bits, by thread and call: {wrong}"
+        return memory_in_use(device)
+
+    with ThreadPoolExecutor(THREADS) as threads:
+        bursts = launches // (THREADS * BURST)
+        before, after = run(max(bursts // 10, len(prepared[0]))), run(bursts)
+    growth = [late - early for early, late in zip(before, after, strict=True)]
+    assert max(growth) <= 2**24, f"the host's and the GPU's memory grew by {growth} bytes"
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.patience(300)
+def test_100000_launches_at_once():
+    launch_at_once("cuda", 100_000)
+
+
+def test_some_launches_at_once():
+    launch_at_once("cpu", 600)
