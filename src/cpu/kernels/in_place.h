@@ -67,6 +67,14 @@ VECTOR_INLINE Hand take_hand(int32_t dtype, const Block *block, int64_t index, c
     return hand;
 }
 
+/* Loads still wait for what the core has prefetched, unless it is asked for once more. Asking
+ * further ahead, or for a whole row at once, is slower. */
+VECTOR_INLINE void prefetch_stream(const char *row, int32_t dtype, int64_t column) {
+    uintptr_t address = (uintptr_t)row + column * element_bytes(dtype) + 4L * CACHE_LINE;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array
+    __builtin_prefetch((const void *)address);
+}
+
 /* In a band's queries or sums. */
 VECTOR_INLINE int64_t place_of(int64_t row, int64_t column) {
     return column * BAND_ROWS + row * LANES;
@@ -88,8 +96,10 @@ VECTOR_INLINE void score_hand(int rows, int32_t dtype, Hand hand) {
         for (int64_t column = 0; column < hand.dim; column += LANES) {
             Vector k[STREAMS];
             UNROLL
-            for (int i = 0; i < breadth; i++)
+            for (int i = 0; i < breadth; i++) {
                 k[i] = load_elements(hand.at[first + i], dtype, column);
+                prefetch_stream(hand.at[first + i], dtype, column);
+            }
             UNROLL
             for (int r = 0; r < rows; r++) {
                 Vector q = load_once(hand.queries + place_of(r, column));
@@ -197,8 +207,11 @@ VECTOR_INLINE void accumulate_columns(int rows, int vectors, int32_t dtype, Hand
     for (int stream = 0; stream < STREAMS; stream++) {
         Vector v[STREAMS];
         UNROLL
-        for (int64_t i = 0; i < vectors; i++)
+        for (int64_t i = 0; i < vectors; i++) {
             v[i] = load_elements(hand.at[stream], dtype, column + i * LANES);
+            if (i * LANES * element_bytes(dtype) % CACHE_LINE == 0)
+                prefetch_stream(hand.at[stream], dtype, column + i * LANES);
+        }
         UNROLL
         for (int r = 0; r < rows; r++) {
             Vector weight = splat(hand.scores[stream * BAND_ROWS + r]);
