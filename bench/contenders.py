@@ -60,7 +60,9 @@ def prepare_cattn(case: Case, inputs: Inputs, summarized: bool = True) -> Call:
         q, k, v = (tensor.squeeze(0) for tensor in inputs.qkv)
         offsets = [torch.tensor(case.offsets, dtype=torch.int32, device=q.device)]
     dbias = case.backward and case.bias
-    kernel = cattn.plan(q, k, v, *offsets, backward=case.backward, dbias=dbias, **options).kernel
+    kernel = cattn.plan(
+        q, k, v, *offsets, backward=case.backward, with_dbias=dbias, **options
+    ).kernel
     attend: Callable[..., Tensor] = cattn.packed_attention if offsets else cattn.attention
     run = partial(attend, q, k, v, *offsets, **options)
     return Call(run, lambda out: out.unsqueeze(0) if offsets else out, kernel)

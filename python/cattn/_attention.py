@@ -1,7 +1,8 @@
 """The attention calls. Each hands its arguments to the layer for q's array library."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypedDict, TypeVar, overload
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, TypeVar, overload
 
 from cattn import _native
 from cattn._fp8 import Quantized
@@ -376,7 +377,8 @@ def attention_backward(
     return gradients
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True)
+class Plan:
     """How a call would run."""
 
     kernel: str  # one of cattn.kernels(device)
@@ -413,20 +415,20 @@ def plan(
     invariant: bool = False,
     out_dtype: object = None,
     backward: bool = False,
-    dbias: bool = False,
+    with_dbias: bool = False,
     deterministic: bool = False,
 ) -> Plan:
     """Says how `attention`, or with offsets `packed_attention`, would run, or why it cannot.
 
     With `backward`, it says that of their backward pass, for contiguous gradients. These include
-    that of any sinks, and with `dbias` that of the bias.
+    that of any sinks, and with `with_dbias` that of the bias.
     """
     sequences = _sequences(q_offsets, k_offsets, q_lengths, k_lengths, q_starts, k_starts)
     rules = (causal, scale, window, chunk, query_position, invariant and not backward)
-    if dbias and (bias is None or not backward):
-        raise ValueError("dbias is set; it needs bias and backward=True")
+    if with_dbias and (bias is None or not backward):
+        raise ValueError("with_dbias is set; it needs bias and backward=True")
     modifiers = gather(mask, bias, block_mask, softcap, alibi, sinks, dropout, seed)
     arguments: Prepared = find_layer(q).prepare(q, k, v, sequences, rules, modifiers, out_dtype)
     if backward:
-        return Plan(*_native.plan_backward(*arguments, deterministic, dbias))
+        return Plan(*_native.plan_backward(*arguments, deterministic, with_dbias))
     return Plan(*_native.plan_forward(*arguments, return_lse))

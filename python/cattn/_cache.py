@@ -1,7 +1,6 @@
 """The calls on a KV cache. Each hands its arguments to the layer for its array library."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, overload
 
 from cattn._attention import Array, Indices
@@ -49,19 +48,6 @@ if TYPE_CHECKING:
         sinks: object
         invariant: bool
         out_dtype: object
-
-
-def call_with_clamped(native: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls the extension with integers that a layer has clamped to 32 bits, as it must since
-    unused entries may be anything. An error then quotes a limit as the bound that it is."""
-    try:
-        return native(*arguments)
-    except ValueError as error:
-        message = str(error)
-        for limit, beyond in ((2**31 - 1, "more"), (-(2**31), "less")):
-            message = re.sub(rf"(\] is|at position) {limit}\b", rf"\g<0> or {beyond}", message)
-        error.args = (message,)
-        raise
 
 
 def _new_tokens(k: Any, v: Any, slots: Any, rotary: Rotary | None, positions: Any) -> NewTokens:

@@ -1,12 +1,13 @@
 """The machine's devices, and the kernels that this build has for them."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from cattn import _native
 from cattn._library import HOST
 
 
-class Device(NamedTuple):
+@dataclass(frozen=True)
+class Device:
     """A CPU or a GPU."""
 
     device: str  # "cpu" or "cuda:0"
@@ -18,7 +19,8 @@ class Device(NamedTuple):
 
 def _ordinal(device: object) -> int:
     kind, colon, index = str(device).partition(":")
-    if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
+    is_index = index.isdecimal() if kind == "cuda" else index == "0"
+    if kind not in ("cpu", "cuda") or (colon and not is_index):
         raise ValueError(f"device is {device!r}; it must be 'cpu', 'cuda' or like 'cuda:1'")
     return HOST if kind == "cpu" else int(index or 0)
 
@@ -45,7 +47,9 @@ def kernels(device: object = "cpu") -> list[str]:
 
 
 def set_spare_multiprocessors(count: int) -> None:
-    """Makes all later GPU calls of this process leave that many SMs free, for communication."""
+    """Makes this process's later GPU calls, except decoding, leave that many SMs free."""
+    if isinstance(count, bool):
+        raise TypeError(f"count is {count}; it must be an integer")
     if count < 0:
         raise ValueError(f"count is {count}; it must not be negative")
     _native.set_spare_multiprocessors(count)

@@ -1,8 +1,9 @@
 """Finds the layer for an array library, and imports it on first use.
 
 A layer is a module with the functions `forward`, `forward_any` (which takes modifiers too),
-`backward`, `prepare`, `cache_attention`, `append`, `merge`, `summarize` and `draw_seed`. Each
-library has another for FP8, with those of them that can take a `Quantized`, and `quantize`.
+`backward`, `prepare`, `cache_attention`, `append`, `merge`, `summarize` and `draw_seed`, and the
+dtype `FP32`. Each library has another for FP8, with those of the functions that can take a
+`Quantized`, and `quantize`.
 """
 
 import importlib

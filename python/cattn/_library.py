@@ -157,3 +157,16 @@ def wants_fp32(out_dtype: object, q_dtype: object, fp32: object) -> bool:
     if out_dtype not in (q_dtype, fp32):
         raise TypeError(f"out_dtype is {out_dtype!r}; it must be q's dtype or {fp32}")
     return out_dtype == fp32
+
+
+def call_with_clamped(native: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls the extension with integers that a layer has clamped to 32 bits, as it must since
+    unused entries may be anything. An error then quotes a limit as the bound that it is."""
+    try:
+        return native(*arguments)
+    except ValueError as error:
+        message = str(error)
+        for limit, beyond in ((2**31 - 1, "more"), (-(2**31), "less")):
+            message = re.sub(rf"(\] is|at position) {limit}\b", rf"\g<0> or {beyond}", message)
+        error.args = (message,)
+        raise

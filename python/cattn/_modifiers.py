@@ -99,6 +99,8 @@ def gather(
 ) -> Modifiers | None:
     """From the arguments of a public call."""
     if not dropout and mask is bias is block_mask is softcap is alibi is sinks is None:
+        if seed is not None:
+            _open_seed(seed)  # to refuse what is none
         return None
     dropout = dropout or 0.0
     _refuse_bool("softcap", softcap)

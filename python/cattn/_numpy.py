@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cattn import _native
-from cattn._cache import call_with_clamped
 from cattn._library import (
     APPENDED_NAMES,
     GIVEN_NAMES,
@@ -23,6 +22,7 @@ from cattn._library import (
     Rules,
     Sequences,
     Targets,
+    call_with_clamped,
     check_length,
     check_scale,
     convert_arrays,

@@ -6,10 +6,18 @@ from typing import Any
 import numpy as np
 
 from cattn import _fp8, _native, _numpy
-from cattn._cache import call_with_clamped
 from cattn._fp8 import Quantized, open_checked
 from cattn._fp8 import backward as backward
-from cattn._library import SEQUENCE_NAMES, Cache, Modifiers, NewTokens, Prepared, Rules, Sequences
+from cattn._library import (
+    SEQUENCE_NAMES,
+    Cache,
+    Modifiers,
+    NewTokens,
+    Prepared,
+    Rules,
+    Sequences,
+    call_with_clamped,
+)
 from cattn._numpy import draw_seed as draw_seed
 
 importlib.import_module("ml_dtypes")  # which teaches NumPy their names

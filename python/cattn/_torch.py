@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 
-from cattn import _native, _torch_direct, _torch_familiar, ops
+from cattn import _native, _torch_direct, _torch_familiar, _torch_ops, ops
 from cattn._library import (
     ARRAY_NAMES,
     ARRAYS,
@@ -115,7 +115,7 @@ def forward_any(
         tensors = named_tensors(modifiers)
         refuse_transforms(tensors, tensors.values())
         if torch.is_grad_enabled():
-            ops.refuse_learned_slopes(modifiers)
+            _torch_ops.refuse_learned_slopes(modifiers)
         others = (*others, *tensors.values())
         learned = any(x is not None and x.requires_grad for x in (modifiers.bias, modifiers.sinks))
     if is_dynamo_compiling() or _is_any_autocast_enabled():
@@ -128,7 +128,7 @@ def forward_any(
         q.requires_grad or k.requires_grad or v.requires_grad or learned
     ) and torch.is_grad_enabled():
         bias_and_sinks = () if modifiers is None else modifiers[:2]
-        results = ops.record_eagerly(q, k, v, prepared, deterministic, *bias_and_sinks)
+        results = _torch_ops.record_eagerly(q, k, v, prepared, deterministic, *bias_and_sinks)
         return results if return_lse else results[0]
     return _native.forward(*prepared, return_lse)
 
@@ -204,7 +204,7 @@ def backward(
     _refuse_uncast(tensors, q=q, k=k, v=v)
     tensors.update({"q": q, "k": k, "v": v, **named_tensors(modifiers)})
     dbias, dsinks = into[3:]
-    if ops.can_skip_operator(*tensors.values(), *sequences):
+    if _torch_ops.can_skip_operator(*tensors.values(), *sequences):
         check_gradient("dbias", dbias, tensors.get("bias"))
         check_gradient("dsinks", dsinks, tensors.get("sinks"))
         gradients = _torch_direct.backward(
@@ -218,7 +218,9 @@ def backward(
         if target is not None:
             _check_target(name, target, tensors)
     options = flatten(sequences, rules, modifiers, deterministic)
-    new = ops.dispatch_backward(q, k, v, given, dbias is not None, dsinks is not None, options)
+    new = _torch_ops.dispatch_backward(
+        q, k, v, given, dbias is not None, dsinks is not None, options
+    )
     dq, dk, dv, _, _ = (
         x if target is None else target.copy_(x) for x, target in zip(new, into, strict=True)
     )

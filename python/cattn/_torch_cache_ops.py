@@ -11,7 +11,6 @@ from torch._compile import _disable_dynamo
 from torch.autograd.graph import increment_version
 
 from cattn import _native
-from cattn._cache import call_with_clamped
 from cattn._fp8 import Quantized, open_checked
 from cattn._library import (
     APPENDED_NAMES,
@@ -21,6 +20,7 @@ from cattn._library import (
     NewTokens,
     Rules,
     Sequences,
+    call_with_clamped,
     wants_fp32,
 )
 from cattn._modifiers import check

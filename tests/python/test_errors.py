@@ -126,6 +126,11 @@ def test_a_wrong_count_of_spare_multiprocessors(count, error):
     assert cattn.get_spare_multiprocessors() == 0
 
 
+def test_a_flag_is_no_count_of_multiprocessors():
+    with pytest.raises(TypeError, match="count is True"):
+        cattn.set_spare_multiprocessors(True)
+
+
 def test_the_count_of_spare_multiprocessors_reaches_the_library(device, spare):
     """Only the library's refusal shows that from outside."""
     case = Case(device, torch.bfloat16)
@@ -175,7 +180,7 @@ def test_describing_a_device(device):
         assert described.processors == torch.cuda.get_device_properties(0).multi_processor_count
 
 
-@pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", 0])
+@pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "cpu:7", 0])
 def test_unknown_devices(name):
     with pytest.raises(ValueError, match="device is"):
         cattn.describe(name)

@@ -141,12 +141,12 @@ def test_a_softcap_of_0_is_none(device, route):
 def test_plans(device):
     inputs, options = make(device)
     state = torch.get_rng_state()
-    for more in ({}, {"backward": True}, {"backward": True, "dbias": True}):
+    for more in ({}, {"backward": True}, {"backward": True, "with_dbias": True}):
         plan = cattn.plan(*inputs, **options | {"seed": None}, **more)
         assert plan.kernel in cattn.kernels(device)
     assert torch.equal(state, torch.get_rng_state())
     with pytest.raises(ValueError, match="dbias is set; it needs bias"):
-        cattn.plan(*inputs, backward=True, dbias=True)
+        cattn.plan(*inputs, backward=True, with_dbias=True)
 
 
 # ---- Summaries -----------------------------------------------------------------------------------
@@ -324,6 +324,7 @@ WRONG = [
     (ValueError, "dropout is -0.1", {"dropout": -0.1, "seed": 0}),
     (TypeError, "dropout is .*; it must be a number", {"dropout": ones(), "seed": 0}),
     (TypeError, "seed is 1.5", {"dropout": 0.1, "seed": 1.5}),
+    (TypeError, "seed is 'x'", {"seed": "x"}),
     (TypeError, r"seed is \(1, 2, 3\)", {"dropout": 0.1, "seed": (1, 2, 3)}),
     (ValueError, "seed is .* 64 bits", {"dropout": 0.1, "seed": 2**64}),
     (TypeError, "seed has dtype .*int32", {"dropout": 0.1, "seed": ones(2).int()}),

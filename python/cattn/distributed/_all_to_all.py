@@ -10,11 +10,11 @@ from torch._compile import _disable_dynamo
 
 import cattn
 from cattn._library import Modifiers, Window
+from cattn._torch_ops import refuse_learned_slopes
 from cattn.distributed._arguments import as_results, checking
 from cattn.distributed._exchange import to_heads, to_tokens
 from cattn.distributed._layout import Layout
 from cattn.distributed._partition import even_cuts
-from cattn.ops import refuse_learned_slopes
 
 
 def _kv_heads_of(heads: range, group: int) -> list[range]:
