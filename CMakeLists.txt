@@ -49,7 +49,8 @@ target_include_directories(cattn_objects PRIVATE include src)
 
 add_library(cattn SHARED $<TARGET_OBJECTS:cattn_objects>)
 add_library(cattn_static STATIC $<TARGET_OBJECTS:cattn_objects>)
-set_target_properties(cattn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+# The interface only grows, so the soname never changes, whatever the version.
+set_target_properties(cattn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 foreach(library cattn cattn_static)
   add_library(cattn::${library} ALIAS ${library})
   set_target_properties(${library} PROPERTIES OUTPUT_NAME cattn)

@@ -118,7 +118,7 @@ void upload(const Buffer *buffer) {
         gpu_upload(buffer->device, buffer->host, buffer->bytes);
 }
 
-void poison(const Buffer *buffer) {
+static void poison(const Buffer *buffer) {
     if (buffer->host)
         memset(buffer->host, POISON, buffer->bytes);
 }

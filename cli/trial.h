@@ -72,8 +72,7 @@ Buffer *add_buffer(Trial *trial, int which, size_t bytes);
 /* Gives a tensor that has its shape the strides of the trial's layout, and memory. */
 void add_tensor(Trial *trial, int which, cattn_tensor *host, cattn_tensor *placed);
 
-/* The first fills the host's side with POISON, and the second copies that side to the device. */
-void poison(const Buffer *buffer);
+/* Copies the host's side to the device. */
 void upload(const Buffer *buffer);
 
 /* add_tensor and both of those. Returns the device's view. */

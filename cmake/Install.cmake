@@ -7,8 +7,8 @@ install(TARGETS cattn_cli)
 install(TARGETS cattn cattn_static EXPORT cattn_targets)
 install(EXPORT cattn_targets NAMESPACE cattn:: FILE cattn-targets.cmake DESTINATION ${package_dir})
 
-# The interface only grows, so any later release with the same soname will do.
-write_basic_package_version_file(cattn-config-version.cmake COMPATIBILITY SameMajorVersion)
+# The interface only grows, so any later release will do.
+write_basic_package_version_file(cattn-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/cattn-config.cmake ${PROJECT_BINARY_DIR}/cattn-config-version.cmake
   DESTINATION ${package_dir})
 

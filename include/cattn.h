@@ -52,6 +52,7 @@ extern "C" {
 
 /* ---- Errors and version ---------------------------------------------------------------------- */
 
+/* A later release may add more kinds of failure. */
 typedef enum cattn_status {
     CATTN_OK = 0,
     CATTN_INVALID = 1,             /* the arguments are wrong, or unknown to this version */
@@ -124,7 +125,8 @@ typedef struct cattn_where {
     /* CUDA: the device's ordinal, and a cudaStream_t or CUstream (NULL is the default stream). The
      * call works in the thread's current context if that is on this device, and otherwise in the
      * device's primary context. It neither allocates nor waits, so a graph can capture it,
-     * but the driver may do both when it loads a kernel for its first use: see cattn_preload. */
+     * but the driver may do both when it loads a kernel for its first use: see cattn_preload.
+     * On the host both must be 0. */
     int32_t device;
     void *stream;
 
@@ -289,7 +291,7 @@ typedef struct cattn_attention {
     cattn_tensor tree_mask;
 
     /* Like k_scale, with q's heads, for a q in FP8. Then wide_dtype takes the place of q's dtype
-     * for out and the modifiers. Hopper multiplies q by k in FP8, and all else is done on inputs
+     * for out and the modifiers. Hopper may multiply q by k in FP8. All else is done on inputs
      * that are widened to that dtype. There is no backward pass, and no invariant mode. */
     cattn_tensor q_scale;
     int64_t scale_block;   /* a power of two; by default 1 */
@@ -465,7 +467,8 @@ CATTN_API cattn_status cattn_count_devices(cattn_backend backend, int32_t *count
 
 CATTN_API cattn_status cattn_describe_device(const cattn_where *where, cattn_device *device);
 
-/* The name of the index-th kernel that this build has for a back end, or NULL past the last. */
+/* The name of the index-th kernel that this build has for a back end, or NULL past the last. The
+ * text is static. Names may change between releases. */
 CATTN_API const char *cattn_kernel_name(cattn_backend backend, int32_t index);
 
 /* Does now what first calls would otherwise do: loads all of a GPU's kernels, or starts the CPU's

@@ -177,8 +177,6 @@ cattn_status cattn_append(const cattn_attention *problem, const cattn_new_tokens
     const Backend *backend;
     TRY(check_append(problem, tokens, &append));
     TRY(cattn_check_where(where, &checked, &backend));
-    if (!backend->append)
-        return cattn_refuse_call(backend, "cattn_append");
     Argument arguments[MOST_ARGUMENTS];
     TRY(cattn_check_memory(arguments, cattn_list_append_arguments(&append, arguments)));
     if (is_empty(&append.k) && is_empty(&append.rotated_q))

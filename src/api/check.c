@@ -87,8 +87,7 @@ static cattn_status read_extent(const char *name, int64_t value, bool given, int
 }
 
 static cattn_status check_options(const cattn_attention *given, Problem *p) {
-    if (given->reserved[0] || given->reserved[1])
-        return FAIL(CATTN_INVALID, "problem->reserved is not zero; it must be");
+    TRY(cattn_expect_zeros("problem->reserved", given->reserved, sizeof given->reserved));
     if (!(fabs(given->scale) <= FLT_MAX))
         return FAIL(CATTN_INVALID, "scale is %g; it must be finite as a float", given->scale);
     p->scale = given->scale != 0 || given->has_scale ? given->scale : 1 / sqrt(p->dim);

@@ -39,8 +39,6 @@ cattn_status cattn_merge(const cattn_parts *parts, const cattn_where *where) {
     const Backend *backend;
     TRY(check_parts(parts, &merge));
     TRY(cattn_check_where(where, &checked, &backend));
-    if (!backend->merge)
-        return cattn_refuse_call(backend, "cattn_merge");
     Argument arguments[MOST_ARGUMENTS];
     TRY(cattn_check_memory(arguments, cattn_list_merge_arguments(&merge, arguments)));
     return is_empty(&merge.out) ? CATTN_OK : backend->merge(&merge, &checked);

@@ -38,8 +38,6 @@ cattn_status cattn_quantize(const cattn_quantization *quantization, const cattn_
     const Backend *backend;
     TRY(check_quantization(quantization, &q));
     TRY(cattn_check_where(where, &checked, &backend));
-    if (!backend->quantize)
-        return cattn_refuse_call(backend, "cattn_quantize");
     Argument arguments[MOST_ARGUMENTS];
     TRY(cattn_check_memory(arguments, cattn_list_quantization_arguments(&q, arguments)));
     return is_empty(&q.out) ? CATTN_OK : backend->quantize(&q, &checked);

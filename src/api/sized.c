@@ -21,7 +21,7 @@ cattn_status cattn_read_sized(const char *name, const void *theirs, void *ours, 
     size_t size = *(const size_t *)theirs;
     for (size_t at = our_size; at < size; at++)
         if (((const char *)theirs)[at])
-            return FAIL(CATTN_UNSUPPORTED,
+            return FAIL(CATTN_INVALID,
                         "%s sets a field at byte %zu, but cattn %s knows only its first %zu bytes; "
                         "use a newer library",
                         name, at, cattn_version(), our_size);

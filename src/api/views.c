@@ -92,7 +92,7 @@ cattn_status cattn_expect_aligned(const char *name, const int32_t *array) {
 cattn_status cattn_expect_zeros(const char *name, const uint8_t *bytes, size_t count) {
     for (size_t i = 0; i < count; i++)
         if (bytes[i])
-            return FAIL(CATTN_INVALID, "%s is not zero; it must be", name);
+            return FAIL(CATTN_INVALID, "%s is not zero; it must be, or use a newer library", name);
     return CATTN_OK;
 }
 

@@ -49,9 +49,3 @@ cattn_status cattn_check_where(const cattn_where *given, cattn_where *where,
                     where->device, where->stream);
     return CATTN_OK;
 }
-
-cattn_status cattn_refuse_call(const Backend *backend, const char *name) {
-    int32_t devices;
-    TRY(backend->count_devices(&devices));
-    return FAIL(CATTN_UNSUPPORTED, "where->backend has no %s in this build", name);
-}

@@ -13,8 +13,4 @@ cattn_status cattn_check_backend(const char *name, int32_t given, const Backend 
 cattn_status cattn_check_where(const cattn_where *given, cattn_where *where,
                                const Backend **backend);
 
-/* Fails for a call that the back end lacks. If it has no device either, that is the reason given.
- */
-cattn_status cattn_refuse_call(const Backend *backend, const char *name);
-
 #endif

@@ -35,7 +35,7 @@ typedef struct Backend {
     cattn_status (*summarize)(const cattn_tensor *tensor, void *summary, const cattn_where *where);
 
     /* Each is called if it has anything to write. On the host, every arrival has been checked.
-     * `append` writes all of rotated_q: unused tokens are copied. NULL means unsupported. */
+     * `append` writes all of rotated_q: unused tokens are copied. */
     cattn_status (*append)(const Append *append, const cattn_where *where);
     cattn_status (*merge)(const Merge *merge, const cattn_where *where);
     cattn_status (*quantize)(const Quantization *quantization, const cattn_where *where);

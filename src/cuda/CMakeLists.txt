@@ -130,8 +130,8 @@ get_property(images DIRECTORY PROPERTY images)
 
 add_library(cattn_cuda OBJECT
   host/backend.c host/cache.c host/choose.c host/decode.c host/driver.c host/enqueue.c host/fp8.c
-  host/job.c host/kernels.c host/launch.c host/merge.c host/modifier_gradients.c host/modifiers.c
-  host/parts.c host/tensor_map.c host/validate.c ${images})
+  host/forced.c host/job.c host/kernels.c host/launch.c host/merge.c host/modifier_gradients.c
+  host/modifiers.c host/parts.c host/tensor_map.c host/validate.c ${images})
 target_include_directories(cattn_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(cattn_cuda SYSTEM PRIVATE ${CATTN_CUDA_INCLUDE})
 target_compile_definitions(cattn_cuda PRIVATE WITH_HOPPER=${with_hopper})

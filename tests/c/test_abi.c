@@ -96,7 +96,7 @@ TEST(a_newer_struct_is_accepted_while_its_tail_is_zero) {
     } newer = {.known = small_problem(), .tail[15] = 1};
     newer.known.size = sizeof newer;
     Snapshot before = snapshot();
-    assert_refused(cattn_forward(&newer.known, NULL), CATTN_UNSUPPORTED, "newer library");
+    assert_refused(cattn_forward(&newer.known, NULL), CATTN_INVALID, "newer library");
     assert_memory_is(before);
     newer.tail[15] = 0;
     assert_int_equal(cattn_forward(&newer.known, NULL), CATTN_OK);

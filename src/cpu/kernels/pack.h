@@ -1,5 +1,4 @@
-/* Between the caller's tensors and the kernels' layouts. Only this file knows dtypes and strides.
- */
+/* Between the caller's tensors, of any dtype and strides, and the kernels' layouts. */
 #ifndef CATTN_CPU_KERNELS_PACK_H
 #define CATTN_CPU_KERNELS_PACK_H
 

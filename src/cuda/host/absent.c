@@ -13,6 +13,21 @@ static cattn_status plan(const Problem *problem, const cattn_where *where, cattn
     return refuse();
 }
 
+static cattn_status append(const Append *append, const cattn_where *where) {
+    (void)append, (void)where;
+    return refuse();
+}
+
+static cattn_status merge(const Merge *merge, const cattn_where *where) {
+    (void)merge, (void)where;
+    return refuse();
+}
+
+static cattn_status quantize(const Quantization *quantization, const cattn_where *where) {
+    (void)quantization, (void)where;
+    return refuse();
+}
+
 static cattn_status count_devices(int32_t *count) {
     *count = 0;
     return refuse();
@@ -37,6 +52,9 @@ static cattn_status preload(const cattn_where *where) {
 const Backend cattn_cuda_backend = {
     .plan = plan,
     .plan_backward = plan,
+    .append = append,
+    .merge = merge,
+    .quantize = quantize,
     .count_devices = count_devices,
     .describe_device = describe_device,
     .kernel_name = kernel_name,

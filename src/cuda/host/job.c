@@ -2,13 +2,13 @@
 
 #include "base/error.h"
 #include "cuda/host/cache.h"
+#include "cuda/host/forced.h"
 #include "cuda/host/fp8.h"
 #include "cuda/host/modifier_gradients.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/tensor_map.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 /* Turns a view into one of new memory: dense, but for rows that are padded to whole pieces. */
 static void move_to_workspace(Arena *arena, cattn_tensor *tensor) {
@@ -60,56 +60,6 @@ static void stage_tensors(Arena *arena, Problem *p, Family family) {
 static void find_room_for_summary(Arena *arena, const cattn_tensor *tensor, Summary *summary) {
     if (is_given(tensor) && !summary->bytes)
         summary->data = take(arena, (int64_t)cattn_cuda_summary_bytes(tensor));
-}
-
-/* Searching the environment is slow. So once a call has found the variable unset, it is not read
- * again: a program that wants to change it starts with it empty. */
-static const char *forced_name(void) {
-    static atomic_bool absent;
-    const char *name =
-        atomic_load_explicit(&absent, memory_order_relaxed) ? NULL : getenv("CATTN_CUDA_KERNEL");
-    if (!name)
-        atomic_store_explicit(&absent, true, memory_order_relaxed);
-    return name && *name ? name : NULL;
-}
-
-/* A kernel of the other pass is left alone. */
-static cattn_status find_forced_kernel(const Problem *p, Kernel **forced) {
-    const char *name = forced_name();
-    if (!name)
-        return CATTN_OK;
-    for (int i = 0; i < cattn_attention_kernel_count; i++) {
-        Kernel *kernel = &cattn_attention_kernels[i];
-        if (strcmp(kernel->name, name) != 0)
-            continue;
-        *forced = is_of_backward(&kernel->variant) == is_backward(p) ? kernel : NULL;
-        return CATTN_OK;
-    }
-    return FAIL(CATTN_INVALID,
-                "CATTN_CUDA_KERNEL is \"%s\"; it must name a kernel that `cattn info` lists", name);
-}
-
-static cattn_status check_forced_kernel(const Kernel *kernel, const Problem *p, const Gpu *gpu) {
-    if (!can_run(gpu, kernel))
-        return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which an sm_%d GPU cannot run",
-                    kernel->name, gpu->architecture);
-    bool decodes = kernel->variant.part == DECODE;
-    if ((decodes || is_paged(&kernel->variant)) && !p->has_cache)
-        return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which takes only a KV cache",
-                    kernel->name);
-    if (kernel->variant.features & HAS_FP8 && !has_fp8_queries(p))
-        return FAIL(
-            CATTN_UNSUPPORTED,
-            "CATTN_CUDA_KERNEL is %s, which takes only FP8 queries and keys, in aligned rows",
-            kernel->name);
-    if (decodes ? cattn_can_decode(kernel, p) : cattn_kernel_holds(kernel, p))
-        return CATTN_OK;
-    return FAIL(CATTN_UNSUPPORTED,
-                "CATTN_CUDA_KERNEL is %s, which cannot take %s with head dimensions %d and %d%s",
-                kernel->name, cattn_dtype_name(working_dtype(p)), p->dim, p->value_dim,
-                has_modifiers(p) ? " and modifiers"
-                : p->has_cache   ? " in such a cache"
-                                 : "");
 }
 
 /* The table in abi/params.h. */
@@ -263,11 +213,11 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     job->workspace = (Arena){.base = workspace};
     job->staged = *problem;
     job->decoded = &job->staged;
-    TRY(find_forced_kernel(problem, &means.forced));
+    TRY(cattn_find_forced_kernel(problem, &means.forced));
     if (has_fp8_queries(problem))
         widen_inputs(&job->workspace, &job->staged, cattn_keeps_fp8(problem, &means));
     if (means.forced)
-        TRY(check_forced_kernel(means.forced, &job->staged, job->gpu));
+        TRY(cattn_check_forced_kernel(means.forced, &job->staged, job->gpu));
     job->family = means.family = cattn_choose_family(&job->staged, &means);
     job->is_forced = means.forced != NULL;
     job->part_count = 0;
@@ -285,7 +235,7 @@ static bool can_stay(const cattn_tensor *tensor) {
 }
 
 bool cattn_move_job(const Problem *p, Job *job) {
-    if (p->has_cache || job->part_count != 1 || job->is_forced || forced_name() ||
+    if (p->has_cache || job->part_count != 1 || job->is_forced || cattn_forced_name() ||
         !can_stay(&p->q) || !can_stay(&p->k) || !can_stay(&p->v) || !can_stay(&p->out))
         return false;
     job->staged.q.data = p->q.data;
