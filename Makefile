@@ -70,6 +70,7 @@ pytest = $(built_python) -m pytest tests
 # $(call workers,COUNT): pytest's options for so many processes, if pytest-xdist is installed.
 workers = $(shell $(python) -c 'import xdist' 2>/dev/null && echo --dist=worksteal -n $(1))
 pip_install = $(python) -m pip install --quiet --no-compile -c tools/constraints.txt
+stress = $(built_python) -m pytest tests/python/stress.py
 sanitize = tools/sanitize.sh $(BUILD) $(python) $(JOBS)
 strictly = -DCATTN_STRICT=ON -DCATTN_TESTS=$(or $(cmocka),OFF)
 cmocka = $(if $(CI),ON,$(shell $(CC) -E -include cmocka.h -x c /dev/null >/dev/null 2>&1 && echo ON))
@@ -123,12 +124,13 @@ test-gpu-portable:
 test-gpu-stress:
 	$(call compile,$(with_python) -DCATTN_CUDA=ON)
 	$(BUILD)/bin/cattn check --device cuda --case one-token
-	$(built_python) -m pytest tests/python/stress.py -m "gpu and not alone" $(call workers,$(GPU_JOBS))
-	$(built_python) -m pytest tests/python/stress.py -m "gpu and alone"
+	$(stress) -m "gpu and not alone" $(call workers,$(GPU_JOBS)); problems=$$?; \
+	  $(stress) -m "gpu and alone" && exit $$problems
 
 test-gpu-sanitizer:
 	$(call compile,-DCATTN_CUDA=ON)
 	tools/sanitize_gpu.sh $(BUILD) $(GPU_JOBS) $(GPU_SANITIZERS)
+	CATTN_CUDA_ARCH=sm_80 tools/sanitize_gpu.sh $(BUILD) $(GPU_JOBS) $(GPU_SANITIZERS)
 
 # These two build nothing.
 gpu-suite: export HF_HUB_OFFLINE = 1

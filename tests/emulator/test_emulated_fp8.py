@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import cattn
-from harness.cases import CORNERS, HARD_VALUES, KINDS, Case
+import test_fp8_guarantees as guarantees
+from harness.cases import CORNERS, GARBAGE, HARD_VALUES, KINDS, Case
 from harness.fp8 import (
     WIDENED_STEPS,
     ServedInFp8,
@@ -49,6 +50,23 @@ def test_a_scale_of_nan_is_never_quiet(emulated_gpu, which):
     qkv = [cattn.Quantized(x.to(torch.float8_e4m3fn)) for x in CASE.but(queries=9).inputs()]
     qkv[which] = qkv[which]._replace(scale=torch.tensor([torch.nan]))
     assert cattn.attention(*qkv).isnan().all()
+    assert emulated_gpu.has_run("sm90_forward.*_fp8$")
+
+
+@pytest.mark.parametrize("garbage", GARBAGE)
+@pytest.mark.parametrize("name", ["q_offsets", "k_offsets", "q_lengths", "k_lengths"])
+@pytest.mark.sweep
+def test_garbage_stays_inside_the_tensors(emulated_gpu, name, garbage):
+    guarantees.check_garbage_stays_inside_the_tensors("cpu", name, garbage)
+    assert emulated_gpu.has_run("sm90_forward.*_fp8$")
+
+
+@pytest.mark.sweep
+def test_extremes(emulated_gpu):
+    guarantees.test_huge_scores("cpu", 1e20)
+    guarantees.test_largest_fp16_values_stay_finite("cpu")
+    for axis in range(3):
+        guarantees.test_strides_that_reach_past_32_bits("cpu", axis)
     assert emulated_gpu.has_run("sm90_forward.*_fp8$")
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import test_cache_guarantees as guarantees
 from harness.accuracy import expect_same_bits
 from harness.busy import PROBLEMS, busy_case
 from harness.c_call import Call
@@ -73,6 +74,16 @@ def test_the_order_of_warps_changes_no_bit(emulated_gpu):
     wanted = check_forward(case)
     for emulated_gpu.seed in range(1, 6):
         expect_same_bits(Call(case, case.inputs()).results(), wanted)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("route", guarantees.EXTREME_ROUTES)
+def test_extremes_in_a_cache(emulated_gpu, route):
+    for scale in (1e8, -1e30):
+        guarantees.test_huge_scores("cpu", route, scale)
+    if route != "latent":
+        guarantees.test_largest_fp16_values_stay_finite("cpu", route)
+    assert emulated_gpu.has_run("sm")
 
 
 @pytest.mark.sweep

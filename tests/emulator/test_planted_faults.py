@@ -7,6 +7,7 @@ import torch
 from emulator import SOURCES
 
 from harness.cases import Case
+from harness.huge import FAR, far_strides, reserve
 from harness.passes import check_forward
 
 HOPPERS, PORTABLE = "sm90_forward_bf16_d64_v64_q128_k128", "sm80_forward_bf16_d64_v64_q128_k96"
@@ -62,6 +63,27 @@ FAULTS = {
         "shared[1].tile = next_tile",
         "illegal address",
     ),
+    "a mask that shows one key too many": (
+        HOPPERS,
+        "kernels/mask.cuh",
+        r"column_of\(i\) >= end",
+        "column_of(i) > end",
+        "LSE|out's error",
+    ),
+    "a dropped rescale": (
+        HOPPERS,
+        "kernels/softmax.cuh",
+        r"    shrink_output\(output, shrink\);",
+        "",
+        "out's error",
+    ),
+    "a 32-bit offset": (
+        PORTABLE,
+        "abi/layout.h",
+        r"batch \* view->batch_stride",
+        r"(uint32_t)(\g<0>)",
+        "LSE|out's error",
+    ),
     "no wait for copies": (
         PORTABLE,
         "ptx/copy.cuh",
@@ -83,11 +105,14 @@ def test_a_planted_fault_is_found(emulated_gpu, fault, tmp_path, monkeypatch, ca
     planted.write_text(text)
 
     monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel)
-    case = Case("cpu", torch.bfloat16, batch=1, queries=300, keys=700)
+    case = Case("cpu", torch.bfloat16, batch=2, queries=300, keys=700, heads=2)
+    case = case.but(values="rising" if "rescale" in fault else "normal")
+    q, k, v = case.inputs()
+    inputs = q, reserve(FAR, "cpu").as_strided(k.shape, far_strides(k, 0)).copy_(k), v
     emulated_gpu.overlay = tmp_path
     with pytest.raises(AssertionError) as caught:
         for emulated_gpu.seed in range(4):
-            check_forward(case)
+            check_forward(case, inputs)
     assert re.search(report, f"{caught.value}\n{capfd.readouterr().err}")
     emulated_gpu.overlay = None
-    check_forward(case)
+    check_forward(case, inputs)

@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 
 from harness.accuracy import bits, check, check_gradients, gathering
 from harness.c_call import BackwardCall, Call
-from harness.caches import BATCHES, FP8, Served, Step, check_step, left_padding
+from harness.caches import BATCHES, FP8, LATENT, Served, Step, check_step, left_padding
 from harness.cases import KINDS, Case
+from harness.fp8 import ServedInFp8
 from harness.generated import SIZES, cases, for_generated_cases, modified_cases
 from harness.modifiers import TOGETHER
 
@@ -87,7 +88,7 @@ def check_problems(device, group, count):
 @pytest.mark.patience(120)
 @pytest.mark.parametrize("group", range(200))
 def test_20000_random_problems(group):
-    check_problems("cuda", group, 100)
+    check_problems("cuda", group, 110)  # some come twice
 
 
 @pytest.mark.parametrize("group", range(20))
@@ -98,20 +99,26 @@ def test_some_random_problems(group):
 # ---- Launches at once ----
 
 THREADS = 4
-BURST = 10  # launches back to back, before the last one's results are compared
+BURST = 2  # launches back to back, so that they overlap, before the last one's results are compared
 
 
 class Repeated:
-    """A call that must always give the bits that were first judged right."""
+    """A call that must always give the bits that were first judged right. If it adds up in any
+    order, it may be off by a rounding of the largest result."""
 
-    def __init__(self, launch, wanted):
-        self.launch, self.wanted = launch, [bits(x).clone() for x in wanted]
+    def __init__(self, launch, wanted, is_exact=True):
+        self.launch, self.wanted, self.is_exact = launch, [x.clone() for x in wanted], is_exact
+
+    def differs(self, x, wanted):
+        if self.is_exact:
+            return (bits(x) != bits(wanted)).any()
+        return ~((x - wanted).abs().max() <= 2**-6 * wanted.abs().max())
 
     def burst(self):
-        """Whether any bit differs, as a tensor, so that nothing waits for the GPU."""
+        """Whether any result differs, as a tensor, so that nothing waits for the GPU."""
         for _ in range(BURST):
             results = self.launch()
-        differs = [(bits(x) != y).any() for x, y in zip(results, self.wanted, strict=True)]
+        differs = [self.differs(x, y) for x, y in zip(results, self.wanted, strict=True)]
         for result in results:
             result.fill_(torch.nan)
         return torch.stack(differs).any()
@@ -125,23 +132,26 @@ def repeated_c_call(case, call):
         call.run()
         return list(call.outputs.values())
 
-    return Repeated(launch, launch())
+    return Repeated(launch, launch(), case.deterministic)
 
 
 def prepare_calls(device, dtype):
     """On the current stream."""
     calls = []
-    for fields in [*KINDS.values(), TOGETHER]:
-        case = Case(device, dtype, **fields, deterministic=True)
+    cases = [Case(device, dtype, **x, deterministic=True) for x in [*KINDS.values(), TOGETHER]]
+    if device == "cuda":  # for the backward in one kernel
+        cases.append(Case(device, dtype, 1, 2048, 2048, 8, 8, dim=128))
+    for case in cases:
         tensors = case.tensors()
         forward, backward = Call(case, tensors[:3]), BackwardCall(case, tensors)
         check(case, tensors[:3], forward.results())
         check_gradients(case, tensors, backward.results())
         calls += [repeated_c_call(case, forward), repeated_c_call(case, backward)]
-    for batch in ("decode", "mixed"):
-        served = Served(Step(device, dtype, **BATCHES[batch], poison=True))
-        calls.append(Repeated(served.call, served.check()))
-    return calls
+    decode, mixed = (Step(device, dtype, **BATCHES[x], poison=True) for x in ("decode", "mixed"))
+    served = [Served(decode), Served(mixed)]
+    if dtype != torch.float32:
+        served += [Served(decode.but(**LATENT, heads=24, page=64)), ServedInFp8(mixed)]
+    return calls + [Repeated(x.call, x.check()) for x in served]
 
 
 def new_stream(device):

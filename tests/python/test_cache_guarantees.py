@@ -26,6 +26,22 @@ def test_pages_behind_a_window_can_be_freed(one_target, batch, rule, page):
     check_step(Step(*one_target, **BATCHES[batch], **rule, page=page, poison=True))
 
 
+EXTREME_ROUTES = ROUTES | {"a split row": {"queries": (1,), "keys": (9000,)}}
+
+
+@pytest.mark.parametrize("scale", [1e8, -1e30])
+@pytest.mark.parametrize("route", EXTREME_ROUTES)
+def test_huge_scores(device, route, scale):
+    check_step(Step(device, torch.bfloat16, **EXTREME_ROUTES[route], scale=scale))
+
+
+@pytest.mark.parametrize("route", ["drafts", "prefill", "a split row"])
+def test_largest_fp16_values_stay_finite(device, route):
+    step = Step(device, torch.float16, **EXTREME_ROUTES[route])
+    usual = Served(step)
+    Served(step, (usual.q, usual.k, usual.v.fill_(65504))).check()
+
+
 POISONED = {
     "left padding": {"k_starts": left_padding(range(7))},
     "left padding in rows": {"k_starts": left_padding(range(7)), "page": None, "cache_rows": True},

@@ -67,7 +67,9 @@ def test_any_scale(device, scale):
     check_fp8(Case(device, BF16, scale=scale, causal=True))
 
 
-@pytest.mark.parametrize("dims", [(1, 1), (30, 200), (128, 128), (192, 128), (256, 256), (511, 9)])
+@pytest.mark.parametrize(
+    "dims", [(1, 1), (30, 200), (128, 128), (192, 128), (256, 256), (511, 9), (512, 512)]
+)
 def test_head_dimensions(device, dims):
     check_fp8(Case(device, BF16, 1, 70, 140, dim=dims[0], value_dim=dims[1]))
 
