@@ -147,6 +147,7 @@ def attention(
         and alibi is None
         and sinks is None
         and not dropout
+        and seed is None
     ):
         return layer.forward(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
     seed = layer.draw_seed(q) if dropout and seed is None else seed
@@ -255,6 +256,7 @@ def packed_attention(
         and alibi is None
         and sinks is None
         and not dropout
+        and seed is None
     ):
         return layer.forward(q, k, v, sequences, rules, out_dtype, return_lse, deterministic)
     seed = layer.draw_seed(q) if dropout and seed is None else seed

@@ -179,7 +179,7 @@ class Case:
         inputs = (q[0], k[0], v[0]) if self.packed else (q, k, v)
         options = self.options() | {"out_dtype": self.out_dtype, "backward": backward}
         if backward and "dbias" in self.differentiated():
-            options["dbias"] = True
+            options["with_dbias"] = True
         return cattn.plan(*inputs, return_lse=True, **options)
 
 
