@@ -36,13 +36,13 @@ class Modifiers(NamedTuple):
     mask: Any = None
     mask_summary: Any = None
     block_mask: Any = None
-    seed_array: Any = None  # int64 [2], added to seed and offset on the device
+    seed_array: Any = None  # int64 [2], added to seed and seed_offset on the device
     block_queries: int = 0
     block_keys: int = 0
     softcap: float | None = None
     dropout: float = 0.0
     seed: int = 0
-    offset: int = 0
+    seed_offset: int = 0
 
 
 ARRAY_NAMES = (

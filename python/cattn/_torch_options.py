@@ -47,11 +47,10 @@ def flatten(
 ) -> tuple[Any, ...]:
     arrays = flatten_sequences(sequences or NO_SEQUENCES)
     options = (*arrays, *flatten_rules(rules), bool(deterministic))
-    if modifiers is None:
+    if (m := modifiers) is None:
         return options
-    m = modifiers
     reals = real("softcap", m.softcap), real("dropout", m.dropout)
-    return (*options, *m[:ARRAYS], m.block_queries, m.block_keys, *reals, m.seed, m.offset)
+    return (*options, *m[:ARRAYS], m.block_queries, m.block_keys, *reals, m.seed, m.seed_offset)
 
 
 def unflatten(*flat: Any) -> tuple[Sequences, Rules, Modifiers | None, bool]:

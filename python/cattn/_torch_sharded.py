@@ -95,7 +95,9 @@ def _local_modifiers(m: Modifiers, q: DTensor, axes: list[int | None]) -> Modifi
     for i, axis in enumerate(axes):
         if axis is not None and m.dropout:
             shard = shard * q.device_mesh.size(i) + q.device_mesh.get_local_rank(i)
-    offset = m.offset + shard * 2**40 if m.offset < 2**62 else m.offset - shard * 2**40
+    offset = (
+        m.seed_offset + shard * 2**40 if m.seed_offset < 2**62 else m.seed_offset - shard * 2**40
+    )
     arrays = (bias, sinks, alibi, bias_summary, mask, mask_summary, blocks, seed_array)
     return Modifiers(*arrays, m.block_queries, m.block_keys, m.softcap, m.dropout, m.seed, offset)
 

@@ -9,6 +9,8 @@ from torch.utils import checkpoint
 
 import cattn
 import cattn.ops
+from cattn._library import Modifiers
+from cattn._torch_options import Options
 from every_modifier import by_autograd, explicitly, make, summarized
 from harness.accuracy import expect_same_bits
 from harness.cases import KINDS, Case
@@ -27,6 +29,16 @@ SMALL = Case("cpu", torch.float32, queries=5, keys=9, causal=True)
 
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+@pytest.mark.parametrize(
+    "name", ["attention", "attention_backward", "attention_backward_all", "attention_fp8"]
+)
+def test_the_schemas_have_the_defaults_that_unflatten_assumes(name):
+    """The dispatcher leaves out trailing arguments that have their defaults."""
+    defaults = Options._field_defaults | Modifiers._field_defaults
+    tail = getattr(cattn.ops, name)._schema.arguments[-len(defaults) :]
+    assert [(x.name, x.default_value) for x in tail] == list(defaults.items())
 
 
 @pytest.mark.patience(90)
