@@ -1,43 +1,10 @@
-/* Attention over a KV cache, appends and merges: each level that this processor runs, against the
- * reference. */
-#include "test_cpu.h"
+/* Attention over a KV cache: each level that this processor runs, against the reference. */
+#include "paged_batch.h"
 
 #include "api/check.h"
 #include "cpu/forward.h"
 
-enum { MOST_SEQUENCES = 4, DRAFTS = 12 };
-
-static void *allocations[64];
-static size_t allocation_count;
-
-/* Until free_all. */
-static void *keep(void *data) {
-    assert_non_null(data);
-    assert_true(allocation_count < COUNT(allocations));
-    return allocations[allocation_count++] = data;
-}
-
-static void free_all(void) {
-    while (allocation_count)
-        free(allocations[--allocation_count]);
-}
-
-static cattn_tensor kept(cattn_tensor tensor) {
-    keep(tensor.data);
-    return tensor;
-}
-
-static bool one_in(int64_t count) {
-    return random_between(1, count) == 1;
-}
-
-/* [sequences, heads, 1, 1], from 0.01 to 1. */
-static cattn_tensor random_factors(int64_t sequences, int64_t heads) {
-    cattn_tensor tensor = kept(new_like(cattn_dense(NULL, CATTN_F32, sequences, heads, 1, 1)));
-    for (int64_t i = 0; i < elements_of(tensor); i++)
-        ((float *)tensor.data)[i] = (float)random_between(1, 100) / 100;
-    return tensor;
-}
+enum { DRAFTS = 12 };
 
 /* In new outputs, which the caller frees. */
 static cattn_attention attend(cattn_attention given, const Kernels *kernels, int64_t threads) {
@@ -49,10 +16,6 @@ static cattn_attention attend(cattn_attention given, const Kernels *kernels, int
     cattn_cpu_forward(&problem, kernels, &where);
     free(where.workspace);
     return given;
-}
-
-static void assert_same_bits(cattn_tensor a, cattn_tensor b) {
-    assert_memory_equal(a.data, b.data, bytes_of(a));
 }
 
 static void check_every_level(cattn_attention expected) {
@@ -71,70 +34,6 @@ static void check_every_level(cattn_attention expected) {
 }
 
 /* ---- Paged batches --------------------------------------------------------------------------- */
-
-typedef struct Batch {
-    cattn_attention problem;
-    int32_t offsets[MOST_SEQUENCES + 1], lengths[MOST_SEQUENCES], starts[MOST_SEQUENCES];
-    int32_t *table;
-} Batch;
-
-/* Full of NaN. */
-static cattn_tensor new_cache(int32_t dtype, int64_t pages, int64_t size, int64_t heads,
-                              int64_t dim) {
-    cattn_tensor cache = kept(new_like(cattn_dense(NULL, dtype, pages, size, heads, dim)));
-    if (one_in(2)) {
-        cache.stride[TOKEN] = dim;
-        cache.stride[HEAD] = size * dim;
-    }
-    return cache;
-}
-
-/* Packed queries, and an empty cache whose table leads far outside it. In `sizes`, the queries are
- * the most that a sequence has. */
-static void start_batch(Batch *batch, int32_t dtype, int32_t cache_dtype, Sizes sizes) {
-    int32_t sequences = (int32_t)random_between(1, MOST_SEQUENCES);
-    batch->offsets[0] = 0;
-    for (int32_t s = 0; s < sequences; s++) {
-        int64_t queries = one_in(2) ? 1 : random_between(s == 0, one_in(2) ? 5 : sizes.queries);
-        batch->offsets[s + 1] = batch->offsets[s] + (int32_t)queries;
-        batch->starts[s] = one_in(2) ? 0 : (int32_t)random_between(0, 20);
-        batch->lengths[s] = batch->starts[s] + (int32_t)random_between(0, sizes.keys);
-    }
-    int64_t tokens = batch->offsets[sequences], size = one_in(3) ? 1 : random_between(2, 70);
-    int64_t columns = CEIL_DIV(sizes.keys + 20, size), pages = sequences * columns;
-    batch->table = keep(malloc(pages * sizeof(int32_t)));
-    for (int64_t i = 0; i < pages; i++)
-        batch->table[i] = INT32_MAX;
-    batch->problem = (cattn_attention){
-        .size = sizeof(cattn_attention),
-        .q = kept(random_tensor(dtype, tokens, sizes.heads, sizes.dim)),
-        .k = new_cache(cache_dtype, pages, size, sizes.kv_heads, sizes.dim),
-        .v = new_cache(cache_dtype, pages, size, sizes.kv_heads, sizes.value_dim),
-        .out =
-            kept(new_like(cattn_dense(NULL, CATTN_F32, 1, tokens, sizes.heads, sizes.value_dim))),
-        .lse = kept(new_like(cattn_dense(NULL, CATTN_F32, 1, sizes.heads, tokens, 1))),
-        .sequences = sequences,
-        .q_offsets = batch->offsets,
-        .k_lengths = batch->lengths,
-        .k_starts = batch->starts,
-        .has_cache = true,
-        .page_table = batch->table,
-        .pages_per_sequence = columns,
-    };
-    if (cache_dtype == CATTN_F8_E4M3) {
-        batch->problem.k_scale = random_factors(sequences, sizes.kv_heads);
-        batch->problem.v_scale = random_factors(1, sizes.kv_heads);
-    }
-}
-
-/* Gives the key a page, in falling order. */
-static Slot place_key(Batch *batch, int32_t sequence, int32_t key) {
-    const cattn_attention *p = &batch->problem;
-    int64_t row = batch->starts[sequence] + key, size = p->k.shape[TOKEN];
-    int64_t entry = sequence * p->pages_per_sequence + row / size;
-    batch->table[entry] = (int32_t)(p->k.shape[BATCH] - 1 - entry);
-    return (Slot){batch->table[entry], (int32_t)(row % size)};
-}
 
 static void fill_slot(const cattn_tensor *cache, Slot slot) {
     for (int64_t head = 0; head < cache->shape[HEAD]; head++)
@@ -182,16 +81,6 @@ static void add_random_tree(cattn_attention *p) {
     p->tree_mask = kept(new_like(cattn_dense(NULL, CATTN_BOOL, p->sequences, 1, DRAFTS, DRAFTS)));
     for (int64_t i = 0; i < elements_of(p->tree_mask); i++)
         ((uint8_t *)p->tree_mask.data)[i] = one_in(2);
-}
-
-static int32_t random_cache_dtype(int32_t dtype) {
-    if (one_in(4))
-        return CATTN_F8_E4M3;
-    return dtype == CATTN_F32 ? (int32_t)random_between(CATTN_F32, CATTN_F16) : dtype;
-}
-
-static int64_t random_dim(void) {
-    return one_in(2) ? 16 * random_between(1, 5) : random_between(1, 40);
 }
 
 static void check_random_batch(int round, int64_t keys) {
@@ -397,122 +286,6 @@ TEST(decoding_and_chunks_give_the_bits_of_the_whole_forward) {
     }
 }
 
-/* ---- Appending and merging ------------------------------------------------------------------- */
-
-static cattn_tensor copy_of(cattn_tensor tensor) {
-    cattn_tensor copy = kept(new_like(tensor));
-    memcpy(copy.data, tensor.data, bytes_of(tensor));
-    return copy;
-}
-
-/* Few bits, so that turning them is exact in fp32, and the two back ends must agree to the bit. */
-static cattn_tensor coarse_tensor(int32_t dtype, int64_t tokens, int64_t heads, int64_t dim) {
-    cattn_tensor tensor = kept(new_like(cattn_dense(NULL, dtype, 1, tokens, heads, dim)));
-    for (int64_t i = 0; i < elements_of(tensor); i++)
-        store_element(tensor.data, dtype, i, (float)random_between(-127, 127) / 64);
-    return tensor;
-}
-
-/* Powers of two, some so small that the largest numbers saturate. */
-static void round_scales(const cattn_tensor *scales) {
-    for (int64_t i = 0; i < elements_of(*scales); i++)
-        ((float *)scales->data)[i] = ldexpf(1, (int)random_between(-9, 6));
-}
-
-static void add_random_rotation(cattn_new_tokens *tokens, int64_t positions) {
-    int64_t dim = tokens->k.shape[DIM], pairs = random_between(1, dim / 2);
-    int32_t dtype = one_in(2) ? CATTN_F32 : tokens->k.dtype;
-    tokens->cos = coarse_tensor(dtype, positions, 1, pairs);
-    tokens->sin = coarse_tensor(dtype, positions, 1, pairs);
-    tokens->rotary_column = random_between(0, dim - 2 * pairs);
-    tokens->interleaved = one_in(2);
-}
-
-TEST(appends_write_what_the_reference_does) {
-    for (int round = 0; round < 150; round++) {
-        int32_t dtype = CATTN_F32 + round % 3, counts[MOST_SEQUENCES];
-        int64_t most = round < 6 ? 600 : 30; /* enough for threads */
-        Sizes sizes = {most, most, 6, 3, 2 * random_dim(), random_dim()};
-        Batch batch;
-        start_batch(&batch, dtype, random_cache_dtype(dtype), sizes);
-        cattn_attention *expected = &batch.problem;
-        int64_t count = expected->q.shape[TOKEN];
-        expected->q = coarse_tensor(dtype, count, sizes.heads, sizes.dim);
-        expected->q_lengths = counts;
-        round_scales(&expected->k_scale);
-        round_scales(&expected->v_scale);
-        for (int32_t s = 0; s < expected->sequences; s++) {
-            counts[s] = max32(batch.offsets[s + 1] - batch.offsets[s] - one_in(3), 0);
-            batch.lengths[s] = max32(batch.lengths[s], batch.starts[s] + counts[s]);
-            for (int32_t i = 1; i <= counts[s]; i++)
-                place_key(&batch, s, batch.lengths[s] - batch.starts[s] - i);
-        }
-
-        cattn_new_tokens tokens = {.size = sizeof tokens,
-                                   .k = coarse_tensor(dtype, count, sizes.kv_heads, sizes.dim)};
-        if (!one_in(4))
-            tokens.v = coarse_tensor(dtype, count, sizes.kv_heads, sizes.value_dim);
-        if (one_in(3)) {
-            int32_t *slots = keep(malloc(count * sizeof *slots));
-            for (int32_t i = 0; i < count; i++)
-                slots[i] = one_in(3) ? -1 : (int32_t)count - 1 - i;
-            tokens.slots = slots;
-        }
-        if (!one_in(3)) {
-            add_random_rotation(&tokens, most);
-            tokens.rotated_q = kept(new_like(expected->q));
-        }
-
-        cattn_attention actual = *expected;
-        cattn_new_tokens same = tokens;
-        actual.k = copy_of(actual.k), actual.v = copy_of(actual.v), actual.q = copy_of(actual.q);
-        if (is_given(&tokens.rotated_q))
-            same.rotated_q = one_in(2) ? actual.q : copy_of(tokens.rotated_q);
-        if (!is_given(&tokens.v))
-            actual.v = expected->v = (cattn_tensor){0};
-        assert_int_equal(cattn_append(expected, &tokens, &on_reference), CATTN_OK);
-        assert_int_equal(cattn_append(&actual, &same, NULL), CATTN_OK);
-        assert_same_bits(actual.k, expected->k);
-        if (is_given(&tokens.v))
-            assert_same_bits(actual.v, expected->v);
-        if (is_given(&tokens.rotated_q))
-            assert_same_bits(same.rotated_q, tokens.rotated_q);
-        free_all();
-    }
-}
-
-TEST(merges_match_the_reference) {
-    for (int round = 0; round < 60; round++) {
-        int64_t count = random_between(1, 5), queries = round < 3 ? 900 : 9, dim = random_dim();
-        cattn_tensor outs[5], lses[5];
-        for (int64_t part = 0; part < count; part++) {
-            outs[part] = kept(random_tensor(CATTN_F32 + (int32_t)part % 3, queries, 2, dim));
-            lses[part] = kept(random_tensor(CATTN_F32, 2, queries, 1));
-            for (int64_t i = 0; i < 2 * queries; i++) {
-                float *lse = (float *)lses[part].data + i;
-                *lse = one_in(3) ? -INFINITY : one_in(50) ? NAN : *lse * 3 + 1000;
-                if (*lse == -INFINITY)
-                    store_element(row_at(&outs[part], 0, i % queries, i / queries),
-                                  outs[part].dtype, 0, NAN);
-            }
-        }
-        cattn_parts expected = {.size = sizeof expected,
-                                .count = count,
-                                .outs = outs,
-                                .lses = lses,
-                                .out = kept(new_like(outs[0])),
-                                .lse = kept(new_like(lses[0]))};
-        cattn_parts actual = expected;
-        actual.out = round % 2 ? outs[0] : copy_of(expected.out);
-        actual.lse = round % 2 ? lses[0] : copy_of(expected.lse);
-        assert_int_equal(cattn_merge(&expected, &on_reference), CATTN_OK);
-        assert_int_equal(cattn_merge(&actual, NULL), CATTN_OK);
-        assert_close(actual.out, expected.out, 3e-7, "merging");
-        assert_close(actual.lse, expected.lse, 1e-7, "merging");
-        free_all();
-    }
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mixed_batches_read_only_the_rows_that_they_see),
@@ -524,8 +297,6 @@ int main(void) {
         cmocka_unit_test(a_row_that_sees_nothing_is_zero_beside_one_that_sees_nan),
         cmocka_unit_test(any_size_may_be_zero),
         cmocka_unit_test(decoding_and_chunks_give_the_bits_of_the_whole_forward),
-        cmocka_unit_test(appends_write_what_the_reference_does),
-        cmocka_unit_test(merges_match_the_reference),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -12,6 +12,8 @@ C_TESTS = {
     "test_cpu_backward": "every_size",
     "test_cpu_modifiers": "any_mix",
     "test_cpu_cache": "",
+    "test_cpu_append": "",
+    "test_cpu_merge": "",
 }
 
 # The cases that are hardest on bfdot's rounding, and those with other layouts.
