@@ -1,19 +1,16 @@
 """Attention on FP8 inputs: extreme numbers and sizes, and bad offsets."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 import cattn
-from cattn._library import HOST
-from cattn._torch_library import LIBRARY
 from harness.accuracy import expect_none, expect_same_bits, naming
-from harness.caches import FP8
+from harness.caches import FP8, allocating_with
 from harness.cases import GARBAGE, MANY, Case, garbage_case
-from harness.fp8 import check_fp8, judge, narrow_inputs, run, without_batch
+from harness.fp8 import check_fp8, judge, narrow_inputs, run
 from harness.huge import FAR, far_strides, reserve
 from harness.layouts import lay_out
+from harness.quantizing import restored
 
 BF16 = torch.bfloat16
 
@@ -56,7 +53,7 @@ def test_the_same_call_gives_the_same_bits(device):
 def test_counts_above_65535(device, what):
     case = Case(device, BF16, queries=2, keys=3, dim=16, causal=True).but(**MANY[what])
     quantized = cattn.quantize(*case.inputs())
-    exact = [x.data.double() * x.scale.mT[..., None] for x in quantized]
+    exact = [restored(x)[0] for x in quantized]
     judge(case, exact, run(case, quantized))
 
 
@@ -86,12 +83,8 @@ def check_garbage_stays_inside_the_tensors(device, name, garbage):
     def zeros(shape, _strides, dtype):
         return torch.zeros(shape, dtype=dtype, device=device)
 
-    ordinal = HOST if device == "cpu" else torch.cuda.current_device()
-    with naming(case), mock.patch.dict(LIBRARY.allocators, {ordinal: zeros}):
-        if case.packed:
-            out = cattn.packed_attention(*map(without_batch, quantized), **case.options())
-        else:
-            out = cattn.attention(*quantized, **case.options())
+    out, _ = run(case, quantized, allocating_with(zeros, device))
+    with naming(case):
         expect_none(out.isnan(), "the NaN around the inputs was read", out)
 
 

@@ -90,6 +90,11 @@ def enumerate_tokens(sizes):
     return sequence, torch.arange(len(sequence)) - (sizes.cumsum(0) - sizes)[sequence]
 
 
+def allocating_with(allocate, device):
+    ordinal = HOST if device == "cpu" else torch.cuda.current_device()
+    return mock.patch.dict(LIBRARY.allocators, {ordinal: allocate})
+
+
 @contextlib.contextmanager
 def guarded_allocations(device):
     """cattn's outputs and workspace arrive full of NaN, and it must write nothing beside them."""
@@ -99,8 +104,7 @@ def guarded_allocations(device):
         views.append(poisoned((1, 1, 1, torch.Size(shape).numel()), dtype, device).view(shape))
         return views[-1]
 
-    ordinal = HOST if device == "cpu" else torch.cuda.current_device()
-    with mock.patch.dict(LIBRARY.allocators, {ordinal: allocate}):
+    with allocating_with(allocate, device):
         yield
     for view in views:
         view.copy_(take(f"the new array of shape {list(view.shape)}", view))

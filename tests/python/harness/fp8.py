@@ -54,9 +54,9 @@ def without_batch(x):
     return x._replace(data=x.data[0], scale=x.scale if x.block is None else x.scale[0])
 
 
-def run(case, quantized):
+def run(case, quantized, allocations=None):
     options = case.options() | {"out_dtype": case.out_dtype, "return_lse": True}
-    with naming(case), guarded_allocations(case.device):
+    with naming(case), allocations or guarded_allocations(case.device):
         if not case.packed:
             return cattn.attention(*quantized, **options)
         out, lse = cattn.packed_attention(*map(without_batch, quantized), **options)
