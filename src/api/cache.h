@@ -5,7 +5,7 @@
 
 #include "base/problem.h"
 
-/* Whether anything from has_cache to scale_block is set: all that a plain call pays for them. */
+/* Whether anything from has_cache to reserved_3 is set: all that a plain call pays for them. */
 static inline bool has_serving_options(const cattn_attention *given) {
     static const char zeros[offsetof(cattn_attention, reserved_3) + sizeof given->reserved_3 -
                             offsetof(cattn_attention, has_cache)];

@@ -56,7 +56,7 @@ static float some_number(void) {
 
 /* Masks and biases come in squares that are hidden, full or mixed, as their summaries do. */
 static float value_at(const char *name, int32_t dtype, const int64_t at[AXES], uint64_t salt) {
-    if (strstr(name, "scale")) /* only those of blocks may be 0 */
+    if (strstr(name, "scale")) /* a cache's, which are all in block 0, may not be 0 */
         return (float)between(at[2] ? 0 : 1, 6) / 4;
     if (strcmp(name, "alibi") == 0)
         return (float)between(-1, 4) / 128;
