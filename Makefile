@@ -4,7 +4,7 @@
 # make test-gpu    the tests that need a GPU; installs nothing
 # make test-gpu-portable   those again with the portable kernels: as smaller GPUs, and from the PTX
 # make test-gpu-stress     20,000 random problems, and 100,000 launches at once
-# make test-gpu-sanitizer  cattn check under compute-sanitizer
+# make test-gpu-sanitizer  every kernel under compute-sanitizer
 # make test-sanitizers     far more under the CPU's sanitizers than make test runs
 # make fuzz        new random calls and command lines, right and wrong, under the sanitizers
 # make test-faults plants faults in a copy of the code, and expects the tests to find each
@@ -27,7 +27,6 @@ ACTED ?= sm_80 sm_86
 PYTHONS ?= python3.10 python3.13
 FUZZ_FROM ?= $(shell date +%s)000
 FUZZ_ROUNDS ?= 20000
-GPU_SANITIZERS ?= memcheck racecheck synccheck
 
 # Where the build also looks for nvcc.
 export PATH := $(PATH):$(or $(CUDA_HOME),$(CUDA_PATH),/usr/local/cuda)/bin
@@ -41,7 +40,8 @@ else
   environment := .venv/requirements.txt
   # pip compiles nothing, and without a cache each import of torch would compile it again.
   unexport PYTHONDONTWRITEBYTECODE
-  test-gpu test-gpu-portable test-gpu-stress gpu-suite gpu-suite-from-ptx: \
+  test-gpu test-gpu-portable test-gpu-stress test-gpu-sanitizer test-gpu-races gpu-suite \
+  gpu-suite-from-ptx: \
     python := $(firstword $(wildcard .venv/bin/python) $(shell command -v python3))
 endif
 
@@ -55,12 +55,12 @@ together = $(MAKE) --no-print-directory --jobs --keep-going --output-sync=target
 .PHONY: all demo test test-gpu test-gpu-portable gpu-suite gpu-suite-from-ptx
 .PHONY: test-ports test-build lint install clean compiler test-tools python-packages early-build
 .PHONY: python-tests c-tests static-checks test-install sanitizers test-sanitizers fuzz test-faults
-.PHONY: test-gpu-stress test-gpu-sanitizer
+.PHONY: test-gpu-stress test-gpu-sanitizer test-gpu-races
 
 # $(call compile,OPTIONS): every option is set each time, so no target inherits another's. CMake's
 # own make takes none of this one's flags.
 compile = cmake -S . -B $(BUILD) --log-level=NOTICE --no-warn-unused-cli -DCATTN_CUDA=$(CUDA) \
-            -DCATTN_PYTHON=OFF -DCATTN_TESTS=OFF -DCATTN_STRICT=OFF \
+            -DCATTN_PYTHON=OFF -DCATTN_TESTS=OFF -DCATTN_STRICT=OFF -DCATTN_RACECHECK=OFF \
             '-DCATTN_CUDA_ARCHITECTURES=$(subst $() ,;,$(strip $(ARCHITECTURES)))' $(1) && \
           MAKEFLAGS=--no-print-directory cmake --build $(BUILD) -j $(JOBS)
 with_python = -DCATTN_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(python))
@@ -128,9 +128,14 @@ test-gpu-stress:
 	  $(stress) -m "gpu and alone" && exit $$problems
 
 test-gpu-sanitizer:
-	$(call compile,-DCATTN_CUDA=ON)
-	tools/sanitize_gpu.sh $(BUILD) $(GPU_JOBS) $(GPU_SANITIZERS)
-	CATTN_CUDA_ARCH=sm_80 tools/sanitize_gpu.sh $(BUILD) $(GPU_JOBS) $(GPU_SANITIZERS)
+	$(call compile,$(with_python) -DCATTN_CUDA=ON)
+	tools/sanitize_gpu.sh $(BUILD) $(python) $(GPU_JOBS) memcheck
+	tools/sanitize_gpu.sh $(BUILD) $(python) $(GPU_JOBS) synccheck
+	$(MAKE) test-gpu-races BUILD=$(BUILD)/racecheck
+
+test-gpu-races:
+	$(call compile,$(with_python) -DCATTN_CUDA=ON -DCATTN_RACECHECK=ON)
+	tools/sanitize_gpu.sh $(BUILD) $(python) $(GPU_JOBS) racecheck
 
 # These two build nothing.
 gpu-suite: export HF_HUB_OFFLINE = 1
@@ -142,7 +147,7 @@ gpu-suite:
 gpu-suite-from-ptx: export CATTN_TEST_FAMILY = sm80
 gpu-suite-from-ptx: export CUDA_CACHE_PATH = $(abspath $(BUILD))/driver-cache
 gpu-suite-from-ptx:
-	$(built_python) tests/python/warm_kernels.py $(JOBS)
+	$(built_python) tests/python/visit_kernels.py $(JOBS)
 	$(MAKE) gpu-suite
 
 test-ports: $(environment) test-tools

@@ -1,24 +1,36 @@
 #!/bin/sh
-# Usage: tools/sanitize_gpu.sh BUILD JOBS TOOL...
-# Runs each case of `cattn check` under each of these tools of compute-sanitizer. The logs of the
-# runs that fail stay in BUILD/compute-sanitizer.
+# Usage: tools/sanitize_gpu.sh BUILD PYTHON JOBS TOOL
+# Runs every attention kernel, and `cattn check` for the others, under one of compute-sanitizer's
+# tools. The logs stay in BUILD/TOOL-logs.
 set -eu
-program=$1/bin/cattn logs=$1/compute-sanitizer jobs=$2
-shift 2
+build=$1 python=$2 jobs=$3 tool=$4 logs=$1/$4-logs
 command -v compute-sanitizer >/dev/null || { echo "compute-sanitizer is not on PATH" >&2; exit 1; }
-cases=$("$program" check --list)
 rm -rf "$logs"
 mkdir -p "$logs"
 
-status=0
-for tool in "$@"; do
-    echo "== $tool"
-    # shellcheck disable=SC2016
-    echo "$cases" | program=$program logs=$logs tool=$tool xargs -P "$jobs" -n 1 sh -c '
-        log=$logs/$tool-$0.txt
-        timeout 300 compute-sanitizer --tool "$tool" --error-exitcode 1 \
-            "$program" check --device cuda --case "$0" --rows 2 >"$log" 2>&1 && exec rm "$log"
-        echo "FAILED with status $?: $log"
-        exit 1' || status=1
-done
-exit $status
+# sanitize NAME COMMAND...
+sanitize() {
+    log=$logs/$1.txt
+    shift
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all "$@" >"$log" 2>&1 ||
+        echo "FAILED: $log" | tee -a "$logs/failed"
+    tail -n 2 "$log"
+}
+
+check() {
+    sanitize "check$(printf %s "$@")" "$build/bin/cattn" check --device cuda --rows 2 "$@"
+}
+
+if [ "$tool" = racecheck ]; then
+    # It is too slow for more, and fp16 changes no access.
+    kernels='bf16|fp32'
+    for case in packed bias all-modifiers cache-decode; do check --dtype bf16 --case $case & done
+else
+    kernels=.
+    for dtype in bf16 fp16 fp32; do check --dtype $dtype & done
+fi
+# Without PyTorch's cache, each tensor is an allocation of its own.
+PYTHONPATH=$build/python PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+    sanitize kernels "$python" tests/python/visit_kernels.py "$jobs" "$kernels"
+wait
+[ ! -e "$logs/failed" ]

@@ -30,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--heads", type=int, nargs=2, metavar=("Q", "KV"), help="default: 32 8, on a CPU 4 1")
     add("--dtype", choices=DTYPE_BYTES, help="default: bf16, on a CPU fp32")
     add("--spare", type=int, default=0, help="multiprocessors that the ranks leave free")
+    add("--rounds", type=int, choices=range(1, 10), metavar="N", help="1 to 9; default: 5")
     add("--link", type=float, nargs="+", default=[450, 50], help="GB/s each way; default: 450 50")
     add("--out", type=Path, default=DEFAULT_FOLDER, metavar="DIR", help="default: bench/results")
     return parser
@@ -65,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     for direction in options.passes:
         case = replace(case, backward=direction == "backward")
-        rings.outcomes.append(race(case, options.ranks, device, options.spare))
+        rings.outcomes.append(race(case, options.ranks, device, options.spare, options.rounds))
         save(rings, stem.with_suffix(".json"))
         stem.with_suffix(".md").write_text(rings.report())
     print(f"{rings.report()}\nResults are in {stem}.*", flush=True)

@@ -43,7 +43,7 @@ def _share_of_heads(case: Case, ranks: int) -> Case:
     return replace(case, kv_heads=kv_heads, heads=kv_heads * (case.heads // case.kv_heads))
 
 
-def race(case: Case, ranks: int, device: str, spare: int) -> Outcome:
+def race(case: Case, ranks: int, device: str, spare: int, rounds: int | None = None) -> Outcome:
     method, whole = METHODS[METHOD_NAMES[device]], Problem(case, device)
     problems = {"single call": whole}
     if (smaller := _share_of_heads(case, ranks)) != case:
@@ -77,7 +77,7 @@ def race(case: Case, ranks: int, device: str, spare: int) -> Outcome:
     entries = outcome.entries().values()
     if all(entry.status == "ok" for entry in entries):
         timers = [method.timer(run) for run in runs]
-        for _ in range(method.rounds):
+        for _ in range(rounds or method.rounds):
             for entry, timer in zip(entries, timers, strict=True):
                 entry.seconds.append(timer.turn())
         # A kernel can be right once and do nothing when replayed, which would look very fast.

@@ -26,6 +26,11 @@ find_path(CATTN_CUDA_INCLUDE cuda.h HINTS ${nvcc_folder}/../include REQUIRED)
 set(CATTN_CUDA_ARCHITECTURES 80 90 120 CACHE STRING
     "Compute capabilities that get machine code. Any other from 80 on runs PTX that its driver compiles")
 
+option(CATTN_RACECHECK "Slower kernels that compute-sanitizer's racecheck can follow" OFF)
+if(CATTN_RACECHECK)
+  set(for_racecheck -DFOR_RACECHECK=1 -lineinfo)
+endif()
+
 # Every GPU runs the portable family from the same PTX. Only Hopper's own family, and the short
 # kernels that overlap their neighbours there, need more.
 set(for_hopper -gencode=arch=compute_90a,code=sm_90a)
@@ -57,7 +62,7 @@ function(add_kernel name source)
   endif()
   set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
   set(flags -fatbin -compress-mode=size -Xfatbin=-compress-all -O3 -Xptxas=-v ${targets}
-      -I${PROJECT_SOURCE_DIR}/src -DKERNEL=${name} ${ARGN} -MD -MF ${image}.d)
+      -I${PROJECT_SOURCE_DIR}/src -DKERNEL=${name} ${ARGN} ${for_racecheck} -MD -MF ${image}.d)
   set(script ${PROJECT_SOURCE_DIR}/cmake/compile_kernel.cmake)
   add_custom_command(OUTPUT ${image}
     COMMAND ${CMAKE_COMMAND} -DNVCC=${CATTN_NVCC} "-DFLAGS=${flags}" -DSTRICT=${CATTN_STRICT}
@@ -77,6 +82,9 @@ function(add_variant family dtype line)
   string(REGEX MATCHALL "[a-z_0-9]+" fields "${line}")
   list(POP_FRONT fields part features dim value_dim queries keys block_cost tile_cost)
   string(REGEX MATCH "^[a-z]+" pass ${part})
+  if(family STREQUAL sm90 AND part STREQUAL backward_dkv AND keys EQUAL 64)
+    set(pass paired)
+  endif()
   string(TOUPPER ${part} PART)
   string(TOUPPER ${features} FEATURES)
   string(REPLACE _plain "" suffix _${features})

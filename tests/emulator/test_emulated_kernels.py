@@ -36,6 +36,11 @@ def test_hoppers_backward(emulated_gpu):
     assert emulated_gpu.has_run("prepare", "sm90_backward_dqkv", "gather")
 
 
+def test_hoppers_paired_backward(emulated_gpu):
+    check_passes(CASE.but(batch=1, heads=2, dim=200, value_dim=256, causal=True))
+    assert emulated_gpu.has_run("sm90_backward_dkv.*_k64", "sm90_backward_dq_")
+
+
 def test_the_portable_kernels(emulated_gpu):
     check_passes(CASE.but(dtype=torch.float32, batch=1, heads=2, keys=100, causal=True))
     assert emulated_gpu.has_run("sm80_forward", "sm80_backward")
@@ -64,8 +69,10 @@ def test_append(emulated_gpu):
     assert emulated_gpu.has_run("append")
 
 
-def test_merge(emulated_gpu):
-    check_merge(*draw_parts("cpu", torch.bfloat16, 3))
+@pytest.mark.parametrize("dim", [7, 64, 296])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_merge(emulated_gpu, dtype, dim):
+    check_merge(*draw_parts("cpu", dtype, 3, (2, 19, 3, dim)))
     assert emulated_gpu.has_run("merge")
 
 

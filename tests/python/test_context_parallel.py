@@ -406,9 +406,12 @@ ALONE = {kind: functools.partial(check_kind, kind=kind) for kind in KINDS} | {
     "nothing to do": check_nothing_to_do,
     "a neighbour's NaN": check_a_neighbours_nan,
     "helpers": check_helpers,
-    "only the LSE": check_one_rank_using_only_the_lse,
 }
-TOGETHER = ALONE | {"transfers": check_transfers, "disagreements": check_disagreements}
+TOGETHER = ALONE | {
+    "only the LSE": check_one_rank_using_only_the_lse,
+    "transfers": check_transfers,
+    "disagreements": check_disagreements,
+}
 FEATURES = {
     "training features": check_training_features,
     "ALiBi and chunks": check_alibi_and_chunks,
@@ -435,7 +438,7 @@ def worlds(device):
 
 
 NCCL = ALONE | FEATURES | {"transfer": check_nccl_transfer, "no waiting": check_no_waiting}
-ON_CPU = worlds("cpu")
+ON_CPU = worlds("cpu") | {"cpu-1": world("cpu", 1, ALONE | FEATURES)}
 ON_GPU = worlds("cuda") | {"nccl-1": world("cuda", 1, NCCL, "nccl")}
 
 

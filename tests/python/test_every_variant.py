@@ -1,15 +1,17 @@
-"""No variant of the GPU's kernels is built without a test that forces it.
+"""No variant of the GPU's kernels is built without a test that forces it, and so launches it.
 
-A forced kernel is launched or the call fails. tests/fuzz does the like for the CPU's levels.
+tests/fuzz does the like for the CPU's levels.
 """
 
 import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 import cattn
 from harness import kernels
+from visit_kernels import visit
 
 # Each of these judges the results of the kernels that are its parameters.
 FORCING = {
@@ -33,6 +35,16 @@ def test_every_kernel_that_this_gpu_can_run_is_forced():
     usable = {name for name in cattn.kernels("cuda") if kernels.Kernel.named(name).is_usable}
     assert usable
     assert set(forced_kernels()) == usable
+
+
+@pytest.mark.gpu
+@pytest.mark.patience(120)
+def test_the_gpu_saw_each_forced_kernel_launched(monkeypatch, spare):
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", "")  # so that it is restored, as the spare ones are
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        visited = set(filter(visit, cattn.kernels("cuda")))
+    assert visited - {event.name for event in profile.events()} == set()
+    assert visited == set(cattn.kernels("cuda")) if kernels.ARCHITECTURE == "sm_90" else visited
 
 
 def test_hopper_would_be_given_every_kernel(monkeypatch, need):

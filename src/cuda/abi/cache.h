@@ -87,7 +87,8 @@ enum { IS_F32 = 1, IS_BF16 = 2, IS_F16 = 3, IS_E4M3 = 5 }; /* as in cattn.h */
 
 typedef struct Elements {
     View view;
-    int32_t dtype; /* 0 if there is no such tensor */
+    int32_t dtype;         /* 0 if there is no such tensor */
+    bool has_whole_pieces; /* each PIECE_COLUMNS elements of a row are contiguous and aligned */
 } Elements;
 
 #define APPEND_THREADS 256
@@ -116,6 +117,7 @@ typedef struct MergeParams {
     View lses[MOST_MERGED], lse;
     Extent extent;
     int32_t count;
+    int32_t lanes_log2; /* of a row */
 } MergeParams;
 
 #endif

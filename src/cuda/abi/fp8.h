@@ -15,18 +15,17 @@ typedef struct QuantizeParams {
     int32_t tokens, scale_block;
     int32_t lanes_log2; /* of a row */
     bool rotate;
-    bool has_whole_pieces; /* in both tensors, which are contiguous and aligned */
 } QuantizeParams;
 
 #define WIDEN_THREADS 256
 
 typedef struct WidenParams {
     View to; /* in DTYPE, with whole pieces */
-    View from, scale;
+    Elements from;
+    View scale;
     Extent extent;
     Sequences side;
     int32_t sequences, scale_block_log2;
-    bool has_whole_pieces; /* likewise, in `from` */
 } WidenParams;
 
 #endif

@@ -7,8 +7,8 @@
  *     FORWARD        Q          K, V       out
  *     BACKWARD_DQ    Q, dout    K, V       dQ
  *     BACKWARD_DKV   K, V       Q, dout    dK, dV
- *     BACKWARD_DK    K, V       Q, dout    dK       } for heads so wide that the registers
- *     BACKWARD_DV    K          Q, dout    dV       } cannot hold both
+ *     BACKWARD_DK    K, V       Q, dout    dK       } for modified heads so wide that the
+ *     BACKWARD_DV    K          Q, dout    dV       } registers cannot hold both
  *     BACKWARD_DQKV  K, V       Q, dout    dK, dV   and it adds to dQ in memory, in no fixed order
  */
 #ifndef CATTN_CUDA_ABI_PARAMS_H
@@ -157,8 +157,10 @@ typedef struct Sm90Fp8Params {
     int32_t scale_block_log2;
 } Sm90Fp8Params;
 
-/* Beside the consumers' there is one for the producers, and maybe one that widens the values. */
-#define SM90_WARPGROUPS(features, rows) (1 + (rows) / GROUP_ROWS + ((features) == FP8_PAGED))
+/* Beside the consumers' there is one for the producers, and maybe one that widens the values. A
+ * tile of only GROUP_ROWS has a pair of consumers (kernels/sm90/paired.cu). */
+#define SM90_WARPGROUPS(features, rows)                                                            \
+    (1 + (rows) / GROUP_ROWS + ((rows) == GROUP_ROWS) + ((features) == FP8_PAGED))
 
 typedef struct Sm90ModifiedParams {
     Sm90Params plain;

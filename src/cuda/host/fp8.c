@@ -29,29 +29,18 @@ void cattn_describe_scales(const Problem *p, Sm90Fp8Params *params) {
     params->scale_block_log2 = p->scale_block_log2;
 }
 
-/* Whether each PIECE_COLUMNS elements can move as one. */
-static bool has_whole_pieces(const cattn_tensor *tensor) {
-    const int64_t *stride = tensor->stride;
-    int64_t start = (int64_t)(intptr_t)tensor->data / element_bytes(tensor->dtype);
-    return stride[DIM] == 1 && tensor->dtype != CATTN_F32 &&
-           (start | tensor->shape[DIM] | stride[BATCH] | stride[TOKEN] | stride[HEAD]) %
-                   PIECE_COLUMNS ==
-               0;
-}
-
 static cattn_status widen(const cattn_tensor *to, const cattn_tensor *from,
                           const cattn_tensor *scale, const Sequences *side, const Problem *p,
                           const Gpu *gpu, CUstream stream) {
     if (to->dtype == from->dtype || is_empty(to))
         return CATTN_OK;
     WidenParams params = {.to = cattn_view(to),
-                          .from = cattn_view(from),
+                          .from = cattn_elements(from),
                           .scale = cattn_numbers(scale).view,
                           .extent = cattn_extent(to),
                           .side = *side,
                           .sequences = p->sequences,
-                          .scale_block_log2 = p->scale_block_log2,
-                          .has_whole_pieces = has_whole_pieces(from)};
+                          .scale_block_log2 = p->scale_block_log2};
     int64_t threads = params.extent.rows * CEIL_DIV(params.extent.dim, PIECE_COLUMNS);
     return cattn_launch(helper_for(WIDEN, to->dtype), gpu, stream, CEIL_DIV(threads, WIDEN_THREADS),
                         &params);
@@ -71,12 +60,9 @@ cattn_status cattn_launch_quantize(const Quantization *q, const Gpu *gpu, CUstre
                              .blocks = cattn_extent(&q->scale),
                              .tokens = (int32_t)q->input.shape[TOKEN],
                              .scale_block = q->scale_block,
-                             .rotate = q->rotate,
-                             .has_whole_pieces =
-                                 has_whole_pieces(&q->input) && has_whole_pieces(&q->out)};
+                             .lanes_log2 = lanes_log2_for(q->input.shape[DIM]),
+                             .rotate = q->rotate};
     params.blocks.dim = (int32_t)q->input.shape[DIM];
-    while (params.lanes_log2 < 5 && PIECE_COLUMNS << params.lanes_log2 < params.blocks.dim)
-        params.lanes_log2++;
     int64_t threads = params.blocks.rows << params.lanes_log2;
     return cattn_launch(&cattn_helper_kernels[QUANTIZE], gpu, stream,
                         CEIL_DIV(threads, QUANTIZE_THREADS), &params);

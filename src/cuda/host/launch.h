@@ -2,6 +2,7 @@
 #ifndef CATTN_CUDA_HOST_LAUNCH_H
 #define CATTN_CUDA_HOST_LAUNCH_H
 
+#include "cuda/abi/params.h"
 #include "cuda/host/kernels.h"
 
 /* Those that the GPU can run. */
@@ -10,6 +11,14 @@ cattn_status cattn_load_all_kernels(const Gpu *gpu);
 /* For a small kernel whose thread blocks loop over the work. */
 static inline int64_t blocks_to_fill(const Gpu *gpu, int threads) {
     return (int64_t)gpu->multiprocessors * (2048 / threads);
+}
+
+/* How many neighbouring lanes of a warp share a row, if each takes a piece at a time. */
+static inline int32_t lanes_log2_for(int64_t dim) {
+    int32_t lanes_log2 = 0;
+    while (lanes_log2 < 5 && PIECE_COLUMNS << lanes_log2 < dim)
+        lanes_log2++;
+    return lanes_log2;
 }
 
 /* Loads the kernel first, if need be. */

@@ -44,12 +44,6 @@ INLINE float quad_sum(float x) {
     return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
 
-INLINE float warp_max(float x) {
-    UNROLLED_FOR (int distance = 1; distance < 32; distance *= 2)
-        x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
-    return x;
-}
-
 INLINE double warp_sum(double x) {
     UNROLLED_FOR (int distance = 1; distance < 32; distance *= 2)
         x += __shfl_xor_sync(ALL_LANES, x, distance);

@@ -20,10 +20,17 @@ enum { FOR_SCORES, FOR_DWEIGHTS }; /* the first and the second tensor of a pair 
 
 #define KEPT_WORDS CEIL_DIV(WARP_COLUMNS / 2, 32) /* by dropout; a bit for each element */
 
+/* Shared memory answers slowly while it feeds Hopper's tensor cores. A kernel that has the
+ * registers fetches what it needs of so many columns before it waits for a product. */
+#ifndef EARLY_COLUMNS
+#define EARLY_COLUMNS 0
+#endif
+
 /* LSE_LOG2 and DELTA of a block's queries. */
 typedef struct Prepared {
-    float of_rows[2][2];     /* [which][side], if the rows are queries */
-    const float *of_columns; /* [which][TILE_COLUMNS] in shared memory, if not */
+    float of_rows[2][2];                /* [which][side], if the rows are queries */
+    const float *of_columns;            /* [which][TILE_COLUMNS] in shared memory, if not */
+    float early[EARLY_COLUMNS / 4 + 1]; /* of those, the one that is needed next */
 } Prepared;
 
 /* `query` is that side's in `view`, or NULL if there is none. */
@@ -33,11 +40,24 @@ INLINE void prepare_row(Prepared *prepared, int side, const View *view, const vo
             query ? *(const float *)((const char *)query + which * view->dim_stride) : 0;
 }
 
+INLINE float2 read_prepared(const Prepared *prepared, int which, int i) {
+    return *(const float2 *)(prepared->of_columns + which * TILE_COLUMNS + lane_column() +
+                             column_of(i));
+}
+
+INLINE void fetch_early(Prepared *prepared, int which) {
+    UNROLLED_FOR (int i = 0; i < EARLY_COLUMNS / 2; i += 4) {
+        float2 pair = read_prepared(prepared, which, i);
+        prepared->early[i / 2] = pair.x, prepared->early[i / 2 + 1] = pair.y;
+    }
+}
+
 /* For elements i and i + 1. */
 INLINE float2 prepared_pair(const Prepared *prepared, int which, int i) {
+    if (i < EARLY_COLUMNS / 2)
+        return make_float2(prepared->early[i / 4 * 2], prepared->early[i / 4 * 2 + 1]);
     if (ROWS_ARE_KEYS(PART))
-        return *(const float2 *)(prepared->of_columns + which * TILE_COLUMNS + lane_column() +
-                                 column_of(i));
+        return read_prepared(prepared, which, i);
     return make_float2(prepared->of_rows[which][side_of(i)], prepared->of_rows[which][side_of(i)]);
 }
 

@@ -1,47 +1,52 @@
-/* Merges results over separate sets of keys by their LSEs. A warp takes a row at a time, and each
- * of its lanes finds the weight of one part. */
+/* Merges results over separate sets of keys by their LSEs. A few neighbouring lanes take a row, and
+ * each of them a piece at a time. */
 #include "cuda/kernels/elements.cuh"
-#include "cuda/kernels/fragment.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 #include <math.h>
 
-static_assert(MOST_MERGED == 32, "a part for each lane");
-#define AT_ONCE 4 /* columns of a lane */
+INLINE float lse_of(const MergeParams *params, int part, Place place) {
+    return *(const float *)view_place(&params->lses[part], place);
+}
 
-INLINE void merge_row(const MergeParams *params, Place place) {
-    int lane = lane_index(), dim = params->extent.dim;
-    float own =
-        lane < params->count ? *(const float *)view_place(&params->lses[lane], place) : -INFINITY;
-    float largest = warp_max(own), weight = own == -INFINITY ? 0 : expf(own - largest);
-    float sum = warp_sum(weight);
-    uint32_t counted = __ballot_sync(ALL_LANES, own != -INFINITY);
-    for (int first = lane; first - lane < dim; first += 32 * AT_ONCE) {
-        float merged[AT_ONCE] = {};
-        for (uint32_t parts = counted; parts; parts &= parts - 1) {
-            const Elements *part = &params->outs[__ffs(parts) - 1];
-            float share = __shfl_sync(ALL_LANES, weight, __ffs(parts) - 1) / sum;
-            UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
-                if (first + 32 * i < dim)
-                    merged[i] = fmaf(
-                        share, read_element(part, view_place(&part->view, place), first + 32 * i),
-                        merged[i]);
-        }
-        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
-            if (first + 32 * i < dim)
-                write_element(&params->out, view_place(&params->out.view, place), first + 32 * i,
-                              merged[i]);
+/* Returns the row's LSE. A part that saw no key is not read. */
+INLINE float merge_pieces(const MergeParams *params, Place place, int first_column) {
+    float largest = -INFINITY, sum = 0;
+    for (int part = 0; part < params->count; part++)
+        largest = fmaxf(largest, lse_of(params, part, place));
+    for (int part = 0; part < params->count; part++) {
+        float lse = lse_of(params, part, place);
+        sum += lse == -INFINITY ? 0 : expf(lse - largest);
     }
-    if (params->lse.data && lane == 0)
-        *(float *)view_place(&params->lse, place) = largest + logf(sum);
+    int dim = params->extent.dim;
+    for (int column = first_column; column < dim; column += PIECE_COLUMNS << params->lanes_log2) {
+        float merged[PIECE_COLUMNS] = {}, x[PIECE_COLUMNS];
+        ROLLED_FOR (int part = 0; part < params->count; part++) {
+            const Elements *out = &params->outs[part];
+            float lse = lse_of(params, part, place);
+            if (lse == -INFINITY)
+                continue;
+            read_elements(out, view_place(&out->view, place), column, dim - column, x);
+            float share = expf(lse - largest) / sum;
+            UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
+                merged[i] = fmaf(share, x[i], merged[i]);
+        }
+        write_elements(&params->out, view_place(&params->out.view, place), column, dim - column,
+                       merged);
+    }
+    return largest + logf(sum);
 }
 
 extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
     KERNEL(const __grid_constant__ MergeParams params) {
     let_next_kernel_start();
     await_previous_kernel();
-    int warps = gridDim.x * (MERGE_THREADS / 32);
-    for (int64_t row = (blockIdx.x * MERGE_THREADS + threadIdx.x) / 32; row < params.extent.rows;
-         row += warps)
-        merge_row(&params, place_of_row(&params.extent, row));
+    int64_t row = ((int64_t)blockIdx.x * MERGE_THREADS + threadIdx.x) >> params.lanes_log2;
+    int piece = threadIdx.x % (1 << params.lanes_log2);
+    bool exists = row < params.extent.rows;
+    Place place = place_of_row(&params.extent, row);
+    float lse = exists ? merge_pieces(&params, place, piece * PIECE_COLUMNS) : 0;
+    __syncwarp(); /* the result may replace the first part */
+    if (exists && piece == 0 && params.lse.data)
+        *(float *)view_place(&params.lse, place) = lse;
 }

@@ -21,25 +21,6 @@ INLINE int first_column(const QuantizeParams *params, int half) {
     return half * HALF_COLUMNS + (lane_index() & ((1 << params->lanes_log2) - 1)) * PIECE_COLUMNS;
 }
 
-/* `count` columns are left in the row from this one on. */
-INLINE void read_piece(const QuantizeParams *params, const char *row, int column, int count,
-                       float *x) {
-    if (!params->has_whole_pieces || count <= 0) {
-        UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
-            x[i] = i < count ? read_element(&params->input, row, column + i) : 0;
-        return;
-    }
-    uint4 piece = *(const uint4 *)(row + 2 * column);
-    const uint32_t pairs[] = {piece.x, piece.y, piece.z, piece.w};
-    UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS / 2; i++) {
-        float2 pair = params->input.dtype == IS_F16
-                          ? f16_pair_as_floats(pairs[i])
-                          : make_float2(__uint_as_float(pairs[i] << 16),
-                                        __uint_as_float(pairs[i] & 0xffff0000));
-        x[2 * i] = pair.x, x[2 * i + 1] = pair.y;
-    }
-}
-
 INLINE uint32_t round_four(const float *x, float factor) {
 #if __CUDA_ARCH__ >= 890
     return round_to_e4m3_pair(x[0] * factor, x[1] * factor) |
@@ -55,7 +36,7 @@ INLINE uint32_t round_four(const float *x, float factor) {
 INLINE void write_piece(const QuantizeParams *params, char *row, int column, int count,
                         const float *x, float factor) {
     const uint32_t words[] = {round_four(x, factor), round_four(x + 4, factor)};
-    if (params->has_whole_pieces && count > 0) {
+    if (params->out.has_whole_pieces && count > 0) {
         *(uint2 *)(row + column) = make_uint2(words[0], words[1]);
         return;
     }
@@ -98,7 +79,7 @@ INLINE float find_row(const QuantizeParams *params, Place place, int dim, Share 
     const char *row = view_place(&params->input.view, place);
     FOR_EACH_HALF {
         int column = first_column(params, half);
-        read_piece(params, row, column, dim - column, x[half]);
+        read_elements(&params->input, row, column, dim - column, x[half]);
     }
     if (params->rotate)
         rotate(params, x);

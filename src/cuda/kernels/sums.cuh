@@ -19,7 +19,7 @@ INLINE void clear_sums(float *sums) {
 /* A lane's floats in the workspace, for the index-th 16 rows that its thread block keeps: its sums,
  * and then the softmax's, 32 floats apart. */
 INLINE float *find_aside(float *aside, int index) {
-    uint32_t strip = blockIdx.x * (TILE_ROWS / 16 * PARTNERS) + index;
+    uint32_t strip = blockIdx.x * (TILE_ROWS / 16 * (IS_PAIRED ? 2 : PARTNERS)) + index;
     return aside + strip * ASIDE_FLOATS(16, 2 * SUMS) + lane_index();
 }
 

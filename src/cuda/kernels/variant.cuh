@@ -6,12 +6,17 @@
 #include "cuda/abi/grid.h"
 #include "cuda/ptx/warp.cuh"
 
-#define RESIDENTS RESIDENTS_OF(PART)
-#define OUTPUTS OUTPUTS_OF(PART)
+/* Whether two warpgroups have the same rows, and each has one resident tensor and one output. */
+#ifndef IS_PAIRED
+#define IS_PAIRED 0
+#endif
+
+#define RESIDENTS (IS_PAIRED ? 1 : RESIDENTS_OF(PART))
+#define OUTPUTS (IS_PAIRED ? 1 : OUTPUTS_OF(PART))
 #define IS_FP8 ((FEATURES & FP8) != 0)
 #define IS_PAGED (APART_FROM_FP8(FEATURES) == PAGED)
 #define IS_MODIFIED (APART_FROM_FP8(FEATURES) != PLAIN && !IS_PAGED)
-#define GROUPS CEIL_DIV(TILE_ROWS, GROUP_ROWS)
+#define GROUPS (IS_PAIRED ? 2 : CEIL_DIV(TILE_ROWS, GROUP_ROWS))
 
 /* For dQ a tile's warps pool their blocks of dscores. Then every row of the tile counts, so rows
  * past the end of a sequence must be masked. */

@@ -7,12 +7,12 @@
 
 /* With zeros past the row's end. */
 INLINE uint2 read_piece(const WidenParams *params, const char *row, int column) {
-    if (params->has_whole_pieces)
+    if (params->from.has_whole_pieces)
         return *(const uint2 *)(row + column);
     uint32_t words[2] = {};
     UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
         if (column + i < params->extent.dim)
-            words[i / 4] |= (uint32_t)(uint8_t)row[(column + i) * params->from.dim_stride]
+            words[i / 4] |= (uint32_t)(uint8_t)row[(column + i) * params->from.view.dim_stride]
                             << i % 4 * 8;
     return make_uint2(words[0], words[1]);
 }
@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(WIDEN_THREADS)
         return;
     uint32_t piece = thread - row * pieces, pairs[PIECE_COLUMNS / 2];
     Place place = place_of_row(&params.extent, row);
-    uint2 narrow = read_piece(&params, view_place(&params.from, place), piece * PIECE_COLUMNS);
+    uint2 narrow = read_piece(&params, view_place(&params.from.view, place), piece * PIECE_COLUMNS);
     float scale = scale_at(&params, place);
     UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS / 2; i++) {
         float2 pair = f16_pair_as_floats(e4m3_as_f16_pair(i < 2 ? narrow.x : narrow.y, i % 2));

@@ -148,7 +148,7 @@ INLINE uint32_t resident_rows(const Consumer *c) {
 /* Starts dots [64, TILE_COLUMNS] = resident[which] streamed[which]^T. */
 INLINE void start_dots(const Consumer *c, float *dots, int which, const uint32_t *held,
                        int held_columns, uint32_t step) {
-    uint32_t rows = wgmma_descriptor(resident_rows(c) + RESIDENT_AT(which), 16);
+    uint32_t rows = wgmma_descriptor(resident_rows(c) + RESIDENT_AT(IS_PAIRED ? 0 : which), 16);
     uint32_t columns = wgmma_descriptor(streamed_address(c->shared, which, step), 16);
     forget_floats(dots, TILE_COLUMNS / 2);
     await_block(c, which, step);
@@ -177,17 +177,17 @@ INLINE void start_sums(const Consumer *c, float *sums, uint32_t *weights, int wh
     wgmma_fence();
     UNROLLED_FOR (int k = 0; k < TILE_COLUMNS; k += 16) {
         uint32_t b = wgmma_advance(block, k * BOX_ROW_BYTES);
-#if PART != FORWARD /* whose keys may be wider than any product */
+#if PART != FORWARD && QK_DIM != VALUE_DIM /* the forward's keys may be wider than any product */
         if (which == 0)
             WGMMA_FROM_REGISTERS(QK_DIM, sums, weights + k / 4, b, 1, true);
 #endif
-#if WIDENS &&                                                                                      \
-    VALUE_DIM > 128 /* a product must fit in the 128 registers that a thread starts with */
+#if WIDENS && VALUE_DIM > 128
+        /* A product must fit in the 128 registers that a thread starts with. */
         UNROLLED_FOR (int column = 0; column < VALUE_DIM; column += 128)
             WGMMA_FROM_REGISTERS(128, (sums + column / 2), weights + k / 4,
                                  wgmma_advance(b, TILE_BYTES(TILE_COLUMNS, column)), 1, true);
 #else
-        if (which == 1)
+        if (which == 1 || QK_DIM == VALUE_DIM)
             WGMMA_FROM_REGISTERS(VALUE_DIM, sums, weights + k / 4, b, 1, true);
 #endif
     }

@@ -81,9 +81,9 @@ extern "C" __global__ void __launch_bounds__(SM90_DBIAS_THREADS, 1)
     Shared *shared = (Shared *)memory;
     int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
-        ring_init(RING(shared->slice_gates), 1, 4 * GROUPS);
-        ring_init(RING(shared->order_gates), 1, 4 * GROUPS);
-        ring_init(RING(shared->bias_gates), GROUPS, 4 * GROUPS);
+        ring_init(RING(shared->slice_gates), 1, GROUPS * GROUP_ARRIVALS);
+        ring_init(RING(shared->order_gates), 1, GROUPS * GROUP_ARRIVALS);
+        ring_init(RING(shared->bias_gates), GROUPS, GROUPS * GROUP_ARRIVALS);
         fence_async_proxy();
     }
     __syncthreads();

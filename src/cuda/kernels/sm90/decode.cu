@@ -183,7 +183,7 @@ INLINE void attend(Task *t) {
 extern "C" __global__ void __launch_bounds__(SM90_DECODE_THREADS, 1)
     KERNEL(const __grid_constant__ Sm90DecodeParams params) {
     if (threadIdx.x == 0) {
-        ring_init(RING(shared->gates), 1, SM90_DECODE_THREADS / 32);
+        ring_init(RING(shared->gates), 1, SM90_DECODE_THREADS / 32 * WARP_ARRIVALS);
         fence_async_proxy();
         tma_prefetch_map(&params.keys);
     }

@@ -30,15 +30,24 @@ INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
  * to come. */
 #define AWAITS_VALUES_EARLY (!IS_PAGED)
 
+INLINE void await_dots(const Consumer *c, State *s) {
+    await_products(0);
+    pin_floats(s->scores, TILE_COLUMNS / 2);
+    release_block(c, KEYS, c->step);
+}
+
 INLINE void await_scores(Consumer *c, State *s) {
     read_note(c);
     if (AWAITS_VALUES_EARLY)
         await_block(c, VALUES, c->step);
-    await_products(0);
-    pin_floats(s->scores, TILE_COLUMNS / 2);
-    if (FEATURES == FP8)
-        scale_by_keys(c, s->scores);
-    release_block(c, KEYS, c->step);
+    if (keys_have_scales(c)) {
+        float scales[TILE_COLUMNS / 4];
+        fetch_key_scales(c, scales);
+        await_dots(c, s);
+        scale_by_keys(s->scores, scales);
+    } else {
+        await_dots(c, s);
+    }
 }
 
 INLINE void await_sums(Consumer *c, State *s, int pending) {

@@ -114,9 +114,9 @@ extern "C" __global__ void __launch_bounds__(SM90_WARPGROUPS(FEATURES, TILE_ROWS
         init_barriers(shared);
     if (threadIdx.x == 32) {
         UNROLLED_FOR (int which = 0; which < 2; which++) {
-            tma_prefetch_map(&maps_of(params)->resident[which % RESIDENTS]);
+            tma_prefetch_map(&maps_of(params)->resident[which % RESIDENTS_OF(PART)]);
             tma_prefetch_map(&maps_of(params)->streamed[which]);
-            tma_prefetch_map(&maps_of(params)->outputs[which % OUTPUTS]);
+            tma_prefetch_map(&maps_of(params)->outputs[which % OUTPUTS_OF(PART)]);
         }
     }
     if (PART != FORWARD && params->overlap == OPENS_RELAY)
@@ -130,8 +130,8 @@ extern "C" __global__ void __launch_bounds__(SM90_WARPGROUPS(FEATURES, TILE_ROWS
     if (WIDENS && warp >= 4 * (1 + GROUPS)) {
         GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
         widen_stream(params, shared);
-    } else if (warp >=
-               4) { /* they touch global memory only once a producer has given them a task */
+    } else if (warp >= 4) {
+        /* They touch global memory only once a producer has given them a task. */
         TAKE_REGISTERS(CONSUMER_REGISTERS);
         consume(params, shared, warp - 4);
     } else {

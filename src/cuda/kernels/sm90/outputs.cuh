@@ -31,9 +31,10 @@ INLINE float *own_row(const Consumer *c, const View *view, int side) {
 
 /* An fp32 output would not fit there. */
 INLINE void write_fp32(const Consumer *c, int which, const float *sums, const float factor[2]) {
+    int output = output_of(c->group, which);
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float *row = own_row(c, &c->params->outputs_fp32[which], side);
-        write_fp32_row(row, row ? c->params->output_dims[which] : 0, sums, OUTPUT_DIM(which), side,
+        float *row = own_row(c, &c->params->outputs_fp32[output], side);
+        write_fp32_row(row, row ? c->params->output_dims[output] : 0, sums, OUTPUT_DIM(which), side,
                        factor[side]);
     }
 }

@@ -34,7 +34,7 @@ INLINE void pick_sparse_tile(const AttentionParams *params, Shared *shared, uint
 INLINE Task task_of_group(const AttentionParams *params, const Tile *tile, int group) {
     const Visibility *rules = &params->work.rules;
     Task task = {tile->head < 0 ? -1 : 0};
-    task.row = tile->row + group * GROUP_ROWS;
+    task.row = tile->row + (IS_PAIRED ? 0 : group * GROUP_ROWS);
     task.rows =
         Rows{tile->rows.batch, tile->rows.start + task.row, tile->head,
              task.row < 0 || tile->head < 0 ? 0 : min32(tile->rows.length - task.row, GROUP_ROWS)};
@@ -78,7 +78,7 @@ INLINE void store_outputs(const AttentionParams *params, Shared *shared, int gro
         return;
     UNROLLED_FOR (int which = 0; which < OUTPUTS; which++)
         store_rows(resident_address(shared, group, round) + RESIDENT_AT(which), GROUP_ROWS,
-                   OUTPUT_DIM(which), &maps_of(params)->outputs[which], rows);
+                   OUTPUT_DIM(which), &maps_of(params)->outputs[output_of(group, which)], rows);
     tma_await_stores();
 }
 
@@ -95,7 +95,8 @@ INLINE bool serve_task(const AttentionParams *params, Shared *shared, int group,
 
     if (RESIDENT_STAGES == 1 && round > 0) { /* the one buffer is still in use */
         UNROLLED_FOR (int which = 0; which < RESIDENTS && task.blocks > 0; which++)
-            prefetch_rows(GROUP_ROWS, STORED_DIM(which), &maps_of(params)->resident[which], rows);
+            prefetch_rows(GROUP_ROWS, STORED_DIM(which),
+                          &maps_of(params)->resident[resident_of(group, which)], rows);
         store_outputs(params, shared, group, round - 1);
     }
     shared->tasks[group][round % RESIDENT_STAGES] = task;
@@ -103,8 +104,9 @@ INLINE bool serve_task(const AttentionParams *params, Shared *shared, int group,
         uint32_t full = full_barrier(RING(shared->task_gates[group]), round);
         if (task.blocks > 0)
             load_rows(resident_address(shared, group, round) + RESIDENT_AT(which), GROUP_ROWS,
-                      STORED_DIM(which), &maps_of(params)->resident[which], rows,
-                      params->input_dims[which], &maps_of(params)->blank, full);
+                      STORED_DIM(which), &maps_of(params)->resident[resident_of(group, which)],
+                      rows, params->input_dims[resident_of(group, which)], &maps_of(params)->blank,
+                      full);
         else
             barrier_arrive(full);
     }

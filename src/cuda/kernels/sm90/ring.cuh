@@ -6,6 +6,19 @@
 #include "cuda/kernels/fragment.cuh"
 #include "cuda/ptx/barrier.cuh"
 
+/* A warp arrives through one lane, after its lanes have come together. compute-sanitizer's
+ * racecheck credits that lane alone, and reports the others' reads. So in a build for it they all
+ * arrive. */
+#ifndef FOR_RACECHECK
+#define FOR_RACECHECK 0
+#endif
+#define WARP_ARRIVALS (FOR_RACECHECK ? 32 : 1)
+#define GROUP_ARRIVALS (4 * WARP_ARRIVALS)
+
+INLINE bool arrives_for_warp(void) {
+    return FOR_RACECHECK || lane_index() == 0;
+}
+
 /* The two mbarriers of one stage. */
 typedef struct Gate {
     uint64_t full, free;
@@ -47,7 +60,7 @@ INLINE void release(Ring ring, uint32_t use) {
 }
 
 INLINE void release_as_warp(Ring ring, uint32_t use) {
-    barrier_arrive_if(free_barrier(ring, use), lane_index() == 0);
+    barrier_arrive_if(free_barrier(ring, use), arrives_for_warp());
 }
 
 #endif

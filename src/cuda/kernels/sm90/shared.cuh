@@ -27,7 +27,9 @@
 
 /* With SHARES_DSCORES, no group can skip a block. */
 #define POOL_BYTES TILE_BYTES(TILE_ROWS, TILE_COLUMNS)
-#define EXCHANGE_BYTES (SHARES_DSCORES ? 2 * POOL_BYTES + TILE_ROWS * STRIP_ROW_BYTES : 0)
+#define EXCHANGE_BYTES                                                                             \
+    (SHARES_DSCORES ? 2 * POOL_BYTES + TILE_ROWS * STRIP_ROW_BYTES                                 \
+                    : IS_PAIRED * TILE_ROWS * TILE_COLUMNS * 4)
 
 /* The room goes first to the stream, then to a second tile's rows, then to a longer stream. The
  * backward holds a block for a whole step, so it needs a third stage unless its steps are long. */
@@ -75,7 +77,7 @@ typedef struct Shared {
     /* A group's outputs leave through the buffers that its resident rows came in. */
     char resident[GROUPS][RESIDENT_STAGES][RESIDENT_BYTES];
     char streamed[STREAM_STAGES][STREAMED_BYTES];
-    char exchange[EXCHANGE_BYTES + 16]; /* laid out in shared_dq.cuh */
+    char exchange[EXCHANGE_BYTES + 16]; /* laid out in shared_dq.cuh or paired.cu */
     float floats[STREAM_STAGES][2][BRINGS_FLOATS ? TILE_COLUMNS : 2];
     Task tasks[GROUPS][RESIDENT_STAGES];
     Tile tile;
@@ -127,6 +129,15 @@ INLINE bool is_sparse(const AttentionParams *params) {
     return has(modifiers_of(params), HAS_CELLS);
 }
 
+/* Which of the kernel's tensors a group's is. Of a pair, one has K and dV, the other V and dK. */
+INLINE int resident_of(int group, int which) {
+    return IS_PAIRED ? group : which;
+}
+
+INLINE int output_of(int group, int which) {
+    return IS_PAIRED ? 1 - group : which;
+}
+
 INLINE uint32_t resident_address(Shared *shared, int group, uint32_t round) {
     return shared_address(shared->resident[group][round % RESIDENT_STAGES]);
 }
@@ -144,13 +155,15 @@ INLINE uint32_t bias_address(Shared *shared, int group, uint32_t step) {
 }
 
 INLINE void init_barriers(Shared *shared) {
-    ring_init(RING(shared->tile_gates), 1, STREAMERS + GROUPS + 4 * WIDENS);
-    ring_init(RING(shared->stream_gates[0]), BRINGS_FLOATS ? 1 + 32 : 1, 4 * GROUPS);
-    ring_init(RING(shared->stream_gates[1]), WIDENS ? 4 : 1 + BIAS_LOADS, 4 * GROUPS);
+    ring_init(RING(shared->tile_gates), 1,
+              STREAMERS * WARP_ARRIVALS + GROUPS + WIDENS * GROUP_ARRIVALS);
+    ring_init(RING(shared->stream_gates[0]), BRINGS_FLOATS ? 1 + 32 : 1, GROUPS * GROUP_ARRIVALS);
+    ring_init(RING(shared->stream_gates[1]), WIDENS ? GROUP_ARRIVALS : 1 + BIAS_LOADS,
+              GROUPS * GROUP_ARRIVALS);
     if (WIDENS)
-        ring_init(RING(shared->stream_gates[NARROW_VALUES]), 1, 4);
+        ring_init(RING(shared->stream_gates[NARROW_VALUES]), 1, GROUP_ARRIVALS);
     for (int group = 0; group < GROUPS; group++)
-        ring_init(RING(shared->task_gates[group]), RESIDENTS, 4);
+        ring_init(RING(shared->task_gates[group]), RESIDENTS, GROUP_ARRIVALS);
     fence_async_proxy();
 }
 

@@ -25,11 +25,14 @@ INLINE void load_prepared(const View *prepared, Shared *shared, Rows queries, ui
     arrive_after_copies(full_barrier(RING(shared->stream_gates[0]), step));
 }
 
+/* Of each 16 keys, the four that are one consumer lane's go side by side. */
 INLINE void load_key_scales(const Sm90Fp8Params *params, Shared *shared, Rows keys, uint32_t step) {
+    int lane = lane_index(),
+        place = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
     UNROLLED_FOR (int base = 0; base < TILE_COLUMNS; base += 32) {
-        int key = base + lane_index(), block = (keys.token + key) >> params->scale_block_log2;
+        int key = base + lane, block = (keys.token + key) >> params->scale_block_log2;
         if (key < TILE_COLUMNS && has_blocks(&params->k_scale))
-            copy_float_async(shared_address(&shared->floats[step % STREAM_STAGES][0][key]),
+            copy_float_async(shared_address(&shared->floats[step % STREAM_STAGES][0][base + place]),
                              view_row(&params->k_scale, keys.batch, block, keys.head),
                              key < keys.count);
     }
@@ -82,7 +85,7 @@ INLINE void load_block(const AttentionParams *params, Shared *shared, Rows block
 
 typedef struct Stream {
     uint32_t round, step; /* tiles and blocks so far */
-    bool holds_tile;      /* in lane 0 */
+    bool holds_tile;      /* in the lane that arrives for the warp */
 } Stream;
 
 INLINE void release_tile(Shared *shared, Stream *stream, bool now) {
@@ -201,7 +204,7 @@ INLINE void stream_columns(const AttentionParams *params, Shared *shared, int st
         await_full(RING(shared->tile_gates), stream.round);
         if (shared->tile.head < 0)
             return;
-        stream.holds_tile = lane_index() == 0;
+        stream.holds_tile = arrives_for_warp();
         if (IS_MODIFIED) {
             await_inputs(params);
             stream_modified_tile(params, shared, &stream);

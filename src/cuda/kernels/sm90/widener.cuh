@@ -39,7 +39,7 @@ INLINE void widen_stream(const AttentionParams *params, Shared *shared) {
             widen_values(streamed_address(shared, 1, step), narrow_address(shared, step));
             fence_async_proxy();
             __syncwarp();
-            barrier_arrive_if(full_barrier(wide, step), lane_index() == 0);
+            barrier_arrive_if(full_barrier(wide, step), arrives_for_warp());
             release_as_warp(narrow, step);
         }
     }

@@ -1,0 +1,113 @@
+/* dK and dV on Hopper, for heads so wide that a warpgroup's registers hold only one of them.
+ *
+ * Two groups have the same 64 keys. In each block both start one product for dots and one for sums,
+ * with the streamed tensors in opposite roles:
+ *
+ *     FOR_SCORES     scores = K q^T         weights, which it hands over    dV += weights dout
+ *     FOR_DWEIGHTS   dweights = V dout^T    dscores = weights * pulls       dK += dscores q
+ *
+ * That is four products, where a kernel for each gradient does five. kernel.cuh has the frame.
+ */
+#define IS_PAIRED 1
+#define EARLY_COLUMNS TILE_COLUMNS
+
+#include "cuda/kernels/gradients.cuh"
+#include "cuda/kernels/sm90/outputs.cuh"
+
+static_assert(PART == BACKWARD_DKV && !IS_MODIFIED && QK_DIM == VALUE_DIM, "not provided for");
+
+#define HELD_COLUMNS ROOM_TO_HOLD(TILE_COLUMNS * 3 / 4 + SUMS + 8)
+
+enum { WEIGHTS_GIVEN = 1 + GROUPS, WEIGHTS_TAKEN }; /* named barriers, after those of the turns */
+
+/* Matrices are laid out as fragment.cuh says. */
+typedef struct State {
+    float dots[TILE_COLUMNS / 2], sums[SUMS];
+    uint32_t factors[WEIGHT_WORDS], held[QK_DIM / 4];
+} State;
+
+INLINE void begin(const Consumer *c, State *s) {
+    hold_rows(c, 0, s->held, HELD_COLUMNS);
+}
+
+/* Elements i to i + 3 of the weights, for this thread and its like in the other group. */
+INLINE float4 *handed_weights(const Consumer *c, int i) {
+    return (float4 *)c->shared->exchange + i / 4 * GROUP_THREADS + threadIdx.x % GROUP_THREADS;
+}
+
+INLINE void give_weights(Consumer *c, float *block, const Prepared *prepared) {
+    scores_to_weights(block, c->params->scale_log2, prepared);
+    if (needs_mask(c))
+        mask(c, block, 0);
+    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4)
+        *handed_weights(c, i) = make_float4(block[i], block[i + 1], block[i + 2], block[i + 3]);
+    named_barrier_arrive(WEIGHTS_GIVEN, GROUPS * GROUP_THREADS);
+}
+
+INLINE void take_weights(const Consumer *c, float *block, const Prepared *prepared) {
+    uint32_t kept[KEPT_WORDS];
+    dweights_to_pulls(block, kept, prepared, modifiers_of(c->params), note_of(c), c->row);
+    named_barrier_wait(WEIGHTS_GIVEN, GROUPS * GROUP_THREADS);
+    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4) {
+        float4 weights = *handed_weights(c, i);
+        block[i] *= weights.x, block[i + 1] *= weights.y;
+        block[i + 2] *= weights.z, block[i + 3] *= weights.w;
+    }
+    named_barrier_arrive(WEIGHTS_TAKEN, GROUPS * GROUP_THREADS);
+}
+
+INLINE void find_own_factors(Consumer *c, State *s) {
+    Prepared prepared = {.of_columns = c->shared->floats[c->step % STREAM_STAGES][0]};
+    await_block(c, 1 - c->group, c->step);
+    fetch_early(&prepared, c->group == FOR_SCORES ? LSE_LOG2 : DELTA);
+    await_products(0);
+    pin_floats(s->dots, TILE_COLUMNS / 2);
+    if (c->group == FOR_SCORES)
+        give_weights(c, s->dots, &prepared);
+    else
+        take_weights(c, s->dots, &prepared);
+    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 2)
+        put_weights(s->factors, i, s->dots[i], s->dots[i + 1]);
+    __syncwarp();
+    release_block(c, c->group, c->step);
+}
+
+INLINE void await_sums(Consumer *c, State *s, int pending) {
+    await_products(pending);
+    pin_floats(s->sums, SUMS);
+    release_block(c, 1 - c->group, c->step++);
+    if (c->group == FOR_SCORES)
+        named_barrier_wait(WEIGHTS_TAKEN, GROUPS * GROUP_THREADS);
+}
+
+INLINE void work(Consumer *c, State *s, int blocks) {
+    start_dots(c, s->dots, c->group, s->held, HELD_COLUMNS, c->step);
+    find_own_factors(c, s);
+    while (await_turn(c), --blocks > 0) {
+        start_sums(c, s->sums, s->factors, 1 - c->group);
+        start_dots(c, s->dots, c->group, s->held, HELD_COLUMNS, c->step + 1);
+        pass_turn(c);
+        await_sums(c, s, 1);
+        c->column += TILE_COLUMNS;
+        find_own_factors(c, s);
+    }
+    start_sums(c, s->sums, s->factors, 1 - c->group);
+    pass_turn(c);
+    await_sums(c, s, 0);
+}
+
+INLINE void set_aside(const Consumer *c, State *s) {
+    set_sums_aside(s->sums, aside_of(c));
+}
+
+INLINE void add_back(const Consumer *c, State *s) {
+    add_sums_back(s->sums, aside_of(c), 1, 1);
+}
+
+INLINE void finish(const Consumer *c, const State *s) {
+    float scale = c->group == FOR_SCORES ? 1 : c->params->scale;
+    const float factor[2] = {scale, scale};
+    write_output(c, 0, s->sums, factor);
+}
+
+#include "cuda/kernels/sm90/kernel.cuh"

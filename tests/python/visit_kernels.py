@@ -1,0 +1,81 @@
+"""Usage: visit_kernels.py PROCESSES [PATTERN]
+
+Runs each attention kernel of the GPU, or those whose names match, on one small problem: a few tiles
+for each of two thread blocks, at the kernel's full width and with its features. Nothing is judged.
+
+That is for compute-sanitizer to watch. It also serves a build without cubins for this GPU, whose
+PTX the driver compiles and keeps on disk: otherwise each of the tests' workers would do so.
+"""
+
+import multiprocessing
+import os
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+import cattn
+
+QUERIES, KEYS, PAGE = 200, 344, 16
+
+
+def draw(dtype, *shape):
+    return torch.randn(shape).to(dtype).cuda()
+
+
+def modifiers_of(kernel):
+    mask, bias = (torch.rand(QUERIES, KEYS) < 0.5).cuda(), draw(kernel.case.dtype, QUERIES, KEYS)
+    return {
+        "masked": {"mask": mask},
+        "biased": {"bias": bias},
+        "modified": {"mask": mask, "bias": bias, "softcap": 5.0, "dropout": 0.1, "seed": 1},
+    }.get(kernel.features, {})
+
+
+def attend(kernel):
+    case, options = kernel.case, {"causal": True, **modifiers_of(kernel)}
+    q, dout = (draw(case.dtype, 1, QUERIES, 2, dim) for dim in (case.dim, case.value_dim))
+    k, v = (draw(case.dtype, 1, KEYS, 1, dim) for dim in (case.dim, case.value_dim))
+    if kernel.is_backward:
+        lse = torch.full((1, 2, QUERIES), 6.0).cuda()
+        cattn.attention_backward(dout, q, k, v, dout, lse, **options)
+    else:
+        inputs = cattn.quantize(q, k, v, rotate=True) if kernel.features == "fp8" else (q, k, v)
+        cattn.attention(*inputs, return_lse=True, **options)
+
+
+def serve(kernel):
+    case, is_fp8, pages = kernel.case, "fp8" in kernel.features, -(-KEYS // PAGE)
+    q = draw(case.dtype, 1, 3 if kernel.part == "decode" else QUERIES, 2, case.dim)
+    stored = torch.float8_e4m3fn if is_fp8 else case.dtype
+    k, v = (draw(stored, pages, PAGE, 1, case.dim) for _ in "kv")
+    v = v if case.value_dim == case.dim else k[..., : case.value_dim]
+    lengths, table = (x.int().cuda() for x in (torch.tensor([KEYS]), torch.randperm(pages)[None]))
+    cattn.cache_attention(cattn.quantize(q) if is_fp8 else q, k, v, lengths, page_table=table)
+
+
+def visit(name):
+    """Says whether this GPU has the kernel."""
+    from harness.kernels import Kernel  # opens the driver, so after the fork
+
+    os.environ["CATTN_CUDA_KERNEL"] = name
+    cattn.set_spare_multiprocessors(torch.cuda.get_device_properties(0).multi_processor_count - 2)
+    kernel = Kernel.named(name)
+    try:
+        (serve if kernel.takes_only_caches else attend)(kernel)
+    except NotImplementedError as error:
+        if "cannot run" in str(error):
+            return False
+        raise
+    torch.cuda.synchronize()
+    return True
+
+
+if __name__ == "__main__":
+    processes, pattern = int(sys.argv[1]), "".join(sys.argv[2:])
+    names = [name for name in cattn.kernels("cuda") if re.search(pattern, name)]
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+        visited = sum(pool.map(visit, names))
+    print(f"{visited} of {len(names)} kernels visited")
+    sys.exit(visited == 0)
