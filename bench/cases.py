@@ -34,12 +34,12 @@ class Case:
     alibi: bool = False
     sinks: bool = False
     dropout: float = 0.0
-    fp8: bool = False  # the inputs are quantised first
+    fp8: Literal["", "head", "token"] = ""  # the inputs are quantised, with a scale for each
 
     @property
     def plain(self) -> "Case":
         """The nearest case that takes cattn's plain path."""
-        unmasked = replace(self, dense="", scattered=False, fp8=False)
+        unmasked = replace(self, dense="", scattered=False, fp8="")
         return replace(unmasked, bias=False, softcap=0.0, alibi=False, sinks=False, dropout=0.0)
 
     @cached_property

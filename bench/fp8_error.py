@@ -32,6 +32,7 @@ WAYS: dict[str, Callable[..., Any]] = {
     "one scale": _per_tensor,
     "blocks of 128": partial(cattn.quantize, block=128),
     "each token": cattn.quantize,
+    "each head, rotated": partial(cattn.quantize, block=None, rotate=True),
     "blocks of 128, rotated": partial(cattn.quantize, block=128, rotate=True),
     "each token, rotated": partial(cattn.quantize, rotate=True),
 }

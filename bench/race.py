@@ -75,7 +75,8 @@ class Problem:
             self.dout = make_dout(case, device)
             self.reference = GradientReference(case, self.inputs, self.dout)
         else:
-            self.reference = Reference(case, as_quantized(self.inputs) if case.fp8 else self.inputs)
+            meant = as_quantized(case, self.inputs) if case.fp8 else self.inputs
+            self.reference = Reference(case, meant)
 
     def prepare(self, name: str) -> Call:
         call = CONTENDERS[name](self.case, self.inputs)

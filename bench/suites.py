@@ -143,9 +143,14 @@ _GPU_WIDE = Suite(
 )
 _GPU_FP8 = Suite(
     "fp8",
-    "FP8, with a scale for each token, on the grid's cells of length 16,384",
+    "FP8, with a scale for each head or token, on the grid's cells of length 16,384",
     "burst",
-    [replace(case, fp8=True) for case in _GPU_GRID.cases if case.keys == 16384],
+    [
+        replace(case, name=f"{scaled}/{case.name}", fp8=scaled)
+        for scaled in ("head", "token")
+        for case in _GPU_GRID.cases
+        if case.keys == 16384
+    ],
     peers=("quantizing", "plain"),
 )
 _GPU_PORTABLE = [

@@ -149,7 +149,8 @@ def _wide(section: Section, least: float) -> Iterator[Figure]:
 
 
 def _fp8(section: Section) -> Iterator[Figure]:
-    least = {"d128/full/16384": 950.0, "d256/full/16384": 1050.0}
+    targets = {"d128/full/16384": 950.0, "d256/full/16384": 1050.0}
+    least = {f"{way}/{name}": x for way in ("head", "token") for name, x in targets.items()}
     yield from _rates(section, least)
     yield from _ratios(section, "plain").mean("FP8 / bf16")
     yield from _ratios(section, "plain", of="quantizing").mean("FP8 with quantising / bf16")

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, NoReturn
 from cattn._library import NewTokens, type_name
 from cattn._modifiers import NUMBERS, spell, spell_dtype
 
+LARGEST_BLOCK = 2**30
+
 
 class Quantized(NamedTuple):
     """What `quantize` returns. Pass such as q, k and v, or as the q of `cache_attention`.
@@ -44,7 +46,7 @@ def open_checked(x: Quantized) -> Opened:
 def check_block(name: str, block: object) -> None:
     if isinstance(block, bool) or not isinstance(block, int):
         raise TypeError(f"{name} is {block!r}; it must be an integer")
-    if not 1 <= block <= 2**30 or block & (block - 1):
+    if not 1 <= block <= LARGEST_BLOCK or block & (block - 1):
         raise ValueError(f"{name} is {block}; it must be a power of two, up to 2**30")
 
 

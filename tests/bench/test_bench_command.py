@@ -291,7 +291,8 @@ def test_fp32_wide_heads_and_the_portable_kernels_have_targets(direction, wide):
 
 
 def test_fp8_and_sustained_rates_have_a_target_for_each_case():
-    assert verdicts(2, "fp8") == verdicts(1.1, "sustained") == ["met", "MISSED"]
+    assert verdicts(2, "fp8") == ["met", "MISSED"] * 2
+    assert verdicts(1.1, "sustained") == ["met", "MISSED"]
 
 
 def test_scaling_is_judged_for_each_physical_core():

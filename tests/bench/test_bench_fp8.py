@@ -12,16 +12,16 @@ from bench.race import race
 
 pytestmark = pytest.mark.usefixtures("one_round")
 
-CASE = replace(square(2, 200, 2, 64, True), fp8=True)
+CASE = replace(square(2, 200, 2, 64, True), fp8="token")
 
 
-def statuses():
-    entries = race(CASE, ["quantizing", "plain"], "alternate", "cpu")
+def statuses(case=CASE):
+    entries = race(case, ["quantizing", "plain"], "alternate", "cpu")
     return [(entry.status, len(entry.seconds)) for entry in entries.values()]
 
 
 def test_fp8_is_timed_with_and_without_quantizing_beside_bf16():
-    assert statuses() == [("ok", 1)] * 3
+    assert statuses() == statuses(replace(CASE, fp8="head")) == [("ok", 1)] * 3
 
 
 def test_a_kernel_that_ignores_the_scales_of_keys_is_not_timed(monkeypatch):
@@ -42,4 +42,4 @@ def test_the_errors_are_those_of_each_format(tmp_path, capsys):
     name, *cells = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
     bf16, *fp8 = (float(cell.rstrip("%")) / 100 for cell in cells)
     assert name == "layer 5" and 0 < bf16 < 2**-8
-    assert len(fp8) == 5 and all(2**-6 < error < 2**-4 for error in fp8)
+    assert len(fp8) == 6 and all(2**-6 < error < 2**-4 for error in fp8)

@@ -124,16 +124,15 @@ def test_one_key_among_128k(device, kind):
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_rotation_halves_the_error_on_outliers(device, dim):
+@pytest.mark.parametrize("block", [1, None])
+def test_rotation_halves_the_error_on_outliers(device, dim, block):
     generator = torch.Generator().manual_seed(dim)
     shapes = [(1, tokens, 1, dim) for tokens in (2048, 16384, 16384)]
     inputs = [with_outliers(shape, generator).to(device, BF16) for shape in shapes]
     q, k, v = (x[0, :, 0].float() for x in inputs)
     exact = torch.cat([(rows @ k.T * dim**-0.5).softmax(-1) @ v for rows in q.split(256)])
-    rotated, plain = (
-        relative_l2(cattn.attention(*quantized)[0, :, 0], exact.double())
-        for quantized in (cattn.quantize(*inputs, rotate=True), map(per_tensor, inputs))
-    )
+    ways = cattn.quantize(*inputs, rotate=True, block=block), map(per_tensor, inputs)
+    rotated, plain = (relative_l2(cattn.attention(*x)[0, :, 0], exact.double()) for x in ways)
     assert rotated <= plain / 2
 
 

@@ -25,6 +25,7 @@ def all_three(q, k, v, cache, offsets):
     )
     return (
         dense,
+        cattn.attention(*cattn.quantize(q, k, v, block=None)),
         packed,
         lse,
         cattn.cache_attention(cattn.quantize(q), cache, cache, 33, k_scale=0.5),

@@ -38,6 +38,19 @@ def test_only_q_and_k_are_rotated(device):
         expect_quantized(got, x, 8, rotate)
 
 
+@pytest.mark.parametrize("shape", [(2, 700, 3, 64), (700, 3, 64), (2, 0, 3, 64)], ids=str)
+def test_one_scale_for_each_head(device, shape):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
+    x = x * torch.tensor([[1], [0], [100]]).to(x)
+    got, whole = (cattn.quantize(x, x, x, block=block) for block in (None, 1024))
+    if x.numel():
+        expect_quantized(whole[0], x, 1024, False)
+        assert got[0].block is None and torch.equal(got[0].scale, whole[0].scale[..., 0])
+    offsets = [torch.tensor([0, 9, 700]).int().to(device)] * (x.ndim == 3)
+    attend = cattn.packed_attention if offsets else cattn.attention
+    assert torch.equal(attend(*got, *offsets), attend(*whole, *offsets))
+
+
 @pytest.mark.parametrize("dim", [64, 96, 128, 256])
 def test_the_rotation_keeps_products_and_spreads_an_offset(dim):
     matrix = rotation(dim)

@@ -69,6 +69,7 @@ def visit(name):
             return False
         raise
     torch.cuda.synchronize()
+    print(name, flush=True)
     return True
 
 

@@ -7,12 +7,14 @@
 #define QUANTIZE_THREADS 256
 #define MOST_PIECES 2 /* of a row, for one lane */
 
-/* Neighbouring lanes share a block of one head. */
+/* Rows with scales of their own take one pass, and blocks of rows the other three. */
+enum { SCALES_ROWS, CLEARS_SCALES, RAISES_SCALES, SCALES_BLOCKS };
+
 typedef struct QuantizeParams {
     Elements input, out;
     View scale;
-    Extent blocks; /* with a block as its token */
-    int32_t tokens, scale_block;
+    Extent extent; /* of the input, or of the scales that are cleared */
+    int32_t pass, scale_block;
     int32_t lanes_log2; /* of a row */
     bool rotate;
 } QuantizeParams;

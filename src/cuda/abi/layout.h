@@ -16,6 +16,8 @@
 #define BOX_ROW_BYTES 128
 #define TILE_BYTES(rows, columns) (CEIL_DIV(columns, BOX_COLUMNS) * (rows)*BOX_ROW_BYTES)
 
+#define PIECE_COLUMNS 8 /* elements that a thread moves as one */
+
 /* A Hopper kernel has its multiprocessor to itself, so it is simply given all the shared memory. */
 #define SM90_SHARED_BYTES (227 * 1024)
 

@@ -92,7 +92,6 @@ enum { USUAL, OPENS_RELAY, FOLLOWS_IN_RELAY, STARTS_NO_OTHER };
  * orders the pieces to suit its instructions. */
 #define STRIP_COLUMNS 64
 #define STRIP_ROW_BYTES (STRIP_COLUMNS * 4)
-#define PIECE_COLUMNS 8
 #define PIECE_BYTES (PIECE_COLUMNS * 4)
 enum { IN_ORDER, SWIZZLED, INTERLEAVED };
 
@@ -150,7 +149,7 @@ typedef struct Sm90PagedParams {
 } Sm90PagedParams;
 
 /* The scales are [sequence, block of tokens, head], and their data may be NULL. An FP8 variant that
- * is not paged gets values that are widened and scaled already. */
+ * is not paged gets values that are widened already, and scaled if they had blocks. */
 typedef struct Sm90Fp8Params {
     Sm90PagedParams paged;
     View q_scale, k_scale, v_scale;

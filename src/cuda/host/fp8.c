@@ -50,20 +50,28 @@ cattn_status cattn_launch_widening(const Problem *narrow, const Problem *wide, c
                                    CUstream stream) {
     TRY(widen(&wide->q, &narrow->q, &narrow->q_scale, &narrow->queries, narrow, gpu, stream));
     TRY(widen(&wide->k, &narrow->k, &narrow->k_scale, &narrow->keys, narrow, gpu, stream));
-    return widen(&wide->v, &narrow->v, &narrow->v_scale, &narrow->keys, narrow, gpu, stream);
+    const cattn_tensor *v_scale = wide->v_scale.data ? &(cattn_tensor){0} : &narrow->v_scale;
+    return widen(&wide->v, &narrow->v, v_scale, &narrow->keys, narrow, gpu, stream);
+}
+
+static cattn_status launch_pass(QuantizeParams *params, int32_t pass, const cattn_tensor *walked,
+                                const Gpu *gpu, CUstream stream) {
+    params->pass = pass;
+    params->extent = cattn_extent(walked);
+    params->lanes_log2 = lanes_log2_for(walked->shape[DIM]);
+    int64_t blocks = CEIL_DIV(params->extent.rows, QUANTIZE_THREADS >> params->lanes_log2);
+    return cattn_launch(&cattn_helper_kernels[QUANTIZE], gpu, stream, blocks, params);
 }
 
 cattn_status cattn_launch_quantize(const Quantization *q, const Gpu *gpu, CUstream stream) {
     QuantizeParams params = {.input = cattn_elements(&q->input),
                              .out = cattn_elements(&q->out),
                              .scale = cattn_view(&q->scale),
-                             .blocks = cattn_extent(&q->scale),
-                             .tokens = (int32_t)q->input.shape[TOKEN],
                              .scale_block = q->scale_block,
-                             .lanes_log2 = lanes_log2_for(q->input.shape[DIM]),
                              .rotate = q->rotate};
-    params.blocks.dim = (int32_t)q->input.shape[DIM];
-    int64_t threads = params.blocks.rows << params.lanes_log2;
-    return cattn_launch(&cattn_helper_kernels[QUANTIZE], gpu, stream,
-                        CEIL_DIV(threads, QUANTIZE_THREADS), &params);
+    if (q->scale_block == 1)
+        return launch_pass(&params, SCALES_ROWS, &q->input, gpu, stream);
+    TRY(launch_pass(&params, CLEARS_SCALES, &q->scale, gpu, stream));
+    TRY(launch_pass(&params, RAISES_SCALES, &q->input, gpu, stream));
+    return launch_pass(&params, SCALES_BLOCKS, &q->input, gpu, stream);
 }

@@ -30,15 +30,19 @@ static void widen(Arena *arena, cattn_tensor *tensor, cattn_tensor *scale, int32
     move_to_workspace(arena, tensor);
 }
 
-/* No kernel multiplies the values in FP8. Those of a cache are widened as they are read. */
+/* No kernel multiplies the values in FP8. Those of a cache are widened as they are read. An FP8
+ * kernel applies a scale that they all share to its output, and so they need no second rounding. */
 static void widen_inputs(Arena *arena, Problem *p, bool keeps_fp8) {
     int32_t dtype = working_dtype(p);
     if (!keeps_fp8)
         widen(arena, &p->q, &p->q_scale, dtype);
     if (!keeps_fp8 && !p->has_cache)
         widen(arena, &p->k, &p->k_scale, dtype);
+    cattn_tensor v_scale = p->v_scale;
     if (!p->has_cache)
         widen(arena, &p->v, &p->v_scale, dtype);
+    if (keeps_fp8 && !cattn_numbers(&v_scale).view.token_stride)
+        p->v_scale = v_scale;
 }
 
 /* Only the copy engine's loads can stop in the middle of a piece. */

@@ -2,7 +2,6 @@
 #ifndef CATTN_CUDA_HOST_LAUNCH_H
 #define CATTN_CUDA_HOST_LAUNCH_H
 
-#include "cuda/abi/params.h"
 #include "cuda/host/kernels.h"
 
 /* Those that the GPU can run. */

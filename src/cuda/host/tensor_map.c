@@ -1,7 +1,5 @@
 #include "cuda/host/tensor_map.h"
 
-#include "cuda/abi/params.h"
-
 #include "base/error.h"
 #include "cuda/host/driver.h"
 

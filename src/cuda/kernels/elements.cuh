@@ -2,7 +2,7 @@
 #ifndef CATTN_CUDA_KERNELS_ELEMENTS_CUH
 #define CATTN_CUDA_KERNELS_ELEMENTS_CUH
 
-#include "cuda/abi/params.h"
+#include "cuda/abi/cache.h"
 #include "cuda/kernels/fragment.cuh"
 #include "cuda/ptx/convert.cuh"
 

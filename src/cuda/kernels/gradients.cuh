@@ -20,8 +20,8 @@ enum { FOR_SCORES, FOR_DWEIGHTS }; /* the first and the second tensor of a pair 
 
 #define KEPT_WORDS CEIL_DIV(WARP_COLUMNS / 2, 32) /* by dropout; a bit for each element */
 
-/* Shared memory answers slowly while it feeds Hopper's tensor cores. A kernel that has the
- * registers fetches what it needs of so many columns before it waits for a product. */
+/* A kernel that has the registers fetches what it needs of so many columns before it waits for
+ * their product. */
 #ifndef EARLY_COLUMNS
 #define EARLY_COLUMNS 0
 #endif

@@ -1,5 +1,5 @@
-/* Quantises a tensor to FP8. A few neighbouring lanes take a block of one head, a row at a time.
- * Each has a piece of the row, or of a row that is wider than a warp's pieces, one of each half. */
+/* Quantises a tensor to FP8. A few neighbouring lanes take a row. Each has a piece of it, or of a
+ * row that is wider than a warp's pieces, one of each half. */
 #include "base/fp8.h"
 #include "cuda/abi/fp8.h"
 #include "cuda/kernels/elements.cuh"
@@ -13,7 +13,7 @@
 /* For the pieces that any lane has. */
 #define FOR_EACH_HALF                                                                              \
     UNROLLED_FOR (int half = 0; half < MOST_PIECES; half++)                                        \
-        if (half * HALF_COLUMNS < params->blocks.dim)
+        if (half * HALF_COLUMNS < params->extent.dim)
 
 typedef float Share[MOST_PIECES][PIECE_COLUMNS];
 
@@ -53,7 +53,7 @@ INLINE void butterfly(float *a, float *b) {
 
 /* The fast Hadamard transform's stages: within a piece, across the lanes, and across the halves. */
 INLINE void rotate(const QuantizeParams *params, Share x) {
-    int width = rotation_width(params->blocks.dim);
+    int width = rotation_width(params->extent.dim);
     float norm = 1 / sqrtf(width);
     FOR_EACH_HALF {
         UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
@@ -90,34 +90,41 @@ INLINE float find_row(const QuantizeParams *params, Place place, int dim, Share 
             largest = fmaxf(largest, fabsf(x[half][i]));
         }
     }
+    for (int lanes = 1; lanes < 1 << params->lanes_log2; lanes *= 2)
+        largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, lanes));
     return largest;
 }
 
-/* Up the block for its scale, and down again, so that a block of one row is read once. All lanes
- * take as many steps, since they trade numbers. */
-INLINE void quantize_block(const QuantizeParams *params, Place block, bool exists) {
-    int last = min(params->scale_block, params->tokens) - 1;
-    Place place = {block.batch, block.token * params->scale_block, block.head};
-    int64_t end = exists ? params->tokens : 0;
+/* Floats above 0 are in the order of their bits. Looking first spares most rows the atomic. */
+INLINE void raise_scale(float *scale, float largest) {
+    if (largest > 0 && scale_for(largest) > *(volatile float *)scale)
+        atomicMax((uint32_t *)scale, __float_as_uint(scale_for(largest)));
+}
+
+/* Lanes whose row does not exist take part, since they trade numbers. */
+INLINE void quantize_row(const QuantizeParams *params, Place place, bool exists) {
+    int dim = exists ? params->extent.dim : 0;
     Share x = {};
-    float largest = 0;
-    ROLLED_FOR (int row = 0; row <= last; row++, place.token++)
-        largest =
-            fmaxf(largest, find_row(params, place, place.token < end ? params->blocks.dim : 0, x));
-    for (int lanes = 1; lanes < 1 << params->lanes_log2; lanes *= 2)
-        largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, lanes));
-    float scale = scale_for(largest), factor = 1 / scale;
-    if (exists && first_column(params, 0) == 0)
-        *(float *)view_place(&params->scale, block) = scale;
-    ROLLED_FOR (int row = last; row >= 0; row--) {
-        int dim = --place.token < end ? params->blocks.dim : 0;
-        if (row < last)
-            find_row(params, place, dim, x);
-        FOR_EACH_HALF {
-            int column = first_column(params, half);
-            write_piece(params, view_place(&params->out.view, place), column, dim - column, x[half],
-                        factor);
-        }
+    float largest = find_row(params, place, dim, x);
+    if (!exists)
+        return;
+    bool is_first = first_column(params, 0) == 0;
+    float *stored = (float *)view_row(&params->scale, place.batch,
+                                      (uint32_t)place.token / params->scale_block, place.head);
+    if (params->pass == RAISES_SCALES) {
+        if (is_first)
+            raise_scale(stored, largest);
+        return;
+    }
+    /* In a block that raised nothing, each row finds the same scale for itself. */
+    float raised = params->pass == SCALES_BLOCKS ? *(volatile float *)stored : 0;
+    float scale = raised > 0 ? raised : scale_for(largest), factor = 1 / scale;
+    if (is_first && raised == 0)
+        *(volatile float *)stored = scale;
+    FOR_EACH_HALF {
+        int column = first_column(params, half);
+        write_piece(params, view_place(&params->out.view, place), column, dim - column, x[half],
+                    factor);
     }
 }
 
@@ -125,6 +132,10 @@ extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS)
     KERNEL(const __grid_constant__ QuantizeParams params) {
     let_next_kernel_start();
     await_previous_kernel();
-    int64_t block = ((int64_t)blockIdx.x * QUANTIZE_THREADS + threadIdx.x) >> params.lanes_log2;
-    quantize_block(&params, place_of_row(&params.blocks, block), block < params.blocks.rows);
+    int64_t row = ((int64_t)blockIdx.x * QUANTIZE_THREADS + threadIdx.x) >> params.lanes_log2;
+    Place place = place_of_row(&params.extent, row);
+    if (params.pass != CLEARS_SCALES)
+        quantize_row(&params, place, row < params.extent.rows);
+    else if (row < params.extent.rows)
+        *(float *)view_place(&params.scale, place) = 0;
 }

@@ -10,6 +10,7 @@
 #include "cuda/kernels/mask.cuh"
 #include "cuda/kernels/mask_bits.cuh"
 #include "cuda/kernels/modifiers.cuh"
+#include "cuda/kernels/racecheck.cuh"
 #include "cuda/kernels/sm80/cache.cuh"
 #include "cuda/kernels/sm80/products.cuh"
 #include "cuda/kernels/sm80/shared.cuh"
@@ -96,6 +97,8 @@ INLINE void load_residents(Warp *w) {
 
 /* Whether the current block is only for the tile's other warps. */
 INLINE bool is_idle(const Warp *w) {
+    if (FOR_RACECHECK && DIM_SHARES > 1)
+        return false;
     return w->note.column >= w->seen.end || w->note.column + WARP_COLUMNS <= w->seen.begin;
 }
 

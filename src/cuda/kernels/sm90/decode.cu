@@ -111,7 +111,7 @@ INLINE void load_keys(const Task *t, Slab slab, int column, uint32_t step) {
 /* Shrinks the sums as the first warpgroup has shrunk its own. */
 INLINE void take_weights(uint32_t *weights, Softmax *softmax, float scale_log2, float *sums) {
     int twin = threadIdx.x - GROUP_THREADS;
-    named_barrier_arrive(WEIGHTS_TAKEN, SM90_DECODE_THREADS); /* those of the block before */
+    named_barrier_wait(WEIGHTS_TAKEN, SM90_DECODE_THREADS); /* those of the block before */
     named_barrier_wait(WEIGHTS_OFFERED, SM90_DECODE_THREADS);
     UNROLLED_FOR (int i = 0; i < WEIGHT_WORDS; i += 4) {
         uint4 four = shared->weights[i / 4][twin];

@@ -30,24 +30,15 @@ INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
  * to come. */
 #define AWAITS_VALUES_EARLY (!IS_PAGED)
 
-INLINE void await_dots(const Consumer *c, State *s) {
-    await_products(0);
-    pin_floats(s->scores, TILE_COLUMNS / 2);
-    release_block(c, KEYS, c->step);
-}
-
 INLINE void await_scores(Consumer *c, State *s) {
     read_note(c);
     if (AWAITS_VALUES_EARLY)
         await_block(c, VALUES, c->step);
-    if (keys_have_scales(c)) {
-        float scales[TILE_COLUMNS / 4];
-        fetch_key_scales(c, scales);
-        await_dots(c, s);
-        scale_by_keys(s->scores, scales);
-    } else {
-        await_dots(c, s);
-    }
+    await_products(0);
+    pin_floats(s->scores, TILE_COLUMNS / 2);
+    if (FEATURES == FP8)
+        scale_by_keys(c, s->scores);
+    release_block(c, KEYS, c->step);
 }
 
 INLINE void await_sums(Consumer *c, State *s, int pending) {
@@ -98,12 +89,11 @@ INLINE void add_back(const Consumer *c, State *s) {
     softmax_add_back(&s->softmax, s->sums, aside_of(c), c->params->scale_log2);
 }
 
-INLINE void finish(const Consumer *c, const State *s) {
+INLINE void write_results(const Consumer *c, const State *s, float sink) {
     float normalizer[2], lse[2];
-    float sink = c->params->sinks.view.data ? c->task->sink : -INFINITY;
     softmax_finish(&s->softmax, c->params->scale, sink, normalizer, lse);
     UNROLLED_FOR (int side = 0; side < 2; side++)
-        normalizer[side] *= WIDENS ? scale_of_sequence(c, &fp8_params(c->params)->v_scale)
+        normalizer[side] *= IS_FP8 ? scale_of_sequence(c, &fp8_params(c->params)->v_scale)
                                    : dropout_factor(modifiers_of(c->params));
     write_output(c, 0, s->sums, normalizer);
     if (!c->params->lse.data)
@@ -113,6 +103,14 @@ INLINE void finish(const Consumer *c, const State *s) {
         if (to && lane_column() == 0)
             *to = lse[side];
     }
+}
+
+/* Short tiles gain 1% from a copy of that code which knows of no sink. */
+INLINE void finish(const Consumer *c, const State *s) {
+    if (!c->params->sinks.view.data)
+        write_results(c, s, -INFINITY);
+    else
+        write_results(c, s, c->task->sink);
 }
 
 #include "cuda/kernels/sm90/kernel.cuh"

@@ -4,14 +4,10 @@
 #define CATTN_CUDA_KERNELS_SM90_RING_CUH
 
 #include "cuda/kernels/fragment.cuh"
+#include "cuda/kernels/racecheck.cuh"
 #include "cuda/ptx/barrier.cuh"
 
-/* A warp arrives through one lane, after its lanes have come together. compute-sanitizer's
- * racecheck credits that lane alone, and reports the others' reads. So in a build for it they all
- * arrive. */
-#ifndef FOR_RACECHECK
-#define FOR_RACECHECK 0
-#endif
+/* A warp arrives through one lane, after its lanes have come together. */
 #define WARP_ARRIVALS (FOR_RACECHECK ? 32 : 1)
 #define GROUP_ARRIVALS (4 * WARP_ARRIVALS)
 

@@ -36,25 +36,17 @@ INLINE void find_row_scales(const Consumer *c, float scale_log2[2]) {
     }
 }
 
-INLINE bool keys_have_scales(const Consumer *c) {
-    return FEATURES == FP8 && has_blocks(&fp8_params(c->params)->k_scale);
-}
-
-/* Those of a lane's keys. Shared memory answers slowly while it feeds the tensor cores, so they are
- * fetched during the product, into the registers that the last block's weights have left. */
-INLINE void fetch_key_scales(const Consumer *c, float scales[TILE_COLUMNS / 4]) {
-    const float4 *block = (const float4 *)c->shared->floats[c->step % STREAM_STAGES][0];
-    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 4; i += 4) {
-        float4 four = block[i + lane_index() % 4];
-        scales[i] = four.x, scales[i + 1] = four.y, scales[i + 2] = four.z, scales[i + 3] = four.w;
+/* While the warp still holds the block of keys. */
+INLINE void scale_by_keys(const Consumer *c, float *scores) {
+    if (!has_blocks(&fp8_params(c->params)->k_scale))
+        return;
+    const float *scales = c->shared->floats[c->step % STREAM_STAGES][0] + lane_column();
+    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4) {
+        float2 pair = *(const float2 *)(scales + column_of(i));
+        scores[i] *= pair.x, scores[i + 1] *= pair.y;
+        scores[i + 2] *= pair.x, scores[i + 3] *= pair.y;
     }
-    pin_floats(scales, TILE_COLUMNS / 4);
     __syncwarp();
-}
-
-INLINE void scale_by_keys(float *scores, const float scales[TILE_COLUMNS / 4]) {
-    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
-        scores[i] *= scales[i / 4 * 2 + i % 2];
 }
 
 #endif

@@ -24,6 +24,7 @@
 /* Streamed queries bring their LSE_LOG2 and DELTA, and FP8 keys outside a cache their scales,
  * through the first tensor's gates. */
 #define BRINGS_FLOATS (ROWS_ARE_KEYS(PART) || FEATURES == FP8)
+#define STREAMING_LANES_ARRIVE (BRINGS_FLOATS || (FOR_RACECHECK && IS_MODIFIED))
 
 /* With SHARES_DSCORES, no group can skip a block. */
 #define POOL_BYTES TILE_BYTES(TILE_ROWS, TILE_COLUMNS)
@@ -157,7 +158,8 @@ INLINE uint32_t bias_address(Shared *shared, int group, uint32_t step) {
 INLINE void init_barriers(Shared *shared) {
     ring_init(RING(shared->tile_gates), 1,
               STREAMERS * WARP_ARRIVALS + GROUPS + WIDENS * GROUP_ARRIVALS);
-    ring_init(RING(shared->stream_gates[0]), BRINGS_FLOATS ? 1 + 32 : 1, GROUPS * GROUP_ARRIVALS);
+    ring_init(RING(shared->stream_gates[0]), 1 + 32 * STREAMING_LANES_ARRIVE,
+              GROUPS * GROUP_ARRIVALS);
     ring_init(RING(shared->stream_gates[1]), WIDENS ? GROUP_ARRIVALS : 1 + BIAS_LOADS,
               GROUPS * GROUP_ARRIVALS);
     if (WIDENS)

@@ -22,21 +22,25 @@ INLINE void load_prepared(const View *prepared, Shared *shared, Rows queries, ui
                     (const float *)(first + which * prepared->dim_stride) + query,
                     query < queries.count);
         }
-    arrive_after_copies(full_barrier(RING(shared->stream_gates[0]), step));
 }
 
-/* Of each 16 keys, the four that are one consumer lane's go side by side. */
 INLINE void load_key_scales(const Sm90Fp8Params *params, Shared *shared, Rows keys, uint32_t step) {
-    int lane = lane_index(),
-        place = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
     UNROLLED_FOR (int base = 0; base < TILE_COLUMNS; base += 32) {
-        int key = base + lane, block = (keys.token + key) >> params->scale_block_log2;
+        int key = base + lane_index(), block = (keys.token + key) >> params->scale_block_log2;
         if (key < TILE_COLUMNS && has_blocks(&params->k_scale))
-            copy_float_async(shared_address(&shared->floats[step % STREAM_STAGES][0][base + place]),
+            copy_float_async(shared_address(&shared->floats[step % STREAM_STAGES][0][key]),
                              view_row(&params->k_scale, keys.batch, block, keys.head),
                              key < keys.count);
     }
-    arrive_after_copies(full_barrier(RING(shared->stream_gates[0]), step));
+}
+
+INLINE void arrive_as_lane(uint32_t barrier) {
+    if (FOR_RACECHECK) {
+        await_own_copies();
+        barrier_arrive(barrier);
+    } else {
+        arrive_after_copies(barrier);
+    }
 }
 
 /* By one lane, for each group whose verdict asks for it. */
@@ -72,6 +76,8 @@ INLINE void load_block(const AttentionParams *params, Shared *shared, Rows block
             load_prepared(&params->prepared, shared, block, step);
         if (FEATURES == FP8 && which == 0)
             load_key_scales(fp8_params(params), shared, block, step);
+        if (STREAMING_LANES_ARRIVE && which == 0)
+            arrive_as_lane(full_barrier(ring, step));
         if (FEATURES == BIASED && which == 1 && lane_index() == 0)
             load_biases(params, shared, step);
         __syncwarp();
