@@ -4,7 +4,7 @@
 # make test-gpu    the tests that need a GPU; installs nothing
 # make test-gpu-portable   those again with the portable kernels: as smaller GPUs, and from the PTX
 # make test-gpu-stress     20,000 random problems, and 100,000 launches at once
-# make test-gpu-sanitizer  every kernel under compute-sanitizer
+# make test-gpu-sanitizer  every kernel under compute-sanitizer; test-gpu-races is its last part
 # make test-sanitizers     far more under the CPU's sanitizers than make test runs
 # make fuzz        new random calls and command lines, right and wrong, under the sanitizers
 # make test-faults plants faults in a copy of the code, and expects the tests to find each
