@@ -72,6 +72,7 @@ workers = $(shell $(python) -c 'import xdist' 2>/dev/null && echo --dist=workste
 pip_install = $(python) -m pip install --quiet --no-compile -c tools/constraints.txt
 stress = $(built_python) -m pytest tests/python/stress.py
 sanitize = tools/sanitize.sh $(BUILD) $(python) $(JOBS)
+sanitize_gpu = tools/sanitize_gpu.sh $(BUILD) $(python) $(GPU_JOBS)
 strictly = -DCATTN_STRICT=ON -DCATTN_TESTS=$(or $(cmocka),OFF)
 cmocka = $(if $(CI),ON,$(shell $(CC) -E -include cmocka.h -x c /dev/null >/dev/null 2>&1 && echo ON))
 
@@ -129,13 +130,13 @@ test-gpu-stress:
 
 test-gpu-sanitizer:
 	$(call compile,$(with_python) -DCATTN_CUDA=ON)
-	tools/sanitize_gpu.sh $(BUILD) $(python) $(GPU_JOBS) memcheck
-	tools/sanitize_gpu.sh $(BUILD) $(python) $(GPU_JOBS) synccheck
-	$(MAKE) test-gpu-races BUILD=$(BUILD)/racecheck
+	$(sanitize_gpu) memcheck; memory=$$?; $(sanitize_gpu) synccheck; barriers=$$?; \
+	  $(MAKE) test-gpu-races && exit $$((memory | barriers))
 
+test-gpu-races: override BUILD := $(BUILD)/racecheck
 test-gpu-races:
 	$(call compile,$(with_python) -DCATTN_CUDA=ON -DCATTN_RACECHECK=ON)
-	tools/sanitize_gpu.sh $(BUILD) $(python) $(GPU_JOBS) racecheck
+	$(sanitize_gpu) racecheck
 
 # These two build nothing.
 gpu-suite: export HF_HUB_OFFLINE = 1

@@ -12,8 +12,8 @@ mkdir -p "$logs"
 sanitize() {
     log=$logs/$1.txt
     shift
-    compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all "$@" >"$log" 2>&1 ||
-        echo "FAILED: $log" | tee -a "$logs/failed"
+    timeout 600 compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all "$@" \
+        >"$log" 2>&1 || echo "FAILED: $log" | tee -a "$logs/failed"
     tail -n 2 "$log"
 }
 

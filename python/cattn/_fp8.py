@@ -45,7 +45,7 @@ def open_checked(x: Quantized) -> Opened:
 
 def check_block(name: str, block: object) -> None:
     if isinstance(block, bool) or not isinstance(block, int):
-        raise TypeError(f"{name} is {block!r}; it must be an integer")
+        raise TypeError(f"{name} is {block!r}; it must be an integer or None")
     if not 1 <= block <= LARGEST_BLOCK or block & (block - 1):
         raise ValueError(f"{name} is {block}; it must be a power of two, up to 2**30")
 

@@ -43,8 +43,9 @@ def test_the_gpu_saw_each_forced_kernel_launched(monkeypatch, spare):
     monkeypatch.setenv("CATTN_CUDA_KERNEL", "")  # so that it is restored, as the spare ones are
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         visited = set(filter(visit, cattn.kernels("cuda")))
-    assert visited - {event.name for event in profile.events()} == set()
-    assert visited == set(cattn.kernels("cuda")) if kernels.ARCHITECTURE == "sm_90" else visited
+    assert visited and visited - {event.name for event in profile.events()} == set()
+    if kernels.ARCHITECTURE == "sm_90":
+        assert visited == set(cattn.kernels("cuda"))
 
 
 def test_hopper_would_be_given_every_kernel(monkeypatch, need):

@@ -40,9 +40,11 @@ def attend(kernel):
     if kernel.is_backward:
         lse = torch.full((1, 2, QUERIES), 6.0).cuda()
         cattn.attention_backward(dout, q, k, v, dout, lse, **options)
+    elif kernel.features == "fp8":
+        for block in (1, None):
+            cattn.attention(*cattn.quantize(q, k, v, rotate=True, block=block), **options)
     else:
-        inputs = cattn.quantize(q, k, v, rotate=True) if kernel.features == "fp8" else (q, k, v)
-        cattn.attention(*inputs, return_lse=True, **options)
+        cattn.attention(q, k, v, return_lse=True, **options)
 
 
 def serve(kernel):

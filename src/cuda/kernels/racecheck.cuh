@@ -1,9 +1,9 @@
 /* compute-sanitizer's racecheck loses the thread of three sound ways to synchronize, and would
- * report them in most kernels. A build for it (CATTN_RACECHECK) has slower ways in their place:
+ * report them in most kernels (see docs/testing.md). So in a build for it, CATTN_RACECHECK:
  *
- *     one lane arrives at an mbarrier for its warp, after __syncwarp    every lane arrives
- *     cp.async arrives at an mbarrier when it has landed                its thread waits, and
- * arrives idle warps wait at __syncthreads while partners meet elsewhere    no warp is idle
+ *   - every lane arrives at an mbarrier, not one for its warp;
+ *   - a thread awaits its cp.async and then arrives, where the copy would arrive by itself;
+ *   - no warp that has partners is idle.
  */
 #ifndef CATTN_CUDA_KERNELS_RACECHECK_CUH
 #define CATTN_CUDA_KERNELS_RACECHECK_CUH
