@@ -8,7 +8,7 @@ from harness.accuracy import expect_same_bits
 from harness.busy import PROBLEMS, busy_case
 from harness.c_call import Call
 from harness.caches import BATCHES, FP8, LATENT, Step, check_step, left_padding
-from harness.cases import KINDS, Case
+from harness.cases import KINDS, Case, packing
 from harness.kernels import EVERY, name_of
 from harness.layouts import LAYOUTS, lay_out
 from harness.modifiers import Pattern
@@ -44,6 +44,12 @@ def test_hoppers_paired_backward(emulated_gpu):
 def test_the_portable_kernels(emulated_gpu):
     check_passes(CASE.but(dtype=torch.float32, batch=1, heads=2, keys=100, causal=True))
     assert emulated_gpu.has_run("sm80_forward", "sm80_backward")
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="dout.v and delta round differently")
+def test_fp32_gradients_where_most_rows_see_one_key(emulated_gpu):
+    case = Case("cpu", torch.float32, heads=1, kv_heads=1, dim=158, value_dim=158)
+    check_passes(case.but(**packing([119, 1], [1, 225])))
 
 
 def test_a_paged_cache(emulated_gpu):
