@@ -83,7 +83,10 @@ INLINE void await_sums(Consumer *c, State *s, int pending) {
 INLINE void work(Consumer *c, State *s, int blocks) {
     start_dots(c, s->dots, c->group, s->held, HELD_COLUMNS, c->step);
     find_own_factors(c, s);
-    while (await_turn(c), --blocks > 0) {
+    for (;;) {
+        await_turn(c);
+        if (--blocks <= 0)
+            break;
         start_sums(c, s->sums, s->factors, 1 - c->group);
         start_dots(c, s->dots, c->group, s->held, HELD_COLUMNS, c->step + 1);
         pass_turn(c);
