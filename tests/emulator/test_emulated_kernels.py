@@ -46,7 +46,6 @@ def test_the_portable_kernels(emulated_gpu):
     assert emulated_gpu.has_run("sm80_forward", "sm80_backward")
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="dout.v and delta round differently")
 def test_fp32_gradients_where_most_rows_see_one_key(emulated_gpu):
     case = Case("cpu", torch.float32, heads=1, kv_heads=1, dim=158, value_dim=158)
     check_passes(case.but(**packing([119, 1], [1, 225])))

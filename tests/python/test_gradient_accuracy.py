@@ -61,6 +61,19 @@ def test_where_other_kernels_gave_nan_or_hung(target, trap):
         check_gradients(case, tensors)
 
 
+@pytest.mark.parametrize("dim", [40, 128, 158, 512])
+@pytest.mark.parametrize("way", ["plain", "deterministic", "masked"])
+def test_fp32_gradients_where_most_rows_see_one_key(device, way, dim):
+    """In such a row dout.v and delta must cancel, or their roundings outweigh the other rows."""
+    case = Case(device, torch.float32, 1, heads=1, kv_heads=1, dim=dim, value_dim=dim)
+    if way == "masked":
+        mask = torch.zeros(1, 1, 600, 100, dtype=torch.bool, device=device)
+        mask[..., 7] = mask[:, :, 0] = True
+        check_gradients(case.but(queries=600, keys=100, mask=mask))
+    else:
+        check_gradients(case.but(**packing([600, 1], [1, 225]), deterministic=way != "plain"))
+
+
 @pytest.mark.parametrize("residue", [pytest.param(0, marks=pytest.mark.quick), *range(1, 9)])
 def test_head_dimensions(target, residue):
     case = Case(*target, batch=1, queries=70, keys=140, causal=True, deterministic=residue % 2 == 1)

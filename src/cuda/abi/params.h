@@ -219,8 +219,14 @@ typedef struct DsinksParams {
 /* The two floats that the backward pass needs of each query, as the last axis of a View. */
 enum { LSE_LOG2, DELTA };
 
+/* How the backward's kernels find dout.v in fp32, which the kernel that prepares must follow. A
+ * warp sums so many columns of a variant's `dim`. Rounding the high parts of both operands halves
+ * the error of the scores, which a small soft cap magnifies in the gradients. */
+#define FP32_SHARE(dim) ((dim) == 128 ? 128 : 64)
+#define ROUNDS_BOTH_SIDES(part, features) ((part) > FORWARD && (features) != PLAIN)
+
 #define PREPARE_THREADS 256
-#define PREPARE_LANES 8 /* to a query */
+#define PREPARE_LANES(element_bytes) (16 / (element_bytes)) /* to a query */
 #define MOST_PARTS 3
 
 typedef struct PrepareParams {
@@ -231,7 +237,9 @@ typedef struct PrepareParams {
     int64_t dq_sums_bytes;
     Agenda *agendas[MOST_PARTS]; /* to reset; some may be NULL */
     Extent extent;               /* of out */
-    bool out_is_fp32;
+    int32_t out_dtype;
+    int32_t share; /* these two are for fp32 */
+    bool rounds_dout;
 } PrepareParams;
 
 #define PLANNER_THREADS 256

@@ -94,10 +94,17 @@ static cattn_status launch_prepare(const Job *job, CUstream stream) {
                             .dq_sums = job->dq_sums.data,
                             .dq_sums_bytes = p->q.shape[BATCH] * job->dq_sums.batch_stride,
                             .extent = cattn_extent(&p->out),
-                            .out_is_fp32 = p->out.dtype == CATTN_F32};
-    for (int i = 0; i < job->part_count; i++)
-        params.agendas[i] = job->parts[i].choice.work.agenda;
-    int64_t blocks = max64(CEIL_DIV(params.extent.rows * PREPARE_LANES, PREPARE_THREADS), 1);
+                            .out_dtype = p->out.dtype,
+                            .share = FP32_SHARE(0)};
+    for (int i = 0; i < job->part_count; i++) {
+        const Choice *choice = &job->parts[i].choice;
+        const Variant *variant = &choice->kernel->variant;
+        params.agendas[i] = choice->work.agenda;
+        params.share = FP32_SHARE(variant->dim);
+        params.rounds_dout = ROUNDS_BOTH_SIDES(variant->part, variant->features);
+    }
+    int64_t threads = params.extent.rows * PREPARE_LANES(element_bytes(p->q.dtype));
+    int64_t blocks = max64(CEIL_DIV(threads, PREPARE_THREADS), 1);
     return cattn_launch(helper_for(PREPARE, p->q.dtype), job->gpu, stream, blocks, &params);
 }
 

@@ -5,6 +5,7 @@
 #include "cuda/kernels/sm80/walk.cuh"
 
 static_assert(RESIDENTS == 2 && PART != BACKWARD_DK, "wide heads have partners, not more parts");
+static_assert(!DTYPE_IS_FP32 || OWN_DIM == FP32_SHARE(QK_DIM), "prepare.cu sums in these shares");
 
 /* Matrices are laid out as fragment.cuh says. */
 typedef struct State {

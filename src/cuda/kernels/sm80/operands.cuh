@@ -1,68 +1,9 @@
-/* The operands of a warp's matrix products, 16 terms at a time, in any DTYPE.
- *
- * The tensor cores read only 11 bits of a float. So an fp32 operand is split into a high and a low
- * part, and three of their four products give 22 bits. They also round towards zero, so each 16
- * terms are summed from nothing, the small ones first, and then added with proper rounding. */
+/* How the operands of a warp's matrix products get into its registers. */
 #ifndef CATTN_CUDA_KERNELS_SM80_OPERANDS_CUH
 #define CATTN_CUDA_KERNELS_SM80_OPERANDS_CUH
 
+#include "cuda/kernels/sm80/multiply.cuh"
 #include "cuda/kernels/sm80/rows.cuh"
-#include "cuda/ptx/mma.cuh"
-
-#define HALVES (ELEMENT_BYTES / 2) /* instructions that 16 terms take */
-
-/* A left operand [16, 16] has four words in each half, and a right one [16, 8] two. */
-typedef struct Operand {
-    uint32_t high[HALVES][4], low[HALVES][4];
-} Operand;
-
-/* One side's high part is rounded, so that the product which is left out has no bias. */
-INLINE void set_left(Operand *left, int half, int i, uint32_t word) {
-    left->high[half][i] = DTYPE_IS_FP32 ? word + 0x1000 : word;
-    if (DTYPE_IS_FP32)
-        left->low[half][i] = rest_of_tf32(word, left->high[half][i]);
-}
-
-/* Word i of two neighbouring right operands. */
-INLINE void set_right(Operand right[2], int half, int i, uint32_t word, bool rounds) {
-    uint32_t high = right[i / 2].high[half][i % 2] = DTYPE_IS_FP32 && rounds ? word + 0x1000 : word;
-    if (DTYPE_IS_FP32)
-        right[i / 2].low[half][i % 2] = rest_of_tf32(word, high);
-}
-
-/* How many of a product's columns to take together. In fp32 each eight are a chain of six
- * instructions, which needs others beside it. */
-#define MOST_AT_ONCE (DTYPE_IS_FP32 ? 32 : 16)
-#define AT_ONCE(columns) ((columns) < MOST_AT_ONCE ? (columns) : MOST_AT_ONCE)
-
-/* sums [16, columns] += left rights, for up to MOST_AT_ONCE columns. */
-INLINE void multiply_add(float *sums, const Operand *left, const Operand *rights, int columns) {
-    float terms[MOST_AT_ONCE / 2] = {};
-    UNROLLED_FOR (int link = 0; link < (DTYPE_IS_FP32 ? 6 : 1); link++) {
-        int half = link % HALVES;
-        UNROLLED_FOR (int i = 0; i < columns / 8; i++) {
-            if (DTYPE_IS_FP32)
-                mma_tf32(terms + 4 * i, link / 2 == 0 ? left->low[half] : left->high[half],
-                         link / 2 == 1 ? rights[i].low[half] : rights[i].high[half]);
-            else
-                mma_pairs(sums + 4 * i, left->high[0], rights[i].high[0]);
-        }
-    }
-    UNROLLED_FOR (int i = 0; i < columns / 2 && DTYPE_IS_FP32; i++)
-        sums[i] += terms[i];
-}
-
-/* The same for eight columns of fp32, with only what the right operand's two parts lack. */
-INLINE void multiply_add_last_bits(float *sums, const Operand *left, const Operand *right) {
-    float terms[4] = {};
-    UNROLLED_FOR (int half = 0; half < HALVES; half++) {
-        const uint32_t *low = right->low[half];
-        const uint32_t last[] = {rest_of_tf32(low[0], low[0]), rest_of_tf32(low[1], low[1])};
-        mma_tf32(terms, left->high[half], last);
-    }
-    UNROLLED_FOR (int i = 0; i < 4; i++)
-        sums[i] += terms[i];
-}
 
 /* The corner of a 16 x 16 matrix in a tile of shared memory. The column counts elements. */
 typedef struct Matrix {
@@ -93,16 +34,13 @@ INLINE Operand load_left_along(Matrix m, const uint32_t *held) {
     return left;
 }
 
-/* This halves the error of the scores, which a small soft cap magnifies in the gradients. */
-#define ROUNDS_BOTH_SIDES (PART != FORWARD && IS_MODIFIED)
-
 INLINE void load_right_along(Operand right[2], Matrix m) {
     UNROLLED_FOR (int half = 0; half < HALVES; half++) {
         uint32_t words[4];
         load_matrix(words,
                     m.tile + mirrored_offset(m.tile_rows, m.row, UNITS(m.column) + 16 * half));
         UNROLLED_FOR (int i = 0; i < 4; i++)
-            set_right(right, half, i, words[i], ROUNDS_BOTH_SIDES);
+            set_right(right, half, i, words[i], ROUNDS_BOTH_SIDES(PART, FEATURES));
     }
 }
 
