@@ -275,8 +275,9 @@ typedef struct cattn_attention {
     /* An FP8 element stands for itself times its scale, which by default is 1. Scales are fp32, and
      * an axis of size 1 is broadcast. Those of whole sequences are [sequences, kv_heads, 1, 1].
      * Outside a cache there may instead be one for each block of scale_block tokens along the
-     * tensor's second axis: [batch, kv_heads, blocks, 1]. A cache's are finite and above 0. Others
-     * may also be 0, and anything at all where no token is used. */
+     * tensor's second axis: [batch, kv_heads, blocks, 1]. For a cache, see cache_scale_block. A
+     * cache's are finite and above 0. Others may also be 0. Those, and the scales of a cache's
+     * blocks, may be anything at all where no token is used. */
     cattn_tensor k_scale;
     cattn_tensor v_scale;
 
@@ -294,9 +295,12 @@ typedef struct cattn_attention {
      * for out and the modifiers. Hopper may multiply q by k in FP8. All else is done on inputs
      * that are widened to that dtype. There is no backward pass, and no invariant mode. */
     cattn_tensor q_scale;
-    int64_t scale_block;   /* a power of two; by default 1 */
-    int32_t wide_dtype;    /* bf16 or fp16; by default fp16 if out is, and otherwise bf16 */
-    uint8_t reserved_3[4]; /* 0 */
+    int64_t scale_block; /* a power of two; by default 1 */
+    int32_t wide_dtype;  /* bf16 or fp16; by default fp16 if out is, and otherwise bf16 */
+
+    /* A power of two gives an FP8 cache a scale for each block of so many rows of a page: k_scale
+     * and v_scale are then [pages, kv_heads, blocks, 1]. By default they go by sequence. */
+    int32_t cache_scale_block;
 } cattn_attention;
 
 /* Computes problem->out, and problem->lse if it is given. Every element of both is written. */
@@ -387,8 +391,9 @@ typedef struct cattn_new_tokens {
 } cattn_new_tokens;
 
 /* Writes new tokens into problem->k and problem->v, which are a cache, and quantises them if that
- * is FP8. Of the problem it reads only the cache, the sequences and, for rotated_q, q. It needs no
- * workspace. If two tokens go to one row, that row may get any mixture of them.
+ * is FP8, by the scales that their rows have. Of the problem it reads only the cache, the sequences
+ * and, for rotated_q, q. It needs no workspace. If two tokens go to one row, that row may get any
+ * mixture of them.
  *
  * A row, page, slot or position that is out of range is an error on the host. A GPU leaves that
  * token out of the cache, or with CATTN_VALIDATE=1 gives the error. */

@@ -42,6 +42,11 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return _peer(q, k, v)
 
 
+def _by_token(cache: Tensor, of_heads: Tensor) -> Any:
+    scale = of_heads[:, None].repeat(len(cache), 1, cache.shape[1])
+    return cattn.Quantized(cache, scale, block=1)
+
+
 class Attention:
     def __init__(self, contender: Contender, caches: Caches) -> None:
         self.contender, self.caches = contender, caches
@@ -56,6 +61,9 @@ class Attention:
             self.pairs, table = caches.paged(contender.page_size)
         else:
             self.pairs = caches.contiguous(contender.heads_first)
+        if contender.scales_by_token and caches.scales is not None:
+            k_scale, v_scale = caches.scales
+            self.pairs = [(_by_token(k, k_scale), _by_token(v, v_scale)) for k, v in self.pairs]
         self.attend = self._function(table)
 
     def _function(self, table: Tensor | None) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
@@ -65,7 +73,7 @@ class Attention:
         options: dict[str, Any] = {"causal": True, "invariant": contender.invariant}
         if contender.by == "attention":
             return partial(cattn.attention, **options)
-        if caches.scales is not None:
+        if caches.scales is not None and not contender.scales_by_token:
             options["k_scale"], options["v_scale"] = caches.scales
         if contender.parents:
             options["tree_mask"] = tree_mask(contender.parents).to(caches.device)

@@ -43,6 +43,7 @@ class Contender:
     heads_first: bool = False  # in a contiguous cache, each head's tokens lie together
     parents: tuple[int, ...] = ()  # of each query in a tree of drafts, or -1
     invariant: bool = False
+    scales_by_token: bool = False  # an FP8 cache's scales are stored once for each token
 
     @property
     def is_ours(self) -> bool:
@@ -133,7 +134,8 @@ def _drafts(name: str, one: Contender) -> Race:
 
 def _fp8(name: str, bf16: Contender) -> Race:
     fp8 = replace(bf16, keys=replace(bf16.keys, dtype="fp8"))
-    return Race(name, {"bf16": bf16, "fp8": fp8}, [Target("fp8", "bf16", 1.7)])
+    contenders = {"bf16": bf16, "fp8": fp8, "fp8 by token": replace(fp8, scales_by_token=True)}
+    return Race(name, contenders, [Target("fp8", "bf16", 1.7), Target("fp8 by token", "bf16")])
 
 
 def _latent() -> Race:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, overload
 
 from cattn._attention import Array, Indices
-from cattn._fp8 import Quantized
+from cattn._fp8 import Quantized, open_caches
 from cattn._layers import find_layer, for_torch
 from cattn._library import NewTokens, Window, type_name
 from cattn._modifiers import gather
@@ -68,8 +68,8 @@ def _new_tokens(k: Any, v: Any, slots: Any, rotary: Rotary | None, positions: An
 @overload
 def cache_attention(
     q: Quantized,
-    k_cache: Array,
-    v_cache: Array,
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized,
     k_lengths: Indices | int | None,
     *,
     return_lse: bool = ...,
@@ -78,8 +78,8 @@ def cache_attention(
 @overload
 def cache_attention(
     q: Array,
-    k_cache: Array,
-    v_cache: Array,
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized,
     k_lengths: Indices | int | None,
     *,
     return_lse: Literal[False] = ...,
@@ -88,8 +88,8 @@ def cache_attention(
 @overload
 def cache_attention(
     q: Array,
-    k_cache: Array,
-    v_cache: Array,
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized,
     k_lengths: Indices | int | None,
     *,
     return_lse: Literal[True],
@@ -98,8 +98,8 @@ def cache_attention(
 @overload
 def cache_attention(
     q: Array,
-    k_cache: Array,
-    v_cache: Array,
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized,
     k_lengths: Indices | int | None,
     *,
     return_lse: bool,
@@ -107,8 +107,8 @@ def cache_attention(
 ) -> Array | tuple[Array, Array]: ...
 def cache_attention(
     q: Array | Quantized,
-    k_cache: Array,
-    v_cache: Array,
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized,
     k_lengths: Indices | int | None,
     *,
     q_offsets: Indices | None = None,
@@ -147,7 +147,8 @@ def cache_attention(
         q: [batch, queries, heads, dim], or with q_offsets [tokens, heads, dim]. Over an FP8 cache
             it may be `Quantized`.
         k_cache: [batch or pages, tokens, kv_heads, dim], in any strides but the last, which is 1.
-            It is in q's dtype or float8_e4m3fn, or on a CPU in 16 bits under a float32 q.
+            It is in q's dtype or float8_e4m3fn, or on a CPU in 16 bits under a float32 q. As a
+            `Quantized` it brings its own scales, which may go by page or by block.
         v_cache: Likewise, with value_dim. For latent attention it is k_cache[..., :value_dim].
         k_lengths: [sequences], or one number for all: how many rows are filled, counting the new
             tokens and any left padding. None means all, and then new tokens need slots.
@@ -172,7 +173,9 @@ def cache_attention(
         modifiers = gather(None, None, None, softcap, alibi, sinks, 0.0, None)
     sequences = (q_offsets, None, q_lengths, k_lengths, q_starts, k_starts)
     rules = (causal, scale, window, chunk, None, invariant)
-    cache = (page_table, cache_rows, k_scale, v_scale, tree_mask)
+    cache = (page_table, cache_rows, k_scale, v_scale, tree_mask, None)
+    if type(k_cache) is Quantized or type(v_cache) is Quantized:
+        q, k_cache, v_cache, cache = open_caches(q, k_cache, v_cache, cache, new is not None)
     layer = for_torch.layer if type(q).__module__ == "torch" else find_layer(q)
     return layer.cache_attention(
         q, k_cache, v_cache, sequences, rules, modifiers, cache, new, out_dtype, return_lse
@@ -180,8 +183,8 @@ def cache_attention(
 
 
 def append(
-    k_cache: Array,
-    v_cache: Array | None,
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized | None,
     k: Array,
     v: Array | None,
     k_lengths: Indices | int | None = None,
@@ -198,7 +201,7 @@ def append(
     k_scale: Any = None,
     v_scale: Any = None,
 ) -> None:
-    """Writes new tokens into a KV cache in place, and quantises them if it is FP8.
+    """Writes new tokens into a KV cache in place. For FP8, it divides them by their rows' scales.
 
     They become the last of each sequence, so k_lengths counts them already. It may be None only
     with slots. The arguments that are not listed below are those of `cache_attention`.
@@ -217,6 +220,8 @@ def append(
         raise TypeError("v is given; it needs v_cache")
     new = _new_tokens(k, v, slots, rotary, positions)
     sequences = (offsets, None, lengths, k_lengths, starts, k_starts)
-    cache = (page_table, cache_rows, k_scale, v_scale, None)
+    cache = (page_table, cache_rows, k_scale, v_scale, None, None)
+    if type(k_cache) is Quantized or type(v_cache) is Quantized:
+        _, k_cache, v_cache, cache = open_caches(None, k_cache, v_cache, cache, True)
     layer = for_torch.layer if type(k).__module__ == "torch" else find_layer(k, "k")
     layer.append(k_cache, v_cache, sequences, cache, new)

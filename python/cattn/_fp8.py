@@ -2,18 +2,19 @@
 
 from typing import Any, NamedTuple, NoReturn
 
-from cattn._library import NewTokens, type_name
+from cattn._library import Cache, NewTokens, type_name
 from cattn._modifiers import NUMBERS, spell, spell_dtype
 
 LARGEST_BLOCK = 2**30
 
 
 class Quantized(NamedTuple):
-    """What `quantize` returns. Pass such as q, k and v, or as the q of `cache_attention`.
+    """What `quantize` returns. Pass such as q, k and v, or as an FP8 cache and its q.
 
     An element of `data` stands for itself times its scale. With a `block`, there is a scale for
     each so many tokens: float32 [batch, heads, blocks], or for packed data [heads, blocks]. Without
-    one, `scale` is a float, or float32 [heads] or [sequences, heads].
+    one, `scale` is a float, or float32 [heads] or [sequences, heads]. In a cache, the first axis of
+    `scale` is that of `data`: it goes by page.
     """
 
     data: Any  # float8_e4m3fn, in the shape of q, k or v
@@ -72,18 +73,22 @@ def check_one(name: str, x: Quantized) -> None:
         raise TypeError(f"{name}.dtype is {x.dtype!r}; it must be float32, bfloat16 or float16")
     if spell_dtype(x.scale.dtype) != "float32":
         raise TypeError(f"{name}.scale has dtype {x.scale.dtype}; it must be float32")
+    _check_shape_of_scale(name, x, x.scale.shape)
+
+
+def _check_shape_of_scale(name: str, x: Quantized, shape: Any) -> None:
     if x.block is not None:
         check_block(f"{name}.block", x.block)
     if x.ndim not in (3, 4):
         return  # the extension refuses that
-    if x.block is None and x.scale.ndim > 2:
+    if x.block is None and len(shape) > 2:
         raise ValueError(
-            f"{name}.scale has shape {spell(x.scale.shape)}; without a block it must be [heads] "
+            f"{name}.scale has shape {spell(shape)}; without a block it must be [heads] "
             "or [sequences, heads]"
         )
-    if x.block is not None and x.scale.shape != (wanted := shape_of_scales(x.shape, x.block)):
+    if x.block is not None and shape != (wanted := shape_of_scales(x.shape, x.block)):
         raise ValueError(
-            f"{name}.scale has shape {spell(x.scale.shape)}; for blocks of {x.block} it must be "
+            f"{name}.scale has shape {spell(shape)}; for blocks of {x.block} it must be "
             f"{spell(wanted)}"
         )
 
@@ -108,9 +113,44 @@ def check_together(q: Quantized, k: Any, v: Any) -> None:
         )
 
 
+def open_caches(q: Any, k: Any, v: Any, cache: Cache, appends: bool) -> tuple[Any, Any, Any, Cache]:
+    """Where k or v is a Quantized: q, the data of those two, and `cache` with their scales. An
+    append has no q, and may have no v."""
+    if cache[2] is not None or cache[3] is not None:
+        raise TypeError("k_scale or v_scale is given; a cattn.Quantized cache has its own scales")
+    named = {"k_cache": k} if v is None else {"k_cache": k, "v_cache": v}
+    blocks = []
+    for name, x in named.items():
+        if not isinstance(x, Quantized):
+            raise TypeError(f"{name} is a {type_name(x)}; both caches must be cattn.Quantized")
+        if not hasattr(x.data, "ndim"):
+            raise TypeError(f"{name}.data is a {type_name(x.data)}; it must be an array")
+        _check_shape_of_scale(name, x, getattr(x.scale, "shape", ()))
+        blocks += [] if x.block is None else [x.block]
+    if len(blocks) == 2 and blocks[0] != blocks[1]:
+        raise ValueError(
+            f"block is {k.block} for k_cache and {v.block} for v_cache; they must agree"
+        )
+    if any(getattr(x.scale, "ndim", 0) == 2 for x in named.values()):
+        blocks.append(LARGEST_BLOCK)  # a whole page
+    is_rotated = isinstance(q, Quantized) and q.rotated
+    if appends and k.rotated:
+        raise NotImplementedError("k_cache is rotated; an append cannot rotate the new keys so")
+    if is_rotated != k.rotated or (v is not None and v.rotated):
+        raise ValueError("q and k_cache must be rotated alike, and v_cache never")
+    v_data, v_scale = (None, None) if v is None else v[:2]
+    cache = (*cache[:2], k.scale, v_scale, cache[4], blocks[0] if blocks else None)
+    return (
+        Quantized(q.data, q.scale, q.block, False, q.dtype) if is_rotated else q,
+        k.data,
+        v_data,
+        cache,
+    )
+
+
 def check_for_cache(q: Quantized, new: NewTokens | None) -> None:
     if q.rotated:
-        raise ValueError("q is rotated, and the keys in a cache are not; quantize it without")
+        raise ValueError("q is rotated; k_cache must then be a cattn.Quantized that is rotated too")
     if new is not None:
         raise NotImplementedError("k is given with a quantized q; call cattn.append first")
 

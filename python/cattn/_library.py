@@ -20,7 +20,7 @@ SEQUENCE_NAMES = ("q_offsets", "k_offsets", "q_lengths", "k_lengths", "q_starts"
 APPENDED_NAMES = ("offsets", "k_offsets", "lengths", "k_lengths", "starts", "k_starts")
 
 Cache = tuple[Any, ...]
-"""What describes a KV cache: page_table, cache_rows, k_scale, v_scale, tree_mask; each or None"""
+"""Of a KV cache, each or None: page_table, cache_rows, k_scale, v_scale, tree_mask, scale_block"""
 
 NewTokens = tuple[Any, ...]
 """What is appended: k, then v, cos, sin, slots and positions, each or None; interleaved, column"""

@@ -231,13 +231,14 @@ def prepare_cache(
         check_length(k_lengths)
         k_lengths = np.full(count_sequences(tokens, offsets), k_lengths, np.int32)
     sequences = tuple(map(_indices, names, (offsets, None, lengths, k_lengths, *starts)))
-    page_table, cache_rows, k_scale, v_scale, tree = cache
+    page_table, cache_rows, k_scale, v_scale, tree, scale_block = cache
     cache = (
         _table("page_table", page_table, like),
         _table("cache_rows", cache_rows, like),
         read_scale("k_scale", k_scale, like),
         read_scale("v_scale", v_scale, like),
         None if tree is None else _native_order(expect_array("tree_mask", tree)),
+        scale_block,
     )
     if new is not None:
         named = zip(("k", "v", "rotary.cos", "rotary.sin"), new[:4], strict=True)

@@ -75,7 +75,7 @@ def cache_attention(
         k, v = (None, None) if new is None else new[:2]
         q, k, v, modifiers = autocast(q, k, v, modifiers)
         new = None if new is None else (k, v, *new[2:])
-    arrays = (q, k_cache, v_cache, *sequences, *cache)
+    arrays = (q, k_cache, v_cache, *sequences, *cache[:5])
     if new is not None:
         arrays += new[:6]
     if modifiers is not None:
@@ -110,7 +110,7 @@ def cache_attention(
 
 
 def append(k_cache: Any, v_cache: Any, sequences: Sequences, cache: Cache, new: NewTokens) -> None:
-    if _is_ready((k_cache, v_cache, *sequences, *cache, *new[:6])) and k_cache is not None:
+    if _is_ready((k_cache, v_cache, *sequences, *cache[:5], *new[:6])) and k_cache is not None:
         try:
             _native.append(LIBRARY, None, k_cache, v_cache, sequences, cache, new)
         except (TypeError, ValueError):
@@ -157,13 +157,13 @@ def to_tensors(
     elif isinstance(k_lengths, Tensor) and k_lengths.ndim == 0:
         k_lengths = k_lengths.expand(count_sequences(tokens, offsets))  # item() would wait
     named = zip(names, (offsets, None, lengths, k_lengths, *starts), strict=True)
-    page_table, cache_rows, k_scale, v_scale, tree_mask = cache
+    page_table, cache_rows, k_scale, v_scale, *rest = cache
     cache = (
         _integers("page_table", page_table),
         _integers("cache_rows", cache_rows),
         scale_tensor("k_scale", k_scale, tokens),
         scale_tensor("v_scale", v_scale, tokens),
-        tree_mask,
+        *rest,
     )
     if new is not None:
         new = (*new[:4], _integers("slots", new[4]), _integers("positions", new[5]), *new[6:])
@@ -179,7 +179,7 @@ def check_tensors(
     new: NewTokens | None,
 ) -> bool:
     """Refuses what no way serves, and tells whether the extension can be called directly."""
-    values = (*sequences, *cache, *(new or ()))
+    values = (*sequences, *cache[:5], *(new or ()))
     named = (*others.items(), *zip((*names, *_CACHE_NAMES, *_NEW_NAMES), values, strict=False))
     tensors = {name: expect_tensor(name, x, like) for name, x in named if x is not None}
     is_direct = can_call_without_gradients(tensors, "a cache", "cattn.attention")
@@ -202,7 +202,7 @@ def _dispatch_append(
     # the library refuses it if v is missing.
     if new[1] is None and v_cache is not None and _looks_latent(k_cache, v_cache):
         v_cache = None
-    rest = (*cache[:4], *new[:6], bool(new[6]), python_number(new[7]))
+    rest = (*cache[:4], cache[5], *new[:6], bool(new[6]), python_number(new[7]))
     operators.append(k_cache, v_cache, q, sequences[0], *sequences[2:], *rest)
 
 

@@ -40,15 +40,16 @@ _CACHE = "Tensor? page_table, Tensor? cache_rows, Tensor? k_scale, Tensor? v_sca
 # It turns q in place. A compiler leaves out the caller's copy where q has no other use.
 define(
     "append(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor(c!)? q, Tensor? offsets, "
-    f"Tensor? lengths, Tensor? k_lengths, Tensor? starts, Tensor? k_starts, {_CACHE}, Tensor k, "
-    "Tensor? v, Tensor? cos, Tensor? sin, Tensor? slots, Tensor? positions, bool interleaved, "
-    "SymInt column) -> ()"
+    f"Tensor? lengths, Tensor? k_lengths, Tensor? starts, Tensor? k_starts, {_CACHE}, "
+    "int? scale_block, Tensor k, Tensor? v, Tensor? cos, Tensor? sin, Tensor? slots, "
+    "Tensor? positions, bool interleaved, SymInt column) -> ()"
 )
 AFTER_Q = (
     "Tensor k_cache, Tensor v_cache, ScalarType? out_dtype, "
     "Tensor? q_offsets, Tensor? q_lengths, Tensor? k_lengths, Tensor? q_starts, Tensor? k_starts, "
-    f"{_CACHE}, Tensor? tree_mask, Tensor? sinks, Tensor? alibi, float? softcap, bool causal, "
-    "float? scale, SymInt? window_left, SymInt? window_right, SymInt? chunk, bool invariant"
+    f"{_CACHE}, Tensor? tree_mask, int? scale_block, Tensor? sinks, Tensor? alibi, "
+    "float? softcap, bool causal, float? scale, SymInt? window_left, SymInt? window_right, "
+    "SymInt? chunk, bool invariant"
 )
 define(f"cache_attention(Tensor q, {AFTER_Q}) -> (Tensor out, Tensor lse)")
 append = torch.ops.cattn.append.default
@@ -116,7 +117,7 @@ def attend_directly(
 
 
 def _append(k_cache: Tensor, v_cache: Any, q: Any, offsets: Any, *rest: Any) -> None:
-    sequences, cache, new = (offsets, None, *rest[:4]), (*rest[4:8], None), rest[8:]
+    sequences, cache, new = (offsets, None, *rest[:4]), (*rest[4:8], None, rest[8]), rest[9:]
     append_directly(q, k_cache, v_cache, sequences, cache, new)
 
 
@@ -137,8 +138,8 @@ def attend(
     q_offsets: Any,
     *rest: Any,
 ) -> Any:
-    sequences, cache = (q_offsets, None, *rest[:4]), rest[4:9]
-    sinks, alibi, softcap, causal, scale, left, right, chunk, invariant = rest[9:]
+    sequences, cache = (q_offsets, None, *rest[:4]), rest[4:10]
+    sinks, alibi, softcap, causal, scale, left, right, chunk, invariant = rest[10:]
     rules = (causal, scale, (left, right), chunk, None, invariant)
     modifiers = None
     if not (sinks is None and alibi is None and softcap is None):

@@ -3,7 +3,7 @@
 #include "extension.h"
 
 /* The fields of a cattn._library.Cache, and of a NewTokens. */
-enum { PAGE_TABLE, CACHE_ROWS, K_SCALE, V_SCALE, TREE_MASK, CACHE_FIELDS };
+enum { PAGE_TABLE, CACHE_ROWS, K_SCALE, V_SCALE, TREE_MASK, SCALE_BLOCK, CACHE_FIELDS };
 enum { NEW_K, NEW_V, COS, SIN, SLOTS, POSITIONS, INTERLEAVED, COLUMN, NEW_FIELDS };
 
 static bool unpack(PyObject *tuple, PyObject **fields, int count) {
@@ -81,14 +81,38 @@ static bool expect_dtype(const Call *call, const char *name, PyObject *object, i
 static bool read_scale(const Call *call, const char *name, PyObject *object, cattn_tensor *scale) {
     if (object == Py_None)
         return true;
+    const cattn_attention *problem = &call->problem;
+    bool by_page = problem->cache_scale_block != 0;
+    Array array;
     if (!expect_dtype(call, name, object, CATTN_F32, "float32") ||
-        !read_over_scores(call, name, object, HEADS, scale))
+        !borrow_beside(call, name, object, &array))
         return false;
-    int64_t sequences = call->problem.sequences, kv_heads = call->problem.k.shape[2];
-    return ((scale->shape[0] == 1 || scale->shape[0] == sequences) &&
-            (scale->shape[1] == 1 || scale->shape[1] == kv_heads)) ||
-           refuse_shape(name, object, "[kv_heads] or [sequences, kv_heads]", 2, sequences,
-                        kv_heads);
+    if (by_page && array.rank == 3) {
+        *scale = array.view;
+        scale->shape[3] = 1;
+        return true;
+    }
+    int64_t first = by_page ? problem->k.shape[0] : problem->sequences,
+            kv_heads = problem->k.shape[2];
+    return read_over_scores(call, name, object, HEADS, scale) &&
+           (((scale->shape[0] == 1 || scale->shape[0] == first) &&
+             (scale->shape[1] == 1 || scale->shape[1] == kv_heads)) ||
+            refuse_shape(name, object,
+                         by_page ? "[kv_heads] or [pages, kv_heads]"
+                                 : "[kv_heads] or [sequences, kv_heads]",
+                         2, first, kv_heads));
+}
+
+static bool read_scale_block(Call *call, PyObject *object) {
+    int64_t block = 0;
+    bool is_given;
+    if (!read_integer("scale_block", object, &block, &is_given))
+        return false;
+    if (is_given && (block < 1 || block > INT32_MAX))
+        return RAISE(PyExc_ValueError, "scale_block is %R; it must be a power of two, up to 2**30",
+                     object);
+    call->problem.cache_scale_block = (int32_t)block;
+    return true;
 }
 
 /* Moves an axis to the place before it, whose size is 1. */
@@ -118,6 +142,7 @@ static bool read_cache(Call *call, PyObject *cache) {
     PyObject *fields[CACHE_FIELDS];
     call->problem.has_cache = true;
     return unpack(cache, fields, CACHE_FIELDS) && read_table(call, fields) &&
+           read_scale_block(call, fields[SCALE_BLOCK]) &&
            read_scale(call, "k_scale", fields[K_SCALE], &call->problem.k_scale) &&
            read_scale(call, "v_scale", fields[V_SCALE], &call->problem.v_scale) &&
            read_tree(call, fields[TREE_MASK]);

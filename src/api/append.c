@@ -164,8 +164,10 @@ static cattn_status check_append(const cattn_attention *given_problem,
                   .interleaved = tokens.interleaved};
     TRY(check_tensors(&problem, a));
     TRY(check_places(&problem, a));
-    TRY(cattn_check_cache_scale("k_scale", &a->k_scale, &a->k_cache, a->sequences));
-    TRY(cattn_check_cache_scale("v_scale", &a->v_scale, &a->v_cache, a->sequences));
+    TRY(cattn_check_cache_scale("k_scale", &a->k_scale, &a->k_cache, &a->arrivals.pages,
+                                a->sequences));
+    TRY(cattn_check_cache_scale("v_scale", &a->v_scale, &a->v_cache, &a->arrivals.pages,
+                                a->sequences));
     TRY(check_rotation(&problem, tokens.rotary_column, a));
     return expect_lengths_where_needed(a);
 }

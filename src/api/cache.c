@@ -53,7 +53,11 @@ cattn_status cattn_check_pages(const cattn_attention *given, const cattn_tensor 
                                int32_t sequences, Sequences *keys, Pages *pages) {
     if (given->k_offsets)
         return FAIL(CATTN_INVALID, "k_offsets is given; a cache takes only k_lengths and k_starts");
-    *pages = (Pages){.count = (int32_t)k->shape[BATCH], .size = (int32_t)k->shape[TOKEN]};
+    *pages = (Pages){.count = (int32_t)k->shape[BATCH],
+                     .size = (int32_t)k->shape[TOKEN],
+                     .has_scale_blocks = given->cache_scale_block != 0};
+    TRY(cattn_check_scale_block("cache_scale_block", given->cache_scale_block,
+                                &pages->scale_block_log2));
     if (!is_paged(given))
         return CATTN_OK;
     TRY(check_table(given, pages->size, sequences));
@@ -96,6 +100,7 @@ static const char *needing_a_cache(const cattn_attention *given) {
     return given->page_table           ? "page_table"
            : given->pages_per_sequence ? "pages_per_sequence"
            : is_set(given->tree_mask)  ? "tree_mask"
+           : given->cache_scale_block  ? "cache_scale_block"
                                        : NULL;
 }
 
@@ -110,7 +115,6 @@ static const char *excluding_a_cache(const cattn_attention *given) {
 cattn_status cattn_check_serving_options(const cattn_attention *given, Problem *p) {
     TRY(cattn_expect_zeros("problem->reserved_too", given->reserved_too,
                            sizeof given->reserved_too));
-    TRY(cattn_expect_zeros("problem->reserved_3", given->reserved_3, sizeof given->reserved_3));
     const char *misfit = p->has_cache ? excluding_a_cache(given) : needing_a_cache(given);
     if (misfit)
         return FAIL(CATTN_INVALID, "%s is given; it %s has_cache", misfit,

@@ -5,10 +5,9 @@
 
 #include "base/problem.h"
 
-/* Whether anything from has_cache to reserved_3 is set: all that a plain call pays for them. */
+/* Whether any field from has_cache on is set: all that a plain call pays for them. */
 static inline bool has_serving_options(const cattn_attention *given) {
-    static const char zeros[offsetof(cattn_attention, reserved_3) + sizeof given->reserved_3 -
-                            offsetof(cattn_attention, has_cache)];
+    static const char zeros[sizeof *given - offsetof(cattn_attention, has_cache)];
     return memcmp((const char *)given + offsetof(cattn_attention, has_cache), zeros,
                   sizeof zeros) != 0;
 }

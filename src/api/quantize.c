@@ -11,7 +11,7 @@ static cattn_status check_quantization(const cattn_quantization *descriptor, Qua
     int32_t block_log2;
     TRY(cattn_read_sized("quantization", descriptor, &given, sizeof given));
     TRY(cattn_expect_zeros("quantization->reserved", given.reserved, sizeof given.reserved));
-    TRY(cattn_check_scale_block(given.scale_block, &block_log2));
+    TRY(cattn_check_scale_block("scale_block", given.scale_block, &block_log2));
     *q = (Quantization){given.input, given.out, given.scale, 1 << block_log2, given.rotate};
     TRY(cattn_check_numbers("input", &q->input, CATTN_MAX_DIM));
     const int64_t *shape = q->input.shape;

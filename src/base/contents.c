@@ -41,16 +41,25 @@ static cattn_status check_sequences(const char *name, const Sequences *side, int
     return CATTN_OK;
 }
 
-static cattn_status check_scales_of_cache(const char *name, const cattn_tensor *scales) {
-    for (int32_t s = 0; s < scales->shape[BATCH]; s++) {
-        for (int32_t head = 0; head < scales->shape[HEAD]; head++) {
-            float scale = *(const float *)row_at(scales, s, 0, head);
-            if (!(scale > 0 && scale <= FLT_MAX))
-                return FAIL(CATTN_INVALID, "%s[%d, %d] is %g; it must be finite and above 0", name,
-                            s, head, scale);
-        }
+static cattn_status check_scales_of_cache(const char *name, const cattn_tensor *scales, Slot slot) {
+    for (int32_t head = 0; head < scales->shape[HEAD]; head++) {
+        float scale = *(const float *)row_at(scales, slot.page, slot.row, head);
+        int32_t first = scales->shape[BATCH] > 1 ? slot.page : 0;
+        if (scale > 0 && scale <= FLT_MAX)
+            continue;
+        if (scales->shape[TOKEN] > 1)
+            return FAIL(CATTN_INVALID, "%s[%d, %d, %d] is %g; it must be finite and above 0", name,
+                        first, head, slot.row, scale);
+        return FAIL(CATTN_INVALID, "%s[%d, %d] is %g; it must be finite and above 0", name, first,
+                    head, scale);
     }
     return CATTN_OK;
+}
+
+static cattn_status check_both_scales(const cattn_tensor *of_k, const cattn_tensor *of_v,
+                                      Slot slot) {
+    TRY(check_scales_of_cache("k_scale", of_k, slot));
+    return check_scales_of_cache("v_scale", of_v, slot);
 }
 
 static cattn_status check_scales_of_block(const char *name, const cattn_tensor *scales,
@@ -91,39 +100,52 @@ static cattn_status check_page(const Pages *pages, int32_t s, int32_t column) {
                 column, page, pages->count - 1);
 }
 
-static cattn_status check_seen_pages(const Problem *p, int32_t s) {
+/* Of a cache: the pages that a sequence's queries see, and their scales. */
+static cattn_status check_seen_rows(const Problem *p, int32_t s) {
     Span queries = sequence_span(&p->queries, s), keys = sequence_span(&p->keys, s);
     int32_t position = first_position(&p->rules, queries.length, keys.length);
     Range seen = keys_of_tile(&p->rules, position, queries.length, keys.length).some;
-    if (!queries.length || seen.begin >= seen.end)
-        return CATTN_OK;
-    int32_t last = (keys.start + seen.end - 1) / p->pages.size;
-    for (int32_t column = (keys.start + seen.begin) / p->pages.size; column <= last; column++)
-        TRY(check_page(&p->pages, s, column));
+    const Pages *pages = &p->pages;
+    if (!pages->has_scale_blocks)
+        TRY(check_both_scales(&p->k_scale, &p->v_scale, (Slot){s, 0}));
+    for (int32_t row = keys.start + seen.begin; queries.length && row < keys.start + seen.end;) {
+        if (pages->table)
+            TRY(check_page(pages, s, row / pages->size));
+        Slot first = find_slot(pages, s, row);
+        int32_t count = min32(keys.start + seen.end - row, pages->size - first.row);
+        int32_t last_block = (first.row + count - 1) >> pages->scale_block_log2;
+        for (Slot slot = slot_of_scale(pages, s, first);
+             pages->has_scale_blocks && slot.row <= last_block; slot.row++)
+            TRY(check_both_scales(&p->k_scale, &p->v_scale, slot));
+        row += count;
+    }
     return CATTN_OK;
 }
 
 cattn_status cattn_check_contents(const Problem *p) {
     TRY(check_sequences("q", &p->queries, p->sequences));
     TRY(check_sequences("k", &p->keys, p->sequences));
-    for (int32_t s = 0; p->pages.table && s < p->sequences; s++)
-        TRY(check_seen_pages(p, s));
+    for (int32_t s = 0; p->has_cache && s < p->sequences; s++)
+        TRY(check_seen_rows(p, s));
     TRY(check_used_scales("q_scale", &p->q_scale, &p->queries, p));
-    if (p->has_cache) {
-        TRY(check_scales_of_cache("k_scale", &p->k_scale));
-        return check_scales_of_cache("v_scale", &p->v_scale);
-    }
+    if (p->has_cache)
+        return CATTN_OK;
     TRY(check_used_scales("k_scale", &p->k_scale, &p->keys, p));
     return check_used_scales("v_scale", &p->v_scale, &p->keys, p);
 }
 
 /* Says what is wrong with the i-th new token of sequence s, if anything is. */
-static cattn_status check_arrival(const Arrivals *a, int32_t s, Span own, int32_t i) {
+static cattn_status check_arrival(const Append *append, int32_t s, Span own, int32_t i) {
+    const Arrivals *a = &append->arrivals;
     int64_t token = (int64_t)own.batch * a->tokens.tokens + own.start + i;
     int32_t start = a->keys.starts ? a->keys.starts[s] : 0;
     int32_t end = a->keys.lengths ? a->keys.lengths[s] : a->keys.tokens;
     int64_t row = (int64_t)end - own.length + i;
-    switch (find_arrival(a, s, own, i).fate) {
+    Arrival arrival = find_arrival(a, s, own, i);
+    switch (arrival.fate) {
+    case STORED:
+        return check_both_scales(&append->k_scale, &append->v_scale,
+                                 slot_of_scale(&a->pages, s, arrival.slot));
     case BAD_ROW:
         if (start < 0)
             return FAIL(CATTN_INVALID, "k_starts[%d] is %d; it must not be negative", s, start);
@@ -155,8 +177,7 @@ cattn_status cattn_check_append_contents(const Append *append) {
     for (int32_t s = 0; s < append->sequences; s++) {
         Span own = sequence_span(&arrivals->tokens, s);
         for (int32_t i = 0; i < own.length; i++)
-            TRY(check_arrival(arrivals, s, own, i));
+            TRY(check_arrival(append, s, own, i));
     }
-    TRY(check_scales_of_cache("k_scale", &append->k_scale));
-    return check_scales_of_cache("v_scale", &append->v_scale);
+    return CATTN_OK;
 }

@@ -10,7 +10,9 @@
 typedef struct Pages {
     const int32_t *table; /* or NULL: sequence s has page s */
     int64_t table_stride;
-    int32_t count, size; /* the cache's first two axes */
+    int32_t count, size;   /* the cache's first two axes */
+    bool has_scale_blocks; /* an FP8 cache's scales go by blocks of a page, not by sequence */
+    int32_t scale_block_log2;
 } Pages;
 
 /* cache[page, row]. */
@@ -31,6 +33,12 @@ INLINE Slot find_slot(const Pages *pages, int32_t sequence, int32_t row) {
 
 INLINE bool page_exists(const Pages *pages, int32_t page) {
     return page >= 0 && page < pages->count;
+}
+
+/* Where a row's scale is in k_scale or v_scale. */
+INLINE Slot slot_of_scale(const Pages *pages, int32_t sequence, Slot row) {
+    Slot of_block = {row.page, row.row >> pages->scale_block_log2}, of_sequence = {sequence, 0};
+    return pages->has_scale_blocks ? of_block : of_sequence;
 }
 
 /* Where the new tokens of an append go. */

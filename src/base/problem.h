@@ -37,7 +37,8 @@ typedef struct Problem {
     cattn_tensor tree_mask;
 
     /* Of FP8 tensors: [sequence, block of tokens, head, 1], or absent. Blocks go along the tensor
-     * as it lies, so with those a packed side counts as one sequence. */
+     * as it lies, so with those a packed side counts as one sequence. For a cache's, see
+     * slot_of_scale. */
     cattn_tensor q_scale, k_scale, v_scale;
     int32_t scale_block_log2;
     int32_t wide_dtype; /* if q is in FP8 */

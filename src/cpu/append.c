@@ -1,6 +1,5 @@
 #include "cpu/append.h"
 
-#include "cpu/tiles.h"
 #include "cpu/tokens.h"
 
 typedef struct Call {
@@ -33,11 +32,12 @@ static void rotate(const Append *append, const Angles *angles, FloatRow *row) {
 }
 
 /* Copies from[source] to to[target] for each head, turned if there are `angles`, and divided by the
- * sequence's `scales` if there are any. */
+ * target's `scales` if there are any. */
 static void move_token(const Call *call, const cattn_tensor *to, Slot target,
                        const cattn_tensor *from, Slot source, const Angles *angles,
                        const cattn_tensor *scales, int32_t sequence) {
     int64_t dim = from->shape[DIM];
+    Slot own = slot_of_scale(&call->append->arrivals.pages, sequence, target);
     bool is_verbatim =
         !angles && to->dtype == from->dtype && to->stride[DIM] == 1 && from->stride[DIM] == 1;
     for (int32_t head = 0; head < from->shape[HEAD]; head++) {
@@ -51,7 +51,8 @@ static void move_token(const Call *call, const cattn_tensor *to, Slot target,
         cattn_read_row(call->kernels, &row, from, origin);
         if (angles)
             rotate(call->append, angles, &row);
-        float scale = scales ? cache_scale(scales, sequence, head) : 1;
+        float scale =
+            scales && is_given(scales) ? *(float *)row_at(scales, own.page, own.row, head) : 1;
         if (scale != 1)
             for (int64_t column = 0; column < dim; column++)
                 row.columns[column] /= scale;

@@ -16,9 +16,15 @@
 
 #include <stdio.h>
 
+/* bf16 could not hold a cache's elements times the scales of their blocks. */
+static cattn_status find_forward_kernels(const Problem *problem, const Kernels **kernels) {
+    return cattn_current_cpu_kernels(
+        problem->pages.has_scale_blocks ? CATTN_F32 : working_dtype(problem), kernels);
+}
+
 static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
     const Kernels *kernels;
-    TRY(cattn_current_cpu_kernels(working_dtype(problem), &kernels));
+    TRY(find_forward_kernels(problem, &kernels));
     Problem wide;
     if (has_fp8_queries(problem)) {
         plan->workspace_bytes = cattn_describe_widened(problem, NULL, &wide);
@@ -38,7 +44,7 @@ static cattn_status plan(const Problem *problem, const cattn_where *where, cattn
 
 static cattn_status forward(const Problem *problem, const cattn_where *where) {
     const Kernels *kernels;
-    TRY(cattn_current_cpu_kernels(working_dtype(problem), &kernels));
+    TRY(find_forward_kernels(problem, &kernels));
     if (!has_fp8_queries(problem)) {
         cattn_cpu_forward(problem, kernels, where);
         return CATTN_OK;

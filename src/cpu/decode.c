@@ -286,6 +286,24 @@ static void exchange_scores(const Worker *worker, const Band bands[], const Step
 
 /* ---- The loops ------------------------------------------------------------------------------- */
 
+/* A cache's scales for blocks of keys go into the scores, and those for values into the weights. */
+static void apply_block_scales(const Worker *worker, const Band bands[], Range block,
+                               const cattn_tensor *scales) {
+    if (!has_blocks(&worker->head, scales))
+        return;
+    float found[LONG_BLOCK_KEYS];
+    int32_t slots = slots_in(block), spacing = slots / STREAMS;
+    for (int32_t i = 0; i < slots; i += MAX_ROWS)
+        cattn_find_block_scales(&worker->head,
+                                (Range){block.begin + i, block.begin + min32(i + MAX_ROWS, slots)},
+                                scales, found + i);
+    for (const Band *band = bands; band < bands + worker->tile_bands; band++)
+        for (int64_t slot = 0; slot < slots; slot++)
+            for (int32_t r = 0; r < BAND_ROWS; r++)
+                band->scores[slot * BAND_ROWS + r] *=
+                    found[slot % STREAMS * spacing + slot / STREAMS];
+}
+
 /* Turns the scores of one tile's bands into weights. */
 static void weigh_tile(Worker *worker, const Band bands[], Range block) {
     const Kernels *kernels = worker->kernels;
@@ -294,6 +312,7 @@ static void weigh_tile(Worker *worker, const Band bands[], Range block) {
     Scale scale = worker->scales[bands->member];
     Step step = {.scores = worker->scratch.wide_scores};
     find_step(worker, tile, block, &step);
+    apply_block_scales(worker, bands, block, &worker->head.problem->k_scale);
     if (modifiers) {
         cattn_share_scale(modifiers, &scale);
         cattn_prepare_changes(modifiers, tile, &step);
@@ -309,6 +328,7 @@ static void weigh_tile(Worker *worker, const Band bands[], Range block) {
         kernels->drop(tile, &step, &modifiers->changes);
         exchange_scores(worker, bands, &step, false);
     }
+    apply_block_scales(worker, bands, block, &worker->head.problem->v_scale);
 }
 
 static void attend_block(Worker *worker, Range block) {

@@ -43,6 +43,19 @@ static void load_queries(const Worker *worker, QueryTile *tile) {
     tile->is_loaded = true;
 }
 
+/* The panel holds floats, since only such kernels get a cache with blocks. */
+static void apply_block_scales(const Head *head, Range block, const cattn_tensor *scales,
+                               Panel panel) {
+    if (!has_blocks(head, scales))
+        return;
+    float found[MAX_ROWS];
+    block.end = min32(block.end, head->keys.length);
+    cattn_find_block_scales(head, block, scales, found);
+    for (int32_t i = 0; i < block.end - block.begin; i++, panel.words += panel.stride)
+        for (int32_t column = 0; column < panel.width; column++)
+            panel.words[column] *= found[i];
+}
+
 static void load_block(const Worker *worker, Range block) {
     const Head *head = &worker->strip.head;
     Rows rows;
@@ -50,6 +63,8 @@ static void load_block(const Worker *worker, Range block) {
     worker->kernels->pack_along(&worker->scratch.keys, &rows);
     cattn_find_keys(head, block, &head->problem->v, &rows);
     worker->kernels->pack_values(&worker->scratch.values, &rows);
+    apply_block_scales(head, block, &head->problem->k_scale, worker->scratch.keys);
+    apply_block_scales(head, block, &head->problem->v_scale, worker->scratch.values);
 }
 
 static void store_results(const Worker *worker, QueryTile *tile) {

@@ -27,6 +27,5 @@ void cattn_finish_rows(const Head *head, Scale scale, QueryTile *tile) {
 }
 
 float cattn_output_factor(const Head *head) {
-    return dropout_factor(head->problem) *
-           cache_scale(&head->problem->v_scale, head->sequence, head->kv_head);
+    return dropout_factor(head->problem) * scale_of_sequence(head, &head->problem->v_scale);
 }

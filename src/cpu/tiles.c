@@ -14,7 +14,7 @@ Scale cattn_split_scale(double scale) {
 
 Scale cattn_scale_of(const Head *head) {
     const Problem *problem = head->problem;
-    double scale = problem->scale * cache_scale(&problem->k_scale, head->sequence, head->kv_head);
+    double scale = problem->scale * scale_of_sequence(head, &problem->k_scale);
     return cattn_split_scale(fabs(scale) > FLT_MAX ? copysign(FLT_MAX, scale) : scale);
 }
 
@@ -92,27 +92,29 @@ void cattn_find_pairs(const Head *head, const QueryTile *tile, const cattn_tenso
     find_rows(head, tile, tensor, head->sequence, 0, rows);
 }
 
-/* `at` is for the first of the keys, which are all seen. */
-static void find_in_pages(const Head *head, Range keys, const cattn_tensor *cache, void *at[]) {
+/* `at` is for the first of the keys, which are all seen. Each 2^shift rows of a page share an entry
+ * of the tensor. */
+static void find_in_pages(const Head *head, Range keys, const cattn_tensor *cache, int32_t shift,
+                          void *at[]) {
     const Pages *pages = &head->problem->pages;
     int64_t token_bytes = cache->stride[TOKEN] * element_bytes(cache->dtype);
     for (int32_t key = keys.begin; key < keys.end;) {
         Slot slot = find_slot(pages, head->sequence, head->keys.start + key);
-        char *first = row_at(cache, slot.page, slot.row, head->kv_head);
+        char *first = row_at(cache, slot.page, 0, head->kv_head);
         int32_t count = min32(keys.end - key, pages->size - slot.row);
         for (int32_t i = 0; i < count; i++)
-            *at++ = first + i * token_bytes;
+            *at++ = first + ((slot.row + i) >> shift) * token_bytes;
         key += count;
     }
 }
 
-static void find_in_cache(const Head *head, int32_t first, Rows *rows) {
+static void find_in_cache(const Head *head, int32_t first, int32_t shift, Rows *rows) {
     Range all = {first, first + rows->count}, seen = intersect(all, head->seen);
     if (seen.begin != all.begin || seen.end != all.end)
         for (int32_t i = 0; i < rows->count; i++)
             rows->at[i] = NULL;
     if (seen.begin < seen.end)
-        find_in_pages(head, seen, rows->tensor, rows->at + (seen.begin - first));
+        find_in_pages(head, seen, rows->tensor, shift, rows->at + (seen.begin - first));
     Range drafts = drafts_of(head);
     for (int32_t key = max32(first, drafts.begin); key < all.end; key++)
         if (head->unseen_drafts >> (key - drafts.begin) & 1)
@@ -125,13 +127,22 @@ void cattn_find_keys(const Head *head, Range keys, const cattn_tensor *tensor, R
     if (rows->count == 0)
         return;
     if (head->problem->has_cache) {
-        find_in_cache(head, keys.begin, rows);
+        find_in_cache(head, keys.begin, 0, rows);
         return;
     }
     char *first = row_at(tensor, head->keys.batch, head->keys.start + keys.begin, head->kv_head);
     int64_t token_bytes = tensor->stride[TOKEN] * element_bytes(tensor->dtype);
     for (int64_t i = 0; i < rows->count; i++)
         rows->at[i] = first + i * token_bytes;
+}
+
+void cattn_find_block_scales(const Head *head, Range keys, const cattn_tensor *scales,
+                             float found[]) {
+    Rows rows = {.tensor = scales,
+                 .count = max32(min32(keys.end, head->keys.length) - keys.begin, 0)};
+    find_in_cache(head, keys.begin, head->problem->pages.scale_block_log2, &rows);
+    for (int32_t i = 0; i < keys.end - keys.begin; i++)
+        found[i] = i < rows.count && rows.at[i] ? *(const float *)rows.at[i] : 1;
 }
 
 void cattn_expect_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,

@@ -43,10 +43,20 @@ static inline bool tree_allows(const Head *head, int32_t query, int32_t draft) {
     return ((const uint8_t *)row_at(mask, head->sequence, query, 0))[draft * mask->stride[DIM]];
 }
 
-/* Of k_scale or v_scale. */
-static inline float cache_scale(const cattn_tensor *scales, int32_t sequence, int32_t kv_head) {
-    return is_given(scales) ? *(const float *)row_at(scales, sequence, 0, kv_head) : 1;
+/* These take a cache's k_scale or v_scale, which go either by sequence or by blocks. */
+static inline bool has_blocks(const Head *head, const cattn_tensor *scales) {
+    return head->problem->pages.has_scale_blocks && is_given(scales);
 }
+
+static inline float scale_of_sequence(const Head *head, const cattn_tensor *scales) {
+    if (!is_given(scales) || has_blocks(head, scales))
+        return 1;
+    return *(const float *)row_at(scales, head->sequence, 0, head->kv_head);
+}
+
+/* Gives each of up to MAX_ROWS keys its block's scale, or 1 if no query sees it. */
+void cattn_find_block_scales(const Head *head, Range keys, const cattn_tensor *scales,
+                             float found[]);
 
 /* The problem's scale, times that of the head's keys. */
 Scale cattn_scale_of(const Head *head);

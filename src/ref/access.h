@@ -40,6 +40,13 @@ static inline double scale_of(const cattn_tensor *scales, int32_t sequence, int3
     return is_given(scales) ? element(scales, sequence, block, head, 0) : 1;
 }
 
+static inline double scale_of_cached(const cattn_tensor *scales, const Pages *pages,
+                                     int32_t sequence, Slot slot, int32_t head) {
+    if (!pages->has_scale_blocks)
+        return scale_of(scales, sequence, 0, head);
+    return scale_of(scales, slot.page, slot.row / (1 << pages->scale_block_log2), head);
+}
+
 static inline void store_row(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head,
                              const double *values, double factor) {
     void *row = row_at(tensor, batch, token, head);

@@ -30,7 +30,8 @@ static void store_heads(const Append *a, Token t, Slot slot, bool keys) {
     const cattn_tensor *from = keys ? &a->k : &a->v, *cache = keys ? &a->k_cache : &a->v_cache;
     for (int32_t head = 0; head < from->shape[HEAD]; head++) {
         double row[CATTN_MAX_CACHE_DIM] = {0};
-        double scale = scale_of(keys ? &a->k_scale : &a->v_scale, t.sequence, 0, head);
+        double scale = scale_of_cached(keys ? &a->k_scale : &a->v_scale, &a->arrivals.pages,
+                                       t.sequence, slot, head);
         load_row(from, t.batch, t.token, head, row);
         if (keys)
             rotate(a, t.position, row);

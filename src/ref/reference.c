@@ -34,10 +34,13 @@ static double of_query(const Head *h, const cattn_tensor *tensor, int32_t i, int
 static double of_key(const Head *h, const cattn_tensor *tensor, int32_t j, int32_t column) {
     const Problem *p = h->problem;
     int32_t token = h->keys.start + j, block = token >> p->scale_block_log2;
-    Slot slot =
-        p->has_cache ? locate_row(&p->pages, h->sequence, token) : (Slot){h->keys.batch, token};
+    const cattn_tensor *scales = tensor == &p->k ? &p->k_scale : &p->v_scale;
+    if (!p->has_cache)
+        return element(tensor, h->keys.batch, token, h->kv_head, column) *
+               scale_of(scales, h->sequence, block, h->kv_head);
+    Slot slot = locate_row(&p->pages, h->sequence, token);
     return element(tensor, slot.page, slot.row, h->kv_head, column) *
-           scale_of(tensor == &p->k ? &p->k_scale : &p->v_scale, h->sequence, block, h->kv_head);
+           scale_of_cached(scales, &p->pages, h->sequence, slot, h->kv_head);
 }
 
 static double of_pair(const Head *h, const cattn_tensor *tensor, int32_t i, int32_t j,

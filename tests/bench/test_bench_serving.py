@@ -64,7 +64,7 @@ def test_bytes_and_work_are_those_of_the_shapes():
     (latent,), (fp8,) = SUITES["cuda"]["latent"], SUITES["cuda"]["fp8"]
     assert latent.contenders["128 heads"].keys.bytes == 64 * 4096 * 576 * 2
     assert latent.contenders["128 heads"].flop == 2 * (576 + 512) * 64 * 4096 * 128
-    assert [x.keys.bytes for x in fp8.contenders.values()] == [2**29, 2**28]
+    assert [x.keys.bytes for x in fp8.contenders.values()] == [2**29, 2**28, 2**28]
     assert Contender(Keys((10,)), queries=4, heads=1).flop == 2 * 256 * (7 + 8 + 9 + 10)
 
 

@@ -97,7 +97,7 @@ static const Field attention_fields[] = {
     FIELD(cattn_tensor, q_scale),
     FIELD(int64_t, scale_block),
     FIELD(int32_t, wide_dtype),
-    FIELD(uint8_t[4], reserved_3),
+    FIELD(int32_t, cache_scale_block),
     {0},
 };
 #undef STRUCT

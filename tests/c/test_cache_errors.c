@@ -7,7 +7,7 @@
 enum { PAGES = SEQUENCES * KEYS, PAIRS = 2 };
 
 static int32_t table[PAGES], lengths[SEQUENCES];
-static float scales[SEQUENCES * KV_HEADS], angles[KEYS * PAIRS];
+static float scales[PAGES * KV_HEADS], angles[KEYS * PAIRS];
 static const uint8_t truths[SEQUENCES * KEYS * KEYS];
 
 /* The small problem, in pages of one row. */
@@ -163,6 +163,23 @@ TEST(scales_are_checked) {
     }
 }
 
+/* Its pages have one row each. */
+static cattn_attention quantised_in_blocks(void) {
+    cattn_attention p = quantised();
+    p.cache_scale_block = 1;
+    p.k_scale = p.v_scale = cattn_dense(scales, CATTN_F32, PAGES, KV_HEADS, 1, 1);
+    return p;
+}
+
+TEST(so_are_those_of_blocks) {
+    assert_forward_refused(small_problem, p.cache_scale_block = 1, "it needs has_cache");
+    assert_forward_refused(quantised_in_blocks, p.cache_scale_block = 3, "cache_scale_block is 3");
+    assert_append_refused(quantised_in_blocks, p.cache_scale_block = -1, "cache_scale_block is -1");
+    assert_forward_refused(quantised_in_blocks, p.v_scale.shape[2] = 2, "v_scale has shape");
+    assert_append_refused(quantised_in_blocks, p.k_scale.shape[0] = SEQUENCES, "k_scale has shape");
+    assert_forward_refused(quantised_in_blocks, scales[table[0] * KV_HEADS + 1] = 0, ", 1] is 0");
+}
+
 TEST(new_tokens_are_checked) {
     assert_append_refused(small_problem, NULL, "has_cache is not set");
     assert_append_refused(paged, t.size = 0, "tokens->size is 0");
@@ -245,6 +262,7 @@ int main(void) {
         cmocka_unit_test(a_cache_is_checked),
         cmocka_unit_test(lengths_and_the_pages_in_view_are_checked),
         cmocka_unit_test(scales_are_checked),
+        cmocka_unit_test(so_are_those_of_blocks),
         cmocka_unit_test(new_tokens_are_checked),
         cmocka_unit_test(an_append_guesses_no_row_and_no_position),
         cmocka_unit_test(values_are_given_unless_the_keys_hold_them),

@@ -86,7 +86,6 @@ TEST(the_wide_dtype_is_checked) {
                     p.out.dtype = CATTN_BF16);
     FORWARD_REFUSES("out is bool", p.out.dtype = CATTN_BOOL);
     FORWARD_REFUSES("wide_dtype is given", p = small_problem(), p.wide_dtype = CATTN_BF16);
-    FORWARD_REFUSES("problem->reserved_3", p.reserved_3[3] = 1);
 }
 
 TEST(fp8_has_no_backward_pass_and_no_invariant_mode) {

@@ -70,8 +70,9 @@ def test_extremes(emulated_gpu):
     assert emulated_gpu.has_run("sm90_forward.*_fp8$")
 
 
-def test_a_mixed_batch_over_pages(emulated_gpu):
-    ServedInFp8(step_of("pages of 16", "cpu", BF16)).check()
+@pytest.mark.parametrize("step", ["pages of 16", "scales by token"])
+def test_a_mixed_batch_over_pages(emulated_gpu, step):
+    ServedInFp8(step_of(step, "cpu", BF16)).check()
     assert emulated_gpu.has_run("sm90_forward.*_fp8_paged", "widen", "sm80_decode")
 
 

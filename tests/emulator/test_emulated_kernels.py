@@ -61,13 +61,19 @@ def test_decoding_from_fp8(emulated_gpu):
     assert emulated_gpu.has_run("sm80_decode", "join")
 
 
+def test_a_cache_with_scales_for_blocks(emulated_gpu):
+    check_step(STEP.but(cache_dtype=FP8, scales=2, window=(70, 0)))
+    assert emulated_gpu.has_run("sm80_decode", "sm80_forward")
+
+
 def test_inputs_that_must_be_copied(emulated_gpu):
     check_forward(CASE, [lay_out(x, LAYOUTS["odd_strides"]) for x in CASE.inputs()])
     assert emulated_gpu.has_run("copy")
 
 
-def test_append(emulated_gpu):
-    appending = Appending(STEP.but(cache_dtype=FP8, scales="head"))
+@pytest.mark.parametrize("scales", ["head", 4])
+def test_append(emulated_gpu, scales):
+    appending = Appending(STEP.but(cache_dtype=FP8, scales=scales))
     rotary = rotary_tables(STEP, 16)
     appending.append(rotary=rotary)
     appending.expect_stored(rotary)

@@ -275,8 +275,11 @@ static void draw_cache(Call *call, int64_t q_dtype, Sizes *s) {
         call->views[0] = (View){&p->v, &p->k};
     }
     if (dtype == CATTN_F8_E4M3) {
-        p->k_scale = draw_scales(&p->k, s->sequences, 1);
-        p->v_scale = draw_scales(&p->v, s->sequences, 1);
+        p->cache_scale_block = one_in(2) ? (int32_t)some_scale_block() : 0;
+        int64_t first = p->cache_scale_block ? pages : s->sequences;
+        int64_t blocks = p->cache_scale_block ? count_blocks(&p->k, p->cache_scale_block) : 1;
+        p->k_scale = draw_scales(&p->k, first, blocks);
+        p->v_scale = draw_scales(&p->v, first, blocks);
     }
 }
 

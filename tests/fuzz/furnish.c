@@ -55,9 +55,10 @@ static float some_number(void) {
 }
 
 /* Masks and biases come in squares that are hidden, full or mixed, as their summaries do. */
-static float value_at(const char *name, int32_t dtype, const int64_t at[AXES], uint64_t salt) {
-    if (strstr(name, "scale")) /* a cache's, which are all in block 0, may not be 0 */
-        return (float)between(at[2] ? 0 : 1, 6) / 4;
+static float value_at(const Call *call, const char *name, int32_t dtype, const int64_t at[AXES],
+                      uint64_t salt) {
+    if (strstr(name, "scale")) /* a cache's may not be 0 */
+        return (float)between(call->problem.has_cache ? 1 : 0, 6) / 4;
     if (strcmp(name, "alibi") == 0)
         return (float)between(-1, 4) / 128;
     if (strcmp(name, "lses") == 0)
@@ -73,12 +74,12 @@ static float value_at(const char *name, int32_t dtype, const int64_t at[AXES], u
     return !is_visible ? -INFINITY : kind > 2 ? some_number() : 0;
 }
 
-static void fill(const cattn_tensor *tensor, const char *name) {
+static void fill(const Call *call, const cattn_tensor *tensor, const char *name) {
     uint64_t salt = (uint64_t)between(0, INT32_MAX);
     if ((uintptr_t)tensor->data % (uintptr_t)element_bytes(tensor->dtype))
         return;
     FOR_EACH (at, tensor) {
-        float value = value_at(name, tensor->dtype, at, salt);
+        float value = value_at(call, name, tensor->dtype, at, salt);
         if (is_number(tensor->dtype) || tensor->dtype == CATTN_F8_E4M3)
             store_element(element_at(tensor, at), tensor->dtype, 0, value);
         else
@@ -118,7 +119,7 @@ static void furnish_tensor(Call *call, cattn_tensor *tensor, const char *name) {
     call->is_spoilt |= !tensor->data;
     call->has_any_bytes |= is_borrowed;
     if (!is_output(call, tensor) && !is_borrowed)
-        fill(tensor, name);
+        fill(call, tensor, name);
 }
 
 /* ---- Arrays ---------------------------------------------------------------------------------- */

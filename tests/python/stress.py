@@ -49,7 +49,7 @@ def steps(draw, device, dtype):
         page=draw(st.sampled_from([16, 64, 256, None, 1, 24])),
         k_starts=maybe(left_padding(keys)),
         cache_dtype=FP8 if is_fp8 else None,
-        scales="head" if is_fp8 else None,
+        scales=draw(st.sampled_from(["head", "head", "page", 1, 16])) if is_fp8 else None,
         poison=True,
         causal=not maybe(True),
         window=maybe((70, 0), (3, 0)),

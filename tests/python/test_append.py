@@ -76,7 +76,7 @@ class Appending(Served):
         given = self.arguments
         options = {name: given.get(name) for name in (*PLACING, "k_scale", "v_scale")}
         options |= {name: given.get(f"q_{name}") for name in ("offsets", "lengths", "starts")}
-        cattn.append(**options | self.tokens() | changes)
+        cattn.append(**options | self.quantized_caches() | self.tokens() | changes)
 
     def expect_stored(self, rotary=None, stored=slice(None)):
         """Those new tokens are in their rows, and no other bit has changed."""
@@ -179,7 +179,7 @@ def test_given_positions(one_target, with_slots):
     appending.expect_stored(rotary)
 
 
-@pytest.mark.parametrize("scales", [None, "number", "head", "sequence"])
+@pytest.mark.parametrize("scales", [None, "number", "head", "sequence", "page", 1, 4])
 @pytest.mark.parametrize("pairs", [0, 16])
 def test_fp8_is_quantised(target, pairs, scales):
     appending = Appending(mixed(*target, cache_dtype=FP8, scales=scales))
@@ -212,6 +212,7 @@ STEPS = {
     "mixed": {},
     "left padded": {"form": "left padded", "k_starts": left_padding(range(7)), "page": None},
     "fp8": {"cache_dtype": FP8, "scales": "head"},
+    "fp8 in blocks": {"cache_dtype": FP8, "scales": 2},
     "latent": BATCHES["drafts"] | LATENT,
 }
 

@@ -215,7 +215,7 @@ def half(request):
     return request.param
 
 
-@pytest.mark.parametrize("scales", [None, "number", "head", "sequence"])
+@pytest.mark.parametrize("scales", [None, "number", "head", "sequence", "page", 1, 8])
 @few_and_many
 def test_fp8_scales(device, half, batch, scales):
     check_step(Step(device, half, **BATCHES[batch], dim=128, cache_dtype=FP8, scales=scales))
@@ -280,6 +280,7 @@ LATENT_STEPS = {
     "the model's scale": {"scale": 192**-0.5, "out_dtype": torch.float32},
     "tree": {"tree": 4},
     "fp8": {"cache_dtype": FP8, "scales": "head"},
+    "fp8 in blocks": {"cache_dtype": FP8, "scales": 1},
     "values of their own": {"latent": False},
     "narrower": {"dim": 320, "value_dim": 256},
 }

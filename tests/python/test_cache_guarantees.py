@@ -48,6 +48,7 @@ POISONED = {
     "padded queries": {"form": "left padded"},
     "between the rows": {"layout": "sliced", "dim": 40, "value_dim": 24},
     "fp8": {"cache_dtype": FP8, "scales": "head", "window": (45, 0)},
+    "fp8 in blocks": {"cache_dtype": FP8, "scales": 2, "window": (45, 0)},
     "tree": {"tree": 9},
     "invariant": {"invariant": True, "window": (45, 0)},
     "a split row in a window": {"queries": (3,), "keys": (9000,), "window": (4000, 0)},

@@ -40,6 +40,8 @@ PORTABLE_PROBLEMS = {
     "modifiers": {"softcap": 5.0, "alibi": "sequence", "sinks": True},
     "fp8": {"cache_dtype": FP8, "scales": "sequence"},
     "fp8 and poison": {"cache_dtype": FP8, "scales": "head", "poison": True, "window": (70, 0)},
+    "fp8 by token": {"cache_dtype": FP8, "scales": 1, "poison": True, "window": (70, 0)},
+    "fp8 in blocks": {"cache_dtype": FP8, "scales": 16, "page": 24, "softcap": 5.0, "tree": 40},
 }
 
 

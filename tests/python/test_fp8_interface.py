@@ -7,8 +7,10 @@ import torch
 
 import cattn
 import cattn.ops
+from harness.accuracy import relative_l2
 from harness.caches import FP8
 from harness.cases import Case
+from harness.reference import Reference
 
 CASE = Case("cpu", torch.bfloat16, queries=40, keys=40, dim=32)
 
@@ -23,8 +25,10 @@ def all_three(q, k, v, cache, offsets):
     packed, lse = cattn.packed_attention(
         *cattn.quantize(q[0], k[0], v[0]), offsets, return_lse=True
     )
+    in_blocks = cattn.quantize(q, k, v, rotate=True, block=16)
     return (
         dense,
+        cattn.cache_attention(*in_blocks, 33),
         cattn.attention(*cattn.quantize(q, k, v, block=None)),
         packed,
         lse,
@@ -53,7 +57,7 @@ def test_compiled(device):
 def test_the_operators(device):
     q, k, v, cache, _ = arguments(device)
     flat = [part for x in cattn.quantize(q, k, v, block=8) for part in x[:3]]
-    rest = [None] * 14 + [True, None, None, None, None, False]
+    rest = [None] * 15 + [True, None, None, None, None, False]
     for operator, given in [
         (cattn.ops.quantize, (q, 8, True)),
         (cattn.ops.attention_fp8, (*flat, torch.float16)),
@@ -125,6 +129,59 @@ def test_refusals_with_a_cache():
         cattn.cache_attention(cattn.quantize(q), k, k, None)
     with pytest.raises(NotImplementedError, match=r"cattn\.append first"):
         cattn.cache_attention(cattn.quantize(q), cache, cache, 40, k=k, v=k)
+
+
+@pytest.mark.parametrize("block", [1, 8, None])
+def test_quantised_pages_serve_as_a_cache(device, block):
+    """The pages are in another order than the tokens, and keep their own scales."""
+    q, k, v = CASE.but(device=device, batch=1, queries=40, keys=96).inputs()
+    order = torch.tensor([2, 0, 1], device=device)
+    k_cache, v_cache = (x.reshape(3, 32, *x.shape[2:])[order] for x in (k, v))
+    paged = [cattn.quantize(q, rotate=True), cattn.quantize(k_cache, rotate=True, block=block)]
+    paged.append(cattn.quantize(v_cache, block=block))
+    got = cattn.cache_attention(*paged, 96, page_table=order.argsort()[None])
+    dense = paged[0], *cattn.quantize(q, k, v, rotate=True, block=block or 32)[1:]
+    exact = [x.data.double() * x.scale.repeat_interleave(x.block, -1).mT[..., None] for x in dense]
+    wanted = Reference(CASE.but(device=device, batch=1, queries=40, keys=96, causal=True), *exact)
+    assert relative_l2(got, wanted.out) < 2**-7
+
+
+def test_a_quantized_cache_is_appended_to_under_the_compiler(device, fresh_compiler):
+    def step(q, k_cache, v_cache, k, v):
+        return cattn.cache_attention(q, k_cache, v_cache, 40, k=k, v=v)
+
+    q, k, v = (x[:, :3] for x in arguments(device)[:3])
+    results = []
+    for run in (step, torch.compile(step, fullgraph=True, backend="aot_eager")):
+        caches = cattn.quantize(*arguments(device)[:3], block=4)[1:]
+        results.append([run(q, *caches, k, v), *(x.data.view(torch.uint8) for x in caches)])
+    assert all(map(torch.equal, *results))
+    before = cattn.quantize(arguments(device)[1], block=4).data.view(torch.uint8)
+    assert (results[0][1] != before).any(-1).any(-1).any(0).nonzero().flatten().tolist() == [
+        37,
+        38,
+        39,
+    ]
+
+
+def test_refusals_of_a_quantized_cache():
+    q, new = (x[:, :1] for x in arguments()[:2])
+    _, k, v = cattn.quantize(*arguments()[:3], block=4)
+    rotated, negative = k._replace(rotated=True), v._replace(scale=-v.scale)
+    for kind, message, caches, options in [
+        (TypeError, "v_cache is a torch.Tensor; both", (k, v.data), {}),
+        (TypeError, "k_cache.data is a list", (k._replace(data=[]), v), {}),
+        (TypeError, "has its own scales", (k, v), {"v_scale": 2.0}),
+        (ValueError, r"k_cache.scale has shape .* \[2, 2, 5\]", (k._replace(block=8), v), {}),
+        (ValueError, "must agree", (k, cattn.quantize(arguments()[2])), {}),
+        (ValueError, r"\[pages, kv_heads\]", (k, cattn.Quantized(v.data, torch.ones(3, 2))), {}),
+        (ValueError, "rotated alike", (rotated, v), {}),
+        (ValueError, r"v_scale\[0, 0, 0\] is -", (k, negative), {}),
+        (ValueError, r"v_scale\[0, 0, 9\] is -", (k, negative), {"k": new, "v": new}),
+        (NotImplementedError, "k_cache is rotated", (rotated, v), {"k": new, "v": new}),
+    ]:
+        with pytest.raises(kind, match=message):
+            cattn.cache_attention(q, *caches, 40, **options)
 
 
 def test_refusals_of_quantize():

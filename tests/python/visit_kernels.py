@@ -47,14 +47,24 @@ def attend(kernel):
         cattn.attention(q, k, v, return_lse=True, **options)
 
 
-def serve(kernel):
+def serve(kernel, in_blocks=False):
     case, is_fp8, pages = kernel.case, "fp8" in kernel.features, -(-KEYS // PAGE)
     q = draw(case.dtype, 1, 3 if kernel.part == "decode" else QUERIES, 2, case.dim)
     stored = torch.float8_e4m3fn if is_fp8 else case.dtype
     k, v = (draw(stored, pages, PAGE, 1, case.dim) for _ in "kv")
     v = v if case.value_dim == case.dim else k[..., : case.value_dim]
+    if in_blocks:
+        scale = torch.ones(pages, 1, PAGE).cuda()
+        k, v = (cattn.Quantized(x.to(torch.float8_e4m3fn), scale, block=1) for x in (k, v))
     lengths, table = (x.int().cuda() for x in (torch.tensor([KEYS]), torch.randperm(pages)[None]))
     cattn.cache_attention(cattn.quantize(q) if is_fp8 else q, k, v, lengths, page_table=table)
+
+
+def takes_scale_blocks(kernel):
+    if kernel.name.startswith("sm90"):
+        return kernel.features == "fp8_paged"
+    is_narrow = kernel.case.dtype != torch.float32
+    return is_narrow and kernel.features == "modified" and not kernel.is_backward
 
 
 def visit(name):
@@ -66,6 +76,8 @@ def visit(name):
     kernel = Kernel.named(name)
     try:
         (serve if kernel.takes_only_caches else attend)(kernel)
+        if takes_scale_blocks(kernel):
+            serve(kernel, in_blocks=True)
     except NotImplementedError as error:
         if "cannot run" in str(error):
             return False

@@ -23,7 +23,7 @@ typedef struct Cache {
 #define COST_OF_TILE(rows, columns) (2 * (rows) / (columns))
 
 #define DECODE_SHARED_BYTES(element_bytes, dim, columns, partners, stages)                         \
-    ((stages) * (columns) * (dim) * (element_bytes) +                                              \
+    ((stages) * (columns) * ((dim) * (element_bytes) + 4) +                                        \
      ((partners) > 1) * (partners)*16 * (columns)*4)
 
 /* A decode kernel's tile has some of the heads that share a KV head, for one token or a few. Row r

@@ -186,7 +186,7 @@ cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const Gp
                            .tokens_in_tile = d->tokens_in_tile,
                            .tiles_of_group = d->tiles_of_group,
                            .teams_of_token = p->kv_heads * d->tiles_of_group / d->outputs.team,
-                           .v_is_k = is_view_of(&p->v, &p->k)};
+                           .v_is_k = is_view_of(&p->v, &p->k) && !p->pages.has_scale_blocks};
     params.outputs.out = cattn_numbers(&p->out);
     params.outputs.sinks = cattn_numbers(&p->sinks);
     params.outputs.lse = cattn_view(&p->lse);

@@ -40,9 +40,11 @@ INLINE void take_token(const AppendParams *params, int batch, int token, int whi
         return;
     const Transfer *transfer = &params->transfers[which];
     Slot slot = which == OF_Q ? Slot{batch, token} : arrival.slot;
+    Slot of_scale = slot_of_scale(&params->arrivals.pages, sequence, slot);
     for (int head = threadIdx.x / 32; head < transfer->heads; head += APPEND_THREADS / 32) {
         const View *scales = &transfer->scale.view;
-        float scale = scales->data ? *(const float *)view_row(scales, sequence, 0, head) : 1;
+        float scale =
+            scales->data ? *(const float *)view_row(scales, of_scale.page, of_scale.row, head) : 1;
         transfer_row(params, transfer, view_row(&transfer->to.view, slot.page, slot.row, head),
                      view_row(&transfer->from.view, batch, token, head),
                      is_used ? transfer->pairs : 0, arrival.position, scale);

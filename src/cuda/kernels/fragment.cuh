@@ -34,6 +34,15 @@ INLINE int column_of(int i) {
     return i / 4 * 8 + i % 2;
 }
 
+/* Multiplies a matrix [16, columns] by a factor for each column. */
+INLINE void scale_columns(float *matrix, int columns, const float *factors) {
+    UNROLLED_FOR (int i = 0; i < columns / 2; i += 4) {
+        float2 pair = *(const float2 *)(factors + lane_column() + column_of(i));
+        matrix[i] *= pair.x, matrix[i + 1] *= pair.y;
+        matrix[i + 2] *= pair.x, matrix[i + 3] *= pair.y;
+    }
+}
+
 INLINE float quad_max(float x) {
     x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
     return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));

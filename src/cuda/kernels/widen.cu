@@ -1,9 +1,7 @@
 /* Widens an FP8 tensor to DTYPE, and applies its scales. A thread takes one piece. */
 #include "cuda/abi/fp8.h"
-#include "cuda/kernels/fragment.cuh"
+#include "cuda/kernels/widening.cuh"
 #include "cuda/ptx/barrier.cuh"
-#include "cuda/ptx/convert.cuh"
-#include "cuda/ptx/warp.cuh"
 
 /* With zeros past the row's end. */
 INLINE uint2 read_piece(const WidenParams *params, const char *row, int column) {
@@ -35,14 +33,9 @@ extern "C" __global__ void __launch_bounds__(WIDEN_THREADS)
     uint64_t thread = (uint64_t)blockIdx.x * WIDEN_THREADS + threadIdx.x, row = thread / pieces;
     if (row >= params.extent.rows)
         return;
-    uint32_t piece = thread - row * pieces, pairs[PIECE_COLUMNS / 2];
+    uint32_t piece = thread - row * pieces;
     Place place = place_of_row(&params.extent, row);
     uint2 narrow = read_piece(&params, view_place(&params.from.view, place), piece * PIECE_COLUMNS);
-    float scale = scale_at(&params, place);
-    UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS / 2; i++) {
-        float2 pair = f16_pair_as_floats(e4m3_as_f16_pair(i < 2 ? narrow.x : narrow.y, i % 2));
-        pairs[i] = pack_pair(pair.x * scale, pair.y * scale);
-    }
     ((uint4 *)view_place(&params.to, place))[piece] =
-        make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+        widen_and_scale_eight(narrow, scale_at(&params, place));
 }

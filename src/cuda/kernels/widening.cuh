@@ -1,7 +1,8 @@
-/* From e4m3 to DTYPE, which holds each of its numbers exactly. */
+/* From e4m3 to DTYPE, which holds each of its numbers exactly unless they are scaled. */
 #ifndef CATTN_CUDA_KERNELS_WIDENING_CUH
 #define CATTN_CUDA_KERNELS_WIDENING_CUH
 
+#include "cuda/kernels/fragment.cuh"
 #include "cuda/ptx/convert.cuh"
 #include "cuda/ptx/warp.cuh"
 
@@ -16,6 +17,15 @@ INLINE uint32_t widen_pair(uint32_t four, int which) {
 INLINE uint4 widen_eight(uint2 eight) {
     return make_uint4(widen_pair(eight.x, 0), widen_pair(eight.x, 1), widen_pair(eight.y, 0),
                       widen_pair(eight.y, 1));
+}
+
+INLINE uint4 widen_and_scale_eight(uint2 eight, float scale) {
+    uint32_t pairs[4];
+    UNROLLED_FOR (int i = 0; i < 4; i++) {
+        float2 pair = f16_pair_as_floats(e4m3_as_f16_pair(i < 2 ? eight.x : eight.y, i % 2));
+        pairs[i] = pack_pair(pair.x * scale, pair.y * scale);
+    }
+    return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
 }
 
 #endif

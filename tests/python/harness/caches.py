@@ -39,7 +39,8 @@ class Step:
     room: int | None = None  # rows for each sequence, whatever it uses
     layout: str = "dense"  # of the cache
     cache_dtype: torch.dtype | None = None
-    scales: str | None = None  # of FP8: by "head", by "sequence" and head, or one "number"
+    # Of FP8: one "number", by "head", or by head and "sequence", "page" or block of so many rows.
+    scales: str | int | None = None
     poison: bool = False  # what no query sees is NaN or no page, and not just wrong
     causal: bool = True
     scale: float | None = None
@@ -59,6 +60,10 @@ class Step:
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
+
+    @property
+    def has_scale_blocks(self):
+        return self.scales == "page" or isinstance(self.scales, int)
 
     def first_seen(self, queries, keys):
         """No query of such a sequence sees an earlier key."""
@@ -123,9 +128,11 @@ class Served:
         rules = ("causal", "scale", "window", "chunk", "softcap", "invariant", "out_dtype")
         self.arguments = {name: getattr(step, name) for name in rules}
         self.draw_modifiers()
+        self.place_keys()
+        self.block_scales = self.draw_block_scales() if step.has_scale_blocks else {}
         self.q, self.k, self.v = tokens or self.draw_tokens()
         self.place_queries()
-        self.place_keys()
+        self.fill_caches()
 
     def uniform(self, *shape):
         return torch.rand(shape, generator=self.generator).to(self.step.device)
@@ -146,11 +153,28 @@ class Served:
         for name in ("k_scale", "v_scale"):
             if step.scales == "number":
                 given[name] = (0.02 + 0.1 * self.uniform()).item()
-            elif step.scales:
+            elif step.scales in leading:
                 given[name] = 0.02 + 0.1 * self.uniform(*leading[step.scales], step.kv_heads)
+
+    def draw_block_scales(self):
+        """[pages, kv_heads, blocks] for each cache. They differ widely, so that one from the wrong
+        place shows."""
+        (pages, size), scales = self.cache_shape, {}
+        self.block = size if self.step.scales == "page" else self.step.scales
+        page, row = (x[self.seen] for x in self.k_places)
+        for name in ("k_scale", "v_scale"):
+            drawn = 0.01 * 16 ** self.uniform(pages, -(-size // self.block), self.step.kv_heads)
+            scales[name] = torch.full_like(drawn, torch.nan if self.step.poison else 5).mT
+            scales[name].mT[page, row // self.block] = drawn[page, row // self.block]
+        return scales
 
     def scale_of(self, name):
         """For each key: [keys, kv_heads, 1]."""
+        if self.block_scales:
+            page, row = (x[self.seen] for x in self.k_places)
+            scale = torch.ones(len(self.seen), self.step.kv_heads, device=self.step.device)
+            scale[self.seen] = self.block_scales[name].mT[page, row // self.block]
+            return scale[..., None]
         scale = torch.as_tensor(self.arguments.get(name, 1.0), device=self.step.device)
         sequence, _ = enumerate_tokens(self.step.keys)
         return scale.expand(self.count, self.step.kv_heads)[sequence][..., None]
@@ -228,22 +252,37 @@ class Served:
         sequence, index = enumerate_tokens(step.keys)
         row, self.seen = starts[sequence] + index, index >= firsts[sequence]
         self.k_places = (table[sequence, row // size], row % size)
-        given["k_cache"] = self.new_cache(pages, size, self.k)
+        self.cache_shape = (pages, size)
+
+    def fill_caches(self):
+        step, given = self.step, self.arguments
+        given["k_cache"] = self.new_cache(self.k)
         if step.latent:
             given["v_cache"] = given["k_cache"][..., : step.value_dim]
         else:
-            given["v_cache"] = self.new_cache(pages, size, self.v)
+            given["v_cache"] = self.new_cache(self.v)
 
-    def new_cache(self, pages, size, rows):
+    def new_cache(self, rows):
         step, dtype = self.step, self.cache_dtype
-        cache = poisoned((pages, size, *rows.shape[1:]), dtype, step.device, LAYOUTS[step.layout])
+        cache = poisoned(
+            (*self.cache_shape, *rows.shape[1:]), dtype, step.device, LAYOUTS[step.layout]
+        )
         if not step.poison:
             bits(cache).fill_(bits(torch.tensor(7.0).to(dtype)).item())
         bits(cache)[tuple(x[self.seen] for x in self.k_places)] = bits(rows[self.seen].to(dtype))
         return cache
 
+    def quantized_caches(self):
+        """The arguments that take the place of the caches, if those have scales for blocks."""
+        caches = {}
+        for name, scale in self.block_scales.items():
+            rest = (scale[..., 0],) if self.step.scales == "page" else (scale, self.block)
+            caches[f"{name[0]}_cache"] = cattn.Quantized(self.arguments[f"{name[0]}_cache"], *rest)
+        return caches
+
     def call(self, **changes):
-        return cattn.cache_attention(**self.arguments | changes, return_lse=True)
+        arguments = self.arguments | self.quantized_caches() | changes
+        return cattn.cache_attention(**arguments, return_lse=True)
 
     def run(self, **changes):
         with naming(self.step), guarded_allocations(self.step.device):

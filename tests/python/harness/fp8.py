@@ -111,11 +111,15 @@ STEPS = {
     "contiguous": MIXED | {"page": None, "k_starts": left_padding(MIXED["keys"])},
     "freed pages": MIXED | {"window": (70, 0), "scales": "head"},
     "many tiles": {"queries": (1, 40) * 20, "keys": (33, 50) * 20, "form": "left padded"},
+    "scales by token": MIXED | {"scales": 1, "window": (70, 0)},
+    "scales by page": BATCHES["prefill"] | {"scales": "page", "page": 8},
+    "scales in blocks": MIXED | {"scales": 32, "page": None, "k_starts": left_padding(range(7))},
     "long rows": {"queries": (130,), "keys": (1500,), "out_dtype": torch.float32},
 }
 WIDENED_STEPS = {
     "decode": BATCHES["decode"],
     "pages of 3": MIXED | {"page": 3},
+    "scales in blocks of odd pages": MIXED | {"page": 3, "scales": 2},
     "tree": BATCHES["drafts"] | {"tree": 8},
     "modifiers": MIXED | {"softcap": 5.0, "alibi": "head"},
 }

@@ -31,7 +31,7 @@ INLINE void load_next(const Warp *w, const State *s, Walk *walk, int stage) {
     load_block(w, walk, FOR_SCORES, stage);
     load_block(w, walk, FOR_DWEIGHTS, stage);
     if (ROWS_ARE_KEYS(PART) && w->index < 2 * TILE_COLUMNS / 32)
-        copy_float_async(shared_address(w->shared->prepared[stage][0] + threadIdx.x),
+        copy_float_async(shared_address(w->shared->floats[stage][0] + threadIdx.x),
                          s->streamed_prepared + walk->column,
                          (int)(threadIdx.x % TILE_COLUMNS) < walk->end - walk->column);
 }
@@ -53,7 +53,7 @@ INLINE void differentiate(const Warp *w, State *s, int strip, float *weights, fl
                           uint32_t *kept) {
     const Modifiers *modifiers = modifiers_of(w);
     Prepared *prepared = &s->prepared[strip];
-    prepared->of_columns = w->shared->prepared[w->stage][0] + column_in_block(w);
+    prepared->of_columns = w->shared->floats[w->stage][0] + column_in_block(w);
     dweights_to_pulls(pulls, kept, prepared, modifiers, &w->note, row_of_strip(w, strip));
     if (has(modifiers, HAS_SOFTCAP)) {
         take_tanh(weights, modifiers->scale);

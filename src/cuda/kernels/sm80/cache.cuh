@@ -103,8 +103,44 @@ INLINE void load_cached(uint32_t tile, const Cache *cache, const View *view, int
                     once);
 }
 
-/* In place, once this warp's copies of FP8 have landed, and before the barrier that shares them. */
-INLINE void widen_block(uint32_t tile) {
+/* ---- FP8 ------------------------------------------------------------------------------------- */
+
+/* Scales that go by sequence are applied to the scores and to the output. Those that go by blocks
+ * are loaded with their rows. Then the keys' go to the scores, and the values' to the values. */
+INLINE bool has_blocks(const Cache *cache, int which) {
+    return !DTYPE_IS_FP32 && cache->pages.has_scale_blocks && cache->scales[which].view.data;
+}
+
+INLINE float scale_of_sequence(const Cache *cache, int which, int sequence, int kv_head) {
+    const View *scales = &cache->scales[which].view;
+    return scales->data && !has_blocks(cache, which)
+               ? *(const float *)view_row(scales, sequence, 0, kv_head)
+               : 1;
+}
+
+static_assert(PART != FORWARD || DTYPE_IS_FP32 || THREADS / 8 <= TILE_COLUMNS,
+              "no two warps find the same row");
+
+INLINE void load_block_scales(float *scales, const Cache *cache, int which, int head, Slot slot) {
+    if (!has_blocks(cache, which) || row_to_find() >= TILE_COLUMNS)
+        return;
+    Slot own = slot_of_scale(&cache->pages, 0, slot);
+    copy_float_async(shared_address(scales + row_to_find()),
+                     view_row(&cache->scales[which].view, own.page, own.row, head),
+                     page_exists(&cache->pages, slot.page));
+}
+
+INLINE void scale_scores(float *scores, const Cache *cache, float of_sequence,
+                         const float *of_blocks) {
+    if (has_blocks(cache, KEYS)) {
+        scale_columns(scores, TILE_COLUMNS, of_blocks);
+        return;
+    }
+    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+        scores[i] *= of_sequence;
+}
+
+INLINE void widen_rows(uint32_t tile, bool are_scaled, const float *scales) {
     uint32_t unit = own_piece(TILE_COLUMNS).unit;
     const uint32_t from[] = {as_it_is(tile + own_narrow_offset(unit)),
                              as_it_is(tile + own_narrow_offset(BOX_COLUMNS + unit))};
@@ -119,13 +155,19 @@ INLINE void widen_block(uint32_t tile) {
         UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
             UNROLLED_FOR (int box = 0; box < boxes; box++)
                 store_piece(tile + offset_in_pass(pass, column + box * BOX_COLUMNS, unit),
-                            widen_eight(narrow[pass][box]));
+                            are_scaled
+                                ? widen_and_scale_eight(narrow[pass][box],
+                                                        scales[pass * rows_at_once(TILE_COLUMNS)])
+                                : widen_eight(narrow[pass][box]));
     }
 }
 
-INLINE float scale_of(const Cache *cache, int which, int sequence, int kv_head) {
-    const View *scales = &cache->scales[which].view;
-    return scales->data ? *(const float *)view_row(scales, sequence, 0, kv_head) : 1;
+/* In place, once this warp's copies have landed, and before the barrier that shares them. */
+INLINE void widen_block(uint32_t tile, const Cache *cache, int which, const float *scales) {
+    if (which == VALUES && has_blocks(cache, VALUES))
+        widen_rows(tile, true, scales + own_piece(TILE_COLUMNS).row);
+    else
+        widen_rows(tile, false, NULL);
 }
 
 #endif

@@ -18,6 +18,7 @@ static_assert(THREADS * BLOCKS <= 256, "the registers do not suffice");
 
 typedef struct Shared {
     char stages[STAGES][STAGE_BYTES];              /* each holds a block of keys or one of values */
+    float scales[STAGES][TILE_COLUMNS];            /* of their rows, if the cache has blocks */
     float4 dots[PARTNERS * TILE_COLUMNS / 8 * 32]; /* only with partners; see add_partners */
 } Shared;
 
@@ -47,6 +48,10 @@ INLINE uint32_t stage_of(const Ring *ring, uint32_t block) {
     return ring->stages + block % STAGES * STAGE_BYTES;
 }
 
+INLINE float *scales_of(uint32_t block) {
+    return shared->scales[block % STAGES];
+}
+
 INLINE void look_ahead(const Task *t, Ring *ring) {
     const Stretch *s = &t->stretch;
     ring->slot = look_up_rows(&t->params->cache, s->sequence, s->keys, ring->column,
@@ -55,9 +60,12 @@ INLINE void look_ahead(const Task *t, Ring *ring) {
 
 INLINE void load_ahead(const Task *t, Ring *ring) {
     const DecodeParams *params = t->params;
-    if (ring->column < t->turn.keys.end)
+    if (ring->column < t->turn.keys.end) {
         load_cached(stage_of(ring, ring->filled), &params->cache, &params->streamed[ring->which],
                     t->kv_head, params->input_dims[ring->which], ring->slot, true);
+        load_block_scales(scales_of(ring->filled), &params->cache, ring->which, t->kv_head,
+                          ring->slot);
+    }
     commit_copies();
     ring->filled++;
     ring->which = ring->which == KEYS && !params->v_is_k ? VALUES : KEYS;
@@ -92,15 +100,16 @@ INLINE void hold_queries(const Task *t, const Ring *ring, uint32_t *queries) {
 }
 
 /* Gives the next block, and starts another load. */
-INLINE uint32_t next_block(const Task *t, Ring *ring) {
-    uint32_t block = stage_of(ring, ring->used++);
+INLINE uint32_t next_block(const Task *t, Ring *ring, int which) {
+    uint32_t block = stage_of(ring, ring->used);
     if (is_fp8(&t->params->cache)) {
         AWAIT_ALL_GROUPS_BUT(NARROW_LOADS - 1);
-        widen_block(block);
+        widen_block(block, &t->params->cache, which, scales_of(ring->used));
     } else {
         AWAIT_ALL_GROUPS_BUT(WIDE_LOADS - 1);
     }
     __syncthreads();
+    ring->used++;
     load_ahead(t, ring);
     return block;
 }
@@ -120,25 +129,24 @@ INLINE void attend(Task *t) {
     Ring ring = start_ring(t);
     const Row rows[2] = {find_row(t, 0), find_row(t, 1)};
     const Range plain = plain_keys(t);
-    float key_scale = scale_of(&params->cache, KEYS, t->stretch.sequence, t->kv_head);
-    float value_scale = scale_of(&params->cache, VALUES, t->stretch.sequence, t->kv_head);
+    float key_scale = scale_of_sequence(&params->cache, KEYS, t->stretch.sequence, t->kv_head);
+    float value_scale = scale_of_sequence(&params->cache, VALUES, t->stretch.sequence, t->kv_head);
     Sums sums = start_sums(t);
     uint32_t queries[UNITS(OWN_DIM) / 4];
     hold_queries(t, &ring, queries);
     for (int column = t->turn.keys.begin; column < t->turn.keys.end; column += TILE_COLUMNS) {
         make_room(t, &sums, column);
         float scores[1][TILE_COLUMNS / 2] = {};
-        uint32_t weights[WEIGHT_WORDS], block = next_block(t, &ring);
+        uint32_t weights[WEIGHT_WORDS], block = next_block(t, &ring, KEYS);
         add_dots(scores, 0, queries, block, t->partner * OWN_DIM, OWN_DIM);
         if (PARTNERS > 1)
             add_partners(scores[0], TILE_COLUMNS / 2, shared->dots, t->partner);
-        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
-            scores[0][i] *= key_scale;
+        scale_scores(scores[0], &params->cache, key_scale, scales_of(ring.used - 1));
         if (!is_within(plain, column))
             modify_and_mask(t, rows, scores[0], column);
         softmax_step(&sums.softmax, scores[0], params->cache.invariant, params->scale_log2, weights,
                      sums.values);
-        add_values(t, sums.values, weights, params->v_is_k ? block : next_block(t, &ring));
+        add_values(t, sums.values, weights, params->v_is_k ? block : next_block(t, &ring, VALUES));
     }
     write_results(t, rows, &sums, value_scale);
 }

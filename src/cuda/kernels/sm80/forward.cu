@@ -17,7 +17,9 @@ typedef struct State {
 INLINE void count_block(Warp *w, State *s, uint32_t column);
 
 INLINE float cache_scale(const Warp *w, int which) {
-    return is_serving(w) ? scale_of(cache_of(w), which, w->tile->sequence, streamed_head(w)) : 1;
+    return is_serving(w)
+               ? scale_of_sequence(cache_of(w), which, w->tile->sequence, streamed_head(w))
+               : 1;
 }
 
 INLINE void begin(const Warp *w, State *s) {
@@ -32,10 +34,6 @@ INLINE void begin(const Warp *w, State *s) {
 INLINE bool find_weights(const Warp *w, State *s, int strip, float *scores, uint32_t *weights) {
     const AttentionParams *params = &w->params->attention;
     const Site *site = &w->note.site;
-    if (is_serving(w) && is_fp8(cache_of(w))) {
-        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
-            scores[i] *= s->key_scale;
-    }
     if (has(modifiers_of(w), HAS_SOFTCAP))
         take_tanh(scores, modifiers_of(w)->scale);
     add_terms(w, strip, scores);
@@ -76,7 +74,8 @@ INLINE void add_values(const Warp *w, State *s, float scores[STRIPS][TILE_COLUMN
 INLINE void await_block(const Warp *w, int which) {
     if (is_serving(w) && is_fp8(cache_of(w))) {
         await_own_copies();
-        widen_block(boxes_of(w) + STREAMED_AT(0, which));
+        widen_block(boxes_of(w) + STREAMED_AT(0, which), cache_of(w), which,
+                    w->shared->floats[0][which]);
     }
     await_loads();
 }
@@ -95,6 +94,9 @@ INLINE void work(Warp *w, State *s, Walk *walk) {
         if (!is_idle(w)) {
             find_dots(w, scores, KEYS);
             complete_dots(w, scores[0]);
+            if (is_serving(w) && is_fp8(cache_of(w)))
+                EACH_STRIP scale_scores(scores[strip], cache_of(w), s->key_scale,
+                                        w->shared->floats[0][KEYS]);
         }
         await_block(w, VALUES);
         if (has_next(walk))

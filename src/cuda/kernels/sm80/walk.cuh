@@ -87,6 +87,9 @@ INLINE void load_block(const Warp *w, Walk *walk, int which, int stage) {
         walk->slot = look_up_rows(cache_of(w), w->tile->sequence, w->tile->columns, walk->column,
                                   w->tile->seen);
     if (is_serving(w))
+        load_block_scales(w->shared->floats[stage][which], cache_of(w), which, streamed_head(w),
+                          walk->slot);
+    if (is_serving(w))
         load_cached(to, cache_of(w), &w->params->streamed[which], streamed_head(w), dim, walk->slot,
                     false);
     else if (count >= TILE_COLUMNS && dim == QK_DIM)

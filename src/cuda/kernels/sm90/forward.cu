@@ -36,7 +36,7 @@ INLINE void await_scores(Consumer *c, State *s) {
         await_block(c, VALUES, c->step);
     await_products(0);
     pin_floats(s->scores, TILE_COLUMNS / 2);
-    if (FEATURES == FP8)
+    if (IS_FP8)
         scale_by_keys(c, s->scores);
     release_block(c, KEYS, c->step);
 }

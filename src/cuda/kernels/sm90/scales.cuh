@@ -14,7 +14,8 @@
 /* Of k_scale or v_scale, if the task's keys all have the same. */
 INLINE float scale_of_sequence(const Consumer *c, const View *scales) {
     Rows rows = c->task->rows;
-    if (!scales->data || has_blocks(scales) || rows.count <= 0 || c->task->blocks <= 0)
+    if (!scales->data || has_blocks(fp8_params(c->params), scales) || rows.count <= 0 ||
+        c->task->blocks <= 0)
         return 1;
     return *(const float *)view_row(scales, c->task->sequence, 0,
                                     rows.head / c->params->work.sharers);
@@ -38,14 +39,12 @@ INLINE void find_row_scales(const Consumer *c, float scale_log2[2]) {
 
 /* While the warp still holds the block of keys. */
 INLINE void scale_by_keys(const Consumer *c, float *scores) {
-    if (!has_blocks(&fp8_params(c->params)->k_scale))
+    const Sm90Fp8Params *params = fp8_params(c->params);
+    if (!has_blocks(params, &params->k_scale))
         return;
-    const float *scales = c->shared->floats[c->step % STREAM_STAGES][0] + lane_column();
-    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4) {
-        float2 pair = *(const float2 *)(scales + column_of(i));
-        scores[i] *= pair.x, scores[i + 1] *= pair.y;
-        scores[i + 2] *= pair.x, scores[i + 3] *= pair.y;
-    }
+    if (WIDENS)
+        await_block(c, 1, c->step);
+    scale_columns(scores, TILE_COLUMNS, c->shared->floats[c->step % STREAM_STAGES][0]);
     __syncwarp();
 }
 

@@ -21,10 +21,10 @@
 #define NARROW_AT BIAS_AT(BIAS_LOADS)
 #define STREAMED_BYTES (NARROW_AT + (WIDENS ? TILE_BYTES(TILE_COLUMNS, VALUE_DIM / 2) : 0))
 
-/* Streamed queries bring their LSE_LOG2 and DELTA, and FP8 keys outside a cache their scales,
- * through the first tensor's gates. */
-#define BRINGS_FLOATS (ROWS_ARE_KEYS(PART) || FEATURES == FP8)
-#define STREAMING_LANES_ARRIVE (BRINGS_FLOATS || (FOR_RACECHECK && IS_MODIFIED))
+/* Streamed queries bring their LSE_LOG2 and DELTA, and FP8 keys their scales. Those pass through
+ * the first tensor's gates, but a cache's come from the widener, through the second's. */
+#define BRINGS_FLOATS (ROWS_ARE_KEYS(PART) || IS_FP8)
+#define STREAMING_LANES_ARRIVE ((BRINGS_FLOATS && !WIDENS) || (FOR_RACECHECK && IS_MODIFIED))
 
 /* With SHARES_DSCORES, no group can skip a block. */
 #define POOL_BYTES TILE_BYTES(TILE_ROWS, TILE_COLUMNS)
@@ -112,8 +112,9 @@ INLINE const Sm90Fp8Params *fp8_params(const AttentionParams *params) {
     return (const Sm90Fp8Params *)params;
 }
 
-INLINE bool has_blocks(const View *scales) {
-    return scales->token_stride != 0;
+INLINE bool has_blocks(const Sm90Fp8Params *params, const View *scales) {
+    return IS_PAGED ? params->paged.pages.has_scale_blocks && scales->data
+                    : scales->token_stride != 0;
 }
 
 /* And these only if IS_MODIFIED. */

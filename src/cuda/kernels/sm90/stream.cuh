@@ -27,7 +27,7 @@ INLINE void load_prepared(const View *prepared, Shared *shared, Rows queries, ui
 INLINE void load_key_scales(const Sm90Fp8Params *params, Shared *shared, Rows keys, uint32_t step) {
     UNROLLED_FOR (int base = 0; base < TILE_COLUMNS; base += 32) {
         int key = base + lane_index(), block = (keys.token + key) >> params->scale_block_log2;
-        if (key < TILE_COLUMNS && has_blocks(&params->k_scale))
+        if (key < TILE_COLUMNS && has_blocks(params, &params->k_scale))
             copy_float_async(shared_address(&shared->floats[step % STREAM_STAGES][0][key]),
                              view_row(&params->k_scale, keys.batch, block, keys.head),
                              key < keys.count);
