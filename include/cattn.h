@@ -275,9 +275,9 @@ typedef struct cattn_attention {
     /* An FP8 element stands for itself times its scale, which by default is 1. Scales are fp32, and
      * an axis of size 1 is broadcast. Those of whole sequences are [sequences, kv_heads, 1, 1].
      * Outside a cache there may instead be one for each block of scale_block tokens along the
-     * tensor's second axis: [batch, kv_heads, blocks, 1]. For a cache, see cache_scale_block. A
-     * cache's are finite and above 0. Others may also be 0. Those, and the scales of a cache's
-     * blocks, may be anything at all where no token is used. */
+     * tensor's second axis: [batch, kv_heads, blocks, 1]. For a cache, see cache_scale_block.
+     * Scales are finite and above 0, or outside a cache also 0. They may be anything where no token
+     * is used, but for those that attention gets for a cache's whole sequences. */
     cattn_tensor k_scale;
     cattn_tensor v_scale;
 
@@ -383,7 +383,14 @@ typedef struct cattn_new_tokens {
     const int32_t *positions; /* optional: [batch, tokens] */
     int64_t rotary_column;
     bool interleaved;
-    uint8_t reserved[7]; /* 0 */
+
+    /* For an FP8 cache with a cache_scale_block of 1: the append chooses each new row's scale as
+     * cattn_quantize would, after the rotary embedding, and writes it to the problem's k_scale or
+     * v_scale. No axis of that may be broadcast. Otherwise a row is divided by the scale that it
+     * has. */
+    bool finds_k_scale;
+    bool finds_v_scale;
+    uint8_t reserved[5]; /* 0 */
 
     /* Optional: gets the problem's q, with the used tokens turned likewise. It may be the very same
      * view as q. */
@@ -391,7 +398,7 @@ typedef struct cattn_new_tokens {
 } cattn_new_tokens;
 
 /* Writes new tokens into problem->k and problem->v, which are a cache, and quantises them if that
- * is FP8, by the scales that their rows have. Of the problem it reads only the cache, the sequences
+ * is FP8. Of the problem it reads only the cache, the sequences
  * and, for rotated_q, q. It needs no workspace. If two tokens go to one row, that row may get any
  * mixture of them.
  *

@@ -201,10 +201,11 @@ def append(
     k_scale: Any = None,
     v_scale: Any = None,
 ) -> None:
-    """Writes new tokens into a KV cache in place. For FP8, it divides them by their rows' scales.
+    """Writes new tokens into a KV cache in place, and quantises them if it is FP8.
 
     They become the last of each sequence, so k_lengths counts them already. It may be None only
-    with slots. The arguments that are not listed below are those of `cache_attention`.
+    with slots. In a `Quantized` cache with a block of 1, the new tokens' scales are found and
+    written too. The arguments that are not listed below are those of `cache_attention`.
 
     Args:
         k, v: [batch, tokens, kv_heads, dim]. With offsets, or with slots of one axis, they are

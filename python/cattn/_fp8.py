@@ -73,10 +73,10 @@ def check_one(name: str, x: Quantized) -> None:
         raise TypeError(f"{name}.dtype is {x.dtype!r}; it must be float32, bfloat16 or float16")
     if spell_dtype(x.scale.dtype) != "float32":
         raise TypeError(f"{name}.scale has dtype {x.scale.dtype}; it must be float32")
-    _check_shape_of_scale(name, x, x.scale.shape)
+    _check_shape_of_scale(name, x, x.scale.shape, "sequences")
 
 
-def _check_shape_of_scale(name: str, x: Quantized, shape: Any) -> None:
+def _check_shape_of_scale(name: str, x: Quantized, shape: Any, first_axis: str) -> None:
     if x.block is not None:
         check_block(f"{name}.block", x.block)
     if x.ndim not in (3, 4):
@@ -84,7 +84,7 @@ def _check_shape_of_scale(name: str, x: Quantized, shape: Any) -> None:
     if x.block is None and len(shape) > 2:
         raise ValueError(
             f"{name}.scale has shape {spell(shape)}; without a block it must be [heads] "
-            "or [sequences, heads]"
+            f"or [{first_axis}, heads]"
         )
     if x.block is not None and shape != (wanted := shape_of_scales(x.shape, x.block)):
         raise ValueError(
@@ -113,39 +113,46 @@ def check_together(q: Quantized, k: Any, v: Any) -> None:
         )
 
 
+def _block_of_cache(name: str, x: Any) -> int | None:
+    """Checks one of two caches. Scales by page are those of the largest block."""
+    if not isinstance(x, Quantized):
+        raise TypeError(f"{name} is a {type_name(x)}; both caches must be cattn.Quantized")
+    if not hasattr(x.data, "ndim"):
+        raise TypeError(f"{name}.data is a {type_name(x.data)}; it must be an array")
+    if spell_dtype(x.data.dtype) != "float8_e4m3fn":
+        raise TypeError(f"{name}.data has dtype {x.data.dtype}; it must be float8_e4m3fn")
+    shape = () if isinstance(x.scale, (int, float)) else getattr(x.scale, "shape", ())
+    if shape and spell_dtype(x.scale.dtype) != "float32":
+        raise TypeError(f"{name}.scale has dtype {x.scale.dtype}; it must be float32")
+    _check_shape_of_scale(name, x, shape, "pages")
+    return LARGEST_BLOCK if x.block is None and len(shape) == 2 else x.block
+
+
 def open_caches(q: Any, k: Any, v: Any, cache: Cache, appends: bool) -> tuple[Any, Any, Any, Cache]:
     """Where k or v is a Quantized: q, the data of those two, and `cache` with their scales. An
     append has no q, and may have no v."""
-    if cache[2] is not None or cache[3] is not None:
+    page_table, cache_rows, k_scale, v_scale, tree_mask, _ = cache
+    if k_scale is not None or v_scale is not None:
         raise TypeError("k_scale or v_scale is given; a cattn.Quantized cache has its own scales")
-    named = {"k_cache": k} if v is None else {"k_cache": k, "v_cache": v}
-    blocks = []
-    for name, x in named.items():
-        if not isinstance(x, Quantized):
-            raise TypeError(f"{name} is a {type_name(x)}; both caches must be cattn.Quantized")
-        if not hasattr(x.data, "ndim"):
-            raise TypeError(f"{name}.data is a {type_name(x.data)}; it must be an array")
-        _check_shape_of_scale(name, x, getattr(x.scale, "shape", ()))
-        blocks += [] if x.block is None else [x.block]
-    if len(blocks) == 2 and blocks[0] != blocks[1]:
+    k_block, v_block = _block_of_cache("k_cache", k), None
+    if v is None:
+        v = Quantized(None, None)
+    else:
+        v_block = _block_of_cache("v_cache", v)
+    if k.block and v.block and k.block != v.block:
         raise ValueError(
             f"block is {k.block} for k_cache and {v.block} for v_cache; they must agree"
         )
-    if any(getattr(x.scale, "ndim", 0) == 2 for x in named.values()):
-        blocks.append(LARGEST_BLOCK)  # a whole page
-    is_rotated = isinstance(q, Quantized) and q.rotated
+    if v.rotated:
+        raise ValueError("v_cache is rotated; only q and k_cache may be")
     if appends and k.rotated:
         raise NotImplementedError("k_cache is rotated; an append cannot rotate the new keys so")
-    if is_rotated != k.rotated or (v is not None and v.rotated):
-        raise ValueError("q and k_cache must be rotated alike, and v_cache never")
-    v_data, v_scale = (None, None) if v is None else v[:2]
-    cache = (*cache[:2], k.scale, v_scale, cache[4], blocks[0] if blocks else None)
-    return (
-        Quantized(q.data, q.scale, q.block, False, q.dtype) if is_rotated else q,
-        k.data,
-        v_data,
-        cache,
-    )
+    if k.rotated != (isinstance(q, Quantized) and q.rotated):
+        raise ValueError("only one of q and k_cache is rotated; they must be rotated alike")
+    if k.rotated:  # the layers take a rotated q for a mistake
+        q = Quantized(q.data, q.scale, q.block, False, q.dtype)
+    block = k.block or v.block or k_block or v_block
+    return q, k.data, v.data, (page_table, cache_rows, k.scale, v.scale, tree_mask, block)
 
 
 def check_for_cache(q: Quantized, new: NewTokens | None) -> None:

@@ -20,7 +20,7 @@ SEQUENCE_NAMES = ("q_offsets", "k_offsets", "q_lengths", "k_lengths", "q_starts"
 APPENDED_NAMES = ("offsets", "k_offsets", "lengths", "k_lengths", "starts", "k_starts")
 
 Cache = tuple[Any, ...]
-"""Of a KV cache, each or None: page_table, cache_rows, k_scale, v_scale, tree_mask, scale_block"""
+"""Each or None: page_table, cache_rows, k_scale, v_scale, tree_mask; then cache_scale_block"""
 
 NewTokens = tuple[Any, ...]
 """What is appended: k, then v, cos, sin, slots and positions, each or None; interleaved, column"""
@@ -137,6 +137,16 @@ def check_scale(name: str, scale: object) -> None:
         raise TypeError(f"{name} is a {type_name(scale)}; it must be a float or an array")
     if not 1e-45 < scale < 3.4e38:
         raise ValueError(f"{name} is {scale}; it must be above 0, and finite in float32")
+
+
+def found_scales(cache: Cache, new: NewTokens) -> tuple[Any, Any]:
+    """k_scale and v_scale if the append writes them, as it does those that go by token; or None."""
+    _, _, k_scale, v_scale, _, block = cache
+    if block != 1:
+        return None, None
+    finds_k = k_scale is not None and k_scale.ndim == 3
+    finds_v = v_scale is not None and v_scale.ndim == 3 and new[1] is not None
+    return k_scale if finds_k else None, v_scale if finds_v else None
 
 
 def count_sequences(tokens: Any, offsets: Any) -> Any:

@@ -27,6 +27,7 @@ from cattn._library import (
     check_scale,
     convert_arrays,
     count_sequences,
+    found_scales,
     to_int32,
     type_name,
     wants_fp32,
@@ -244,6 +245,11 @@ def prepare_cache(
         named = zip(("k", "v", "rotary.cos", "rotary.sin"), new[:4], strict=True)
         arrays = [None if x is None else readable(name, x, like) for name, x in named]
         new = (*arrays, _table("slots", new[4], like), _table("positions", new[5], like), *new[6:])
+        for name, found, given in zip(
+            ("k_cache", "v_cache"), found_scales(cache, new), (k_scale, v_scale), strict=True
+        ):
+            if found is not None:
+                _writable(f"{name}.scale", given)
     return sequences, cache, new
 
 

@@ -22,6 +22,7 @@ from cattn._library import (
     check_length,
     check_scale,
     count_sequences,
+    found_scales,
     wants_fp32,
 )
 from cattn._modifiers import check_sinks
@@ -102,7 +103,7 @@ def cache_attention(
             pass  # perhaps integers of another dtype or device: the long way converts, or explains
         else:
             if new is not None:
-                note_writes(k_cache, v_cache, new)
+                note_writes(k_cache, v_cache, cache, new)
             return results
     return _attend_any(
         q, k_cache, v_cache, sequences, rules, modifiers, cache, new, out_dtype, return_lse
@@ -116,7 +117,7 @@ def append(k_cache: Any, v_cache: Any, sequences: Sequences, cache: Cache, new: 
         except (TypeError, ValueError):
             pass
         else:
-            return note_writes(k_cache, v_cache, new)
+            return note_writes(k_cache, v_cache, cache, new)
     sequences, cache, new = to_tensors(new[0], APPENDED_NAMES, sequences, cache, new)
     named = {"k_cache": expect_tensor("k_cache", k_cache, "k"), "v_cache": v_cache}
     if check_tensors("k", named, APPENDED_NAMES, sequences, cache, new):
@@ -137,7 +138,8 @@ def _integers(name: str, values: Any) -> Any:
 def scale_tensor(name: str, scale: Any, beside: Tensor) -> Any:
     if scale is None or isinstance(scale, Tensor):
         return scale
-    scale = python_number(scale) if getattr(scale, "ndim", 0) == 0 else scale
+    if not isinstance(scale, (int, float)) and getattr(scale, "ndim", 0) == 0:
+        scale = python_number(scale)
     check_scale(name, scale)
     return beside.new_full((), scale, dtype=torch.float32)
 
@@ -202,7 +204,9 @@ def _dispatch_append(
     # the library refuses it if v is missing.
     if new[1] is None and v_cache is not None and _looks_latent(k_cache, v_cache):
         v_cache = None
-    rest = (*cache[:4], cache[5], *new[:6], bool(new[6]), python_number(new[7]))
+    found = found_scales(cache, new)
+    read = [x if y is None else None for x, y in zip(cache[2:4], found, strict=True)]
+    rest = (*cache[:2], *read, *new[:6], bool(new[6]), python_number(new[7]), cache[5], *found)
     operators.append(k_cache, v_cache, q, sequences[0], *sequences[2:], *rest)
 
 

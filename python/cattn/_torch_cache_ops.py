@@ -21,6 +21,7 @@ from cattn._library import (
     Rules,
     Sequences,
     call_with_clamped,
+    found_scales,
     wants_fp32,
 )
 from cattn._modifiers import check
@@ -37,19 +38,21 @@ from cattn._torch_schemas import (
 
 _CACHE = "Tensor? page_table, Tensor? cache_rows, Tensor? k_scale, Tensor? v_scale"
 
-# It turns q in place. A compiler leaves out the caller's copy where q has no other use.
+# It turns q in place. A compiler leaves out the caller's copy where q has no other use. The scales
+# that it finds, one for each token, come in place of k_scale and v_scale, which it only reads.
 define(
     "append(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor(c!)? q, Tensor? offsets, "
     f"Tensor? lengths, Tensor? k_lengths, Tensor? starts, Tensor? k_starts, {_CACHE}, "
-    "int? scale_block, Tensor k, Tensor? v, Tensor? cos, Tensor? sin, Tensor? slots, "
-    "Tensor? positions, bool interleaved, SymInt column) -> ()"
+    "Tensor k, Tensor? v, Tensor? cos, Tensor? sin, Tensor? slots, Tensor? positions, "
+    "bool interleaved, SymInt column, int? cache_scale_block=None, "
+    "Tensor(d!)? found_k_scale=None, Tensor(e!)? found_v_scale=None) -> ()"
 )
 AFTER_Q = (
     "Tensor k_cache, Tensor v_cache, ScalarType? out_dtype, "
     "Tensor? q_offsets, Tensor? q_lengths, Tensor? k_lengths, Tensor? q_starts, Tensor? k_starts, "
-    f"{_CACHE}, Tensor? tree_mask, int? scale_block, Tensor? sinks, Tensor? alibi, "
+    f"{_CACHE}, Tensor? tree_mask, Tensor? sinks, Tensor? alibi, "
     "float? softcap, bool causal, float? scale, SymInt? window_left, SymInt? window_right, "
-    "SymInt? chunk, bool invariant"
+    "SymInt? chunk, bool invariant, int? cache_scale_block=None"
 )
 define(f"cache_attention(Tensor q, {AFTER_Q}) -> (Tensor out, Tensor lse)")
 append = torch.ops.cattn.append.default
@@ -72,11 +75,14 @@ def _convert(
     return sequences, cache, new
 
 
-def note_writes(k_cache: Tensor, v_cache: Any, new: NewTokens) -> None:
+def note_writes(k_cache: Tensor, v_cache: Any, cache: Cache, new: NewTokens) -> None:
     """So that autograd notices if it had saved the old contents."""
     increment_version(k_cache)
     if new[1] is not None:
         increment_version(v_cache)
+    for scale in found_scales(cache, new):
+        if scale is not None:
+            increment_version(scale)
 
 
 def append_directly(
@@ -89,7 +95,7 @@ def append_directly(
 ) -> None:
     converted = _convert(new[0], APPENDED_NAMES, sequences, cache, new)
     call_with_clamped(_native.append, LIBRARY, q, k_cache, v_cache, *converted)
-    note_writes(k_cache, v_cache, new)
+    note_writes(k_cache, v_cache, cache, new)
 
 
 def attend_directly(
@@ -112,12 +118,19 @@ def attend_directly(
     arguments = (k_cache, v_cache, sequences, rules, modifiers, cache, new, fp32_out, return_lse)
     results = call_with_clamped(_native.cache_forward, LIBRARY, given, *arguments)
     if new is not None:
-        note_writes(k_cache, v_cache, new)
+        note_writes(k_cache, v_cache, cache, new)
     return results
 
 
 def _append(k_cache: Tensor, v_cache: Any, q: Any, offsets: Any, *rest: Any) -> None:
-    sequences, cache, new = (offsets, None, *rest[:4]), (*rest[4:8], None, rest[8]), rest[9:]
+    sequences, new = (offsets, None, *rest[:4]), rest[8:16]
+    block, *found = (*rest[16:], None, None, None)[:3]  # the dispatcher leaves out defaults
+    scales = [x if y is None else y for x, y in zip(rest[6:8], found, strict=True)]
+    cache = (*rest[4:6], *scales, None, block)
+    if any(x is not y for x, y in zip(found_scales(cache, new), found, strict=True)):
+        raise ValueError(
+            "found_k_scale and found_v_scale must be just those scales that go by token"
+        )
     append_directly(q, k_cache, v_cache, sequences, cache, new)
 
 
@@ -127,7 +140,7 @@ def flatten_options(
     """The operator's arguments after out_dtype."""
     *bounds, _, invariant = flatten_rules(rules)
     modifiers = (m.sinks, m.alibi, real("softcap", m.softcap))
-    return (sequences[0], *sequences[2:], *cache, *modifiers, *bounds, invariant)
+    return (sequences[0], *sequences[2:], *cache[:5], *modifiers, *bounds, invariant, cache[5])
 
 
 def attend(
@@ -138,8 +151,9 @@ def attend(
     q_offsets: Any,
     *rest: Any,
 ) -> Any:
-    sequences, cache = (q_offsets, None, *rest[:4]), rest[4:10]
-    sinks, alibi, softcap, causal, scale, left, right, chunk, invariant = rest[10:]
+    block = rest[18] if len(rest) > 18 else None  # the dispatcher leaves out a default
+    sequences, cache = (q_offsets, None, *rest[:4]), (*rest[4:9], block)
+    sinks, alibi, softcap, causal, scale, left, right, chunk, invariant = rest[9:18]
     rules = (causal, scale, (left, right), chunk, None, invariant)
     modifiers = None
     if not (sinks is None and alibi is None and softcap is None):

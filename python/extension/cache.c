@@ -78,7 +78,8 @@ static bool expect_dtype(const Call *call, const char *name, PyObject *object, i
             refuse_attribute(PyExc_TypeError, name, object, "dtype", wanted));
 }
 
-static bool read_scale(const Call *call, const char *name, PyObject *object, cattn_tensor *scale) {
+static bool read_scale(const Call *call, const char *name, PyObject *object, cattn_tensor *scale,
+                       bool *is_by_row) {
     if (object == Py_None)
         return true;
     const cattn_attention *problem = &call->problem;
@@ -90,6 +91,7 @@ static bool read_scale(const Call *call, const char *name, PyObject *object, cat
     if (by_page && array.rank == 3) {
         *scale = array.view;
         scale->shape[3] = 1;
+        *is_by_row = problem->cache_scale_block == 1;
         return true;
     }
     int64_t first = by_page ? problem->k.shape[0] : problem->sequences,
@@ -106,11 +108,11 @@ static bool read_scale(const Call *call, const char *name, PyObject *object, cat
 static bool read_scale_block(Call *call, PyObject *object) {
     int64_t block = 0;
     bool is_given;
-    if (!read_integer("scale_block", object, &block, &is_given))
+    if (!read_integer("cache_scale_block", object, &block, &is_given))
         return false;
     if (is_given && (block < 1 || block > INT32_MAX))
-        return RAISE(PyExc_ValueError, "scale_block is %R; it must be a power of two, up to 2**30",
-                     object);
+        return RAISE(PyExc_ValueError,
+                     "cache_scale_block is %R; it must be a power of two, up to 2**30", object);
     call->problem.cache_scale_block = (int32_t)block;
     return true;
 }
@@ -141,10 +143,13 @@ static bool read_tree(Call *call, PyObject *object) {
 static bool read_cache(Call *call, PyObject *cache) {
     PyObject *fields[CACHE_FIELDS];
     call->problem.has_cache = true;
+    call->has_row_scales[0] = call->has_row_scales[1] = false;
     return unpack(cache, fields, CACHE_FIELDS) && read_table(call, fields) &&
            read_scale_block(call, fields[SCALE_BLOCK]) &&
-           read_scale(call, "k_scale", fields[K_SCALE], &call->problem.k_scale) &&
-           read_scale(call, "v_scale", fields[V_SCALE], &call->problem.v_scale) &&
+           read_scale(call, "k_scale", fields[K_SCALE], &call->problem.k_scale,
+                      &call->has_row_scales[0]) &&
+           read_scale(call, "v_scale", fields[V_SCALE], &call->problem.v_scale,
+                      &call->has_row_scales[1]) &&
            read_tree(call, fields[TREE_MASK]);
 }
 
@@ -193,6 +198,8 @@ static bool read_angles(const Call *call, const char *name, PyObject *object, ca
 static bool read_new_tokens(const Call *call, PyObject *const fields[NEW_FIELDS],
                             cattn_new_tokens *tokens) {
     bool given;
+    tokens->finds_k_scale = call->has_row_scales[0];
+    tokens->finds_v_scale = call->has_row_scales[1] && fields[NEW_V] != Py_None;
     return (fields[NEW_V] == Py_None ||
             read_tensor(call, "v", fields[NEW_V], PER_ELEMENT, &tokens->v)) &&
            read_angles(call, "rotary.cos", fields[COS], &tokens->cos) &&

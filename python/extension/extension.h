@@ -57,7 +57,8 @@ typedef struct Call {
     const char *leader; /* the name of the argument that decides the device */
     int32_t device;
     bool packed;
-    bool has_rows; /* with a cache: its page table is Python's cache_rows */
+    bool has_rows;          /* with a cache: its page table is Python's cache_rows */
+    bool has_row_scales[2]; /* k_cache and v_cache have a scale for each row */
 } Call;
 
 /* The axes of a tensor, of which Python sees neither a packed batch nor the LSE's last. */

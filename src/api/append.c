@@ -80,6 +80,20 @@ static cattn_status check_places(const cattn_attention *problem, Append *a) {
     return cattn_expect_aligned("slots", arrivals->slots);
 }
 
+static cattn_status check_scale(const char *name, bool is_found, cattn_tensor *scale,
+                                const cattn_tensor *cache, const Append *a) {
+    const Pages *pages = &a->arrivals.pages;
+    TRY(cattn_check_cache_scale(name, scale, cache, pages, a->sequences));
+    bool is_by_row = is_given(scale) && pages->has_scale_blocks && pages->scale_block_log2 == 0 &&
+                     memcmp(scale->shape, cache->shape, DIM * sizeof *cache->shape) == 0;
+    if (is_found && !is_by_row)
+        return FAIL(CATTN_INVALID,
+                    "finds_%s is set; it needs tokens->%c, a cache_scale_block of 1, and a %s with "
+                    "an entry for each page, head and row",
+                    name, name[0], name);
+    return CATTN_OK;
+}
+
 static cattn_status check_tables(int64_t column, Append *a) {
     const int64_t *shape = a->cos.shape;
     TRY(cattn_check_view("cos", &a->cos));
@@ -161,13 +175,13 @@ static cattn_status check_append(const cattn_attention *given_problem,
                   .sin = tokens.sin,
                   .k_scale = problem.k_scale,
                   .arrivals = {.slots = tokens.slots, .positions = tokens.positions},
-                  .interleaved = tokens.interleaved};
+                  .interleaved = tokens.interleaved,
+                  .finds_k_scale = tokens.finds_k_scale,
+                  .finds_v_scale = tokens.finds_v_scale};
     TRY(check_tensors(&problem, a));
     TRY(check_places(&problem, a));
-    TRY(cattn_check_cache_scale("k_scale", &a->k_scale, &a->k_cache, &a->arrivals.pages,
-                                a->sequences));
-    TRY(cattn_check_cache_scale("v_scale", &a->v_scale, &a->v_cache, &a->arrivals.pages,
-                                a->sequences));
+    TRY(check_scale("k_scale", a->finds_k_scale, &a->k_scale, &a->k_cache, a));
+    TRY(check_scale("v_scale", a->finds_v_scale, &a->v_scale, &a->v_cache, a));
     TRY(check_rotation(&problem, tokens.rotary_column, a));
     return expect_lengths_where_needed(a);
 }

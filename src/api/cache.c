@@ -56,6 +56,10 @@ cattn_status cattn_check_pages(const cattn_attention *given, const cattn_tensor 
     *pages = (Pages){.count = (int32_t)k->shape[BATCH],
                      .size = (int32_t)k->shape[TOKEN],
                      .has_scale_blocks = given->cache_scale_block != 0};
+    if (given->cache_scale_block && k->dtype != CATTN_F8_E4M3)
+        return FAIL(CATTN_INVALID,
+                    "cache_scale_block is given, and k is %s; only fp8_e4m3 takes scales",
+                    cattn_dtype_name((cattn_dtype)k->dtype));
     TRY(cattn_check_scale_block("cache_scale_block", given->cache_scale_block,
                                 &pages->scale_block_log2));
     if (!is_paged(given))

@@ -114,8 +114,8 @@ int cattn_list_append_arguments(const Append *a, Argument list[MOST_ARGUMENTS]) 
     count += add_tensor(list + count, "rotated_q", &a->rotated_q, true);
     count += add_tensor(list + count, "cos", &a->cos, false);
     count += add_tensor(list + count, "sin", &a->sin, false);
-    count += add_tensor(list + count, "k_scale", &a->k_scale, false);
-    count += add_tensor(list + count, "v_scale", &a->v_scale, false);
+    count += add_tensor(list + count, "k_scale", &a->k_scale, a->finds_k_scale);
+    count += add_tensor(list + count, "v_scale", &a->v_scale, a->finds_v_scale);
     count += add_array(list + count, "slots", arrivals->slots, token_bytes, false);
     count += add_array(list + count, "positions", arrivals->positions, token_bytes, false);
     count += add_array(list + count, "page_table", arrivals->pages.table, table_bytes, false);

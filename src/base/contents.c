@@ -141,10 +141,12 @@ static cattn_status check_arrival(const Append *append, int32_t s, Span own, int
     int32_t start = a->keys.starts ? a->keys.starts[s] : 0;
     int32_t end = a->keys.lengths ? a->keys.lengths[s] : a->keys.tokens;
     int64_t row = (int64_t)end - own.length + i;
+    static const cattn_tensor none;
     Arrival arrival = find_arrival(a, s, own, i);
     switch (arrival.fate) {
     case STORED:
-        return check_both_scales(&append->k_scale, &append->v_scale,
+        return check_both_scales(append->finds_k_scale ? &none : &append->k_scale,
+                                 append->finds_v_scale ? &none : &append->v_scale,
                                  slot_of_scale(&a->pages, s, arrival.slot));
     case BAD_ROW:
         if (start < 0)

@@ -18,6 +18,12 @@ INLINE bool changes_sign(uint32_t column) {
     return column * column * 0x9e3779b9U >> 31;
 }
 
+/* The size of the largest finite element so far, after one more. */
+INLINE float with_finite(float largest, float x) {
+    float size = x < 0 ? -x : x;
+    return size > largest && size <= FLT_MAX ? size : largest;
+}
+
 /* For a block whose largest finite element has this size. Its reciprocal is finite too. */
 INLINE float scale_for(float largest) {
     float scale = largest / LARGEST_E4M3;

@@ -81,7 +81,7 @@ typedef struct Append {
     cattn_tensor k_cache, v_cache, k, v, q, rotated_q, cos, sin, k_scale, v_scale;
     Arrivals arrivals;
     int32_t sequences, rotary_column;
-    bool interleaved;
+    bool interleaved, finds_k_scale, finds_v_scale;
 } Append;
 
 /* A checked cattn_merge, likewise. `lse` may be absent. */

@@ -1,5 +1,6 @@
 #include "cpu/append.h"
 
+#include "base/fp8.h"
 #include "cpu/tokens.h"
 
 typedef struct Call {
@@ -31,13 +32,32 @@ static void rotate(const Append *append, const Angles *angles, FloatRow *row) {
         turn_pairs(first, first + pairs, 1, pairs, angles);
 }
 
+/* Where the heads of a new token have their scales. */
+typedef struct Scales {
+    const cattn_tensor *tensor;
+    Slot slot;
+    bool are_found; /* and written, not read */
+} Scales;
+
+static void divide_by_scale(FloatRow *row, int64_t dim, const Scales *scales, int32_t head) {
+    float *place = row_at(scales->tensor, scales->slot.page, scales->slot.row, head);
+    if (scales->are_found) {
+        float largest = 0;
+        for (int64_t column = 0; column < dim; column++)
+            largest = with_finite(largest, row->columns[column]);
+        *place = scale_for(largest);
+    }
+    float scale = *place;
+    for (int64_t column = 0; column < dim; column++)
+        row->columns[column] /= scale;
+}
+
 /* Copies from[source] to to[target] for each head, turned if there are `angles`, and divided by the
- * target's `scales` if there are any. */
+ * `scales` if there are any. */
 static void move_token(const Call *call, const cattn_tensor *to, Slot target,
                        const cattn_tensor *from, Slot source, const Angles *angles,
-                       const cattn_tensor *scales, int32_t sequence) {
+                       const Scales *scales) {
     int64_t dim = from->shape[DIM];
-    Slot own = slot_of_scale(&call->append->arrivals.pages, sequence, target);
     bool is_verbatim =
         !angles && to->dtype == from->dtype && to->stride[DIM] == 1 && from->stride[DIM] == 1;
     for (int32_t head = 0; head < from->shape[HEAD]; head++) {
@@ -51,11 +71,8 @@ static void move_token(const Call *call, const cattn_tensor *to, Slot target,
         cattn_read_row(call->kernels, &row, from, origin);
         if (angles)
             rotate(call->append, angles, &row);
-        float scale =
-            scales && is_given(scales) ? *(float *)row_at(scales, own.page, own.row, head) : 1;
-        if (scale != 1)
-            for (int64_t column = 0; column < dim; column++)
-                row.columns[column] /= scale;
+        if (scales && is_given(scales->tensor))
+            divide_by_scale(&row, dim, scales, head);
         cattn_write_row(call->kernels, to, destination, &row);
     }
 }
@@ -93,10 +110,13 @@ static void append_token(const void *argument, int32_t batch, int32_t token) {
     }
 
     Slot here = {batch, token};
-    move_token(call, &a->rotated_q, here, &a->q, here, angles, NULL, sequence);
+    move_token(call, &a->rotated_q, here, &a->q, here, angles, NULL);
     if (arrival.fate == STORED) {
-        move_token(call, &a->k_cache, arrival.slot, &a->k, here, angles, &a->k_scale, sequence);
-        move_token(call, &a->v_cache, arrival.slot, &a->v, here, NULL, &a->v_scale, sequence);
+        Slot slot = slot_of_scale(&a->arrivals.pages, sequence, arrival.slot);
+        move_token(call, &a->k_cache, arrival.slot, &a->k, here, angles,
+                   &(Scales){&a->k_scale, slot, a->finds_k_scale});
+        move_token(call, &a->v_cache, arrival.slot, &a->v, here, NULL,
+                   &(Scales){&a->v_scale, slot, a->finds_v_scale});
     }
 }
 

@@ -1,4 +1,5 @@
 /* Filling a KV cache as a reader would write it: one row at a time, in double. */
+#include "base/fp8.h"
 #include "ref/access.h"
 #include "ref/reference.h"
 
@@ -26,15 +27,26 @@ static void rotate(const Append *a, int64_t position, double *row) {
     }
 }
 
+static void store_scale(const cattn_tensor *scales, Slot slot, int32_t head, const double *row,
+                        int64_t dim) {
+    float largest = 0;
+    for (int64_t c = 0; c < dim; c++)
+        largest = with_finite(largest, (float)row[c]);
+    double scale = scale_for(largest);
+    store_row(scales, slot.page, slot.row, head, &scale, 1);
+}
+
 static void store_heads(const Append *a, Token t, Slot slot, bool keys) {
     const cattn_tensor *from = keys ? &a->k : &a->v, *cache = keys ? &a->k_cache : &a->v_cache;
+    const cattn_tensor *scales = keys ? &a->k_scale : &a->v_scale;
     for (int32_t head = 0; head < from->shape[HEAD]; head++) {
         double row[CATTN_MAX_CACHE_DIM] = {0};
-        double scale = scale_of_cached(keys ? &a->k_scale : &a->v_scale, &a->arrivals.pages,
-                                       t.sequence, slot, head);
         load_row(from, t.batch, t.token, head, row);
         if (keys)
             rotate(a, t.position, row);
+        if (keys ? a->finds_k_scale : a->finds_v_scale)
+            store_scale(scales, slot, head, row, from->shape[DIM]);
+        double scale = scale_of_cached(scales, &a->arrivals.pages, t.sequence, slot, head);
         for (int32_t c = 0; c < from->shape[DIM]; c++)
             row[c] /= scale;
         store_row(cache, slot.page, slot.row, head, row, 1);

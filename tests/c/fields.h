@@ -141,7 +141,9 @@ static const Field new_tokens_fields[] = {
     FIELD(const int32_t *, positions),
     FIELD(int64_t, rotary_column),
     FIELD(bool, interleaved),
-    FIELD(uint8_t[7], reserved),
+    FIELD(bool, finds_k_scale),
+    FIELD(bool, finds_v_scale),
+    FIELD(uint8_t[5], reserved),
     FIELD(cattn_tensor, rotated_q),
     {0},
 };

@@ -178,12 +178,18 @@ TEST(so_are_those_of_blocks) {
     assert_forward_refused(quantised_in_blocks, p.v_scale.shape[2] = 2, "v_scale has shape");
     assert_append_refused(quantised_in_blocks, p.k_scale.shape[0] = SEQUENCES, "k_scale has shape");
     assert_forward_refused(quantised_in_blocks, scales[table[0] * KV_HEADS + 1] = 0, ", 1] is 0");
+    assert_forward_refused(paged, p.cache_scale_block = 1,
+                           "cache_scale_block is given, and k is fp32");
+    assert_append_refused(quantised, t.finds_k_scale = true, "finds_k_scale is set");
+    assert_append_refused(quantised_in_blocks, (t.finds_v_scale = true, p.v_scale.shape[1] = 1),
+                          "finds_v_scale is set");
+    assert_append_refused(quantised_in_blocks, t.finds_k_scale = true, "overlaps");
 }
 
 TEST(new_tokens_are_checked) {
     assert_append_refused(small_problem, NULL, "has_cache is not set");
     assert_append_refused(paged, t.size = 0, "tokens->size is 0");
-    assert_append_refused(paged, t.reserved[6] = 1, "tokens->reserved");
+    assert_append_refused(paged, t.reserved[4] = 1, "tokens->reserved");
     assert_append_refused(paged, t.k.shape[2] = 1, "tokens->k has shape");
     assert_append_refused(paged, t.v.shape[1] = 1, "tokens->v has shape");
     assert_append_refused(paged, t.v.dtype = CATTN_F16, "tokens->v is fp16");

@@ -71,7 +71,7 @@ def test_inputs_that_must_be_copied(emulated_gpu):
     assert emulated_gpu.has_run("copy")
 
 
-@pytest.mark.parametrize("scales", ["head", 4])
+@pytest.mark.parametrize("scales", ["head", 4, 1])
 def test_append(emulated_gpu, scales):
     appending = Appending(STEP.but(cache_dtype=FP8, scales=scales))
     rotary = rotary_tables(STEP, 16)

@@ -426,7 +426,12 @@ void draw_append(Call *call) {
     if (s.dim >= 2 && one_in(2))
         draw_rotation(call, s.keys + 1, s.kv_heads * s.group);
     call->has[PROBLEM] = call->has[TOKENS] = true;
-    SET_OUTPUTS(call, &p->k, &p->v, &t->rotated_q);
+    if (p->cache_scale_block == 1 && one_in(2)) {
+        t->finds_k_scale = true;
+        p->k_scale =
+            tensor(WRITTEN, CATTN_F32, p->k.shape[BATCH], s.kv_heads, p->k.shape[TOKEN], 1);
+    }
+    SET_OUTPUTS(call, &p->k, &p->v, &t->rotated_q, t->finds_k_scale ? &p->k_scale : NULL);
 }
 
 void draw_quantization(Call *call) {

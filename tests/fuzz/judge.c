@@ -127,7 +127,7 @@ static void try_broken_descriptor(Call *call, Passed passed) {
 /* Quantising divides by a rounded scale, so a tie may fall either way. */
 static double rounding_of(const Call *call, int32_t dtype) {
     if (dtype == CATTN_F8_E4M3)
-        return call->has[QUANTIZATION] ? 0x1p-3 : 0;
+        return call->has[QUANTIZATION] || call->tokens.finds_k_scale ? 0x1p-3 : 0;
     return dtype == CATTN_BF16 ? 0x1p-7 : dtype == CATTN_F16 ? 0x1p-10 : 0;
 }
 

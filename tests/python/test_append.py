@@ -64,6 +64,7 @@ class Appending(Served):
             )
             for name in ("k" if step.latent else "kv")
         }
+        self.scales_before = {name: x.clone() for name, x in self.block_scales.items()}
         self.before = {name: memory_of(given[f"{name}_cache"]).clone() for name in self.new}
 
     def per_token(self, integers):
@@ -78,6 +79,15 @@ class Appending(Served):
         options |= {name: given.get(f"q_{name}") for name in ("offsets", "lengths", "starts")}
         cattn.append(**options | self.quantized_caches() | self.tokens() | changes)
 
+    def expect_scales(self, name, places, turned, sizes):
+        """Only scales that go by token change, and they map a row's largest element to 448."""
+        got, wanted = self.block_scales[name].mT, self.scales_before[name].clone().mT
+        if self.step.scales == 1:
+            error = (got[places] * 448.0 - turned.abs().amax(-1)).abs()
+            expect_none(~(error <= 2**-21 * sizes.amax(-1)), f"wrong {name}", got[places])
+            wanted[places] = got[places]
+        expect_same_bits([got], [wanted])
+
     def expect_stored(self, rotary=None, stored=slice(None)):
         """Those new tokens are in their rows, and no other bit has changed."""
         places = tuple(x[stored] for x in self.places)
@@ -86,7 +96,10 @@ class Appending(Served):
                 cache, turn = self.arguments[f"{name}_cache"], rotary if name == "k" else None
                 got = bits(cache)[places].view(cache.dtype)
                 scale = self.scale_of(f"{name}_scale")[self.newest]
-                exact, sizes = (x / scale for x in rotate(new.clone(), turn, self.positions))
+                turned, sizes = rotate(new.clone(), turn, self.positions)
+                if self.block_scales:
+                    self.expect_scales(f"{name}_scale", places, turned[stored], sizes[stored])
+                exact, sizes = turned / scale, sizes / scale
                 expect_rounded(f"{name}_cache", got, exact[stored], sizes[stored])
                 if turn is None and cache.dtype == new.dtype:
                     expect_same_bits([got], [new[stored]])
@@ -191,6 +204,16 @@ def test_fp8_is_quantised(target, pairs, scales):
     appending.expect_stored(rotary)
 
 
+def test_a_found_scale_ignores_what_is_not_finite(device):
+    k = torch.zeros(1, 2, 1, 16, dtype=torch.bfloat16, device=device)
+    k[0, 0, 0, :3] = torch.tensor([torch.inf, torch.nan, -896])
+    scale = torch.full((1, 1, 2), torch.nan, device=device)
+    cache = cattn.Quantized(torch.ones_like(k).to(FP8), scale, block=1)
+    cattn.append(cache, None, k, None, 2)
+    assert scale.tolist() == [[[2, 1]]]
+    assert cache.data[0, :, 0, :3].float().nan_to_num(7).tolist() == [[448, 7, -448], [0, 0, 0]]
+
+
 def test_fp8_rounds_every_16_bit_number_to_nearest_even(device):
     k = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).view(1, 256, 1, 256)
     cache = torch.zeros(k.shape, dtype=torch.uint8, device=device).view(FP8)
@@ -213,7 +236,9 @@ STEPS = {
     "left padded": {"form": "left padded", "k_starts": left_padding(range(7)), "page": None},
     "fp8": {"cache_dtype": FP8, "scales": "head"},
     "fp8 in blocks": {"cache_dtype": FP8, "scales": 2},
+    "fp8 by token": {"cache_dtype": FP8, "scales": 1},
     "latent": BATCHES["drafts"] | LATENT,
+    "latent fp8 by token": BATCHES["drafts"] | LATENT | {"cache_dtype": FP8, "scales": 1},
 }
 
 

@@ -371,10 +371,9 @@ def test_opcheck():
     cache = (given["k_cache"].clone(), given["v_cache"].clone())
     placing = (given["q_offsets"], None, given["k_lengths"], None, None, given["page_table"])
     placing += (None,) * 3
-    new = (None, given["k"], given["v"], *given["rotary"][:2], None, None, True, 4)
+    new = (given["k"], given["v"], *given["rotary"][:2], None, None, True, 4)
     options = (
         given["tree_mask"],
-        None,
         given["sinks"],
         given["alibi"],
         4.0,

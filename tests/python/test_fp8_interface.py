@@ -57,7 +57,7 @@ def test_compiled(device):
 def test_the_operators(device):
     q, k, v, cache, _ = arguments(device)
     flat = [part for x in cattn.quantize(q, k, v, block=8) for part in x[:3]]
-    rest = [None] * 15 + [True, None, None, None, None, False]
+    rest = [None] * 14 + [True, None, None, None, None, False]
     for operator, given in [
         (cattn.ops.quantize, (q, 8, True)),
         (cattn.ops.attention_fp8, (*flat, torch.float16)),
@@ -146,22 +146,49 @@ def test_quantised_pages_serve_as_a_cache(device, block):
     assert relative_l2(got, wanted.out) < 2**-7
 
 
-def test_a_quantized_cache_is_appended_to_under_the_compiler(device, fresh_compiler):
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("block", [1, 4])
+def test_a_quantized_cache_is_appended_to_under_the_compiler(device, block):
     def step(q, k_cache, v_cache, k, v):
         return cattn.cache_attention(q, k_cache, v_cache, 40, k=k, v=v)
 
-    q, k, v = (x[:, :3] for x in arguments(device)[:3])
-    results = []
+    def contents(caches):
+        return [part for x in caches for part in (x.data.view(torch.uint8), x.scale)]
+
+    inputs, results = arguments(device)[:3], []
+    q, k, v = (x[:, :3] for x in inputs)
     for run in (step, torch.compile(step, fullgraph=True, backend="aot_eager")):
-        caches = cattn.quantize(*arguments(device)[:3], block=4)[1:]
-        results.append([run(q, *caches, k, v), *(x.data.view(torch.uint8) for x in caches)])
+        caches = cattn.quantize(*inputs, block=block)[1:]
+        results.append([*contents(caches), run(q, *caches, k, v)])
     assert all(map(torch.equal, *results))
-    before = cattn.quantize(arguments(device)[1], block=4).data.view(torch.uint8)
-    assert (results[0][1] != before).any(-1).any(-1).any(0).nonzero().flatten().tolist() == [
-        37,
-        38,
-        39,
-    ]
+    before = contents(cattn.quantize(*inputs, block=block)[1:])
+    assert [*map(torch.equal, before, results[1])] == [False, block > 1] * 2
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_float_scale_may_change_under_the_compiler():
+    def run(q, cache, scale):
+        quantized = cattn.Quantized(cache, scale)
+        return (
+            cattn.cache_attention(q, cache, cache, 40, k_scale=scale),
+            cattn.cache_attention(q, quantized, quantized, 40),
+            cattn.attention(quantized, quantized, quantized),
+        )
+
+    q, _, _, cache, _ = arguments()
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    for scale in (0.5, 0.25, 0.3):
+        assert all(map(torch.equal, compiled(q, cache, scale), run(q, cache, scale)))
+
+
+def test_numpy_finds_the_scales_of_new_tokens():
+    k = as_numpy(arguments()[1])
+    cache, wanted = cattn.quantize(np.zeros_like(k)), cattn.quantize(k)
+    cattn.append(cache, None, k, None, 40)
+    assert (cache.scale == wanted.scale).all() and (cache.data == wanted.data).mean() > 0.99
+    cache.scale.flags.writeable = False
+    with pytest.raises(ValueError, match=r"k_cache\.scale must be writable"):
+        cattn.append(cache, None, k, None, 40)
 
 
 def test_refusals_of_a_quantized_cache():
@@ -171,6 +198,9 @@ def test_refusals_of_a_quantized_cache():
     for kind, message, caches, options in [
         (TypeError, "v_cache is a torch.Tensor; both", (k, v.data), {}),
         (TypeError, "k_cache.data is a list", (k._replace(data=[]), v), {}),
+        (TypeError, "k_cache.data has dtype", (k._replace(data=q), v), {}),
+        (TypeError, "v_cache.scale has dtype", (k, v._replace(scale=v.scale.double())), {}),
+        (ValueError, "v_cache is rotated", (k, v._replace(rotated=True)), {}),
         (TypeError, "has its own scales", (k, v), {"v_scale": 2.0}),
         (ValueError, r"k_cache.scale has shape .* \[2, 2, 5\]", (k._replace(block=8), v), {}),
         (ValueError, "must agree", (k, cattn.quantize(arguments()[2])), {}),

@@ -98,6 +98,7 @@ typedef struct Transfer {
     Elements to, from;
     Numbers scale;
     int32_t heads, dim, pairs; /* pairs: that are turned */
+    bool finds_scale;
 } Transfer;
 
 typedef struct AppendParams {

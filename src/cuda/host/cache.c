@@ -49,8 +49,13 @@ int32_t cattn_slab_rows(const Problem *p) {
 
 static Transfer transfer_of(const cattn_tensor *to, const cattn_tensor *from,
                             const cattn_tensor *scale, int64_t pairs) {
-    return (Transfer){cattn_elements(to),         cattn_elements(from),      cattn_numbers(scale),
-                      (int32_t)from->shape[HEAD], (int32_t)from->shape[DIM], (int32_t)pairs};
+    return (Transfer){cattn_elements(to),
+                      cattn_elements(from),
+                      cattn_numbers(scale),
+                      (int32_t)from->shape[HEAD],
+                      (int32_t)from->shape[DIM],
+                      (int32_t)pairs,
+                      false};
 }
 
 cattn_status cattn_launch_append(const Append *a, const Gpu *gpu, CUstream stream) {
@@ -66,6 +71,8 @@ cattn_status cattn_launch_append(const Append *a, const Gpu *gpu, CUstream strea
         .sequences = a->sequences,
         .rotary_column = a->rotary_column,
         .interleaved = a->interleaved};
+    params.transfers[0].finds_scale = a->finds_k_scale;
+    params.transfers[1].finds_scale = a->finds_v_scale;
     /* A count that is no multiple of three gives each block its share of K, V and Q. */
     int64_t blocks = min64(3 * params.tokens, blocks_to_fill(gpu, APPEND_THREADS) / 3 * 3 + 1);
     return cattn_launch(&cattn_helper_kernels[APPEND], gpu, stream, blocks, &params);

@@ -1,32 +1,49 @@
 /* Writes new tokens into a KV cache, and turns their keys and queries. A thread block takes a token
  * at a time, and each of its warps a head. */
+#include "base/fp8.h"
 #include "cuda/kernels/elements.cuh"
 #include "cuda/kernels/fragment.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 enum { OF_K, OF_V, OF_Q };
 
-/* One head of one token. A lane reads both columns of a pair before it writes, so `to` may be
- * `from`.
+/* One head of one token. Returns the size of the lane's largest finite element, and without `to`
+ * does nothing else. A lane reads both columns of a pair before it writes, so `to` may be `from`.
  */
-INLINE void transfer_row(const AppendParams *params, const Transfer *transfer, char *to,
-                         const char *from, int pairs, int position, float scale) {
+INLINE float transfer_row(const AppendParams *params, const Transfer *transfer, char *to,
+                          const char *from, int pairs, int position, float scale) {
     const char *cos = view_row(&params->cos.view, 0, position, 0);
     const char *sin = view_row(&params->sin.view, 0, position, 0);
+    float largest = 0;
     for (int pair = lane_index(); pair < pairs; pair += 32) {
         int first = params->rotary_column + (params->interleaved ? 2 * pair : pair);
         int second = first + (params->interleaved ? 1 : pairs);
         float x = read_element(&transfer->from, from, first),
               y = read_element(&transfer->from, from, second);
         float c = read_element(&params->cos, cos, pair), s = read_element(&params->sin, sin, pair);
-        write_element(&transfer->to, to, first, fmaf(x, c, -y * s) / scale);
-        write_element(&transfer->to, to, second, fmaf(x, s, y * c) / scale);
+        float2 turned = {fmaf(x, c, -y * s), fmaf(x, s, y * c)};
+        largest = with_finite(with_finite(largest, turned.x), turned.y);
+        if (to) {
+            write_element(&transfer->to, to, first, turned.x / scale);
+            write_element(&transfer->to, to, second, turned.y / scale);
+        }
     }
     for (int i = lane_index(); i < transfer->dim - 2 * pairs; i += 32) {
         int column = i < params->rotary_column ? i : i + 2 * pairs;
-        write_element(&transfer->to, to, column,
-                      read_element(&transfer->from, from, column) / scale);
+        float x = read_element(&transfer->from, from, column);
+        largest = with_finite(largest, x);
+        if (to)
+            write_element(&transfer->to, to, column, x / scale);
     }
+    return largest;
+}
+
+INLINE float find_scale(const AppendParams *params, const Transfer *transfer, const char *from,
+                        int position) {
+    float largest = transfer_row(params, transfer, NULL, from, transfer->pairs, position, 1);
+    UNROLLED_FOR (int distance = 1; distance < 32; distance *= 2)
+        largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
+    return scale_for(largest);
 }
 
 INLINE void take_token(const AppendParams *params, int batch, int token, int which) {
@@ -42,12 +59,15 @@ INLINE void take_token(const AppendParams *params, int batch, int token, int whi
     Slot slot = which == OF_Q ? Slot{batch, token} : arrival.slot;
     Slot of_scale = slot_of_scale(&params->arrivals.pages, sequence, slot);
     for (int head = threadIdx.x / 32; head < transfer->heads; head += APPEND_THREADS / 32) {
-        const View *scales = &transfer->scale.view;
-        float scale =
-            scales->data ? *(const float *)view_row(scales, of_scale.page, of_scale.row, head) : 1;
+        const char *from = view_row(&transfer->from.view, batch, token, head);
+        float *place = (float *)view_row(&transfer->scale.view, of_scale.page, of_scale.row, head);
+        float scale = transfer->finds_scale ? find_scale(params, transfer, from, arrival.position)
+                      : transfer->scale.view.data ? *place
+                                                  : 1;
+        if (transfer->finds_scale && lane_index() == 0)
+            *place = scale;
         transfer_row(params, transfer, view_row(&transfer->to.view, slot.page, slot.row, head),
-                     view_row(&transfer->from.view, batch, token, head),
-                     is_used ? transfer->pairs : 0, arrival.position, scale);
+                     from, is_used ? transfer->pairs : 0, arrival.position, scale);
     }
 }
 

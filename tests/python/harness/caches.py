@@ -166,6 +166,8 @@ class Served:
             drawn = 0.01 * 16 ** self.uniform(pages, -(-size // self.block), self.step.kv_heads)
             scales[name] = torch.full_like(drawn, torch.nan if self.step.poison else 5).mT
             scales[name].mT[page, row // self.block] = drawn[page, row // self.block]
+        if self.step.latent:
+            scales["v_scale"] = scales["k_scale"]
         return scales
 
     def scale_of(self, name):

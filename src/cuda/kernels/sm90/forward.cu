@@ -4,8 +4,6 @@
 #include "cuda/kernels/sm90/scales.cuh"
 #include "cuda/kernels/softmax.cuh"
 
-enum { KEYS, VALUES };
-
 #define HELD_COLUMNS ROOM_TO_HOLD(TILE_COLUMNS * 3 / 4 + SUMS)
 
 /* Matrices are laid out as fragment.cuh says. */

@@ -11,6 +11,8 @@
 
 #include <float.h>
 
+enum { KEYS, VALUES };
+
 /* Of k_scale or v_scale, if the task's keys all have the same. */
 INLINE float scale_of_sequence(const Consumer *c, const View *scales) {
     Rows rows = c->task->rows;
@@ -37,13 +39,13 @@ INLINE void find_row_scales(const Consumer *c, float scale_log2[2]) {
     }
 }
 
-/* While the warp still holds the block of keys. */
+/* Before the warp releases the block of keys. A cache's scales come with its values. */
 INLINE void scale_by_keys(const Consumer *c, float *scores) {
     const Sm90Fp8Params *params = fp8_params(c->params);
     if (!has_blocks(params, &params->k_scale))
         return;
     if (WIDENS)
-        await_block(c, 1, c->step);
+        await_block(c, VALUES, c->step);
     scale_columns(scores, TILE_COLUMNS, c->shared->floats[c->step % STREAM_STAGES][0]);
     __syncwarp();
 }

@@ -94,7 +94,7 @@ INLINE void widen_stream(const AttentionParams *params, Shared *shared) {
                 widen_block(shared, step++, false, NULL);
             continue;
         }
-        await_previous_kernel();
+        await_previous_kernel(); /* which may be the append that writes the scales */
         ROLLED_FOR (; blocks > 0; blocks--, rest.row += TILE_COLUMNS) {
             Scales scales = find_scales(fp8_params(params), &rest);
             widen_block(shared, step++, true, &scales);
