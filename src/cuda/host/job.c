@@ -24,9 +24,11 @@ static void stage(Arena *arena, cattn_tensor *tensor, bool needs_whole_pieces) {
         move_to_workspace(arena, tensor);
 }
 
+/* A scale that is given here goes into the wide copy. */
 static void widen(Arena *arena, cattn_tensor *tensor, cattn_tensor *scale, int32_t dtype) {
     tensor->dtype = dtype;
-    *scale = (cattn_tensor){0};
+    if (scale)
+        *scale = (cattn_tensor){0};
     move_to_workspace(arena, tensor);
 }
 
@@ -36,13 +38,12 @@ static void widen_inputs(Arena *arena, Problem *p, bool keeps_fp8) {
     int32_t dtype = working_dtype(p);
     if (!keeps_fp8)
         widen(arena, &p->q, &p->q_scale, dtype);
-    if (!keeps_fp8 && !p->has_cache)
+    if (p->has_cache)
+        return;
+    if (!keeps_fp8)
         widen(arena, &p->k, &p->k_scale, dtype);
-    cattn_tensor v_scale = p->v_scale;
-    if (!p->has_cache)
-        widen(arena, &p->v, &p->v_scale, dtype);
-    if (keeps_fp8 && !cattn_numbers(&v_scale).view.token_stride)
-        p->v_scale = v_scale;
+    bool scales_output = keeps_fp8 && !cattn_numbers(&p->v_scale).view.token_stride;
+    widen(arena, &p->v, scales_output ? NULL : &p->v_scale, dtype);
 }
 
 /* Only the copy engine's loads can stop in the middle of a piece. */
