@@ -1,8 +1,10 @@
 """A real model: its logits and gradients with cattn inside, and its activations."""
 
+import sys
 from functools import partial
 
 import pytest
+import torch
 
 import cattn
 from harness import gpt2
@@ -38,3 +40,13 @@ def test_activations(target, layer):
     batch, tokens, heads, _ = inputs[0].shape
     case = Case(*target, batch, tokens, tokens, heads, heads, causal=True, values=f"layer {layer}")
     check(case, inputs, cudnn=True)
+
+
+@pytest.mark.sweep
+def test_the_command_that_writes_the_activations(repository, execute, tmp_path):
+    gpt2.load()  # or skips
+    file = tmp_path / "activations.pt"
+    command = (sys.executable, "-m", "harness.gpt2")
+    execute(*command, cwd=repository, PYTHONPATH="tests/python", CATTN_TEST_ACTIVATIONS=file)
+    shapes = {layer: [x.shape for x in qkv] for layer, qkv in torch.load(file).items()}
+    assert shapes == dict.fromkeys(gpt2.LAYERS, [(1, gpt2.TOKENS, 6, 64)] * 3)

@@ -1,7 +1,7 @@
 """GPT-2 reading page.txt, and the Q, K and V that its attention layers get.
 
-For a machine without the model, `python tests/python/harness/gpt2.py` writes the activations to the
-file that CATTN_TEST_ACTIVATIONS names (18 MB).
+For a machine without the model, `PYTHONPATH=tests/python python -m harness.gpt2` writes the
+activations to the file that CATTN_TEST_ACTIVATIONS names (18 MB).
 """
 
 import functools
