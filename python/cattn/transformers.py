@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from cattn._attention import attention, packed_attention
@@ -27,10 +28,12 @@ def _added(x: Tensor, q: Tensor) -> Tensor:
 
 def _from_compact(mask: CompactMask, query: Tensor, key: Tensor) -> dict[str, Any]:
     options, sizes = dict(mask.options), (query.shape[2], key.shape[2])
+    if sizes == mask.shape[2:]:
+        return options
     # Where every query sees the same keys, models do not always tell transformers the true sizes.
     has_positions = options.get("causal") or "window" in options
     has_spans = options.get("k_starts") is not None or options.get("k_lengths") is not None
-    if (has_positions and sizes != mask.shape[2:]) or (has_spans and sizes[1] != mask.shape[3]):
+    if has_positions or (has_spans and sizes[1] != mask.shape[3]):
         raise ValueError(
             f"the attention mask was made for {spell(mask.shape[2:])} queries and keys, and this "
             f"layer has {spell(sizes)}; if the model resizes its mask, {OTHER_WAYS}"
@@ -60,13 +63,13 @@ def _add_position_bias(options: dict[str, Any], bias: Tensor, keys: int) -> None
     options["bias"] = bias + options["bias"] if "bias" in options else bias
 
 
-def _has_aligned_rows(x: Tensor) -> bool:
-    """A GPU reads a cache only in place, in pieces of 16 bytes."""
+def _has_aligned_rows(x: Tensor, is_compiling: bool) -> bool:
+    """A GPU reads a cache only in place, in pieces of 16 bytes. A compiler shows no addresses."""
     batch, head, token, column = x.stride()
     return (
         column == 1
         and batch % 8 == head % 8 == token % 8 == x.shape[3] % 8 == 0
-        and (x.is_contiguous() if torch.compiler.is_compiling() else x.storage_offset() % 8 == 0)
+        and (x.is_contiguous() if is_compiling else x.storage_offset() % 8 == 0)
     )
 
 
@@ -74,13 +77,17 @@ def _is_decoding(query: Tensor, key: Tensor, value: Tensor, options: dict[str, A
     """Whether `cache_attention` takes the call. On a GPU only it splits a long row among blocks."""
     if query.shape[2] > _MOST_DECODED_QUERIES or torch.is_grad_enabled():
         return False
-    device = "cuda" if query.is_cuda else "cpu"
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    for name in options:
+        if name in _NOT_FOR_A_CACHE:
+            return False
+    dtype, is_compiling = query.dtype, torch.compiler.is_compiling()
+    if is_compiling or _is_any_autocast_enabled():
+        device = "cuda" if query.is_cuda else "cpu"
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
     return (
         key.dtype == value.dtype == dtype
-        and _has_aligned_rows(key)
-        and _has_aligned_rows(value)
-        and all(name not in options for name in _NOT_FOR_A_CACHE)
+        and _has_aligned_rows(key, is_compiling)
+        and _has_aligned_rows(value, is_compiling)
     )
 
 
