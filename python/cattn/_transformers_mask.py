@@ -64,8 +64,6 @@ def _spans(real: Tensor) -> Any:
     """[2, batch] on the host: where each row's real tokens start and end. It is None if a row has
     padding between them. This waits for the device."""
     rows, width = real.cpu().numpy(), real.shape[1]
-    if rows.all():
-        return numpy.array([[0], [width]]).repeat(len(rows), 1)
     counts = numpy.array([numpy.count_nonzero(row) for row in rows])
     starts = numpy.where(counts > 0, rows.argmax(1), width)
     ends = width - rows[:, ::-1].argmax(1)
@@ -103,12 +101,14 @@ def _placement(
     rules: Rules, batch: int, queries: int, keys: int, position: int | Tensor, device: Any
 ) -> dict[str, Any]:
     """The options that put the first query at this position among the keys."""
-    if not rules.causal:
-        return {} if rules.left is None else {"query_position": position}
+    if not rules.causal and rules.left is None:
+        return {}
     if isinstance(position, Tensor):  # a static cache counts its tokens on the device
         return {"k_lengths": (position + queries).int().repeat(batch)}
     if position + queries == keys:
         return {}
+    if not rules.causal:
+        return {"query_position": position}
     return {"k_lengths": torch.full((batch,), position + queries, dtype=torch.int32, device=device)}
 
 
@@ -162,9 +162,10 @@ def make_mask(
     if rules.documents is not None:
         return CompactMask(shape, options, _document_offsets(rules.documents))
     real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    if real is not None:
+    can_look = real is not None and not is_tracing(real)
+    if real is not None and not (can_look and real.all()):
         real = real[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
-        if kv_length > 0 and not is_tracing(real):
+        if can_look and q_length > 0 and kv_length > 0:
             spans = _padding_as_spans(real, rules, q_length, int(position))
             if spans is not None:
                 return CompactMask(shape, options | spans)

@@ -163,7 +163,7 @@ OTHER_PATTERNS = {
 }
 
 
-@pytest.mark.parametrize("padding", ["left", "right", "holes"])
+@pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
 @pytest.mark.parametrize("family", OTHER_PATTERNS)
 def test_position_biases_two_sided_windows_and_chunks(device, family, padding, calls):
     kind, settings = OTHER_PATTERNS[family]
