@@ -48,7 +48,11 @@ def _all_of(*functions: MaskFunction) -> Rules | None:
 
 
 def _label(maker: str, meaning: Callable[..., Rules | None]) -> None:
-    make = getattr(masking_utils, maker)
+    make = getattr(masking_utils, maker, None)
+    if make is None:
+        raise ImportError(
+            f"this transformers has no masking_utils.{maker}; cattn is tested with version 5.17"
+        )
 
     def make_labelled(*arguments: Any, **named: Any) -> Any:
         function = make(*arguments, **named)

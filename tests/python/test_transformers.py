@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import cattn
 from harness.accuracy import relative_l2
 from harness.calls import watch_forward_passes
 from harness.models import (
@@ -359,3 +360,9 @@ def test_the_collator_that_the_docs_name():
     packed = model(**collate([{"input_ids": row} for row in rows])).logits
     model.set_attn_implementation("eager")
     expect_same([packed], [torch.cat([model(torch.tensor([row])).logits for row in rows], 1)])
+
+
+def test_too_old_a_transformers_is_explained(monkeypatch):
+    monkeypatch.delattr(transformers.masking_utils, "and_masks")
+    with pytest.raises(ImportError, match=r"no masking_utils\.and_masks; .* version 5\.17"):
+        cattn.transformers.label_mask_functions()
