@@ -276,8 +276,9 @@ typedef struct cattn_attention {
      * an axis of size 1 is broadcast. Those of whole sequences are [sequences, kv_heads, 1, 1].
      * Outside a cache there may instead be one for each block of scale_block tokens along the
      * tensor's second axis: [batch, kv_heads, blocks, 1]. For a cache, see cache_scale_block.
-     * Scales are finite and above 0, or outside a cache also 0. They may be anything where no token
-     * is used, but for those that attention gets for a cache's whole sequences. */
+     * Scales are finite and above 0, or outside a cache also 0. A scale that covers no used token
+     * may be anything, except that attention over a cache needs each whole sequence's to be valid,
+     * even if the sequence is empty. */
     cattn_tensor k_scale;
     cattn_tensor v_scale;
 
@@ -398,9 +399,8 @@ typedef struct cattn_new_tokens {
 } cattn_new_tokens;
 
 /* Writes new tokens into problem->k and problem->v, which are a cache, and quantises them if that
- * is FP8. Of the problem it reads only the cache, the sequences
- * and, for rotated_q, q. It needs no workspace. If two tokens go to one row, that row may get any
- * mixture of them.
+ * is FP8. Of the problem it reads only the cache, the sequences and, for rotated_q, q. It needs no
+ * workspace. If two tokens go to one row, that row may get any mixture of them.
  *
  * A row, page, slot or position that is out of range is an error on the host. A GPU leaves that
  * token out of the cache, or with CATTN_VALIDATE=1 gives the error. */

@@ -18,7 +18,8 @@ def quantize(
     """Rounds q, k and v to FP8, with scales, for any of the attention calls. It has no gradients.
 
     Args:
-        q, k, v: [batch, tokens, heads, dim] or [tokens, heads, dim]. For a cache, give q alone.
+        q, k, v: [batch, tokens, heads, dim] or [tokens, heads, dim]. One array may come alone:
+            the queries for a cache, or a cache itself.
         rotate: First turn q and k by a Hadamard matrix. That leaves their products as they are,
             and spreads each outlier over its row.
         block: The tokens of a head that share a scale: a power of two, or None for all of them,
