@@ -163,7 +163,7 @@ class Served:
         self.block = size if self.step.scales == "page" else self.step.scales
         page, row = (x[self.seen] for x in self.k_places)
         for name in ("k_scale", "v_scale"):
-            drawn = 0.01 * 16 ** self.uniform(pages, -(-size // self.block), self.step.kv_heads)
+            drawn = 0.02 * 16 ** self.uniform(pages, -(-size // self.block), self.step.kv_heads)
             scales[name] = torch.full_like(drawn, torch.nan if self.step.poison else 5).mT
             scales[name].mT[page, row // self.block] = drawn[page, row // self.block]
         if self.step.latent:
