@@ -8,10 +8,10 @@ PTX the driver compiles and keeps on disk: otherwise each of the tests' workers 
 """
 
 import multiprocessing
+import multiprocessing.connection
 import os
 import re
 import sys
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -87,10 +87,37 @@ def visit(name):
     return True
 
 
+def visit_all(names, processes):
+    """Counts the kernels visited and the processes lost. A sanitizer's report may end a process,
+    and then a new one goes on with the next kernel."""
+    forking = multiprocessing.get_context("fork")
+    taken, visited, lost = forking.Value("i"), forking.Value("i"), 0
+
+    def add(counter, count):
+        with counter.get_lock():
+            counter.value += count
+            return counter.value
+
+    def work():
+        while (number := add(taken, 1)) <= len(names):
+            add(visited, visit(names[number - 1]))
+
+    running = {}
+    while running or taken.value < len(names):
+        while len(running) < processes and taken.value < len(names):
+            process = forking.Process(target=work)
+            process.start()
+            running[process.sentinel] = process
+        for sentinel in multiprocessing.connection.wait(running) if running else ():
+            process = running.pop(sentinel)
+            process.join()
+            lost += process.exitcode != 0
+    return visited.value, lost
+
+
 if __name__ == "__main__":
     processes, pattern = int(sys.argv[1]), "".join(sys.argv[2:])
     names = [name for name in cattn.kernels("cuda") if re.search(pattern, name)]
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
-        visited = sum(pool.map(visit, names))
-    print(f"{visited} of {len(names)} kernels visited")
-    sys.exit(visited == 0)
+    visited, lost = visit_all(names, processes)
+    print(f"{visited} of {len(names)} kernels visited, and {lost} failed")
+    sys.exit(visited == 0 or lost > 0)
