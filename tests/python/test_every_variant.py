@@ -3,6 +3,7 @@
 tests/fuzz does the like for the CPU's levels.
 """
 
+import os
 import runpy
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 
 import cattn
 from harness import kernels
-from visit_kernels import visit
+from visit_kernels import visit, visit_all
 
 # Each of these judges the results of the kernels that are its parameters.
 FORCING = {
@@ -53,3 +54,13 @@ def test_hopper_would_be_given_every_kernel(monkeypatch, need):
     monkeypatch.setattr(kernels, "ARCHITECTURE", "sm_90")
     monkeypatch.setattr(kernels, "USABLE", kernels.BUILT)
     assert set(forced_kernels()) == set(built)
+
+
+def test_a_visit_goes_on_after_a_kernel_ends_its_process(monkeypatch):
+    def visit_or_end(name):
+        if name == "ends":
+            os._exit(1)
+        return name == "runs"
+
+    monkeypatch.setattr("visit_kernels.visit", visit_or_end)
+    assert visit_all(["ends", "ends", "runs", "absent", "ends", "runs"], processes=2) == (2, 3)
