@@ -23,12 +23,13 @@ typedef struct Shared {
     uint4 weights[WEIGHT_WORDS / 4][GROUP_THREADS];
     float4 softmax[GROUP_THREADS]; /* the references and the sums */
     Gate gates[STAGES];
+    Gate handover[1]; /* of the weights and the softmax */
 } Shared;
 
 static_assert(sizeof(Shared) <= SM90_SHARED_BYTES, "the tiles do not fit");
 extern __shared__ __align__(1024) Shared shared[];
 
-enum { QUERIES_LANDED = 1, WEIGHTS_TAKEN, WEIGHTS_OFFERED }; /* named barriers */
+enum { QUERIES_LANDED = 1 }; /* a named barrier */
 
 INLINE const Sm90DecodeParams *whole_params(const Task *t) {
     return (const Sm90DecodeParams *)t->params;
@@ -75,14 +76,15 @@ INLINE void find_scores(const Task *t, float *scores, int column) {
     pin_floats(scores, TILE_COLUMNS / 2);
 }
 
-INLINE void offer_weights(const uint32_t *weights, const Softmax *softmax) {
-    named_barrier_wait(WEIGHTS_TAKEN, SM90_DECODE_THREADS);
+INLINE void offer_weights(uint32_t step, const uint32_t *weights, const Softmax *softmax) {
+    await_free(RING(shared->handover), step);
     UNROLLED_FOR (int i = 0; i < WEIGHT_WORDS; i += 4)
         shared->weights[i / 4][threadIdx.x] =
             make_uint4(weights[i], weights[i + 1], weights[i + 2], weights[i + 3]);
     shared->softmax[threadIdx.x] =
         make_float4(softmax->reference[0], softmax->reference[1], softmax->sum[0], softmax->sum[1]);
-    named_barrier_arrive(WEIGHTS_OFFERED, SM90_DECODE_THREADS);
+    __syncwarp();
+    barrier_arrive_if(full_barrier(RING(shared->handover), step), arrives_for_warp());
 }
 
 /* ---- The second ------------------------------------------------------------------------------ */
@@ -109,16 +111,18 @@ INLINE void load_keys(const Task *t, Slab slab, int column, uint32_t step) {
 }
 
 /* Shrinks the sums as the first warpgroup has shrunk its own. */
-INLINE void take_weights(uint32_t *weights, Softmax *softmax, float scale_log2, float *sums) {
+INLINE void take_weights(uint32_t step, uint32_t *weights, Softmax *softmax, float scale_log2,
+                         float *sums) {
     int twin = threadIdx.x - GROUP_THREADS;
-    named_barrier_wait(WEIGHTS_TAKEN, SM90_DECODE_THREADS); /* those of the block before */
-    named_barrier_wait(WEIGHTS_OFFERED, SM90_DECODE_THREADS);
+    await_full(RING(shared->handover), step);
     UNROLLED_FOR (int i = 0; i < WEIGHT_WORDS; i += 4) {
         uint4 four = shared->weights[i / 4][twin];
         weights[i] = four.x, weights[i + 1] = four.y, weights[i + 2] = four.z,
         weights[i + 3] = four.w;
     }
     float4 now = shared->softmax[twin];
+    __syncwarp();
+    release_as_warp(RING(shared->handover), step);
     const float shrink[2] = {shrink_factor(softmax->reference[0], now.x, scale_log2),
                              shrink_factor(softmax->reference[1], now.y, scale_log2)};
     shrink_output(sums, shrink);
@@ -168,9 +172,9 @@ INLINE void attend(Task *t) {
             if (!is_within(plain, column))
                 modify_and_mask(t, rows, scores, column);
             softmax_step(&sums.softmax, scores, false, scale_log2, weights, sums.values);
-            offer_weights(weights, &sums.softmax);
+            offer_weights(t->step, weights, &sums.softmax);
         } else {
-            take_weights(weights, &sums.softmax, scale_log2, sums.values);
+            take_weights(t->step, weights, &sums.softmax, scale_log2, sums.values);
         }
         add_values(t, sums.values, weights);
         release_as_warp(RING(shared->gates), t->step);
@@ -184,6 +188,7 @@ extern "C" __global__ void __launch_bounds__(SM90_DECODE_THREADS, 1)
     KERNEL(const __grid_constant__ Sm90DecodeParams params) {
     if (threadIdx.x == 0) {
         ring_init(RING(shared->gates), 1, SM90_DECODE_THREADS / 32 * WARP_ARRIVALS);
+        ring_init(RING(shared->handover), GROUP_ARRIVALS, GROUP_ARRIVALS);
         fence_async_proxy();
         tma_prefetch_map(&params.keys);
     }
