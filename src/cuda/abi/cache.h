@@ -6,12 +6,16 @@
 #include "base/visible.h"
 #include "cuda/abi/modifiers.h"
 
+/* In the queries' dtype, or in FP8 with scales by sequence or by blocks. */
+typedef enum Storage { WIDE, NARROW, NARROW_IN_BLOCKS } Storage;
+
 typedef struct Cache {
     Pages pages;
     Numbers scales[2]; /* of K and V */
     View tree;         /* [sequence, query, 1, draft] */
     int32_t tree_size; /* or 0 */
-    bool is_fp8, invariant;
+    Storage storage;
+    bool invariant;
 } Cache;
 
 /* Hopper's copy engine brings a paged block in slabs: runs of rows that lie within one page. Their

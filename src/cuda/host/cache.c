@@ -30,11 +30,12 @@ cattn_status cattn_check_cache_layout(const Problem *p) {
 }
 
 Cache cattn_describe_cache(const Problem *p) {
+    Storage narrow = p->pages.has_scale_blocks ? NARROW_IN_BLOCKS : NARROW;
     Cache cache = {.pages = p->pages,
                    .scales = {cattn_numbers(&p->k_scale), cattn_numbers(&p->v_scale)},
                    .tree = cattn_view(&p->tree_mask),
                    .tree_size = (int32_t)p->tree_mask.shape[TOKEN],
-                   .is_fp8 = p->k.dtype == CATTN_F8_E4M3,
+                   .storage = p->k.dtype == CATTN_F8_E4M3 ? narrow : WIDE,
                    .invariant = p->invariant};
     cache.pages.count = (int32_t)p->k.shape[BATCH];
     return cache;

@@ -25,8 +25,9 @@ INLINE Slot look_up_rows(const Cache *cache, int sequence, Span keys, int column
     return find_slot(&cache->pages, cache->pages.table ? sequence : keys.batch, keys.start + key);
 }
 
-INLINE bool is_fp8(const Cache *cache) {
-    return !DTYPE_IS_FP32 && cache->is_fp8;
+/* The functions below take this apart from the cache, so that a caller can make it a constant. */
+INLINE Storage storage_of(const Cache *cache) {
+    return DTYPE_IS_FP32 ? WIDE : cache->storage;
 }
 
 INLINE uint32_t corner_of_pass(int pass, int column) {
@@ -90,30 +91,27 @@ INLINE void load_found_rows(uint32_t tile, const char *found, bool exists, int b
     }
 }
 
-INLINE int bytes_of_row(const Cache *cache, int dim) {
-    return is_fp8(cache) ? dim : dim * ELEMENT_BYTES;
-}
-
 /* Starts to load one head of the rows that were looked up. A page that does not exist gives zeros.
  */
-INLINE void load_cached(uint32_t tile, const Cache *cache, const View *view, int head, int dim,
-                        Slot slot, bool once) {
+INLINE void load_cached(uint32_t tile, const Cache *cache, Storage storage, const View *view,
+                        int head, int dim, Slot slot, bool once) {
     load_found_rows(tile, view_row(view, (uint32_t)slot.page, (uint32_t)slot.row, head),
-                    page_exists(&cache->pages, slot.page), bytes_of_row(cache, dim), is_fp8(cache),
-                    once);
+                    page_exists(&cache->pages, slot.page),
+                    storage == WIDE ? dim * ELEMENT_BYTES : dim, storage != WIDE, once);
 }
 
 /* ---- FP8 ------------------------------------------------------------------------------------- */
 
 /* Scales that go by sequence are applied to the scores and to the output. Those that go by blocks
  * are loaded with their rows. Then the keys' go to the scores, and the values' to the values. */
-INLINE bool has_blocks(const Cache *cache, int which) {
-    return !DTYPE_IS_FP32 && cache->pages.has_scale_blocks && cache->scales[which].view.data;
+INLINE bool has_blocks(const Cache *cache, Storage storage, int which) {
+    return storage == NARROW_IN_BLOCKS && cache->scales[which].view.data;
 }
 
-INLINE float scale_of_sequence(const Cache *cache, int which, int sequence, int kv_head) {
+INLINE float scale_of_sequence(const Cache *cache, Storage storage, int which, int sequence,
+                               int kv_head) {
     const View *scales = &cache->scales[which].view;
-    return scales->data && !has_blocks(cache, which)
+    return storage == NARROW && scales->data
                ? *(const float *)view_row(scales, sequence, 0, kv_head)
                : 1;
 }
@@ -121,8 +119,9 @@ INLINE float scale_of_sequence(const Cache *cache, int which, int sequence, int 
 static_assert(PART != FORWARD || DTYPE_IS_FP32 || THREADS / 8 <= TILE_COLUMNS,
               "no two warps find the same row");
 
-INLINE void load_block_scales(float *scales, const Cache *cache, int which, int head, Slot slot) {
-    if (!has_blocks(cache, which) || row_to_find() >= TILE_COLUMNS)
+INLINE void load_block_scales(float *scales, const Cache *cache, Storage storage, int which,
+                              int head, Slot slot) {
+    if (!has_blocks(cache, storage, which) || row_to_find() >= TILE_COLUMNS)
         return;
     Slot own = slot_of_scale(&cache->pages, 0, slot);
     copy_float_async(shared_address(scales + row_to_find()),
@@ -130,14 +129,14 @@ INLINE void load_block_scales(float *scales, const Cache *cache, int which, int 
                      page_exists(&cache->pages, slot.page));
 }
 
-INLINE void scale_scores(float *scores, const Cache *cache, float of_sequence,
+INLINE void scale_scores(float *scores, const Cache *cache, Storage storage, float of_sequence,
                          const float *of_blocks) {
-    if (has_blocks(cache, KEYS)) {
+    if (has_blocks(cache, storage, KEYS)) {
         scale_columns(scores, TILE_COLUMNS, of_blocks);
-        return;
+    } else if (storage == NARROW) {
+        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+            scores[i] *= of_sequence;
     }
-    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
-        scores[i] *= of_sequence;
 }
 
 INLINE void widen_rows(uint32_t tile, bool are_scaled, const float *scales) {
@@ -163,8 +162,9 @@ INLINE void widen_rows(uint32_t tile, bool are_scaled, const float *scales) {
 }
 
 /* In place, once this warp's copies have landed, and before the barrier that shares them. */
-INLINE void widen_block(uint32_t tile, const Cache *cache, int which, const float *scales) {
-    if (which == VALUES && has_blocks(cache, VALUES))
+INLINE void widen_block(uint32_t tile, const Cache *cache, Storage storage, int which,
+                        const float *scales) {
+    if (which == VALUES && has_blocks(cache, storage, VALUES))
         widen_rows(tile, true, scales + own_piece(TILE_COLUMNS).row);
     else
         widen_rows(tile, false, NULL);

@@ -38,11 +38,16 @@ INLINE int first_column(const DecodeParams *, Span, Range seen) {
 static_assert(NARROW_LOADS < STAGES, "one stage is in use");
 
 typedef struct Ring {
-    uint32_t stages;   /* their address */
-    int column, which; /* of the next load */
+    Storage storage;
+    uint32_t stages; /* their address */
+    int column;      /* of the next load */
     Slot slot;
     uint32_t filled, used; /* blocks so far */
 } Ring;
+
+INLINE int loads_of(const Ring *ring) {
+    return ring->storage == WIDE ? WIDE_LOADS : NARROW_LOADS;
+}
 
 INLINE uint32_t stage_of(const Ring *ring, uint32_t block) {
     return ring->stages + block % STAGES * STAGE_BYTES;
@@ -58,35 +63,37 @@ INLINE void look_ahead(const Task *t, Ring *ring) {
                               Range{s->seen.begin, t->turn.keys.end});
 }
 
-INLINE void load_ahead(const Task *t, Ring *ring) {
+/* Keys have an even `turn` and values an odd one, unless the keys hold the values. */
+INLINE void load_ahead(const Task *t, Ring *ring, int turn) {
     const DecodeParams *params = t->params;
+    int which = params->v_is_k ? KEYS : turn % 2;
     if (ring->column < t->turn.keys.end) {
-        load_cached(stage_of(ring, ring->filled), &params->cache, &params->streamed[ring->which],
-                    t->kv_head, params->input_dims[ring->which], ring->slot, true);
-        load_block_scales(scales_of(ring->filled), &params->cache, ring->which, t->kv_head,
+        load_cached(stage_of(ring, ring->filled), &params->cache, ring->storage,
+                    &params->streamed[which], t->kv_head, params->input_dims[which], ring->slot,
+                    true);
+        load_block_scales(scales_of(ring->filled), &params->cache, ring->storage, which, t->kv_head,
                           ring->slot);
     }
     commit_copies();
     ring->filled++;
-    ring->which = ring->which == KEYS && !params->v_is_k ? VALUES : KEYS;
-    if (ring->which == KEYS) {
+    if (which == VALUES || params->v_is_k) {
         ring->column += TILE_COLUMNS;
         look_ahead(t, ring);
     }
 }
 
 /* The queries pass through the last stage, which is not needed yet. */
-INLINE Ring start_ring(const Task *t) {
+INLINE Ring start_ring(const Task *t, Storage storage) {
     const DecodeParams *params = t->params;
-    Ring ring = {(uint32_t)uniform(shared_address(shared->stages)), t->turn.keys.begin};
+    Ring ring = {storage, (uint32_t)uniform(shared_address(shared->stages)), t->turn.keys.begin};
     look_ahead(t, &ring);
     Query query = query_of_row(&params->outputs, &t->tile, row_to_find());
     __syncthreads();
     load_found_rows(stage_of(&ring, STAGES - 1), row_of_query(&params->q, &t->tile, query),
                     query.exists, params->input_dims[KEYS] * ELEMENT_BYTES, false, false);
     commit_copies();
-    ROLLED_FOR (int left = is_fp8(&params->cache) ? NARROW_LOADS : WIDE_LOADS; left > 0; left--)
-        load_ahead(t, &ring);
+    ROLLED_FOR (int turn = 0; turn < loads_of(&ring); turn++)
+        load_ahead(t, &ring, turn);
     return ring;
 }
 
@@ -102,15 +109,15 @@ INLINE void hold_queries(const Task *t, const Ring *ring, uint32_t *queries) {
 /* Gives the next block, and starts another load. */
 INLINE uint32_t next_block(const Task *t, Ring *ring, int which) {
     uint32_t block = stage_of(ring, ring->used);
-    if (is_fp8(&t->params->cache)) {
+    if (ring->storage != WIDE) {
         AWAIT_ALL_GROUPS_BUT(NARROW_LOADS - 1);
-        widen_block(block, &t->params->cache, which, scales_of(ring->used));
+        widen_block(block, &t->params->cache, ring->storage, which, scales_of(ring->used));
     } else {
         AWAIT_ALL_GROUPS_BUT(WIDE_LOADS - 1);
     }
     __syncthreads();
     ring->used++;
-    load_ahead(t, ring);
+    load_ahead(t, ring, which + loads_of(ring));
     return block;
 }
 
@@ -124,30 +131,45 @@ INLINE void add_values(const Task *t, float *sums, const uint32_t *weights, uint
 }
 
 /* The algorithm: for each block of keys, scores, modify, mask, online softmax, accumulate. */
-INLINE void attend(Task *t) {
+INLINE void sum_up(const Task *t, Storage storage, Row rows[2], Sums *sums) {
     const DecodeParams *params = t->params;
-    Ring ring = start_ring(t);
-    const Row rows[2] = {find_row(t, 0), find_row(t, 1)};
+    Ring ring = start_ring(t, storage);
+    rows[0] = find_row(t, 0), rows[1] = find_row(t, 1);
     const Range plain = plain_keys(t);
-    float key_scale = scale_of_sequence(&params->cache, KEYS, t->stretch.sequence, t->kv_head);
-    float value_scale = scale_of_sequence(&params->cache, VALUES, t->stretch.sequence, t->kv_head);
-    Sums sums = start_sums(t);
+    float key_scale =
+        scale_of_sequence(&params->cache, storage, KEYS, t->stretch.sequence, t->kv_head);
+    *sums = start_sums(t);
     uint32_t queries[UNITS(OWN_DIM) / 4];
     hold_queries(t, &ring, queries);
     for (int column = t->turn.keys.begin; column < t->turn.keys.end; column += TILE_COLUMNS) {
-        make_room(t, &sums, column);
+        make_room(t, sums, column);
         float scores[1][TILE_COLUMNS / 2] = {};
         uint32_t weights[WEIGHT_WORDS], block = next_block(t, &ring, KEYS);
         add_dots(scores, 0, queries, block, t->partner * OWN_DIM, OWN_DIM);
         if (PARTNERS > 1)
             add_partners(scores[0], TILE_COLUMNS / 2, shared->dots, t->partner);
-        scale_scores(scores[0], &params->cache, key_scale, scales_of(ring.used - 1));
+        scale_scores(scores[0], &params->cache, storage, key_scale, scales_of(ring.used - 1));
         if (!is_within(plain, column))
             modify_and_mask(t, rows, scores[0], column);
-        softmax_step(&sums.softmax, scores[0], params->cache.invariant, params->scale_log2, weights,
-                     sums.values);
-        add_values(t, sums.values, weights, params->v_is_k ? block : next_block(t, &ring, VALUES));
+        softmax_step(&sums->softmax, scores[0], params->cache.invariant, params->scale_log2,
+                     weights, sums->values);
+        add_values(t, sums->values, weights, params->v_is_k ? block : next_block(t, &ring, VALUES));
     }
+}
+
+/* A lone warp waits out every test in its loop, so each kind of storage has a loop of its own. */
+INLINE void attend(Task *t) {
+    const Cache *cache = &t->params->cache;
+    const Storage storage = storage_of(cache);
+    float value_scale = scale_of_sequence(cache, storage, VALUES, t->stretch.sequence, t->kv_head);
+    Row rows[2];
+    Sums sums;
+    if (storage == WIDE)
+        sum_up(t, WIDE, rows, &sums);
+    else if (storage == NARROW)
+        sum_up(t, NARROW, rows, &sums);
+    else
+        sum_up(t, NARROW_IN_BLOCKS, rows, &sums);
     write_results(t, rows, &sums, value_scale);
 }
 

@@ -17,9 +17,7 @@ typedef struct State {
 INLINE void count_block(Warp *w, State *s, uint32_t column);
 
 INLINE float cache_scale(const Warp *w, int which) {
-    return is_serving(w)
-               ? scale_of_sequence(cache_of(w), which, w->tile->sequence, streamed_head(w))
-               : 1;
+    return scale_of_sequence(cache_of(w), served_as(w), which, w->tile->sequence, streamed_head(w));
 }
 
 INLINE void begin(const Warp *w, State *s) {
@@ -72,9 +70,9 @@ INLINE void add_values(const Warp *w, State *s, float scores[STRIPS][TILE_COLUMN
 }
 
 INLINE void await_block(const Warp *w, int which) {
-    if (is_serving(w) && is_fp8(cache_of(w))) {
+    if (served_as(w) != WIDE) {
         await_own_copies();
-        widen_block(boxes_of(w) + STREAMED_AT(0, which), cache_of(w), which,
+        widen_block(boxes_of(w) + STREAMED_AT(0, which), cache_of(w), served_as(w), which,
                     w->shared->floats[0][which]);
     }
     await_loads();
@@ -94,8 +92,8 @@ INLINE void work(Warp *w, State *s, Walk *walk) {
         if (!is_idle(w)) {
             find_dots(w, scores, KEYS);
             complete_dots(w, scores[0]);
-            if (is_serving(w) && is_fp8(cache_of(w)))
-                EACH_STRIP scale_scores(scores[strip], cache_of(w), s->key_scale,
+            if (served_as(w) != WIDE)
+                EACH_STRIP scale_scores(scores[strip], cache_of(w), served_as(w), s->key_scale,
                                         w->shared->floats[0][KEYS]);
         }
         await_block(w, VALUES);

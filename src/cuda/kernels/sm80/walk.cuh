@@ -86,16 +86,16 @@ INLINE void load_block(const Warp *w, Walk *walk, int which, int stage) {
     if (is_serving(w) && which == KEYS)
         walk->slot = look_up_rows(cache_of(w), w->tile->sequence, w->tile->columns, walk->column,
                                   w->tile->seen);
-    if (is_serving(w))
-        load_block_scales(w->shared->floats[stage][which], cache_of(w), which, streamed_head(w),
-                          walk->slot);
-    if (is_serving(w))
-        load_cached(to, cache_of(w), &w->params->streamed[which], streamed_head(w), dim, walk->slot,
-                    false);
-    else if (count >= TILE_COLUMNS && dim == QK_DIM)
+    if (is_serving(w)) {
+        load_cached(to, cache_of(w), served_as(w), &w->params->streamed[which], streamed_head(w),
+                    dim, walk->slot, false);
+        load_block_scales(w->shared->floats[stage][which], cache_of(w), served_as(w), which,
+                          streamed_head(w), walk->slot);
+    } else if (count >= TILE_COLUMNS && dim == QK_DIM) {
         load_rows(to, TILE_COLUMNS, ROW_UNITS, rows, true);
-    else
+    } else {
         load_rows(to, TILE_COLUMNS, ROW_UNITS, rows, false);
+    }
 }
 
 #endif

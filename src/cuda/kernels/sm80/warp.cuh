@@ -44,6 +44,10 @@ INLINE bool is_serving(const Warp *w) {
     return CAN_SERVE && modifiers_of(w)->has & (HAS_PAGES | NEEDS_SERVING);
 }
 
+INLINE Storage served_as(const Warp *w) {
+    return CAN_SERVE ? storage_of(cache_of(w)) : WIDE;
+}
+
 INLINE int streamed_head(const Warp *w) {
     return w->note.site.head / (ROWS_ARE_KEYS(PART) ? 1 : w->params->attention.work.sharers);
 }
