@@ -68,12 +68,13 @@ INLINE void load_found_rows(uint32_t tile, const char *found, bool exists, int b
         rows[pass] =
             (const char *)__shfl_sync(ALL_LANES, (uint64_t)found, 4 * pass + finder) + own_byte;
     if (are_narrow) {
-        tile = as_it_is(tile + own_narrow_offset(own_byte));
+        tile += own_narrow_offset(own_byte);
+        tile = once ? in_one_register(tile) : as_it_is(tile);
         UNROLLED_FOR (int column = 0; column < QK_DIM; column += 2 * BOX_COLUMNS) {
             uint32_t wanted = column < bytes - own_byte ? existing : 0;
             UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
-                copy_piece_async(tile + corner_of_pass(pass, column), rows[pass] + column,
-                                 wanted & 1 << 4 * pass);
+                copy_piece(tile + corner_of_pass(pass, column), rows[pass] + column,
+                           wanted & 1 << 4 * pass, once);
         }
         return;
     }
