@@ -175,6 +175,13 @@ bool read_integer(const char *name, PyObject *object, int64_t *value, bool *give
     return *value != -1 || !PyErr_Occurred();
 }
 
+static bool read_bound(const char *name, PyObject *object, int64_t *value, bool *given) {
+    return read_integer(name, object, value, given) &&
+           (!*given || *value >= 0 ||
+            RAISE(PyExc_ValueError, "%s is %R; it must be at least 0, or None for no bound", name,
+                  object));
+}
+
 static bool read_window(PyObject *window, cattn_attention *problem) {
     if (window == Py_None)
         return true;
@@ -182,10 +189,9 @@ static bool read_window(PyObject *window, cattn_attention *problem) {
         return RAISE(PyExc_TypeError, "window is %R; it must be (left, right) or None", window);
     PyObject *left = PySequence_GetItem(window, 0);
     PyObject *right = left ? PySequence_GetItem(window, 1) : NULL;
-    bool done =
-        right &&
-        read_integer("window[0]", left, &problem->window_left, &problem->has_window_left) &&
-        read_integer("window[1]", right, &problem->window_right, &problem->has_window_right);
+    bool done = right &&
+                read_bound("window[0]", left, &problem->window_left, &problem->has_window_left) &&
+                read_bound("window[1]", right, &problem->window_right, &problem->has_window_right);
     Py_XDECREF(left);
     Py_XDECREF(right);
     return done;

@@ -86,9 +86,8 @@ static cattn_status check_tree_mask(cattn_tensor *mask, int32_t sequences) {
     TRY(cattn_expect_dtype("tree_mask", mask, CATTN_BOOL, ""));
     int64_t drafts = mask->shape[2];
     if (drafts < 1 || drafts > CATTN_MAX_TREE)
-        return FAIL(CATTN_INVALID,
-                    "tree_mask has shape " SHAPE_FORMAT "; it must be for 1 to %d queries",
-                    SHAPE_VALUES(mask->shape), CATTN_MAX_TREE);
+        return FAIL(CATTN_INVALID, "tree_mask is for %" PRId64 " queries; it must be for 1 to %d",
+                    drafts, CATTN_MAX_TREE);
     int64_t shape[] = {mask->shape[0] == 1 ? 1 : sequences, 1, drafts, drafts};
     TRY(cattn_expect_shape("tree_mask", mask, shape, "which is [sequences or 1, 1, n, n]"));
     cattn_arrange_over_scores(mask);
