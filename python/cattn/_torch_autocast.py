@@ -27,14 +27,18 @@ def _widened(x: Any, dtype: torch.dtype) -> Any:
     return unexpanded(x).float().expand(x.shape)
 
 
+def autocast_dtype(q: Tensor) -> torch.dtype | None:
+    device = "cuda" if q.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def autocast(
     q: Tensor, k: Any, v: Any, modifiers: Modifiers | None
 ) -> tuple[Tensor, Any, Any, Modifiers | None]:
     """Like PyTorch's attention, cattn runs in autocast's lower precision."""
-    device = "cuda" if q.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device):
+    dtype, eligible = autocast_dtype(q), (torch.float32, *_HALVES)
+    if dtype is None:
         return q, k, v, modifiers
-    dtype, eligible = torch.get_autocast_dtype(device), (torch.float32, *_HALVES)
     q, k, v = [
         x.to(dtype) if isinstance(x, Tensor) and x.dtype in eligible else x for x in (q, k, v)
     ]

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from cattn._attention import attention, packed_attention
 from cattn._cache import cache_attention
 from cattn._modifiers import spell
+from cattn._torch_autocast import autocast_dtype
 from cattn._transformers_mask import OTHER_WAYS, CompactMask, make_mask
 from cattn._transformers_rules import label_mask_functions
 
@@ -82,8 +83,7 @@ def _is_decoding(query: Tensor, key: Tensor, value: Tensor, options: dict[str, A
             return False
     dtype, is_compiling = query.dtype, torch.compiler.is_compiling()
     if is_compiling or _is_any_autocast_enabled():
-        device = "cuda" if query.is_cuda else "cpu"
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
+        dtype = autocast_dtype(query) or dtype
     return (
         key.dtype == value.dtype == dtype
         and _has_aligned_rows(key, is_compiling)
