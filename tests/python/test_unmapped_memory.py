@@ -11,12 +11,15 @@ from ctypes import byref, c_int32, c_size_t, c_uint64
 import pytest
 import torch
 
+from harness import fp8
 from harness.accuracy import check, check_gradients, naming
 from harness.c_call import Call, view_of
-from harness.caches import LATENT, Served, Step
-from harness.kernels import EVERY, NOT_FP16, force, name_of
+from harness.caches import FP8, LATENT, Served, Step
+from harness.kernels import EVERY, FOR_FP8, HOPPER, NOT_FP16, force, name_of
 
 pytestmark = pytest.mark.gpu
+
+IN_FP8 = [kernel for kernel in FOR_FP8 if kernel.is_usable]
 
 PAGE = 2**21
 PINNED, ON_DEVICE, READ_WRITE = 1, 1, 3
@@ -87,16 +90,51 @@ def test_nothing_beside_a_tensor_is_touched(kernel, narrow, edge, islands, spare
 
 
 @pytest.mark.parametrize("edge", ["start", "end"])
+@pytest.mark.parametrize("scales", [1, 32, "sequence"])
+@pytest.mark.parametrize("kernel", [x for x in IN_FP8 if not x.takes_only_caches], ids=name_of)
+def test_nothing_beside_fp8_or_its_scales_is_touched(
+    kernel, scales, edge, islands, spare, monkeypatch
+):
+    force(kernel, monkeypatch)
+    spare(10**6)
+    case = kernel.case.but(queries=133, keys=135, heads=2, kv_heads=1, causal=True)
+    quantized, exact = fp8.narrow_inputs(case, scales)
+    moved = [
+        x._replace(data=on_shore(one, x.data, edge), scale=on_shore(other, x.scale, edge))
+        for x, one, other in zip(quantized, islands[:3], islands[3:6], strict=True)
+    ]
+    fp8.judge(case, exact, fp8.run(case, moved))
+
+
+def caches_of(kernel):
+    """The fields of a step for each kind of cache that the kernel reads by itself."""
+    narrow = [{"cache_dtype": FP8, "scales": scales} for scales in ("sequence", 1)]
+    if kernel in IN_FP8:
+        return narrow * kernel.takes_only_caches
+    if kernel.family == HOPPER:
+        return [{}] * kernel.takes_only_caches
+    if kernel.is_backward or kernel.features != "modified":
+        return []
+    return [{}] if kernel.case.dtype == torch.float32 else [{}, *narrow]
+
+
+@pytest.mark.parametrize("edge", ["start", "end"])
 @pytest.mark.parametrize(
-    "kernel", [x for x in EVERY if x.takes_only_caches and x.is_usable], ids=name_of
+    ("kernel", "fields"),
+    [(x, fields) for x in EVERY + IN_FP8 if x.is_usable for fields in caches_of(x)],
+    ids=name_of,
 )
-def test_nothing_beside_a_cache_is_touched(kernel, edge, islands, monkeypatch):
+def test_nothing_beside_a_cache_is_touched(kernel, fields, edge, islands, monkeypatch):
     """The sequences begin or end within a page, or both."""
     force(kernel, monkeypatch)
     case = kernel.case
-    step = Step("cuda", case.dtype, queries=(2, 1, 3), keys=(9, 150, 64), k_starts=(5, 37, 64))
+    step = Step(case.device, case.dtype, (2, 1, 3), (9, 150, 64), k_starts=(5, 37, 64), **fields)
     step = step.but(page=64, dim=case.dim, value_dim=case.value_dim)
-    served = Served(step.but(**LATENT) if case.dim == LATENT["dim"] else step)
-    k = on_shore(islands[0], served.arguments["k_cache"], edge)
-    v = on_shore(islands[1], served.arguments["v_cache"], edge)
-    served.check(served.run(k_cache=k, v_cache=k[..., : v.shape[-1]] if served.step.latent else v))
+    step = step.but(**LATENT) if case.dim == LATENT["dim"] else step
+    served = fp8.ServedInFp8(step) if kernel in IN_FP8 else Served(step)
+    given, scales = served.arguments, served.block_scales
+    k, v = map(on_shore, islands, (given["k_cache"], given["v_cache"]), [edge] * 2)
+    given["k_cache"], given["v_cache"] = k, k[..., : v.shape[-1]] if step.latent else v
+    for island, name in zip(islands[2:], scales, strict=False):
+        scales[name] = on_shore(island, scales[name], edge)
+    served.check()
