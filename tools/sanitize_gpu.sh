@@ -1,14 +1,14 @@
 #!/bin/sh
 # Usage: tools/sanitize_gpu.sh BUILD PYTHON JOBS TOOL
-# Runs every attention kernel, and `cattn check` for the others, under one of compute-sanitizer's
-# tools. The logs stay in BUILD/TOOL-logs.
+# Runs every kernel, and `cattn check`, under one of compute-sanitizer's tools.
+# The logs stay in BUILD/TOOL-logs.
 set -eu
 build=$1 python=$2 jobs=$3 tool=$4 logs=$1/$4-logs
 command -v compute-sanitizer >/dev/null || { echo "compute-sanitizer is not on PATH" >&2; exit 1; }
 rm -rf "$logs"
 mkdir -p "$logs"
 
-# sanitize NAME COMMAND...
+# sanitize NAME [OPTION...] COMMAND...
 sanitize() {
     log=$logs/$1.txt
     shift
@@ -30,7 +30,9 @@ else
     for dtype in bf16 fp16 fp32; do check --dtype $dtype & done
 fi
 # Without PyTorch's cache, each tensor is an allocation of its own.
-PYTHONPATH=$build/python PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-    sanitize kernels "$python" tests/python/visit_kernels.py "$jobs" "$kernels"
+export PYTHONPATH="$build/python" PYTORCH_NO_CUDA_MEMORY_CACHING=1
+sanitize helpers --kernel-name 'regex=^([a-z_]+|sm.0_dbias_..)(16|32)?$' \
+    "$python" -m pytest -q tests/python/test_every_variant.py::test_helpers &
+sanitize kernels "$python" tests/python/visit_kernels.py "$jobs" "$kernels"
 wait
 [ ! -e "$logs/failed" ]

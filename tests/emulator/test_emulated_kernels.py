@@ -14,6 +14,7 @@ from harness.layouts import LAYOUTS, lay_out
 from harness.modifiers import Pattern
 from harness.passes import check_forward, check_passes
 from test_append import Appending, rotary_tables
+from test_every_variant import check_helpers, helper_kernels
 from test_merge import check_merge, draw_parts
 
 CASE = Case("cpu", torch.bfloat16)
@@ -119,3 +120,10 @@ def test_every_kernel(emulated_gpu, kernel, monkeypatch):
         case = busy_case(problem, case, *kernel.tile)
         (check_passes if kernel.is_backward else check_forward)(case)
     assert kernel.name in emulated_gpu.launched
+
+
+@pytest.mark.sweep
+def test_every_helper(emulated_gpu, monkeypatch, repository):
+    check_helpers("cpu", monkeypatch)
+    helpers = helper_kernels(repository, emulated_gpu.architecture)
+    assert helpers - set(emulated_gpu.launched) == set()

@@ -4,6 +4,7 @@ tests/fuzz does the like for the CPU's levels.
 """
 
 import os
+import re
 import runpy
 from pathlib import Path
 
@@ -12,6 +13,15 @@ import torch
 
 import cattn
 from harness import kernels
+from harness.caches import BATCHES, Step, check_step
+from harness.cases import KINDS, Case
+from harness.fp8 import check_fp8
+from harness.layouts import LAYOUTS, lay_out
+from harness.modifiers import Pattern
+from harness.passes import check_forward, check_passes
+from harness.quantizing import check_quantize
+from test_append import Appending
+from test_merge import check_merge, draw_parts
 from visit_kernels import visit, visit_all
 
 # Each of these judges the results of the kernels that are its parameters.
@@ -31,6 +41,38 @@ def forced_kernels():
             yield from (kernel.name for kernel, _ in mark.args[1])
 
 
+def helper_kernels(repository, architecture):
+    """The library does not list them."""
+    source = re.sub("#define.*", "", (repository / "src/cuda/host/kernels.c").read_text())
+    names = set(re.findall(r"EMBED\((\w+)\)", source))
+    for name in re.findall(r"EMBED_EACH\((\w+)\)", source):
+        names |= {f"{name}_{dtype}" for dtype in kernels.DTYPES}
+    assert {"planner", "join_fp32"} <= names
+    return {name for name in names if architecture == "sm_90" or not name.startswith("sm90")}
+
+
+def check_helpers(device, monkeypatch):
+    """Judges a result of each."""
+    bias, sinks = Pattern(axes="k"), Pattern(axes="h")
+    for name, dtype in kernels.DTYPES.items():
+        case, step = Case(device, dtype, keys=60), Step(device, dtype, **BATCHES["decode"])
+        check_step(step)
+        check_passes(case.but(**KINDS["packed"], sinks=sinks))
+        check_passes(case.but(bias=bias))
+        with monkeypatch.context() as portable:
+            (dq,) = [x for x in cattn.kernels("cuda") if f"sm80_backward_dq_{name}_d64_" in x]
+            portable.setenv("CATTN_CUDA_KERNEL", dq)
+            check_passes(case.but(bias=bias))
+        if dtype != torch.float32:
+            check_fp8(case.but(softcap=5.0))
+    check_forward(case, [lay_out(x, LAYOUTS["odd_strides"]) for x in case.inputs()])
+    check_merge(*draw_parts(device, dtype, 3, (2, 19, 3, 64)))
+    check_quantize(device, dtype, 64, 1, False, "dense")
+    appending = Appending(step)
+    appending.append()
+    appending.expect_stored()
+
+
 @pytest.mark.gpu
 def test_every_kernel_that_this_gpu_can_run_is_forced():
     usable = {name for name in cattn.kernels("cuda") if kernels.Kernel.named(name).is_usable}
@@ -47,6 +89,22 @@ def test_the_gpu_saw_each_forced_kernel_launched(monkeypatch, spare):
     assert visited and visited - {event.name for event in profile.events()} == set()
     if kernels.ARCHITECTURE == "sm_90":
         assert visited == set(cattn.kernels("cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.patience(300)
+def test_helpers(monkeypatch):
+    """For compute-sanitizer, which cannot run beside the profiler."""
+    check_helpers("cuda", monkeypatch)
+
+
+@pytest.mark.gpu
+@pytest.mark.patience(120)
+def test_the_gpu_saw_each_helper_launched(monkeypatch, repository):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        check_helpers("cuda", monkeypatch)
+    launched = {event.name for event in profile.events()}
+    assert helper_kernels(repository, kernels.ARCHITECTURE) - launched == set()
 
 
 def test_hopper_would_be_given_every_kernel(monkeypatch, need):
