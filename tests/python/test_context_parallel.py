@@ -348,8 +348,9 @@ def peak_bytes(device, run):
     def resident(field):
         return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
-    libc, mmap_threshold = ctypes.CDLL(None), -3
+    libc, mmap_threshold, perturb = ctypes.CDLL(None), -3, -6
     libc.mallopt(mmap_threshold, 2**16)  # so that a freed tensor leaves the process
+    libc.mallopt(perturb, 1)  # and a buffer is resident before its message has come
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
