@@ -29,6 +29,12 @@ def real(name: str, x: Any) -> Any:
     return python_number(x)
 
 
+def integer(name: str, x: Any) -> Any:
+    if isinstance(x, bool):
+        raise TypeError(f"{name} is {x}; it must be an integer or None")
+    return python_number(x)
+
+
 def flatten_sequences(sequences: Sequences) -> list[Tensor | None]:
     return [
         x if x is None or isinstance(x, Tensor) else torch.as_tensor(x, device="cpu")
@@ -42,7 +48,13 @@ def flatten_rules(rules: Rules) -> tuple[Any, ...]:
     if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
         raise TypeError(f"window is {window!r}; it must be (left, right) or None")
     left, right = window or (None, None)
-    integers = [python_number(x) for x in (left, right, chunk, query_position)]
+    named = {
+        "window[0]": left,
+        "window[1]": right,
+        "chunk": chunk,
+        "query_position": query_position,
+    }
+    integers = [integer(name, x) for name, x in named.items()]
     return (bool(causal), real("scale", scale), *integers, bool(invariant))
 
 

@@ -126,12 +126,14 @@ static void raise_axis(cattn_tensor *tensor, int axis) {
 
 static bool read_tree(Call *call, PyObject *object) {
     cattn_tensor *tree = &call->problem.tree_mask;
+    Array array;
     if (object == Py_None)
         return true;
     if (!expect_dtype(call, "tree_mask", object, CATTN_BOOL, "bool") ||
+        !borrow_array(&call->library, "tree_mask", object, &array) ||
         !read_over_scores(call, "tree_mask", object, KEYS, tree))
         return false;
-    if (tree->shape[0] != 1 || tree->shape[2] != tree->shape[3] ||
+    if (array.rank < 2 || array.rank > 3 || tree->shape[2] != tree->shape[3] ||
         (tree->shape[1] != 1 && tree->shape[1] != call->problem.sequences))
         return refuse_attribute(PyExc_ValueError, "tree_mask", object, "shape",
                                 "[n, n] or [sequences, n, n]");

@@ -134,7 +134,8 @@ TEST(a_cache_is_checked) {
     assert_append_refused(paged, p.page_table_stride = 1, "page_table_stride is 1");
     assert_forward_refused(paged, p.page_table = (void *)((char *)table + 2), "aligned to 4");
     assert_forward_refused(paged, p.page_table = (void *)memory.out, "out overlaps page_table");
-    assert_forward_refused(paged, p.tree_mask = booleans(1, 1, 65, 65), "1 to 64 queries");
+    assert_forward_refused(paged, p.tree_mask = booleans(1, 1, 65, 65),
+                           "65 queries; it must be for 1 to 64");
     assert_forward_refused(paged, p.tree_mask = booleans(1, 1, 3, 4), "must be [1, 1, 3, 3]");
     assert_forward_refused(paged, p.tree_mask = booleans(3, 1, 3, 3), "must be [2, 1, 3, 3]");
     assert_forward_refused(paged, p.tree_mask = p.q, "tree_mask is fp32");

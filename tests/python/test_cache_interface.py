@@ -216,6 +216,8 @@ WRONG = [
     (TypeError, "k_scale is a str", {"k_scale": "1"}),
     (TypeError, "tree_mask has dtype", {"tree_mask": torch.ones(2, 2)}),
     (ValueError, "tree_mask has shape", {"tree_mask": torch.ones(2, 3).bool()}),
+    (ValueError, "tree_mask has shape [1];", {"tree_mask": torch.ones(1).bool()}),
+    (ValueError, "tree_mask has shape [1, 3, 2, 2]", {"tree_mask": torch.ones(1, 3, 2, 2).bool()}),
     (ValueError, "tree_mask is for 65 queries", {"tree_mask": torch.ones(65, 65).bool()}),
     (ValueError, "sinks has shape", {"sinks": torch.ones(3)}),
     (ValueError, "sinks has shape", {"sinks": torch.ones(1, 4)}),

@@ -200,6 +200,15 @@ def test_torch_func_is_refused(transform):
         transform(lambda x: cattn.attention(x[1:], x[1:], x[1:]).sum())(SMALL.inputs()[0])
 
 
+@pytest.mark.parametrize(
+    "flag",
+    [{"window": (True, 0)}, {"window": (0, False)}, {"chunk": True}, {"query_position": True}],
+)
+def test_the_operator_takes_no_flag_for_an_integer(flag):
+    with pytest.raises(TypeError, match="it must be an integer or None"):
+        cattn.attention(*(x.to("meta") for x in SMALL.inputs()), **flag)
+
+
 @pytest.mark.patience(90)
 def test_opcheck_with_modifiers(device):
     inputs, options = make(device)
