@@ -6,7 +6,7 @@
 #include "base/visible.h"
 #include "cuda/abi/modifiers.h"
 
-/* In the queries' dtype, or in FP8 with scales by sequence or by blocks. */
+/* A cache is in the queries' dtype, in FP8 with scales by sequence, or so with scales by block. */
 typedef enum Storage { WIDE, NARROW, NARROW_IN_BLOCKS } Storage;
 
 typedef struct Cache {

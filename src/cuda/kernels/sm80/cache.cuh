@@ -25,7 +25,7 @@ INLINE Slot look_up_rows(const Cache *cache, int sequence, Span keys, int column
     return find_slot(&cache->pages, cache->pages.table ? sequence : keys.batch, keys.start + key);
 }
 
-/* The functions below take this apart from the cache, so that a caller can make it a constant. */
+/* The functions below get this as an argument of its own, which a caller can make a constant. */
 INLINE Storage storage_of(const Cache *cache) {
     return DTYPE_IS_FP32 ? WIDE : cache->storage;
 }

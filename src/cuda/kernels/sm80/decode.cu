@@ -63,10 +63,10 @@ INLINE void look_ahead(const Task *t, Ring *ring) {
                               Range{s->seen.begin, t->turn.keys.end});
 }
 
-/* Keys have an even `turn` and values an odd one, unless the keys hold the values. */
-INLINE void load_ahead(const Task *t, Ring *ring, int turn) {
+/* Even loads bring keys, and odd ones values, unless the keys hold those. */
+INLINE void load_ahead(const Task *t, Ring *ring, bool is_odd) {
     const DecodeParams *params = t->params;
-    int which = params->v_is_k ? KEYS : turn % 2;
+    int which = is_odd && !params->v_is_k ? VALUES : KEYS;
     if (ring->column < t->turn.keys.end) {
         load_cached(stage_of(ring, ring->filled), &params->cache, ring->storage,
                     &params->streamed[which], t->kv_head, params->input_dims[which], ring->slot,
@@ -92,8 +92,8 @@ INLINE Ring start_ring(const Task *t, Storage storage) {
     load_found_rows(stage_of(&ring, STAGES - 1), row_of_query(&params->q, &t->tile, query),
                     query.exists, params->input_dims[KEYS] * ELEMENT_BYTES, false, false);
     commit_copies();
-    ROLLED_FOR (int turn = 0; turn < loads_of(&ring); turn++)
-        load_ahead(t, &ring, turn);
+    ROLLED_FOR (int load = 0; load < loads_of(&ring); load++)
+        load_ahead(t, &ring, load % 2);
     return ring;
 }
 
@@ -106,7 +106,7 @@ INLINE void hold_queries(const Task *t, const Ring *ring, uint32_t *queries) {
                         matrix_offset(TILE_COLUMNS, 0, t->partner * UNITS(OWN_DIM) + unit));
 }
 
-/* Gives the next block, and starts another load. */
+/* Gives the next block, and starts to load the one that is loads_of(ring) further on. */
 INLINE uint32_t next_block(const Task *t, Ring *ring, int which) {
     uint32_t block = stage_of(ring, ring->used);
     if (ring->storage != WIDE) {
@@ -117,7 +117,7 @@ INLINE uint32_t next_block(const Task *t, Ring *ring, int which) {
     }
     __syncthreads();
     ring->used++;
-    load_ahead(t, ring, which + loads_of(ring));
+    load_ahead(t, ring, ((which == VALUES) + loads_of(ring)) % 2);
     return block;
 }
 
@@ -157,7 +157,7 @@ INLINE void sum_up(const Task *t, Storage storage, Row rows[2], Sums *sums) {
     }
 }
 
-/* A lone warp waits out every test in its loop, so each kind of storage has a loop of its own. */
+/* Too few warps run to hide the cost of branches, so each kind of storage has its own loop. */
 INLINE void attend(Task *t) {
     const Cache *cache = &t->params->cache;
     const Storage storage = storage_of(cache);

@@ -44,6 +44,7 @@ INLINE bool is_serving(const Warp *w) {
     return CAN_SERVE && modifiers_of(w)->has & (HAS_PAGES | NEEDS_SERVING);
 }
 
+/* WIDE unless is_serving: FP8 keys that are not a cache have been widened by now. */
 INLINE Storage served_as(const Warp *w) {
     return CAN_SERVE ? storage_of(cache_of(w)) : WIDE;
 }
