@@ -31,6 +31,7 @@ else
 fi
 # Without PyTorch's cache, each tensor is an allocation of its own.
 export PYTHONPATH="$build/python" PYTORCH_NO_CUDA_MEMORY_CACHING=1
+# That test's references launch kernels too, which the filter leaves out.
 sanitize helpers --kernel-name 'regex=^([a-z_]+|sm.0_dbias_..)(16|32)?$' \
     "$python" -m pytest -q tests/python/test_every_variant.py::test_helpers &
 sanitize kernels "$python" tests/python/visit_kernels.py "$jobs" "$kernels"

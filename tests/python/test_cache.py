@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from harness.accuracy import expect_none
+import cattn
+from harness.accuracy import expect_none, expect_same_bits
 from harness.caches import BATCHES, FP8, LATENT, Served, Step, check_step, left_padding
 from harness.cases import HARD_VALUES
 
@@ -235,6 +236,17 @@ FP8_STEPS = {f"dim {dim}": {"dim": dim} for dim in (16, 48, 64, 80, 144, 256, 27
 def test_fp8(device, kind):
     step = Step(device, torch.bfloat16, (1, 3, 40), (150, 70, 90), cache_dtype=FP8, scales="head")
     check_step(step.but(**FP8_STEPS[kind]))
+
+
+@pytest.mark.parametrize("scales", ["head", 1])
+@pytest.mark.parametrize("which", "kv")
+def test_a_scale_that_is_left_out_is_1(device, which, scales):
+    step = Step(device, torch.bfloat16, (1, 3, 40), (150, 70, 90), cache_dtype=FP8, scales=scales)
+    served, name, cache = Served(step), f"{which}_scale", f"{which}_cache"
+    (served.block_scales or served.arguments)[name].fill_(1)
+    bare = cattn.Quantized(served.arguments[cache], None)
+    without = {cache: bare} if step.has_scale_blocks else {name: None}
+    expect_same_bits(served.run(**without), served.check())
 
 
 @pytest.mark.parametrize("queries", [1, 40])

@@ -107,6 +107,11 @@ def test_the_gpu_saw_each_helper_launched(monkeypatch, repository):
     assert helper_kernels(repository, kernels.ARCHITECTURE) - launched == set()
 
 
+def test_the_sanitizers_filter_passes_every_helper(repository):
+    (pattern,) = re.findall("'regex=(.*)'", (repository / "tools/sanitize_gpu.sh").read_text())
+    assert [x for x in helper_kernels(repository, "sm_90") if not re.search(pattern, x)] == []
+
+
 def test_hopper_would_be_given_every_kernel(monkeypatch, need):
     built = need(cattn.kernels("cuda"), "a build with CUDA")
     monkeypatch.setattr(kernels, "ARCHITECTURE", "sm_90")

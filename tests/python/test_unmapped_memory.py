@@ -118,23 +118,28 @@ def caches_of(kernel):
     return [{}] if kernel.case.dtype == torch.float32 else [{}, *narrow]
 
 
+@pytest.mark.parametrize("gap", [0, 5])
 @pytest.mark.parametrize("edge", ["start", "end"])
 @pytest.mark.parametrize(
     ("kernel", "fields"),
     [(x, fields) for x in EVERY + IN_FP8 if x.is_usable for fields in caches_of(x)],
     ids=name_of,
 )
-def test_nothing_beside_a_cache_is_touched(kernel, fields, edge, islands, monkeypatch):
-    """The sequences begin or end within a page, or both."""
+def test_nothing_beside_a_cache_is_touched(kernel, fields, edge, gap, islands, monkeypatch):
+    """The first key and the last are `gap` rows from the ends of the cache."""
     force(kernel, monkeypatch)
-    case = kernel.case
-    step = Step(case.device, case.dtype, (2, 1, 3), (9, 150, 64), k_starts=(5, 37, 64), **fields)
-    step = step.but(page=64, dim=case.dim, value_dim=case.value_dim)
+    case, keys, starts = kernel.case, (9, 150, 64 - gap), (gap, 37, 64)
+    step = Step(case.device, case.dtype, (2, 1, 3), keys, k_starts=starts, **fields)
+    step = step.but(page=64, in_order=True, dim=case.dim, value_dim=case.value_dim)
     step = step.but(**LATENT) if case.dim == LATENT["dim"] else step
     served = fp8.ServedInFp8(step) if kernel in IN_FP8 else Served(step)
-    given, scales = served.arguments, served.block_scales
-    k, v = map(on_shore, islands, (given["k_cache"], given["v_cache"]), [edge] * 2)
-    given["k_cache"], given["v_cache"] = k, k[..., : v.shape[-1]] if step.latent else v
-    for island, name in zip(islands[2:], scales, strict=False):
-        scales[name] = on_shore(island, scales[name], edge)
+    given, (page, row) = served.arguments, served.k_places
+    assert (64 * page + row)[[0, -1]].tolist() == [gap, 64 * len(given["k_cache"]) - 1 - gap]
+    names = ("k_cache", "v_cache", "k_scale", "v_scale", "page_table", "k_lengths", "k_starts", "q")
+    for island, name in zip(islands, names, strict=True):
+        owner = served.block_scales if name in served.block_scales else given
+        if isinstance(owner.get(name), torch.Tensor):
+            owner[name] = on_shore(island, owner[name], edge)
+    if step.latent:
+        given["v_cache"] = given["k_cache"][..., : step.value_dim]
     served.check()

@@ -34,6 +34,7 @@ class Step:
     form: str | None = None  # of q: "packed", "padded" or "left padded"; by default the simplest
     tail: int = 3  # unused tokens in a packed or padded q
     page: int | None = 16  # None: each sequence is contiguous
+    in_order: bool = False  # the pages are not shuffled, and none is spare
     cache_rows: bool = False
     k_starts: tuple | None = None
     room: int | None = None  # rows for each sequence, whatever it uses
@@ -230,8 +231,9 @@ class Served:
         column = torch.arange(-(-longest // size) + 2 if step.page else 1)
         used = (column >= (firsts // size)[:, None]) & (column * size < ends[:, None])
         used &= (firsts < ends)[:, None]
-        pages = (used.numel() if step.room else int(used.sum())) + 2
+        pages = (used.numel() if step.room else int(used.sum())) + (0 if step.in_order else 2)
         order = torch.randperm(pages, generator=self.generator)
+        order = order.sort().values if step.in_order else order
         unused = torch.tensor([*NO_PAGES, pages]) if step.poison else order[-1:]
         table = unused[torch.arange(used.numel()).view(used.shape) % len(unused)]
         return table.masked_scatter(used, order), pages
