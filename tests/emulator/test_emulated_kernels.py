@@ -125,5 +125,5 @@ def test_every_kernel(emulated_gpu, kernel, monkeypatch):
 @pytest.mark.sweep
 def test_every_helper(emulated_gpu, monkeypatch, repository):
     check_helpers("cpu", monkeypatch)
-    helpers = helper_kernels(repository, emulated_gpu.architecture)
+    helpers = helper_kernels(repository, emulated_gpu.architecture == "sm_90")
     assert helpers - set(emulated_gpu.launched) == set()

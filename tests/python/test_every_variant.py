@@ -41,14 +41,14 @@ def forced_kernels():
             yield from (kernel.name for kernel, _ in mark.args[1])
 
 
-def helper_kernels(repository, architecture):
+def helper_kernels(repository, with_hoppers=True):
     """The library does not list them."""
     source = re.sub("#define.*", "", (repository / "src/cuda/host/kernels.c").read_text())
     names = set(re.findall(r"EMBED\((\w+)\)", source))
     for name in re.findall(r"EMBED_EACH\((\w+)\)", source):
         names |= {f"{name}_{dtype}" for dtype in kernels.DTYPES}
     assert {"planner", "join_fp32"} <= names
-    return {name for name in names if architecture == "sm_90" or not name.startswith("sm90")}
+    return {name for name in names if with_hoppers or not name.startswith(kernels.HOPPER)}
 
 
 def check_helpers(device, monkeypatch):
@@ -104,12 +104,13 @@ def test_the_gpu_saw_each_helper_launched(monkeypatch, repository):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         check_helpers("cuda", monkeypatch)
     launched = {event.name for event in profile.events()}
-    assert helper_kernels(repository, kernels.ARCHITECTURE) - launched == set()
+    with_hoppers = any(kernel.family == kernels.HOPPER for kernel in kernels.USABLE)
+    assert helper_kernels(repository, with_hoppers) - launched == set()
 
 
 def test_the_sanitizers_filter_passes_every_helper(repository):
     (pattern,) = re.findall("'regex=(.*)'", (repository / "tools/sanitize_gpu.sh").read_text())
-    assert [x for x in helper_kernels(repository, "sm_90") if not re.search(pattern, x)] == []
+    assert [x for x in helper_kernels(repository) if not re.search(pattern, x)] == []
 
 
 def test_hopper_would_be_given_every_kernel(monkeypatch, need):
