@@ -42,13 +42,9 @@ foreach(binary ${binaries})
   target_link_options(${binary} PRIVATE LINKER:--disable-new-dtags)
 endforeach()
 
-file(GLOB sources CONFIGURE_DEPENDS cattn/*.py cattn/*.pyi cattn/py.typed)
-file(GLOB distributed_sources CONFIGURE_DEPENDS cattn/distributed/*.py)
 set(library ${package}/$<TARGET_SONAME_FILE_NAME:cattn>)
 add_custom_target(cattn_python ALL
-  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${sources} ${package}
-  COMMAND ${CMAKE_COMMAND} -E make_directory ${package}/distributed
-  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${distributed_sources} ${package}/distributed
+  COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/cattn ${package}
   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:cattn> ${library}
   VERBATIM)
 add_dependencies(cattn_python ${binaries})
