@@ -6,9 +6,10 @@ neither a compiled function nor a cached graph outlives the routing that it was 
 
 import functools
 import inspect
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -34,7 +35,15 @@ _TYPES = (Tensor, torch.nn.Parameter, CausalBias, FakeTensor, FunctionalTensor)
 _LARGEST_DIM = 512
 
 _warned: set[str] = set()
-_refusals: dict[int, str | None] = {}  # by GPU
+_refusals: dict[str, str | None] = {}  # by device
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.is_routed = True  # but for the recomputation of a checkpoint that was not
+
+
+_thread = _ThreadState()
 
 
 @assume_constant_result  # type: ignore[untyped-decorator]  # a compiler runs it while it traces
@@ -45,16 +54,17 @@ def _warn_once(reason: str) -> None:
 
 
 @assume_constant_result  # type: ignore[untyped-decorator]
-def _refusal_of_gpu(index: int) -> str | None:
-    if index not in _refusals:
-        try:
-            with _disable_current_modes():  # a tracer's
-                x = torch.empty(1, 1, 1, 64, dtype=torch.float16, device=f"cuda:{index}")
+def _refusal_of(device: str) -> str | None:
+    """Why the library can run nothing there, such as a missing kernel or too old a driver."""
+    if device not in _refusals:
+        with _disable_current_modes():  # a tracer's
+            x = torch.empty(1, 1, 1, 64, dtype=torch.float16, device=device)
+            try:
                 plan(x, x, x)
-            _refusals[index] = None
-        except NotImplementedError as error:
-            _refusals[index] = str(error)
-    return _refusals[index]
+                _refusals[device] = None
+            except RuntimeError as error:
+                _refusals[device] = str(error)
+    return _refusals[device]
 
 
 def _why_not(query: Any, key: Any, value: Any, mask: Any) -> str | None:
@@ -72,7 +82,7 @@ def _why_not(query: Any, key: Any, value: Any, mask: Any) -> str | None:
             return f"a head dimension is not from 1 to {_LARGEST_DIM}"
     if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "it runs under a transform of torch.func, or in forward mode"
-    refusal: str | None = _refusal_of_gpu(query.device.index) if query.is_cuda else None
+    refusal: str | None = _refusal_of(str(query.device))
     return refusal
 
 
@@ -89,7 +99,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """PyTorch's function of this name, as `cattn.route_sdpa` has replaced it."""
     # A module that imported this by name still has it when the routing has ended.
-    if functional.scaled_dot_product_attention is not _PYTORCHS:
+    if functional.scaled_dot_product_attention is not _PYTORCHS and _thread.is_routed:
         reason = _why_not(query, key, value, attn_mask)
         if reason is None:
             return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
@@ -120,19 +130,27 @@ def _knowing_both_names(original: Any) -> Any:
     return classmethod(__torch_function__)
 
 
-def _recomputing_routed(original: Callable[..., Any], place: int) -> Callable[..., Any]:
-    """The argument at this place is a function that a checkpoint runs again in the backward pass.
-    It must do as it did the first time, though the routing may have ended by then."""
-
-    def run_routed(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-        with route_sdpa():
+def _run(is_routed: bool, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    before, _thread.is_routed = _thread.is_routed, is_routed
+    try:
+        with route_sdpa() if is_routed else nullcontext():
             return function(*arguments, **named)
+    finally:
+        _thread.is_routed = before
 
-    def replacement(*arguments: Any, **named: Any) -> Any:
-        routed = functools.partial(run_routed, arguments[place])
-        return original(*arguments[:place], routed, *arguments[place + 1 :], **named)
 
-    return replacement
+def _recomputed_as_at_first(name: str) -> property:
+    """For the attribute in which a checkpoint keeps the function that its backward pass runs again.
+    The two attentions save other tensors and drop other weights, so that run must use the same."""
+
+    def store(owner: Any, function: Callable[..., Any]) -> None:
+        vars(owner)[name] = functools.partial(_run, _thread.is_routed, function)
+
+    def load(owner: Any) -> Callable[..., Any]:
+        # A function stored before the routing began is bare. For any other, the inner _run decides.
+        return functools.partial(_run, False, vars(owner)[name])
+
+    return property(load, store)
 
 
 @contextmanager
@@ -146,16 +164,12 @@ def patch() -> Iterator[None]:
         replace(functional, "scaled_dot_product_attention", lambda _: scaled_dot_product_attention)
         replace(functional, "multi_head_attention_forward", _warning_of_weights)
         replace(CausalBias, "__torch_function__", _knowing_both_names)
-        replace(
-            checkpoint,
-            "_checkpoint_without_reentrant_generator",
-            lambda original: _recomputing_routed(original, 0),
-        )
-        replace(
-            checkpoint.CheckpointFunction,
-            "forward",
-            lambda original: staticmethod(_recomputing_routed(original, 1)),
-        )
+        for owner, name in (
+            (checkpoint._CheckpointFrame, "recompute_fn"),
+            (checkpoint.CheckpointFunction._backward_cls, "run_function"),
+        ):
+            setattr(owner, name, _recomputed_as_at_first(name))
+            undo.callback(delattr, owner, name)
         # In inference, PyTorch's fused layers would never reach the function.
         undo.callback(
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()

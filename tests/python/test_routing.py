@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -60,7 +61,8 @@ def test_a_call_routes_every_thread_until_the_last_one_is_closed(calls):
 
 
 def test_an_exception_leaves_pytorch_as_it_was():
-    owners = (functional, torch.utils.checkpoint, torch.utils.checkpoint.CheckpointFunction)
+    module = torch.utils.checkpoint
+    owners = (functional, module._CheckpointFrame, module.CheckpointFunction._backward_cls)
     before = [dict(vars(owner)) for owner in owners]
     with pytest.raises(ValueError, match="dropout is 2"), cattn.route_sdpa():
         attend(tokens(), dropout_p=2.0)
@@ -105,21 +107,47 @@ def test_a_transformer_in_inference(device, calls):
     assert len(calls) == 2 + 2
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_a_checkpoint_is_recomputed_by_cattn_after_the_block(device, reentrant, calls):
+@pytest.mark.parametrize(
+    ("forward", "backward"),
+    [(cattn.route_sdpa, nullcontext), (nullcontext, cattn.route_sdpa), (cattn.route_sdpa,) * 2],
+)
+def test_a_checkpoint_is_recomputed_by_the_attention_that_made_it(
+    device, forward, backward, reentrant, depth, calls
+):
     x = tokens(device).requires_grad_()
+
+    def block(x, depth):
+        if depth == 0:
+            return attend(x, dropout_p=0.5).sin()
+        return checkpoint(block, x, depth - 1, use_reentrant=reentrant).sin()
 
     def gradient(run):
         torch.manual_seed(1)
-        with cattn.route_sdpa():
-            out = run(lambda x: attend(x, dropout_p=0.5).sin(), x)
+        with forward():
+            out = run(x)
         x.grad = None
-        out.sum().backward()
+        with backward():
+            out.sum().backward()
         return x.grad
 
-    wanted = gradient(lambda block, x: block(x))
-    expect_close([gradient(lambda *a: checkpoint(*a, use_reentrant=reentrant))], [wanted])
-    assert len(calls) == 1 + 2
+    wanted = gradient(lambda x: block(x, 0).sin().sin() if depth == 2 else block(x, 0).sin())
+    expect_close([gradient(lambda x: block(x, depth))], [wanted])
+    assert len(calls) >= 3 if forward is cattn.route_sdpa else not calls
+
+
+@pytest.mark.parametrize("error", [RuntimeError, NotImplementedError])
+def test_a_device_that_the_library_cannot_use_stays_with_pytorch(error, calls, monkeypatch):
+    def plan(*_):
+        raise error("the NVIDIA driver is too old")
+
+    monkeypatch.setattr(_torch_routing, "plan", plan)
+    monkeypatch.setattr(_torch_routing, "_refusals", {})
+    wanted = attend(tokens())
+    with cattn.route_sdpa(), pytest.warns(UserWarning, match="driver is too old"):
+        assert torch.equal(attend(tokens()), wanted) and not calls
 
 
 def with_weights():
