@@ -66,6 +66,13 @@ typedef enum cattn_status {
  * Never NULL. The text lasts until the thread's next failure. */
 CATTN_API const char *cattn_last_error(void);
 
+/* The same failure as data, for a binding that has its own names for the arguments. The field is
+ * the offending one, as the message spells it ("k_lengths", "tokens->k"), or NULL if none is to
+ * blame. The template is the message with each field's name in braces, as in "{page_table}[0, 1] is
+ * 7", and with any other brace doubled. It is never NULL. Both last as long as the message. */
+CATTN_API const char *cattn_last_error_field(void);
+CATTN_API const char *cattn_last_error_template(void);
+
 /* The version of the library that is loaded, as "major.minor.patch". */
 CATTN_API const char *cattn_version(void);
 

@@ -9,7 +9,7 @@ static cattn_status expect_contiguous_rows(const char *name, const cattn_tensor 
     if (is_empty(cache) || cache->stride[DIM] == 1)
         return CATTN_OK;
     return FAIL(CATTN_INVALID,
-                "%s has strides " SHAPE_FORMAT
+                "{%s} has strides " SHAPE_FORMAT
                 "; the last must be 1, since a cache is never copied",
                 name, SHAPE_VALUES(cache->stride));
 }
@@ -18,13 +18,13 @@ cattn_status cattn_check_cache_rows(const cattn_tensor *k, const cattn_tensor *v
                                     int32_t dtype) {
     bool is_narrower = k->dtype != CATTN_BOOL && element_bytes(k->dtype) < element_bytes(dtype);
     if (dtype == CATTN_F8_E4M3)
-        TRY(cattn_expect_dtype("k", k, dtype, ", like q"));
+        TRY(cattn_expect_dtype("k", k, dtype, ", like {q}"));
     if (k->dtype != dtype && !is_narrower)
-        return FAIL(CATTN_INVALID, "k is %s; a cache must be %s, like %s, or %s",
+        return FAIL(CATTN_INVALID, "{k} is %s; a cache must be %s, like {%s}, or %s",
                     cattn_dtype_name((cattn_dtype)k->dtype), cattn_dtype_name((cattn_dtype)dtype),
                     name, dtype == CATTN_F32 ? "bf16, fp16 or fp8_e4m3" : "fp8_e4m3");
     if (is_given(v))
-        TRY(cattn_expect_dtype("v", v, k->dtype, ", like k"));
+        TRY(cattn_expect_dtype("v", v, k->dtype, ", like {k}"));
     TRY(expect_contiguous_rows("k", k));
     return expect_contiguous_rows("v", v);
 }
@@ -33,17 +33,19 @@ static cattn_status check_table(const cattn_attention *given, int32_t page_size,
                                 int32_t sequences) {
     int64_t columns = given->pages_per_sequence, most = CATTN_MAX_TOKENS / max32(page_size, 1);
     if (!given->page_table && sequences)
-        return FAIL(CATTN_INVALID, "pages_per_sequence is %" PRId64 "; it needs a page_table",
+        return FAIL(CATTN_INVALID, "{pages_per_sequence} is %" PRId64 "; it needs a {page_table}",
                     columns);
     if (columns < 1 || columns > most)
         return FAIL(CATTN_INVALID,
-                    "pages_per_sequence is %" PRId64 "; with a page_table and pages of %d it must "
+                    "{pages_per_sequence} is %" PRId64
+                    "; with a {page_table} and pages of %d it must "
                     "be from 1 to %" PRId64,
                     columns, page_size, most);
     int64_t stride = given->page_table_stride;
     if (stride && (stride < columns || stride > CATTN_MAX_TOKENS))
         return FAIL(CATTN_INVALID,
-                    "page_table_stride is %" PRId64 "; it must be from pages_per_sequence, which "
+                    "{page_table_stride} is %" PRId64
+                    "; it must be from {pages_per_sequence}, which "
                     "is %" PRId64 ", to %d, or 0 for the default",
                     stride, columns, CATTN_MAX_TOKENS);
     return cattn_expect_aligned("page_table", given->page_table);
@@ -52,13 +54,14 @@ static cattn_status check_table(const cattn_attention *given, int32_t page_size,
 cattn_status cattn_check_pages(const cattn_attention *given, const cattn_tensor *k,
                                int32_t sequences, Sequences *keys, Pages *pages) {
     if (given->k_offsets)
-        return FAIL(CATTN_INVALID, "k_offsets is given; a cache takes only k_lengths and k_starts");
+        return FAIL(CATTN_INVALID,
+                    "{k_offsets} is given; a cache takes only {k_lengths} and {k_starts}");
     *pages = (Pages){.count = (int32_t)k->shape[BATCH],
                      .size = (int32_t)k->shape[TOKEN],
                      .has_scale_blocks = given->cache_scale_block != 0};
     if (given->cache_scale_block && k->dtype != CATTN_F8_E4M3)
         return FAIL(CATTN_INVALID,
-                    "cache_scale_block is given, and k is %s; only fp8_e4m3 takes scales",
+                    "{cache_scale_block} is given, and {k} is %s; only fp8_e4m3 takes scales",
                     cattn_dtype_name((cattn_dtype)k->dtype));
     TRY(cattn_check_scale_block("cache_scale_block", given->cache_scale_block,
                                 &pages->scale_block_log2));
@@ -86,7 +89,7 @@ static cattn_status check_tree_mask(cattn_tensor *mask, int32_t sequences) {
     TRY(cattn_expect_dtype("tree_mask", mask, CATTN_BOOL, ""));
     int64_t drafts = mask->shape[2];
     if (drafts < 1 || drafts > CATTN_MAX_TREE)
-        return FAIL(CATTN_INVALID, "tree_mask is for %" PRId64 " queries; it must be for 1 to %d",
+        return FAIL(CATTN_INVALID, "{tree_mask} is for %" PRId64 " queries; it must be for 1 to %d",
                     drafts, CATTN_MAX_TREE);
     int64_t shape[] = {mask->shape[0] == 1 ? 1 : sequences, 1, drafts, drafts};
     TRY(cattn_expect_shape("tree_mask", mask, shape, "which is [sequences or 1, 1, n, n]"));
@@ -120,10 +123,10 @@ cattn_status cattn_check_serving_options(const cattn_attention *given, Problem *
                            sizeof given->reserved_too));
     const char *misfit = p->has_cache ? excluding_a_cache(given) : needing_a_cache(given);
     if (misfit)
-        return FAIL(CATTN_INVALID, "%s is given; it %s has_cache", misfit,
+        return FAIL(CATTN_INVALID, "{%s} is given; it %s {has_cache}", misfit,
                     p->has_cache ? "cannot be used with" : "needs");
     if (given->invariant && has_fp8_queries(p))
-        return FAIL(CATTN_UNSUPPORTED, "invariant is set; q must then be fp32, bf16 or fp16");
+        return FAIL(CATTN_UNSUPPORTED, "{invariant} is set; {q} must then be fp32, bf16 or fp16");
     p->invariant = given->invariant;
     p->tree_mask = given->tree_mask;
     TRY(cattn_check_scales(given, p));

@@ -13,15 +13,15 @@
 static cattn_status check_inputs(Problem *p) {
     TRY(cattn_check_view("q", &p->q));
     if (p->q.dtype == CATTN_BOOL)
-        return FAIL(CATTN_INVALID, "q is bool; it must be fp32, bf16, fp16 or fp8_e4m3");
+        return FAIL(CATTN_INVALID, "{q} is bool; it must be fp32, bf16, fp16 or fp8_e4m3");
     TRY(cattn_expect_head_dim("q", &p->q, p->has_cache ? CATTN_MAX_CACHE_DIM : CATTN_MAX_DIM));
     TRY(cattn_check_view("k", &p->k));
     TRY(cattn_check_view("v", &p->v));
     if (p->has_cache) {
         TRY(cattn_check_cache_rows(&p->k, &p->v, "q", p->q.dtype));
     } else {
-        TRY(cattn_expect_dtype("k", &p->k, p->q.dtype, ", like q"));
-        TRY(cattn_expect_dtype("v", &p->v, p->q.dtype, ", like q"));
+        TRY(cattn_expect_dtype("k", &p->k, p->q.dtype, ", like {q}"));
+        TRY(cattn_expect_dtype("v", &p->v, p->q.dtype, ", like {q}"));
     }
     TRY(cattn_expect_head_dim("v", &p->v, CATTN_MAX_DIM));
     p->heads = (int32_t)p->q.shape[HEAD];
@@ -31,12 +31,12 @@ static cattn_status check_inputs(Problem *p) {
 
     const int64_t *k = p->k.shape;
     TRY(cattn_expect_shape("k", &p->k, (int64_t[]){k[BATCH], k[TOKEN], k[HEAD], p->dim},
-                           "with q's head dimension"));
+                           "with {q}'s head dimension"));
     TRY(cattn_expect_shape("v", &p->v, (int64_t[]){k[BATCH], k[TOKEN], k[HEAD], p->value_dim},
-                           "with k's batch, keys and heads"));
+                           "with {k}'s batch, keys and heads"));
     if (p->heads != p->kv_heads && (!p->heads || !p->kv_heads || p->heads % p->kv_heads))
         return FAIL(CATTN_INVALID,
-                    "k has %d heads; that must divide q's %d (the layout is "
+                    "{k} has %d heads; that must divide {q}'s %d (the layout is "
                     "[batch, tokens, heads, dim])",
                     p->kv_heads, p->heads);
     return CATTN_OK;
@@ -44,10 +44,10 @@ static cattn_status check_inputs(Problem *p) {
 
 static cattn_status check_wide_dtype(int32_t given, Problem *p) {
     if (given && !has_fp8_queries(p))
-        return FAIL(CATTN_INVALID, "wide_dtype is given, and q is %s; only fp8_e4m3 is widened",
+        return FAIL(CATTN_INVALID, "{wide_dtype} is given, and {q} is %s; only fp8_e4m3 is widened",
                     cattn_dtype_name((cattn_dtype)p->q.dtype));
     if (given && given != CATTN_BF16 && given != CATTN_F16)
-        return FAIL(CATTN_INVALID, "wide_dtype is %d; it must be CATTN_BF16 or CATTN_F16", given);
+        return FAIL(CATTN_INVALID, "{wide_dtype} is %d; it must be CATTN_BF16 or CATTN_F16", given);
     p->wide_dtype = given ? given : p->out.dtype == CATTN_F16 ? CATTN_F16 : CATTN_BF16;
     return CATTN_OK;
 }
@@ -58,11 +58,11 @@ static cattn_status check_outputs(const cattn_attention *given, Problem *p) {
     TRY(check_wide_dtype(given->wide_dtype, p));
     if (p->out.dtype != CATTN_F32)
         TRY(cattn_expect_dtype("out", &p->out, working_dtype(p),
-                               has_fp8_queries(p)        ? ", like wide_dtype, or fp32"
-                               : p->q.dtype == CATTN_F32 ? ", like q"
-                                                         : ", like q, or fp32"));
+                               has_fp8_queries(p)        ? ", like {wide_dtype}, or fp32"
+                               : p->q.dtype == CATTN_F32 ? ", like {q}"
+                                                         : ", like {q}, or fp32"));
     TRY(cattn_expect_shape("out", &p->out, (int64_t[]){q[BATCH], q[TOKEN], q[HEAD], p->value_dim},
-                           "like q with v's head dimension"));
+                           "like {q} with {v}'s head dimension"));
     return take_optional(&p->lse, &given->lse) ? cattn_check_per_query("lse", &p->lse, &p->q)
                                                : CATTN_OK;
 }
@@ -79,7 +79,7 @@ static cattn_status check_batch(const cattn_attention *given, Problem *p) {
 static cattn_status read_extent(const char *name, int64_t value, bool given, int32_t *extent) {
     if (value < 0)
         return FAIL(CATTN_INVALID,
-                    "%s is %" PRId64 "; it must not be negative (leave it unset for no bound)",
+                    "{%s} is %" PRId64 "; it must not be negative (leave it unset for no bound)",
                     name, value);
     if (value || given)
         *extent = (int32_t)min64(value, UNBOUNDED);
@@ -89,11 +89,11 @@ static cattn_status read_extent(const char *name, int64_t value, bool given, int
 static cattn_status check_options(const cattn_attention *given, Problem *p) {
     TRY(cattn_expect_zeros("problem->reserved", given->reserved, sizeof given->reserved));
     if (!(fabs(given->scale) <= FLT_MAX))
-        return FAIL(CATTN_INVALID, "scale is %g; it must be finite as a float", given->scale);
+        return FAIL(CATTN_INVALID, "{scale} is %g; it must be finite as a float", given->scale);
     p->scale = given->scale != 0 || given->has_scale ? given->scale : 1 / sqrt(p->dim);
 
     if (given->query_position < -CATTN_MAX_TOKENS || given->query_position > CATTN_MAX_TOKENS)
-        return FAIL(CATTN_INVALID, "query_position is %" PRId64 "; it must be within %d of 0",
+        return FAIL(CATTN_INVALID, "{query_position} is %" PRId64 "; it must be within %d of 0",
                     given->query_position, CATTN_MAX_TOKENS);
     p->rules = (Visibility){.left = UNBOUNDED,
                             .right = UNBOUNDED,
@@ -131,7 +131,7 @@ cattn_status cattn_check_problem(const cattn_attention *given, Problem *problem)
 static cattn_status check_gradient(const char *name, cattn_tensor *gradient, const cattn_tensor *of,
                                    int32_t dtype) {
     TRY(cattn_check_view(name, gradient));
-    TRY(cattn_expect_dtype(name, gradient, dtype, ", like q"));
+    TRY(cattn_expect_dtype(name, gradient, dtype, ", like {q}"));
     return cattn_expect_shape(name, gradient, of->shape,
                               "like the tensor that it is the gradient of");
 }
@@ -141,11 +141,12 @@ cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *p
     TRY(cattn_read_sized("gradients", descriptor, &given, sizeof given));
     TRY(cattn_expect_zeros("gradients->reserved", given.reserved, sizeof given.reserved));
     if (p->has_cache)
-        return FAIL(CATTN_INVALID, "has_cache is set; a KV cache has no backward pass");
+        return FAIL(CATTN_INVALID, "{has_cache} is set; a KV cache has no backward pass");
     if (has_fp8_queries(p))
-        return FAIL(CATTN_UNSUPPORTED, "q is fp8_e4m3; the backward pass takes fp32, bf16 or fp16");
+        return FAIL(CATTN_UNSUPPORTED,
+                    "{q} is fp8_e4m3; the backward pass takes fp32, bf16 or fp16");
     if (!is_given(&p->lse))
-        return FAIL(CATTN_INVALID, "lse is absent; the backward pass needs the forward's");
+        return FAIL(CATTN_INVALID, "{lse} is absent; the backward pass needs the forward's");
     p->dout = given.dout;
     p->dlse = given.dlse;
     p->dq = given.dq;

@@ -12,7 +12,7 @@ const char *cattn_version(void) {
 
 cattn_status cattn_count_devices(cattn_backend backend, int32_t *count) {
     if (!count)
-        return FAIL(CATTN_INVALID, "count is NULL; it must point to an int32_t");
+        return FAIL(CATTN_INVALID, "{count} is NULL; it must point to an int32_t");
     *count = 0;
     const Backend *chosen;
     TRY(cattn_check_backend("backend", backend, &chosen));

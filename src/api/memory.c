@@ -8,7 +8,7 @@ cattn_status cattn_check_memory(const Argument *arguments, int count) {
     for (int i = 0; i < count; i++) {
         const Argument *argument = &arguments[i];
         if (!argument->data)
-            return FAIL(CATTN_INVALID, "%s.data is NULL; only an empty tensor may have no data",
+            return FAIL(CATTN_INVALID, "{%s}.data is NULL; only an empty tensor may have no data",
                         argument->name);
         footprints[i] = argument->tensor ? cattn_tensor_footprint(argument->tensor)
                                          : cattn_array_footprint(argument->data, argument->bytes);
@@ -18,11 +18,11 @@ cattn_status cattn_check_memory(const Argument *arguments, int count) {
             continue;
         if (cattn_overlaps_itself(&footprints[i]))
             return FAIL(CATTN_INVALID,
-                        "%s has strides that overlap; each element needs memory of its own",
+                        "{%s} has strides that overlap; each element needs memory of its own",
                         arguments[i].name);
         for (int j = 0; j < count; j++)
             if (j != i && cattn_footprints_overlap(&footprints[i], &footprints[j]))
-                return FAIL(CATTN_INVALID, "%s overlaps %s; it needs memory of its own",
+                return FAIL(CATTN_INVALID, "{%s} overlaps {%s}; it needs memory of its own",
                             arguments[i].name, arguments[j].name);
     }
     return CATTN_OK;

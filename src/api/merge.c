@@ -8,7 +8,7 @@
 static cattn_status check_part(Merge *merge, int32_t part) {
     const char *name = cattn_out_names[part];
     TRY(cattn_check_numbers(name, &merge->outs[part], CATTN_MAX_DIM));
-    TRY(cattn_expect_shape(name, &merge->outs[part], merge->out.shape, "like out"));
+    TRY(cattn_expect_shape(name, &merge->outs[part], merge->out.shape, "like {out}"));
     return cattn_check_per_query(cattn_lse_names[part], &merge->lses[part], &merge->out);
 }
 
@@ -16,10 +16,10 @@ static cattn_status check_parts(const cattn_parts *given, Merge *merge) {
     cattn_parts parts;
     TRY(cattn_read_sized("parts", given, &parts, sizeof parts));
     if (parts.count < 1 || parts.count > CATTN_MAX_PARTS)
-        return FAIL(CATTN_INVALID, "parts->count is %" PRId64 "; it must be from 1 to %d",
+        return FAIL(CATTN_INVALID, "{parts->count} is %" PRId64 "; it must be from 1 to %d",
                     parts.count, CATTN_MAX_PARTS);
     if (!parts.outs || !parts.lses)
-        return FAIL(CATTN_INVALID, "parts->%s is NULL; it must point to %" PRId64 " tensors",
+        return FAIL(CATTN_INVALID, "{parts->%s} is NULL; it must point to %" PRId64 " tensors",
                     parts.outs ? "lses" : "outs", parts.count);
     *merge = (Merge){.out = parts.out, .lse = parts.lse, .count = (int32_t)parts.count};
     TRY(cattn_check_numbers("out", &merge->out, CATTN_MAX_DIM));

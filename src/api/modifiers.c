@@ -21,14 +21,16 @@ static cattn_status check_dtype(const char *name, const cattn_tensor *tensor, bo
         return CATTN_OK;
     int64_t scores[] = {p->sequences, p->heads, p->queries.tokens, p->keys.tokens};
     return FAIL(CATTN_INVALID,
-                "%s is %s with shape " SHAPE_FORMAT "; for scores of shape " SHAPE_FORMAT
+                "{%s} is %s with shape " SHAPE_FORMAT "; for scores of shape " SHAPE_FORMAT
                 " it must be %s%s",
                 name, cattn_dtype_name((cattn_dtype)tensor->dtype), SHAPE_VALUES(tensor->shape),
                 SHAPE_VALUES(scores), cattn_dtype_name((cattn_dtype)dtype),
-                boolean              ? " (a mask that is added goes in bias)"
+                boolean ? " (a mask that is added goes in {bias})"
+                : tensor == &p->bias && tensor->dtype == CATTN_BOOL
+                    ? " (a boolean mask goes in {mask})"
                 : has_fp8_queries(p) ? " or fp32"
-                : dtype == CATTN_F32 ? ", like q"
-                                     : ", like q, or fp32");
+                : dtype == CATTN_F32 ? ", like {q}"
+                                     : ", like {q}, or fp32");
 }
 
 /* Whether an axis of `size` cells suits a side. It sets how long a packed sequence may be. */
@@ -52,7 +54,7 @@ static cattn_status check_over_scores(const char *name, cattn_tensor *tensor, bo
     if ((shape[0] != 1 && shape[0] != whole[0]) || (shape[1] != 1 && shape[1] != whole[1]) ||
         !covers(shape[2], cell_queries, &p->queries) || !covers(shape[3], cell_keys, &p->keys))
         return FAIL(CATTN_INVALID,
-                    "%s has shape " SHAPE_FORMAT "; it must broadcast to " SHAPE_FORMAT
+                    "{%s} has shape " SHAPE_FORMAT "; it must broadcast to " SHAPE_FORMAT
                     ", which is [batch, heads, %s]",
                     name, SHAPE_VALUES(shape), SHAPE_VALUES(whole),
                     tensor == &p->block_mask ? "blocks of queries, blocks of keys"
@@ -65,8 +67,8 @@ static cattn_status check_block_mask(const cattn_attention *given, Problem *p) {
     if (min64(given->block_queries, given->block_keys) < 1 ||
         max64(given->block_queries, given->block_keys) > CATTN_MAX_TOKENS)
         return FAIL(CATTN_INVALID,
-                    "block_queries is %" PRId64 " and block_keys %" PRId64
-                    "; with a block_mask each must be from 1 to %d",
+                    "{block_queries} is %" PRId64 " and {block_keys} %" PRId64
+                    "; with a {block_mask} each must be from 1 to %d",
                     given->block_queries, given->block_keys, CATTN_MAX_TOKENS);
     p->block_queries = (int32_t)given->block_queries;
     p->block_keys = (int32_t)given->block_keys;
@@ -95,7 +97,7 @@ static cattn_status check_sinks(cattn_tensor *sinks, const Problem *p) {
 
 static cattn_status check_softcap(double softcap, Problem *p) {
     if (softcap != 0 && !(softcap >= FLT_MIN && softcap <= FLT_MAX))
-        return FAIL(CATTN_INVALID, "softcap is %g; it must be above 0, and finite as a float",
+        return FAIL(CATTN_INVALID, "{softcap} is %g; it must be above 0, and finite as a float",
                     softcap);
     p->softcap = softcap;
     return CATTN_OK;
@@ -104,14 +106,14 @@ static cattn_status check_softcap(double softcap, Problem *p) {
 static cattn_status check_dropout(const cattn_attention *given, Problem *p) {
     double rate = given->dropout;
     if (!(rate >= 0 && rate <= 1))
-        return FAIL(CATTN_INVALID, "dropout is %g; it must be from 0 to 1", rate);
+        return FAIL(CATTN_INVALID, "{dropout} is %g; it must be from 0 to 1", rate);
     p->dropout.factor = rate < 1 ? (float)(1 / (1 - rate)) : 0;
     p->dropout.threshold = (uint32_t)min64((int64_t)(rate * 0x1p32), UINT32_MAX);
     if (!p->dropout.threshold)
         return CATTN_OK;
     if (((uintptr_t)given->dropout_seed_at | (uintptr_t)given->dropout_offset_at) % 8)
         return FAIL(CATTN_INVALID,
-                    "dropout_seed_at is %p and dropout_offset_at %p; both must be aligned to 8",
+                    "{dropout_seed_at} is %p and {dropout_offset_at} %p; both must be aligned to 8",
                     (const void *)given->dropout_seed_at, (const void *)given->dropout_offset_at);
     p->dropout.seed = given->dropout_seed;
     p->dropout.offset = given->dropout_offset;
@@ -141,7 +143,7 @@ static cattn_status check_gradient(const char *name, cattn_tensor *gradient, cat
     if (is_left_out(gradient))
         return CATTN_OK;
     if (!is_given(&of))
-        return FAIL(CATTN_INVALID, "%s is given; it needs %s", name, name + 1);
+        return FAIL(CATTN_INVALID, "{%s} is given; it needs {%s}", name, name + 1);
     cattn_swap_heads_and_queries(&of);
     TRY(cattn_check_view(name, gradient));
     TRY(cattn_expect_dtype(name, gradient, of.dtype,
@@ -163,15 +165,16 @@ cattn_status cattn_check_summary(const char *name, Summary summary, const cattn_
     if (!summary.data && !summary.bytes)
         return CATTN_OK;
     if (!is_given(tensor))
-        return FAIL(CATTN_INVALID, "%s is given; it needs the tensor that it was made from", name);
+        return FAIL(CATTN_INVALID, "{%s} is given; it needs the tensor that it was made from",
+                    name);
     size_t bytes = backend->summary_bytes(tensor);
     if (bytes && summary.bytes != bytes)
         return FAIL(
             CATTN_INVALID,
-            "%s_bytes is %zu; for this tensor it must be %zu, as cattn_plan_summary reports", name,
-            summary.bytes, bytes);
+            "{%s_bytes} is %zu; for this tensor it must be %zu, as cattn_plan_summary reports",
+            name, summary.bytes, bytes);
     if ((uintptr_t)summary.data % SUMMARY_ALIGNMENT)
-        return FAIL(CATTN_INVALID, "%s is %p; it must be aligned to %d", name, summary.data,
+        return FAIL(CATTN_INVALID, "{%s} is %p; it must be aligned to %d", name, summary.data,
                     SUMMARY_ALIGNMENT);
     return CATTN_OK;
 }

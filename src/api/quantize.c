@@ -17,17 +17,17 @@ static cattn_status check_quantization(const cattn_quantization *descriptor, Qua
     const int64_t *shape = q->input.shape;
     if (q->rotate && shape[DIM] % 2)
         return FAIL(CATTN_INVALID,
-                    "input has a head dimension of %" PRId64 "; to rotate it must be even",
+                    "{input} has a head dimension of %" PRId64 "; to {rotate} it must be even",
                     shape[DIM]);
     TRY(cattn_check_view("out", &q->out));
     TRY(cattn_expect_dtype("out", &q->out, CATTN_F8_E4M3, ""));
-    TRY(cattn_expect_shape("out", &q->out, shape, "like input"));
+    TRY(cattn_expect_shape("out", &q->out, shape, "like {input}"));
     TRY(cattn_check_view("scale", &q->scale));
     TRY(cattn_expect_dtype("scale", &q->scale, CATTN_F32, ""));
     TRY(cattn_expect_shape(
         "scale", &q->scale,
         (int64_t[]){shape[BATCH], shape[HEAD], CEIL_DIV(shape[TOKEN], q->scale_block), 1},
-        "which is [batch, heads, blocks of scale_block tokens, 1]"));
+        "which is [batch, heads, blocks of {scale_block} tokens, 1]"));
     cattn_swap_heads_and_queries(&q->scale);
     return CATTN_OK;
 }

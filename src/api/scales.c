@@ -8,8 +8,8 @@ enum { LARGEST_BLOCK_LOG2 = 30 }; /* it holds CATTN_MAX_TOKENS */
 
 cattn_status cattn_check_scale_block(const char *name, int64_t given, int32_t *log2) {
     if (given < 0 || given > 1 << LARGEST_BLOCK_LOG2 || given & (given - 1))
-        return FAIL(CATTN_INVALID, "%s is %" PRId64 "; it must be a power of two, up to 2^%d", name,
-                    given, LARGEST_BLOCK_LOG2);
+        return FAIL(CATTN_INVALID, "{%s} is %" PRId64 "; it must be a power of two, up to 2^%d",
+                    name, given, LARGEST_BLOCK_LOG2);
     *log2 = given ? __builtin_ctzll(given) : 0;
     return CATTN_OK;
 }
@@ -17,8 +17,8 @@ cattn_status cattn_check_scale_block(const char *name, int64_t given, int32_t *l
 /* The scale's name begins with that of its tensor. */
 static cattn_status check_dtypes(const char *name, cattn_tensor *scale, const cattn_tensor *of) {
     if (of->dtype != CATTN_F8_E4M3)
-        return FAIL(CATTN_INVALID, "%s is given, and %c is %s; only fp8_e4m3 takes scales", name,
-                    name[0], cattn_dtype_name((cattn_dtype)of->dtype));
+        return FAIL(CATTN_INVALID, "{%s} is given, and {%c} is %s; only fp8_e4m3 takes scales",
+                    name, name[0], cattn_dtype_name((cattn_dtype)of->dtype));
     TRY(cattn_check_view(name, scale));
     return cattn_expect_dtype(name, scale, CATTN_F32, "");
 }
@@ -39,13 +39,15 @@ cattn_status cattn_check_cache_scale(const char *name, cattn_tensor *scale,
         return CATTN_OK;
     TRY(check_dtypes(name, scale, cache));
     if (!pages->has_scale_blocks)
-        return check_shape(name, scale, sequences, cache->shape[HEAD], 1,
-                           "which without cache_scale_block is [sequences, kv_heads, 1, 1], where "
-                           "an axis may be 1");
+        return check_shape(
+            name, scale, sequences, cache->shape[HEAD], 1,
+            "which without {cache_scale_block} is [sequences, kv_heads, 1, 1], where "
+            "an axis may be 1");
     int64_t blocks = CEIL_DIV(cache->shape[TOKEN], (int64_t)1 << pages->scale_block_log2);
-    return check_shape(
-        name, scale, cache->shape[BATCH], cache->shape[HEAD], scale->shape[2] == 1 ? 1 : blocks,
-        "which is [pages, kv_heads, blocks of cache_scale_block rows, 1], where an axis may be 1");
+    return check_shape(name, scale, cache->shape[BATCH], cache->shape[HEAD],
+                       scale->shape[2] == 1 ? 1 : blocks,
+                       "which is [pages, kv_heads, blocks of {cache_scale_block} rows, 1], where "
+                       "an axis may be 1");
 }
 
 static cattn_status check_scale(const char *name, cattn_tensor *scale, const cattn_tensor *of,
@@ -58,7 +60,7 @@ static cattn_status check_scale(const char *name, cattn_tensor *scale, const cat
                            "which is [sequences, heads, 1, 1], where an axis may be 1");
     return check_shape(name, scale, of->shape[BATCH], of->shape[HEAD],
                        CEIL_DIV(of->shape[TOKEN], (int64_t)1 << p->scale_block_log2),
-                       "which is [batch, heads, blocks of scale_block tokens, 1], where an axis "
+                       "which is [batch, heads, blocks of {scale_block} tokens, 1], where an axis "
                        "may be 1");
 }
 

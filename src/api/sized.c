@@ -9,10 +9,11 @@ enum { LARGEST_SIZE = 4096 };
 
 cattn_status cattn_check_sized(const char *name, const void *theirs) {
     if (!theirs)
-        return FAIL(CATTN_INVALID, "%s is NULL; it must point to a struct", name);
+        return FAIL(CATTN_INVALID, "{%s} is NULL; it must point to a struct", name);
     size_t size = *(const size_t *)theirs;
     if (size <= sizeof(void *) || size > LARGEST_SIZE || size % sizeof size)
-        return FAIL(CATTN_INVALID, "%s->size is %zu; set it to the sizeof the struct", name, size);
+        return FAIL(CATTN_INVALID, "{%s}->size is %zu; set it to the sizeof the struct", name,
+                    size);
     return CATTN_OK;
 }
 
@@ -21,10 +22,11 @@ cattn_status cattn_read_sized(const char *name, const void *theirs, void *ours, 
     size_t size = *(const size_t *)theirs;
     for (size_t at = our_size; at < size; at++)
         if (((const char *)theirs)[at])
-            return FAIL(CATTN_INVALID,
-                        "%s sets a field at byte %zu, but cattn %s knows only its first %zu bytes; "
-                        "use a newer library",
-                        name, at, cattn_version(), our_size);
+            return FAIL(
+                CATTN_INVALID,
+                "{%s} sets a field at byte %zu, but cattn %s knows only its first %zu bytes; "
+                "use a newer library",
+                name, at, cattn_version(), our_size);
     if (size < our_size)
         memset(ours, 0, our_size);
     memcpy(ours, theirs, size < our_size ? size : our_size);

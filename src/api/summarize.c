@@ -13,11 +13,12 @@ typedef struct Call {
 
 static cattn_status check_call(const cattn_tensor *tensor, const cattn_where *where, Call *call) {
     if (!tensor)
-        return FAIL(CATTN_INVALID, "mask_or_bias is NULL; it must point to a cattn_tensor");
+        return FAIL(CATTN_INVALID, "{mask_or_bias} is NULL; it must point to a cattn_tensor");
     call->tensor = *tensor;
     TRY(cattn_check_view("mask_or_bias", &call->tensor));
     if (call->tensor.dtype == CATTN_F8_E4M3)
-        return FAIL(CATTN_INVALID, "mask_or_bias is fp8_e4m3; it must be bool, fp32, bf16 or fp16");
+        return FAIL(CATTN_INVALID,
+                    "{mask_or_bias} is fp8_e4m3; it must be bool, fp32, bf16 or fp16");
     cattn_arrange_over_scores(&call->tensor);
     TRY(cattn_check_where(where, &call->where, &call->backend));
     int32_t devices;
@@ -27,7 +28,7 @@ static cattn_status check_call(const cattn_tensor *tensor, const cattn_where *wh
 cattn_status cattn_plan_summary(const cattn_tensor *mask_or_bias, const cattn_where *where,
                                 size_t *summary_bytes) {
     if (!summary_bytes)
-        return FAIL(CATTN_INVALID, "summary_bytes is NULL; it must point to a size_t");
+        return FAIL(CATTN_INVALID, "{summary_bytes} is NULL; it must point to a size_t");
     Call call;
     TRY(check_call(mask_or_bias, where, &call));
     *summary_bytes = call.backend->summary_bytes(&call.tensor);
@@ -41,13 +42,13 @@ cattn_status cattn_summarize(const cattn_tensor *mask_or_bias, void *summary, si
     if (!call.backend->summary_bytes(&call.tensor))
         return CATTN_OK;
     if (!summary || !call.tensor.data)
-        return FAIL(CATTN_INVALID, "%s is NULL; only an empty tensor may have no data",
+        return FAIL(CATTN_INVALID, "{%s} is NULL; only an empty tensor may have no data",
                     summary ? "mask_or_bias.data" : "summary");
     TRY(cattn_check_summary("summary", (Summary){summary, summary_bytes}, &call.tensor,
                             call.backend));
     Footprint from = cattn_tensor_footprint(&call.tensor);
     Footprint to = cattn_array_footprint(summary, (int64_t)summary_bytes);
     if (cattn_footprints_overlap(&to, &from))
-        return FAIL(CATTN_INVALID, "summary overlaps mask_or_bias; it needs memory of its own");
+        return FAIL(CATTN_INVALID, "{summary} overlaps {mask_or_bias}; it needs memory of its own");
     return call.backend->summarize(&call.tensor, summary, &call.where);
 }

@@ -11,20 +11,20 @@
 cattn_status cattn_check_view(const char *name, cattn_tensor *tensor) {
     if (!is_number(tensor->dtype) && !cattn_dtype_name((cattn_dtype)tensor->dtype))
         return FAIL(CATTN_INVALID,
-                    "%s.dtype is %d; it must be CATTN_F32, CATTN_BF16, CATTN_F16 or "
+                    "{%s}.dtype is %d; it must be CATTN_F32, CATTN_BF16, CATTN_F16 or "
                     "CATTN_F8_E4M3, or for a mask CATTN_BOOL",
                     name, tensor->dtype);
     if (tensor->reserved)
-        return FAIL(CATTN_INVALID, "%s.reserved is %d; it must be 0", name, tensor->reserved);
+        return FAIL(CATTN_INVALID, "{%s}.reserved is %d; it must be 0", name, tensor->reserved);
     if ((uintptr_t)tensor->data & (uintptr_t)(element_bytes(tensor->dtype) - 1))
-        return FAIL(CATTN_INVALID, "%s.data is %p; it must be aligned to one %s element", name,
+        return FAIL(CATTN_INVALID, "{%s}.data is %p; it must be aligned to one %s element", name,
                     tensor->data, cattn_dtype_name((cattn_dtype)tensor->dtype));
     double elements = 1, reach = 0;
     for (int axis = 0; axis < AXES; axis++) {
         int64_t size = tensor->shape[axis];
         if (size < 0 || size > CATTN_MAX_TOKENS)
             return FAIL(CATTN_INVALID,
-                        "%s has shape " SHAPE_FORMAT "; each size must be from 0 to %d", name,
+                        "{%s} has shape " SHAPE_FORMAT "; each size must be from 0 to %d", name,
                         SHAPE_VALUES(tensor->shape), CATTN_MAX_TOKENS);
         if (size <= 1) {
             tensor->stride[axis] = axis == DIM;
@@ -35,7 +35,7 @@ cattn_status cattn_check_view(const char *name, cattn_tensor *tensor) {
     }
     if (elements > MAX_ELEMENTS || reach > MAX_ELEMENTS)
         return FAIL(CATTN_INVALID,
-                    "%s has shape " SHAPE_FORMAT " and strides " SHAPE_FORMAT
+                    "{%s} has shape " SHAPE_FORMAT " and strides " SHAPE_FORMAT
                     "; it must hold and span at most 2^48 elements",
                     name, SHAPE_VALUES(tensor->shape), SHAPE_VALUES(tensor->stride));
     return CATTN_OK;
@@ -45,7 +45,7 @@ cattn_status cattn_expect_shape(const char *name, const cattn_tensor *tensor,
                                 const int64_t shape[AXES], const char *reason) {
     if (memcmp(tensor->shape, shape, sizeof tensor->shape) == 0)
         return CATTN_OK;
-    return FAIL(CATTN_INVALID, "%s has shape " SHAPE_FORMAT "; it must be " SHAPE_FORMAT ", %s",
+    return FAIL(CATTN_INVALID, "{%s} has shape " SHAPE_FORMAT "; it must be " SHAPE_FORMAT ", %s",
                 name, SHAPE_VALUES(tensor->shape), SHAPE_VALUES(shape), reason);
 }
 
@@ -53,7 +53,7 @@ cattn_status cattn_expect_dtype(const char *name, const cattn_tensor *tensor, in
                                 const char *reason) {
     if (tensor->dtype == dtype)
         return CATTN_OK;
-    return FAIL(CATTN_INVALID, "%s is %s; it must be %s%s", name,
+    return FAIL(CATTN_INVALID, "{%s} is %s; it must be %s%s", name,
                 cattn_dtype_name((cattn_dtype)tensor->dtype), cattn_dtype_name((cattn_dtype)dtype),
                 reason);
 }
@@ -61,7 +61,7 @@ cattn_status cattn_expect_dtype(const char *name, const cattn_tensor *tensor, in
 cattn_status cattn_check_numbers(const char *name, cattn_tensor *tensor, int32_t widest) {
     TRY(cattn_check_view(name, tensor));
     if (!is_number(tensor->dtype))
-        return FAIL(CATTN_INVALID, "%s is %s; it must be fp32, bf16 or fp16", name,
+        return FAIL(CATTN_INVALID, "{%s} is %s; it must be fp32, bf16 or fp16", name,
                     cattn_dtype_name((cattn_dtype)tensor->dtype));
     return cattn_expect_head_dim(name, tensor, widest);
 }
@@ -69,7 +69,7 @@ cattn_status cattn_check_numbers(const char *name, cattn_tensor *tensor, int32_t
 cattn_status cattn_expect_head_dim(const char *name, const cattn_tensor *tensor, int32_t widest) {
     if (tensor->shape[DIM] >= 1 && tensor->shape[DIM] <= widest)
         return CATTN_OK;
-    return FAIL(CATTN_INVALID, "%s has a head dimension of %" PRId64 "; it must be from 1 to %d",
+    return FAIL(CATTN_INVALID, "{%s} has a head dimension of %" PRId64 "; it must be from 1 to %d",
                 name, tensor->shape[DIM], widest);
 }
 
@@ -86,13 +86,14 @@ cattn_status cattn_check_per_query(const char *name, cattn_tensor *tensor, const
 cattn_status cattn_expect_aligned(const char *name, const int32_t *array) {
     if ((uintptr_t)array % sizeof *array == 0)
         return CATTN_OK;
-    return FAIL(CATTN_INVALID, "%s is %p; it must be aligned to 4", name, (const void *)array);
+    return FAIL(CATTN_INVALID, "{%s} is %p; it must be aligned to 4", name, (const void *)array);
 }
 
 cattn_status cattn_expect_zeros(const char *name, const uint8_t *bytes, size_t count) {
     for (size_t i = 0; i < count; i++)
         if (bytes[i])
-            return FAIL(CATTN_INVALID, "%s is not zero; it must be, or use a newer library", name);
+            return FAIL(CATTN_INVALID, "{%s} is not zero; it must be, or use a newer library",
+                        name);
     return CATTN_OK;
 }
 

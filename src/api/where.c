@@ -21,8 +21,8 @@ const Backend *cattn_find_backend(int32_t backend) {
 cattn_status cattn_check_backend(const char *name, int32_t given, const Backend **backend) {
     *backend = cattn_find_backend(given);
     if (!*backend)
-        return FAIL(CATTN_INVALID, "%s is %d; it must be CATTN_CPU, CATTN_CUDA or CATTN_REFERENCE",
-                    name, given);
+        return FAIL(CATTN_INVALID,
+                    "{%s} is %d; it must be CATTN_CPU, CATTN_CUDA or CATTN_REFERENCE", name, given);
     return CATTN_OK;
 }
 
@@ -36,16 +36,16 @@ cattn_status cattn_check_where(const cattn_where *given, cattn_where *where,
         TRY(cattn_read_sized("where", given, where, sizeof *where));
     TRY(cattn_check_backend("where->backend", where->backend, backend));
     if (where->threads < 0)
-        return FAIL(CATTN_INVALID, "where->threads is %" PRId64 "; it must not be negative",
+        return FAIL(CATTN_INVALID, "{where->threads} is %" PRId64 "; it must not be negative",
                     where->threads);
     if (where->spare_multiprocessors < 0)
         return FAIL(CATTN_INVALID,
-                    "where->spare_multiprocessors is %" PRId64 "; it must not be negative",
+                    "{where->spare_multiprocessors} is %" PRId64 "; it must not be negative",
                     where->spare_multiprocessors);
     if ((*backend)->on_host && (where->device || where->stream))
         return FAIL(CATTN_INVALID,
-                    "where->device is %d and where->stream %p; both must be 0 unless "
-                    "where->backend is CATTN_CUDA",
+                    "{where->device} is %d and {where->stream} %p; both must be 0 unless "
+                    "{where->backend} is CATTN_CUDA",
                     where->device, where->stream);
     return CATTN_OK;
 }

@@ -26,11 +26,12 @@ size_t cattn_dtype_bytes(cattn_dtype dtype) {
 static cattn_status check_array(const char *name, const void *data, cattn_dtype dtype,
                                 size_t count) {
     if (!is_number(dtype) && dtype != CATTN_F8_E4M3)
-        return FAIL(CATTN_INVALID,
-                    "%s_dtype is %d; it must be CATTN_F32, CATTN_BF16, CATTN_F16 or CATTN_F8_E4M3",
-                    name, (int)dtype);
+        return FAIL(
+            CATTN_INVALID,
+            "{%s_dtype} is %d; it must be CATTN_F32, CATTN_BF16, CATTN_F16 or CATTN_F8_E4M3", name,
+            (int)dtype);
     if (count && (!data || (uintptr_t)data % (size_t)element_bytes(dtype)))
-        return FAIL(CATTN_INVALID, "%s is %p; it must point to %zu aligned elements", name, data,
+        return FAIL(CATTN_INVALID, "{%s} is %p; it must point to %zu aligned elements", name, data,
                     count);
     return CATTN_OK;
 }

@@ -48,6 +48,8 @@ TEST(enumerators_keep_their_values_and_limits_never_fall) {
 
 TEST(functions_keep_their_signatures) {
     assert_signature(const char *, cattn_last_error, void);
+    assert_signature(const char *, cattn_last_error_field, void);
+    assert_signature(const char *, cattn_last_error_template, void);
     assert_signature(const char *, cattn_version, void);
     assert_signature(cattn_tensor, cattn_dense, const void *, cattn_dtype, int64_t, int64_t,
                      int64_t, int64_t);

@@ -1,4 +1,5 @@
 /* A wrong descriptor gets an error that names the argument, and nothing is written. */
+#include "cpu/levels.h"
 #include "small_problem.h"
 
 #include <math.h>
@@ -125,6 +126,39 @@ TEST(queries_about_the_library_are_checked) {
     assert_null(cattn_kernel_name((cattn_backend)3, 0));
 }
 
+static void expect_data(const char *field, const char *template) {
+    assert_string_equal(cattn_last_error_field(), field);
+    assert_string_equal(cattn_last_error_template(), template);
+}
+
+TEST(an_error_names_its_fields_as_data) {
+    REFUSES("k has shape [2, 5, 2, 7]; it must be [2, 5, 2, 8], with q's head", p.k.shape[3] = 7);
+    expect_data("k",
+                "{k} has shape [2, 5, 2, 7]; it must be [2, 5, 2, 8], with {q}'s head dimension");
+    REFUSES("out overlaps q;", p.out.data = memory.q);
+    expect_data("out", "{out} overlaps {q}; it needs memory of its own");
+    REFUSES("where->threads", where.threads = -1);
+    expect_data("where->threads", "{where->threads} is -1; it must not be negative");
+}
+
+TEST(an_index_is_no_part_of_a_field) {
+    reset();
+    cattn_tensor part = p.out;
+    part.reserved = 1;
+    cattn_parts parts = {
+        .size = sizeof parts, .count = 1, .outs = &part, .lses = &p.lse, .out = p.out};
+    assert_refused(cattn_merge(&parts, NULL), CATTN_INVALID, "outs[0].reserved is 1");
+    expect_data("outs", "{outs}[0].reserved is 1; it must be 0");
+}
+
+TEST(braces_from_outside_name_no_field) {
+    const Level *level;
+    REFUSES("chunk is -3", p.chunk = -3);
+    assert_refused(cattn_choose_cpu_level("{q}}", 1, &level), CATTN_INVALID, "is \"{q}}\";");
+    assert_null(cattn_last_error_field());
+    assert_non_null(strstr(cattn_last_error_template(), "is \"{{q}}}}\";"));
+}
+
 static void *fail_otherwise(void *unused) {
     cattn_count_devices(CATTN_CPU, NULL);
     return unused;
@@ -149,6 +183,9 @@ int main(void) {
         cmocka_unit_test(outputs_need_their_own_memory),
         cmocka_unit_test(where_is_checked),
         cmocka_unit_test(queries_about_the_library_are_checked),
+        cmocka_unit_test(an_error_names_its_fields_as_data),
+        cmocka_unit_test(an_index_is_no_part_of_a_field),
+        cmocka_unit_test(braces_from_outside_name_no_field),
         cmocka_unit_test(each_thread_has_its_own_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

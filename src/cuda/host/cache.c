@@ -12,7 +12,7 @@ static cattn_status check_layout(const char *name, const cattn_tensor *cache) {
     if (cattn_is_mappable(cache) && row_bytes % 16 == 0)
         return CATTN_OK;
     return FAIL(CATTN_UNSUPPORTED,
-                "%s is a cache at %p with rows of %" PRId64 " bytes and strides [%" PRId64
+                "{%s} is a cache at %p with rows of %" PRId64 " bytes and strides [%" PRId64
                 ", %" PRId64 ", %" PRId64 "]; on a GPU each row must be a multiple of 16 bytes and "
                 "aligned to that, and no stride negative",
                 name, cache->data, row_bytes, cache->stride[BATCH], cache->stride[TOKEN],
@@ -21,10 +21,11 @@ static cattn_status check_layout(const char *name, const cattn_tensor *cache) {
 
 cattn_status cattn_check_cache_layout(const Problem *p) {
     if (p->k.dtype != p->q.dtype && (p->k.dtype != CATTN_F8_E4M3 || p->q.dtype == CATTN_F32))
-        return FAIL(CATTN_UNSUPPORTED,
-                    "k is %s under q in %s; on a GPU a cache must have q's dtype, or be FP8 under "
-                    "bf16 or fp16",
-                    cattn_dtype_name(p->k.dtype), cattn_dtype_name(p->q.dtype));
+        return FAIL(
+            CATTN_UNSUPPORTED,
+            "{k} is %s under {q} in %s; on a GPU a cache must have {q}'s dtype, or be FP8 under "
+            "bf16 or fp16",
+            cattn_dtype_name(p->k.dtype), cattn_dtype_name(p->q.dtype));
     TRY(check_layout("k", &p->k));
     return check_layout("v", &p->v);
 }

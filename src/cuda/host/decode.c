@@ -109,7 +109,7 @@ cattn_status cattn_arrange_decoding(const Problem *p, const Means *means, Arena 
     Kernel *kernel = is_forced ? means->forced : find_kernel(p, means->gpu, has_many_rows);
     if (takes_all && !kernel)
         return FAIL(CATTN_UNSUPPORTED,
-                    "q is fp32 with a head dimension of %d; on a GPU that must be at most %d",
+                    "{q} is fp32 with a head dimension of %d; on a GPU that must be at most %d",
                     p->dim, CATTN_MAX_DIM);
     int32_t rows = kernel ? kernel->variant.tile_queries : NARROW_ROWS;
     int32_t heads = min32(group, rows), tokens = rows / heads;

@@ -135,7 +135,7 @@ cattn_status cattn_find_gpu(int32_t ordinal, Gpu **gpu) {
     int32_t count = 0;
     TRY(cattn_count_gpus(&count));
     if (ordinal < 0 || ordinal >= count)
-        return FAIL(CATTN_INVALID, "where->device is %d; it must be from 0 to %d", ordinal,
+        return FAIL(CATTN_INVALID, "{where->device} is %d; it must be from 0 to %d", ordinal,
                     count - 1);
     *gpu = &machine.gpus[ordinal];
     return CATTN_OK;

@@ -211,7 +211,7 @@ static cattn_status add_backward_parts(const Means *means, Job *job) {
 cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiprocessors,
                                void *workspace, Job *job) {
     if (fabs(problem->scale) > 2e38) /* the kernels need it times log2(e), as a float */
-        return FAIL(CATTN_UNSUPPORTED, "scale is %g; on a GPU it must be within 2e38 of 0",
+        return FAIL(CATTN_UNSUPPORTED, "{scale} is %g; on a GPU it must be within 2e38 of 0",
                     problem->scale);
     int64_t multiprocessors = max64(job->gpu->multiprocessors - spare_multiprocessors, 1);
     Means means = {.gpu = job->gpu, .multiprocessors = (int32_t)multiprocessors};

@@ -31,7 +31,7 @@ cattn_status cattn_split_dbias(const Problem *p, int32_t multiprocessors, int32_
         return CATTN_OK;
     return FAIL(
         CATTN_UNSUPPORTED,
-        "dbias has %.0f tiles that each sum %.0f tiles of scores; a GPU takes 2^31 - 1 of either",
+        "{dbias} has %.0f tiles that each sum %.0f tiles of scores; a GPU takes 2^31 - 1 of either",
         tiles, steps);
 }
 

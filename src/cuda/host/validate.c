@@ -33,11 +33,12 @@ cattn_status cattn_check_pointer(const char *name, const void *pointer, const Gp
         "look up a pointer"));
     /* What a graph allocates for itself has no memory behind it until the graph runs. */
     if (type == 0 && !is_capturing(stream))
-        return FAIL(CATTN_INVALID, "%s is at %p, which is not GPU memory; it must be on GPU %d",
+        return FAIL(CATTN_INVALID, "{%s} is at %p, which is not GPU memory; it must be on GPU %d",
                     name, pointer, gpu->ordinal);
     if (type == CU_MEMORYTYPE_DEVICE && !managed && ordinal != gpu->ordinal)
-        return FAIL(CATTN_INVALID, "%s is on GPU %d; it must be on GPU %d, which is where->device",
-                    name, ordinal, gpu->ordinal);
+        return FAIL(CATTN_INVALID,
+                    "{%s} is on GPU %d; it must be on GPU %d, which is {where->device}", name,
+                    ordinal, gpu->ordinal);
     if (type == CU_MEMORYTYPE_DEVICE && !managed)
         known[page % KEPT] = tag;
     return CATTN_OK;
