@@ -40,7 +40,7 @@ find_package(Threads REQUIRED)
 # object libraries of its own to both libraries.
 add_library(cattn_objects OBJECT
   src/api/append.c src/api/attention.c src/api/batch.c src/api/cache.c src/api/check.c
-  src/api/library.c src/api/memory.c src/api/merge.c src/api/modifiers.c src/api/overlap.c
+  src/api/indices.c src/api/library.c src/api/memory.c src/api/merge.c src/api/modifiers.c src/api/overlap.c
   src/api/quantize.c src/api/scales.c src/api/sized.c src/api/summarize.c src/api/views.c src/api/where.c
   src/base/arguments.c src/base/contents.c src/base/dtype.c src/base/error.c src/base/problem.c
   src/base/summary.c src/base/tensor.c

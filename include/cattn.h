@@ -157,6 +157,21 @@ typedef struct cattn_where {
 
 /* ---- Attention ------------------------------------------------------------------------------- */
 
+/* The arrays of integers that a call may have, as the bits of a set. */
+typedef enum cattn_index_array {
+    CATTN_Q_OFFSETS = 1,
+    CATTN_K_OFFSETS = 2,
+    CATTN_Q_LENGTHS = 4,
+    CATTN_K_LENGTHS = 8,
+    CATTN_Q_STARTS = 16,
+    CATTN_K_STARTS = 32,
+    CATTN_PAGE_TABLE = 64,
+    CATTN_SLOTS = 128,
+    CATTN_POSITIONS = 256
+} cattn_index_array;
+
+typedef struct cattn_new_tokens cattn_new_tokens;
+
 /* out = dropout(softmax(scores over the visible keys)) v, for each sequence and head, where
  * scores = softcap(scale * q k^T) - alibi * distance + bias. */
 typedef struct cattn_attention {
@@ -179,9 +194,9 @@ typedef struct cattn_attention {
      * k_offsets and k_lengths say the same of k and v, whether or not q is packed.
      *
      * A query that no sequence uses gets an output of 0 and an LSE of -infinity. Values out of
-     * range are an error on the host. A GPU clamps them, unless the environment has
-     * CATTN_VALIDATE=1, which makes the call wait for the stream and check, and so cannot be
-     * captured. */
+     * range are an error on the host. On a GPU, that sequence's output, LSE and gradients are NaN.
+     * For the error there, see cattn_check_indices, or put CATTN_VALIDATE=1 in the environment,
+     * which makes the call wait for the stream and check, and so cannot be captured. */
     int64_t sequences;        /* needed with offsets; otherwise 0 or the batch */
     const int32_t *q_offsets; /* optional: [sequences + 1] */
     const int32_t *k_offsets; /* optional: [sequences + 1] */
@@ -309,6 +324,14 @@ typedef struct cattn_attention {
     /* A power of two gives an FP8 cache a scale for each block of so many rows of a page: k_scale
      * and v_scale are then [pages, kv_heads, blocks, 1]. By default they go by sequence. */
     int32_t cache_scale_block;
+
+    /* One new token for each query, which cattn_forward appends to the cache before it attends, as
+     * cattn_append would. If they have a rotated_q, that is what attends. On a GPU, a sequence that
+     * has a token with no valid row, page, slot or position gets NaN. */
+    const cattn_new_tokens *new_tokens;
+
+    /* The cattn_index_arrays whose pointers, here or in the new tokens, really lead to int64_t. */
+    uint64_t int64_arrays;
 } cattn_attention;
 
 /* Computes problem->out, and problem->lse if it is given. Every element of both is written. */
@@ -366,7 +389,7 @@ CATTN_API cattn_status cattn_plan_backward(const cattn_attention *problem,
 /* ---- Filling a KV cache ---------------------------------------------------------------------- */
 
 /* The new tokens of a step. Its arrays live on the same device as the tensors. */
-typedef struct cattn_new_tokens {
+struct cattn_new_tokens {
     size_t size;
 
     /* In one dtype that the cache could be read with. The problem's q_offsets, q_lengths and
@@ -403,16 +426,26 @@ typedef struct cattn_new_tokens {
     /* Optional: gets the problem's q, with the used tokens turned likewise. It may be the very same
      * view as q. */
     cattn_tensor rotated_q;
-} cattn_new_tokens;
+};
 
 /* Writes new tokens into problem->k and problem->v, which are a cache, and quantises them if that
- * is FP8. Of the problem it reads only the cache, the sequences and, for rotated_q, q. It needs no
- * workspace. If two tokens go to one row, that row may get any mixture of them.
+ * is FP8, where an infinity becomes NaN. Of the problem it reads only the cache, the sequences and,
+ * for rotated_q, q. It needs no workspace. If two tokens go to one row, that row may get any
+ * mixture of them.
  *
- * A row, page, slot or position that is out of range is an error on the host. A GPU leaves that
- * token out of the cache, or with CATTN_VALIDATE=1 gives the error. */
+ * A row, page, slot or position that is out of range is an error on the host. On a GPU such a
+ * token's rotated_q is NaN, and so is its key if it has a row. One that has none cannot be stored,
+ * so make a whole step one call, with the problem's new_tokens: then the sequence's output shows
+ * it. */
 CATTN_API cattn_status cattn_append(const cattn_attention *problem, const cattn_new_tokens *tokens,
                                     const cattn_where *where);
+
+/* Before a call on a GPU, gives the error that the host would give for its offsets, lengths,
+ * starts, pages, slots or positions. `on_host` is the set of cattn_index_arrays that are in host
+ * memory for this check. Nothing else is read, and a value is passed over if another array decides
+ * whether it is used. With `tokens` the call is cattn_append, and with NULL either pass. */
+CATTN_API cattn_status cattn_check_indices(const cattn_attention *problem,
+                                           const cattn_new_tokens *tokens, uint64_t on_host);
 
 /* ---- Quantising to FP8 ----------------------------------------------------------------------- */
 

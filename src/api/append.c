@@ -1,4 +1,6 @@
 /* Filling a KV cache: check, and hand over to a back end. */
+#include "api/append.h"
+
 #include "api/batch.h"
 #include "api/cache.h"
 #include "api/memory.h"
@@ -77,7 +79,10 @@ static cattn_status check_places(const cattn_attention *problem, Append *a) {
     /* Slots name their own pages. With no tokens, they may have no address. */
     if (!is_paged(problem) && !arrivals->slots && a->k.shape[BATCH] && a->k.shape[TOKEN])
         TRY(cattn_expect_batch("k", &a->k_cache, "k", &arrivals->keys, a->sequences));
-    return cattn_expect_aligned("slots", arrivals->slots);
+    TRY(cattn_check_index_array(problem, CATTN_SLOTS, "slots", arrivals->slots,
+                                &arrivals->int64_slots));
+    return cattn_check_index_array(problem, CATTN_POSITIONS, "positions", arrivals->positions,
+                                   &arrivals->int64_positions);
 }
 
 static cattn_status check_scale(const char *name, bool is_found, cattn_tensor *scale,
@@ -114,7 +119,7 @@ static cattn_status check_tables(int64_t column, Append *a) {
                     column, shape[DIM], a->k.shape[DIM]);
     a->rotary_column = (int32_t)column;
     a->arrivals.positions_in_tables = (int32_t)shape[TOKEN];
-    return cattn_expect_aligned("positions", a->arrivals.positions);
+    return CATTN_OK;
 }
 
 static cattn_status check_rotated_q(Append *a) {
@@ -160,8 +165,8 @@ static cattn_status expect_lengths_where_needed(const Append *a) {
     return CATTN_OK;
 }
 
-static cattn_status check_append(const cattn_attention *given_problem,
-                                 const cattn_new_tokens *given_tokens, Append *a) {
+cattn_status cattn_check_append(const cattn_attention *given_problem,
+                                const cattn_new_tokens *given_tokens, Append *a) {
     cattn_attention problem;
     cattn_new_tokens tokens;
     TRY(cattn_read_sized("problem", given_problem, &problem, sizeof problem));
@@ -186,12 +191,28 @@ static cattn_status check_append(const cattn_attention *given_problem,
     return expect_lengths_where_needed(a);
 }
 
+cattn_status cattn_check_new_tokens(const cattn_attention *given, Append *append, Problem *p) {
+    const cattn_new_tokens *tokens =
+        given->size >= offsetof(cattn_attention, int64_arrays) ? given->new_tokens : NULL;
+    if (!tokens)
+        return CATTN_OK;
+    TRY(cattn_check_append(given, tokens, append));
+    const int64_t *q = p->q.shape, *k = append->k.shape;
+    TRY(cattn_expect_shape("tokens->k", &append->k,
+                           (int64_t[]){q[BATCH], q[TOKEN], k[HEAD], k[DIM]},
+                           "like q's before the heads, with a new key for each query"));
+    p->append = is_empty(&append->k) ? NULL : append;
+    if (is_given(&append->rotated_q))
+        p->q = append->rotated_q;
+    return CATTN_OK;
+}
+
 cattn_status cattn_append(const cattn_attention *problem, const cattn_new_tokens *tokens,
                           const cattn_where *where) {
     Append append;
     cattn_where checked;
     const Backend *backend;
-    TRY(check_append(problem, tokens, &append));
+    TRY(cattn_check_append(problem, tokens, &append));
     TRY(cattn_check_where(where, &checked, &backend));
     Argument arguments[MOST_ARGUMENTS];
     TRY(cattn_check_memory(arguments, cattn_list_append_arguments(&append, arguments)));

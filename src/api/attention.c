@@ -1,4 +1,5 @@
 /* The forward and backward passes: check, plan, find the workspace, and hand over to a back end. */
+#include "api/append.h"
 #include "api/check.h"
 #include "api/memory.h"
 #include "api/modifiers.h"
@@ -86,8 +87,19 @@ static void fill_unused_tokens(const Problem *p) {
     }
 }
 
+/* The scales that the append finds can be checked only once it has written them. */
+static cattn_status append_on_host(Call *call) {
+    const Append *append = call->problem.append;
+    call->problem.append = NULL;
+    TRY(call->backend->append(append, &call->where));
+    return append->finds_k_scale || append->finds_v_scale ? cattn_check_contents(&call->problem)
+                                                          : CATTN_OK;
+}
+
 static cattn_status run_on_host(Call *call, size_t workspace_bytes) {
     const Problem *problem = &call->problem;
+    if (problem->append)
+        TRY(cattn_check_append_contents(problem->append));
     TRY(cattn_check_contents(problem));
     void *allocated = NULL;
     if (workspace_bytes && !call->where.workspace) {
@@ -96,11 +108,24 @@ static cattn_status run_on_host(Call *call, size_t workspace_bytes) {
             return FAIL(CATTN_OUT_OF_MEMORY, "could not allocate a workspace of %zu bytes",
                         workspace_bytes);
     }
-    cattn_status status = hand_over(call, allocated ? allocated : call->where.workspace);
+    cattn_status status = problem->append ? append_on_host(call) : CATTN_OK;
+    if (status == CATTN_OK)
+        status = hand_over(call, allocated ? allocated : call->where.workspace);
     if (status == CATTN_OK)
         fill_unused_tokens(problem);
     free(allocated);
     return status;
+}
+
+/* The append's arguments must keep clear of each other, and of what the attention writes. */
+static cattn_status check_memory_of_append(const Append *append, const Argument *of_attention,
+                                           int count) {
+    Argument arguments[MOST_ARGUMENTS];
+    int all = cattn_list_append_arguments(append, arguments);
+    for (int i = 0; i < count; i++)
+        if (of_attention[i].written)
+            arguments[all++] = of_attention[i];
+    return cattn_check_memory(arguments, all);
 }
 
 static cattn_status run(Call *call) {
@@ -115,6 +140,8 @@ static cattn_status run(Call *call) {
     Argument arguments[MOST_ARGUMENTS];
     int count = cattn_list_arguments(&call->problem, call->where.workspace, needed, arguments);
     TRY(cattn_check_memory(arguments, count));
+    if (call->problem.append)
+        TRY(check_memory_of_append(call->problem.append, arguments, count));
     return call->backend->on_host ? run_on_host(call, needed)
                                   : hand_over(call, call->where.workspace);
 }
@@ -154,10 +181,13 @@ cattn_status cattn_forward(const cattn_attention *problem, const cattn_where *wh
     if (repeat(last, problem, where))
         return run(&last->call);
     Call call;
+    Append append;
     TRY(cattn_check_problem(problem, &call.problem));
+    TRY(cattn_check_new_tokens(problem, &append, &call.problem));
     TRY(plan_call(&call, where));
-    if (call.backend->reuse_plan && !call.plan.workspace_bytes && has_work(&call.problem) &&
-        has_size(problem, sizeof *problem) && has_size(where, sizeof *where)) {
+    if (call.backend->reuse_plan && !call.problem.append && !call.plan.workspace_bytes &&
+        has_work(&call.problem) && has_size(problem, sizeof *problem) &&
+        has_size(where, sizeof *where)) {
         last->given = *problem;
         last->where = *where;
         last->call = call;
@@ -169,7 +199,9 @@ cattn_status cattn_forward(const cattn_attention *problem, const cattn_where *wh
 cattn_status cattn_plan_forward(const cattn_attention *problem, const cattn_where *where,
                                 cattn_plan *plan) {
     Call call;
+    Append append;
     TRY(cattn_check_problem(problem, &call.problem));
+    TRY(cattn_check_new_tokens(problem, &append, &call.problem));
     return report_plan(&call, where, plan);
 }
 

@@ -4,13 +4,13 @@
 
 #include <inttypes.h>
 
-static cattn_status check_arrays(const char *name, const Sequences *side) {
-    if ((uintptr_t)side->offsets % sizeof(int32_t) || (uintptr_t)side->lengths % sizeof(int32_t))
-        return FAIL(CATTN_INVALID, "%s_offsets is %p and %s_lengths %p; both must be aligned to 4",
-                    name, (const void *)side->offsets, name, (const void *)side->lengths);
-    if ((uintptr_t)side->starts % sizeof(int32_t))
-        return FAIL(CATTN_INVALID, "%s_starts is %p; it must be aligned to 4", name,
-                    (const void *)side->starts);
+cattn_status cattn_check_index_array(const cattn_attention *given, cattn_index_array which,
+                                     const char *name, const int32_t *array, bool *is_int64) {
+    *is_int64 = given->int64_arrays & which;
+    int64_t alignment = bytes_of_integers(*is_int64, 1);
+    if ((uintptr_t)array & (uintptr_t)(alignment - 1))
+        return FAIL(CATTN_INVALID, "%s is %p; it must be aligned to %" PRId64, name,
+                    (const void *)array, alignment);
     return CATTN_OK;
 }
 
@@ -38,15 +38,38 @@ cattn_status cattn_check_queries(const cattn_attention *given, const char *name,
             CATTN_INVALID,
             "sequences is not set; with offsets it must be (has_sequences says that 0 is meant)");
     *sequences = (int32_t)(counted ? given->sequences : tensor->shape[BATCH]);
-    *queries = (Sequences){given->q_offsets, given->q_lengths, given->q_starts,
-                           (int32_t)tensor->shape[TOKEN], 0};
-    TRY(check_arrays("q", queries));
+    if (given->int64_arrays & ~ALL_INDEX_ARRAYS)
+        return FAIL(CATTN_INVALID,
+                    "int64_arrays is %#" PRIx64 "; it must be a set of cattn_index_arrays",
+                    given->int64_arrays);
+    Sequences *q = queries;
+    *q = (Sequences){.offsets = given->q_offsets,
+                     .lengths = given->q_lengths,
+                     .starts = given->q_starts,
+                     .tokens = (int32_t)tensor->shape[TOKEN]};
+    if (is_ragged(q)) {
+        TRY(cattn_check_index_array(given, CATTN_Q_OFFSETS, "q_offsets", q->offsets,
+                                    &q->int64_offsets));
+        TRY(cattn_check_index_array(given, CATTN_Q_LENGTHS, "q_lengths", q->lengths,
+                                    &q->int64_lengths));
+        TRY(cattn_check_index_array(given, CATTN_Q_STARTS, "q_starts", q->starts,
+                                    &q->int64_starts));
+    }
     return cattn_expect_batch(name, tensor, "q", queries, *sequences);
 }
 
 cattn_status cattn_check_keys(const cattn_attention *given, const cattn_tensor *k,
                               Sequences *keys) {
-    *keys = (Sequences){given->k_offsets, given->k_lengths, given->k_starts,
-                        (int32_t)k->shape[TOKEN], 0};
-    return check_arrays("k", keys);
+    *keys = (Sequences){.offsets = given->k_offsets,
+                        .lengths = given->k_lengths,
+                        .starts = given->k_starts,
+                        .tokens = (int32_t)k->shape[TOKEN]};
+    if (!is_ragged(keys))
+        return CATTN_OK;
+    TRY(cattn_check_index_array(given, CATTN_K_OFFSETS, "k_offsets", keys->offsets,
+                                &keys->int64_offsets));
+    TRY(cattn_check_index_array(given, CATTN_K_LENGTHS, "k_lengths", keys->lengths,
+                                &keys->int64_lengths));
+    return cattn_check_index_array(given, CATTN_K_STARTS, "k_starts", keys->starts,
+                                   &keys->int64_starts);
 }

@@ -4,6 +4,12 @@
 
 #include "base/problem.h"
 
+#define ALL_INDEX_ARRAYS ((uint64_t)2 * CATTN_POSITIONS - 1)
+
+/* Finds the width of an array's integers, and checks that it is aligned to that. */
+cattn_status cattn_check_index_array(const cattn_attention *given, cattn_index_array which,
+                                     const char *name, const int32_t *array, bool *is_int64);
+
 /* Counts the sequences, and describes their queries, which are the tokens of the named tensor. */
 cattn_status cattn_check_queries(const cattn_attention *given, const char *name,
                                  const cattn_tensor *tensor, int32_t *sequences,

@@ -1,5 +1,6 @@
 #include "api/cache.h"
 
+#include "api/batch.h"
 #include "api/modifiers.h"
 #include "api/scales.h"
 #include "api/views.h"
@@ -48,7 +49,7 @@ static cattn_status check_table(const cattn_attention *given, int32_t page_size,
                     "; it must be from {pages_per_sequence}, which "
                     "is %" PRId64 ", to %d, or 0 for the default",
                     stride, columns, CATTN_MAX_TOKENS);
-    return cattn_expect_aligned("page_table", given->page_table);
+    return CATTN_OK;
 }
 
 cattn_status cattn_check_pages(const cattn_attention *given, const cattn_tensor *k,
@@ -68,6 +69,8 @@ cattn_status cattn_check_pages(const cattn_attention *given, const cattn_tensor 
     if (!is_paged(given))
         return CATTN_OK;
     TRY(check_table(given, pages->size, sequences));
+    TRY(cattn_check_index_array(given, CATTN_PAGE_TABLE, "page_table", given->page_table,
+                                &pages->int64_table));
 
     /* No entry can name a row of an empty cache. So a back end that has a table has a page to fall
      * back on, and a size to divide by. */
@@ -107,6 +110,7 @@ static const char *needing_a_cache(const cattn_attention *given) {
            : given->pages_per_sequence ? "pages_per_sequence"
            : is_set(given->tree_mask)  ? "tree_mask"
            : given->cache_scale_block  ? "cache_scale_block"
+           : given->new_tokens         ? "new_tokens"
                                        : NULL;
 }
 

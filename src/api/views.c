@@ -83,12 +83,6 @@ cattn_status cattn_check_per_query(const char *name, cattn_tensor *tensor, const
     return CATTN_OK;
 }
 
-cattn_status cattn_expect_aligned(const char *name, const int32_t *array) {
-    if ((uintptr_t)array % sizeof *array == 0)
-        return CATTN_OK;
-    return FAIL(CATTN_INVALID, "{%s} is %p; it must be aligned to 4", name, (const void *)array);
-}
-
 cattn_status cattn_expect_zeros(const char *name, const uint8_t *bytes, size_t count) {
     for (size_t i = 0; i < count; i++)
         if (bytes[i])

@@ -41,7 +41,6 @@ cattn_status cattn_expect_head_dim(const char *name, const cattn_tensor *tensor,
 /* An fp32 [batch, heads, queries, 1], which is turned to have the axes of q. */
 cattn_status cattn_check_per_query(const char *name, cattn_tensor *tensor, const cattn_tensor *q);
 
-cattn_status cattn_expect_aligned(const char *name, const int32_t *array);
 cattn_status cattn_expect_zeros(const char *name, const uint8_t *bytes, size_t count);
 
 /* From the caller's [batch, heads, queries, ...] to the axes of q, or back. */

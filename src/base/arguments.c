@@ -47,23 +47,26 @@ static int list_modifiers(const Problem *p, Argument *list) {
     return count + add_array(list + count, "dropout_offset_at", p->dropout.offset_at, 8, false);
 }
 
-static int list_sequences(const Sequences *queries, const Sequences *keys, int32_t sequences,
+static int add_integers(Argument *argument, const char *name, const int32_t *array, bool is_int64,
+                        int64_t count) {
+    return add_array(argument, name, array, bytes_of_integers(is_int64, count), false);
+}
+
+static int list_sequences(const Sequences *q, const Sequences *k, int32_t sequences,
                           Argument *list) {
-    int64_t lengths_bytes = sequences * (int64_t)sizeof(int32_t);
-    int64_t offsets_bytes = lengths_bytes + (int64_t)sizeof(int32_t);
-    int count = add_array(list, "q_offsets", queries->offsets, offsets_bytes, false);
-    count += add_array(list + count, "k_offsets", keys->offsets, offsets_bytes, false);
-    count += add_array(list + count, "q_lengths", queries->lengths, lengths_bytes, false);
-    count += add_array(list + count, "q_starts", queries->starts, lengths_bytes, false);
-    count += add_array(list + count, "k_starts", keys->starts, lengths_bytes, false);
-    return count + add_array(list + count, "k_lengths", keys->lengths, lengths_bytes, false);
+    int count = add_integers(list, "q_offsets", q->offsets, q->int64_offsets, sequences + 1);
+    count += add_integers(list + count, "k_offsets", k->offsets, k->int64_offsets, sequences + 1);
+    count += add_integers(list + count, "q_lengths", q->lengths, q->int64_lengths, sequences);
+    count += add_integers(list + count, "q_starts", q->starts, q->int64_starts, sequences);
+    count += add_integers(list + count, "k_starts", k->starts, k->int64_starts, sequences);
+    return count + add_integers(list + count, "k_lengths", k->lengths, k->int64_lengths, sequences);
 }
 
 int64_t cattn_page_table_bytes(const Pages *pages, const Sequences *keys, int32_t sequences) {
     if (!pages->table || !sequences)
         return 0;
     int64_t entries = (sequences - 1) * pages->table_stride + keys->tokens / pages->size;
-    return entries * (int64_t)sizeof *pages->table;
+    return bytes_of_integers(pages->int64_table, entries);
 }
 
 static int list_cache(const Problem *p, Argument *list) {
@@ -104,7 +107,7 @@ static int add_source(Argument *argument, const char *name, const cattn_tensor *
 
 int cattn_list_append_arguments(const Append *a, Argument list[MOST_ARGUMENTS]) {
     const Arrivals *arrivals = &a->arrivals;
-    int64_t token_bytes = a->k.shape[BATCH] * a->k.shape[TOKEN] * (int64_t)sizeof(int32_t);
+    int64_t tokens = a->k.shape[BATCH] * a->k.shape[TOKEN];
     int64_t table_bytes = cattn_page_table_bytes(&arrivals->pages, &arrivals->keys, a->sequences);
     int count = add_tensor(list, "k", &a->k_cache, true);
     count += add_tensor(list + count, "v", &a->v_cache, true);
@@ -116,8 +119,9 @@ int cattn_list_append_arguments(const Append *a, Argument list[MOST_ARGUMENTS]) 
     count += add_tensor(list + count, "sin", &a->sin, false);
     count += add_tensor(list + count, "k_scale", &a->k_scale, a->finds_k_scale);
     count += add_tensor(list + count, "v_scale", &a->v_scale, a->finds_v_scale);
-    count += add_array(list + count, "slots", arrivals->slots, token_bytes, false);
-    count += add_array(list + count, "positions", arrivals->positions, token_bytes, false);
+    count += add_integers(list + count, "slots", arrivals->slots, arrivals->int64_slots, tokens);
+    count += add_integers(list + count, "positions", arrivals->positions, arrivals->int64_positions,
+                          tokens);
     count += add_array(list + count, "page_table", arrivals->pages.table, table_bytes, false);
     return count + list_sequences(&arrivals->tokens, &arrivals->keys, a->sequences, list + count);
 }

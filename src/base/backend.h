@@ -8,7 +8,8 @@
 
 typedef struct Backend {
     /* Whether its tensors are in host memory. If so, the caller has checked the offsets and
-     * lengths, provides a workspace if the user gave none, and fills the rows of unused tokens. */
+     * lengths, provides a workspace if the user gave none, runs a problem's append, and fills the
+     * rows of unused tokens. */
     bool on_host;
 
     /* Fills in a cleared `plan` but for its size and bound. Reads nothing that the problem points

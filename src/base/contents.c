@@ -5,38 +5,52 @@
 #include <float.h>
 #include <inttypes.h>
 
-static cattn_status check_sequence(const char *name, const Sequences *side, int32_t s) {
-    int32_t owned = side->offsets ? side->offsets[s + 1] - side->offsets[s] : side->tokens;
-    int32_t end = side->lengths ? side->lengths[s] : owned;
-    int32_t start = side->starts ? side->starts[s] : 0;
-    if (end < 0 || end > owned)
-        return FAIL(CATTN_INVALID,
-                    "%s_lengths[%d] is %d; it must be from 0 to %d, the tokens that the "
-                    "sequence owns",
-                    name, s, end, owned);
-    if (start < 0 || start > end)
-        return FAIL(CATTN_INVALID,
-                    "%s_starts[%d] is %d; it must be from 0 to %d, the sequence's length", name, s,
-                    start, end);
-    if (side->offsets && side->longest && end - start > side->longest)
-        return FAIL(CATTN_INVALID,
-                    "%s_offsets gives sequence %d a length of %d; it must be at most %d, which "
-                    "is as far as the mask, bias or block mask reaches",
-                    name, s, end - start, side->longest);
-    return CATTN_OK;
+static cattn_status refuse_offset(const char *name, const Sequences *side, int32_t index,
+                                  int64_t offset, int64_t least) {
+    return FAIL(CATTN_INVALID,
+                "%s_offsets[%d] is %" PRId64 "; it must be from %" PRId64
+                " to %d, since offsets never fall and %s has %d tokens",
+                name, index, offset, least, side->tokens, name, side->tokens);
 }
 
-/* `name` is "q" or "k". */
-static cattn_status check_sequences(const char *name, const Sequences *side, int32_t count) {
-    for (int32_t s = 0; side->offsets && s <= count; s++) {
-        int32_t least = s ? side->offsets[s - 1] : 0;
-        if (side->offsets[s] < least || side->offsets[s] > side->tokens)
-            return FAIL(CATTN_INVALID,
-                        "%s_offsets[%d] is %d; it must be from %d to %d, since offsets never fall "
-                        "and %s has %d tokens",
-                        name, s, side->offsets[s], least, side->tokens, name, side->tokens);
+static cattn_status check_sequence(const char *name, const Sequences *side, int32_t s) {
+    Bounds b = bounds_of(side, s);
+    switch (fault_of(side, s)) {
+    case BAD_FIRST:
+        return refuse_offset(name, side, s, b.first, 0);
+    case BAD_PAST:
+        return refuse_offset(name, side, s + 1, b.past, b.first);
+    case BAD_LENGTH:
+        return FAIL(CATTN_INVALID,
+                    "%s_lengths[%d] is %" PRId64 "; it must be from 0 to %" PRId64
+                    ", the tokens that the sequence owns",
+                    name, s, b.length, b.past - b.first);
+    case BAD_START:
+        return FAIL(CATTN_INVALID,
+                    "%s_starts[%d] is %" PRId64 "; it must be from 0 to %" PRId64
+                    ", the sequence's length",
+                    name, s, b.start, b.length);
+    case TOO_LONG:
+        return FAIL(CATTN_INVALID,
+                    "%s_%s gives sequence %d a length of %" PRId64 "; it must be at most %d, which "
+                    "is as far as the mask, bias or block mask reaches",
+                    name, side->offsets ? "offsets" : "lengths", s, b.length - b.start,
+                    side->longest);
+    default:
+        return CATTN_OK;
     }
-    for (int32_t s = 0; is_ragged(side) && s < count; s++)
+}
+
+/* The offsets go first, since the lengths are measured against them. */
+cattn_status cattn_check_sequences(const char *name, const Sequences *side, int32_t count) {
+    Sequences owners = {
+        .offsets = side->offsets, .tokens = side->tokens, .int64_offsets = side->int64_offsets};
+    int64_t only = side->offsets && !count ? integer_at(side->offsets, side->int64_offsets, 0) : 0;
+    if (only < 0 || only > side->tokens)
+        return refuse_offset(name, side, 0, only, 0);
+    for (int32_t s = 0; side->offsets && s < count; s++)
+        TRY(check_sequence(name, &owners, s));
+    for (int32_t s = 0; (is_ragged(side) || side->longest) && s < count; s++)
         TRY(check_sequence(name, side, s));
     return CATTN_OK;
 }
@@ -92,12 +106,17 @@ static cattn_status check_used_scales(const char *name, const cattn_tensor *scal
 }
 
 static cattn_status check_page(const Pages *pages, int32_t s, int32_t column) {
-    int32_t page = pages->table[s * pages->table_stride + column];
-    if (page_exists(pages, page))
+    if (names_a_page(pages, s, column))
         return CATTN_OK;
     return FAIL(CATTN_INVALID,
-                "page_table[%d, %d] is %d; it must be from 0 to %d, the cache's last page", s,
-                column, page, pages->count - 1);
+                "page_table[%d, %d] is %" PRId64 "; it must be from 0 to %d, the cache's last page",
+                s, column, table_entry(pages, s, column), pages->count - 1);
+}
+
+/* Those that an append finds hold anything until it has run. */
+static const cattn_tensor *unless_found(const cattn_tensor *scales, bool are_found) {
+    static const cattn_tensor none;
+    return are_found ? &none : scales;
 }
 
 /* Of a cache: the pages that a sequence's queries see, and their scales. */
@@ -106,8 +125,10 @@ static cattn_status check_seen_rows(const Problem *p, int32_t s) {
     int32_t position = first_position(&p->rules, queries.length, keys.length);
     Range seen = keys_of_tile(&p->rules, position, queries.length, keys.length).some;
     const Pages *pages = &p->pages;
+    const cattn_tensor *of_k = unless_found(&p->k_scale, p->append && p->append->finds_k_scale);
+    const cattn_tensor *of_v = unless_found(&p->v_scale, p->append && p->append->finds_v_scale);
     if (!pages->has_scale_blocks)
-        TRY(check_both_scales(&p->k_scale, &p->v_scale, (Slot){s, 0}));
+        TRY(check_both_scales(of_k, of_v, (Slot){s, 0}));
     for (int32_t row = keys.start + seen.begin; queries.length && row < keys.start + seen.end;) {
         if (pages->table)
             TRY(check_page(pages, s, row / pages->size));
@@ -116,15 +137,15 @@ static cattn_status check_seen_rows(const Problem *p, int32_t s) {
         int32_t last_block = (first.row + count - 1) >> pages->scale_block_log2;
         for (Slot slot = slot_of_scale(pages, s, first);
              pages->has_scale_blocks && slot.row <= last_block; slot.row++)
-            TRY(check_both_scales(&p->k_scale, &p->v_scale, slot));
+            TRY(check_both_scales(of_k, of_v, slot));
         row += count;
     }
     return CATTN_OK;
 }
 
 cattn_status cattn_check_contents(const Problem *p) {
-    TRY(check_sequences("q", &p->queries, p->sequences));
-    TRY(check_sequences("k", &p->keys, p->sequences));
+    TRY(cattn_check_sequences("q", &p->queries, p->sequences));
+    TRY(cattn_check_sequences("k", &p->keys, p->sequences));
     for (int32_t s = 0; p->has_cache && s < p->sequences; s++)
         TRY(check_seen_rows(p, s));
     TRY(check_used_scales("q_scale", &p->q_scale, &p->queries, p));
@@ -137,37 +158,36 @@ cattn_status cattn_check_contents(const Problem *p) {
 /* Says what is wrong with the i-th new token of sequence s, if anything is. */
 static cattn_status check_arrival(const Append *append, int32_t s, Span own, int32_t i) {
     const Arrivals *a = &append->arrivals;
-    int64_t token = (int64_t)own.batch * a->tokens.tokens + own.start + i;
-    int32_t start = a->keys.starts ? a->keys.starts[s] : 0;
-    int32_t end = a->keys.lengths ? a->keys.lengths[s] : a->keys.tokens;
-    int64_t row = (int64_t)end - own.length + i;
-    static const cattn_tensor none;
+    Request r = request_of(a, s, own, i);
     Arrival arrival = find_arrival(a, s, own, i);
     switch (arrival.fate) {
     case STORED:
-        return check_both_scales(append->finds_k_scale ? &none : &append->k_scale,
-                                 append->finds_v_scale ? &none : &append->v_scale,
+        return check_both_scales(unless_found(&append->k_scale, append->finds_k_scale),
+                                 unless_found(&append->v_scale, append->finds_v_scale),
                                  slot_of_scale(&a->pages, s, arrival.slot));
     case BAD_ROW:
-        if (start < 0)
-            return FAIL(CATTN_INVALID, "k_starts[%d] is %d; it must not be negative", s, start);
+        if (r.keys.start < 0 || r.keys.start > a->keys.tokens)
+            return FAIL(CATTN_INVALID,
+                        "k_starts[%d] is %" PRId64 "; it must not be negative, nor above %d", s,
+                        r.keys.start, a->keys.tokens);
         return FAIL(CATTN_INVALID,
-                    "k_lengths[%d] is %d; it counts the sequence's %d new tokens and any padding, "
-                    "so it must be at least %" PRId64 ", and the cache has room for %d",
-                    s, end, own.length, (int64_t)start + own.length, a->keys.tokens);
+                    "k_lengths[%d] is %" PRId64 "; it counts the sequence's %d new tokens and any "
+                    "padding, so it must be at least %" PRId64 ", and the cache has room for %d",
+                    s, r.keys.length, own.length, r.keys.start + own.length, a->keys.tokens);
     case BAD_PAGE:
-        return check_page(&a->pages, s, (int32_t)row / a->pages.size);
+        return check_page(&a->pages, s, (int32_t)r.row / a->pages.size);
     case BAD_SLOT:
         return FAIL(CATTN_INVALID,
-                    "slots[%" PRId64 "] is %d; it must be -1, or one of the cache's %" PRId64
-                    " rows",
-                    token, a->slots[token], (int64_t)a->pages.count * a->pages.size);
+                    "slots[%" PRId64 "] is %" PRId64
+                    "; it must be -1, or one of the cache's %" PRId64 " rows",
+                    r.token, integer_at(a->slots, a->int64_slots, r.token),
+                    (int64_t)a->pages.count * a->pages.size);
     case BAD_POSITION:
         return FAIL(CATTN_INVALID,
                     "%s puts new token %d of sequence %d at position %" PRId64
                     "; cos and sin have the positions from 0 to %d",
-                    a->positions ? "positions" : "k_lengths", i, s,
-                    a->positions ? a->positions[token] : row - start, a->positions_in_tables - 1);
+                    a->positions ? "positions" : "k_lengths", i, s, r.position,
+                    a->positions_in_tables - 1);
     default:
         return CATTN_OK;
     }
@@ -175,7 +195,7 @@ static cattn_status check_arrival(const Append *append, int32_t s, Span own, int
 
 cattn_status cattn_check_append_contents(const Append *append) {
     const Arrivals *arrivals = &append->arrivals;
-    TRY(check_sequences("q", &arrivals->tokens, append->sequences));
+    TRY(cattn_check_sequences("q", &arrivals->tokens, append->sequences));
     for (int32_t s = 0; s < append->sequences; s++) {
         Span own = sequence_span(&arrivals->tokens, s);
         for (int32_t i = 0; i < own.length; i++)

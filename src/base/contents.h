@@ -5,6 +5,9 @@
 
 #include "base/problem.h"
 
+/* The offsets, lengths and starts of one side, whose name is "q" or "k". */
+cattn_status cattn_check_sequences(const char *name, const Sequences *side, int32_t count);
+
 /* The offsets, lengths and starts, the scales, and the numbers of the pages that hold a row which
  * some query sees, whatever a tree mask says. */
 cattn_status cattn_check_contents(const Problem *problem);

@@ -13,6 +13,15 @@ typedef struct Summary {
     size_t bytes;
 } Summary;
 
+/* A checked cattn_append. All tensors are [batch, token, head, dim], with Problem's strides. Any
+ * but k_cache and k may be absent; v_cache is if v is, and q if rotated_q is. */
+typedef struct Append {
+    cattn_tensor k_cache, v_cache, k, v, q, rotated_q, cos, sin, k_scale, v_scale;
+    Arrivals arrivals;
+    int32_t sequences, rotary_column;
+    bool interleaved, finds_k_scale, finds_v_scale;
+} Append;
+
 typedef struct Problem {
     /* All are [batch, token, head, dim], the LSE too (with a dim of 1; its dtype is CATTN_ABSENT
      * if it is not wanted). An axis of size 1 has a stride of 0, except that DIM has 1. */
@@ -35,6 +44,7 @@ typedef struct Problem {
     bool has_cache, invariant;
     Pages pages;
     cattn_tensor tree_mask;
+    const Append *append; /* that comes first, or NULL; q is its rotated_q if it has one */
 
     /* Of FP8 tensors: [sequence, block of tokens, head, 1], or absent. Blocks go along the tensor
      * as it lies, so with those a packed side counts as one sequence. For a cache's, see
@@ -74,15 +84,6 @@ static inline int32_t working_dtype(const Problem *problem) {
 static inline bool is_backward(const Problem *problem) {
     return problem->dq.dtype != CATTN_ABSENT;
 }
-
-/* A checked cattn_append. All tensors are [batch, token, head, dim], with Problem's strides. Any
- * but k_cache and k may be absent; v_cache is if v is, and q if rotated_q is. */
-typedef struct Append {
-    cattn_tensor k_cache, v_cache, k, v, q, rotated_q, cos, sin, k_scale, v_scale;
-    Arrivals arrivals;
-    int32_t sequences, rotary_column;
-    bool interleaved, finds_k_scale, finds_v_scale;
-} Append;
 
 /* A checked cattn_merge, likewise. `lse` may be absent. */
 typedef struct Merge {

@@ -39,7 +39,9 @@ typedef struct Scales {
     bool are_found; /* and written, not read */
 } Scales;
 
-static void divide_by_scale(FloatRow *row, int64_t dim, const Scales *scales, int32_t head) {
+static float scale_of_row(const FloatRow *row, int64_t dim, const Scales *scales, int32_t head) {
+    if (!is_given(scales->tensor))
+        return 1;
     float *place = row_at(scales->tensor, scales->slot.page, scales->slot.row, head);
     if (scales->are_found) {
         float largest = 0;
@@ -47,9 +49,12 @@ static void divide_by_scale(FloatRow *row, int64_t dim, const Scales *scales, in
             largest = with_finite(largest, row->columns[column]);
         *place = scale_for(largest);
     }
-    float scale = *place;
+    return *place;
+}
+
+static void scale_for_fp8(FloatRow *row, int64_t dim, float scale) {
     for (int64_t column = 0; column < dim; column++)
-        row->columns[column] /= scale;
+        row->columns[column] = finite_or_nan(row->columns[column]) / scale;
 }
 
 /* Copies from[source] to to[target] for each head, turned if there are `angles`, and divided by the
@@ -71,32 +76,16 @@ static void move_token(const Call *call, const cattn_tensor *to, Slot target,
         cattn_read_row(call->kernels, &row, from, origin);
         if (angles)
             rotate(call->append, angles, &row);
-        if (scales && is_given(scales->tensor))
-            divide_by_scale(&row, dim, scales, head);
+        if (scales && to->dtype == CATTN_F8_E4M3)
+            scale_for_fp8(&row, dim, scale_of_row(&row, dim, scales, head));
         cattn_write_row(call->kernels, to, destination, &row);
     }
-}
-
-/* The last sequence that starts at or before the token. */
-static int32_t sequence_of(const Append *append, int32_t batch, int32_t token) {
-    const int32_t *offsets = append->arrivals.tokens.offsets;
-    if (!offsets)
-        return batch;
-    int32_t sequence = 0;
-    for (int32_t end = append->sequences; end - sequence > 1;) {
-        int32_t middle = sequence + (end - sequence) / 2;
-        if (offsets[middle] <= token)
-            sequence = middle;
-        else
-            end = middle;
-    }
-    return sequence;
 }
 
 static void append_token(const void *argument, int32_t batch, int32_t token) {
     const Call *call = argument;
     const Append *a = call->append;
-    int32_t sequence = sequence_of(a, batch, token);
+    int32_t sequence = sequence_of_token(&a->arrivals.tokens, a->sequences, batch, token);
     Span own = a->sequences ? sequence_span(&a->arrivals.tokens, sequence) : (Span){0};
     Arrival arrival = {.fate = SKIPPED};
     Angles found, *angles = NULL;

@@ -106,6 +106,7 @@ function(add_variant family dtype line)
 endfunction()
 
 add_kernel(planner planner.cu)
+add_kernel(fill fill.cu)
 add_kernel(copy copy.cu)
 add_kernel(summarize summarize.cu)
 add_kernel(append append.cu)
@@ -137,7 +138,7 @@ endforeach()
 get_property(images DIRECTORY PROPERTY images)
 
 add_library(cattn_cuda OBJECT
-  host/backend.c host/cache.c host/choose.c host/decode.c host/driver.c host/enqueue.c host/fp8.c
+  host/backend.c host/cache.c host/choose.c host/decode.c host/driver.c host/enqueue.c host/fill.c host/fp8.c
   host/forced.c host/job.c host/kernels.c host/launch.c host/merge.c host/modifier_gradients.c
   host/modifiers.c host/parts.c host/tensor_map.c host/validate.c ${images})
 target_include_directories(cattn_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)

@@ -5,17 +5,26 @@
 
 #include "base/problem.h"
 
+static inline int64_t entry(const int32_t *array, bool is_int64, int64_t i) {
+    return is_int64 ? ((const int64_t *)array)[i] : array[i];
+}
+
+static inline int32_t length_of(const Sequences *side, int32_t sequence, int32_t owned) {
+    return side->lengths ? (int32_t)entry(side->lengths, side->int64_lengths, sequence) : owned;
+}
+
+static inline int32_t padding_of(const Sequences *side, int32_t sequence) {
+    return side->starts ? (int32_t)entry(side->starts, side->int64_starts, sequence) : 0;
+}
+
 static inline Span locate(const Sequences *side, int32_t sequence) {
     Span span = {.batch = sequence, .length = side->tokens};
-    if (side->offsets)
-        span = (Span){.start = side->offsets[sequence],
-                      .length = side->offsets[sequence + 1] - side->offsets[sequence]};
-    if (side->lengths)
-        span.length = side->lengths[sequence];
-    if (side->starts) {
-        span.start += side->starts[sequence];
-        span.length -= side->starts[sequence];
+    if (side->offsets) {
+        span = (Span){.start = (int32_t)entry(side->offsets, side->int64_offsets, sequence)};
+        span.length = (int32_t)entry(side->offsets, side->int64_offsets, sequence + 1) - span.start;
     }
+    span.start += padding_of(side, sequence);
+    span.length = length_of(side, sequence, span.length) - padding_of(side, sequence);
     return span;
 }
 
@@ -23,8 +32,8 @@ static inline Span locate(const Sequences *side, int32_t sequence) {
 static inline Slot locate_row(const Pages *pages, int32_t sequence, int32_t row) {
     if (!pages->table)
         return (Slot){sequence, row};
-    return (Slot){pages->table[sequence * pages->table_stride + row / pages->size],
-                  row % pages->size};
+    int64_t place = sequence * pages->table_stride + row / pages->size;
+    return (Slot){(int32_t)entry(pages->table, pages->int64_table, place), row % pages->size};
 }
 
 static inline double element(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head,

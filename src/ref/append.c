@@ -3,6 +3,8 @@
 #include "ref/access.h"
 #include "ref/reference.h"
 
+#include <math.h>
+
 /* The new token at [batch, token] of the append's tensors. */
 typedef struct Token {
     int32_t sequence, batch, token;
@@ -48,7 +50,7 @@ static void store_heads(const Append *a, Token t, Slot slot, bool keys) {
             store_scale(scales, slot, head, row, from->shape[DIM]);
         double scale = scale_of_cached(scales, &a->arrivals.pages, t.sequence, slot, head);
         for (int32_t c = 0; c < from->shape[DIM]; c++)
-            row[c] /= scale;
+            row[c] = cache->dtype == CATTN_F8_E4M3 && isinf(row[c]) ? NAN : row[c] / scale;
         store_row(cache, slot.page, slot.row, head, row, 1);
     }
 }
@@ -57,13 +59,11 @@ static void store_heads(const Append *a, Token t, Slot slot, bool keys) {
 static void append_token(const Append *a, int32_t sequence, Span own, int32_t i) {
     const Arrivals *arrivals = &a->arrivals;
     const Sequences *keys = &arrivals->keys;
-    int64_t row =
-        (int64_t)(keys->lengths ? keys->lengths[sequence] : keys->tokens) - own.length + i;
-    Token t = {sequence, own.batch, own.start + i,
-               row - (keys->starts ? keys->starts[sequence] : 0)};
+    int64_t row = (int64_t)length_of(keys, sequence, keys->tokens) - own.length + i;
+    Token t = {sequence, own.batch, own.start + i, row - padding_of(keys, sequence)};
     int64_t index = t.batch * a->k.shape[TOKEN] + t.token;
     if (arrivals->positions)
-        t.position = arrivals->positions[index];
+        t.position = entry(arrivals->positions, arrivals->int64_positions, index);
     if (t.position < 0 || t.position >= a->cos.shape[TOKEN]) /* only if the token is skipped */
         t.position = 0;
 
@@ -74,11 +74,16 @@ static void append_token(const Append *a, int32_t sequence, Span own, int32_t i)
         store_row(&a->rotated_q, t.batch, t.token, head, query, 1);
     }
 
-    const int32_t *slots = arrivals->slots, page_size = arrivals->pages.size;
-    if (slots && slots[index] == -1)
-        return;
-    Slot slot = slots ? (Slot){slots[index] / page_size, slots[index] % page_size}
-                      : locate_row(&arrivals->pages, sequence, (int32_t)row);
+    Slot slot;
+    if (arrivals->slots) {
+        int64_t given = entry(arrivals->slots, arrivals->int64_slots, index);
+        if (given == -1)
+            return;
+        slot = (Slot){(int32_t)(given / arrivals->pages.size),
+                      (int32_t)(given % arrivals->pages.size)};
+    } else {
+        slot = locate_row(&arrivals->pages, sequence, (int32_t)row);
+    }
     store_heads(a, t, slot, true);
     store_heads(a, t, slot, false);
 }

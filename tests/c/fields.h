@@ -98,6 +98,8 @@ static const Field attention_fields[] = {
     FIELD(int64_t, scale_block),
     FIELD(int32_t, wide_dtype),
     FIELD(int32_t, cache_scale_block),
+    FIELD(const cattn_new_tokens *, new_tokens),
+    FIELD(uint64_t, int64_arrays),
     {0},
 };
 #undef STRUCT

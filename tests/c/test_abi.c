@@ -16,7 +16,7 @@ static void assert_layout(const Field *field, size_t bytes, size_t expected_byte
 TEST(structs_have_no_padding_and_keep_their_order) {
     assert_layout(tensor_fields, sizeof(cattn_tensor), 80);
     assert_layout(where_fields, sizeof(cattn_where), 72);
-    assert_layout(attention_fields, sizeof(cattn_attention), 1376);
+    assert_layout(attention_fields, sizeof(cattn_attention), 1392);
     assert_layout(gradients_fields, sizeof(cattn_gradients), 576);
     assert_layout(plan_fields, sizeof(cattn_plan), 40);
     assert_layout(new_tokens_fields, sizeof(cattn_new_tokens), 440);
@@ -36,6 +36,11 @@ TEST(enumerators_keep_their_values_and_limits_never_fall) {
                      CATTN_DEVICE_ERROR, CATTN_OUT_OF_MEMORY);
     assert_from_zero(CATTN_ABSENT, CATTN_F32, CATTN_BF16, CATTN_F16, CATTN_BOOL, CATTN_F8_E4M3);
     assert_from_zero(CATTN_CPU, CATTN_CUDA, CATTN_REFERENCE);
+    const int arrays[] = {CATTN_Q_OFFSETS,  CATTN_K_OFFSETS, CATTN_Q_LENGTHS,
+                          CATTN_K_LENGTHS,  CATTN_Q_STARTS,  CATTN_K_STARTS,
+                          CATTN_PAGE_TABLE, CATTN_SLOTS,     CATTN_POSITIONS};
+    for (size_t i = 0; i < COUNT(arrays); i++)
+        assert_int_equal(arrays[i], 1 << i);
     assert_in_range(CATTN_MAX_TOKENS, 1000000000, INT32_MAX);
     assert_in_range(CATTN_MAX_DIM, 512, INT32_MAX);
     assert_in_range(CATTN_MAX_CACHE_DIM, 576, INT32_MAX);
@@ -68,6 +73,8 @@ TEST(functions_keep_their_signatures) {
                      const cattn_gradients *, const cattn_where *, cattn_plan *);
     assert_signature(cattn_status, cattn_append, const cattn_attention *, const cattn_new_tokens *,
                      const cattn_where *);
+    assert_signature(cattn_status, cattn_check_indices, const cattn_attention *,
+                     const cattn_new_tokens *, uint64_t);
     assert_signature(cattn_status, cattn_quantize, const cattn_quantization *, const cattn_where *);
     assert_signature(cattn_status, cattn_merge, const cattn_parts *, const cattn_where *);
     assert_signature(cattn_status, cattn_plan_summary, const cattn_tensor *, const cattn_where *,

@@ -131,7 +131,7 @@ TEST(the_cpu_writes_the_new_rows_and_no_others) {
 }
 
 TEST(slots_need_no_table_and_fp8_saturates) {
-    const float k[] = {1, -3, 1e6F, -INFINITY}, scale = 2;
+    const float k[] = {1, -3, 1e6F, -3e38F}, scale = 2;
     const uint8_t expected[] = {0x7e, 0xfe, 0, 0, 0, 0, 0, 0, 0, 0, 0x30, 0xbc};
     for (size_t host = 0; host < HOSTS; host++) {
         uint8_t cache[COUNT(expected)] = {0};

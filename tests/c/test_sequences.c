@@ -12,8 +12,10 @@ TEST(valid_arrays_give_the_tokens_that_they_name) {
         int32_t offsets[MOST + 1] = {(int32_t)random_between(0, 2)};
         for (int32_t s = 0; s < count; s++)
             offsets[s + 1] = offsets[s] + (int32_t)random_between(0, 3);
-        Sequences side = {packed ? offsets : NULL, padded ? lengths : NULL, left ? starts : NULL,
-                          offsets[count] + (int32_t)random_between(0, 2), 0};
+        Sequences side = {.offsets = packed ? offsets : NULL,
+                          .lengths = padded ? lengths : NULL,
+                          .starts = left ? starts : NULL,
+                          .tokens = offsets[count] + (int32_t)random_between(0, 2)};
 
         bool used[MOST][3 * MOST + 4] = {0};
         for (int32_t s = 0; s < count; s++) {
@@ -43,8 +45,10 @@ TEST(garbage_never_leads_outside_the_tensor) {
     for (int trial = 0; trial < TRIALS; trial++) {
         const int32_t offsets[] = {garbage(), garbage()}, lengths[] = {garbage()},
                       starts[] = {garbage()};
-        Sequences side = {trial & 1 ? offsets : NULL, trial & 2 ? lengths : NULL,
-                          trial & 4 ? starts : NULL, tokens[trial % 3], 0};
+        Sequences side = {.offsets = trial & 1 ? offsets : NULL,
+                          .lengths = trial & 2 ? lengths : NULL,
+                          .starts = trial & 4 ? starts : NULL,
+                          .tokens = tokens[trial % 3]};
         Span span = sequence_span(&side, 0);
         assert_true(span.start >= 0 && span.length >= 0);
         assert_true((int64_t)span.start + span.length <= side.tokens);

@@ -21,7 +21,11 @@ static cattn_status plan_backward(Passed passed) {
 
 static cattn_status append(const Call *call, Passed passed) {
     (void)call;
-    return cattn_append(passed[PROBLEM], passed[TOKENS], passed[WHERE]);
+    cattn_status status = cattn_append(passed[PROBLEM], passed[TOKENS], passed[WHERE]);
+    if (status == CATTN_OK && cattn_check_indices(passed[PROBLEM], passed[TOKENS],
+                                                  (uint64_t)between(0, 2 * CATTN_POSITIONS - 1)))
+        found("cattn_check_indices refuses a right append: %s", cattn_last_error());
+    return status;
 }
 
 static cattn_status quantize(const Call *call, Passed passed) {

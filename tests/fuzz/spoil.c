@@ -78,6 +78,8 @@ void spoil(Call *call) {
     call->is_spoilt = true;
     if (strcmp(slot.field->name, "size") == 0)
         spoil_size(call, slot.descriptor);
+    else if (strcmp(slot.field->name, "int64_arrays") == 0)
+        *(uint64_t *)slot.at |= (uint64_t)CATTN_POSITIONS << between(1, 50);
     else if (has_type(slot, "cattn_tensor"))
         spoil_tensor(slot.at, slots, count);
     else if (has_type(slot, "const int32_t *"))
@@ -92,7 +94,8 @@ void spoil(Call *call) {
         *(bool *)slot.at ^= true;
     else if (strchr(slot.field->type, '['))
         ((uint8_t *)slot.at)[between(0, (int64_t)slot.field->bytes - 1)] = 1;
-    else if (has_type(slot, "cattn_run_tasks *") || has_type(slot, "const cattn_tensor *"))
+    else if (has_type(slot, "cattn_run_tasks *") || has_type(slot, "const cattn_tensor *") ||
+             has_type(slot, "const cattn_new_tokens *"))
         memset(slot.at, 0, slot.field->bytes);
     else if (strchr(slot.field->type, '*'))
         *(void **)slot.at = another_pointer();

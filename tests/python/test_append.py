@@ -211,14 +211,15 @@ def test_a_found_scale_ignores_what_is_not_finite(device):
     cache = cattn.Quantized(torch.ones_like(k).to(FP8), scale, block=1)
     cattn.append(cache, None, k, None, 2)
     assert scale.tolist() == [[[2, 1]]]
-    assert cache.data[0, :, 0, :3].float().nan_to_num(7).tolist() == [[448, 7, -448], [0, 0, 0]]
+    assert cache.data[0, :, 0, :3].float().nan_to_num(7).tolist() == [[7, 7, -448], [0, 0, 0]]
 
 
 def test_fp8_rounds_every_16_bit_number_to_nearest_even(device):
     k = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).view(1, 256, 1, 256)
     cache = torch.zeros(k.shape, dtype=torch.uint8, device=device).view(FP8)
     cattn.append(cache, None, k.to(device), None, 256)
-    got, wanted = cache.cpu().float(), k.float().clamp(-448, 448).to(FP8).float()
+    finite = k.float().where(k.isfinite(), torch.nan)
+    got, wanted = cache.cpu().float(), finite.clamp(-448, 448).to(FP8).float()
     expect_none((got != wanted) & ~(got.isnan() & wanted.isnan()), "wrong FP8", got, wanted)
 
 
@@ -309,6 +310,13 @@ def test_a_bad_place_is_an_error_on_the_cpu_and_when_validated(device, fault, mo
 def test_a_gpu_leaves_out_tokens_with_a_bad_place(fault):
     appending, options = spoilt("cuda", fault)
     appending.append(**options)
+    if options["rotary"] is not None:  # those tokens have rows, where their keys are NaN
+        places = tuple(x[appending.sequence == 1] for x in appending.places)
+        assert appending.arguments["k_cache"][places].isnan().all()
+        for name, before in appending.before.items():
+            cache = appending.arguments[f"{name}_cache"]
+            before = before.as_strided(cache.shape, cache.stride(), cache.storage_offset())
+            bits(cache)[places] = before[places]
     appending.expect_stored(options["rotary"], stored=appending.sequence != 1)
 
 

@@ -16,6 +16,7 @@ typedef struct Cache {
     int32_t tree_size; /* or 0 */
     Storage storage;
     bool invariant;
+    const bool *lost_token; /* [sequence], from the call's append; NULL without one */
 } Cache;
 
 /* Hopper's copy engine brings a paged block in slabs: runs of rows that lie within one page. Their
@@ -109,7 +110,8 @@ typedef struct AppendParams {
     Transfer transfers[3];
     Elements cos, sin;
     Arrivals arrivals;
-    int64_t tokens; /* over the whole batch */
+    int64_t tokens;   /* over the whole batch */
+    bool *lost_token; /* [sequence]; written unless it is NULL */
     int32_t sequences, rotary_column;
     bool interleaved;
 } AppendParams;

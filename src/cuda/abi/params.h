@@ -244,20 +244,37 @@ typedef struct PrepareParams {
 
 #define PLANNER_THREADS 256
 
-/* The rows of a tensor, contiguous and aligned to 4 bytes, and what to fill unused ones with. */
-typedef struct Filling {
-    View view;
-    int32_t words; /* in a row; 0 if there is no tensor */
-    float value;
-} Filling;
-
 typedef struct PlannerParams {
     Work work;
-    Filling fillings[2];
-    int32_t batch; /* their first axis */
     int32_t tile_rows;
     int32_t rows_left_out; /* a sequence with no more than this is not the kernel's */
 } PlannerParams;
+
+#define FILL_THREADS 256
+
+/* A result whose rows are contiguous and aligned to 4 bytes, and what its unused ones get. */
+typedef struct Filling {
+    View view;
+    int32_t heads, words; /* of a row; 0 if there is no tensor */
+    float unused;
+} Filling;
+
+/* The queries or the keys, with the results that have a row for each of them. */
+typedef struct FilledSide {
+    Sequences sequences;
+    Filling results[2];
+    int32_t batch; /* the results' first axis; 0 if none has unused rows */
+} FilledSide;
+
+typedef struct FillParams {
+    FilledSide queries, keys;
+    Visibility rules;
+    Pages pages;
+    const bool *lost_token; /* as in Cache */
+    int32_t sequences;
+    int32_t checkers;        /* the first so many thread blocks; the others fill unused rows */
+    int32_t decoded_queries; /* a decode kernel has checked the keys of a sequence with so few */
+} FillParams;
 
 #define COPY_THREADS 256
 

@@ -75,7 +75,7 @@ static cattn_status append(const Append *append, const cattn_where *where) {
     TRY(enter(where, &gpu, &pushed));
     cattn_status status = cattn_validate_append(append, gpu, where->stream);
     if (status == CATTN_OK)
-        status = cattn_launch_append(append, gpu, where->stream);
+        status = cattn_launch_append(append, NULL, gpu, where->stream);
     cattn_leave_gpu(gpu, pushed);
     return status;
 }

@@ -60,7 +60,8 @@ static Transfer transfer_of(const cattn_tensor *to, const cattn_tensor *from,
                       false};
 }
 
-cattn_status cattn_launch_append(const Append *a, const Gpu *gpu, CUstream stream) {
+cattn_status cattn_launch_append(const Append *a, bool *lost_token, const Gpu *gpu,
+                                 CUstream stream) {
     int64_t pairs = a->cos.shape[DIM];
     AppendParams params = {
         .transfers = {transfer_of(&a->k_cache, &a->k, &a->k_scale, pairs),
@@ -70,12 +71,14 @@ cattn_status cattn_launch_append(const Append *a, const Gpu *gpu, CUstream strea
         .sin = cattn_elements(&a->sin),
         .arrivals = a->arrivals,
         .tokens = a->k.shape[BATCH] * a->k.shape[TOKEN],
+        .lost_token = lost_token,
         .sequences = a->sequences,
         .rotary_column = a->rotary_column,
         .interleaved = a->interleaved};
     params.transfers[0].finds_scale = a->finds_k_scale;
     params.transfers[1].finds_scale = a->finds_v_scale;
     /* A count that is no multiple of three gives each block its share of K, V and Q. */
-    int64_t blocks = min64(3 * params.tokens, blocks_to_fill(gpu, APPEND_THREADS) / 3 * 3 + 1);
+    int64_t blocks = min64(3 * params.tokens + (lost_token ? a->sequences : 0),
+                           blocks_to_fill(gpu, APPEND_THREADS) / 3 * 3 + 1);
     return cattn_launch(&cattn_helper_kernels[APPEND], gpu, stream, blocks, &params);
 }

@@ -14,6 +14,7 @@ Cache cattn_describe_cache(const Problem *problem);
 /* The size of the slabs (see abi/cache.h) that the pages divide into, or 0 if there is none. */
 int32_t cattn_slab_rows(const Problem *problem);
 
-cattn_status cattn_launch_append(const Append *append, const Gpu *gpu, CUstream stream);
+cattn_status cattn_launch_append(const Append *append, bool *lost_token, const Gpu *gpu,
+                                 CUstream stream);
 
 #endif

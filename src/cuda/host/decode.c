@@ -168,8 +168,8 @@ static cattn_status launch_join(const Problem *p, const Decoding *d, DecodeOutpu
                         CEIL_DIV(warps, JOIN_THREADS / 32), outputs);
 }
 
-cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const Gpu *gpu,
-                                   CUstream stream) {
+cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const bool *lost_token,
+                                   const Gpu *gpu, CUstream stream) {
     DecodeParams params = {.q = cattn_view(&p->q),
                            .streamed = {cattn_view(&p->k), cattn_view(&p->v)},
                            .outputs = d->outputs,
@@ -187,6 +187,7 @@ cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const Gp
                            .tiles_of_group = d->tiles_of_group,
                            .teams_of_token = p->kv_heads * d->tiles_of_group / d->outputs.team,
                            .v_is_k = is_view_of(&p->v, &p->k) && !p->pages.has_scale_blocks};
+    params.cache.lost_token = lost_token;
     params.outputs.out = cattn_numbers(&p->out);
     params.outputs.sinks = cattn_numbers(&p->sinks);
     params.outputs.lse = cattn_view(&p->lse);

@@ -22,7 +22,7 @@ cattn_status cattn_arrange_decoding(const Problem *problem, const Means *means, 
 /* The most that it takes from the arena, whatever the lengths. */
 int64_t cattn_decoding_bound(const Problem *problem, const Gpu *gpu);
 
-cattn_status cattn_launch_decoding(const Problem *problem, const Decoding *decoding, const Gpu *gpu,
-                                   CUstream stream);
+cattn_status cattn_launch_decoding(const Problem *problem, const Decoding *decoding,
+                                   const bool *lost_token, const Gpu *gpu, CUstream stream);
 
 #endif

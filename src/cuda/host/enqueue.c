@@ -1,14 +1,14 @@
 #include "cuda/host/enqueue.h"
 
 #include "base/error.h"
+#include "cuda/host/cache.h"
+#include "cuda/host/fill.h"
 #include "cuda/host/fp8.h"
 #include "cuda/host/launch.h"
 #include "cuda/host/modifier_gradients.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/parts.h"
 #include "cuda/host/tensor_map.h"
-
-#include <math.h>
 
 /* Between a caller's tensor and its stand-in, if it has one. A stand-in gets whole pieces. */
 static cattn_status copy(const cattn_tensor *to, const cattn_tensor *from, bool to_stand_in,
@@ -46,42 +46,11 @@ static cattn_status copy_results(const Problem *p, const Job *job, CUstream stre
     return copy(&p->dv, &job->staged.dv, false, job->gpu, stream);
 }
 
-static Filling filling_of(const cattn_tensor *tensor, float value) {
-    int64_t words = CEIL_DIV(tensor->shape[DIM] * element_bytes(tensor->dtype), 4);
-    return (Filling){cattn_view(tensor), (int32_t)words, value};
-}
-
-static cattn_status run_planner(const Job *job, PlannerParams *params, CUstream stream) {
-    const Sequences *rows = &params->work.rows;
-    int64_t to_look_up = is_ragged(rows) ? (int64_t)params->batch * rows->tokens : 0;
-    int64_t fillers =
-        min64(CEIL_DIV(to_look_up, PLANNER_THREADS), 2 * (int64_t)job->gpu->multiprocessors);
-    return cattn_launch(&cattn_helper_kernels[PLANNER], job->gpu, stream, 1 + fillers, params);
-}
-
 static cattn_status launch_planner(const Job *job, const Part *part, CUstream stream) {
     PlannerParams params = {.work = part->choice.work,
-                            .batch = (int32_t)part->outputs[0].shape[BATCH],
                             .tile_rows = tile_rows(&part->choice.kernel->variant),
                             .rows_left_out = job->decoding.most_queries};
-    for (int which = 0; which < OUTPUTS_OF(kind_of(part)); which++)
-        params.fillings[which] = filling_of(&part->outputs[which], 0);
-    if (kind_of(part) == FORWARD)
-        params.fillings[1] = filling_of(&job->staged.lse, -INFINITY);
-    return run_planner(job, &params, stream);
-}
-
-/* Where no other kernel runs, the planner has only the unused queries to fill. */
-static cattn_status decode(const Job *job, CUstream stream) {
-    const Problem *p = job->decoded;
-    if (job->part_count == 0 && is_ragged(&p->queries)) {
-        PlannerParams params = {
-            .work = {.rows = p->queries, .sequences = p->sequences, .heads = p->heads},
-            .fillings = {filling_of(&p->out, 0), filling_of(&p->lse, -INFINITY)},
-            .batch = (int32_t)p->q.shape[BATCH]};
-        TRY(run_planner(job, &params, stream));
-    }
-    return p->sequences ? cattn_launch_decoding(p, &job->decoding, job->gpu, stream) : CATTN_OK;
+    return cattn_launch(&cattn_helper_kernels[PLANNER], job->gpu, stream, 1, &params);
 }
 
 static cattn_status launch_prepare(const Job *job, CUstream stream) {
@@ -155,6 +124,8 @@ static cattn_status make_summaries(const Job *job, CUstream stream) {
 
 cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream) {
     const Part *parts = job->parts, *end = parts + job->part_count;
+    if (p->append)
+        TRY(cattn_launch_append(p->append, job->lost_token, job->gpu, stream));
     TRY(copy_inputs(p, job, stream));
     TRY(make_summaries(job, stream));
     /* A dense batch's agenda is only a counter, which the backward resets as it prepares. */
@@ -169,8 +140,9 @@ cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream
         TRY(cattn_launch_part(job, part, stream));
     for (const Part *part = parts; part < end; part++)
         TRY(launch_gathers(job, part, stream));
-    if (job->decoding.kernel)
-        TRY(decode(job, stream));
+    if (job->decoding.kernel && p->sequences)
+        TRY(cattn_launch_decoding(job->decoded, &job->decoding, job->lost_token, job->gpu, stream));
+    TRY(cattn_launch_fill(job, stream));
     if (!is_empty(&p->dbias))
         TRY(cattn_launch_dbias(job, stream));
     return copy_results(p, job, stream);

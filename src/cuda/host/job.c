@@ -229,6 +229,7 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     job->decoding = (Decoding){0};
     job->dq_sums = (View){0};
     job->multiprocessors = means.multiprocessors;
+    job->lost_token = problem->append ? take(&job->workspace, problem->sequences) : NULL;
     stage_tensors(&job->workspace, &job->staged, job->family);
     find_room_for_summary(&job->workspace, &problem->mask, &job->staged.mask_summary);
     find_room_for_summary(&job->workspace, &problem->bias, &job->staged.bias_summary);

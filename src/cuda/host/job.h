@@ -32,8 +32,9 @@ typedef struct Job {
     Part parts[MOST_PARTS];
     int part_count;
     Decoding decoding;
-    View prepared; /* in the backward pass */
-    View dq_sums;  /* for BACKWARD_DQKV; otherwise zero */
+    bool *lost_token; /* [sequence], if the problem has an append */
+    View prepared;    /* in the backward pass */
+    View dq_sums;     /* for BACKWARD_DQKV; otherwise zero */
     int32_t dbias_splits;
     float *dbias_sums;       /* of the splits, if there are several */
     int32_t multiprocessors; /* that it may use */

@@ -36,6 +36,7 @@
 
 #define EMBED_EACH(name) EMBED(name##_bf16) EMBED(name##_fp16) EMBED(name##_fp32)
 EMBED(planner)
+EMBED(fill)
 EMBED(copy)
 EMBED(summarize)
 EMBED(append)
@@ -60,6 +61,7 @@ IF_HOPPER(EMBED(sm90_dbias_bf16) EMBED(sm90_dbias_fp16))
     BOTH(index, name, __VA_ARGS__), [(index) + 2] = {IMAGE(name##_fp32), __VA_ARGS__}
 Kernel cattn_helper_kernels[HELPERS] = {
     [PLANNER] = {IMAGE(planner), .threads = PLANNER_THREADS},
+    [FILL] = {IMAGE(fill), .threads = FILL_THREADS},
     [COPY] = {IMAGE(copy), .threads = COPY_THREADS},
     [SUMMARIZE] = {IMAGE(summarize), .threads = SUMMARIZE_THREADS},
     [APPEND] = {IMAGE(append), .threads = APPEND_THREADS},

@@ -62,6 +62,7 @@ static inline int32_t resident_blocks(const Gpu *gpu, const Kernel *kernel) {
  * with no kernel has no name. */
 enum {
     PLANNER,
+    FILL,
     COPY,
     SUMMARIZE,
     APPEND,

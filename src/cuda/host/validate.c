@@ -85,14 +85,14 @@ static void *fetch(Copies *copies, const void *from, int64_t bytes) {
     return to;
 }
 
-static void fetch_integers(Copies *copies, const int32_t **array, int64_t count) {
-    *array = fetch(copies, *array, count * (int64_t)sizeof(int32_t));
+static void fetch_integers(Copies *copies, const int32_t **array, bool is_int64, int64_t count) {
+    *array = fetch(copies, *array, bytes_of_integers(is_int64, count));
 }
 
 static void fetch_side(Copies *copies, Sequences *side, int32_t sequences) {
-    fetch_integers(copies, &side->offsets, sequences + 1);
-    fetch_integers(copies, &side->lengths, sequences);
-    fetch_integers(copies, &side->starts, sequences);
+    fetch_integers(copies, &side->offsets, side->int64_offsets, sequences + 1);
+    fetch_integers(copies, &side->lengths, side->int64_lengths, sequences);
+    fetch_integers(copies, &side->starts, side->int64_starts, sequences);
 }
 
 /* Strides may be negative, so this takes all from the lowest element to the highest. */
@@ -129,6 +129,8 @@ static cattn_status check_copy_of_problem(Problem p, Copies *copies) {
 }
 
 cattn_status cattn_validate(const Problem *p, const cattn_where *where, const Gpu *gpu) {
+    if (p->append)
+        TRY(cattn_validate_append(p->append, gpu, where->stream));
     Argument arguments[MOST_ARGUMENTS];
     int count = cattn_list_arguments(p, where->workspace, where->workspace_bytes, arguments);
     TRY(check_pointers(arguments, count, gpu, where->stream));
@@ -144,8 +146,9 @@ static cattn_status check_copy_of_append(Append append, Copies *copies) {
                            cattn_page_table_bytes(&a->pages, &a->keys, append.sequences));
     fetch_side(copies, &a->tokens, append.sequences);
     fetch_side(copies, &a->keys, append.sequences);
-    fetch_integers(copies, &a->slots, append.k.shape[BATCH] * a->tokens.tokens);
-    fetch_integers(copies, &a->positions, append.k.shape[BATCH] * a->tokens.tokens);
+    fetch_integers(copies, &a->slots, a->int64_slots, append.k.shape[BATCH] * a->tokens.tokens);
+    fetch_integers(copies, &a->positions, a->int64_positions,
+                   append.k.shape[BATCH] * a->tokens.tokens);
     fetch_scales(copies, &append.k_scale);
     fetch_scales(copies, &append.v_scale);
     TRY(copies->status);

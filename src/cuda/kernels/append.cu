@@ -5,7 +5,13 @@
 #include "cuda/kernels/fragment.cuh"
 #include "cuda/ptx/barrier.cuh"
 
+#include <math.h>
+
 enum { OF_K, OF_V, OF_Q };
+
+INLINE void store_scaled(const Elements *tensor, char *row, int column, float x, float scale) {
+    write_element(tensor, row, column, (tensor->dtype == IS_E4M3 ? finite_or_nan(x) : x) / scale);
+}
 
 /* One head of one token. Returns the size of the lane's largest finite element, and without `to`
  * does nothing else. A lane reads both columns of a pair before it writes, so `to` may be `from`.
@@ -24,8 +30,8 @@ INLINE float transfer_row(const AppendParams *params, const Transfer *transfer, 
         float2 turned = {fmaf(x, c, -y * s), fmaf(x, s, y * c)};
         largest = with_finite(with_finite(largest, turned.x), turned.y);
         if (to) {
-            write_element(&transfer->to, to, first, turned.x / scale);
-            write_element(&transfer->to, to, second, turned.y / scale);
+            store_scaled(&transfer->to, to, first, turned.x, scale);
+            store_scaled(&transfer->to, to, second, turned.y, scale);
         }
     }
     for (int i = lane_index(); i < transfer->dim - 2 * pairs; i += 32) {
@@ -33,7 +39,7 @@ INLINE float transfer_row(const AppendParams *params, const Transfer *transfer, 
         float x = read_element(&transfer->from, from, column);
         largest = with_finite(largest, x);
         if (to)
-            write_element(&transfer->to, to, column, x / scale);
+            store_scaled(&transfer->to, to, column, x, scale);
     }
     return largest;
 }
@@ -53,8 +59,10 @@ INLINE void take_token(const AppendParams *params, int batch, int token, int whi
     bool is_used = token >= own.start && token < own.start + own.length;
     Arrival arrival = is_used ? find_arrival(&params->arrivals, sequence, own, token - own.start)
                               : Arrival{SKIPPED};
-    if (which != OF_Q && arrival.fate != STORED)
+    if (which != OF_Q && arrival.fate != STORED && arrival.fate != BAD_POSITION)
         return;
+    /* A key that cannot be turned is stored as NaN, so that every later step shows it too. */
+    bool is_nan = which != OF_V && is_lost(arrival);
     const Transfer *transfer = &params->transfers[which];
     Slot slot = which == OF_Q ? Slot{batch, token} : arrival.slot;
     Slot of_scale = slot_of_scale(&params->arrivals.pages, sequence, slot);
@@ -67,16 +75,30 @@ INLINE void take_token(const AppendParams *params, int batch, int token, int whi
         if (transfer->finds_scale && lane_index() == 0)
             *place = scale;
         transfer_row(params, transfer, view_row(&transfer->to.view, slot.page, slot.row, head),
-                     from, is_used ? transfer->pairs : 0, arrival.position, scale);
+                     from, is_used ? transfer->pairs : 0, arrival.position, is_nan ? NAN : scale);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(APPEND_THREADS)
+INLINE void note_lost_token(const AppendParams *params, int sequence) {
+    Span own = sequence_span(&params->arrivals.tokens, sequence);
+    bool found = false;
+    for (int i = threadIdx.x; i < own.length; i += APPEND_THREADS)
+        found |= is_lost(find_arrival(&params->arrivals, sequence, own, i));
+    found = __syncthreads_or(found);
+    if (threadIdx.x == 0)
+        params->lost_token[sequence] = found;
+}
+
+extern "C" __global__ void __launch_bounds__(APPEND_THREADS, 3)
     KERNEL(const __grid_constant__ AppendParams params) {
     let_next_kernel_start();
     await_previous_kernel();
     int tokens = params.arrivals.tokens.tokens;
-    for (int64_t task = blockIdx.x; task < 3 * params.tokens; task += gridDim.x)
-        if (params.transfers[task % 3].heads > 0)
+    int checks = params.lost_token ? params.sequences : 0;
+    for (int64_t task = (int64_t)blockIdx.x - checks; task < 3 * params.tokens; task += gridDim.x) {
+        if (task < 0)
+            note_lost_token(&params, task + checks);
+        else if (params.transfers[task % 3].heads > 0)
             take_token(&params, task / 3 / tokens, task / 3 % tokens, task % 3);
+    }
 }

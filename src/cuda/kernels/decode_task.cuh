@@ -7,6 +7,7 @@
 #include "cuda/kernels/decode_shares.cuh"
 #include "cuda/kernels/mask.cuh"
 #include "cuda/kernels/modifiers.cuh"
+#include "cuda/kernels/range_check.cuh"
 #include "cuda/kernels/snapshot.cuh"
 #include "cuda/kernels/softmax.cuh"
 #include "cuda/kernels/tree.cuh"
@@ -98,11 +99,23 @@ typedef struct Sums {
     bool some_aside;
 } Sums;
 
-/* For an invariant result, runs end at fixed keys. */
+INLINE bool keys_are_out_of_range(const Task *t) {
+    const DecodeParams *params = t->params;
+    const Stretch *s = &t->stretch;
+    Range seen = {max32(t->turn.keys.begin, s->seen.begin), t->turn.keys.end};
+    return any_lane(finds_keys_out_of_range(&params->keys, &params->cache.pages,
+                                            params->cache.lost_token, s->sequence, s->keys, seen,
+                                            lane_index(), 32));
+}
+
+/* For an invariant result, runs end at fixed keys. A sum of weights that starts as NaN makes the
+ * output and the LSE of the whole tile NaN. */
 INLINE Sums start_sums(const Task *t) {
     const int longest = LONGEST_SUM(ELEMENT_BYTES), begin = t->turn.keys.begin;
-    return Sums{
+    Sums sums = {
         {}, softmax_start(), begin + longest - (t->params->cache.invariant ? begin % longest : 0)};
+    sums.softmax.sum[0] = sums.softmax.sum[1] = keys_are_out_of_range(t) ? NAN : 0;
+    return sums;
 }
 
 INLINE void add_back(const Task *t, Sums *sums) {

@@ -1,5 +1,4 @@
-/* Runs before an attention kernel that needs an agenda. Block 0 writes it; the other blocks, if
- * there are any, fill the outputs' rows that no sequence uses. */
+/* Runs before an attention kernel that needs an agenda. One thread block writes it. */
 #include "cuda/abi/params.h"
 #include "cuda/kernels/fragment.cuh"
 #include "cuda/ptx/barrier.cuh"
@@ -86,38 +85,9 @@ INLINE void write_agenda(const PlannerParams *params) {
     agenda->tiles = min64(tiles, work->most_tiles);
 }
 
-/* By one warp. */
-INLINE void fill_token(const Filling *filling, int heads, int batch, int token) {
-    for (int head = 0; head < heads; head++)
-        for (int word = lane_index(); word < filling->words; word += 32)
-            ((float *)view_row(&filling->view, batch, token, head))[word] = filling->value;
-}
-
-/* Each lane looks up one token, and the warp fills those that are unused. A warp's tokens lie far
- * apart, so that a run of padding is shared out. */
-INLINE void fill_unused_tokens(const PlannerParams *params) {
-    const Work *work = &params->work;
-    int64_t tokens = work->rows.tokens, count = params->batch * tokens;
-    int64_t warps = (gridDim.x - 1) * WARPS, warp = (blockIdx.x - 1) * WARPS + threadIdx.x / 32;
-    for (int64_t first = warp; first < count; first += 32 * warps) {
-        int64_t index = first + lane_index() * warps;
-        int batch = index / tokens, token = index % tokens;
-        bool unused = index < count && !token_is_used(&work->rows, work->sequences, batch, token);
-        for (uint32_t lanes = __ballot_sync(ALL_LANES, unused); lanes; lanes &= lanes - 1) {
-            int lane = __ffs(lanes) - 1;
-            UNROLLED_FOR (int i = 0; i < 2; i++)
-                fill_token(&params->fillings[i], work->heads, __shfl_sync(ALL_LANES, batch, lane),
-                           __shfl_sync(ALL_LANES, token, lane));
-        }
-    }
-}
-
 extern "C" __global__ void __launch_bounds__(PLANNER_THREADS)
     KERNEL(const __grid_constant__ PlannerParams params) {
     let_next_kernel_start();
     await_previous_kernel();
-    if (blockIdx.x > 0)
-        fill_unused_tokens(&params);
-    else if (params.work.agenda)
-        write_agenda(&params);
+    write_agenda(&params);
 }
