@@ -19,7 +19,7 @@ from cattn.distributed._agreement import _among_hosts
 from harness import SWEEP
 from harness.accuracy import expect_same_bits
 from harness.cases import HARD_VALUES
-from harness.manual import run_samples
+from harness.manual import run_samples, with_samples
 from harness.modifiers import Pattern
 from harness.ranks import World, expect_passed, fork_worlds, run_worlds
 from harness.shards import check_shards, drawn_sequence, layout_of, run_shards, sequence
@@ -85,7 +85,8 @@ def check_terms_that_cancel(device):
 
 def check_the_manuals_examples(device):
     with mock.patch.object(dist, "init_process_group"), torch.device(device):
-        run_samples("docs/distributed.md")
+        for page in with_samples(needing_ranks=True):
+            run_samples(page)
 
 
 def check_drawn(device):

@@ -1,20 +1,19 @@
-"""The manual's samples of Python run, and its links lead somewhere."""
+"""The samples of Python in today's manual and in each release's run, and links lead somewhere."""
 
 import re
+from pathlib import Path
 
 import pytest
 
 import cattn
 from harness import gpt2, stand_ins  # noqa: F401 (makes flash_attn importable)
-from harness.manual import PAGES, ROOT, run_samples, samples_of
-
-NEED_RANKS = "docs/distributed.md"  # test_context_parallel.py runs these
+from harness.manual import PAGES, ROOT, run_samples, with_samples
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if samples_of(x) and x != NEED_RANKS])
+@pytest.mark.parametrize("page", with_samples(needing_ranks=False))
 def test_the_samples_run(page, request):
     request.addfinalizer(lambda: cattn.set_spare_multiprocessors(0))
-    if page == "docs/transformers.md":
+    if Path(page).stem == "transformers":
         gpt2.load()  # or skips, if the model cannot be had
         assert run_samples(page)["model"].config._attn_implementation == "cattn"
     else:
