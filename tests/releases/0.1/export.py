@@ -265,7 +265,7 @@ def save_calls(name, operator, calls):
 
 
 def save_public_calls():
-    """With dynamic shapes, and sizes as arguments. Each is also run on a shape that is new to it."""
+    """With dynamic shapes, and sizes as arguments. Each also runs on a shape that is new."""
     batch, queries, keys = (Dim(name, min=2, max=4096) for name in ("batch", "queries", "keys"))
 
     def training(tensors):
