@@ -35,14 +35,12 @@ extern "C" {
 #define CATTN_VERSION_MINOR 1
 #define CATTN_VERSION_PATCH 0
 
-/* The most tokens along a tensor's second axis, the largest head dimension, the largest of the keys
- * in a KV cache, the most queries under a tree mask, and the most parts in one merge. A later
- * release may raise them. */
-#define CATTN_MAX_TOKENS 1000000000
-#define CATTN_MAX_DIM 512
-#define CATTN_MAX_CACHE_DIM 576
-#define CATTN_MAX_TREE 64
-#define CATTN_MAX_PARTS 32
+/* Limits, which a later release may raise. */
+#define CATTN_MAX_TOKENS 1000000000 /* along a tensor's second axis */
+#define CATTN_MAX_DIM 512           /* the head dimension of v and out */
+#define CATTN_MAX_CACHE_DIM 576     /* that of q and k in any call: the width of an MLA cache */
+#define CATTN_MAX_TREE 64           /* queries under a tree mask */
+#define CATTN_MAX_PARTS 32          /* in one merge */
 
 #if defined(__GNUC__)
 #define CATTN_API __attribute__((visibility("default")))
@@ -177,9 +175,10 @@ typedef struct cattn_new_tokens cattn_new_tokens;
 typedef struct cattn_attention {
     size_t size;
 
-    /* q, k and v share one dtype; for CATTN_F8_E4M3, see q_scale. kv_heads divides heads, and query
-     * head h reads KV head h / (heads / kv_heads). The outputs may overlap neither an input nor
-     * each other. */
+    /* q, k and v share one dtype, except that on the host fp32 queries may meet a k and v that are
+     * both bf16 or both fp16, which are read in place. For CATTN_F8_E4M3, see q_scale. kv_heads
+     * divides heads, and query head h reads KV head h / (heads / kv_heads). The outputs may overlap
+     * neither an input nor each other. */
     cattn_tensor q;   /* [batch, queries, heads, dim] */
     cattn_tensor k;   /* [batch, keys, kv_heads, dim] */
     cattn_tensor v;   /* [batch, keys, kv_heads, value_dim] */
@@ -225,8 +224,9 @@ typedef struct cattn_attention {
 
     /* All that follows is optional. The tensors have the axes of the scores, [sequences, heads,
      * queries, keys], and an axis of size 1 is broadcast. Queries and keys count from the start of
-     * their own sequence. On a side with offsets, the axis may have any size that holds the longest
-     * sequence, and a longer sequence is out of range. Numbers are in q's dtype or in fp32. */
+     * their own sequence. On a side with offsets, and along the keys of a cache with k_lengths or a
+     * page table, the axis may have any size that holds the longest sequence, and a longer sequence
+     * is out of range. Numbers are in fp32, bf16 or fp16, whatever q's dtype is. */
     cattn_tensor mask; /* CATTN_BOOL; a key is visible only where this is true */
     cattn_tensor bias; /* -infinity hides a key, as a mask does */
 
@@ -268,11 +268,11 @@ typedef struct cattn_attention {
 
     /* Says that k and v are a KV cache, of which k_lengths gives the part that is filled. Only the
      * rows that some query sees have any effect, and no page without such a row is looked up.
-     * Drafts count as seen whatever a tree mask says, so they must not hold NaN.
+     * Causality, windows and chunks decide what is seen: a row that only a mask, a bias or a tree
+     * hides must be in a valid page, and must not hold NaN.
      *
      * A cache is never copied, so its rows must be contiguous, and on a GPU whole multiples of 16
-     * bytes and aligned to that. It has no k_offsets and no backward pass, and takes no mask, bias,
-     * block mask or dropout.
+     * bytes and aligned to that. It has no k_offsets, no dropout and no backward pass.
      *
      * Its dtype may be CATTN_F8_E4M3, and on the host any that is narrower than q's. Where v is a
      * view of k's first columns, as in latent attention, those are read once. */
@@ -315,7 +315,7 @@ typedef struct cattn_attention {
     cattn_tensor tree_mask;
 
     /* Like k_scale, with q's heads, for a q in FP8. Then wide_dtype takes the place of q's dtype
-     * for out and the modifiers. Hopper may multiply q by k in FP8. All else is done on inputs
+     * for out. Hopper may multiply q by k in FP8. All else is done on inputs
      * that are widened to that dtype. There is no backward pass, and no invariant mode. */
     cattn_tensor q_scale;
     int64_t scale_block; /* a power of two; by default 1 */
@@ -337,9 +337,9 @@ typedef struct cattn_attention {
 /* Computes problem->out, and problem->lse if it is given. Every element of both is written. */
 CATTN_API cattn_status cattn_forward(const cattn_attention *problem, const cattn_where *where);
 
-/* The derivatives of a loss with respect to the tensors of a cattn_attention, each in the shape of
- * its tensor and in q's dtype (dlse in fp32). dq, dk and dv may interleave, as the slices of one
- * packed QKV gradient do, but may overlap neither an input nor each other. */
+/* The derivatives of a loss with respect to the tensors of a cattn_attention, each in the shape and
+ * the dtype of its tensor, except that dout is in q's dtype. dq, dk and dv may interleave, as the
+ * slices of one packed QKV gradient do, but may overlap neither an input nor each other. */
 typedef struct cattn_gradients {
     size_t size;
     cattn_tensor dout; /* read */

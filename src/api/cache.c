@@ -100,35 +100,24 @@ static cattn_status check_tree_mask(cattn_tensor *mask, int32_t sequences) {
     return CATTN_OK;
 }
 
-static bool is_set(cattn_tensor tensor) {
-    return !is_left_out(&tensor);
-}
-
-/* These two name the first such option that is given, or return NULL. */
-static const char *needing_a_cache(const cattn_attention *given) {
-    return given->page_table           ? "page_table"
-           : given->pages_per_sequence ? "pages_per_sequence"
-           : is_set(given->tree_mask)  ? "tree_mask"
-           : given->cache_scale_block  ? "cache_scale_block"
-           : given->new_tokens         ? "new_tokens"
-                                       : NULL;
-}
-
-static const char *excluding_a_cache(const cattn_attention *given) {
-    return is_set(given->mask)         ? "mask"
-           : is_set(given->bias)       ? "bias"
-           : is_set(given->block_mask) ? "block_mask"
-           : given->dropout != 0       ? "dropout"
-                                       : NULL;
+/* The name of the first such option that is given, or NULL. */
+static const char *option_needing_a_cache(const cattn_attention *given) {
+    return given->page_table                                      ? "page_table"
+           : given->pages_per_sequence                            ? "pages_per_sequence"
+           : is_given(&given->tree_mask) || given->tree_mask.data ? "tree_mask"
+           : given->cache_scale_block                             ? "cache_scale_block"
+           : given->new_tokens                                    ? "new_tokens"
+                                                                  : NULL;
 }
 
 cattn_status cattn_check_serving_options(const cattn_attention *given, Problem *p) {
     TRY(cattn_expect_zeros("problem->reserved_too", given->reserved_too,
                            sizeof given->reserved_too));
-    const char *misfit = p->has_cache ? excluding_a_cache(given) : needing_a_cache(given);
+    const char *misfit = p->has_cache ? NULL : option_needing_a_cache(given);
     if (misfit)
-        return FAIL(CATTN_INVALID, "{%s} is given; it %s {has_cache}", misfit,
-                    p->has_cache ? "cannot be used with" : "needs");
+        return FAIL(CATTN_INVALID, "{%s} is given; it needs {has_cache}", misfit);
+    if (p->has_cache && given->dropout != 0)
+        return FAIL(CATTN_INVALID, "{dropout} is given; it cannot be used with {has_cache}");
     if (given->invariant && has_fp8_queries(p))
         return FAIL(CATTN_UNSUPPORTED, "{invariant} is set; {q} must then be fp32, bf16 or fp16");
     p->invariant = given->invariant;

@@ -10,19 +10,24 @@
 #include <float.h>
 #include <math.h>
 
+static cattn_status check_kv_dtypes(const Problem *p) {
+    bool is_upcast = p->q.dtype == CATTN_F32 && is_number(p->k.dtype);
+    if (!is_upcast)
+        TRY(cattn_expect_dtype("k", &p->k, p->q.dtype,
+                               p->q.dtype == CATTN_F32 ? ", like {q}, or bf16 or fp16"
+                                                       : ", like {q}"));
+    return cattn_expect_dtype("v", &p->v, p->k.dtype,
+                              p->k.dtype == p->q.dtype ? ", like {q}" : ", like {k}");
+}
+
 static cattn_status check_inputs(Problem *p) {
     TRY(cattn_check_view("q", &p->q));
     if (p->q.dtype == CATTN_BOOL)
         return FAIL(CATTN_INVALID, "{q} is bool; it must be fp32, bf16, fp16 or fp8_e4m3");
-    TRY(cattn_expect_head_dim("q", &p->q, p->has_cache ? CATTN_MAX_CACHE_DIM : CATTN_MAX_DIM));
+    TRY(cattn_expect_head_dim("q", &p->q, CATTN_MAX_CACHE_DIM));
     TRY(cattn_check_view("k", &p->k));
     TRY(cattn_check_view("v", &p->v));
-    if (p->has_cache) {
-        TRY(cattn_check_cache_rows(&p->k, &p->v, "q", p->q.dtype));
-    } else {
-        TRY(cattn_expect_dtype("k", &p->k, p->q.dtype, ", like {q}"));
-        TRY(cattn_expect_dtype("v", &p->v, p->q.dtype, ", like {q}"));
-    }
+    TRY(p->has_cache ? cattn_check_cache_rows(&p->k, &p->v, "q", p->q.dtype) : check_kv_dtypes(p));
     TRY(cattn_expect_head_dim("v", &p->v, CATTN_MAX_DIM));
     p->heads = (int32_t)p->q.shape[HEAD];
     p->kv_heads = (int32_t)p->k.shape[HEAD];
@@ -129,9 +134,11 @@ cattn_status cattn_check_problem(const cattn_attention *given, Problem *problem)
 }
 
 static cattn_status check_gradient(const char *name, cattn_tensor *gradient, const cattn_tensor *of,
-                                   int32_t dtype) {
+                                   const Problem *p) {
+    bool is_upcast = (of == &p->k || of == &p->v) && p->k.dtype != p->q.dtype;
     TRY(cattn_check_view(name, gradient));
-    TRY(cattn_expect_dtype(name, gradient, dtype, ", like {q}"));
+    TRY(cattn_expect_dtype(name, gradient, is_upcast ? p->k.dtype : p->q.dtype,
+                           is_upcast ? ", like {k}" : ", like {q}"));
     return cattn_expect_shape(name, gradient, of->shape,
                               "like the tensor that it is the gradient of");
 }
@@ -154,10 +161,10 @@ cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *p
     p->dv = given.dv;
     p->deterministic = given.deterministic;
     p->invariant = false; /* a promise of the forward pass alone */
-    TRY(check_gradient("dout", &p->dout, &p->out, p->q.dtype));
-    TRY(check_gradient("dq", &p->dq, &p->q, p->q.dtype));
-    TRY(check_gradient("dk", &p->dk, &p->k, p->q.dtype));
-    TRY(check_gradient("dv", &p->dv, &p->v, p->q.dtype));
+    TRY(check_gradient("dout", &p->dout, &p->out, p));
+    TRY(check_gradient("dq", &p->dq, &p->q, p));
+    TRY(check_gradient("dk", &p->dk, &p->k, p));
+    TRY(check_gradient("dv", &p->dv, &p->v, p));
     if (!is_left_out(&p->dlse))
         TRY(cattn_check_per_query("dlse", &p->dlse, &p->q));
     return cattn_check_modifier_gradients(&given, p);

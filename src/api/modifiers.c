@@ -16,28 +16,29 @@ void cattn_arrange_over_scores(cattn_tensor *tensor) {
 
 static cattn_status check_dtype(const char *name, const cattn_tensor *tensor, bool boolean,
                                 const Problem *p) {
-    int32_t dtype = boolean ? CATTN_BOOL : working_dtype(p);
-    if (tensor->dtype == dtype || (!boolean && tensor->dtype == CATTN_F32))
+    if (boolean ? tensor->dtype == CATTN_BOOL : is_number(tensor->dtype))
         return CATTN_OK;
     int64_t scores[] = {p->sequences, p->heads, p->queries.tokens, p->keys.tokens};
+    bool is_misplaced_mask = tensor == &p->bias && tensor->dtype == CATTN_BOOL;
     return FAIL(CATTN_INVALID,
                 "{%s} is %s with shape " SHAPE_FORMAT "; for scores of shape " SHAPE_FORMAT
-                " it must be %s%s",
+                " it must be %s",
                 name, cattn_dtype_name((cattn_dtype)tensor->dtype), SHAPE_VALUES(tensor->shape),
-                SHAPE_VALUES(scores), cattn_dtype_name((cattn_dtype)dtype),
-                boolean ? " (a mask that is added goes in {bias})"
-                : tensor == &p->bias && tensor->dtype == CATTN_BOOL
-                    ? " (a boolean mask goes in {mask})"
-                : has_fp8_queries(p) ? " or fp32"
-                : dtype == CATTN_F32 ? ", like {q}"
-                                     : ", like {q}, or fp32");
+                SHAPE_VALUES(scores),
+                boolean             ? "bool (a mask that is added goes in {bias})"
+                : is_misplaced_mask ? "fp32, bf16 or fp16 (a boolean mask goes in {mask})"
+                                    : "fp32, bf16 or fp16");
 }
 
-/* Whether an axis of `size` cells suits a side. It sets how long a packed sequence may be. */
-static bool covers(int64_t size, int32_t cell, Sequences *side) {
-    if (size == 1 || size == CEIL_DIV((int64_t)side->tokens, cell))
+/* Whether an axis of `size` cells suits a side. Where the side's tokens are only a capacity, as in
+ * a packed batch or a cache, the axis has a size of its own, which bounds the sequences' lengths.
+ */
+static bool covers(int64_t size, int32_t cell, Sequences *side, const Problem *p) {
+    int64_t whole = CEIL_DIV((int64_t)side->tokens, cell);
+    bool is_cache = side == &p->keys && p->has_cache;
+    if (size == 1 || size == whole || (size > whole && is_cache && p->pages.table))
         return true;
-    if (!side->offsets || size == 0)
+    if (size == 0 || !(side->offsets || (is_cache && side->lengths)))
         return false;
     side->longest = (int32_t)min64(size * cell, side->longest ? side->longest : side->tokens);
     return true;
@@ -52,7 +53,8 @@ static cattn_status check_over_scores(const char *name, cattn_tensor *tensor, bo
     int64_t whole[] = {p->sequences, p->heads, CEIL_DIV((int64_t)p->queries.tokens, cell_queries),
                        CEIL_DIV((int64_t)p->keys.tokens, cell_keys)};
     if ((shape[0] != 1 && shape[0] != whole[0]) || (shape[1] != 1 && shape[1] != whole[1]) ||
-        !covers(shape[2], cell_queries, &p->queries) || !covers(shape[3], cell_keys, &p->keys))
+        !covers(shape[2], cell_queries, &p->queries, p) ||
+        !covers(shape[3], cell_keys, &p->keys, p))
         return FAIL(CATTN_INVALID,
                     "{%s} has shape " SHAPE_FORMAT "; it must broadcast to " SHAPE_FORMAT
                     ", which is [batch, heads, %s]",

@@ -13,7 +13,7 @@ static cattn_status check_quantization(const cattn_quantization *descriptor, Qua
     TRY(cattn_expect_zeros("quantization->reserved", given.reserved, sizeof given.reserved));
     TRY(cattn_check_scale_block("scale_block", given.scale_block, &block_log2));
     *q = (Quantization){given.input, given.out, given.scale, 1 << block_log2, given.rotate};
-    TRY(cattn_check_numbers("input", &q->input, CATTN_MAX_DIM));
+    TRY(cattn_check_numbers("input", &q->input, CATTN_MAX_CACHE_DIM));
     const int64_t *shape = q->input.shape;
     if (q->rotate && shape[DIM] % 2)
         return FAIL(CATTN_INVALID,

@@ -159,31 +159,32 @@ static void clear_hidden_blocks(Flags flags[], const Head *head, const QueryTile
     }
 }
 
-static void copy_tree(Flags flags[], const Head *head, const QueryTile *tile, Range keys) {
+static void clear_hidden_drafts(Flags flags[], const Head *head, const QueryTile *tile,
+                                Range keys) {
     int32_t first_draft = drafts_of(head).begin;
-    memset(flags, true, tile->rows * sizeof *flags);
     Row row = first_row_of(head, tile);
     for (int32_t i = 0; i < tile->rows; i++, row = next_row(head, row))
         for (int32_t key = max32(keys.begin, first_draft); key < keys.end; key++)
-            flags[i][key - keys.begin] = tree_allows(head, row.query, key - first_draft);
+            flags[i][key - keys.begin] *= tree_allows(head, row.query, key - first_draft);
 }
 
-/* The mask and the block mask together, or the tree mask, which comes with neither. NULL if none
- * hides anything in the step. */
+/* The mask, the block mask and the tree mask together. NULL if none hides anything in the step. */
 static const Flags *gather_flags(const Modifiers *modifiers, const QueryTile *tile,
                                  const Step *step) {
     Flags *flags = modifiers->scratch.flags;
     Range keys = keys_of_step(modifiers->head, tile, step);
-    if (keys.end > drafts_of(modifiers->head).begin)
-        copy_tree(flags, modifiers->head, tile, keys);
-    else if (modifiers->verdict & MUST_READ(OF_MASK))
+    bool reads_block_mask = modifiers->verdict & MUST_READ(OF_BLOCK_MASK);
+    bool has_drafts = keys.end > drafts_of(modifiers->head).begin;
+    if (modifiers->verdict & MUST_READ(OF_MASK))
         copy_mask(flags, &modifiers->mask_rows);
-    else if (modifiers->verdict & MUST_READ(OF_BLOCK_MASK))
+    else if (reads_block_mask || has_drafts)
         memset(flags, true, tile->rows * sizeof *flags);
     else
         return NULL;
-    if (modifiers->verdict & MUST_READ(OF_BLOCK_MASK))
+    if (reads_block_mask)
         clear_hidden_blocks(flags, modifiers->head, tile, keys);
+    if (has_drafts)
+        clear_hidden_drafts(flags, modifiers->head, tile, keys);
     return (const Flags *)flags;
 }
 

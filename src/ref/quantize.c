@@ -21,7 +21,7 @@ static double rotated(const Quantization *q, int32_t batch, int32_t token, int32
 static void quantize_block(const Quantization *q, int32_t batch, int32_t block, int32_t head) {
     int32_t first = block * q->scale_block, dim = (int32_t)q->input.shape[DIM];
     int64_t end = min64((int64_t)first + q->scale_block, q->input.shape[TOKEN]);
-    double largest = 0, row[CATTN_MAX_DIM] = {0};
+    double largest = 0, row[CATTN_MAX_CACHE_DIM] = {0};
     for (int32_t token = first; token < end; token++)
         for (int32_t c = 0; c < dim; c++)
             largest = fmax(largest, fabsf(finite_or_nan((float)rotated(q, batch, token, head, c))));

@@ -180,7 +180,7 @@ static Pair differentiate(const Head *h, int32_t i, int32_t j) {
 
 static void query_gradient(const Head *h, int32_t i) {
     const Problem *p = h->problem;
-    double dq[CATTN_MAX_DIM] = {0};
+    double dq[CATTN_MAX_CACHE_DIM] = {0};
     for (int32_t j = 0; j < h->keys.length; j++) {
         if (!is_visible(h, i, j))
             continue;
@@ -193,7 +193,7 @@ static void query_gradient(const Head *h, int32_t i) {
 
 static void key_gradients(const Problem *p, int32_t sequence, int32_t kv_head, int32_t j) {
     int32_t group = p->heads / p->kv_heads;
-    double dk[CATTN_MAX_DIM] = {0}, dv[CATTN_MAX_DIM] = {0};
+    double dk[CATTN_MAX_CACHE_DIM] = {0}, dv[CATTN_MAX_DIM] = {0};
     for (int32_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
         Head h = head_of(p, sequence, head);
         for (int32_t i = 0; i < h.queries.length; i++) {

@@ -35,6 +35,10 @@ static inline bool one_in(int64_t n) {
     return random_between(1, n) == 1;
 }
 
+static inline cattn_dtype any_dtype(void) {
+    return (cattn_dtype)random_between(CATTN_F32, CATTN_F16);
+}
+
 /* Full of NaN, or of true. The tensor must have no gaps. */
 static inline cattn_tensor blank_like(cattn_tensor tensor) {
     if (is_given(&tensor))
@@ -158,7 +162,7 @@ static inline Case random_case(cattn_dtype dtype, int64_t batch, Sizes s) {
     if (one_in(2))
         p->mask = random_over_scores(CATTN_BOOL, whole);
     if (!one_in(3)) {
-        p->bias = random_over_scores(one_in(3) ? CATTN_F32 : dtype, whole);
+        p->bias = random_over_scores(any_dtype(), whole);
         c.g.dbias = one_in(5) ? c.g.dbias : p->bias;
     }
     if (one_in(3)) {
@@ -170,10 +174,11 @@ static inline Case random_case(cattn_dtype dtype, int64_t batch, Sizes s) {
     }
     p->softcap = one_in(3) ? (one_in(2) ? 1.5 : 30) : 0;
     if (one_in(3))
-        p->alibi =
-            random_like(cattn_dense(NULL, dtype, one_in(2) ? 1 : batch, s.heads, 1, 1), 0, 0.03F);
+        p->alibi = random_like(cattn_dense(NULL, any_dtype(), one_in(2) ? 1 : batch, s.heads, 1, 1),
+                               0, 0.03F);
     if (one_in(3))
-        c.g.dsinks = p->sinks = random_like(cattn_dense(NULL, CATTN_F32, 1, s.heads, 1, 1), -2, 6);
+        c.g.dsinks = p->sinks =
+            random_like(cattn_dense(NULL, any_dtype(), 1, s.heads, 1, 1), -2, 6);
     p->dropout = one_in(3) ? 0.3 : 0;
     p->dropout_seed = (uint64_t)random_between(0, 1000);
     return c;

@@ -1,5 +1,6 @@
 /* Attention over a KV cache, against attention over the same keys in an ordinary batch. */
 #define _DEFAULT_SOURCE
+#include "base/freestanding.h"
 #include "random_cache.h"
 
 #include <sys/mman.h>
@@ -30,6 +31,38 @@ static void choose_options(cattn_attention *p) {
     if (p->v.shape[DIM] <= p->k.shape[DIM] && SOMETIMES) { /* latent attention */
         p->v.data = p->k.data;
         memcpy(p->v.stride, p->k.stride, sizeof p->v.stride);
+    }
+}
+
+/* Its last axis is as short as the lengths allow, or longer than the cache. */
+static cattn_tensor random_over_scores(const Batch *b, int32_t dtype, int64_t cell_queries,
+                                       int64_t cell_keys) {
+    const cattn_attention *p = &b->problem;
+    int64_t keys = p->k_lengths ? 1 : b->capacity;
+    for (int32_t s = 0; s < p->sequences; s++)
+        keys = max64(keys, b->sequences[s].keys);
+    if ((p->k_lengths || p->page_table) && SOMETIMES)
+        keys = b->capacity + 70;
+    cattn_tensor tensor = randomized(
+        new_tensor(dtype, SOMETIMES ? 1 : p->sequences, SOMETIMES ? p->q.shape[HEAD] : 1,
+                   CEIL_DIV(p->q.shape[TOKEN], cell_queries), CEIL_DIV(keys, cell_keys)));
+    int64_t hidden_cell = random_between(0, 3);
+    FOR_EACH (at, &tensor)
+        if (at[3] * cell_keys / 64 == hidden_cell)
+            set(&tensor, at, dtype == CATTN_BOOL ? 0 : -INFINITY);
+    return tensor;
+}
+
+static void choose_masks(Batch *b) {
+    cattn_attention *p = &b->problem;
+    if (SOMETIMES)
+        p->mask = random_over_scores(b, CATTN_BOOL, 1, 1);
+    if (SOMETIMES)
+        p->bias = random_over_scores(b, ONE_OF(CATTN_F32, CATTN_BF16, CATTN_F16), 1, 1);
+    if (SOMETIMES) {
+        p->block_queries = ONE_OF(1, 3, 64);
+        p->block_keys = ONE_OF(1, 7, 32);
+        p->block_mask = random_over_scores(b, CATTN_BOOL, p->block_queries, p->block_keys);
     }
 }
 
@@ -83,15 +116,31 @@ static cattn_tensor gathered(const Batch *b, const cattn_tensor *cache,
     return dense;
 }
 
+/* With as many cells along the keys as the gathered ones need. */
+static cattn_tensor resized(const Batch *b, const cattn_tensor *tensor, int64_t cell_keys) {
+    if (!is_given(tensor) || tensor->shape[3] == 1)
+        return *tensor;
+    cattn_tensor copy = new_tensor(tensor->dtype, tensor->shape[0], tensor->shape[1],
+                                   tensor->shape[2], CEIL_DIV(b->capacity, cell_keys));
+    FOR_EACH (at, &copy)
+        if (at[3] < tensor->shape[3])
+            set(&copy, at, get(tensor, at));
+    return copy;
+}
+
+/* True where both the tree and the problem's own mask are. */
 static cattn_tensor tree_as_mask(const Batch *b) {
     const cattn_attention *p = &b->problem;
-    cattn_tensor mask = new_tensor(CATTN_BOOL, p->sequences, 1, p->q.shape[TOKEN], b->capacity);
+    cattn_tensor mask =
+        new_tensor(CATTN_BOOL, p->sequences, p->q.shape[HEAD], p->q.shape[TOKEN], b->capacity);
     FOR_EACH (at, &mask) {
         Sequence own = b->sequences[at[0]];
         int64_t draft = at[3] - (own.keys - own.queries);
         if (own.queries <= p->tree_mask.shape[2] && at[2] < own.queries && draft >= 0 &&
             at[3] < own.keys)
             set(&mask, at, get(&p->tree_mask, AT(at[0], 0, at[2], draft)));
+        if (is_given(&p->mask) && at[3] < own.keys && get(&p->mask, at) == 0)
+            set(&mask, at, 0);
     }
     return mask;
 }
@@ -115,34 +164,20 @@ static cattn_attention solve_gathered(const Batch *b) {
     p.q = converted(&cached->q, CATTN_F32);
     p.k = gathered(b, &cached->k, &cached->k_scale);
     p.v = gathered(b, &cached->v, &cached->v_scale);
-    if (is_given(&cached->tree_mask))
-        p.mask = tree_as_mask(b);
-    if (p.q.shape[DIM] > CATTN_MAX_DIM) { /* only a cache may be so wide: the rest is a bias */
-        assert_true(p.softcap == 0 && p.k.shape[HEAD] == 1);
-        p.scale = 1 / sqrt((double)p.q.shape[DIM]);
-        p.bias = new_tensor(CATTN_F32, p.sequences, p.q.shape[HEAD], p.q.shape[TOKEN], b->capacity);
-        FOR_EACH (at, &p.bias) {
-            Sequence own = b->sequences[at[0]];
-            double dot = 0;
-            for (int64_t c = CATTN_MAX_DIM; at[2] < own.queries && c < p.q.shape[DIM]; c++)
-                dot += get(&p.q, AT(own.batch, own.first + at[2], at[1], c)) *
-                       get(&p.k, AT(at[0], at[3], 0, c));
-            set(&p.bias, at, (float)(dot * p.scale));
-        }
-        p.q.shape[DIM] = p.k.shape[DIM] = CATTN_MAX_DIM;
-    }
+    p.mask = is_given(&cached->tree_mask) ? tree_as_mask(b) : resized(b, &cached->mask, 1);
+    p.bias = resized(b, &cached->bias, 1);
+    p.block_mask = resized(b, &cached->block_mask, p.block_keys);
     attend(&p, &on_reference);
     return p;
 }
 
 /* Every row that no query sees is NaN, and every table entry without such a row is out of range. */
 static void compare_with_gathered_keys(const cattn_where *where) {
-    for (int trial = 0; trial < 300; trial++) {
+    for (int trial = 0; trial < 400; trial++) {
         Batch b = random_batch(false);
         cattn_attention *p = &b.problem;
         choose_options(p);
-        if (p->q.shape[DIM] > CATTN_MAX_DIM)
-            p->softcap = 0;
+        choose_masks(&b);
         const bool *needed = fill_cache(&b);
         cattn_attention expected = solve_gathered(&b);
         spoil_table(&b, needed);
@@ -221,13 +256,24 @@ TEST(a_table_over_an_empty_cache_gives_no_keys) {
 
 TEST(invariant_steps_over_pages_have_the_bits_of_one_pass_without_a_cache) {
     enum { TOKENS = 600, WIDTH = 32, HEADS = 4 };
-    for (int32_t dtype = CATTN_F32; dtype <= CATTN_F16; dtype++) {
+    for (int32_t round = 0; round < 6; round++) {
+        int32_t dtype = CATTN_F32 + round % 3;
+        bool has_masks = round >= 3;
         cattn_attention whole = {.size = sizeof whole,
                                  .q = randomized(new_tensor(dtype, 1, TOKENS, HEADS, WIDTH)),
                                  .k = randomized(new_tensor(dtype, 1, TOKENS, 2, WIDTH)),
                                  .v = randomized(new_tensor(dtype, 1, TOKENS, 2, WIDTH)),
                                  .causal = true,
                                  .invariant = true};
+        cattn_tensor mask = randomized(new_tensor(CATTN_BOOL, 1, 1, TOKENS, TOKENS));
+        cattn_tensor bias = randomized(new_tensor(CATTN_BF16, 1, HEADS, 1, TOKENS));
+        FOR_EACH (at, &mask)
+            if ((at[2] / 64 + at[3] / 64) % 3 == 1)
+                set(&mask, at, 0);
+        if (has_masks) {
+            whole.mask = mask;
+            whole.bias = bias;
+        }
         attend(&whole, &on_cpu);
         for (int step = 0; step < 20; step++) {
             int32_t size = ONE_OF(1, 3, 20, TOKENS), count = ONE_OF(1, 1, 4, 70);
@@ -238,6 +284,9 @@ TEST(invariant_steps_over_pages_have_the_bits_of_one_pass_without_a_cache) {
             p.q = cattn_dense(row_at(&whole.q, 0, end - count, 0), dtype, 1, count, HEADS, WIDTH);
             p.k = cattn_dense(whole.k.data, dtype, TOKENS / size, size, 2, WIDTH);
             p.v = cattn_dense(whole.v.data, dtype, TOKENS / size, size, 2, WIDTH);
+            if (has_masks)
+                p.mask =
+                    cattn_dense(row_at(&mask, 0, 0, end - count), CATTN_BOOL, 1, 1, count, TOKENS);
             p.k_lengths = &end;
             p.has_cache = true;
             p.page_table = table;

@@ -92,13 +92,21 @@ TEST(some_options_need_a_cache_and_some_exclude_one) {
     assert_forward_refused(small_problem, p.v_scale = one, "v_scale is given, and v is fp32");
     assert_forward_refused(small_problem, p.tree_mask = booleans(1, 1, 3, 3), "tree_mask is given");
     assert_forward_refused(small_problem, p.reserved_too[5] = 1, "reserved_too is not zero");
-    assert_forward_refused(paged, p.mask = booleans(1, 1, 1, 1), "mask is given; it cannot");
-    assert_forward_refused(paged, p.block_mask = booleans(1, 1, 1, 1), "block_mask is given");
-    assert_forward_refused(paged, p.bias = one, "bias is given; it cannot");
     assert_forward_refused(paged, p.dropout = 0.5, "dropout is given; it cannot");
     assert_forward_refused(paged, (p.sequences = 2, p.k_offsets = table), "k_offsets is given");
     const cattn_gradients gradients = {.size = sizeof gradients};
     assert_call_refused(cattn_backward(&p, &gradients, NULL), paged, NULL, "no backward pass");
+}
+
+TEST(a_mask_must_hold_the_longest_sequence_of_a_cache) {
+    const cattn_tensor mask = booleans(1, 1, 1, KEYS - 2);
+    assert_forward_refused(paged, p.mask = mask,
+                           "k_lengths gives sequence 0 a length of 4; it must be at most 3");
+    assert_forward_refused(paged, (p.mask = mask, p.k_lengths = NULL), "mask has shape");
+    assert_forward_refused(paged, p.mask = booleans(1, 1, QUERIES + 1, 1), "mask has shape");
+    assert_forward_refused(
+        paged, (p.block_mask = booleans(1, 1, 1, 3), p.block_queries = p.block_keys = 1),
+        "k_lengths gives sequence 0");
 }
 
 TEST(the_backward_ignores_invariant) {
@@ -121,7 +129,6 @@ TEST(a_cache_is_checked) {
     assert_forward_refused(paged, (p.q.dtype = CATTN_BF16, p.k.dtype = CATTN_F16), "k is fp16");
     assert_forward_refused(paged, p.k.stride[3] = 2, "k has strides");
     assert_forward_refused(paged, p.v.stride[3] = 0, "v has strides");
-    assert_forward_refused(small_problem, p.q.shape[3] = 513, "from 1 to 512");
     assert_forward_refused(paged, p.q.shape[3] = 577, "from 1 to 576");
     assert_forward_refused(paged, p.v.shape[3] = 513, "v has a head dimension of 513");
     assert_forward_refused(paged, (p.page_table = NULL, p.pages_per_sequence = 0),
@@ -265,6 +272,7 @@ int main(void) {
         cmocka_unit_test(the_unchanged_calls_succeed),
         cmocka_unit_test(fp8_is_only_for_q_k_and_v),
         cmocka_unit_test(some_options_need_a_cache_and_some_exclude_one),
+        cmocka_unit_test(a_mask_must_hold_the_longest_sequence_of_a_cache),
         cmocka_unit_test(the_backward_ignores_invariant),
         cmocka_unit_test(a_cache_is_checked),
         cmocka_unit_test(lengths_and_the_pages_in_view_are_checked),

@@ -35,7 +35,7 @@ static void check_backward(Case expected, const Kernels *kernels) {
                      (wanted.dbias.shape[3] > 1 ? 1e-5 : 1e-4) + rounding_of(wanted.dbias.dtype),
                      name);
     if (is_given(&wanted.dsinks))
-        assert_close(actual.dsinks, wanted.dsinks, 1e-5, name);
+        assert_close(actual.dsinks, wanted.dsinks, 1e-5 + rounding_of(wanted.dsinks.dtype), name);
 }
 
 static void check_every_level(Case c) {
@@ -111,6 +111,44 @@ TEST(decoding_takes_any_mix_of_modifiers_on_any_threads) {
         for (int32_t index = 0; (kernels = level_kernels(index, c.p.q.dtype)); index++) {
             check_forward(expected, kernels);
             assert_same_bits(run_forward(c, kernels, 1).p.out, run_forward(c, kernels, 24).p.out);
+        }
+        release_all();
+    }
+}
+
+TEST(q_and_k_may_have_576_columns_in_both_passes) {
+    for (int round = 0; round < 6; round++)
+        check_every_level(
+            random_case(CATTN_F32 + round % 3, 1,
+                        (Sizes){round < 3 ? 2 : 35, 110, 2, 1, CATTN_MAX_CACHE_DIM - round % 2 * 33,
+                                CATTN_MAX_DIM}));
+}
+
+static cattn_tensor converted(cattn_tensor tensor, int32_t dtype) {
+    cattn_tensor copy = tensor;
+    copy.dtype = dtype;
+    copy = blank_like(copy);
+    assert_int_equal(
+        cattn_convert(copy.data, dtype, tensor.data, tensor.dtype, (size_t)elements_of(tensor)),
+        CATTN_OK);
+    return copy;
+}
+
+TEST(keys_in_16_bits_under_fp32_queries_give_the_bits_of_their_upcast_copies) {
+    for (int round = 0; round < 24; round++) {
+        int32_t dtype = round % 2 ? CATTN_BF16 : CATTN_F16;
+        Sizes sizes = {round % 3 ? 70 : 1, 300, 4, 2, round % 4 < 2 ? 32 : 21, 16};
+        Case narrow = random_case(CATTN_F32, 2, sizes), wide = narrow;
+        narrow.g.dk = narrow.p.k = converted(narrow.p.k, dtype);
+        narrow.g.dv = narrow.p.v = converted(narrow.p.v, dtype);
+        wide.p.k = converted(narrow.p.k, CATTN_F32);
+        wide.p.v = converted(narrow.p.v, CATTN_F32);
+        const Kernels *kernels;
+        for (int32_t index = 0; (kernels = level_kernels(index, CATTN_F32)); index++) {
+            Case expected = run_both(wide, kernels, 1);
+            expected.g.dk = converted(expected.g.dk, dtype);
+            expected.g.dv = converted(expected.g.dv, dtype);
+            assert_same_results(run_both(narrow, kernels, 3), expected);
         }
         release_all();
     }
@@ -267,6 +305,8 @@ int main(void) {
         cmocka_unit_test(any_mix_of_modifiers_matches_the_reference),
         cmocka_unit_test(the_thread_count_changes_no_bit),
         cmocka_unit_test(decoding_takes_any_mix_of_modifiers_on_any_threads),
+        cmocka_unit_test(q_and_k_may_have_576_columns_in_both_passes),
+        cmocka_unit_test(keys_in_16_bits_under_fp32_queries_give_the_bits_of_their_upcast_copies),
         cmocka_unit_test(a_prepared_summary_changes_no_bit),
         cmocka_unit_test(the_keys_of_hidden_cells_are_not_used),
         cmocka_unit_test(a_bias_of_the_least_number_hides_only_beside_larger_ones),

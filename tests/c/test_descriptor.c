@@ -50,7 +50,7 @@ TEST(each_tensor_is_checked) {
 
 TEST(shapes_must_agree) {
     REFUSES("q has a head dimension of 0", p.q.shape[3] = 0);
-    REFUSES("q has a head dimension of 513", p.q.shape[3] = CATTN_MAX_DIM + 1);
+    REFUSES("q has a head dimension of 577", p.q.shape[3] = CATTN_MAX_CACHE_DIM + 1);
     REFUSES("v has a head dimension of 513", p.v.shape[3] = CATTN_MAX_DIM + 1);
     REFUSES("k has shape [2, 5, 2, 7]; it must be [2, 5, 2, 8]", p.k.shape[3] = 7);
     REFUSES("v has shape [2, 4, 2, 8]", p.v.shape[1] = 4);
@@ -62,7 +62,9 @@ TEST(shapes_must_agree) {
 }
 
 TEST(dtypes_must_agree) {
-    REFUSES("k is bf16; it must be fp32", p.k.dtype = CATTN_BF16);
+    REFUSES("k is fp32; it must be bf16, like q", p.q.dtype = CATTN_BF16);
+    REFUSES("k is fp16; it must be bf16, like q", p.q.dtype = CATTN_BF16, p.k.dtype = CATTN_F16);
+    REFUSES("v is fp32; it must be bf16, like k", p.k.dtype = CATTN_BF16);
     REFUSES("v is fp16; it must be fp32", p.v.dtype = CATTN_F16);
     REFUSES("out is bf16; it must be fp32", p.out.dtype = CATTN_BF16);
     REFUSES("lse is fp16; it must be fp32", p.lse.dtype = CATTN_F16);

@@ -98,7 +98,7 @@ TEST(quantising_is_checked) {
     QUANTIZE_REFUSES("quantization->reserved", z.reserved[6] = 1);
     QUANTIZE_REFUSES("scale_block is 6", z.scale_block = 6);
     QUANTIZE_REFUSES("input is fp8_e4m3", z.input.dtype = CATTN_F8_E4M3);
-    QUANTIZE_REFUSES("head dimension of 513", z.input.shape[3] = CATTN_MAX_DIM + 1);
+    QUANTIZE_REFUSES("head dimension of 577", z.input.shape[3] = CATTN_MAX_CACHE_DIM + 1);
     QUANTIZE_REFUSES("to rotate it must be even", z.rotate = true, z.input.shape[3]--);
     QUANTIZE_REFUSES("out is bf16", z.out.dtype = CATTN_BF16);
     QUANTIZE_REFUSES("out has shape", z.out.shape[1]--);

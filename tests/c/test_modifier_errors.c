@@ -81,9 +81,10 @@ TEST(a_wrong_dtype_gets_both_shapes) {
         "(a mask that is added goes in bias)",
         p.mask = p.bias);
     REFUSES("bias is bool with shape [2, 4, 3, 5]", p.bias = p.mask);
-    REFUSES("bias is bf16", p.bias.dtype = CATTN_BF16);
+    REFUSES("(a boolean mask goes in mask)", p.bias = p.mask);
+    BACKWARD_REFUSES("dbias is fp32; it must be bf16", p.bias.dtype = CATTN_BF16);
     REFUSES("block_mask is fp16", p.block_mask.dtype = CATTN_F16);
-    REFUSES("alibi is fp16", p.alibi.dtype = CATTN_F16);
+    REFUSES("alibi is bool", p.alibi.dtype = CATTN_BOOL);
     REFUSES("sinks is bool", p.sinks.dtype = CATTN_BOOL);
     REFUSES("mask.dtype is 0", p.mask.dtype = CATTN_ABSENT);
 }

@@ -186,19 +186,27 @@ static void draw_rules(cattn_attention *p, const Sizes *s) {
     p->invariant = p->q.dtype != CATTN_F8_E4M3 && one_in(8);
 }
 
-/* Those that a cache takes too. */
 static void draw_terms(cattn_attention *p, const Sizes *s) {
     int64_t heads = s->kv_heads * s->group;
     p->softcap = one_in(3) ? PICK(double, 0.5, 3, 30) : 0;
     if (one_in(3))
-        p->alibi =
-            tensor(READ, or_fp32(working_dtype_of(p)), or_one(s->sequences), or_one(heads), 1, 1);
+        p->alibi = tensor(READ, some_dtype(), or_one(s->sequences), or_one(heads), 1, 1);
     if (one_in(3))
-        p->sinks = tensor(READ, or_fp32(working_dtype_of(p)), 1, heads, 1, 1);
+        p->sinks = tensor(READ, some_dtype(), 1, heads, 1, 1);
 }
 
 static int64_t cells_along(const Side *side, int64_t cell) {
     return or_one(CEIL_DIV(side->offsets ? max64(side->longest, 1) : side->tokens, cell));
+}
+
+/* Along a cache, a mask need only hold the longest sequence, and may be longer than the cache. */
+static Side side_of_cache(const cattn_attention *p, Side keys, int64_t sequences) {
+    int64_t least = keys.lengths ? 1 : keys.tokens;
+    for (int64_t s = 0; s < sequences; s++)
+        least = max64(least, keys.used[s]);
+    if (keys.lengths || p->page_table)
+        keys.tokens = ONE_OF(keys.tokens, least, least + 70);
+    return keys;
 }
 
 static void draw_masks(cattn_attention *p, const Sizes *s, const Side *queries, const Side *keys) {
@@ -211,14 +219,13 @@ static void draw_masks(cattn_attention *p, const Sizes *s, const Side *queries, 
             rows = p->block_queries = some_size(128);
             columns = p->block_keys = some_size(128);
         }
-        *tensors[i] =
-            tensor(READ, tensors[i] == &p->bias ? or_fp32(working_dtype_of(p)) : CATTN_BOOL,
-                   or_one(s->sequences), or_one(s->kv_heads * s->group), cells_along(queries, rows),
-                   cells_along(keys, columns));
+        *tensors[i] = tensor(READ, tensors[i] == &p->bias ? some_dtype() : CATTN_BOOL,
+                             or_one(s->sequences), or_one(s->kv_heads * s->group),
+                             cells_along(queries, rows), cells_along(keys, columns));
     }
     p->mask_summary = is_given(&p->mask) && one_in(3) ? OWN_MEMORY : NULL;
     p->bias_summary = is_given(&p->bias) && one_in(3) ? OWN_MEMORY : NULL;
-    if (one_in(3)) {
+    if (!p->has_cache && one_in(3)) {
         p->dropout = PICK(double, 0.1, 0.5, 1);
         p->dropout_seed = (uint64_t)awkward_integer();
         p->dropout_offset = (uint64_t)awkward_integer();
@@ -285,7 +292,7 @@ static void draw_cache(Call *call, int64_t q_dtype, Sizes *s) {
 
 static void draw_problem(Call *call, int64_t dtype, bool has_cache, Role of_outputs) {
     cattn_attention *p = &call->problem;
-    Sizes s = draw_sizes(call->work, has_cache ? CATTN_MAX_CACHE_DIM : CATTN_MAX_DIM);
+    Sizes s = draw_sizes(call->work, CATTN_MAX_CACHE_DIM);
     int64_t heads = s.kv_heads * s.group;
     call->has[PROBLEM] = call->has[PLAN] = true;
     if (has_cache)
@@ -295,8 +302,9 @@ static void draw_problem(Call *call, int64_t dtype, bool has_cache, Role of_outp
     set_sequences(p, s.sequences, &queries, &keys);
     p->q = tensor(READ, dtype, queries.batch, queries.tokens, heads, s.dim);
     if (!has_cache) {
-        p->k = tensor(READ, dtype, keys.batch, keys.tokens, s.kv_heads, s.dim);
-        p->v = tensor(READ, dtype, keys.batch, keys.tokens, s.kv_heads, s.value_dim);
+        int64_t kv_dtype = dtype == CATTN_F32 && one_in(2) ? some_dtype() : dtype;
+        p->k = tensor(READ, kv_dtype, keys.batch, keys.tokens, s.kv_heads, s.dim);
+        p->v = tensor(READ, kv_dtype, keys.batch, keys.tokens, s.kv_heads, s.value_dim);
     }
     if (dtype == CATTN_F8_E4M3)
         draw_fp8_scales(p, s.sequences);
@@ -309,7 +317,9 @@ static void draw_problem(Call *call, int64_t dtype, bool has_cache, Role of_outp
     draw_rules(p, &s);
     if (one_in(2))
         draw_terms(p, &s);
-    if (!has_cache && one_in(2))
+    if (has_cache)
+        keys = side_of_cache(p, keys, s.sequences);
+    if (one_in(2))
         draw_masks(p, &s, &queries, &keys);
     if (has_cache && one_in(4)) {
         int64_t drafts = some_size(CATTN_MAX_TREE);
@@ -338,8 +348,8 @@ void draw_backward(Call *call) {
     if (one_in(3))
         g->dlse = like(READ, CATTN_F32, &p->lse);
     g->dq = like(WRITTEN, p->q.dtype, &p->q);
-    g->dk = like(WRITTEN, p->q.dtype, &p->k);
-    g->dv = like(WRITTEN, p->q.dtype, &p->v);
+    g->dk = like(WRITTEN, p->k.dtype, &p->k);
+    g->dv = like(WRITTEN, p->v.dtype, &p->v);
     g->deterministic = one_in(2);
     if (is_given(&p->bias) && !one_in(4))
         g->dbias = like(WRITTEN, p->bias.dtype, &p->bias);
@@ -357,7 +367,7 @@ void draw_vast_problem(Call *call) {
         size[i] = ONE_OF(0, 1, 1, 1, 1, 3, 3, 1000, 70000, CATTN_MAX_TOKENS, CATTN_MAX_TOKENS);
     int64_t batch = size[0], queries = size[1], keys = size[2], heads = size[3] * size[4];
     cattn_dtype dtype = (cattn_dtype)some_dtype();
-    p->q = g->dq = cattn_dense(NULL, dtype, batch, queries, heads, some_size(CATTN_MAX_DIM));
+    p->q = g->dq = cattn_dense(NULL, dtype, batch, queries, heads, some_size(CATTN_MAX_CACHE_DIM));
     p->k = g->dk = cattn_dense(NULL, dtype, batch, keys, size[3], p->q.shape[DIM]);
     p->v = g->dv = cattn_dense(NULL, dtype, batch, keys, size[3], some_size(CATTN_MAX_DIM));
     p->out = g->dout = cattn_dense(NULL, dtype, batch, queries, heads, p->v.shape[DIM]);
@@ -367,7 +377,7 @@ void draw_vast_problem(Call *call) {
             cattn_dense(NULL, dtype, or_one(batch), or_one(heads), or_one(queries), or_one(keys));
     else if (one_in(3))
         p->q.dtype = p->k.dtype = p->v.dtype = CATTN_F8_E4M3;
-    p->has_cache = !is_given(&p->bias) && one_in(4);
+    p->has_cache = one_in(4);
     draw_rules(p, &(Sizes){.queries = queries, .keys = keys});
     call->where.threads = ONE_OF(1, 7, INT64_MAX);
     call->has[PROBLEM] = call->has[GRADIENTS] = call->has[PLAN] = call->is_spoilt = true;
@@ -436,7 +446,7 @@ void draw_append(Call *call) {
 
 void draw_quantization(Call *call) {
     cattn_quantization *q = &call->quantization;
-    Sizes s = draw_sizes(call->work, CATTN_MAX_DIM);
+    Sizes s = draw_sizes(call->work, CATTN_MAX_CACHE_DIM);
     q->input = tensor(READ, some_dtype(), s.sequences, s.keys, s.kv_heads, s.dim);
     q->out = like(WRITTEN, CATTN_F8_E4M3, &q->input);
     q->scale_block = some_scale_block();
