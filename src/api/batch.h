@@ -1,4 +1,5 @@
-/* Checks of how a call's tokens are divided into sequences. None reads the arrays. */
+/* Checks of how a call's tokens are divided into sequences, padded or packed (varlen). None reads
+ * the arrays. */
 #ifndef CATTN_API_BATCH_H
 #define CATTN_API_BATCH_H
 

@@ -49,7 +49,8 @@ static cattn_status check_inputs(Problem *p) {
 
 static cattn_status check_wide_dtype(int32_t given, Problem *p) {
     if (given && !has_fp8_queries(p))
-        return FAIL(CATTN_INVALID, "{wide_dtype} is given, and {q} is %s; only fp8_e4m3 is widened",
+        return FAIL(CATTN_INVALID,
+                    "{wide_dtype} is given, and {q} is %s; only fp8_e4m3 is dequantised",
                     cattn_dtype_name((cattn_dtype)p->q.dtype));
     if (given && given != CATTN_BF16 && given != CATTN_F16)
         return FAIL(CATTN_INVALID, "{wide_dtype} is %d; it must be CATTN_BF16 or CATTN_F16", given);

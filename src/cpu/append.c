@@ -13,8 +13,8 @@ typedef struct Angles {
     FloatRow cos, sin;
 } Angles;
 
-static inline void turn_pairs(float *restrict xs, float *restrict ys, int64_t step, int64_t pairs,
-                              const Angles *angles) {
+static inline void rotate_pairs(float *restrict xs, float *restrict ys, int64_t step, int64_t pairs,
+                                const Angles *angles) {
     for (int64_t pair = 0; pair < pairs; pair++) {
         float x = xs[pair * step], y = ys[pair * step];
         float cos = angles->cos.columns[pair], sin = angles->sin.columns[pair];
@@ -27,9 +27,9 @@ static void rotate(const Append *append, const Angles *angles, FloatRow *row) {
     int64_t pairs = append->cos.shape[DIM];
     float *first = row->columns + append->rotary_column;
     if (append->interleaved)
-        turn_pairs(first, first + 1, 2, pairs, angles);
+        rotate_pairs(first, first + 1, 2, pairs, angles);
     else
-        turn_pairs(first, first + pairs, 1, pairs, angles);
+        rotate_pairs(first, first + pairs, 1, pairs, angles);
 }
 
 /* Where the heads of a new token have their scales. */

@@ -4,6 +4,7 @@
 #include "cpu/append.h"
 #include "cpu/backward.h"
 #include "cpu/decode.h"
+#include "cpu/dequantize.h"
 #include "cpu/forward.h"
 #include "cpu/levels.h"
 #include "cpu/merge.h"
@@ -12,7 +13,6 @@
 #include "cpu/summarize.h"
 #include "cpu/system.h"
 #include "cpu/tiles.h"
-#include "cpu/widen.h"
 
 #include <stdio.h>
 
@@ -25,10 +25,10 @@ static cattn_status find_forward_kernels(const Problem *problem, const Kernels *
 static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
     const Kernels *kernels;
     TRY(find_forward_kernels(problem, &kernels));
-    Problem wide;
+    Problem dequantized;
     if (has_fp8_queries(problem)) {
-        plan->workspace_bytes = cattn_describe_widened(problem, NULL, &wide);
-        problem = &wide;
+        plan->workspace_bytes = cattn_describe_dequantized(problem, NULL, &dequantized);
+        problem = &dequantized;
     }
     plan->workspace_bytes += cattn_cpu_forward_bytes(problem, kernels, where);
     plan->kernel = kernels->forward_name;
@@ -49,13 +49,13 @@ static cattn_status forward(const Problem *problem, const cattn_where *where) {
         cattn_cpu_forward(problem, kernels, where);
         return CATTN_OK;
     }
-    Problem wide;
-    size_t taken = cattn_describe_widened(problem, where->workspace, &wide);
+    Problem dequantized;
+    size_t taken = cattn_describe_dequantized(problem, where->workspace, &dequantized);
     cattn_where rest = *where;
     rest.workspace = (char *)where->workspace + taken;
     rest.workspace_bytes -= taken;
-    cattn_widen(problem, &wide, kernels, where);
-    cattn_cpu_forward(&wide, kernels, &rest);
+    cattn_dequantize(problem, &dequantized, kernels, where);
+    cattn_cpu_forward(&dequantized, kernels, &rest);
     return CATTN_OK;
 }
 

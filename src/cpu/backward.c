@@ -11,12 +11,12 @@
 #include "cpu/backward.h"
 
 #include "cpu/bias_sums.h"
+#include "cpu/dsinks.h"
 #include "cpu/key_sums.h"
 #include "cpu/modifiers.h"
-#include "cpu/parts.h"
+#include "cpu/partition.h"
 #include "cpu/pool.h"
 #include "cpu/scratch.h"
-#include "cpu/sinks.h"
 #include "cpu/summarize.h"
 #include "cpu/system.h"
 
@@ -35,7 +35,7 @@ typedef struct Worker {
     const Kernels *kernels;
     Scale scale;
     BackwardScratch scratch;
-    Part part;
+    Slice slice;
     Upcoming upcoming;
     Modifiers *modifiers; /* or NULL */
     BiasSums *dbias;      /* or NULL */
@@ -43,17 +43,17 @@ typedef struct Worker {
 
 /* Takes each row's LSE. A row is live if it has one and sees a key. The others get weights of 0. */
 static void load_lse(const Worker *worker, GradientTile *tile) {
-    const Head *head = &worker->part.head;
+    const Head *head = &worker->slice.head;
     QueryTile *base = &tile->base;
     Rows rows;
     cattn_find_queries(head, base, &head->problem->lse, &rows);
     for (int32_t i = 0; i < base->vectors * worker->kernels->lanes; i++) {
         float lse = i < rows.count ? *(float *)rows.at[i] : -INFINITY;
         bool is_live = lse != -INFINITY && base->begin[i] < base->end[i];
-        float level = is_live ? (float)(lse / worker->scale.in_softmax) : INFINITY;
-        tile->level[i] = level;
-        tile->remainder[i] =
-            isinf(level) ? 0 : (float)((level * worker->scale.in_softmax - lse) * LOG2_E);
+        float rounded = is_live ? (float)(lse / worker->scale.in_softmax) : INFINITY;
+        tile->lse[i] = rounded;
+        tile->lse_remainder[i] =
+            isinf(rounded) ? 0 : (float)((rounded * worker->scale.in_softmax - lse) * LOG2_E);
         base->row_sum[i] = is_live;
         base->rescale[i] = 1;
     }
@@ -70,7 +70,7 @@ static void find_live_rows(const Head *head, const GradientTile *tile, const cat
 
 static void load_tile(const Worker *worker, GradientTile *tile) {
     const Kernels *kernels = worker->kernels;
-    const Head *head = &worker->part.head;
+    const Head *head = &worker->slice.head;
     const Problem *problem = head->problem;
     Rows rows, douts;
     load_lse(worker, tile);
@@ -97,7 +97,7 @@ static void load_tile(const Worker *worker, GradientTile *tile) {
 
 static void load_block(const Worker *worker, Range block) {
     const BackwardScratch *scratch = &worker->scratch;
-    const Head *head = &worker->part.head;
+    const Head *head = &worker->slice.head;
     Rows rows;
     cattn_find_keys(head, block, &head->problem->k, &rows);
     worker->kernels->pack_along(&scratch->keys, &rows);
@@ -108,7 +108,7 @@ static void load_block(const Worker *worker, Range block) {
 }
 
 static void store_dq(const Worker *worker, const GradientTile *tile) {
-    const Head *head = &worker->part.head;
+    const Head *head = &worker->slice.head;
     Rows rows;
     cattn_find_queries(head, &tile->base, &head->problem->dq, &rows);
     worker->kernels->store_output(&rows, &tile->base, (float)head->problem->scale);
@@ -117,19 +117,19 @@ static void store_dq(const Worker *worker, const GradientTile *tile) {
 /* Chooses what to prefetch during a tile's step. */
 static void look_ahead(const Worker *worker, const GradientTile *tile, const GradientTile *last,
                        const Step *step, int32_t end) {
-    const Head *head = &worker->part.head;
+    const Head *head = &worker->slice.head;
     const Problem *problem = head->problem;
     step->upcoming->tile =
         (uintptr_t)(tile < last ? tile + 1 : worker->scratch.tiles)->base.queries;
     step->upcoming->can_wait = !worker->modifiers;
     if (tile == last) {
         Range next = block_from(step->block.end, end, worker->kernels->backward_block_keys);
-        cattn_expect_keys(head, next, &problem->v, step->upcoming);
-        cattn_expect_keys(head, next, &problem->k, step->upcoming);
+        cattn_prefetch_keys(head, next, &problem->v, step->upcoming);
+        cattn_prefetch_keys(head, next, &problem->k, step->upcoming);
     } else if (!tile[1].base.is_loaded) {
-        cattn_expect_queries(head, &tile[1].base, &problem->out, step->upcoming);
-        cattn_expect_queries(head, &tile[1].base, &problem->dout, step->upcoming);
-        cattn_expect_queries(head, &tile[1].base, &problem->q, step->upcoming);
+        cattn_prefetch_queries(head, &tile[1].base, &problem->out, step->upcoming);
+        cattn_prefetch_queries(head, &tile[1].base, &problem->dout, step->upcoming);
+        cattn_prefetch_queries(head, &tile[1].base, &problem->q, step->upcoming);
     }
 }
 
@@ -139,7 +139,7 @@ static void differentiate_step(Worker *worker, GradientTile *tile, const Gradien
     const BackwardScratch *scratch = &worker->scratch;
     Modifiers *modifiers = worker->modifiers;
     if (owns_block && worker->dbias)
-        cattn_find_bias_sums(worker->dbias, &worker->part.head, &tile->base, &step->base);
+        cattn_find_bias_sums(worker->dbias, &worker->slice.head, &tile->base, &step->base);
     if (modifiers)
         cattn_prepare_changes(modifiers, &tile->base, &step->base);
 
@@ -161,25 +161,25 @@ static void differentiate_step(Worker *worker, GradientTile *tile, const Gradien
     kernels->add_to_keys(&dv, tile, &step->base, step->weights, &tile->dout_rows);
 }
 
-/* As in the forward, each block of keys is packed once and serves a strip of tiles. The part owns
+/* As in the forward, each block of keys is packed once and serves a strip of tiles. The slice owns
  * either all of the strip's tiles or none. Returns the keys that they see. */
 static Range differentiate_strip(Worker *worker, int64_t first_tile, int32_t tiles) {
     const Kernels *kernels = worker->kernels;
     const BackwardScratch *scratch = &worker->scratch;
-    const Part *part = &worker->part;
+    const Slice *slice = &worker->slice;
     GradientTile *first = scratch->tiles, *last = first + tiles - 1;
-    bool owns_tiles = first_tile >= part->first_tile && first_tile < part->end_tile;
+    bool owns_tiles = first_tile >= slice->first_tile && first_tile < slice->end_tile;
     GradientStep step = scratch->step;
     step.base.upcoming = &worker->upcoming;
     Modifiers *modifiers = worker->modifiers;
 
     for (int32_t t = 0; t < tiles; t++)
-        cattn_place_tile(&part->head, kernels, first_tile + t, &first[t].base);
+        cattn_place_tile(&slice->head, kernels, first_tile + t, &first[t].base);
 
     Range seen = whole_steps(kernels, first->base.seen.some.begin, last->base.seen.some.end);
-    Range keys = owns_tiles ? seen : intersect(seen, part->keys);
+    Range keys = owns_tiles ? seen : intersect(seen, slice->keys);
     for (int32_t key = keys.begin; key < keys.end; key = step.base.block.end) {
-        bool owns_block = key >= part->keys.begin && key < part->keys.end;
+        bool owns_block = key >= slice->keys.begin && key < slice->keys.end;
         step.base.block = block_from(key, keys.end, kernels->backward_block_keys);
         if (modifiers && !cattn_enter_block(modifiers, &first->base, &last->base, step.base.block))
             continue;
@@ -203,34 +203,34 @@ static Range differentiate_strip(Worker *worker, int64_t first_tile, int32_t til
 
 /* Takes the tiles from `begin` to `end` in strips, and returns the keys that they see. */
 static Range differentiate_run(Worker *worker, int64_t begin, int64_t end) {
-    const Part *part = &worker->part;
+    const Slice *slice = &worker->slice;
     Range seen = {INT32_MAX, 0};
     for (int64_t tile = begin, next; tile < end; tile = next) {
         next = min64(tile + worker->scratch.strip_tiles, end);
-        if (tile < part->end_tile) /* stop where the ownership changes */
-            next = min64(next, tile < part->first_tile ? part->first_tile : part->end_tile);
+        if (tile < slice->end_tile) /* stop where the ownership changes */
+            next = min64(next, tile < slice->first_tile ? slice->first_tile : slice->end_tile);
         Range keys = differentiate_strip(worker, tile, (int32_t)(next - tile));
         seen = (Range){min32(seen.begin, keys.begin), keys.end};
     }
     return seen;
 }
 
-static void differentiate_part(Worker *worker) {
-    const Part *part = &worker->part;
-    const Problem *problem = part->head.problem;
+static void differentiate_slice(Worker *worker) {
+    const Slice *slice = &worker->slice;
+    const Problem *problem = slice->head.problem;
     KeySums *dk = &worker->scratch.dk, *dv = &worker->scratch.dv;
-    cattn_clear_sums(dk, part->keys);
-    cattn_clear_sums(dv, part->keys);
-    if (worker->dbias && part->is_first_member)
-        cattn_clear_bias_sums(worker->dbias, part);
-    for (int64_t tile = 0; tile < part->tiles_in_head; tile += RUN_TILES) {
-        Range seen = differentiate_run(worker, tile, min64(tile + RUN_TILES, part->tiles_in_head));
+    cattn_clear_sums(dk, slice->keys);
+    cattn_clear_sums(dv, slice->keys);
+    if (worker->dbias && slice->is_first_member)
+        cattn_clear_bias_sums(worker->dbias, slice);
+    for (int64_t tile = 0; tile < slice->tiles_in_head; tile += RUN_TILES) {
+        Range seen = differentiate_run(worker, tile, min64(tile + RUN_TILES, slice->tiles_in_head));
         cattn_end_run(dk, seen);
         cattn_end_run(dv, seen);
     }
-    cattn_store_sums(dk, worker->kernels, &part->head, &problem->dk, (float)problem->scale);
-    cattn_store_sums(dv, worker->kernels, &part->head, &problem->dv, dropout_factor(problem));
-    if (worker->dbias && part->members_left == 0)
+    cattn_store_sums(dk, worker->kernels, &slice->head, &problem->dk, (float)problem->scale);
+    cattn_store_sums(dv, worker->kernels, &slice->head, &problem->dv, dropout_factor(problem));
+    if (worker->dbias && slice->members_left == 0)
         cattn_store_bias_sums(worker->dbias, worker->kernels);
 }
 
@@ -239,7 +239,7 @@ static BackwardScratch lay_out(const Partition *partition, void *memory) {
                                   memory);
 }
 
-static void differentiate_parts(void *argument, int32_t thread) {
+static void differentiate_slices(void *argument, int32_t thread) {
     Backward *call = argument;
     Partition *partition = &call->partition;
     const Problem *problem = partition->problem;
@@ -251,31 +251,31 @@ static void differentiate_parts(void *argument, int32_t thread) {
     BiasSums dbias;
     if (has_modifiers(problem)) {
         modifiers = (Modifiers){.kernels = worker.kernels,
-                                .head = &worker.part.head,
+                                .head = &worker.slice.head,
                                 .cells = call->cells,
                                 .scratch = worker.scratch.modifiers};
         cattn_start_modifiers(&modifiers, problem);
-        cattn_share_scale(&modifiers, &worker.scale);
+        cattn_move_scale_to_modifiers(&modifiers, &worker.scale);
         worker.modifiers = &modifiers;
         dbias.memory = worker.scratch.bias_sums;
         worker.dbias = is_empty(&problem->dbias) ? NULL : &dbias;
     }
     if (worker.kernels->enter)
         worker.kernels->enter();
-    while (cattn_claim_part(partition, &worker.part))
-        differentiate_part(&worker);
+    while (cattn_claim_slice(partition, &worker.slice))
+        differentiate_slice(&worker);
     if (worker.kernels->leave)
         worker.kernels->leave();
     cattn_restore_float_mode(saved);
 }
 
-static bool has_parts(const Problem *problem) {
+static bool has_slices(const Problem *problem) {
     return problem->sequences > 0 && !(is_empty(&problem->dq) && is_empty(&problem->dk));
 }
 
 size_t cattn_cpu_backward_bytes(const Problem *problem, const Kernels *kernels,
                                 const cattn_where *where) {
-    if (!has_parts(problem))
+    if (!has_slices(problem))
         return 0;
     Partition partition;
     cattn_plan_partition(&partition, problem, backward_kernels(kernels),
@@ -287,7 +287,7 @@ size_t cattn_cpu_backward_bytes(const Problem *problem, const Kernels *kernels,
 void cattn_cpu_backward(const Problem *problem, const Kernels *kernels, const cattn_where *where) {
     if (!is_empty(&problem->dsinks))
         cattn_differentiate_sinks(problem, kernels, where);
-    if (!has_parts(problem)) {
+    if (!has_slices(problem)) {
         cattn_clear_tensor(&problem->dbias);
         return;
     }
@@ -297,11 +297,11 @@ void cattn_cpu_backward(const Problem *problem, const Kernels *kernels, const ca
     cattn_plan_partition(&call.partition, problem, backward_kernels(kernels),
                          cattn_count_threads(where));
     call.scratch_bytes = lay_out(&call.partition, NULL).bytes;
-    cattn_expect_writes(&problem->dq);
-    cattn_expect_writes(&problem->dk);
-    cattn_expect_writes(&problem->dv);
+    cattn_advise_huge_pages(&problem->dq);
+    cattn_advise_huge_pages(&problem->dk);
+    cattn_advise_huge_pages(&problem->dv);
     if (!is_empty(&problem->dbias))
-        cattn_expect_writes(&problem->dbias);
+        cattn_advise_huge_pages(&problem->dbias);
     cattn_start_partition(&call.partition);
-    cattn_run_in_parallel(where, call.partition.threads, differentiate_parts, &call);
+    cattn_run_in_parallel(where, call.partition.threads, differentiate_slices, &call);
 }

@@ -1,6 +1,6 @@
 #include "cpu/bias_sums.h"
 
-static int64_t heads_of_family(const Problem *p) {
+static int64_t heads_of_bias_group(const Problem *p) {
     return p->dbias.shape[HEAD] == 1 ? 1 : group_size(p);
 }
 
@@ -11,7 +11,7 @@ size_t cattn_count_bias_sums(const Problem *p, int32_t owned_keys) {
                     (shape[DIM] == 1 && p->keys.tokens > 1);
     if (is_empty(&p->dbias) || p->dbias.dtype == CATTN_F32 || !has_sums)
         return 0;
-    return (size_t)(heads_of_family(p) * shape[TOKEN] * min64(owned_keys, shape[DIM]));
+    return (size_t)(heads_of_bias_group(p) * shape[TOKEN] * min64(owned_keys, shape[DIM]));
 }
 
 void cattn_clear_tensor(const cattn_tensor *tensor) {
@@ -41,23 +41,24 @@ static cattn_tensor floats_like(cattn_tensor tensor, float *memory) {
     return tensor;
 }
 
-void cattn_clear_bias_sums(BiasSums *sums, const Part *part) {
-    const Head *head = &part->head;
+void cattn_clear_bias_sums(BiasSums *sums, const Slice *slice) {
+    const Head *head = &slice->head;
     const Problem *p = head->problem;
-    cattn_tensor family = p->dbias;
-    family.data = row_at(&family, head->sequence, 0, (int64_t)head->kv_head * group_size(p));
-    family.shape[BATCH] = 1;
-    family.shape[HEAD] = heads_of_family(p);
+    cattn_tensor bias_group = p->dbias;
+    bias_group.data =
+        row_at(&bias_group, head->sequence, 0, (int64_t)head->kv_head * group_size(p));
+    bias_group.shape[BATCH] = 1;
+    bias_group.shape[HEAD] = heads_of_bias_group(p);
 
-    Range keys = {part->family_keys.begin,
-                  (int32_t)min64(part->family_keys.end, family.shape[DIM])};
+    Range keys = {slice->bias_group_keys.begin,
+                  (int32_t)min64(slice->bias_group_keys.end, bias_group.shape[DIM])};
     sums->first_key = keys.begin;
-    sums->owned = columns_of(&family, keys);
+    sums->owned = columns_of(&bias_group, keys);
     sums->sums = sums->memory ? floats_like(sums->owned, sums->memory) : sums->owned;
     cattn_clear_tensor(&sums->sums);
-    if (part->index == part->parts_per_head - 1 && keys.end < family.shape[DIM]) {
-        cattn_tensor rest = columns_of(&family, (Range){keys.end, 0});
-        rest.shape[DIM] = family.shape[DIM] - keys.end;
+    if (slice->index == slice->slices_per_head - 1 && keys.end < bias_group.shape[DIM]) {
+        cattn_tensor rest = columns_of(&bias_group, (Range){keys.end, 0});
+        rest.shape[DIM] = bias_group.shape[DIM] - keys.end;
         cattn_clear_tensor(&rest);
     }
 }
@@ -67,9 +68,9 @@ void cattn_find_bias_sums(BiasSums *sums, const Head *head, const QueryTile *til
     Range keys = keys_of_step(head, tile, step);
     sums->columns =
         columns_of(&sums->sums, (Range){keys.begin - sums->first_key, keys.end - sums->first_key});
-    Head first_of_family = {.problem = head->problem};
-    cattn_find_pairs(&first_of_family, tile, &sums->columns, &sums->rows);
-    cattn_expect_rows(&sums->rows, step->upcoming);
+    Head first_of_bias_group = {.problem = head->problem};
+    cattn_find_pairs(&first_of_bias_group, tile, &sums->columns, &sums->rows);
+    cattn_prefetch_rows(&sums->rows, step->upcoming);
 }
 
 void cattn_store_bias_sums(const BiasSums *sums, const Kernels *kernels) {

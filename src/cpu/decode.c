@@ -1,13 +1,14 @@
-/* The loop nest of decoding. Start reading at attend_piece.
+/* The loop nest of decoding. Start reading at attend_split.
  *
- * All the rows that read a KV head are one tile, and nothing is packed. The tiles of a bundle take
- * each step together, so that memory is read in the order of its addresses. */
+ * All the rows that read a KV head (its GQA group, for each query) are one tile, and keys and
+ * values are read in place. The tiles of a bundle take each step together, so that memory is read
+ * in the order of its addresses. */
 #include "cpu/decode.h"
 
 #include "cpu/modifiers.h"
-#include "cpu/pieces.h"
 #include "cpu/pool.h"
 #include "cpu/results.h"
+#include "cpu/split_kv.h"
 #include "cpu/system.h"
 #include "cpu/tokens.h"
 
@@ -26,11 +27,11 @@ typedef struct Decode {
     const Cells *cells;
     char *partials, *scratch;
     size_t partial_bytes, scratch_bytes;
-    Pieces pieces;
-    atomic_int finished[MOST_PARTIALS]; /* pieces of a bundle, counted at its first partial */
+    SplitKv split_kv;
+    atomic_int finished[MOST_PARTIALS]; /* splits of a bundle, counted at its first partial */
 } Decode;
 
-/* A tile's state at the end of a piece. */
+/* A tile's state at the end of a split. */
 typedef struct Partial {
     float row_max[MOST_DECODED_ROWS], row_sum[MOST_DECODED_ROWS];
     float output[];
@@ -41,7 +42,7 @@ typedef struct Worker {
     Decode *call;
     const Kernels *kernels;
     DecodeScratch scratch;
-    Piece piece;
+    Split split;
     Head head; /* whichever of the bundle it is working on */
     Scale scales[MOST_BUNDLE_HEADS];
     Band bands[MOST_BANDS]; /* [member][tile_bands] */
@@ -68,24 +69,24 @@ int32_t cattn_most_decoded_queries(const Problem *problem, const Kernels *kernel
 
 /* ---- Reading --------------------------------------------------------------------------------- */
 
-/* What stands for the rows that must not be read, of every head in a bundle. */
+/* The products read these zeros in place of a row that no query sees. They span a whole bundle. */
 static const float zeros[MOST_BUNDLE_SPAN / sizeof(float)];
 
-static int64_t choose_lead(const Piece *piece, const cattn_tensor *tensor) {
-    int64_t bytes = piece->heads * tensor->shape[DIM] * element_bytes(tensor->dtype);
-    bool is_dense = tensor->stride[TOKEN] <= 2 * piece->heads * tensor->shape[DIM];
+static int64_t choose_lead(const Split *split, const cattn_tensor *tensor) {
+    int64_t bytes = split->heads * tensor->shape[DIM] * element_bytes(tensor->dtype);
+    bool is_dense = tensor->stride[TOKEN] <= 2 * split->heads * tensor->shape[DIM];
     int64_t run = is_dense ? tensor->shape[TOKEN] * bytes : bytes;
     return run <= SHORT_RUN_BYTES ? CEIL_DIV(LEAD_BYTES, bytes) : 0;
 }
 
-static void find_block(const Piece *piece, Range keys, const cattn_tensor *tensor, Block *block) {
+static void find_block(const Split *split, Range keys, const cattn_tensor *tensor, Block *block) {
     block->tensor = tensor;
-    block->lead = choose_lead(piece, tensor);
+    block->lead = choose_lead(split, tensor);
     block->count = slots_in(keys);
     void **at = block->at;
     for (int32_t key = keys.begin; key < keys.end; key += MAX_ROWS) {
         Rows rows;
-        cattn_find_keys(&piece->head, (Range){key, min32(key + MAX_ROWS, keys.end)}, tensor, &rows);
+        cattn_find_keys(&split->head, (Range){key, min32(key + MAX_ROWS, keys.end)}, tensor, &rows);
         for (int32_t i = 0; i < rows.count; i++)
             *at++ = rows.at[i] ? rows.at[i] : (void *)zeros;
     }
@@ -134,7 +135,7 @@ static Panel output_of(const Worker *worker, const QueryTile *tile) {
 }
 
 static QueryTile *enter_member(Worker *worker, int32_t member) {
-    worker->head.kv_head = worker->piece.head.kv_head + member;
+    worker->head.kv_head = worker->split.head.kv_head + member;
     return worker->scratch.tiles + member;
 }
 
@@ -212,8 +213,8 @@ static void save_partial(const Worker *worker, const QueryTile *tile, Partial *p
            sizeof(float) * tile->rows * output_of(worker, tile).width);
 }
 
-/* Gives the tile the state that one pass over all the pieces would have left. */
-static void merge_partials(const Worker *worker, QueryTile *tile, Scale scale, Range partials) {
+/* Gives the tile the state that one pass over all the splits would have left. */
+static void combine_partials(const Worker *worker, QueryTile *tile, Scale scale, Range partials) {
     int32_t width = output_of(worker, tile).width;
     for (int32_t i = 0; i < tile->rows; i++) {
         float row_max = -FLT_MAX, *output = tile->output + i * width;
@@ -232,33 +233,34 @@ static void merge_partials(const Worker *worker, QueryTile *tile, Scale scale, R
     }
 }
 
-/* Of a sequence's pieces, whichever is finished last merges them all, in their own order. */
-static void finish_piece(Worker *worker) {
-    const Piece *piece = &worker->piece;
+/* Of a sequence's splits, whichever is finished last combines them all, in the order of their keys.
+ */
+static void finish_split(Worker *worker) {
+    const Split *split = &worker->split;
     QueryTile *tiles = worker->scratch.tiles;
-    if (piece->count > 1) {
-        for (int32_t member = 0; member < piece->heads; member++)
+    if (split->count > 1) {
+        for (int32_t member = 0; member < split->heads; member++)
             save_partial(worker, tiles + member,
-                         partial_at(worker->call, partial_of(piece, member, piece->index)));
-        if (++worker->call->finished[partial_of(piece, 0, 0)] < piece->count)
+                         partial_at(worker->call, partial_of(split, member, split->index)));
+        if (++worker->call->finished[partial_of(split, 0, 0)] < split->count)
             return;
     }
-    for (int32_t member = 0; member < piece->heads; member++) {
+    for (int32_t member = 0; member < split->heads; member++) {
         enter_member(worker, member);
         Scale scale = worker->scales[member];
         if (worker->modifiers)
-            cattn_share_scale(worker->modifiers, &scale);
-        if (piece->count > 1)
-            merge_partials(
+            cattn_move_scale_to_modifiers(worker->modifiers, &scale);
+        if (split->count > 1)
+            combine_partials(
                 worker, tiles + member, scale,
-                (Range){partial_of(piece, member, 0), partial_of(piece, member, piece->count)});
+                (Range){partial_of(split, member, 0), partial_of(split, member, split->count)});
         store_results(worker, tiles + member, scale);
     }
 }
 
 /* ---- The modifiers --------------------------------------------------------------------------- */
 
-/* Sets the part of the block that a mask leaves to the tile. False if that is nothing. */
+/* Sets the keys of the block that a mask leaves to the tile. False if that is nothing. */
 static bool find_step(Worker *worker, const QueryTile *tile, Range block, Step *step) {
     Modifiers *modifiers = worker->modifiers;
     step->block = block;
@@ -276,9 +278,10 @@ static void exchange_scores(const Worker *worker, const Band bands[], const Step
     int32_t slot = slot_of(step->first_key - step->block.begin, slots);
     for (int64_t key = 0; key < step->keys[0]; key++) {
         for (const Band *band = bands; band < bands + worker->tile_bands; band++) {
-            float *wide = step->scores + key * worker->kernels->tile_rows + band->first_row;
-            float *narrow = band->scores + (int64_t)slot * BAND_ROWS;
-            memcpy(to_step ? wide : narrow, to_step ? narrow : wide, BAND_ROWS * sizeof(float));
+            float *in_step = step->scores + key * worker->kernels->tile_rows + band->first_row;
+            float *in_band = band->scores + (int64_t)slot * BAND_ROWS;
+            memcpy(to_step ? in_step : in_band, to_step ? in_band : in_step,
+                   BAND_ROWS * sizeof(float));
         }
         slot += slot + STREAMS < slots ? STREAMS : STREAMS + 1 - slots; /* into the next stream */
     }
@@ -289,7 +292,7 @@ static void exchange_scores(const Worker *worker, const Band bands[], const Step
 /* A cache's scales for blocks of keys go into the scores, and those for values into the weights. */
 static void apply_block_scales(const Worker *worker, const Band bands[], Range block,
                                const cattn_tensor *scales) {
-    if (!has_blocks(&worker->head, scales))
+    if (!has_block_scales(&worker->head, scales))
         return;
     float found[LONG_BLOCK_KEYS];
     int32_t slots = slots_in(block), spacing = slots / STREAMS;
@@ -310,11 +313,11 @@ static void weigh_tile(Worker *worker, const Band bands[], Range block) {
     Modifiers *modifiers = worker->modifiers;
     QueryTile *tile = enter_member(worker, (int32_t)bands->member);
     Scale scale = worker->scales[bands->member];
-    Step step = {.scores = worker->scratch.wide_scores};
+    Step step = {.scores = worker->scratch.step_scores};
     find_step(worker, tile, block, &step);
     apply_block_scales(worker, bands, block, &worker->head.problem->k_scale);
     if (modifiers) {
-        cattn_share_scale(modifiers, &scale);
+        cattn_move_scale_to_modifiers(modifiers, &scale);
         cattn_prepare_changes(modifiers, tile, &step);
         exchange_scores(worker, bands, &step, true);
         cattn_modify_scores(modifiers, tile, &step);
@@ -332,10 +335,10 @@ static void weigh_tile(Worker *worker, const Band bands[], Range block) {
 }
 
 static void attend_block(Worker *worker, Range block) {
-    const Piece *piece = &worker->piece;
+    const Split *split = &worker->split;
     Band bands[MOST_BANDS];
     int32_t count = 0;
-    for (int32_t member = 0; member < piece->heads; member++)
+    for (int32_t member = 0; member < split->heads; member++)
         if (find_step(worker, enter_member(worker, member), block, &(Step){0}))
             for (int32_t i = 0; i < worker->tile_bands; i++)
                 bands[count++] = worker->bands[member * worker->tile_bands + i];
@@ -343,25 +346,25 @@ static void attend_block(Worker *worker, Range block) {
         return;
 
     Block keys, values;
-    find_block(piece, block, &piece->head.problem->k, &keys);
-    find_block(piece, block, &piece->head.problem->v, &values);
+    find_block(split, block, &split->head.problem->k, &keys);
+    find_block(split, block, &split->head.problem->v, &values);
     multiply_block(worker, worker->kernels->score_in_place, bands, count, &keys);
     for (int32_t first = 0; first < count; first += worker->tile_bands)
         weigh_tile(worker, bands + first, block);
     multiply_block(worker, worker->kernels->accumulate_in_place, bands, count, &values);
 }
 
-static void attend_piece(Worker *worker) {
-    const Piece *piece = &worker->piece;
-    worker->head = piece->head;
-    for (int32_t member = 0; member < piece->heads; member++)
+static void attend_split(Worker *worker) {
+    const Split *split = &worker->split;
+    worker->head = split->head;
+    for (int32_t member = 0; member < split->heads; member++)
         start_tile(worker, member);
-    Range keys = whole_steps(worker->kernels, piece->keys.begin, piece->keys.end);
-    int32_t size = decode_block_keys(piece->head.problem);
-    if (piece->keys.begin < piece->keys.end)
+    Range keys = whole_steps(worker->kernels, split->keys.begin, split->keys.end);
+    int32_t size = decode_block_keys(split->head.problem);
+    if (split->keys.begin < split->keys.end)
         for (int32_t key = keys.begin; key < keys.end; key += size)
             attend_block(worker, (Range){key, min32(key + size, keys.end)});
-    finish_piece(worker);
+    finish_split(worker);
 }
 
 static DecodeScratch lay_out(const Problem *problem, const Kernels *kernels, void *memory) {
@@ -369,9 +372,9 @@ static DecodeScratch lay_out(const Problem *problem, const Kernels *kernels, voi
     return cattn_lay_out_decode(problem, kernels, cattn_most_bundle_heads(problem), rows, memory);
 }
 
-static void attend_pieces(void *argument, int32_t thread) {
+static void attend_splits(void *argument, int32_t thread) {
     Decode *call = argument;
-    const Problem *problem = call->pieces.problem;
+    const Problem *problem = call->split_kv.problem;
     const Kernels *kernels = call->kernels;
     FloatMode saved = cattn_enter_float_mode();
     Worker worker = {.call = call,
@@ -387,8 +390,8 @@ static void attend_pieces(void *argument, int32_t thread) {
         cattn_start_modifiers(&modifiers, problem);
         worker.modifiers = &modifiers;
     }
-    while (cattn_claim_piece(&call->pieces, &worker.piece))
-        attend_piece(&worker);
+    while (cattn_claim_split(&call->split_kv, &worker.split))
+        attend_split(&worker);
     cattn_restore_float_mode(saved);
 }
 
@@ -403,9 +406,9 @@ static size_t measure(Decode *call, const Problem *problem, const Kernels *kerne
         (size_t)queries * group_size(problem) * ROUND_UP(problem->value_dim, LINE_WORDS);
     call->partial_bytes = sizeof(Partial) + floats * sizeof(float);
     call->scratch_bytes = lay_out(problem, kernels, NULL).bytes;
-    call->pieces.problem = problem;
-    call->pieces.most_queries = queries;
-    call->pieces.threads = cattn_most_decoding_threads(problem, queries, threads);
+    call->split_kv.problem = problem;
+    call->split_kv.most_queries = queries;
+    call->split_kv.threads = cattn_most_decoding_threads(problem, queries, threads);
     return cattn_most_partials(problem) * call->partial_bytes;
 }
 
@@ -413,7 +416,7 @@ size_t cattn_decode_bytes(const Problem *problem, const Kernels *kernels,
                           const cattn_where *where) {
     Decode call;
     size_t partials = measure(&call, problem, kernels, cattn_count_threads(where));
-    return partials + call.pieces.threads * call.scratch_bytes;
+    return partials + call.split_kv.threads * call.scratch_bytes;
 }
 
 void cattn_decode(const Problem *problem, const Kernels *kernels, const Cells cells[SOURCES],
@@ -421,8 +424,8 @@ void cattn_decode(const Problem *problem, const Kernels *kernels, const Cells ce
     Decode call = {.cells = cells, .partials = where->workspace};
     size_t partials = measure(&call, problem, kernels, cattn_count_threads(where));
     call.scratch = call.partials + partials;
-    call.pieces.threads = (int32_t)min64(
-        call.pieces.threads, (int64_t)((where->workspace_bytes - partials) / call.scratch_bytes));
-    cattn_cut_pieces(&call.pieces);
-    cattn_run_in_parallel(where, call.pieces.threads, attend_pieces, &call);
+    call.split_kv.threads = (int32_t)min64(
+        call.split_kv.threads, (int64_t)((where->workspace_bytes - partials) / call.scratch_bytes));
+    cattn_plan_splits(&call.split_kv);
+    cattn_run_in_parallel(where, call.split_kv.threads, attend_splits, &call);
 }

@@ -1,5 +1,5 @@
 /* The forward pass of sequences with few queries, which is bound by the reading of keys and values.
- */
+ * The shapes alone decide which sequences these are: it is the same with a cache and without. */
 #ifndef CATTN_CPU_DECODE_H
 #define CATTN_CPU_DECODE_H
 
@@ -14,7 +14,7 @@ static inline bool cattn_decodes_all(const Problem *problem, const Kernels *kern
     return queries > 0 && queries == problem->queries.tokens;
 }
 
-/* Only if some sequences may be decoded. */
+/* Both need cattn_most_decoded_queries to be above 0. */
 size_t cattn_decode_bytes(const Problem *problem, const Kernels *kernels, const cattn_where *where);
 void cattn_decode(const Problem *problem, const Kernels *kernels, const Cells cells[SOURCES],
                   const cattn_where *where);

@@ -46,7 +46,7 @@ static void load_queries(const Worker *worker, QueryTile *tile) {
 /* The panel holds floats, since only such kernels get a cache with blocks. */
 static void apply_block_scales(const Head *head, Range block, const cattn_tensor *scales,
                                Panel panel) {
-    if (!has_blocks(head, scales))
+    if (!has_block_scales(head, scales))
         return;
     float found[MAX_ROWS];
     block.end = min32(block.end, head->keys.length);
@@ -86,13 +86,13 @@ static void look_ahead(Worker *worker, const QueryTile *tile, const QueryTile *l
     step->upcoming->can_wait = worker->strip.tiles >= last_tiles && !worker->modifiers;
     if (last - tile == min32(last_tiles, worker->strip.tiles) - 1) {
         Range next = block_from(step->block.end, last->seen.some.end, worker->kernels->block_keys);
-        cattn_expect_keys(head, next, &problem->v, step->upcoming);
-        cattn_expect_keys(head, next, &problem->k, step->upcoming);
+        cattn_prefetch_keys(head, next, &problem->v, step->upcoming);
+        cattn_prefetch_keys(head, next, &problem->k, step->upcoming);
     }
     if (tile < last && !tile[1].is_loaded)
-        cattn_expect_queries(head, tile + 1, &problem->q, step->upcoming);
+        cattn_prefetch_queries(head, tile + 1, &problem->q, step->upcoming);
     else if (is_last_step(tile, step))
-        cattn_expect_queries(head, tile, &problem->out, step->upcoming);
+        cattn_prefetch_queries(head, tile, &problem->out, step->upcoming);
 }
 
 static void attend_step(Worker *worker, QueryTile *tile, const Step *step) {
@@ -121,7 +121,7 @@ static void attend_strip(Worker *worker) {
 
     worker->scale = cattn_scale_of(&strip->head);
     if (modifiers)
-        cattn_share_scale(modifiers, &worker->scale);
+        cattn_move_scale_to_modifiers(modifiers, &worker->scale);
     for (int32_t t = 0; t < strip->tiles; t++)
         cattn_place_tile(&strip->head, kernels, strip->first_tile + t, first + t);
 
@@ -223,7 +223,7 @@ void cattn_cpu_forward(const Problem *problem, const Kernels *kernels, const cat
     rest.workspace = (char *)where->workspace + summaries;
     rest.workspace_bytes -= summaries;
 
-    cattn_expect_writes(&problem->out);
+    cattn_advise_huge_pages(&problem->out);
     if (!cattn_decodes_all(problem, kernels))
         attend_in_tiles(problem, kernels, cells, &rest);
     if (cattn_most_decoded_queries(problem, kernels))

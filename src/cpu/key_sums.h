@@ -1,4 +1,4 @@
-/* dk or dv of the keys that a part owns, in fp32, while the tiles of a head add to it. */
+/* dk or dv of the keys that a slice owns, in fp32, while the tiles of a head add to it. */
 #ifndef CATTN_CPU_KEY_SUMS_H
 #define CATTN_CPU_KEY_SUMS_H
 

@@ -13,13 +13,13 @@ typedef struct Call {
 static void merge_row(const Call *call, int32_t batch, int32_t token, int32_t head) {
     const Merge *merge = call->merge;
     int32_t count = merge->count;
-    float lses[CATTN_MAX_PARTS], weights[CATTN_MAX_PARTS], largest = -INFINITY, sum = 0;
+    float lses[CATTN_MAX_PARTS], weights[CATTN_MAX_PARTS], lse_max = -INFINITY, sum = 0;
     for (int32_t part = 0; part < count; part++) {
         lses[part] = *(const float *)row_at(&merge->lses[part], batch, token, head);
-        largest = lses[part] > largest ? lses[part] : largest;
+        lse_max = lses[part] > lse_max ? lses[part] : lse_max;
     }
     for (int32_t part = 0; part < count; part++) {
-        weights[part] = lses[part] == -INFINITY ? 0 : expf(lses[part] - largest);
+        weights[part] = lses[part] == -INFINITY ? 0 : expf(lses[part] - lse_max);
         sum += weights[part];
     }
 
@@ -38,7 +38,7 @@ static void merge_row(const Call *call, int32_t batch, int32_t token, int32_t he
     cattn_write_row(call->kernels, &merge->out, row_at(&merge->out, batch, token, head), &total);
     if (is_given(&merge->lse))
         *(float *)row_at(&merge->lse, batch, token, head) =
-            sum == 0 ? -INFINITY : largest + logf(sum);
+            sum == 0 ? -INFINITY : lse_max + logf(sum);
 }
 
 static void merge_token(const void *argument, int32_t batch, int32_t token) {

@@ -1,7 +1,7 @@
 #include "cpu/modifiers.h"
 
-/* Steps are trimmed in pieces of so many keys, of which both cells and blocks are multiples. */
-enum { PIECE_KEYS = 32 };
+/* Steps are trimmed by multiples of so many keys, which divides both cells and blocks. */
+enum { TRIM_KEYS = 32 };
 
 void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem) {
     modifiers->dropout_state = dropout_state(&problem->dropout);
@@ -16,7 +16,7 @@ void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem) {
         problem->softcap != 0 || is_given(&problem->alibi) || is_given(&problem->bias);
 }
 
-void cattn_share_scale(Modifiers *modifiers, Scale *scale) {
+void cattn_move_scale_to_modifiers(Modifiers *modifiers, Scale *scale) {
     if (modifiers->needs_true_scores) {
         modifiers->changes.scale = (float)scale->in_softmax;
         scale->in_softmax = 1;
@@ -49,7 +49,7 @@ bool cattn_enter_block(Modifiers *modifiers, const QueryTile *first, const Query
 static Range without_hidden_ends(const Cells cells[SOURCES], Box box) {
     Range keys = box.keys, kept = {keys.end, keys.begin};
     for (int32_t key = keys.begin; key < keys.end; key = box.keys.end) {
-        box.keys = block_from(key, keys.end, PIECE_KEYS);
+        box.keys = block_from(key, keys.end, TRIM_KEYS);
         if (judge_box(cells, box) != BOX_IS_HIDDEN)
             kept = (Range){min32(kept.begin, key), box.keys.end};
     }
@@ -58,14 +58,14 @@ static Range without_hidden_ends(const Cells cells[SOURCES], Box box) {
 
 bool cattn_narrow_step(Modifiers *modifiers, const QueryTile *tile, Step *step) {
     Box box = box_of(modifiers->head, tile, tile, keys_of_step(modifiers->head, tile, step));
-    modifiers->verdict = judge_box(modifiers->cells, box);
-    if (modifiers->verdict == 0 || modifiers->verdict == BOX_IS_HIDDEN)
-        return modifiers->verdict == 0;
+    modifiers->block_kind = judge_box(modifiers->cells, box);
+    if (modifiers->block_kind == 0 || modifiers->block_kind == BOX_IS_HIDDEN)
+        return modifiers->block_kind == 0;
 
     box.keys = without_hidden_ends(modifiers->cells, box);
     if (box.keys.begin >= box.keys.end)
         return false;
-    modifiers->verdict = judge_box(modifiers->cells, box);
+    modifiers->block_kind = judge_box(modifiers->cells, box);
     Range keys = whole_steps(modifiers->kernels, box.keys.begin, box.keys.end);
     for (int32_t v = 0; v < tile->vectors; v++)
         step->keys[v] = max32(min32(step->first_key + step->keys[v], keys.end) - keys.begin, 0);
@@ -118,15 +118,15 @@ void cattn_prepare_changes(Modifiers *modifiers, const QueryTile *tile, const St
     Range keys = keys_of_step(head, tile, step);
     if (modifiers->changes.threshold)
         draw_key_words(modifiers, tile, step);
-    if (modifiers->verdict & MUST_READ(OF_MASK)) {
+    if (modifiers->block_kind & MUST_READ(OF_MASK)) {
         modifiers->mask = columns_of(&head->problem->mask, keys);
         cattn_find_pairs(head, tile, &modifiers->mask, &modifiers->mask_rows);
-        cattn_expect_rows(&modifiers->mask_rows, step->upcoming);
+        cattn_prefetch_rows(&modifiers->mask_rows, step->upcoming);
     }
-    if (modifiers->verdict & MUST_READ(OF_BIAS)) {
+    if (modifiers->block_kind & MUST_READ(OF_BIAS)) {
         modifiers->bias = columns_of(&head->problem->bias, keys);
         cattn_find_pairs(head, tile, &modifiers->bias, &modifiers->bias_rows);
-        cattn_expect_rows(&modifiers->bias_rows, step->upcoming);
+        cattn_prefetch_rows(&modifiers->bias_rows, step->upcoming);
     }
 }
 
@@ -173,9 +173,9 @@ static const Flags *gather_flags(const Modifiers *modifiers, const QueryTile *ti
                                  const Step *step) {
     Flags *flags = modifiers->scratch.flags;
     Range keys = keys_of_step(modifiers->head, tile, step);
-    bool reads_block_mask = modifiers->verdict & MUST_READ(OF_BLOCK_MASK);
+    bool reads_block_mask = modifiers->block_kind & MUST_READ(OF_BLOCK_MASK);
     bool has_drafts = keys.end > drafts_of(modifiers->head).begin;
-    if (modifiers->verdict & MUST_READ(OF_MASK))
+    if (modifiers->block_kind & MUST_READ(OF_MASK))
         copy_mask(flags, &modifiers->mask_rows);
     else if (reads_block_mask || has_drafts)
         memset(flags, true, tile->rows * sizeof *flags);
@@ -191,7 +191,7 @@ static const Flags *gather_flags(const Modifiers *modifiers, const QueryTile *ti
 void cattn_modify_scores(Modifiers *modifiers, QueryTile *tile, const Step *step) {
     Changes *changes = &modifiers->changes;
     changes->flags = gather_flags(modifiers, tile, step);
-    changes->bias = modifiers->verdict & MUST_READ(OF_BIAS) ? &modifiers->bias_rows : NULL;
+    changes->bias = modifiers->block_kind & MUST_READ(OF_BIAS) ? &modifiers->bias_rows : NULL;
     if (changes->flags || changes->bias || changes->scale != 1 || changes->cap != 0 ||
         changes->has_alibi)
         modifiers->kernels->modify(tile, step, changes);

@@ -16,8 +16,9 @@ typedef struct Modifiers {
     int32_t drawn_for; /* the head of the group whose key words are in lane 0, or -1 */
 
     /* Of the current step. */
-    uint32_t verdict;
-    cattn_tensor mask, bias; /* its columns of them */
+    uint32_t
+        block_kind; /* hidden, or which of the mask, the bias and the block mask must be read */
+    cattn_tensor mask, bias; /* views of the step's keys */
     Rows mask_rows, bias_rows;
     Changes changes;
 } Modifiers;
@@ -26,7 +27,7 @@ void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem);
 
 /* A cap, a slope or a bias needs the true score. With any of them `modify` finishes the scaling,
  * and scale->in_softmax becomes 1. */
-void cattn_share_scale(Modifiers *modifiers, Scale *scale);
+void cattn_move_scale_to_modifiers(Modifiers *modifiers, Scale *scale);
 
 /* Starts a block for the tiles from `first` to `last`. False if it is hidden from them all. */
 bool cattn_enter_block(Modifiers *modifiers, const QueryTile *first, const QueryTile *last,
@@ -38,7 +39,7 @@ bool cattn_narrow_step(Modifiers *modifiers, const QueryTile *tile, Step *step);
 /* Gives the rows of a tile their slopes, positions and dropout words, once. */
 void cattn_load_modifiers(const Modifiers *modifiers, QueryTile *tile);
 
-/* Before `score`, which then prefetches the step's part of the mask and the bias. */
+/* Before `score`, which then prefetches the step's rows of the mask and the bias. */
 void cattn_prepare_changes(Modifiers *modifiers, const QueryTile *tile, const Step *step);
 
 /* After `score`. */

@@ -1,7 +1,5 @@
 #include "cpu/results.h"
 
-#include "cpu/sinks.h"
-
 #include <math.h>
 
 static void find_lse(Scale scale, const QueryTile *tile, float lse[]) {
@@ -11,11 +9,29 @@ static void find_lse(Scale scale, const QueryTile *tile, float lse[]) {
     }
 }
 
+/* A sink touches no score and no weight, only a finished row's sum, so no kernel knows of it. */
+static void add_sinks(const Head *head, Scale scale, QueryTile *tile, float lse[]) {
+    const cattn_tensor *sinks = &head->problem->sinks;
+    Row row = first_row_of(head, tile);
+    for (int32_t i = 0; i < tile->rows; i++, row = next_row(head, row)) {
+        double sink = load_element(row_at(sinks, 0, 0, row.head), sinks->dtype, 0);
+        if (tile->row_sum[i] == 0) { /* it stays 0, which gives an output of 0 */
+            lse[i] = (float)sink;
+            continue;
+        }
+        /* Where the sum overflows, the keys have no weight that a float can hold. */
+        double row_max = tile->row_max[i] * scale.in_softmax;
+        float sum = tile->row_sum[i] + expf((float)(sink - row_max));
+        lse[i] = (float)(isinf(sum) ? sink : row_max + logf(sum));
+        tile->row_sum[i] = sum;
+    }
+}
+
 void cattn_finish_rows(const Head *head, Scale scale, QueryTile *tile) {
     const Problem *problem = head->problem;
     float lse[MAX_TILE_ROWS] = {0};
     if (is_given(&problem->sinks))
-        cattn_add_sinks(head, scale, tile, lse);
+        add_sinks(head, scale, tile, lse);
     else if (is_given(&problem->lse))
         find_lse(scale, tile, lse);
     if (is_given(&problem->lse)) {

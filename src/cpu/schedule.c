@@ -4,7 +4,7 @@ int32_t cattn_most_useful_threads(const Problem *problem, int32_t tile_rows, int
     double tiles = (double)tiles_per_head(problem, tile_rows, problem->queries.tokens) *
                    problem->kv_heads * problem->sequences;
     return useful_threads(threads, tiles,
-                          tiles * tile_work(problem, tile_rows, problem->keys.tokens));
+                          tiles * tile_cost(problem, tile_rows, problem->keys.tokens));
 }
 
 static int64_t count_tiles_per_head(const Schedule *schedule, int32_t sequence) {
@@ -16,14 +16,14 @@ static int64_t count_tiles_per_head(const Schedule *schedule, int32_t sequence) 
 
 void cattn_start_schedule(Schedule *schedule) {
     const Problem *problem = schedule->problem;
-    double work = 0;
+    double cost = 0;
     for (int32_t sequence = 0; sequence < problem->sequences; sequence++) {
         int32_t keys = sequence_span(&problem->keys, sequence).length;
         int64_t tiles = count_tiles_per_head(schedule, sequence) * problem->kv_heads;
         schedule->tiles += tiles;
-        work += (double)tiles * tile_work(problem, schedule->tile_rows, keys);
+        cost += (double)tiles * tile_cost(problem, schedule->tile_rows, keys);
     }
-    schedule->threads = useful_threads(schedule->threads, (double)schedule->tiles, work);
+    schedule->threads = useful_threads(schedule->threads, (double)schedule->tiles, cost);
 }
 
 /* Describes the strip that starts `claimed` tiles into the schedule. A head's tiles go from last to

@@ -26,17 +26,18 @@ typedef struct Strip {
     int64_t tiles_before_sequence;
 } Strip;
 
-/* Some ten microseconds of multiply-adds. With less to do, a thread costs more than it saves. */
-#define WORK_PER_THREAD 1e6
+/* Costs are counted in multiply-adds, and this is some ten microseconds of them. With less to do, a
+ * thread costs more than it saves. */
+#define COST_PER_THREAD 1e6
 
-/* In multiply-adds, roughly: a tile counts as full, and starting it as a few more keys. */
-static inline double tile_work(const Problem *problem, int32_t tile_rows, int32_t keys) {
+/* A tile counts as full, and its prologue and epilogue as a few more keys. */
+static inline double tile_cost(const Problem *problem, int32_t tile_rows, int32_t keys) {
     return (double)tile_rows * (keys + 16) * (problem->dim + problem->value_dim);
 }
 
-/* For work that can be cut into so many pieces. */
-static inline int32_t useful_threads(int32_t threads, double pieces, double work) {
-    double useful = work / WORK_PER_THREAD < pieces ? work / WORK_PER_THREAD : pieces;
+/* How many threads are worth starting for a job of this cost that has so many separate claims. */
+static inline int32_t useful_threads(int32_t threads, double claims, double cost) {
+    double useful = cost / COST_PER_THREAD < claims ? cost / COST_PER_THREAD : claims;
     return useful < threads ? max32((int32_t)useful, 1) : threads;
 }
 

@@ -124,7 +124,7 @@ DecodeScratch cattn_lay_out_decode(const Problem *problem, const Kernels *kernel
     if (must_stage(&problem->k, kernels) || must_stage(&problem->v, kernels))
         scratch.staged = take_rows(&arena, keys, max32(problem->dim, problem->value_dim));
     if (changes_scores(problem))
-        scratch.wide_scores = take_lanes(&arena, keys);
+        scratch.step_scores = take_lanes(&arena, keys);
     scratch.modifiers = take_modifiers(&arena, problem, keys);
     scratch.tiles = take(&arena, tiles, sizeof *scratch.tiles);
     for (int32_t i = 0; i < tiles; i++) {

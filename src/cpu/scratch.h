@@ -1,5 +1,5 @@
-/* One thread's part of the workspace. It is laid out in `memory`, which is aligned to a cache line.
- * With NULL it is only measured. */
+/* One thread's region of the workspace. It is laid out in `memory`, which is aligned to a cache
+ * line. With NULL it is only measured. */
 #ifndef CATTN_CPU_SCRATCH_H
 #define CATTN_CPU_SCRATCH_H
 
@@ -33,7 +33,7 @@ typedef struct DecodeScratch {
     QueryTile *tiles;               /* one for each head of a bundle */
     float *queries, *scores, *sums; /* of one band after another */
     float *staged;                  /* one head's block of keys or values */
-    float *wide_scores;             /* one tile's, as the modifiers need them */
+    float *step_scores;             /* one tile's, as the modifiers need them */
     ModifierScratch modifiers;
     size_t bytes;
 } DecodeScratch;

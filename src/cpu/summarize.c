@@ -4,18 +4,18 @@
 #include "cpu/schedule.h"
 
 /* So many cells side by side are read row by row, which is the order of their memory. */
-enum { BAND_CELLS = 128, BAND_KEYS = BAND_CELLS * SUMMARY_CELL };
+enum { SCANNED_CELLS = 128, SCANNED_KEYS = SCANNED_CELLS * SUMMARY_CELL };
 
 /* What has been seen in a cell. With both, it is partial, and need not be read further. */
 enum { NOT_HIDDEN = 1, NOT_FULL = 2 };
 
 /* What the threads of a call share. They claim rows of cells. */
-typedef struct Survey {
+typedef struct BlockScan {
     const cattn_tensor *tensor;
     uint8_t *kinds;
     int64_t rows_of_cells;
     _Atomic int64_t claimed;
-} Survey;
+} BlockScan;
 
 static inline uint8_t findings(bool not_hidden, bool not_full) {
     return (uint8_t)(not_hidden * NOT_HIDDEN | not_full * NOT_FULL);
@@ -44,14 +44,14 @@ static inline uint8_t inspect(const void *from, int32_t dtype, int64_t stride, i
     return findings(not_hidden, not_zero & ~sign);
 }
 
-static void sort_band(const cattn_tensor *tensor, const char *corner, int64_t rows, int64_t keys,
-                      uint8_t *kinds) {
+static void scan_cells(const cattn_tensor *tensor, const char *corner, int64_t rows, int64_t keys,
+                       uint8_t *kinds) {
     static const uint8_t kind_of[] = {
         [NOT_HIDDEN] = FULL, [NOT_FULL] = HIDDEN, [NOT_HIDDEN | NOT_FULL] = PARTIAL};
     int32_t dtype = tensor->dtype;
     int64_t bytes = element_bytes(dtype), stride = tensor->stride[DIM];
     int64_t cells = CEIL_DIV(keys, SUMMARY_CELL), undecided = cells;
-    uint8_t seen[BAND_CELLS] = {0};
+    uint8_t seen[SCANNED_CELLS] = {0};
     for (int64_t row = 0; row < rows && undecided > 0; row++) {
         for (int64_t cell = 0; cell < cells; cell++) {
             if (kind_of[seen[cell]] == PARTIAL)
@@ -72,34 +72,34 @@ static int64_t distinct_along(const cattn_tensor *tensor, int axis) {
     return tensor->stride[axis] ? tensor->shape[axis] : 1;
 }
 
-static void sort_rows(void *argument, int32_t thread) {
+static void scan_rows(void *argument, int32_t thread) {
     (void)thread;
-    Survey *survey = argument;
-    const cattn_tensor *tensor = survey->tensor;
+    BlockScan *scan = argument;
+    const cattn_tensor *tensor = scan->tensor;
     int64_t heads = cattn_cells_along(tensor, HEAD), per_head = cattn_cells_along(tensor, TOKEN);
     int64_t keys = distinct_along(tensor, DIM);
     int64_t key_bytes = tensor->stride[DIM] * element_bytes(tensor->dtype);
-    for (int64_t index; (index = survey->claimed++) < survey->rows_of_cells;) {
+    for (int64_t index; (index = scan->claimed++) < scan->rows_of_cells;) {
         int64_t query = index % per_head * SUMMARY_CELL, head = index / per_head;
         int64_t rows = min64(distinct_along(tensor, TOKEN) - query, SUMMARY_CELL);
         const char *row = row_at(tensor, head / heads, query, head % heads);
-        uint8_t *kinds = survey->kinds + index * cattn_cells_along(tensor, DIM);
-        for (int64_t key = 0; key < keys; key += BAND_KEYS)
-            sort_band(tensor, row + key * key_bytes, rows, min64(keys - key, BAND_KEYS),
-                      kinds + key / SUMMARY_CELL);
+        uint8_t *kinds = scan->kinds + index * cattn_cells_along(tensor, DIM);
+        for (int64_t key = 0; key < keys; key += SCANNED_KEYS)
+            scan_cells(tensor, row + key * key_bytes, rows, min64(keys - key, SCANNED_KEYS),
+                       kinds + key / SUMMARY_CELL);
     }
 }
 
 void cattn_cpu_summarize(const cattn_tensor *tensor, void *summary, const cattn_where *where) {
-    Survey survey = {.tensor = tensor,
-                     .kinds = summary,
-                     .rows_of_cells = cattn_count_cells(tensor) / cattn_cells_along(tensor, DIM)};
-    double work = 4; /* a byte takes about as long as so many multiply-adds */
+    BlockScan scan = {.tensor = tensor,
+                      .kinds = summary,
+                      .rows_of_cells = cattn_count_cells(tensor) / cattn_cells_along(tensor, DIM)};
+    double cost = 4; /* a byte takes about as long as so many multiply-adds */
     for (int axis = 0; axis < AXES; axis++)
-        work *= (double)distinct_along(tensor, axis);
-    int32_t threads = useful_threads(cattn_count_threads(where), (double)survey.rows_of_cells,
-                                     work * (double)element_bytes(tensor->dtype));
-    cattn_run_in_parallel(where, threads, sort_rows, &survey);
+        cost *= (double)distinct_along(tensor, axis);
+    int32_t threads = useful_threads(cattn_count_threads(where), (double)scan.rows_of_cells,
+                                     cost * (double)element_bytes(tensor->dtype));
+    cattn_run_in_parallel(where, threads, scan_rows, &scan);
 }
 
 static size_t bytes_to_make(const cattn_tensor *tensor, Summary given) {

@@ -1,4 +1,5 @@
-/* Sorts the cells of a mask or a bias. On a CPU a summary is their kinds and nothing else. */
+/* The block scan: finds the kind of each cell of a mask or a bias. On a CPU a summary is their
+ * kinds and nothing else. */
 #ifndef CATTN_CPU_SUMMARIZE_H
 #define CATTN_CPU_SUMMARIZE_H
 

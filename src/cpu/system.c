@@ -157,7 +157,7 @@ bool cattn_start_thread(pthread_t *thread, void *(*run)(void *)) {
     return started;
 }
 
-void cattn_expect_writes(const cattn_tensor *tensor) {
+void cattn_advise_huge_pages(const cattn_tensor *tensor) {
 #ifdef MADV_HUGEPAGE
     enum { HUGE_PAGE = 2 << 20 };
     int64_t elements = 1, span = 1;

@@ -33,9 +33,9 @@ bool cattn_start_thread(pthread_t *thread, void *(*run)(void *));
 /* Says that a tensor is about to be written. If it is contiguous, the whole huge pages inside it
  * are advised to be such: an output is often fresh memory, and faulting that in by small pages can
  * take a tenth of a call's time. */
-void cattn_expect_writes(const cattn_tensor *tensor);
+void cattn_advise_huge_pages(const cattn_tensor *tensor);
 
-/* One turn of a busy wait. */
+/* One iteration of a busy wait. */
 void cattn_relax(void);
 
 /* Threads may differ in their rounding mode and traps, and the result must not, so each sets the

@@ -145,19 +145,19 @@ void cattn_find_block_scales(const Head *head, Range keys, const cattn_tensor *s
         found[i] = i < rows.count && rows.at[i] ? *(const float *)rows.at[i] : 1;
 }
 
-void cattn_expect_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
-                          Upcoming *upcoming) {
+void cattn_prefetch_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
+                            Upcoming *upcoming) {
     if (upcoming->count < MAX_UPCOMING)
         cattn_find_queries(head, tile, tensor, &upcoming->rows[upcoming->count++]);
 }
 
-void cattn_expect_keys(const Head *head, Range keys, const cattn_tensor *tensor,
-                       Upcoming *upcoming) {
+void cattn_prefetch_keys(const Head *head, Range keys, const cattn_tensor *tensor,
+                         Upcoming *upcoming) {
     if (upcoming->count < MAX_UPCOMING)
         cattn_find_keys(head, keys, tensor, &upcoming->rows[upcoming->count++]);
 }
 
-void cattn_expect_rows(const Rows *rows, Upcoming *upcoming) {
+void cattn_prefetch_rows(const Rows *rows, Upcoming *upcoming) {
     if (upcoming && upcoming->count < MAX_UPCOMING)
         memcpy(&upcoming->rows[upcoming->count++], rows,
                offsetof(Rows, at) + rows->count * sizeof *rows->at);

@@ -1,8 +1,9 @@
 /* What the two passes share: tiles of rows, blocks of keys, and the steps where the two meet.
  *
  * The rows that read one KV head of one sequence are numbered query by query, and within a query
- * head by head, so a group of heads shares each pass over its keys. Tiles and blocks are cut by the
- * shape alone, so a step's arithmetic is the same whichever thread takes it. */
+ * head by head, so the heads of a GQA group are packed into the same tiles and share each pass over
+ * their keys. Tiles and blocks are cut by the shape alone, so a step's arithmetic is the same
+ * whichever thread takes it. */
 #ifndef CATTN_CPU_TILES_H
 #define CATTN_CPU_TILES_H
 
@@ -29,7 +30,7 @@ typedef struct Head {
     uint64_t unseen_drafts; /* the tree mask hides these from all */
 } Head;
 
-/* Sets all but kv_head. */
+/* Fills in every field but kv_head. */
 void cattn_enter_sequence(Head *head, const Problem *problem, int32_t sequence);
 
 /* The keys that the tree mask applies to, which may be none. They may begin before key 0. */
@@ -44,12 +45,12 @@ static inline bool tree_allows(const Head *head, int32_t query, int32_t draft) {
 }
 
 /* These take a cache's k_scale or v_scale, which go either by sequence or by blocks. */
-static inline bool has_blocks(const Head *head, const cattn_tensor *scales) {
+static inline bool has_block_scales(const Head *head, const cattn_tensor *scales) {
     return head->problem->pages.has_scale_blocks && is_given(scales);
 }
 
 static inline float scale_of_sequence(const Head *head, const cattn_tensor *scales) {
-    if (!is_given(scales) || has_blocks(head, scales))
+    if (!is_given(scales) || has_block_scales(head, scales))
         return 1;
     return *(const float *)row_at(scales, head->sequence, 0, head->kv_head);
 }
@@ -113,7 +114,7 @@ void cattn_find_keys(const Head *head, Range keys, const cattn_tensor *tensor, R
 void cattn_find_pairs(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
                       Rows *rows);
 
-/* The part of such a tensor that belongs to these keys. */
+/* The columns of a tensor over the scores that belong to these keys. */
 static inline cattn_tensor columns_of(const cattn_tensor *tensor, Range keys) {
     cattn_tensor columns = *tensor;
     columns.data =
@@ -123,11 +124,11 @@ static inline cattn_tensor columns_of(const cattn_tensor *tensor, Range keys) {
 }
 
 /* Have the products prefetch those rows, as far as there is room. It affects only the speed. */
-void cattn_expect_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
-                          Upcoming *upcoming);
-void cattn_expect_keys(const Head *head, Range keys, const cattn_tensor *tensor,
-                       Upcoming *upcoming);
-void cattn_expect_rows(const Rows *rows, Upcoming *upcoming);
+void cattn_prefetch_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
+                            Upcoming *upcoming);
+void cattn_prefetch_keys(const Head *head, Range keys, const cattn_tensor *tensor,
+                         Upcoming *upcoming);
+void cattn_prefetch_rows(const Rows *rows, Upcoming *upcoming);
 
 static inline Range intersect(Range a, Range b) {
     return (Range){max32(a.begin, b.begin), min32(a.end, b.end)};
@@ -139,7 +140,7 @@ static inline Range whole_steps(const Kernels *kernels, int32_t begin, int32_t e
 }
 
 /* The block that starts at `key`. Blocks end on multiples of their size wherever the keys begin,
- * so that a tile is cut into the same steps whichever tiles it is worked on with. */
+ * so that a tile is cut into the same steps whichever strip it is in. */
 static inline Range block_from(int32_t key, int32_t end, int32_t block_keys) {
     return (Range){key, min32(key - key % block_keys + block_keys, end)};
 }
@@ -147,7 +148,7 @@ static inline Range block_from(int32_t key, int32_t end, int32_t block_keys) {
 /* Finds what the tile sees of step->block. False if that is nothing. */
 bool cattn_find_step(const QueryTile *tile, const Kernels *kernels, Step *step);
 
-/* Without the keys that may pad it. */
+/* The step's keys, without those that pad it past the sequence's end. */
 static inline Range keys_of_step(const Head *head, const QueryTile *tile, const Step *step) {
     return (Range){step->first_key,
                    min32(step->first_key + step->keys[tile->vectors - 1], head->keys.length)};

@@ -5,7 +5,7 @@
 #include "cpu/system.h"
 
 /* Moving an element takes about as long as so many multiply-adds. */
-enum { ELEMENT_WORK = 16, CLAIMED_ELEMENTS = 1 << 15 };
+enum { ELEMENT_COST = 16, CLAIMED_ELEMENTS = 1 << 15 };
 
 /* What the threads of a call share. */
 typedef struct Pass {
@@ -33,8 +33,8 @@ void cattn_for_each_token(const cattn_tensor *tensor, int64_t elements, TokenTas
                  .tokens_in_batch = tensor->shape[TOKEN],
                  .tokens = tensor->shape[BATCH] * tensor->shape[TOKEN],
                  .tokens_in_claim = CLAIMED_ELEMENTS / (elements + 1) + 1};
-    double tokens = (double)pass.tokens, work = tokens * (double)elements * ELEMENT_WORK;
-    cattn_run_in_parallel(where, useful_threads(cattn_count_threads(where), tokens, work),
+    double tokens = (double)pass.tokens, cost = tokens * (double)elements * ELEMENT_COST;
+    cattn_run_in_parallel(where, useful_threads(cattn_count_threads(where), tokens, cost),
                           take_tokens, &pass);
 }
 

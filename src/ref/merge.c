@@ -5,19 +5,19 @@
 #include <math.h>
 
 static void merge_row(const Merge *merge, int32_t batch, int32_t token, int32_t head) {
-    double largest = -INFINITY, sum = 0, total[CATTN_MAX_DIM] = {0};
+    double lse_max = -INFINITY, sum = 0, total[CATTN_MAX_DIM] = {0};
     for (int32_t part = 0; part < merge->count; part++)
-        largest = fmax(largest, element(&merge->lses[part], batch, token, head, 0));
+        lse_max = fmax(lse_max, element(&merge->lses[part], batch, token, head, 0));
     for (int32_t part = 0; part < merge->count; part++) {
         double lse = element(&merge->lses[part], batch, token, head, 0);
         if (lse == -INFINITY)
             continue;
-        double weight = exp(lse - largest);
+        double weight = exp(lse - lse_max);
         sum += weight;
         for (int32_t c = 0; c < merge->out.shape[DIM]; c++)
             total[c] += weight * element(&merge->outs[part], batch, token, head, c);
     }
-    double lse = largest + log(sum);
+    double lse = lse_max + log(sum);
     store_row(&merge->out, batch, token, head, total, sum == 0 ? 0 : 1 / sum);
     if (is_given(&merge->lse))
         store_row(&merge->lse, batch, token, head, &lse, 1);

@@ -20,7 +20,7 @@ static Head head_of(const Problem *p, int32_t sequence, int32_t head) {
                   .keys = locate(&p->keys, sequence),
                   .sequence = sequence,
                   .head = head,
-                  .kv_head = head / (p->heads / p->kv_heads)};
+                  .kv_head = head / (p->heads / p->kv_heads)}; /* GQA */
 }
 
 static double of_query(const Head *h, const cattn_tensor *tensor, int32_t i, int32_t column) {
@@ -30,7 +30,7 @@ static double of_query(const Head *h, const cattn_tensor *tensor, int32_t i, int
            (tensor == &p->q ? scale_of(&p->q_scale, h->sequence, block, h->head) : 1);
 }
 
-/* Of k or v. */
+/* An element of k or v, dequantised. */
 static double of_key(const Head *h, const cattn_tensor *tensor, int32_t j, int32_t column) {
     const Problem *p = h->problem;
     int32_t token = h->keys.start + j, block = token >> p->scale_block_log2;
@@ -149,16 +149,16 @@ static double weight_of(double score, double lse) {
     return score - lse > 0 ? 1 : exp(score - lse);
 }
 
-/* Raising a score raises the LSE, and pulls the output towards the key's value, of which dropout
- * leaves `share`. A sink has no value: its share is 0. */
-static double pull_of(const Head *h, int32_t i, int32_t j, double share) {
+/* dP - delta, where dP = kept * dout . v and delta = dout . out - dlse. `kept` is dropout's factor
+ * for the pair. It is 0 for a sink, which has no value. */
+static double dp_minus_delta(const Head *h, int32_t i, int32_t j, double kept) {
     const Problem *p = h->problem;
-    double pull = is_given(&p->dlse) ? of_query(h, &p->dlse, i, 0) : 0;
+    double sum = is_given(&p->dlse) ? of_query(h, &p->dlse, i, 0) : 0;
     for (int32_t c = 0; c < p->value_dim; c++) {
-        double value = share == 0 ? 0 : share * of_key(h, &p->v, j, c);
-        pull += of_query(h, &p->dout, i, c) * (value - of_query(h, &p->out, i, c));
+        double value = kept == 0 ? 0 : kept * of_key(h, &p->v, j, c);
+        sum += of_query(h, &p->dout, i, c) * (value - of_query(h, &p->out, i, c));
     }
-    return pull;
+    return sum;
 }
 
 /* Of one query and one key: the weight after dropout, and the loss's derivatives with respect to
@@ -172,10 +172,10 @@ static Pair differentiate(const Head *h, int32_t i, int32_t j) {
     double lse = of_query(h, &p->lse, i, 0);
     if (lse == -INFINITY)
         return (Pair){0, 0, 0};
-    double weight = weight_of(score(h, i, j), lse), share = dropout_factor(h, i, j);
-    double dscore = weight * pull_of(h, i, j, share);
+    double weight = weight_of(score(h, i, j), lse), kept = dropout_factor(h, i, j);
+    double dscore = weight * dp_minus_delta(h, i, j, kept);
     double saturation = p->softcap != 0 ? capped_dot(h, i, j) / p->softcap : 0;
-    return (Pair){weight * share, dscore, dscore * (1 - saturation * saturation)};
+    return (Pair){weight * kept, dscore, dscore * (1 - saturation * saturation)};
 }
 
 static void query_gradient(const Head *h, int32_t i) {
@@ -211,7 +211,7 @@ static void key_gradients(const Problem *p, int32_t sequence, int32_t kv_head, i
     store_row(&p->dv, keys.batch, keys.start + j, kv_head, dv, 1);
 }
 
-/* Of `count` things, those that entry `at` of the bias's axis is added to. */
+/* Which of `count` sequences, heads, queries or keys the bias's element `at` is added to. */
 static Range served_by(const Problem *p, int axis, const int32_t at[AXES], int32_t count) {
     return p->bias.shape[axis] == 1 ? (Range){0, count}
                                     : (Range){at[axis], min32(at[axis] + 1, count)};
@@ -252,7 +252,8 @@ static void sink_gradient(const Problem *p, int32_t head) {
         for (int32_t i = 0; i < h.queries.length; i++) {
             double lse = of_query(&h, &p->lse, i, 0);
             if (lse != -INFINITY)
-                sum += weight_of(of_pair(&h, &p->sinks, 0, 0, 0), lse) * pull_of(&h, i, 0, 0);
+                sum +=
+                    weight_of(of_pair(&h, &p->sinks, 0, 0, 0), lse) * dp_minus_delta(&h, i, 0, 0);
         }
     }
     store_row(&p->dsinks, 0, 0, head, &sum, 1);

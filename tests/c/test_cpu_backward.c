@@ -3,7 +3,7 @@
 
 #include "api/check.h"
 #include "cpu/backward.h"
-#include "cpu/parts.h"
+#include "cpu/partition.h"
 
 static cattn_gradients with_new_gradients(cattn_gradients g) {
     g.dq = new_like(g.dq);
@@ -166,7 +166,7 @@ static cattn_attention unallocated(int64_t tokens, int64_t heads, cattn_gradient
                              .lse = cattn_dense(NULL, CATTN_F32, 1, heads, tokens, 1)};
 }
 
-static int64_t count_parts(int64_t heads, int32_t threads) {
+static int64_t count_slices(int64_t heads, int32_t threads) {
     cattn_gradients g;
     cattn_attention p = unallocated(16384, heads, &g);
     Problem problem;
@@ -175,19 +175,19 @@ static int64_t count_parts(int64_t heads, int32_t threads) {
     cattn_plan_partition(&partition, &problem, &cattn_portable_kernels, threads);
     cattn_start_partition(&partition);
     assert_int_equal(partition.threads, threads);
-    int64_t parts = 0;
-    for (Part part = {0}; cattn_claim_part(&partition, &part);)
-        parts++;
-    return parts;
+    int64_t slices = 0;
+    for (Slice slice = {0}; cattn_claim_slice(&partition, &slice);)
+        slices++;
+    return slices;
 }
 
 TEST(a_head_is_cut_only_for_threads_that_would_be_idle) {
-    assert_int_equal(count_parts(1, 1), 1);
-    assert_int_equal(count_parts(1, 2), 2);
-    assert_int_equal(count_parts(1, 64), 64);
-    assert_int_equal(count_parts(2, 2), 2);
-    assert_int_equal(count_parts(8, 2), 8);
-    assert_int_equal(count_parts(8, 32), 32);
+    assert_int_equal(count_slices(1, 1), 1);
+    assert_int_equal(count_slices(1, 2), 2);
+    assert_int_equal(count_slices(1, 64), 64);
+    assert_int_equal(count_slices(2, 2), 2);
+    assert_int_equal(count_slices(8, 2), 8);
+    assert_int_equal(count_slices(8, 32), 32);
 }
 
 TEST(the_workspace_is_linear_on_any_number_of_threads) {

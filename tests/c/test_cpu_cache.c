@@ -102,7 +102,7 @@ TEST(mixed_batches_read_only_the_rows_that_they_see) {
         check_random_batch(round, 250);
 }
 
-TEST(long_rows_are_cut_into_pieces) {
+TEST(long_rows_are_cut_into_splits) {
     for (int round = 0; round < 15; round++)
         check_random_batch(round, 2000);
 }
@@ -161,8 +161,8 @@ TEST(every_fp8_number_is_read_exactly) {
     }
 }
 
-/* So many heads leave the row in one piece. They share their keys, and all are as accurate. */
-TEST(a_long_row_keeps_fp32_accuracy_in_one_piece_or_many) {
+/* So many heads leave the row in one split. They share their keys, and all are as accurate. */
+TEST(a_long_row_keeps_fp32_accuracy_in_one_split_or_many) {
     cattn_attention problem = random_problem(CATTN_F32, (Sizes){1, 131072, 1, 1, 16, 16});
     for (int64_t i = 0; i < elements_of(problem.v); i++)
         ((float *)problem.v.data)[i] += 10;
@@ -175,7 +175,7 @@ TEST(a_long_row_keeps_fp32_accuracy_in_one_piece_or_many) {
     wide.lse = (cattn_tensor){0};
     assert_int_equal(cattn_forward(&wide, NULL), CATTN_OK);
     wide.out.shape[HEAD] = 1;
-    assert_close(wide.out, problem.out, 2e-6, "one piece");
+    assert_close(wide.out, problem.out, 2e-6, "one split");
     free_problem(problem);
     free_all();
 }
@@ -289,11 +289,11 @@ TEST(decoding_and_chunks_give_the_bits_of_the_whole_forward) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mixed_batches_read_only_the_rows_that_they_see),
-        cmocka_unit_test(long_rows_are_cut_into_pieces),
+        cmocka_unit_test(long_rows_are_cut_into_splits),
         cmocka_unit_test(values_may_be_the_first_columns_of_wide_keys),
         cmocka_unit_test(keys_and_values_may_alternate_head_by_head),
         cmocka_unit_test(every_fp8_number_is_read_exactly),
-        cmocka_unit_test(a_long_row_keeps_fp32_accuracy_in_one_piece_or_many),
+        cmocka_unit_test(a_long_row_keeps_fp32_accuracy_in_one_split_or_many),
         cmocka_unit_test(a_row_that_sees_nothing_is_zero_beside_one_that_sees_nan),
         cmocka_unit_test(any_size_may_be_zero),
         cmocka_unit_test(decoding_and_chunks_give_the_bits_of_the_whole_forward),

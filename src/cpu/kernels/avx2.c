@@ -1,5 +1,5 @@
 /* The forward is fastest with narrow tiles, which stay in L1. */
-#define TILE_BANDS 1
+#define TILE_PATCHES 1
 #define FOR_BACKWARD &cattn_avx2_backward_kernels
 #include "cpu/simd/avx2_patch.h"
 

@@ -9,13 +9,13 @@
 VECTOR_INLINE void differentiate_keys(int count, const GradientTile *tile, GradientStep step,
                                       Changes changes, int64_t key, int64_t lane,
                                       float to_exponent) {
-    Vector level = load(tile->level + lane), remainder = load(tile->remainder + lane);
+    Vector lse = load(tile->lse + lane), remainder = load(tile->lse_remainder + lane);
     Vector delta = load(tile->delta + lane), x[KEYS_AT_ONCE];
     UNROLL
     for (int i = 0; i < count; i++) {
         Vector score = load(step.base.scores + (key + i) * TILE_ROWS + lane);
         /* A weight is at most 1, though the rounding of a huge LSE could say otherwise. */
-        x[i] = minimum(splat(0), multiply_add(score - level, splat(to_exponent), remainder));
+        x[i] = minimum(splat(0), multiply_add(score - lse, splat(to_exponent), remainder));
     }
     raise_two(count, x);
     UNROLL

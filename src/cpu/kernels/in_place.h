@@ -16,22 +16,22 @@
 /* A patch is 1, 2 or 4 of a band's rows, by so many keys or vectors of a value. */
 #define BREADTH(rows) ((rows)*STREAMS <= PATCH_SUMS ? STREAMS : 2)
 
-/* Calls function(rows, dtype, hand), with the first two as constants, for each band at each of the
- * block's hands. Three rows are taken as four. */
+/* Calls function(rows, dtype, quad), with the first two as constants, for each band at each of the
+ * block's quads. Three rows are taken as four. */
 #define THROUGH_BLOCK(function, dtype, bands, count, block)                                        \
     for (int64_t index_ = 0; index_ < (block)->count / STREAMS; index_++) {                        \
         for (const Band *band_ = (bands); band_ < (bands) + (count); band_++) {                    \
-            Hand hand_ = take_hand(dtype, block, index_, band_);                                   \
+            Quad quad_ = take_quad(dtype, block, index_, band_);                                   \
             if (band_->rows > 2)                                                                   \
-                function(BAND_ROWS, dtype, hand_);                                                 \
+                function(BAND_ROWS, dtype, quad_);                                                 \
             else if (band_->rows == 2)                                                             \
-                function(2, dtype, hand_);                                                         \
+                function(2, dtype, quad_);                                                         \
             else                                                                                   \
-                function(1, dtype, hand_);                                                         \
+                function(1, dtype, quad_);                                                         \
         }                                                                                          \
     }
 
-#define FOR_EACH_HAND(function, bands, count, block)                                               \
+#define FOR_EACH_QUAD(function, bands, count, block)                                               \
     do {                                                                                           \
         if ((block)->tensor->dtype == CATTN_F32)                                                   \
             THROUGH_BLOCK(function, CATTN_F32, bands, count, block)                                \
@@ -43,16 +43,16 @@
             THROUGH_BLOCK(function, CATTN_F8_E4M3, bands, count, block)                            \
     } while (0)
 
-/* One key or value from each stream, and what a band has for them. */
-typedef struct Hand {
+/* One key or value from each of the four streams, with the band's arrays that meet them. */
+typedef struct Quad {
     const char *at[STREAMS];
     int64_t dim;
     const float *queries;
     float *scores, *sums;
-} Hand;
+} Quad;
 
-VECTOR_INLINE Hand take_hand(int32_t dtype, const Block *block, int64_t index, const Band *band) {
-    Hand hand = {.dim = block->tensor->shape[DIM],
+VECTOR_INLINE Quad take_quad(int32_t dtype, const Block *block, int64_t index, const Band *band) {
+    Quad quad = {.dim = block->tensor->shape[DIM],
                  .queries = band->queries,
                  .scores = band->scores + index * STREAMS * BAND_ROWS,
                  .sums = band->sums};
@@ -60,11 +60,11 @@ VECTOR_INLINE Hand take_hand(int32_t dtype, const Block *block, int64_t index, c
     int64_t spacing = block->count / STREAMS;
     UNROLL
     for (int64_t stream = 0; stream < STREAMS; stream++)
-        hand.at[stream] = (char *)block->at[index + stream * spacing] + offset;
+        quad.at[stream] = (char *)block->at[index + stream * spacing] + offset;
     if (block->lead && index + block->lead < spacing)
         for (int64_t key = index + block->lead; key < block->count; key += spacing)
-            prefetch_row((char *)block->at[key] + offset, hand.dim * element_bytes(dtype));
-    return hand;
+            prefetch_row((char *)block->at[key] + offset, quad.dim * element_bytes(dtype));
+    return quad;
 }
 
 /* Loads still wait for what the core has prefetched, unless it is asked for once more. Asking
@@ -87,22 +87,22 @@ VECTOR_INLINE Vector load_once(const float *from) {
     return *(const volatile UnalignedVector *)from;
 }
 
-VECTOR_INLINE void score_hand(int rows, int32_t dtype, Hand hand) {
+VECTOR_INLINE void score_quad(int rows, int32_t dtype, Quad quad) {
     const int breadth = BREADTH(rows);
     UNROLL
     for (int first = 0; first < STREAMS; first += breadth) {
         Vector sums[STREAMS * BAND_ROWS] = {0}; /* [key][row] */
         UNROLL_TWICE
-        for (int64_t column = 0; column < hand.dim; column += LANES) {
+        for (int64_t column = 0; column < quad.dim; column += LANES) {
             Vector k[STREAMS];
             UNROLL
             for (int i = 0; i < breadth; i++) {
-                k[i] = load_elements(hand.at[first + i], dtype, column);
-                prefetch_stream(hand.at[first + i], dtype, column);
+                k[i] = load_elements(quad.at[first + i], dtype, column);
+                prefetch_stream(quad.at[first + i], dtype, column);
             }
             UNROLL
             for (int r = 0; r < rows; r++) {
-                Vector q = load_once(hand.queries + place_of(r, column));
+                Vector q = load_once(quad.queries + place_of(r, column));
                 UNROLL
                 for (int i = 0; i < breadth; i++)
                     sums[i * rows + r] = multiply_add(q, k[i], sums[i * rows + r]);
@@ -115,12 +115,12 @@ VECTOR_INLINE void score_hand(int rows, int32_t dtype, Hand hand) {
             store(dots + i, sum_each(sums + i));
         UNROLL
         for (int64_t i = 0; i < breadth; i++)
-            memcpy(hand.scores + (first + i) * BAND_ROWS, dots + i * rows, rows * sizeof *dots);
+            memcpy(quad.scores + (first + i) * BAND_ROWS, dots + i * rows, rows * sizeof *dots);
     }
 }
 
 static void score_in_place(const Band bands[], int32_t count, const Block *keys) {
-    FOR_EACH_HAND(score_hand, bands, count, keys);
+    FOR_EACH_QUAD(score_quad, bands, count, keys);
 }
 
 /* ---- The softmax ----------------------------------------------------------------------------- */
@@ -197,24 +197,24 @@ static void softmax_in_place(const Band *band, Range block, Range kept, float to
 
 /* ---- P V ------------------------------------------------------------------------------------- */
 
-VECTOR_INLINE void accumulate_columns(int rows, int vectors, int32_t dtype, Hand hand,
+VECTOR_INLINE void accumulate_columns(int rows, int vectors, int32_t dtype, Quad quad,
                                       int64_t column) {
     Vector sums[BAND_ROWS * STREAMS]; /* [vector][row] */
     UNROLL
     for (int64_t i = 0; i < rows * vectors; i++)
-        sums[i] = load(hand.sums + place_of(i % rows, column + i / rows * LANES));
+        sums[i] = load(quad.sums + place_of(i % rows, column + i / rows * LANES));
     UNROLL
     for (int stream = 0; stream < STREAMS; stream++) {
         Vector v[STREAMS];
         UNROLL
         for (int64_t i = 0; i < vectors; i++) {
-            v[i] = load_elements(hand.at[stream], dtype, column + i * LANES);
+            v[i] = load_elements(quad.at[stream], dtype, column + i * LANES);
             if (i * LANES * element_bytes(dtype) % CACHE_LINE == 0)
-                prefetch_stream(hand.at[stream], dtype, column + i * LANES);
+                prefetch_stream(quad.at[stream], dtype, column + i * LANES);
         }
         UNROLL
         for (int r = 0; r < rows; r++) {
-            Vector weight = splat(hand.scores[stream * BAND_ROWS + r]);
+            Vector weight = splat(quad.scores[stream * BAND_ROWS + r]);
             UNROLL
             for (int i = 0; i < vectors; i++)
                 sums[i * rows + r] = multiply_add(weight, v[i], sums[i * rows + r]);
@@ -222,20 +222,20 @@ VECTOR_INLINE void accumulate_columns(int rows, int vectors, int32_t dtype, Hand
     }
     UNROLL
     for (int64_t i = 0; i < rows * vectors; i++)
-        store(hand.sums + place_of(i % rows, column + i / rows * LANES), sums[i]);
+        store(quad.sums + place_of(i % rows, column + i / rows * LANES), sums[i]);
 }
 
-VECTOR_INLINE void accumulate_hand(int rows, int32_t dtype, Hand hand) {
+VECTOR_INLINE void accumulate_quad(int rows, int32_t dtype, Quad quad) {
     const int breadth = BREADTH(rows);
     int64_t column = 0, width = (int64_t)breadth * LANES;
-    for (; column + width <= hand.dim; column += width)
-        accumulate_columns(rows, breadth, dtype, hand, column);
-    for (; column < hand.dim; column += LANES)
-        accumulate_columns(rows, 1, dtype, hand, column);
+    for (; column + width <= quad.dim; column += width)
+        accumulate_columns(rows, breadth, dtype, quad, column);
+    for (; column < quad.dim; column += LANES)
+        accumulate_columns(rows, 1, dtype, quad, column);
 }
 
 /* As in products.h, a step's sums start from zero and join the output at the end. */
-static void join_sums(Band band, int64_t dim) {
+static void add_sums_to_output(Band band, int64_t dim) {
     for (int64_t r = 0, row = band.first_row; r < band.rows; r++, row++) {
         float *output = band.tile->output + row * dim;
         Vector rescale = splat(band.tile->rescale[row]);
@@ -248,9 +248,9 @@ static void join_sums(Band band, int64_t dim) {
 }
 
 static void accumulate_in_place(const Band bands[], int32_t count, const Block *values) {
-    FOR_EACH_HAND(accumulate_hand, bands, count, values);
+    FOR_EACH_QUAD(accumulate_quad, bands, count, values);
     for (int32_t i = 0; i < count; i++)
-        join_sums(bands[i], values->tensor->shape[DIM]);
+        add_sums_to_output(bands[i], values->tensor->shape[DIM]);
 }
 
 #endif

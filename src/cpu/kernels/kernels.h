@@ -19,7 +19,7 @@ enum {
     MAX_UPCOMING = 6,
     LONG_BLOCK_KEYS = 512,  /* of decoding, whose prefetching starts anew in each block */
     SHORT_BLOCK_KEYS = 128, /* of decoding with modifiers */
-    STREAMS = 4,            /* the parts of such a block that are read side by side */
+    STREAMS = 4,            /* decoding reads the quarters of a block side by side */
     BAND_ROWS = 4,
     KEY_STEP = 2 /* divides every level's key_step */
 };
@@ -72,13 +72,14 @@ typedef struct Upcoming {
 typedef struct Band {
     QueryTile *tile;
     int32_t first_row, rows;
-    int64_t member; /* which of some neighbouring KV heads it reads */
+    int64_t member; /* its KV head, counted within the bundle */
     float *queries; /* [vector of columns][BAND_ROWS] */
-    float *sums;    /* likewise; zeros between steps */
+    float *sums;    /* laid out like the queries; zeros between steps */
     float *scores;  /* [slot][BAND_ROWS]; then weights */
 } Band;
 
-/* A block of keys or values that is decoded, with a row of member 0 for each slot. */
+/* A block of keys or values in decoding. `at` holds the rows of the bundle's first KV head, in the
+ * order of the keys. */
 typedef struct Block {
     const cattn_tensor *tensor;
     int64_t count;
@@ -96,15 +97,16 @@ static inline int32_t slot_of(int32_t key, int32_t slots) {
     return key % (slots / STREAMS) * STREAMS + key / (slots / STREAMS);
 }
 
-/* Rows, copied from the caller's layout and dtype into words. For a sum along the rows a word holds
- * neighbours in one row, and for a sum across them it holds the same column of neighbouring rows.
- */
+/* Rows, copied from the caller's layout and dtype into words. A panel is packed "along" if a
+ * product sums over the head dimension, and a word then holds neighbouring columns of one row. It
+ * is packed "across" if the product sums over the rows, and a word then holds one column of
+ * neighbouring rows. */
 typedef struct Panel {
     Word *words;
     int32_t width, stride; /* in words */
 } Panel;
 
-/* The part of a block of keys that one tile sees. Vector v of the tile needs only the first keys[v]
+/* The keys of a block that one tile sees. Vector v of the tile needs only the first keys[v]
  * keys, which trims a tile on the causal diagonal to a staircase. */
 typedef struct Step {
     Range block;
@@ -139,12 +141,13 @@ typedef struct Changes {
  * `row_sum` of 1, or of 0 for a row that has no gradient. */
 typedef struct GradientTile {
     QueryTile base;
-    /* The LSE in the units of the scores, and what rounding that lost, in those of the exponent. */
-    _Alignas(CACHE_LINE) float level[MAX_TILE_ROWS];
-    float remainder[MAX_TILE_ROWS];
-    float delta[MAX_TILE_ROWS];
+    /* The row statistics. The LSE is divided by the scale, so that it can be subtracted from the
+     * scores exactly. What that division rounded away is kept as a base-2 exponent. */
+    _Alignas(CACHE_LINE) float lse[MAX_TILE_ROWS];
+    float lse_remainder[MAX_TILE_ROWS];
+    float delta[MAX_TILE_ROWS];  /* dout . out - dlse */
     Word *douts;                 /* transposed, like the queries */
-    Panel query_rows, dout_rows; /* across */
+    Panel query_rows, dout_rows; /* packed across, for dk and dv */
 } GradientTile;
 
 typedef struct GradientStep {
@@ -164,7 +167,7 @@ typedef struct Kernels {
     /* NULL if these kernels can decode. Otherwise others that can, whose words are floats. */
     const struct Kernels *for_floats;
 
-    /* A thread calls these before and after its share of a call. They may be NULL. */
+    /* A thread calls these before and after its tiles of a call. They may be NULL. */
     void (*enter)(void), (*leave)(void);
 
     /* Fill [words in a row][tile_rows] up to a whole vector of rows, or a panel up to a whole step.
@@ -210,7 +213,7 @@ typedef struct Kernels {
     void (*differentiate_weights)(const GradientTile *tile, const GradientStep *step,
                                   const Panel *values);
 
-    /* P = 2^((scores - level) * to_exponent + remainder), and dS = P * (dP - delta). With
+    /* P = 2^((scores - lse) * to_exponent + lse_remainder), and dS = P * (dP - delta). With
      * `changes`, dropout applies to dP and then to P, and dS goes back through the cap. */
     void (*differentiate_scores)(const GradientTile *tile, const GradientStep *step,
                                  float to_exponent, const Changes *changes);

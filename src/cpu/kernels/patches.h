@@ -1,5 +1,5 @@
 /* A matrix product is cut into patches whose sums fill the registers: a few rows of the left
- * operand by a band of neighbouring vectors of the right. */
+ * operand by a run of neighbouring vectors of the right. */
 #ifndef CATTN_CPU_KERNELS_PATCHES_H
 #define CATTN_CPU_KERNELS_PATCHES_H
 
@@ -7,12 +7,13 @@
 
 /* ---- Cutting --------------------------------------------------------------------------------- */
 
-/* Goes across so many vectors, from a band of zeros. False past the last. A single vector has too
- * few sums to hide the latency of a multiply-add, so none is left over if that can be helped. */
-VECTOR_INLINE bool next_band(Range *band, int32_t vectors) {
-    int32_t left = vectors - band->end;
-    band->begin = band->end;
-    band->end += min32(left, PATCH_VECTORS - (PATCH_VECTORS > 2 && left == PATCH_VECTORS + 1));
+/* Moves `run`, which starts as {0, 0}, to the next few of so many vectors. False past the last. A
+ * single vector has too few sums to hide the latency of a multiply-add, so none is left over if
+ * that can be helped. */
+VECTOR_INLINE bool next_vectors(Range *run, int32_t vectors) {
+    int32_t left = vectors - run->end;
+    run->begin = run->end;
+    run->end += min32(left, PATCH_VECTORS - (PATCH_VECTORS > 2 && left == PATCH_VECTORS + 1));
     return left > 0;
 }
 
@@ -20,7 +21,7 @@ VECTOR_INLINE bool next_band(Range *band, int32_t vectors) {
 #define AT_MOST_PATCH(vectors) ((vectors) < PATCH_VECTORS ? (vectors) : PATCH_VECTORS)
 
 /* Two rows are too few as well, so the last 8 are cut into 4 and 4. */
-#define DOWN_BAND(function, vectors, range, ...)                                                   \
+#define DOWN_ROWS(function, vectors, range, ...)                                                   \
     {                                                                                              \
         int64_t row_ = (range).begin, end_ = (range).end;                                          \
         for (; MOST_ROWS(vectors) == 6 && end_ - row_ >= 6 && end_ - row_ != 8; row_ += 6)         \
@@ -36,13 +37,13 @@ VECTOR_INLINE bool next_band(Range *band, int32_t vectors) {
 #define FOR_EACH_PATCH(function, vectors, range, ...)                                              \
     do {                                                                                           \
         if ((vectors) == PATCH_VECTORS)                                                            \
-            DOWN_BAND(function, PATCH_VECTORS, range, __VA_ARGS__)                                 \
+            DOWN_ROWS(function, PATCH_VECTORS, range, __VA_ARGS__)                                 \
         else if (PATCH_VECTORS > 3 && (vectors) == 3)                                              \
-            DOWN_BAND(function, AT_MOST_PATCH(3), range, __VA_ARGS__)                              \
+            DOWN_ROWS(function, AT_MOST_PATCH(3), range, __VA_ARGS__)                              \
         else if (PATCH_VECTORS > 2 && (vectors) == 2)                                              \
-            DOWN_BAND(function, 2, range, __VA_ARGS__)                                             \
+            DOWN_ROWS(function, 2, range, __VA_ARGS__)                                             \
         else                                                                                       \
-            DOWN_BAND(function, 1, range, __VA_ARGS__)                                             \
+            DOWN_ROWS(function, 1, range, __VA_ARGS__)                                             \
     } while (0)
 
 /* ---- Multiplying ----------------------------------------------------------------------------- */

@@ -1,5 +1,5 @@
 /* What the hardware does not foresee: the rows of the caller's tensors, which lie a whole token
- * apart and often each in a page of its own, and the start of work on a tile that has left the
+ * apart and often each in a page of its own, and the first loads from a tile that has left the
  * cache. */
 #ifndef CATTN_CPU_KERNELS_PREFETCH_H
 #define CATTN_CPU_KERNELS_PREFETCH_H

@@ -6,10 +6,10 @@
 
 #include <math.h>
 
-/* The step's keys, counted from its first, that vector v sees but not the vector before it in the
- * band. Together these stairs make the staircase. */
-VECTOR_INLINE Range stair_of(const Step *step, Range band, int32_t v) {
-    return (Range){v == band.begin ? 0 : step->keys[v - 1], step->keys[v]};
+/* The step's keys, counted from its first, that vector v sees but not the vector before it among
+ * `run`. Together these stairs make the staircase. */
+VECTOR_INLINE Range stair_of(const Step *step, Range run, int32_t v) {
+    return (Range){v == run.begin ? 0 : step->keys[v - 1], step->keys[v]};
 }
 
 /* The step's rows of a block that is packed along, times something transposed. */
@@ -56,11 +56,11 @@ VECTOR_INLINE void score_patch(int rows, int vectors, int64_t offset, Product pr
 
 static void score(QueryTile *tile, const Step *step, const Panel *keys) {
     memcpy(tile->next_max, tile->row_max, TILE_ROWS * sizeof(float));
-    for (Range band = {0}; next_band(&band, tile->vectors);) {
-        for (int32_t v = band.begin; v < band.end; v++) {
+    for (Range run = {0}; next_vectors(&run, tile->vectors);) {
+        for (int32_t v = run.begin; v < run.end; v++) {
             int64_t lane = (int64_t)v * LANES;
             Product product = block_times(keys, step, tile->queries + lane);
-            FOR_EACH_PATCH(score_patch, band.end - v, stair_of(step, band, v), product, tile, step,
+            FOR_EACH_PATCH(score_patch, run.end - v, stair_of(step, run, v), product, tile, step,
                            lane);
         }
     }
@@ -104,15 +104,15 @@ VECTOR_INLINE void accumulate_patch(int rows, int vectors, int64_t column, Produ
 static void accumulate(QueryTile *tile, const Step *step, const Panel *values) {
     int64_t first_word = (step->first_key - step->block.begin) / WORD_ELEMENTS;
     Range columns = {0, ROUND_UP(values->width, 2)};
-    for (Range band = {0}; next_band(&band, tile->vectors);) {
-        int64_t lane = (int64_t)band.begin * LANES;
+    for (Range run = {0}; next_vectors(&run, tile->vectors);) {
+        int64_t lane = (int64_t)run.begin * LANES;
         Product product = {.a = values->words + first_word * values->stride,
                            .a_stride = values->stride,
                            .b = step->scores + lane,
                            .b_stride = TILE_ROWS,
-                           .words = step->keys[band.begin] / WORD_ELEMENTS,
+                           .words = step->keys[run.begin] / WORD_ELEMENTS,
                            .upcoming = step->upcoming};
-        FOR_EACH_PATCH(accumulate_patch, band.end - band.begin, columns, product, tile, step, lane);
+        FOR_EACH_PATCH(accumulate_patch, run.end - run.begin, columns, product, tile, step, lane);
     }
     tile->has_output = true;
 }
@@ -128,11 +128,11 @@ VECTOR_INLINE void dweight_patch(int rows, int vectors, int64_t offset, Product 
 
 static void differentiate_weights(const GradientTile *tile, const GradientStep *step,
                                   const Panel *values) {
-    for (Range band = {0}; next_band(&band, tile->base.vectors);) {
-        for (int32_t v = band.begin; v < band.end; v++) {
+    for (Range run = {0}; next_vectors(&run, tile->base.vectors);) {
+        for (int32_t v = run.begin; v < run.end; v++) {
             int64_t lane = (int64_t)v * LANES;
             Product product = block_times(values, &step->base, tile->douts + lane);
-            FOR_EACH_PATCH(dweight_patch, band.end - v, stair_of(&step->base, band, v), product,
+            FOR_EACH_PATCH(dweight_patch, run.end - v, stair_of(&step->base, run, v), product,
                            step->dweights + lane);
         }
     }
@@ -153,8 +153,8 @@ static void add_to_keys(const Panel *sums, const GradientTile *tile, const Step 
                         const Word *factors, const Panel *rows) {
     Range whole_tile = {0, tile->base.vectors};
     int64_t words = CEIL_DIV(tile->base.rows, WORD_ELEMENTS), stride = sums->stride;
-    for (Range band = {0}; next_band(&band, CEIL_DIV(sums->width, LANES));) {
-        int64_t column = (int64_t)band.begin * LANES;
+    for (Range run = {0}; next_vectors(&run, CEIL_DIV(sums->width, LANES));) {
+        int64_t column = (int64_t)run.begin * LANES;
         for (int32_t v = 0; v < whole_tile.end; v++) {
             int64_t word = (int64_t)v * LANES / WORD_ELEMENTS;
             Product product = {.a = factors + word,
@@ -164,7 +164,7 @@ static void add_to_keys(const Panel *sums, const GradientTile *tile, const Step 
                                .b_stride = rows->stride,
                                .words = words - word,
                                .upcoming = step->upcoming};
-            FOR_EACH_PATCH(key_patch, band.end - band.begin, stair_of(step, whole_tile, v), product,
+            FOR_EACH_PATCH(key_patch, run.end - run.begin, stair_of(step, whole_tile, v), product,
                            sums->words + column, stride);
         }
     }

@@ -52,12 +52,12 @@ VECTOR_INLINE void store_across(int count, float *scores, int64_t key, const Vec
  * Subtracting before scaling is exact near the maximum, however large the scores are.
  *
  * They are added pair by pair, so the hidden keys that a step begins or ends with change no bit. */
-VECTOR_INLINE Vector weigh_keys(int count, float *scores, int64_t key, Vector base,
+VECTOR_INLINE Vector weigh_keys(int count, float *scores, int64_t key, Vector finite_max,
                                 float to_exponent, Vector sum) {
     Vector x[KEYS_AT_ONCE];
     UNROLL
     for (int i = 0; i < count; i++)
-        x[i] = (load(scores + (key + i) * TILE_ROWS) - base) * to_exponent;
+        x[i] = (load(scores + (key + i) * TILE_ROWS) - finite_max) * to_exponent;
     raise_two(count, x);
     store_across(count, scores, key, x);
     UNROLL
@@ -73,16 +73,16 @@ static void softmax(QueryTile *tile, const Step *step, float to_exponent) {
 
         /* A row that has seen only -infinity must not subtract it from itself. */
         Vector row_max = load(tile->next_max + lane);
-        Vector base = maximum(row_max, splat(-FLT_MAX));
+        Vector finite_max = maximum(row_max, splat(-FLT_MAX));
 
         Vector sum = splat(0);
         int64_t key = 0;
         for (; key + KEYS_AT_ONCE <= keys; key += KEYS_AT_ONCE)
-            sum = weigh_keys(KEYS_AT_ONCE, scores, key, base, to_exponent, sum);
+            sum = weigh_keys(KEYS_AT_ONCE, scores, key, finite_max, to_exponent, sum);
         for (; key < keys; key += KEY_STEP)
-            sum = weigh_keys(KEY_STEP, scores, key, base, to_exponent, sum);
+            sum = weigh_keys(KEY_STEP, scores, key, finite_max, to_exponent, sum);
 
-        Vector rescale = (load(tile->row_max + lane) - base) * to_exponent;
+        Vector rescale = (load(tile->row_max + lane) - finite_max) * to_exponent;
         raise_two(1, &rescale);
         store(tile->rescale + lane, rescale);
         store(tile->row_sum + lane, multiply_add(load(tile->row_sum + lane), rescale, sum));

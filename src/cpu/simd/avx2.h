@@ -1,11 +1,11 @@
-/* AVX2 with FMA and F16C: 16 registers of 8 lanes. Define TILE_BANDS first: a tile is as wide as
+/* AVX2 with FMA and F16C: 16 registers of 8 lanes. Define TILE_PATCHES first: a tile is as wide as
  * so many patches. */
 #ifndef CATTN_CPU_SIMD_AVX2_H
 #define CATTN_CPU_SIMD_AVX2_H
 
 #include <immintrin.h>
 
-enum { LANES = 8, TILE_VECTORS = 3 * TILE_BANDS };
+enum { LANES = 8, TILE_VECTORS = 3 * TILE_PATCHES };
 typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
 
 #define PATCH_ROWS 4
@@ -94,7 +94,7 @@ VECTOR_INLINE Vector load_f16(const void *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(from));
 }
 
-VECTOR_INLINE Halves widen_bytes(const void *from) {
+VECTOR_INLINE Halves sign_extend_bytes(const void *from) {
     return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
 }
 

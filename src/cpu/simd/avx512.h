@@ -81,7 +81,7 @@ VECTOR_INLINE Vector load_f16(const void *from) {
     return _mm512_cvtph_ps(_mm256_loadu_si256(from));
 }
 
-VECTOR_INLINE Halves widen_bytes(const void *from) {
+VECTOR_INLINE Halves sign_extend_bytes(const void *from) {
     return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
 }
 

@@ -70,7 +70,7 @@ VECTOR_INLINE Vector load_f16(const void *from) {
     return vcvt_f32_f16((float16x4_t)vld1_u16(from));
 }
 
-VECTOR_INLINE Halves widen_bytes(const void *from) {
+VECTOR_INLINE Halves sign_extend_bytes(const void *from) {
     uint32_t bytes;
     memcpy(&bytes, from, sizeof bytes);
     return (Halves)vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(bytes)));

@@ -68,7 +68,7 @@ VECTOR_INLINE Vector load_f16(const void *from) {
                     f16_to_float(half[3])};
 }
 
-VECTOR_INLINE Halves widen_bytes(const void *from) {
+VECTOR_INLINE Halves sign_extend_bytes(const void *from) {
     const int8_t *byte = from;
     return (Halves){byte[0], byte[1], byte[2], byte[3]};
 }

@@ -63,7 +63,7 @@ VECTOR_INLINE void store_bf16(void *to, Vector x);
 VECTOR_INLINE void store_f16(void *to, Vector x);
 
 /* LANES bytes, each extended with its sign. */
-VECTOR_INLINE Halves widen_bytes(const void *from);
+VECTOR_INLINE Halves sign_extend_bytes(const void *from);
 
 /* The rest is the same everywhere. */
 
@@ -81,7 +81,7 @@ VECTOR_INLINE void store(void *to, Vector x) {
  * of the sign in the exponent's highest bit, which must be set only for a NaN: just then does
  * adding 1 to the last place carry into it. */
 VECTOR_INLINE Vector load_f8(const void *from) {
-    Halves halves = widen_bytes(from) << 7;
+    Halves halves = sign_extend_bytes(from) << 7;
     halves ^= (halves + 0x80) & 0x4000;
     return load_f16(&halves) * 256;
 }

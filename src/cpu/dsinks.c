@@ -1,30 +1,10 @@
-#include "cpu/sinks.h"
+#include "cpu/dsinks.h"
 
 #include "cpu/pool.h"
 #include "cpu/schedule.h"
 #include "cpu/system.h"
 
 #include <math.h>
-
-static double sink_of(const Problem *problem, int32_t head) {
-    return load_element(row_at(&problem->sinks, 0, 0, head), problem->sinks.dtype, 0);
-}
-
-void cattn_add_sinks(const Head *head, Scale scale, QueryTile *tile, float lse[]) {
-    Row row = first_row_of(head, tile);
-    for (int32_t i = 0; i < tile->rows; i++, row = next_row(head, row)) {
-        double sink = sink_of(head->problem, row.head);
-        if (tile->row_sum[i] == 0) { /* it stays 0, which gives an output of 0 */
-            lse[i] = (float)sink;
-            continue;
-        }
-        /* Where the sum overflows, the keys have no weight that a float can hold. */
-        double row_max = tile->row_max[i] * scale.in_softmax;
-        float sum = tile->row_sum[i] + expf((float)(sink - row_max));
-        lse[i] = (float)(isinf(sum) ? sink : row_max + logf(sum));
-        tile->row_sum[i] = sum;
-    }
-}
 
 /* What the threads of a call share. They claim heads, so each sum has one order. */
 typedef struct SinkGradients {
@@ -48,13 +28,13 @@ static double sum_over_tokens(const SinkGradients *call, Span tokens, int32_t he
     find_tokens(&p->dout, tokens, head, &douts);
     find_tokens(&p->out, tokens, head, &outs);
     call->kernels->dot_rows(dots, &douts, &outs);
-    double sum = 0;
+    double sink = load_element(row_at(&p->sinks, 0, 0, head), p->sinks.dtype, 0), sum = 0;
     for (int32_t i = 0; i < tokens.length; i++) {
         int32_t token = tokens.start + i;
         double lse = *(float *)row_at(&p->lse, tokens.batch, token, head);
         double dlse =
             is_given(&p->dlse) ? *(float *)row_at(&p->dlse, tokens.batch, token, head) : 0;
-        double exponent = sink_of(p, head) - lse;
+        double exponent = sink - lse;
         if (lse != -INFINITY)
             sum += (exponent > 0 ? 1 : exp(exponent)) * (dlse - dots[i]);
     }
