@@ -18,12 +18,12 @@ static cattn_status check_values(Append *a) {
     int64_t value_dim = a->v_cache.shape[DIM];
     TRY(cattn_expect_shape("v", &a->v_cache,
                            (int64_t[]){cache[BATCH], cache[TOKEN], cache[HEAD], value_dim},
-                           "with k's batch, keys and heads"));
+                           "with {k}'s batch, keys and heads"));
     TRY(cattn_check_view("tokens->v", &a->v));
-    TRY(cattn_expect_dtype("tokens->v", &a->v, a->k.dtype, ", like tokens->k"));
+    TRY(cattn_expect_dtype("tokens->v", &a->v, a->k.dtype, ", like {tokens->k}"));
     return cattn_expect_shape("tokens->v", &a->v,
                               (int64_t[]){k[BATCH], k[TOKEN], k[HEAD], value_dim},
-                              "like tokens->k with v's head dimension");
+                              "like {tokens->k} with {v}'s head dimension");
 }
 
 /* Whether writing k's rows writes all of v too, as in latent attention. */
@@ -45,23 +45,25 @@ static cattn_status check_source_of_values(cattn_tensor v_cache, const Append *a
         return CATTN_OK;
     bool is_view = is_view_of_columns(&v_cache, &a->k_cache);
     if (is_view && is_given(&a->v))
-        return FAIL(CATTN_INVALID, "v is a view of k's columns, so tokens->k holds the values "
-                                   "already; pass no tokens->v");
+        return FAIL(CATTN_INVALID,
+                    "{v} is a view of {k}'s columns, so {tokens->k} holds the values "
+                    "already; pass no {tokens->v}");
     if (!is_view && !is_given(&a->v))
-        return FAIL(CATTN_INVALID, "tokens->v is absent; it must be given, unless v is absent too "
-                                   "or is a view of k's columns");
+        return FAIL(CATTN_INVALID,
+                    "{tokens->v} is absent; it must be given, unless {v} is absent too "
+                    "or is a view of {k}'s columns");
     return CATTN_OK;
 }
 
 static cattn_status check_tensors(const cattn_attention *problem, Append *a) {
     if (!problem->has_cache)
-        return FAIL(CATTN_INVALID, "has_cache is not set; an append needs a cache to write to");
+        return FAIL(CATTN_INVALID, "{has_cache} is not set; an append needs a cache to write to");
     const int64_t *cache = a->k_cache.shape, *k = a->k.shape;
     TRY(cattn_check_view("k", &a->k_cache));
     TRY(cattn_check_numbers("tokens->k", &a->k, CATTN_MAX_CACHE_DIM));
     TRY(cattn_expect_shape("tokens->k", &a->k,
                            (int64_t[]){k[BATCH], k[TOKEN], cache[HEAD], cache[DIM]},
-                           "with k's heads and head dimension"));
+                           "with {k}'s heads and head dimension"));
     if (!is_left_out(&a->v)) {
         a->v_cache = problem->v;
         a->v_scale = problem->v_scale;
@@ -92,10 +94,11 @@ static cattn_status check_scale(const char *name, bool is_found, cattn_tensor *s
     bool is_by_row = is_given(scale) && pages->has_scale_blocks && pages->scale_block_log2 == 0 &&
                      memcmp(scale->shape, cache->shape, DIM * sizeof *cache->shape) == 0;
     if (is_found && !is_by_row)
-        return FAIL(CATTN_INVALID,
-                    "finds_%s is set; it needs tokens->%c, a cache_scale_block of 1, and a %s with "
-                    "an entry for each page, head and row",
-                    name, name[0], name);
+        return FAIL(
+            CATTN_INVALID,
+            "{finds_%s} is set; it needs {tokens->%c}, a {cache_scale_block} of 1, and a {%s} with "
+            "an entry for each page, head and row",
+            name, name[0], name);
     return CATTN_OK;
 }
 
@@ -105,17 +108,17 @@ static cattn_status check_tables(int64_t column, Append *a) {
     TRY(cattn_check_view("sin", &a->sin));
     if (a->cos.dtype != CATTN_F32)
         TRY(cattn_expect_dtype("cos", &a->cos, a->k.dtype,
-                               a->k.dtype == CATTN_F32 ? ", like tokens->k"
-                                                       : ", like tokens->k, or fp32"));
-    TRY(cattn_expect_dtype("sin", &a->sin, a->cos.dtype, ", like cos"));
+                               a->k.dtype == CATTN_F32 ? ", like {tokens->k}"
+                                                       : ", like {tokens->k}, or fp32"));
+    TRY(cattn_expect_dtype("sin", &a->sin, a->cos.dtype, ", like {cos}"));
     TRY(cattn_expect_shape("cos", &a->cos,
                            (int64_t[]){1, max64(shape[TOKEN], 1), 1, max64(shape[DIM], 1)},
                            "which is [1, positions, 1, pairs], with at least one of each"));
-    TRY(cattn_expect_shape("sin", &a->sin, shape, "like cos"));
+    TRY(cattn_expect_shape("sin", &a->sin, shape, "like {cos}"));
     if (column < 0 || column > a->k.shape[DIM] - 2 * shape[DIM])
         return FAIL(CATTN_INVALID,
-                    "rotary_column is %" PRId64 " and cos has %" PRId64
-                    " pairs; they must lie within k's %" PRId64 " columns",
+                    "{rotary_column} is %" PRId64 " and {cos} has %" PRId64
+                    " pairs; they must lie within {k}'s %" PRId64 " columns",
                     column, shape[DIM], a->k.shape[DIM]);
     a->rotary_column = (int32_t)column;
     a->arrivals.positions_in_tables = (int32_t)shape[TOKEN];
@@ -125,12 +128,12 @@ static cattn_status check_tables(int64_t column, Append *a) {
 static cattn_status check_rotated_q(Append *a) {
     const int64_t *k = a->k.shape;
     TRY(cattn_check_view("q", &a->q));
-    TRY(cattn_expect_dtype("q", &a->q, a->k.dtype, ", like tokens->k"));
+    TRY(cattn_expect_dtype("q", &a->q, a->k.dtype, ", like {tokens->k}"));
     TRY(cattn_expect_shape("q", &a->q, (int64_t[]){k[BATCH], k[TOKEN], a->q.shape[HEAD], k[DIM]},
-                           "with the batch, tokens and head dimension of tokens->k"));
+                           "with the batch, tokens and head dimension of {tokens->k}"));
     TRY(cattn_check_view("rotated_q", &a->rotated_q));
-    TRY(cattn_expect_dtype("rotated_q", &a->rotated_q, a->q.dtype, ", like q"));
-    return cattn_expect_shape("rotated_q", &a->rotated_q, a->q.shape, "like q");
+    TRY(cattn_expect_dtype("rotated_q", &a->rotated_q, a->q.dtype, ", like {q}"));
+    return cattn_expect_shape("rotated_q", &a->rotated_q, a->q.shape, "like {q}");
 }
 
 static cattn_status check_rotation(const cattn_attention *problem, int64_t column, Append *a) {
@@ -139,9 +142,10 @@ static cattn_status check_rotation(const cattn_attention *problem, int64_t colum
     if (!has_cos && !has_sin && !turns_q && !a->arrivals.positions)
         return CATTN_OK;
     if (!has_cos || !has_sin)
-        return FAIL(CATTN_INVALID,
-                    "%s is absent; a rotation, its positions and rotated_q need both cos and sin",
-                    has_cos ? "sin" : "cos");
+        return FAIL(
+            CATTN_INVALID,
+            "{%s} is absent; a rotation, its {positions} and {rotated_q} need both {cos} and {sin}",
+            has_cos ? "sin" : "cos");
     TRY(check_tables(column, a));
     if (!turns_q)
         return CATTN_OK;
@@ -157,11 +161,12 @@ static cattn_status expect_lengths_where_needed(const Append *a) {
     if (arrivals->keys.lengths || !a->sequences || is_empty(&a->k))
         return CATTN_OK;
     if (!arrivals->slots)
-        return FAIL(CATTN_INVALID, "k_lengths and slots are both absent; one of them must say "
+        return FAIL(CATTN_INVALID, "{k_lengths} and {slots} are both absent; one of them must say "
                                    "where the new tokens go");
     if (arrivals->positions_in_tables && !arrivals->positions)
-        return FAIL(CATTN_INVALID, "k_lengths and positions are both absent; a rotation needs one "
-                                   "of them, since a slot is no position");
+        return FAIL(CATTN_INVALID,
+                    "{k_lengths} and {positions} are both absent; a rotation needs one "
+                    "of them, since a slot is no position");
     return CATTN_OK;
 }
 
@@ -200,7 +205,7 @@ cattn_status cattn_check_new_tokens(const cattn_attention *given, Append *append
     const int64_t *q = p->q.shape, *k = append->k.shape;
     TRY(cattn_expect_shape("tokens->k", &append->k,
                            (int64_t[]){q[BATCH], q[TOKEN], k[HEAD], k[DIM]},
-                           "like q's before the heads, with a new key for each query"));
+                           "like {q}'s before the heads, with a new key for each query"));
     p->append = is_empty(&append->k) ? NULL : append;
     if (is_given(&append->rotated_q))
         p->q = append->rotated_q;

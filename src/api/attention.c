@@ -135,7 +135,7 @@ static cattn_status run(Call *call) {
     if (given < needed && !allocates)
         return FAIL(
             CATTN_WORKSPACE_TOO_SMALL,
-            "where->workspace has %zu bytes; this problem needs %zu, as cattn_plan_%s reports",
+            "{where->workspace} has %zu bytes; this problem needs %zu, as cattn_plan_%s reports",
             given, needed, is_backward(&call->problem) ? "backward" : "forward");
     Argument arguments[MOST_ARGUMENTS];
     int count = cattn_list_arguments(&call->problem, call->where.workspace, needed, arguments);

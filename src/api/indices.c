@@ -53,7 +53,7 @@ static cattn_status check_append(Append append, uint64_t on_host) {
 cattn_status cattn_check_indices(const cattn_attention *problem, const cattn_new_tokens *tokens,
                                  uint64_t on_host) {
     if (on_host & ~ALL_INDEX_ARRAYS)
-        return FAIL(CATTN_INVALID, "on_host must be a set of cattn_index_arrays");
+        return FAIL(CATTN_INVALID, "{on_host} must be a set of cattn_index_arrays");
     Append append;
     if (tokens) {
         TRY(cattn_check_append(problem, tokens, &append));

@@ -8,8 +8,8 @@
 static cattn_status refuse_offset(const char *name, const Sequences *side, int32_t index,
                                   int64_t offset, int64_t least) {
     return FAIL(CATTN_INVALID,
-                "%s_offsets[%d] is %" PRId64 "; it must be from %" PRId64
-                " to %d, since offsets never fall and %s has %d tokens",
+                "{%s_offsets}[%d] is %" PRId64 "; it must be from %" PRId64
+                " to %d, since offsets never fall and {%s} has %d tokens",
                 name, index, offset, least, side->tokens, name, side->tokens);
 }
 
@@ -22,20 +22,20 @@ static cattn_status check_sequence(const char *name, const Sequences *side, int3
         return refuse_offset(name, side, s + 1, b.past, b.first);
     case BAD_LENGTH:
         return FAIL(CATTN_INVALID,
-                    "%s_lengths[%d] is %" PRId64 "; it must be from 0 to %" PRId64
+                    "{%s_lengths}[%d] is %" PRId64 "; it must be from 0 to %" PRId64
                     ", the tokens that the sequence owns",
                     name, s, b.length, b.past - b.first);
     case BAD_START:
         return FAIL(CATTN_INVALID,
-                    "%s_starts[%d] is %" PRId64 "; it must be from 0 to %" PRId64
+                    "{%s_starts}[%d] is %" PRId64 "; it must be from 0 to %" PRId64
                     ", the sequence's length",
                     name, s, b.start, b.length);
     case TOO_LONG:
-        return FAIL(CATTN_INVALID,
-                    "%s_%s gives sequence %d a length of %" PRId64 "; it must be at most %d, which "
-                    "is as far as the mask, bias or block mask reaches",
-                    name, side->offsets ? "offsets" : "lengths", s, b.length - b.start,
-                    side->longest);
+        return FAIL(
+            CATTN_INVALID,
+            "{%s_%s} gives sequence %d a length of %" PRId64 "; it must be at most %d, which "
+            "is as far as the mask, bias or block mask reaches",
+            name, side->offsets ? "offsets" : "lengths", s, b.length - b.start, side->longest);
     default:
         return CATTN_OK;
     }
@@ -62,9 +62,9 @@ static cattn_status check_scales_of_cache(const char *name, const cattn_tensor *
         if (scale > 0 && scale <= FLT_MAX)
             continue;
         if (scales->shape[TOKEN] > 1)
-            return FAIL(CATTN_INVALID, "%s[%d, %d, %d] is %g; it must be finite and above 0", name,
-                        first, head, slot.row, scale);
-        return FAIL(CATTN_INVALID, "%s[%d, %d] is %g; it must be finite and above 0", name, first,
+            return FAIL(CATTN_INVALID, "{%s}[%d, %d, %d] is %g; it must be finite and above 0",
+                        name, first, head, slot.row, scale);
+        return FAIL(CATTN_INVALID, "{%s}[%d, %d] is %g; it must be finite and above 0", name, first,
                     head, scale);
     }
     return CATTN_OK;
@@ -81,7 +81,7 @@ static cattn_status check_scales_of_block(const char *name, const cattn_tensor *
     for (int32_t head = 0; head < scales->shape[HEAD]; head++) {
         float scale = *(const float *)row_at(scales, first, block, head);
         if (!(scale >= 0 && scale <= FLT_MAX))
-            return FAIL(CATTN_INVALID, "%s[%d, %d, %d] is %g; it must be finite and not negative",
+            return FAIL(CATTN_INVALID, "{%s}[%d, %d, %d] is %g; it must be finite and not negative",
                         name, scales->shape[BATCH] > 1 ? first : 0, head, block, scale);
     }
     return CATTN_OK;
@@ -109,7 +109,8 @@ static cattn_status check_page(const Pages *pages, int32_t s, int32_t column) {
     if (names_a_page(pages, s, column))
         return CATTN_OK;
     return FAIL(CATTN_INVALID,
-                "page_table[%d, %d] is %" PRId64 "; it must be from 0 to %d, the cache's last page",
+                "{page_table}[%d, %d] is %" PRId64
+                "; it must be from 0 to %d, the cache's last page",
                 s, column, table_entry(pages, s, column), pages->count - 1);
 }
 
@@ -168,24 +169,25 @@ static cattn_status check_arrival(const Append *append, int32_t s, Span own, int
     case BAD_ROW:
         if (r.keys.start < 0 || r.keys.start > a->keys.tokens)
             return FAIL(CATTN_INVALID,
-                        "k_starts[%d] is %" PRId64 "; it must not be negative, nor above %d", s,
+                        "{k_starts}[%d] is %" PRId64 "; it must not be negative, nor above %d", s,
                         r.keys.start, a->keys.tokens);
         return FAIL(CATTN_INVALID,
-                    "k_lengths[%d] is %" PRId64 "; it counts the sequence's %d new tokens and any "
+                    "{k_lengths}[%d] is %" PRId64
+                    "; it counts the sequence's %d new tokens and any "
                     "padding, so it must be at least %" PRId64 ", and the cache has room for %d",
                     s, r.keys.length, own.length, r.keys.start + own.length, a->keys.tokens);
     case BAD_PAGE:
         return check_page(&a->pages, s, (int32_t)r.row / a->pages.size);
     case BAD_SLOT:
         return FAIL(CATTN_INVALID,
-                    "slots[%" PRId64 "] is %" PRId64
+                    "{slots}[%" PRId64 "] is %" PRId64
                     "; it must be -1, or one of the cache's %" PRId64 " rows",
                     r.token, integer_at(a->slots, a->int64_slots, r.token),
                     (int64_t)a->pages.count * a->pages.size);
     case BAD_POSITION:
         return FAIL(CATTN_INVALID,
-                    "%s puts new token %d of sequence %d at position %" PRId64
-                    "; cos and sin have the positions from 0 to %d",
+                    "{%s} puts new token %d of sequence %d at position %" PRId64
+                    "; {cos} and {sin} have the positions from 0 to %d",
                     a->positions ? "positions" : "k_lengths", i, s, r.position,
                     a->positions_in_tables - 1);
     default:

@@ -141,6 +141,9 @@ TEST(an_error_names_its_fields_as_data) {
     expect_data("out", "{out} overlaps {q}; it needs memory of its own");
     REFUSES("where->threads", where.threads = -1);
     expect_data("where->threads", "{where->threads} is -1; it must not be negative");
+    REFUSES("k_lengths[1] is 6", p.k_lengths = INTEGERS(5, 6));
+    assert_string_equal(cattn_last_error_field(), "k_lengths");
+    assert_non_null(strstr(cattn_last_error_template(), "{k_lengths}[1] is 6"));
 }
 
 TEST(an_index_is_no_part_of_a_field) {

@@ -61,6 +61,19 @@ static void expect_call(void) {
     remember_memory();
 }
 
+/* The template is the message but for its braces, and the field is the first name in it. */
+static void expect_error_as_data(const Call *call) {
+    const char *message = cattn_last_error(), *field = cattn_last_error_field();
+    const char *template = cattn_last_error_template(), *first = strchr(template, '{');
+    bool agrees = field && first && strcspn(first + 1, "}") == strlen(field) &&
+                  strncmp(first + 1, field, strlen(field)) == 0;
+    for (const char *c = template; agrees && *c; c++)
+        agrees = *c == '{' || *c == '}' || *c == *message++;
+    if (!agrees || *message)
+        found("%s gave the template \"%s\" and the field %s", call->function->name, template,
+              field ? field : "NULL");
+}
+
 static bool succeeded(const Call *call, cattn_status status) {
     const char *message = cattn_last_error();
     if (status != CATTN_OK && !call->is_spoilt)
@@ -68,6 +81,8 @@ static bool succeeded(const Call *call, cattn_status status) {
     if (status != CATTN_OK && (status > CATTN_OUT_OF_MEMORY || strstr(message, STALE_MESSAGE) ||
                                strstr(message, "(null)")))
         found("%s gave status %d and the message \"%s\"", call->function->name, status, message);
+    if (status == CATTN_INVALID)
+        expect_error_as_data(call);
     if (memory_has_changed(status != CATTN_OK))
         found("%s wrote %s", call->function->name,
               status == CATTN_OK ? "beside its outputs" : "though it failed");
