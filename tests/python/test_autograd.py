@@ -14,7 +14,7 @@ import cattn
 import cattn.ops
 from harness.accuracy import check_gradients, expect_same_bits
 from harness.cases import KINDS, Case, packing
-from harness.reference import Reference
+from harness.reference import tile_of
 from harness.training import Block, expect_close, keeping, leaves, step, through_autograd
 
 
@@ -57,12 +57,13 @@ def test_gradients_are_the_derivatives_of_the_definition(device, kind):
     case = Case(device, torch.float32, with_dlse=True, **KINDS[kind])
 
     def definition(q, k, v):
-        gathered = Reference(case, *(x.detach() for x in (q, k, v)))
-        queries, keys = gathered.queries, gathered.keys
-        scores = queries.gather(q, 4) @ keys.gather(k, 4).mT * gathered.scale
-        powers = scores.exp() * ~gathered.hidden
+        tile = tile_of(case, *(x.detach() for x in (q, k, v)))
+        queries, keys = tile.queries, tile.keys
+        q = queries.gather(q, tile.heads)
+        k, v = (keys.gather(x, tile.kv_heads).repeat_interleave(2, 1) for x in (k, v))
+        powers = (q @ k.mT * tile.scale).exp() * ~tile.hidden
         sums = powers.sum(-1, keepdim=True).clamp(min=1e-100)
-        out = queries.scatter(powers / sums @ keys.gather(v, 4), 0)
+        out = queries.scatter(powers / sums @ v, 0)
         return out, queries.scatter(sums.log()[..., 0], 0).mT
 
     wanted = through_autograd(case, [x.double() for x in case.inputs()], definition)

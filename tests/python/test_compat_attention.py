@@ -9,7 +9,7 @@ import torch
 from harness.accuracy import check, check_gradients
 from harness.cases import Case, packing
 from harness.modifiers import Pattern
-from harness.reference import Gathered
+from harness.reference import tile_of
 from harness.stand_ins import cattns_lse, expect_near, fa2, fa3, int32
 
 SMALL = {"queries": 70, "keys": 90}
@@ -172,8 +172,8 @@ def test_dropout_and_its_mask(one_target, batch):
     rounded = 128 if case.packed else 256
     assert (signed.shape, signed.dtype) == ((sequences, heads, rounded, rounded), case.dtype)
     assert fa2._get_block_size_n(case.device, 64, True, True) >= rounded
-    reference = Gathered(case, *inputs)
-    scores = reference.scores(reference.capped(*(x.double() for x in reference.inputs[:2]))[0])
+    reference = tile_of(case, *inputs)
+    scores, _ = reference.scores(reference.q, reference.k)
     exact = (scores - scores.amax(-1, keepdim=True)).exp().nan_to_num()
     expect_near(
         signed.abs(), torch.nn.functional.pad(exact, (0, rounded - keys, 0, rounded - queries))

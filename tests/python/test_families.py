@@ -53,5 +53,5 @@ def test_hoppers_kernels_are_refused_elsewhere(monkeypatch):
 def test_plain_attention_is_not_in_tf32():
     """It is the yardstick for fp32, and TF32 would make it some hundred times as lenient."""
     case = Case("cuda", torch.float32, queries=512, keys=512)
-    reference = Reference(case, *case.inputs())
-    assert relative_l2(reference.plain(torch.float32), reference.out) < 2e-6
+    forward = Reference(case, *case.inputs()).forward
+    assert relative_l2(*forward.plain(lambda x: x), forward.out) < 2e-6

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cattn
-from harness.accuracy import check, check_largest_error, expect_none, naming, relative_l2
+from harness.accuracy import check, expect_none, naming, relative_l2
 from harness.caches import Served, Step, guarded_allocations
 from harness.cases import Case
 from harness.layouts import LAYOUTS, lay_out
@@ -37,7 +37,8 @@ def check_merge(outs, lses, out_dtype=None):
     if out.dtype == torch.float32:
         assert relative_l2(out, exact) < 2e-6
     else:
-        check_largest_error("out", out.dtype, out, exact, exact, 0, 2e-6 * exact.abs().max().item())
+        rounding = torch.finfo(out.dtype).eps / 2
+        assert (out - exact).abs().max() <= (rounding + 2e-6) * exact.abs().max()
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 32, 33, 70])

@@ -8,9 +8,9 @@ import torch
 from harness.accuracy import expect_none, naming
 from harness.c_call import BackwardCall, Call
 from harness.cases import Case, packing
-from harness.dropout import kept_weights
 from harness.modifiers import Pattern
 from harness.passes import check_passes, expect_same_passes, run_passes
+from harness.reference import kept_weights
 
 
 def kept_in_each_pass(case):

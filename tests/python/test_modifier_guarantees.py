@@ -19,7 +19,7 @@ from harness.cases import (
 )
 from harness.modifiers import OPTIONS, TOGETHER, Pattern
 from harness.passes import check_passes, expect_same_passes, run_passes
-from harness.reference import Gathered
+from harness.reference import Side
 
 FP32_MAX = torch.finfo(torch.float32).max
 
@@ -156,15 +156,16 @@ def test_what_lies_beyond_the_lengths_has_no_effect(target, batch, value):
     case = Case(*target, deterministic=True, **FIVE_SEQUENCES[batch], **TOGETHER)
     case = case.but(bias=Pattern(spare=8))
     q, k, v = case.inputs()
-    wanted, sides = run_passes(case), Gathered(case, q, k, v)
+    wanted = run_passes(case)
+    sides = Side(q, case.q_offsets, case.q_lengths), Side(k, case.k_offsets, case.k_lengths)
     bias = torch.full_like(case.modifiers["bias"], value)
-    lengths = (side.lengths.flatten().tolist() for side in (sides.queries, sides.keys))
+    lengths = (side.lengths.flatten().tolist() for side in sides)
     for sequence, (queries, keys) in enumerate(zip(*lengths, strict=True)):
         used = (sequence, slice(None), slice(queries), slice(keys))
         bias[used] = case.modifiers["bias"][used]
     inputs = [
         side.poison(x, list(range(5)), value)
-        for side, x in [(sides.queries, q), (sides.keys, k), (sides.keys, v)]
+        for side, x in [(sides[0], q), (sides[1], k), (sides[1], v)]
     ]
     expect_same_passes(case, run_passes(case.but(bias=bias), inputs), wanted)
 

@@ -7,13 +7,13 @@ import torch
 
 from harness.accuracy import check, check_gradients
 from harness.cases import Case, packing
-from harness.dropout import kept_weights
 from harness.generated import for_generated_cases, modified_cases
 from harness.layouts import poisoned, take
 from harness.modifiers import SINGLES, TOGETHER, Pattern
 from harness.passes import check_passes
-from harness.reference import GradientReference, Reference
+from harness.reference import GradientReference, Reference, kept_weights
 from harness.training import leaves
+from oracle import Problem, SampledBackward, SampledForward
 
 
 @pytest.mark.parametrize(
@@ -78,6 +78,29 @@ def test_small_faults_in_gradients_are_caught(dtype):
         for i in affected:
             with pytest.raises(AssertionError, match=f"d{'qkv'[i]}'s"):
                 check_gradients(case, tensors, [*right[:i], wrong[i].to(dtype), *right[i + 1 :]])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_faults_in_the_smallest_rows_are_caught(dtype):
+    """The last causal rows are so much smaller than the first that one bound for all lets them be
+    anything. The whole judge and the sampled one must both see them zeroed, or a quarter off."""
+    case = Case("cpu", dtype, 1, 1100, 1100, heads=2, kv_heads=2, causal=True)
+    q, k, v, out, lse, dout, _ = tensors = case.tensors()
+    gradients = case.backward(*tensors)
+    problem = Problem(q, k, v, causal=True)
+    forward, backward = SampledForward(problem), SampledBackward(problem, dout)
+    assert max(forward.ratio(out, lse), backward.ratio(gradients)) <= 1
+    for factor in (0, 0.75):
+        wrong_out, *wrong = (x.clone() for x in (out, *gradients))
+        for x in (wrong_out, *wrong):
+            x[:, -64:] *= factor
+        with pytest.raises(AssertionError, match="out's error"):
+            check(case, (q, k, v), (wrong_out, lse))
+        with pytest.raises(AssertionError, match=r"(?s)dq's error.*dk's error.*dv's error"):
+            check_gradients(case, tensors, wrong)
+        assert forward.ratio(wrong_out) > 1
+        for i in range(3):
+            assert backward.ratio([*gradients[:i], wrong[i], *gradients[i + 1 :]]) > 1
 
 
 def test_the_two_references_agree():

@@ -1,8 +1,6 @@
-"""The accuracy rules. The reference is fp64 on the same inputs."""
+"""Assertions on whole results, by the oracle's accuracy rule, with messages that say where."""
 
 import contextlib
-import functools
-import math
 import os
 
 import pytest
@@ -10,7 +8,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harness import WORKERS
-from harness.reference import GradientReference, Reference
+from harness.reference import GradientReference, tile_of
+from oracle.passes import Forward
+from oracle.rule import lse_ratios, ratios, relative_l2
 
 GRADIENTS = ("dq", "dk", "dv")
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -82,113 +82,65 @@ def expect_same_bits(results, wanted):
         expect_none(bits(got) != bits(other), f"bits of {name} differ", got, other)
 
 
-def relative_l2(got, exact):
-    error = (got.double() - exact).norm().item()
-    return error and error / max(exact.norm().item(), math.ulp(0))
+def expect_within(ratios, what, got, exact):
+    """`ratios` are errors over their bounds: one for each element, or one for the whole."""
+    __tracebackhide__ = True
+    worst = ratios.max().item() if ratios.numel() else 0
+    what = f"{what} is {worst:.3g} times its bound"
+    assert ratios.dim() or worst <= 1, f"{what}, at a relative L2 of {relative_l2(got, exact):.3g}"
+    expect_none(~(ratios <= 1), f"{what}, at [sequence, head, token, ...]", got, exact)
 
 
-def check_largest_error(name, dtype, got, exact, plain, times, cancellation=0):
-    """At most so many times plain's largest error, plus one rounding of the result."""
-    plain_error = (plain.double() - exact).abs().max().item()
-    limits = torch.finfo(dtype)
-    rounding = limits.eps / 2 * max(exact.abs().max().item(), limits.smallest_normal)
-    assert math.isfinite(plain_error), "plain attention gives no bound"
-    error = (got.double() - exact).abs()
-    expect_none(
-        error > times * plain_error + rounding + cancellation,
-        f"{name}'s error {error.max().item():.3g} > {times} * {plain_error:.3g} (plain) + "
-        f"{rounding:.3g} (rounding) + {cancellation:.3g} (cancellation)",
-        got,
-        exact,
-    )
+def check_rows(tile, out, lse):
+    """Judges a tile's part of a forward pass."""
+    forward, stored = Forward(tile), out.dtype
+    out, lse = (tile.queries.gather(x, tile.heads) for x in (out, lse.mT[..., None]))
+    lse = lse.where(tile.queries.used[:, None, :, None], -torch.inf)
+    expect_none(~out.isfinite(), "out is not finite", out, forward.out)
+    sees_nothing = tile.hidden.all(-1, keepdim=True)
+    expect_none(sees_nothing & (out != 0), "out is not 0 where no key is visible", out)
+    with gathering() as attempt:
+        with attempt():
+            found = lse_ratios(tile.problem, forward.lse, forward.magnitude, lse)
+            expect_within(found, "wrong LSE: its error", lse, forward.lse)
+        with attempt():
+            found = ratios(tile.problem, "out", forward.estimate, out, stored)
+            expect_within(found, "out's error", out, forward.out)
+    return forward
 
 
-def check_16_bit(case, out, reference):
-    plain = reference.plain(case.dtype)
-    if not plain.isfinite().all():
-        plain = reference.plain(torch.float32).to(case.dtype)
-    check_largest_error("out", case.dtype, out, reference.out, plain, 2)
-
-
-def fp32_bound(case, exact, plain, times=1):
-    """Of the relative L2 error. `plain` is called only for inputs that are not normal."""
-    if case.values != "normal" or case.scale is not None or case.dout_offset:
-        return 4 * relative_l2(plain(), exact)
-    bound = times * 2e-6 * max(1, math.sqrt(case.keys / 131072))
-    # ALiBi leaves the scores of near keys normal, but a row may see only distant ones.
-    return bound if case.alibi is None else max(bound, 4 * relative_l2(plain(), exact))
-
-
-def check_fp32(case, out, reference):
-    error = relative_l2(out, reference.out)
-    bound = fp32_bound(case, reference.out, lambda: reference.plain(torch.float32))
-    assert error <= bound, f"out's relative L2 error {error:.3g} > {bound:.3g}"
-
-
-def check_lse(lse, reference):
-    assert (lse.shape, lse.dtype) == (reference.lse.shape, torch.float32)
-    bound = 2e-6 * (1 + reference.magnitude + reference.lse.abs())
-    near = (lse.double() - reference.lse).abs() <= bound
-    right = torch.where(reference.lse == -torch.inf, lse == -torch.inf, near)
-    expect_none(~right, "wrong LSE at [batch, head, query]", lse, reference.lse)
-
-
-def check_beside_cudnn(case, out, reference):
+def check_beside_cudnn(case, inputs, out, exact):
     """A relative L2 error of at most 1.5 times cuDNN's. Each new shape costs cuDNN a build."""
     assert out.numel() >= 4096 and case.queries == case.keys
+    q, k, v = (x.transpose(1, 2).repeat_interleave(case.heads // x.shape[2], 1) for x in inputs)
     try:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             theirs = torch.nn.functional.scaled_dot_product_attention(
-                *(x.contiguous() for x in reference.inputs), is_causal=case.causal, scale=case.scale
+                *(x.contiguous() for x in (q, k, v)), is_causal=case.causal, scale=case.scale
             )
     except RuntimeError as error:
         pytest.skip(f"the other rules hold, but cuDNN does not take this problem: {error}")
-    error, peer = (relative_l2(x, reference.out) for x in (out, theirs.transpose(1, 2)))
+    error, peer = (relative_l2(x, exact) for x in (out.transpose(1, 2), theirs))
     assert error <= 1.5 * peer, f"relative L2 error {error:.3g} > 1.5 * {peer:.3g} (cuDNN)"
 
 
-def check(case, inputs=None, results=None, *, cudnn=False):
+def check(case, inputs=None, results=None, *, cudnn=False, dequantized=False):
     """Judges cattn's results for a case, by default on the case's own inputs, and returns them."""
     with naming(case):
-        inputs = inputs or case.inputs()
+        q, _, v = inputs = inputs or case.inputs()
         out, lse = results or case.run(*inputs)
     with naming(case), on_own_cores():
-        reference = Reference(case, *inputs)
-        assert (out.shape, out.dtype) == (reference.out.shape, case.out_dtype or case.dtype)
-        assert out.device == lse.device == inputs[0].device
-        expect_none(~out.isfinite(), "out is not finite", out, reference.out)
-        sees_nothing = ~reference.seeing_queries()
-        expect_none(sees_nothing & (out != 0), "out is not 0 where no key is visible", out)
-        with gathering() as attempt:
-            with attempt():
-                check_lse(lse, reference)
-            with attempt():
-                if out.numel():
-                    rule = check_fp32 if case.dtype == torch.float32 else check_16_bit
-                    rule(case, out, reference)
+        assert (out.shape, out.dtype) == ((*q.shape[:3], v.shape[3]), case.out_dtype or case.dtype)
+        assert (lse.mT.shape, lse.dtype) == (q.shape[:3], torch.float32)
+        assert out.device == lse.device == q.device
+        tile = tile_of(case, *inputs, dequantized=dequantized)
+        is_unused = ~tile.queries.scatter(tile.queries.used[:, None], False)
+        expect_none(is_unused[..., None] & (out != 0), "out is not 0 for an unused query", out)
+        expect_none(is_unused.mT & (lse != -torch.inf), "wrong LSE for an unused query", lse)
+        forward = check_rows(tile, out, lse)
         if cudnn and out.is_cuda and case.dtype != torch.float32:
-            check_beside_cudnn(case, out, reference)
+            check_beside_cudnn(case, inputs, out, forward.out)
     return out, lse
-
-
-def check_gradient(case, index, got, reference, plain):
-    """Of one of the reference's gradients. `plain` gives all of plain attention's, for a dtype."""
-    name, exact = reference.names[index], reference.gradients[index]
-    cancellation = reference.cancellation[index]
-    if case.dtype != torch.float32:
-        theirs = plain(case.dtype)[index]
-        if not theirs.isfinite().all():
-            theirs = plain(torch.float32)[index].to(got.dtype)
-        check_largest_error(name, got.dtype, got, exact, theirs, 3, cancellation)
-    elif exact.abs().max() <= cancellation:
-        # Rows of one key have a gradient of 0, to which no error can be relative.
-        check_largest_error(name, case.dtype, got, exact, exact, 0, cancellation)
-    else:
-        error = relative_l2(got, exact)
-        bound = fp32_bound(case, exact, lambda: plain(torch.float32)[index], 5)
-        if name not in GRADIENTS:  # perhaps a single sum, of terms that mostly cancel
-            bound += cancellation / exact.norm().item()
-        assert error <= bound, f"{name}'s relative L2 error {error:.3g} > {bound:.3g}"
 
 
 def check_gradients(case, tensors=None, gradients=None, *, whole_rows=True):
@@ -197,15 +149,15 @@ def check_gradients(case, tensors=None, gradients=None, *, whole_rows=True):
         tensors = tensors or case.tensors()
         gradients = gradients or case.backward(*tensors)
     with naming(case), on_own_cores(), gathering() as attempt:
-        reference = GradientReference(case, *tensors)
-        plain = functools.cache(lambda dtype: reference.plain(dtype, whole_rows))
-        dtypes = [case.dtype] * 3 + [x.dtype for x in case.differentiated().values()]
-        for index, (got, seen) in enumerate(zip(gradients, reference.seen(), strict=True)):
-            name, exact = reference.names[index], reference.gradients[index]
-            assert (got.shape, got.dtype, got.device) == (exact.shape, dtypes[index], exact.device)
+        reference = GradientReference(case, *tensors, whole_rows)
+        sources = [*tensors[:3], *case.differentiated().values()]
+        each = gradients, sources, reference.gradients, reference.seen()
+        for name, got, source, exact, seen in zip(reference.backward.exact, *each, strict=True):
+            assert (got.shape, got.dtype, got.device) == (exact.shape, source.dtype, exact.device)
             with attempt():
                 expect_none(~got.isfinite(), f"{name} is not finite", got, exact)
                 expect_none(~seen & (got != 0), f"{name} is not 0 where no pair is visible", got)
-                if got.numel():
-                    check_gradient(case, index, got, reference, plain)
+                estimate, used = reference.backward.estimates[name], reference.gather(name, got)
+                found = ratios(reference.tile.problem, name, estimate, used, got.dtype)
+                expect_within(found, f"{name}'s error", used, estimate.exact)
     return gradients

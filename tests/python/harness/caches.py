@@ -11,12 +11,15 @@ import torch
 import cattn
 from cattn._library import HOST
 from cattn._torch_library import LIBRARY
-from harness.accuracy import bits, check, expect_none, gathering, naming
+from harness.accuracy import bits, check_rows, expect_none, gathering, naming, on_own_cores
 from harness.cases import Case, harden
 from harness.layouts import LAYOUTS, poisoned, take
 from harness.modifiers import brief
+from oracle import Problem
+from oracle.tile import Tile
 
 FP8 = torch.float8_e4m3fn
+SCORE_OPTIONS = ("causal", "scale", "window", "chunk", "softcap", "alibi", "sinks", "tree_mask")
 NO_PAGES = (-1, 2**31 - 1, -(2**31), 10**6, -77)
 
 
@@ -119,8 +122,6 @@ def guarded_allocations(device):
 class Served:
     """The tensors of a step. `q`, `k` and `v` are its sequences end to end, the last two as fp32
     copies of what the cache holds. `arguments` are for cattn.cache_attention."""
-
-    judge = staticmethod(check)
 
     def __init__(self, step, tokens=None):
         self.step, self.count = step, len(step.queries)
@@ -302,65 +303,36 @@ class Served:
         expect_none(is_unused & (lse != -torch.inf), "lse is not -inf for an unused query", lse)
         return out[self.q_places], lse[self.q_places]
 
-    def tree_as_mask(self, group, shape):
-        step, mask = self.step, torch.ones(shape, dtype=torch.bool, device=self.step.device)
-        trees = self.arguments["tree_mask"].expand(self.count, -1, -1)
-        for place, s in enumerate(group):
-            if (drafts := step.queries[s]) <= step.tree:
-                last_keys = slice(step.keys[s] - drafts, step.keys[s])
-                mask[place, 0, :drafts, last_keys] = trees[s, :drafts, :drafts]
-        return mask
-
-    def case_of(self, group):
-        """Those sequences as an ordinary padded batch."""
-        step, given = self.step, self.arguments
-        shared = [field.name for field in dataclasses.fields(Case) if hasattr(step, field.name)]
-        fields = {name: getattr(step, name) for name in shared}
-        q_lengths, k_lengths = ([sizes[s] for s in group] for sizes in (step.queries, step.keys))
-        batch, queries, keys = len(group), max(q_lengths), max([1, *k_lengths])
-        fields |= {"batch": batch, "queries": queries, "keys": keys, "sinks": None}
-        if step.alibi:
-            fields["alibi"] = given["alibi"].expand(self.count, -1)[group][..., None, None]
-        if step.sinks:
-            fields["sinks"] = given["sinks"][None, :, None, None]
-        if step.tree:
-            fields["mask"] = self.tree_as_mask(group, (batch, 1, queries, keys))
-        return Case(**fields, q_lengths=q_lengths, k_lengths=k_lengths)
+    def problem(self):
+        """The same sequences end to end, so that it owes nothing to the caches and the table."""
+        step, given, k, v = self.step, self.arguments, self.k, self.v
+        if step.scales:
+            k, v = k.double() * self.scale_of("k_scale"), v.double() * self.scale_of("v_scale")
+        offsets = ([*itertools.accumulate(x, initial=0)] for x in (step.queries, step.keys))
+        options = {name: given[name] for name in SCORE_OPTIONS if name in given}
+        kind = {"normal": step.values == "normal", "dequantized": self.q.dtype == torch.float64}
+        return Problem(self.q, k, v, *offsets, **options, **kind)
 
     def check(self, results=None, sequences=None):
-        """Sequences of like lengths are judged together. A short one has larger outputs and errors
-        than a long one, whose faults would hide behind those."""
+        """Sequences of like lengths are judged together, which saves padding. In fp32 it also
+        keeps a long one's faults from hiding behind a short one's larger outputs."""
         step, results = self.step, results or self.run()
         groups = collections.defaultdict(list)
         for s in range(self.count) if sequences is None else sequences:
             if step.queries[s]:
                 groups[step.queries[s] > 8, step.keys[s].bit_length() // 3].append(s)
-        with naming(step), gathering() as attempt:
+        with naming(step), on_own_cores(), gathering() as attempt:
             out, lse = self.used(results) if sequences is None else self.used_only(results)
-            k, v = self.k, self.v
-            if step.scales:
-                k, v = k.double() * self.scale_of("k_scale"), v.double() * self.scale_of("v_scale")
+            assert (out.dtype, lse.dtype) == (step.out_dtype or step.dtype, torch.float32)
+            assert out.shape[-1] == self.v.shape[-1]
+            problem = self.problem()
             for group in groups.values():
-                inputs = [pad(self.q, step.queries, group)]
-                inputs += [pad(x, step.keys, group) for x in (k, v)]
-                got = pad(out, step.queries, group), pad(lse, step.queries, group, -torch.inf).mT
                 with attempt(), naming(f"the batch that is sequences {group!r:.200}"):
-                    self.judge(self.case_of(group), inputs, got)
+                    check_rows(Tile(problem, group), out, lse.mT)
         return results
 
     def used_only(self, results):
         return results[0][self.q_places], results[1].mT[self.q_places]
-
-
-def pad(packed, sizes, group, unused=0):
-    """Some sequences of a packed batch, as [sequences, longest, ...]."""
-    offsets = [*itertools.accumulate(sizes, initial=0)]
-    sequence, index = enumerate_tokens([sizes[s] for s in group])
-    result = packed.new_full(
-        (len(group), max(1, *(sizes[s] for s in group)), *packed.shape[1:]), unused
-    )
-    result[sequence, index] = packed[torch.tensor([offsets[s] for s in group])[sequence] + index]
-    return result
 
 
 def check_step(step):

@@ -1,14 +1,14 @@
-"""Problems in FP8, and their accuracy rule. torch does the rounding here, not cattn."""
+"""Problems in FP8. torch does the rounding here, not cattn."""
 
 import torch
 
 import cattn
-from harness.accuracy import check_largest_error, expect_none, naming, relative_l2
+from harness.accuracy import check, naming, relative_l2
 from harness.busy import PROBLEMS, busy_case
 from harness.caches import BATCHES, FP8, Served, Step, guarded_allocations, left_padding
 from harness.cases import KINDS, Case, packing
 from harness.kernels import with_problems
-from harness.reference import Reference
+from harness.reference import Reference, tile_of
 
 # What has a scale of its own: a number is a block of so many tokens.
 SCALES = (1, 32, 128, "head", "sequence", "tensor")
@@ -64,20 +64,7 @@ def run(case, quantized, allocations=None):
 
 
 def judge(case, exact_inputs, results):
-    """As for bf16, where plain attention first rounds what the inputs stand for."""
-    out, lse = results
-    with naming(case):
-        reference = Reference(case, *exact_inputs)
-        assert (out.shape, out.dtype) == (reference.out.shape, case.out_dtype or case.dtype)
-        expect_none(~out.isfinite(), "out is not finite", out, reference.out)
-        expect_none(~reference.seeing_queries() & (out != 0), "out is not 0 without keys", out)
-        near = (lse - reference.lse).abs() <= 2**-7 * reference.magnitude + 2e-6 * (1 + lse.abs())
-        right = torch.where(reference.lse == -torch.inf, lse == -torch.inf, near & lse.isfinite())
-        expect_none(~right, "wrong LSE at [batch, head, query]", lse, reference.lse)
-        if out.numel():
-            plain = Reference(case, *(x.bfloat16() for x in exact_inputs)).plain(torch.bfloat16)
-            check_largest_error("out", torch.bfloat16, out, reference.out, plain, 2)
-    return results
+    return check(case, exact_inputs, results, dequantized=True)
 
 
 def check_fp8(case, scales=1, inputs=None):
@@ -87,8 +74,6 @@ def check_fp8(case, scales=1, inputs=None):
 
 class ServedInFp8(Served):
     """With FP8 queries too, whose unused tokens and their scales are NaN."""
-
-    judge = staticmethod(judge)
 
     def __init__(self, step, scales=1):
         super().__init__(step.but(cache_dtype=FP8, scales=step.scales or "sequence", poison=True))
@@ -151,8 +136,8 @@ def check_padding_has_no_effect(device, dtype):
         case = Case(device, dtype, **fields)
         quantized, exact = narrow_inputs(case, 1)
         wanted = judge(case, exact, run(case, quantized))
-        reference = Reference(case, *exact)
-        for x, side in zip(quantized, (reference.queries, *[reference.keys] * 2), strict=True):
+        tile = tile_of(case, *exact)
+        for x, side in zip(quantized, (tile.queries, tile.keys, tile.keys), strict=True):
             is_unused = torch.ones(x.shape[:2], dtype=torch.bool, device=device)
             is_unused[side.places] = False
             x.data.view(torch.uint8)[is_unused] = 0x7F

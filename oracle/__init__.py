@@ -1,0 +1,9 @@
+"""Attention in fp64 and the accuracy rule, by which the tests and the benchmarks judge a result.
+
+It is written in torch, runs on any device, and shares no code with cattn.
+"""
+
+from .problem import Problem
+from .sampled import SampledBackward, SampledForward
+
+__all__ = ["Problem", "SampledBackward", "SampledForward"]

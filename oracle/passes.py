@@ -1,0 +1,159 @@
+"""Both passes over a tile: in fp64, and as plain attention, which rounds after each step."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+
+from .rule import Estimate, needs_plain, roundoff
+from .tile import Rounding, Tile, unrounded
+
+
+def _plain_results(
+    tile: Tile, exact: Sequence[Tensor], compute: Callable[[Rounding], Sequence[Tensor]]
+) -> Sequence[Tensor]:
+    """As PyTorch does, each step sums in fp32 and then rounds. If that overflows, it does not."""
+    dtype = tile.problem.dtype
+    if not needs_plain(tile.problem):
+        return exact
+    in_fp32 = cache(lambda: compute(unrounded))
+    return [
+        (x if x.isfinite().all() else in_fp32()[i].to(dtype)).double()
+        for i, x in enumerate(compute(lambda x: x.to(dtype).float()))
+    ]
+
+
+def _squared(tile: Tile, factors: Tensor) -> Tensor:
+    """Of factors that a kernel rounds. Below the normal range an error shrinks no further, and
+    near fp32's own limit it is the whole number."""
+    least = max(torch.finfo(tile.problem.dtype).smallest_normal, 2.0**-100)
+    return factors.square().clamp_(min=least**2).masked_fill_(tile.hidden, 0)
+
+
+class Forward:
+    """`out` is [sequences, heads, queries, value_dim], and `lse` [sequences, heads, queries, 1]."""
+
+    def __init__(self, tile: Tile) -> None:
+        self.tile = tile
+        scores, _ = tile.scores(tile.q, tile.k)
+        self.lse = scores.logsumexp(-1, keepdim=True)
+        self.weights, _ = tile.weights(scores)
+        self.out = tile.matmul(tile.drop(self.weights), tile.v)
+
+    def plain(self, rounded: Rounding) -> list[Tensor]:
+        tile = self.tile
+        q, k, v = (x.float() for x in (tile.q, tile.k, tile.v))
+        if tile.problem.fp8_queries:
+            q, k, v = (x.bfloat16().float() for x in (q, k, v))
+        weights, _ = tile.weights(tile.scores(q, k, rounded)[0])
+        return [rounded(tile.matmul(tile.drop(rounded(weights), rounded), v))]
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        tile, zeros = self.tile, torch.zeros_like(self.out)
+        squares = zeros
+        if tile.problem.dtype != torch.float32:
+            squares = tile.matmul(_squared(tile, tile.drop(self.weights)), tile.v**2)
+        (plain,) = _plain_results(tile, [self.out], self.plain)
+        return Estimate(self.out, plain, squares, zeros)
+
+    @cached_property
+    def magnitude(self) -> Tensor:
+        tile = self.tile
+        sums = tile.matmul(tile.q.abs(), tile.k.abs().mT).masked_fill_(tile.hidden, 0)
+        return sums.amax(-1, keepdim=True) * abs(tile.scale)
+
+
+class Backward:
+    """The gradients that follow from an output and an LSE, by name, in the tile's layout.
+
+    All four tensors are [sequences, heads, queries, ...] in fp64. Unless `whole_rows`, the first
+    two are those of longer rows than the tile's. `extra` may name "dbias" and "dsinks".
+    """
+
+    def __init__(
+        self,
+        tile: Tile,
+        out: Tensor,
+        lse: Tensor,
+        dout: Tensor,
+        dlse: Tensor,
+        extra: Sequence[str] = (),
+        whole_rows: bool = True,
+    ) -> None:
+        self.tile, self.extra, self.whole_rows = tile, extra, whole_rows
+        self.out, self.lse, self.dout, self.dlse = out, lse, dout, dlse
+        self.delta = (dout * out).sum(-1, keepdim=True)
+        scores, slope = tile.scores(tile.q, tile.k)
+        self.weights, self.of_sinks = tile.weights(scores, lse)
+        self.dweights = tile.drop(tile.matmul(dout, tile.v.mT))
+        dscores = (self.dweights + (dlse - self.delta)).mul_(self.weights)
+        ddots = (dscores if slope is None else dscores * slope) * tile.scale
+        exact = self._products(tile.drop(self.weights), ddots, tile.q, tile.k, dout)
+        exact += self.extra_sums(dscores, self.of_sinks * (dlse - self.delta))
+        self.exact = dict(zip(["dq", "dk", "dv", *extra], exact, strict=True))
+
+    def _products(
+        self, weights: Tensor, ddots: Tensor, q: Tensor, k: Tensor, dout: Tensor
+    ) -> list[Tensor]:
+        tile = self.tile
+        dk, dv = tile.sum_over_queries(ddots, q), tile.sum_over_queries(weights, dout)
+        return [tile.matmul(ddots, k), dk, dv]
+
+    def extra_sums(self, per_score: Tensor, per_query: Tensor) -> list[Tensor]:
+        """Sums over the axes along which the bias, and the sinks, are broadcast."""
+        sums, bias = [], self.tile.problem.bias
+        if bias is not None and "dbias" in self.extra:
+            axes = [axis for axis in range(-4, 0) if axis < -bias.dim() or bias.shape[axis] == 1]
+            sums.append(per_score.sum(axes, keepdim=True) if axes else per_score)
+        if "dsinks" in self.extra:
+            sums.append(per_query.sum((0, 2, 3)))
+        return sums
+
+    def plain(self, rounded: Rounding) -> list[Tensor]:
+        """What autograd makes of plain attention. Only a whole row has sums of its own."""
+        tile = self.tile
+        q, k, v, dout, dlse, delta = (
+            x.float() for x in (tile.q, tile.k, tile.v, self.dout, self.dlse, self.delta)
+        )
+        scores, slope = tile.scores(q, k, rounded)
+        lse = None if self.whole_rows else self.lse
+        weights, of_sinks = map(rounded, tile.weights(scores, lse))
+        dweights = tile.drop(rounded(tile.matmul(dout, v.mT)), rounded)
+        if self.whole_rows:
+            delta = (weights * dweights).sum(-1, keepdim=True)
+        dscores = rounded(weights * (dweights - delta + dlse))
+        ddots = rounded((dscores if slope is None else rounded(dscores * slope)) * tile.scale)
+        dqkv = self._products(tile.drop(weights, rounded), ddots, q, k, dout)
+        sums = self.extra_sums(dscores, rounded(of_sinks * (dlse - delta)))
+        dtypes = (getattr(tile.problem, name[1:]).dtype for name in self.extra)
+        return [*map(rounded, dqkv), *map(Tensor.to, sums, dtypes)]
+
+    def _squares(self) -> list[Tensor]:
+        """A term of dS counts with the sizes of dP and of delta, since either may be rounded before
+        they cancel. It counts without the soft cap's slope, whose error does not shrink with it."""
+        tile = self.tile
+        of_delta = (self.dout * self.out).square().sum(-1, keepdim=True)
+        of_delta += self.delta**2 + self.dlse**2
+        dscores = _squared(tile, self.dweights.square().add_(of_delta).sqrt_().mul_(self.weights))
+        weights = _squared(tile, tile.drop(self.weights))
+        q, k = ((x * tile.scale) ** 2 for x in (tile.q, tile.k))
+        sums = self.extra_sums(dscores, self.of_sinks**2 * of_delta)
+        return self._products(weights, dscores, q, k, self.dout**2) + sums
+
+    def _slack(self) -> list[Tensor]:
+        """What is lost in subtracting dout . out from dout . v in fp32."""
+        tile, dout = self.tile, self.dout.abs() * (4 * roundoff(torch.float32))
+        sizes = tile.drop(tile.matmul(dout, tile.v.abs().mT)).mul_(self.weights)
+        q, k = ((x * tile.scale).abs() for x in (tile.q, tile.k))
+        sums = self.extra_sums(sizes, self.of_sinks * (dout * self.out.abs()).sum(-1, keepdim=True))
+        dv = torch.zeros_like(tile.v)
+        return [tile.matmul(sizes, k), tile.sum_over_queries(sizes, q), dv, *sums]
+
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        exact = list(self.exact.values())
+        plain, slack = _plain_results(self.tile, exact, self.plain), self._slack()
+        squares = slack if self.tile.problem.dtype == torch.float32 else self._squares()
+        return dict(zip(self.exact, map(Estimate, exact, plain, squares, slack), strict=True))

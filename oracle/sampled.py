@@ -1,0 +1,181 @@
+"""The judgement of a problem that is too large to compute whole, on a sample of its rows."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .passes import Backward, Forward
+from .problem import Problem, Side, data_of
+from .rule import Estimate, lse_ratios, ratios, roundoff
+from .tile import Tile
+
+FORWARD_HEADS, BACKWARD_GROUPS, RANDOM_ROWS = 8, 3, 30
+SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
+
+
+def _places(problem: Problem, heads: int, count: int, rng: random.Random) -> list[tuple[int, int]]:
+    """(sequence, head): the first, the last, one of the largest sequence, and random ones."""
+    sizes = problem.queries.lengths * problem.keys.lengths
+    sequences = sizes.nonzero().flatten().tolist()
+    places = [(sequences[0], 0), (sequences[-1], heads - 1)]
+    others = [int(sizes.argmax()), *rng.sample(sequences, len(sequences)) * count]
+    return sorted({*places, *((s, rng.randrange(heads)) for s in others[: count - 2])})
+
+
+def _rows(side: Side, sequences: Sequence[int], rng: random.Random) -> Tensor:
+    """The first, the last and some random ones."""
+    lengths = side.lengths[list(sequences)].tolist()
+    drawn = rng.sample(range(max(lengths)), min(RANDOM_ROWS, max(lengths)))
+    return torch.tensor(sorted({0, *(max(length - 1, 0) for length in lengths), *drawn}))
+
+
+def _worst(all_ratios: Sequence[Tensor]) -> float:
+    return max(float(x.nan_to_num(math.inf, math.inf).max()) for x in all_ratios)
+
+
+def _read(readers: Sequence[Callable[[Tensor], Tensor]], x: Tensor) -> Tensor:
+    return torch.cat([read(x.detach()).flatten() for read in readers])
+
+
+class SampledForward:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, rng = problem, random.Random(0)
+        self.shape = (*data_of(problem.q).shape[:-1], data_of(problem.v).shape[-1])
+        self.readers, estimates, statistics = [], [], []
+        for sequence, head in _places(problem, problem.heads, FORWARD_HEADS, rng):
+            queries = _rows(problem.queries, [sequence], rng)
+            tile = Tile(problem, [sequence], range(head, head + 1), queries)
+            forward = Forward(tile)
+            self.readers.append(partial(tile.queries.gather, heads=tile.heads))
+            estimates.append(forward.estimate)
+            statistics.append(torch.stack([forward.lse, forward.magnitude]).flatten(1))
+        self.estimate, (self.lse, self.magnitude) = (
+            Estimate.joined(estimates),
+            torch.cat(statistics, 1),
+        )
+
+    def ratio(self, out: Tensor, lse: Tensor | None = None) -> float:
+        """The worst error over its bound: at most 1 passes."""
+        if out.shape != self.shape or not out.isfinite().all():
+            return math.inf
+        found = [ratios(self.problem, "out", self.estimate, _read(self.readers, out), out.dtype)]
+        if lse is not None:
+            got = _read(self.readers, lse.mT[..., None])
+            found.append(lse_ratios(self.problem, self.lse, self.magnitude, got))
+        return _worst(found)
+
+
+def _forward_of_all_rows(problem: Problem, sequence: int, heads: range) -> list[Tensor]:
+    """The output and the LSE, a block of queries at a time, over the keys that it may see."""
+    queries, keys = (int(x.lengths[sequence]) for x in (problem.queries, problem.keys))
+    first = keys - queries if problem.query_position is None else problem.query_position
+    left, right = (math.inf if x is None else x for x in problem.window or (None, None))
+    left, right = (min(x, problem.chunk or x) for x in (left, 0 if problem.causal else right))
+    at_once = max(SCORES_AT_ONCE[data_of(problem.q).device.type] // (len(heads) * keys), 64)
+    outs, lses = [], []
+    for start in range(0, queries, at_once):
+        stop = min(start + at_once, queries)
+        low = int(min(max(first + start - left, 0), keys - 1))
+        high = int(max(min(first + stop + right, keys), low + 1))
+        rows, columns = torch.arange(start, stop), torch.arange(low, high)
+        forward = Forward(Tile(problem, [sequence], heads, rows, columns))
+        outs.append(forward.out)
+        lses.append(forward.lse)
+    return [torch.cat(outs, 2), torch.cat(lses, 2)]
+
+
+class SampledBackward:
+    """It judges dbias and dsinks too, if the bias and the sinks require gradients."""
+
+    def __init__(self, problem: Problem, dout: Tensor) -> None:
+        self.problem, self.dout, rng = problem, dout, random.Random(0)
+        learned = {"dbias": problem.bias, "dsinks": problem.sinks}
+        extra = {name: x for name, x in learned.items() if x is not None and x.requires_grad}
+        inputs = {"dq": problem.q, "dk": problem.k, "dv": problem.v}
+        self.shapes = {name: data_of(x).shape for name, x in (inputs | extra).items()}
+        self.bias_shape = (1, 1, 1, 1, *extra["dbias"].shape)[-4:] if "dbias" in extra else None
+        self.readers: dict[str, list[Callable[[Tensor], Tensor]]] = defaultdict(list)
+        self.parts: dict[str, list[Estimate]] = defaultdict(list)
+
+        # A gradient that is a sum over the sequences, or over the heads, needs them all.
+        width = problem.heads if self.bias_shape and self.bias_shape[1] == 1 else problem.group
+        places = _places(problem, problem.heads // width, BACKWARD_GROUPS, rng)
+        batches = [([sequence], group) for sequence, group in places]
+        if extra:
+            every = (problem.queries.lengths * problem.keys.lengths).nonzero().flatten().tolist()
+            batches = [(every, group) for group in sorted({group for _, group in places})]
+        for sequences, group in batches:
+            self._add(sequences, range(group * width, (group + 1) * width), list(extra), rng)
+        self.estimates = {name: Estimate.joined(parts) for name, parts in self.parts.items()}
+
+    def _add(
+        self, sequences: list[int], heads: range, extra: list[str], rng: random.Random
+    ) -> None:
+        """dQ comes from a tile of a few whole rows, and dK and dV from one of a few columns."""
+        problem, shape = self.problem, self.bias_shape
+        rows, columns = (_rows(x, sequences, rng) for x in (problem.queries, problem.keys))
+        longest = torch.arange(int(problem.keys.lengths[sequences].max())) if shape else None
+        if shape and shape[2:] == (1, 1):
+            raise NotImplementedError("a bias with one number for all scores cannot be sampled")
+        summands = defaultdict(list)
+        for sequence in sequences:
+            out, lse = _forward_of_all_rows(problem, sequence, heads)
+            of_rows = Tile(problem, [sequence], heads, rows, longest)
+            of_columns = Tile(problem, [sequence], heads, None, columns)
+            by_rows, by_columns = (
+                self._estimates(x, out, lse, extra) for x in (of_rows, of_columns)
+            )
+            self._keep("dq", by_rows["dq"], partial(of_rows.queries.gather, heads=of_rows.heads))
+            read_keys = partial(of_columns.keys.gather, heads=of_columns.kv_heads)
+            self._keep("dk", by_columns["dk"], read_keys)
+            self._keep("dv", by_columns["dv"], read_keys)
+            if shape:
+                tile, found = (of_rows, by_rows) if shape[2] > 1 else (of_columns, by_columns)
+                if shape[0] > 1:
+                    self._keep("dbias", found["dbias"], tile.select)
+                else:
+                    summands["dbias"].append(found["dbias"])
+            if "dsinks" in extra:
+                summands["dsinks"].append(by_columns["dsinks"])
+        if "dbias" in summands:
+            self._keep("dbias", Estimate.summed(summands["dbias"]), tile.select)
+        if "dsinks" in summands:
+            # These few sums are all delta, which a contender takes from its own rounded output.
+            dsinks = Estimate.summed(summands["dsinks"])
+            slack = dsinks.slack + 4 * roundoff(problem.dtype) * dsinks.squares.sqrt()
+            self._keep(
+                "dsinks", dsinks._replace(slack=slack), lambda x: x[heads.start : heads.stop]
+            )
+
+    def _estimates(
+        self, tile: Tile, out: Tensor, lse: Tensor, extra: list[str]
+    ) -> dict[str, Estimate]:
+        index = tile.queries.index.clamp(max=out.shape[2] - 1)
+        dout, lse = tile.queries.gather(self.dout, tile.heads), lse[:, :, index]
+        whole_rows = bool(tile.keys.used.sum() == tile.keys.lengths)
+        given = out[:, :, index], lse, dout, torch.zeros_like(lse)
+        return Backward(tile, *given, extra, whole_rows).estimates
+
+    def _keep(self, name: str, estimate: Estimate, read: Callable[[Tensor], Tensor]) -> None:
+        self.parts[name].append(estimate)
+        self.readers[name].append(read)
+
+    def ratio(self, gradients: Sequence[Tensor]) -> float:
+        """The worst error over its bound: at most 1 passes."""
+        if [x.shape for x in gradients] != list(self.shapes.values()):
+            return math.inf
+        if not all(x.isfinite().all() for x in gradients):
+            return math.inf
+        return _worst(
+            [
+                ratios(
+                    self.problem, name, self.estimates[name], _read(self.readers[name], x), x.dtype
+                )
+                for name, x in zip(self.shapes, gradients, strict=True)
+            ]
+        )
