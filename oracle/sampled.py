@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -31,7 +31,8 @@ def _rows(side: Side, sequences: Sequence[int], rng: random.Random) -> Tensor:
     """The first, the last and some random ones."""
     lengths = side.lengths[list(sequences)].tolist()
     drawn = rng.sample(range(max(lengths)), min(RANDOM_ROWS, max(lengths)))
-    return torch.tensor(sorted({0, *(max(length - 1, 0) for length in lengths), *drawn}))
+    lasts = (length - 1 for length in (lengths[0], lengths[-1], max(lengths)))
+    return torch.tensor(sorted({0, *lasts, *drawn}))
 
 
 def _worst(all_ratios: Sequence[Tensor]) -> float:
@@ -70,20 +71,39 @@ class SampledForward:
         return _worst(found)
 
 
-def _forward_of_all_rows(problem: Problem, sequence: int, heads: range) -> list[Tensor]:
-    """The output and the LSE, a block of queries at a time, over the keys that it may see."""
-    queries, keys = (int(x.lengths[sequence]) for x in (problem.queries, problem.keys))
+def _scores_at_once(problem: Problem, heads: range) -> int:
+    return max(SCORES_AT_ONCE[data_of(problem.q).device.type] // len(heads), 1)
+
+
+def _batches(problem: Problem, sequences: list[int], heads: range) -> Iterator[list[int]]:
+    """Short sequences go together, as far as they fit in one tile."""
+    longer = torch.maximum(problem.queries.lengths, problem.keys.lengths).tolist()
+    rest = sorted(sequences, key=lambda sequence: -longer[sequence])
+    while rest:
+        size = longer[rest[0]]
+        count = _scores_at_once(problem, heads) // (size * max(size, data_of(problem.q).shape[-1]))
+        yield rest[: max(count, 1)]
+        del rest[: max(count, 1)]
+
+
+def _forward_of_all_rows(problem: Problem, batch: list[int], heads: range) -> list[Tensor]:
+    """The output and the LSE. A long sequence goes in blocks, over the keys that each may see."""
+    if len(batch) > 1:
+        forward = Forward(Tile(problem, batch, heads))
+        return [forward.out, forward.lse]
+    queries, keys = (int(x.lengths[batch]) for x in (problem.queries, problem.keys))
     first = keys - queries if problem.query_position is None else problem.query_position
     left, right = (math.inf if x is None else x for x in problem.window or (None, None))
     left, right = (min(x, problem.chunk or x) for x in (left, 0 if problem.causal else right))
-    at_once = max(SCORES_AT_ONCE[data_of(problem.q).device.type] // (len(heads) * keys), 64)
+    room = _scores_at_once(problem, heads)
+    at_once = max(int(room // min(keys, left + right + room**0.5)), 64)
     outs, lses = [], []
     for start in range(0, queries, at_once):
         stop = min(start + at_once, queries)
         low = int(min(max(first + start - left, 0), keys - 1))
         high = int(max(min(first + stop + right, keys), low + 1))
         rows, columns = torch.arange(start, stop), torch.arange(low, high)
-        forward = Forward(Tile(problem, [sequence], heads, rows, columns))
+        forward = Forward(Tile(problem, batch, heads, rows, columns))
         outs.append(forward.out)
         lses.append(forward.lse)
     return [torch.cat(outs, 2), torch.cat(lses, 2)]
@@ -105,11 +125,11 @@ class SampledBackward:
         # A gradient that is a sum over the sequences, or over the heads, needs them all.
         width = problem.heads if self.bias_shape and self.bias_shape[1] == 1 else problem.group
         places = _places(problem, problem.heads // width, BACKWARD_GROUPS, rng)
-        batches = [([sequence], group) for sequence, group in places]
+        samples = [([sequence], group) for sequence, group in places]
         if extra:
             every = (problem.queries.lengths * problem.keys.lengths).nonzero().flatten().tolist()
-            batches = [(every, group) for group in sorted({group for _, group in places})]
-        for sequences, group in batches:
+            samples = [(every, group) for group in sorted({group for _, group in places})]
+        for sequences, group in samples:
             self._add(sequences, range(group * width, (group + 1) * width), list(extra), rng)
         self.estimates = {name: Estimate.joined(parts) for name, parts in self.parts.items()}
 
@@ -123,10 +143,10 @@ class SampledBackward:
         if shape and shape[2:] == (1, 1):
             raise NotImplementedError("a bias with one number for all scores cannot be sampled")
         summands = defaultdict(list)
-        for sequence in sequences:
-            out, lse = _forward_of_all_rows(problem, sequence, heads)
-            of_rows = Tile(problem, [sequence], heads, rows, longest)
-            of_columns = Tile(problem, [sequence], heads, None, columns)
+        for batch in _batches(problem, sequences, heads):
+            out, lse = _forward_of_all_rows(problem, batch, heads)
+            of_rows = Tile(problem, batch, heads, rows, longest)
+            of_columns = Tile(problem, batch, heads, None, columns)
             by_rows, by_columns = (
                 self._estimates(x, out, lse, extra) for x in (of_rows, of_columns)
             )
@@ -157,7 +177,7 @@ class SampledBackward:
     ) -> dict[str, Estimate]:
         index = tile.queries.index.clamp(max=out.shape[2] - 1)
         dout, lse = tile.queries.gather(self.dout, tile.heads), lse[:, :, index]
-        whole_rows = bool(tile.keys.used.sum() == tile.keys.lengths)
+        whole_rows = bool(tile.keys.used.sum() == tile.keys.lengths.sum())
         given = out[:, :, index], lse, dout, torch.zeros_like(lse)
         return Backward(tile, *given, extra, whole_rows).estimates
 

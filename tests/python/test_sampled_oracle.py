@@ -35,7 +35,8 @@ CASES["chunks"] = {"chunk": 50, "query_position": 20}
 @DTYPES
 @pytest.mark.parametrize("name", CASES)
 def test_both_passes(name, dtype, monkeypatch):
-    monkeypatch.setitem(sampled.SCORES_AT_ONCE, "cpu", 1)
+    if dtype == torch.float32:  # as for long sequences
+        monkeypatch.setitem(sampled.SCORES_AT_ONCE, "cpu", 1)
     case = Case("cpu", dtype, **CASES[name])
     *inputs, out, lse, dout, _ = tensors = case.tensors()
     gradients, options = case.backward(*tensors), case.options()
