@@ -275,7 +275,7 @@ def check_disagreements(device):
         ({"return_lse": True}, ValueError, f"return_lse is False {differs}"),
         ({"q": x[:, 1:]}, ValueError, "q has shape .* this rank's shard"),
         ({"k": x[..., :4]}, ValueError, "k has shape"),
-        ({"k": x.half()}, ValueError, "k "),
+        ({"k": x.half()}, ValueError, r"\bk\b"),
         ({"v": None}, TypeError, "v is a NoneType"),
         ({"v": x.to("meta")}, ValueError, "v is on meta"),
         ({"window": (-1, 0)}, ValueError, "window"),
