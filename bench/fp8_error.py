@@ -12,7 +12,7 @@ from torch import Tensor
 import cattn
 
 from .machine import open_device
-from .table import machine_list, markdown_table
+from .report import machine_list, markdown_table
 
 KEYS = 16384
 QUERIES = 2048

@@ -14,7 +14,6 @@ import torch
 import cattn
 
 
-@cache
 def _gpu_software() -> dict[str, str]:
     software = {
         "CUDA": str(torch.version.cuda),
@@ -24,14 +23,13 @@ def _gpu_software() -> dict[str, str]:
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
         answer = subprocess.run(query, capture_output=True, text=True, check=False)
         software["driver"] = answer.stdout.partition("\n")[0]
-    return software
+    software["L2 bytes"] = str(torch.cuda.get_device_properties(0).L2_cache_size)
+    return software | _versions("flash-attn-4", "vllm")
 
 
-def _cpu_software() -> dict[str, str]:
-    try:
-        return {"OpenVINO": metadata.version("openvino")}
-    except metadata.PackageNotFoundError:
-        return {}
+def _versions(*packages: str) -> dict[str, str]:
+    """Of those that are installed."""
+    return {name: x.version for name in packages for x in metadata.distributions(name=name)}
 
 
 def _physical_cores(threads: int) -> int:
@@ -43,13 +41,13 @@ def _physical_cores(threads: int) -> int:
         return threads
 
 
-@cache
 def _use_own_stream() -> None:
     # A graph cannot capture the default stream. With everything on one other stream, the call that
     # is checked is also the warm-up that libraries need before a capture.
     torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
 
 
+@cache
 def open_device(asked: str | None) -> tuple[str, dict[str, str]]:
     """Makes the device ready. Returns its kind ("cuda" or "cpu") and the machine's record."""
     device = asked or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -66,7 +64,11 @@ def open_device(asked: str | None) -> tuple[str, dict[str, str]]:
         # Every contender, and the peak loop, takes its thread count from PyTorch.
         torch.set_num_threads(ours.processors)
         cores = _physical_cores(ours.processors)
-        particulars = {"threads": str(ours.processors), "cores": str(cores), **_cpu_software()}
+        particulars = {
+            "threads": str(ours.processors),
+            "cores": str(cores),
+            **_versions("openvino"),
+        }
     return device, {
         "device": ours.name,
         "architecture": ours.architecture,
@@ -74,6 +76,7 @@ def open_device(asked: str | None) -> tuple[str, dict[str, str]]:
         **particulars,
         "cattn": cattn.__version__,
         "PyTorch": str(torch.__version__),
+        **_versions("transformers"),
         "Python": platform.python_version(),
         "date": datetime.date.today().isoformat(),
     }

@@ -1,136 +1,183 @@
-"""What a run found, and its JSON form. Tables, summaries and plots are drawn from this alone."""
+"""What a run is to measure and what it found, as JSON too. Reports are drawn from this alone."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
-from .cases import Case
+from .contenders import CONTENDERS
+from .problem import Problem
 
 BEST_PEER = "best peer"
-# The ways to call cattn.
-OURS = ("cattn", "ordinary", "unprepared", "plain", "quantizing", "one-thread")
 FAR_BEHIND = 10  # times as slow as cattn
-DEFAULT_FOLDER = Path(__file__).parent / "results"
+RATES = {"TFLOP/s": 1e12, "GFLOP/s": 1e9}
+TIMES = {"us": 1e-6, "ms": 1e-3}
+UNITS = (*RATES, *TIMES, "GB/s")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A figure of the summary: `of`'s result in a unit, or its speed beside another contender's."""
+
+    measure: str
+    bound: float | None = None  # the least, or of a time the most
+    cases: str = ""  # a regular expression for the start of their names
+    across: Literal["each", "mean", "worst"] = "each"
+    of: str = "cattn"
+    aim: str = ""
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    title: str
+    problems: Mapping[str, Problem]  # by the name of the case
+    others: Sequence[str] = ()  # the contenders beside cattn
+    targets: Sequence[Target] = ()
+    method: str = "burst"  # a key of timing.METHODS
+    unit: str = "TFLOP/s"  # with a time, speeds are compared by time and not by counted work
+    direction: str = "forward"
+    group: str = "default"  # a second name, which selects several suites
+    slow_peers: Sequence[str] = ()  # slow to start, so they run only on request
+    # The cases that a contender enters, if not all, as a regular expression.
+    only: Mapping[str, str] = field(default_factory=dict)
+    # What is set for the process that measures, and how the name of cattn's kernel must then start.
+    environment: Mapping[str, str] = field(default_factory=dict)
+    kernels: str = ""
+
+    def contenders_in(self, case: str) -> list[str]:
+        return ["cattn", *(x for x in self.others if re.search(self.only.get(x, ""), case))]
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """What a device does in a second, at most."""
+
+    flop: Mapping[str, float]  # by dtype
+    bytes: float
+
+    def floor(self, problem: Problem) -> float:
+        rate = self.flop["fp8" if problem.fp8_queries else problem.dtype]
+        return max(problem.flop / rate, problem.bytes / self.bytes)
+
+    def describe(self) -> str:
+        rates = (f"{rate / 1e12:.4g} TFLOP/s in {dtype}" for dtype, rate in self.flop.items())
+        return f"{', '.join(rates)}; {self.bytes / 1e9:.4g} GB/s"
 
 
 @dataclass
 class Entry:
     """One contender in one case."""
 
-    status: Literal["ok", "wrong", "refused", "crashed", "skipped"] = "ok"
+    status: Literal["ok", "wrong", "refused", "missing", "crashed", "skipped"] = "ok"
     note: str = ""  # the kernel or the precision; or why it has no result
     flop: float = 0  # in one call
-    error: float | None = None  # against fp64, as a share of what the accuracy rule allows
+    error: float | None = None  # as a share of what the accuracy rule allows
     seconds: list[float] = field(default_factory=list)  # for one call, in each round
-    extra_bytes: int | None = None  # peak memory beyond inputs and outputs
-    peak_bytes: int | None = None  # of a training step, with the weights and the optimizer
+    counts: dict[str, int] = field(default_factory=dict)  # what else was measured, such as memory
 
 
 @dataclass
 class Row:
-    case: Case
+    case: str
+    problem: Problem
     entries: dict[str, Entry]
-    multiple: float | None = None  # best peer / cuDNN, recorded separately
+    floor: float | None = None  # the seconds that its arithmetic or its bytes take on this machine
+
+    def best_peer(self) -> str | None:
+        timed = {x: t for x in self.entries if CONTENDERS[x].is_peer and (t := self.seconds(x))}
+        return min(timed, key=timed.__getitem__, default=None)
 
     def seconds(self, name: str) -> float | None:
         """The median time of a call, or None for a contender that was absent or is out."""
         entry = self.entries.get(name)
-        if entry is None or entry.status != "ok" or not entry.seconds:
+        return median(entry.seconds) if entry and entry.status == "ok" and entry.seconds else None
+
+    def measure(self, name: str, unit: str) -> float | None:
+        name = (self.best_peer() or "") if name == BEST_PEER else name
+        if not (seconds := self.seconds(name)):
             return None
-        return median(entry.seconds)
-
-    def rate(self, name: str) -> float | None:
-        """FLOP per second."""
-        if name == BEST_PEER:
-            cudnn = self.rate("cudnn")
-            return cudnn * self.multiple if cudnn and self.multiple else None
-        seconds = self.seconds(name)
-        return self.entries[name].flop / seconds if seconds else None
-
-    def ratio(self, name: str, of: str = "cattn") -> float | None:
-        """One contender's speed as a multiple of another's."""
-        ours, theirs = self.rate(of), self.rate(name)
-        return ours / theirs if ours and theirs else None
+        if unit == "GB/s":
+            return CONTENDERS[name].instead(self.problem).cache_bytes / seconds / 1e9
+        if unit in TIMES:
+            return seconds / TIMES[unit]
+        return self.entries[name].flop / seconds / RATES[unit]
 
 
 @dataclass
 class Section:
-    """The rows of one suite."""
-
-    name: str
-    title: str
-    method: str
-    planned: list[Case]  # the whole suite, of which `rows` may be a part
+    suite: Suite  # the whole of it, of which `rows` may be a part
     rows: list[Row] = field(default_factory=list)
-    cores: int | None = None  # the physical ones that a CPU's threads run on
+
+    @property
+    def name(self) -> str:
+        return self.suite.name + (", backward" if self.suite.direction == "backward" else "")
 
     def contenders(self) -> list[str]:
-        names = list(dict.fromkeys(name for row in self.rows for name in row.entries))
-        if any(row.rate(BEST_PEER) for row in self.rows):
-            names.insert(1, BEST_PEER)
-        return names
+        return list(dict.fromkeys(name for row in self.rows for name in row.entries))
+
+    def ratio(self, row: Row, name: str, of: str = "cattn") -> float | None:
+        """One contender's speed as a multiple of another's."""
+        ours, theirs = (row.measure(each, self.suite.unit) for each in (of, name))
+        if not (ours and theirs):
+            return None
+        return theirs / ours if self.suite.unit in TIMES else ours / theirs
 
 
 @dataclass
 class Results:
-    device: str
+    name: str  # of its files
     machine: dict[str, str]
-    multiples_source: str
     sections: list[Section] = field(default_factory=list)
-    direction: str = "forward"  # or "backward"
-
-    @property
-    def name(self) -> str:
-        """That of the files which hold these results."""
-        return self.device if self.direction == "forward" else f"{self.device}-{self.direction}"
 
     @property
     def title(self) -> str:
-        return f"cattn's {self.direction} pass on {self.machine['device']}"
+        return f"cattn on {self.machine['device']}"
 
     def failures(self) -> list[str]:
         """The cases that cattn got wrong, refused or crashed on, however it was called."""
         return [
-            f"{section.name} {row.case.name}{'' if name == 'cattn' else f', {name}'}: "
-            f"{entry.status}: {entry.note}"
+            f"{section.name} {row.case}, {name}: {entry.status}: {entry.note}"
             for section in self.sections
             for row in section.rows
             for name, entry in row.entries.items()
-            if name in OURS and entry.status != "ok"
+            if CONTENDERS[name].is_ours and entry.status != "ok"
         ]
 
 
-def save(record: Any, path: Path) -> None:
-    """Writes a dataclass as JSON, in one step, so that a crash leaves the last version whole."""
+def save(results: Results, path: Path) -> None:
+    """Writes in one step, so that a crash leaves the last version whole."""
     partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(asdict(record), indent=1) + "\n")
+    partial.write_text(json.dumps(results, default=_as_json) + "\n")
     partial.replace(path)
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[Any]:
-    """Gives a file's JSON, and blames the file if that turns out to have another form."""
-    try:
-        yield json.loads(path.read_text())
-    except (KeyError, TypeError, json.JSONDecodeError) as error:
-        raise ValueError(f"{path} is not the JSON that this command writes: {error!r}") from error
+def _as_json(record: Any) -> dict[str, Any]:
+    """Unlike `asdict` this copies no lengths, which matters when a run saves after each case."""
+    return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
-def case_from(data: dict[str, Any]) -> Case:
-    return Case(**{**data, "documents": tuple(data["documents"])})
+def _problem_from(data: Mapping[str, Any]) -> Problem:
+    named: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
+    return Problem(**named)
+
+
+def _section_from(data: dict[str, Any]) -> Section:
+    suite = data["suite"]
+    suite["problems"] = {case: _problem_from(x) for case, x in suite["problems"].items()}
+    suite["targets"] = [Target(**target) for target in suite["targets"]]
+    for row in data["rows"]:
+        row["problem"] = _problem_from(row["problem"])
+        row["entries"] = {name: Entry(**entry) for name, entry in row["entries"].items()}
+    return Section(Suite(**suite), [Row(**row) for row in data["rows"]])
 
 
 def load(path: Path) -> Results:
-    def row_from(row: dict[str, Any]) -> Row:
-        entries = {name: Entry(**entry) for name, entry in row["entries"].items()}
-        return Row(case_from(row["case"]), entries, row["multiple"])
-
-    with reading(path) as data:
-        for section in data["sections"]:
-            section["planned"] = [case_from(case) for case in section["planned"]]
-            section["rows"] = [row_from(row) for row in section["rows"]]
-        return Results(**{**data, "sections": [Section(**section) for section in data["sections"]]})
+    try:
+        data = json.loads(path.read_text())
+        return Results(data["name"], data["machine"], [*map(_section_from, data["sections"])])
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is not the JSON that this command writes: {error!r}") from error

@@ -1,79 +1,57 @@
-"""The suites: which cases each one has, whom cattn races in it, and how they are timed."""
+"""The suites: each one's problems, whom cattn races in it, how they are timed, and the targets."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from . import recorded
-from .cases import DTYPE_BYTES, Case, square
+from .contenders import RANKS
+from .problem import Problem, mask_name
+from .results import BEST_PEER, Suite, Target
 
+Problems = Mapping[str, Problem]
 
-@dataclass(frozen=True)
-class Suite:
-    name: str
-    title: str
-    method: str  # a key of timing.METHODS
-    cases: Sequence[Case]
-    peers: Sequence[str] = ()  # keys of contenders.CONTENDERS
-    slow_peers: Sequence[str] = ()  # slow to start, so they run only on request
-    multiples: Mapping[str, float] = field(default_factory=dict)  # best peer / cuDNN, recorded
-    by_default: bool = True
-    # Which cases a peer enters, if not all.
-    only: Mapping[str, Callable[[Case], object]] = field(default_factory=dict)
-    # What is set for the process that measures, and how the name of cattn's kernel must then start.
-    environment: Mapping[str, str] = field(default_factory=dict)
-    kernels: str = ""
-
-    def peers_in(self, case: Case) -> list[str]:
-        return [peer for peer in self.peers if peer not in self.only or self.only[peer](case)]
-
-
+K = 1024
 _MASKS = (False, True)
-_DOCUMENTS = (3000, 120, 517, 4096, 33, 900, 2048, 1500, 64, 777, 2500, 829)
+_DTYPES = ("fp32", "bf16", "fp16")
+_FLASH = ("fa4", "fa3", "cudnn")
 
-_SPARSE = (
-    Case("documents", 1, 16384, 16384, 16, 16, 128, causal=True, documents=_DOCUMENTS),
-    Case("window", 1, 16384, 16384, 16, 16, 128, causal=True, window=1024),
-)
 
-# Name, batch, queries, keys, heads, KV heads, head dimension.
-_AWKWARD = (
-    Case("clip-l/text", 256, 77, 77, 12, 12, 64, causal=True),
-    Case("vit-b16", 128, 197, 197, 12, 12, 64),
-    Case("vit-h14", 64, 257, 257, 16, 16, 80),
-    Case("siglip/so400m", 32, 729, 729, 16, 16, 72),
-    Case("whisper/encoder", 16, 1500, 1500, 20, 20, 64),
-    Case("sd1.5/cross", 8, 4096, 77, 8, 8, 40),  # a 512 x 512 image attends to its prompt
-    Case("sd1.5/deep", 16, 560, 560, 8, 8, 160),  # the third level, for a 640 x 896 image
-    Case("sd3/joint", 2, 4429, 4429, 24, 24, 64),  # 4,096 image tokens and 333 of text
-    Case("phi-3/mini", 2, 3000, 3000, 32, 32, 96, causal=True),
-    Case("llama-3.2/3b", 8, 1100, 1100, 24, 8, 128, causal=True),
-    Case("qwen2.5/7b", 1, 5000, 5000, 28, 4, 128, causal=True),
-    Case("qwen3/235b", 4, 700, 700, 64, 4, 128, causal=True),
-)
+def _square(batch: int, length: int, heads: int, dim: int, causal: bool, **more: Any) -> Problem:
+    return Problem(batch, length, length, heads, heads, dim, causal=causal, **more)
 
-_GPU_GRID = Suite(
-    "grid",
-    "The grid: 16,384 tokens in the batch, heads x d = 2,048",
-    "burst",
-    [
-        square(16384 // length, length, 2048 // dim, dim, causal)
-        for dim, causal, length in product((64, 128, 256), _MASKS, recorded.GRID_LENGTHS)
-    ],
-    peers=("cudnn", "fa2"),
-    multiples=recorded.GRID_FORWARD,
-)
-_GPU_SPARSE = Suite(
-    "sparse",
-    "12 packed documents, and a window of 1,024 keys",
-    "burst",
-    _SPARSE,
-    slow_peers=("flex", "cudnn"),
-)
-_GPU_AWKWARD = Suite(
-    "awkward", "Awkward shapes from real models", "burst", _AWKWARD, peers=("cudnn",)
-)
+
+def _by_shape(problems: Iterable[Problem]) -> Problems:
+    return {f"d{x.dim}/{mask_name(x.causal)}/{x.keys}": x for x in problems}
+
+
+def _varied(problems: Problems, variants: Mapping[str, Mapping[str, Any]]) -> Problems:
+    """Each problem with each of these changes, whose name comes first."""
+    return {
+        f"{variant}/{case}".strip("/"): replace(problem, **changes)
+        for variant, changes in variants.items()
+        for case, problem in problems.items()
+    }
+
+
+def _in(problems: Problems, *dtypes: str) -> Problems:
+    return _varied(problems, {dtype: {"dtype": dtype} for dtype in dtypes})
+
+
+def _mean_and_worst(other: str, mean: float | None, worst: float | None) -> list[Target]:
+    return [Target(other, mean, across="mean"), Target(other, worst, across="worst")]
+
+
+def _backward(suite: Suite, targets: Sequence[Target] | None = None, **changes: Any) -> Suite:
+    """vLLM's FlashAttention-3 and OpenVINO have no backward pass."""
+    changes.setdefault("others", [x for x in suite.others if x not in ("fa3", "openvino")])
+    changes.setdefault("method", {"alternate": "brief"}.get(suite.method, suite.method))
+    changes["problems"] = {case: replace(x, backward=True) for case, x in suite.problems.items()}
+    changes["targets"] = suite.targets if targets is None else targets
+    return replace(suite, direction="backward", **changes)
+
+
+# What both devices run, at different sizes.
 
 _MODIFIERS: dict[str, dict[str, Any]] = {
     "softcap": {"softcap": 50.0},
@@ -83,232 +61,571 @@ _MODIFIERS: dict[str, dict[str, Any]] = {
 }
 
 
-def _as_masks(sparse: Sequence[Case], full: Case) -> list[Case]:
+def _as_masks(documents: tuple[int, ...], window: int, full: Problem) -> Problems:
+    causal = _square(1, sum(documents), full.heads, 128, True)
+    sparse = {
+        "documents": replace(causal, documents=documents),
+        "window": replace(causal, window=window),
+    }
+    return {
+        **{f"{case}/bool": replace(x, mask="bool") for case, x in sparse.items()},
+        **{f"{case}/additive": replace(x, mask="additive") for case, x in sparse.items()},
+        "random/bool": replace(full, mask="bool", scattered=True),
+    }
+
+
+def _decode(batch: int, length: int, **more: Any) -> Problems:
+    problem = Problem(batch, 1, length, 32, 8, 128, interface="cache", cold=True, causal=True)
+    return {f"{batch} x {length // K}k": replace(problem, **more)}
+
+
+def _prefill(batch: int, length: int, **more: Any) -> Problems:
+    problem = Problem(batch, length, length, 32, 8, 128, causal=True)
+    return {f"prefill {batch} x {length // K}k": replace(problem, **more)}
+
+
+def _gpt(layers: int, heads: int, dtype: str, peers: Sequence[str], group: str) -> Suite:
+    shapes = (_square(16 * K // n, n, heads, 64, True, dtype=dtype) for n in (2 * K, 16 * K))
+    return Suite(
+        "training",
+        f"A training step of a GPT with {layers} layers, on 16,384 tokens",
+        _by_shape(replace(x, work="gpt", layers=layers) for x in shapes),
+        peers,
+        [Target("ms"), Target("pytorch")],
+        "step",
+        "ms",
+        "backward",
+        group,
+    )
+
+
+def _models(layer: Problem, sizes: Mapping[str, tuple[int, int]], padded: float) -> list[Suite]:
+    """A padded batch's lengths are spread evenly from a quarter of the longest."""
+    problems = {}
+    for work, (batch, longest) in sizes.items():
+        spread = tuple(round(longest * (1 + 3 * i / (batch - 1)) / 4) for i in range(batch))
+        for name, keys in [("even", (longest,) * batch), ("padded", spread)]:
+            queries = (1,) * batch if work == "decode" else keys
+            problems[f"{work}/{name}"] = replace(layer, work=work).with_lengths(queries, keys)
+    first = _square(1, K, 8, 64, True)
+    starts = {"import": 100, "first call": 200} if layer.dtype == "bf16" else {"import": 100}
     return [
-        *(replace(case, name=f"{case.name}/bool", dense="bool") for case in sparse),
-        *(replace(case, name=f"{case.name}/additive", dense="additive") for case in sparse),
-        replace(full, name="random/bool", dense="bool", scattered=True),
+        Suite(
+            "models",
+            "A model in transformers, beside `sdpa`",
+            problems,
+            ["pytorch"],
+            [Target("pytorch", padded if x == "training/padded" else 1, x) for x in problems],
+            "model",
+            "ms",
+            group="models",
+        ),
+        Suite(
+            "startup",
+            "What a new process pays before its first result",
+            {work: replace(first, work=work) for work in starts},
+            targets=[Target("ms", bound, work) for work, bound in starts.items()],
+            method="process",
+            unit="ms",
+            group="models",
+        ),
     ]
 
 
-def _is_boolean(case: Case) -> bool:
-    """For an additive mask, a peer would make the very same call again."""
-    return case.dense == "bool"
+def _ring(problem: Problem, **changes: Any) -> list[Suite]:
+    title = f"Each of {RANKS} ranks of a causal ring, with no communication"
+    others = ["fewer-heads", *(f"rank-{rank}" for rank in range(RANKS))]
+    suite = Suite("ring", title, _by_shape([problem]), others, group="", **changes)
+    return [suite, _backward(suite, method=suite.method)]
 
 
-def _modified(shapes: Sequence[Case], *names: str) -> list[Case]:
-    return [
-        replace(case, name=f"{name}/d{case.dim}", **_MODIFIERS[name])
-        for name, case in product(names, shapes)
-    ]
+# GPUs: attention without a cache.
 
+_CELLS = _by_shape(
+    _square(16 * K // length, length, 2048 // dim, dim, causal)
+    for dim, causal, length in product((64, 128, 256), _MASKS, (K, 4 * K, 16 * K))
+)
+_MEAN_RATE = Target("TFLOP/s", across="mean")
+_GRID = Suite(
+    "grid",
+    "The grid: 16,384 tokens in the batch, heads x d = 2,048",
+    _CELLS,
+    (*_FLASH, "fa2"),
+    [
+        _MEAN_RATE,
+        *_mean_and_worst(BEST_PEER, 1.02, 0.95),
+        Target("cudnn", 1.13, across="mean"),
+        *(Target(peer, across="mean") for peer in ("fa4", "fa3", "fa2")),
+    ],
+)
+_BACKWARD_GRID = [
+    _MEAN_RATE,
+    *_mean_and_worst(BEST_PEER, 1, None),
+    *_mean_and_worst("cudnn", 1.18, 1),
+    *_mean_and_worst("fa4", None, None),
+    Target("fa2", across="mean"),
+]
 
-_GPU_MASKS = Suite(
+_DOCUMENTS = (3000, 120, 517, 4096, 33, 900, 2048, 1500, 64, 777, 2500, 829)
+_DENSE_MASKS = _as_masks(_DOCUMENTS, K, _square(4, 4 * K, 16, 128, False))
+_SPARSE = Suite(
+    "sparse",
+    "12 packed documents, and a window of 1,024 keys",
+    {case: _DENSE_MASKS[f"{case}/bool"].plain() for case in ("documents", "window")},
+    ("fa4", "fa3"),
+    [Target("TFLOP/s", 575, "documents"), Target("TFLOP/s", 550, "window")],
+    slow_peers=("flex", "cudnn"),
+)
+
+# Batch, queries, keys, heads, KV heads, head dimension.
+_AWKWARD = Suite(
+    "awkward",
+    "Awkward shapes from real models",
+    {
+        "clip-l/text": Problem(256, 77, 77, 12, 12, 64, causal=True),
+        "vit-b16": Problem(128, 197, 197, 12, 12, 64),
+        "vit-h14": Problem(64, 257, 257, 16, 16, 80),
+        "siglip/so400m": Problem(32, 729, 729, 16, 16, 72),
+        "whisper/encoder": Problem(16, 1500, 1500, 20, 20, 64),
+        "sd1.5/cross": Problem(8, 4096, 77, 8, 8, 40),  # a 512 x 512 image attends to its prompt
+        "sd1.5/deep": Problem(16, 560, 560, 8, 8, 160),  # the third level, for a 640 x 896 image
+        "sd3/joint": Problem(2, 4429, 4429, 24, 24, 64),  # 4,096 image tokens and 333 of text
+        "phi-3/mini": Problem(2, 3000, 3000, 32, 32, 96, causal=True),
+        "llama-3.2/3b": Problem(8, 1100, 1100, 24, 8, 128, causal=True),
+        "qwen2.5/7b": Problem(1, 5000, 5000, 28, 4, 128, causal=True),
+        "qwen3/235b": Problem(4, 700, 700, 64, 4, 128, causal=True),
+    },
+    _FLASH,
+    [*_mean_and_worst("cudnn", None, 1), *_mean_and_worst(BEST_PEER, None, None)],
+)
+
+_SPARSE_MASKS = "(documents|window)/bool"
+_MASK_TARGETS = [
+    Target("flex", 1.4, _SPARSE_MASKS),
+    Target("plain", None, _SPARSE_MASKS, aim="0.90x"),
+    Target("fa4", None, ".*/bool"),
+]
+_MASKED = Suite(
     "masks",
     "The documents, the window and a random half of the keys, each given as a dense mask",
-    "burst",
-    _as_masks(_SPARSE, square(4, 4096, 16, 128, False)),
-    peers=("unprepared", "plain", "flex", "cudnn"),
-    only={"flex": _is_boolean, "cudnn": _is_boolean},
+    _DENSE_MASKS,
+    ("unprepared", "plain", "fa4", "flex", "cudnn"),
+    [*_MASK_TARGETS, Target("cudnn", 13, _SPARSE_MASKS, of="unprepared")],
+    # For an additive mask, a peer would make the very same call again.
+    only=dict.fromkeys(("fa4", "flex", "cudnn"), "bool"),
 )
-_GPU_BIAS = Suite(
+_BIAS = Suite(
     "bias",
     "A learned bias that the batch shares",
-    "burst",
-    [Case("bias", 8, 2048, 2048, 16, 16, 64, bias=True)],
-    peers=("plain", "cudnn", "efficient"),
+    {"bias": _square(8, 2 * K, 16, 64, False, bias=True)},
+    ("plain", "cudnn", "efficient"),
+    [Target("cudnn", 1.2)],
 )
-_GPU_MODIFIERS = Suite(
+_MODIFIED = Suite(
     "modifiers",
     "Soft cap, ALiBi, dropout and sinks, on the grid's causal cells of length 4,096",
-    "burst",
-    _modified([square(4, 4096, 2048 // dim, dim, True) for dim in (64, 128)], *_MODIFIERS),
-    peers=("plain", "flex", "cudnn"),
-    only={"flex": lambda case: case.softcap or case.alibi, "cudnn": lambda case: case.dropout},
+    _varied({f"d{dim}": _CELLS[f"d{dim}/causal/4096"] for dim in (64, 128)}, _MODIFIERS),
+    ("plain", "fa4", "fa3", "flex", "cudnn"),
+    [
+        Target("flex", 1.2, "softcap|alibi"),
+        Target("cudnn", 1, "dropout"),
+        Target("plain", 0.97, "sinks"),
+        Target(BEST_PEER),
+    ],
+    only={"flex": "softcap|alibi", "cudnn": "dropout"},
 )
-
-_GPU_FP32 = Suite(
+_FP32 = Suite(
     "fp32",
     "fp32: batch 8, 16 heads",
-    "burst",
-    [square(8, 2048, 16, dim, causal, "fp32") for dim, causal in product((64, 128), _MASKS)],
-    peers=("efficient",),
+    _in(_by_shape(_square(8, 2 * K, 16, *x) for x in product((64, 128), _MASKS)), "fp32"),
+    ("efficient",),
+    [Target("efficient", 1, aim="2x")],
 )
-_GPU_WIDE = Suite(
+_WIDE = Suite(
     "wide",
     "A head dimension of 512: batch 1, 8 heads",
-    "burst",
-    [square(1, 4096, 8, 512, causal) for causal in _MASKS],
-    peers=("efficient",),
+    _by_shape(_square(1, 4 * K, 8, 512, causal) for causal in _MASKS),
+    ("efficient",),
+    [Target("efficient", 2, "d512/full"), Target("efficient", None, "d512/causal")],
 )
-_GPU_FP8 = Suite(
-    "fp8",
-    "FP8, with a scale for each head or token, on the grid's cells of length 16,384",
-    "burst",
-    [
-        replace(case, name=f"{scaled}/{case.name}", fp8=scaled)
-        for scaled in ("head", "token")
-        for case in _GPU_GRID.cases
-        if case.keys == 16384
-    ],
-    peers=("quantizing", "plain"),
-)
-_GPU_PORTABLE = [
+_PORTABLE = [
     Suite(
         name,
         f"The grid with the portable kernels, in {kibibytes} KiB of shared memory",
-        "burst",
-        _GPU_GRID.cases,
-        peers=("fa2",),
-        by_default=False,
+        _CELLS,
+        ("fa2",),
+        [_MEAN_RATE, *_mean_and_worst("fa2", mean, None)],
+        group="",
         environment={"CATTN_CUDA_ARCH": architecture},
         kernels="sm80_",
     )
-    for name, architecture, kibibytes in [("portable", "sm_80", 163), ("portable-99", "sm_86", 99)]
+    for name, architecture, kibibytes, mean in [
+        ("portable", "sm_80", 163, 1),
+        ("portable-99", "sm_86", 99, None),
+    ]
 ]
+_FP8 = {"kv_dtype": "fp8", "fp8_queries": True}
+_SMALL = _square(1, 128, 8, 64, False)
 
-_GPU_FORWARD = (
-    _GPU_GRID,
+_GPU = [
+    _GRID,
     Suite(
         "standard",
         "Against standard attention: batch 8, 16 heads",
-        "burst",
-        [square(8, length, 16, 64, False) for length in (1024, 2048, 4096, 8192)],
-        peers=("standard",),
+        _by_shape(_square(8, n * K, 16, 64, False) for n in (1, 2, 4, 8)),
+        ("standard",),
+        [
+            Target("standard", bound, f".*/{n * K}")
+            for n, bound in [(1, 7.0), (2, 8.4), (4, 10.4), (8, None)]
+        ],
     ),
-    _GPU_SPARSE,
-    _GPU_AWKWARD,
+    _SPARSE,
+    _AWKWARD,
     Suite(
         "host",
         "Host time of a small call from Python",
+        {
+            "attention": _SMALL,
+            "packed": replace(_SMALL, interface="packed"),
+            "cache": replace(_SMALL, interface="cache", queries=1, causal=True, page_size=16),
+            "sdpa": replace(_SMALL, interface="sdpa"),
+        },
+        ("pytorch",),
+        [Target("us", 8, "attention", aim="5"), Target("us", None, "packed|cache|sdpa")],
         "host",
-        [square(1, 128, 8, 64, False)],
-        peers=("pytorch",),
+        "us",
+        only={"pytorch": "attention"},
     ),
     Suite(
         "long",
         "Memory as length grows",
-        "once",
-        [square(1, 4**power, 2, 128, True) for power in range(6, 11)],
+        _by_shape(_square(1, 4**power, 2, 128, True) for power in range(6, 11)),
+        targets=[Target("ms", None, ".*/1048576")],
+        method="once",
     ),
     Suite(
         "sustained",
         "Under sustained load: batch 2, 16 heads",
+        _by_shape(_square(2, 8 * K, 16, 128, causal) for causal in _MASKS),
+        _FLASH,
+        [
+            Target(BEST_PEER),
+            Target("cudnn", 1.05, "d128/full"),
+            Target("cudnn", 1.14, "d128/causal"),
+        ],
         "sustained",
-        [square(2, 8192, 16, 128, causal) for causal in _MASKS],
-        peers=("cudnn",),
-        multiples=recorded.SUSTAINED_FORWARD,
-        by_default=False,
+        group="",
     ),
-    _GPU_MASKS,
-    _GPU_BIAS,
-    _GPU_MODIFIERS,
-    _GPU_FP32,
-    _GPU_WIDE,
-    _GPU_FP8,
-    *_GPU_PORTABLE,
+    _MASKED,
+    _BIAS,
+    _MODIFIED,
+    _FP32,
+    _WIDE,
+    Suite(
+        "fp8",
+        "FP8, with a scale for each head or token, on the grid's cells of length 16,384",
+        _varied(
+            {case: x for case, x in _CELLS.items() if x.keys == 16 * K},
+            {"head": _FP8, "token": _FP8 | {"token_scales": True}},
+        ),
+        ("quantizing", "plain"),
+        [
+            Target("TFLOP/s", 950, ".*/d128/full"),
+            Target("TFLOP/s", 1050, ".*/d256/full"),
+            *(Target("plain", across="mean", of=x) for x in ("cattn", "quantizing")),
+        ],
+    ),
+    *_PORTABLE,
+    # The batch keeps each tensor at 128 MiB, well above the size of L2, at every length.
+    Suite(
+        "traffic",
+        "DRAM traffic and peak memory: 32,768 tokens in the batch",
+        _by_shape(
+            _square(32 // n, n * K, 16, 128, c) for c, n in product(_MASKS, (1, 2, 4, 8, 16))
+        ),
+        ("standard",),
+        method="counted",
+        group="",
+    ),
+    _backward(_GRID, _BACKWARD_GRID),
+    _backward(_SPARSE, [Target("TFLOP/s", 460, "documents"), Target("TFLOP/s", 420, "window")]),
+    _backward(_AWKWARD),
+    _backward(
+        Suite(
+            "deterministic",
+            "The deterministic mode beside cattn's ordinary one",
+            _by_shape([_square(4, 4 * K, 16, 128, True, deterministic=True)]),
+            ("ordinary",),
+            [Target("TFLOP/s", 440), Target("ordinary", aim="0.95x")],
+        )
+    ),
+    _backward(_MASKED, _MASK_TARGETS, others=("unprepared", "plain", "fa4", "flex")),
+    # cuDNN has no gradient for a bias.
+    _backward(_BIAS, [Target("efficient", 2.5)], others=("plain", "efficient")),
+    _backward(_WIDE, [replace(_WIDE.targets[0], bound=4), _WIDE.targets[1]]),
+    *map(_backward, (_MODIFIED, _FP32, *_PORTABLE)),
+    _gpt(12, 12, "bf16", ("pytorch", "cudnn"), "default"),
+    *_models(
+        Problem(1, 1, 1, 32, 8, 64, causal=True),
+        {"training": (4, 8 * K), "prefill": (4, 8 * K), "decode": (8, 8 * K)},
+        padded=1.3,
+    ),
+    *_ring(Problem(1, 128 * K, 128 * K, 32, 8, 128, causal=True)),
+]
+
+
+# GPUs: attention over a cache.
+
+
+def _serving(name: str, title: str, problems: Problems, *rest: Any, **more: Any) -> Suite:
+    return replace(
+        Suite(name, title, problems, *rest), **{"unit": "us", "group": "serving", **more}
+    )
+
+
+def _paged_options() -> Problems:
+    """The tree is that of 8 sequences of 16 drafts, which share a step with the prompts."""
+    problems: dict[str, Problem] = {}
+    for case, shape in {
+        "3 x 3k/d128": Problem(3, 3 * K, 3 * K, 32, 8, 128),
+        "3 x 3k/d64": Problem(3, 3 * K, 3 * K, 64, 8, 64),
+        "3 x 3k/d256": Problem(3, 3 * K, 3 * K, 16, 8, 256),
+        "2k on 16k/d128": Problem(1, 2 * K, 16 * K, 32, 8, 128),
+    }.items():
+        paged = replace(shape, interface="cache", page_size=16, causal=True)
+        queries, keys = zip(*paged.lengths, *[(16, 3 * K)] * 8, strict=True)
+        documents = (shape.keys // 3, shape.keys - shape.keys // 3)
+        problems |= {
+            f"plain/{case}": paged,
+            f"softcap/{case}": replace(paged, softcap=50.0),
+            f"alibi/{case}": replace(paged, alibi=True),
+            f"tree/{case}": replace(paged, tree=16).with_lengths(queries, keys),
+            f"mask/{case}": replace(paged, mask="bool", documents=documents),
+            f"fp8/{case}": replace(paged, kv_dtype="fp8"),
+        }
+    return problems
+
+
+_TABLE = [(1, K), (1, 8 * K), (1, 128 * K), (16, 8 * K), (64, 4 * K), (256, K)]
+_DECODES = {case: x for cell in _TABLE for case, x in _decode(*cell).items()}
+_SMALL_DECODES = "(heads first/)?1 x [18]k"
+_MIDDLE = _decode(16, 8 * K)
+_RAGGED = _MIDDLE["16 x 8k"].with_lengths((1,) * 64, (K,) * 31 + (128 * K,) + (K,) * 32)
+_LATENT = replace(_DECODES["64 x 4k"], kv_heads=1, dim=576, value_dim=512, latent=True)
+
+
+def _pages(*sizes: int) -> dict[str, dict[str, int]]:
+    return {f"pages of {size}": {"page_size": size} for size in sizes}
+
+
+_GPU += [
+    _serving(
+        "decode",
+        "Decoding over a contiguous cache",
+        _varied(_DECODES, {"": {}, "heads first": {"heads_first": True}}),
+        _FLASH,
+        [
+            Target("cudnn", 1.1, _SMALL_DECODES),
+            Target("cudnn", 0.98, f"(?!{_SMALL_DECODES})"),
+            *_mean_and_worst(BEST_PEER, None, None),
+        ],
+    ),
+    _serving(
+        "pages",
+        "Shuffled pages",
+        {
+            **_varied(_MIDDLE, _pages(16, 1)),
+            **_prefill(4, 4 * K, interface="cache", page_size=16),
+        },
+        ("contiguous", "dense", "fa4", "fa3"),
+        [
+            Target("contiguous", 0.95, "pages of 16"),
+            Target("contiguous", 0.8, "pages of 1/"),
+            Target("dense", 0.9, "prefill"),
+            Target("TFLOP/s", None, "prefill"),
+        ],
+        only={"contiguous": "pages", "dense": "prefill"},
+    ),
+    _serving(
+        "paged-options",
+        "Prefill in shuffled pages of 16, with each option",
+        _paged_options(),
+        ("dense", "16-bit", "fa4", "fa3"),
+        [Target("dense", 0.85, "softcap|alibi|tree|mask"), Target("16-bit", 0.8, "fp8")],
+        unit="TFLOP/s",
+        only={"dense": "^(?!fp8)", "16-bit": "fp8"} | dict.fromkeys(_FLASH, "plain|softcap"),
+    ),
+    _serving(
+        "ragged",
+        "One sequence of 128k among 63 of 1k",
+        _varied({"": _RAGGED}, _pages(16, 256)),
+        ("fa4", "fa3"),
+        [Target("GB/s", 2800)],
+    ),
+    _serving(
+        "drafts",
+        "Four drafts for each sequence",
+        _varied(_MIDDLE, {"chain": {"queries": 4}, "tree": {"queries": 4, "tree": 4}}),
+        ("one-token", "fa4", "fa3"),
+        [Target("one-token", 1 / 1.15)],
+    ),
+    _serving(
+        "fp8-cache",
+        "An FP8 cache, with a scale for each head or token",
+        _varied(_decode(16, 8 * K, kv_dtype="fp8"), {"head": {}, "token": {"token_scales": True}}),
+        ("16-bit",),
+        [Target("16-bit", 1.7, "head"), Target("16-bit", None, "token")],
+    ),
+    _serving(
+        "latent",
+        "Latent attention in pages of 64",
+        {f"{heads} heads": replace(_LATENT, heads=heads, page_size=64) for heads in (16, 128)},
+        ("fa3",),
+        [Target("GB/s", 2600, "16 ", aim="3000"), Target("TFLOP/s", 450, "128 ", aim="600")],
+    ),
+    _serving(
+        "invariant",
+        "The invariant mode",
+        _varied({**_decode(1, 8 * K), **_MIDDLE, **_prefill(4, 4 * K)}, {"": {"invariant": True}}),
+        ("ordinary",),
+        [Target("ordinary")],
+    ),
+]
+
+
+# CPUs.
+
+_ON_CPU: dict[str, Any] = {"method": "alternate", "unit": "GFLOP/s"}
+_CPU_CELLS = _by_shape(
+    _square(1, length, 8, dim, causal)
+    for dim, causal, length in product((64, 128), _MASKS, (512, K, 2 * K, 4 * K))
 )
+
+
+def _shares_of_peak(bounds: Mapping[str, float | None]) -> list[Target]:
+    """From length 2,048 up, and at 512."""
+    long = [Target("peak", x, f"{dtype}/.*/(2048|4096)", "mean") for dtype, x in bounds.items()]
+    return [*long, *(Target("peak", None, f"{dtype}/.*/512", "mean") for dtype in bounds)]
+
 
 _CPU_GRID = Suite(
     "grid",
     "The grid: batch 1, 8 heads",
-    "alternate",
+    _in(_CPU_CELLS, *_DTYPES),
+    ("peak", "openvino", "pytorch", "standard"),
     [
-        square(1, length, 8, dim, causal, dtype)
-        for dtype, dim, causal, length in product(
-            DTYPE_BYTES, (64, 128), _MASKS, (512, 1024, 2048, 4096)
-        )
+        *_shares_of_peak({"fp32": 0.82, "bf16": 0.77, "fp16": None}),
+        *(
+            x
+            for peer in ("pytorch", "openvino", "standard")
+            for x in _mean_and_worst(peer, None, 1)
+        ),
     ],
-    peers=("peak", "openvino", "pytorch", "standard"),
+    **_ON_CPU,
 )
-
-_CPU_AVX2 = Suite(
-    "avx2",
-    "The grid's long cases, held to AVX2",
-    "alternate",
-    [case for case in _CPU_GRID.cases if case.keys >= 2048 and case.dtype != "fp16"],
-    peers=("peak",),
-    by_default=False,
-    environment={"CATTN_CPU_LEVEL": "avx2"},
-    kernels="avx2_",
-)
-_SCALING = ("one-thread", "peak", "one-thread-peak")
-_CPU_SERVER = Suite(
-    "server",
-    "For many cores: batch 1, 32 heads",
-    "alternate",
-    [square(1, 4096, 32, 128, False, dtype) for dtype in ("bf16", "fp32")],
-    peers=("pytorch", *_SCALING),
-    by_default=False,
-    only=dict.fromkeys(_SCALING, lambda case: case.dtype == "fp32"),
-)
-
-# The GPU's, at an eighth of the length.
-_SHORT_DOCUMENTS = (375, 15, 65, 512, 4, 112, 256, 188, 8, 97, 312, 104)
-_SHORT_SPARSE = (
-    Case("documents", 1, 2048, 2048, 8, 8, 128, causal=True, documents=_SHORT_DOCUMENTS),
-    Case("window", 1, 2048, 2048, 8, 8, 128, causal=True, window=128),
-)
-
-_CPU_MODIFIERS = Suite(
+_CPU_MODIFIED = Suite(
     "modifiers",
     "Dense masks, a learned bias, ALiBi and dropout",
-    "alternate",
-    [
-        replace(case, name=f"{dtype}/{case.name}", dtype=dtype)
-        for dtype in ("fp32", "bf16")
-        for case in (
-            *_as_masks(_SHORT_SPARSE, square(1, 1024, 8, 128, False)),
-            Case("bias", 4, 1024, 1024, 8, 8, 64, bias=True),
-            *_modified([square(1, 1024, 8, dim, True) for dim in (64, 128)], "alibi", "dropout"),
-        )
-    ],
-    peers=("unprepared", "plain", "pytorch"),
-    only={"unprepared": lambda case: case.dense},
-)
-
-
-def _backward(suite: Suite, **changes: Any) -> Suite:
-    return replace(suite, cases=[replace(case, backward=True) for case in suite.cases], **changes)
-
-
-def _training(layers: int, heads: int, dtype: str, peers: Sequence[str]) -> Suite:
-    title = f"A training step of a GPT with {layers} layers, on 16,384 tokens"
-    shapes = (square(16384 // length, length, heads, 64, True) for length in (2048, 16384))
-    cases = [replace(case, layers=layers, dtype=dtype) for case in shapes]
-    return Suite("training", title, "step", cases, peers)
-
-
-_GPU_BACKWARD = (
-    _backward(_GPU_GRID, multiples=recorded.GRID_BACKWARD),
-    _backward(_GPU_SPARSE),
-    _backward(_GPU_AWKWARD),
-    Suite(
-        "deterministic",
-        "The deterministic mode beside cattn's ordinary one",
-        "burst",
-        [replace(square(4, 4096, 16, 128, True), backward=True, deterministic=True)],
-        peers=("ordinary",),
+    _in(
+        {
+            # The GPU's documents and window, at an eighth of the length.
+            **_as_masks(
+                (375, 15, 65, 512, 4, 112, 256, 188, 8, 97, 312, 104),
+                128,
+                _CPU_CELLS["d128/full/1024"],
+            ),
+            "bias": _square(4, K, 8, 64, False, bias=True),
+            **_varied(
+                {f"d{dim}": _CPU_CELLS[f"d{dim}/causal/1024"] for dim in (64, 128)},
+                {name: _MODIFIERS[name] for name in ("alibi", "dropout")},
+            ),
+        },
+        "fp32",
+        "bf16",
     ),
-    _backward(_GPU_MASKS, peers=("unprepared", "plain", "flex"), only={"flex": _is_boolean}),
-    _backward(_GPU_BIAS, peers=("plain", "efficient")),  # cuDNN has no gradient for a bias
-    _backward(_GPU_MODIFIERS),
-    *map(_backward, (_GPU_FP32, _GPU_WIDE, *_GPU_PORTABLE)),
-    _training(12, 12, "bf16", peers=("pytorch", "cudnn")),
+    ("unprepared", "plain", "pytorch"),
+    [
+        *_mean_and_worst("pytorch", None, 1),
+        Target("pytorch", 1, ".*/(bool|additive)", "worst", "unprepared"),
+    ],
+    only={"unprepared": "bool|additive"},
+    **_ON_CPU,
 )
-
-_CPU_BACKWARD = (
-    _backward(_CPU_GRID, method="brief", peers=("peak", "pytorch")),
-    *(_backward(suite, method="brief") for suite in (_CPU_MODIFIERS, _CPU_AVX2, _CPU_SERVER)),
-    replace(_training(2, 2, "fp32", peers=("pytorch",)), by_default=False),
+_AVX2 = Suite(
+    "avx2",
+    "The grid's long cases, held to AVX2",
+    _in({case: x for case, x in _CPU_CELLS.items() if x.keys >= 2 * K}, "fp32", "bf16"),
+    ("peak",),
+    _shares_of_peak({"fp32": 0.8, "bf16": 0.8}),
+    group="",
+    environment={"CATTN_CPU_LEVEL": "avx2"},
+    kernels="avx2_",
+    **_ON_CPU,
 )
+_SCALING = ("one-thread", "peak", "one-thread-peak")
+_SERVER = Suite(
+    "server",
+    "For many cores: batch 1, 32 heads",
+    _in(_by_shape([_square(1, 4 * K, 32, 128, False)]), "bf16", "fp32"),
+    ("pytorch", *_SCALING),
+    [Target("pytorch", 1.2), Target("one-thread-peak", None, "fp32", of="peak")],
+    group="",
+    only=dict.fromkeys(_SCALING, "fp32"),
+    **_ON_CPU,
+)
+_CPU_DECODE = _decode(1, 32 * K)
 
-DEVICES = ("cuda", "cpu")
-DIRECTIONS = ("forward", "backward")
+_CPU = [
+    _CPU_GRID,
+    _CPU_MODIFIED,
+    _AVX2,
+    _SERVER,
+    _backward(
+        _CPU_GRID,
+        [
+            *_shares_of_peak({"fp32": 0.7, "bf16": 0.6, "fp16": None}),
+            *_mean_and_worst("pytorch", None, 1),
+        ],
+        others=("peak", "pytorch"),
+    ),
+    _backward(_CPU_MODIFIED),
+    *(_backward(x, [replace(t, bound=None) for t in x.targets]) for x in (_AVX2, _SERVER)),
+    _gpt(2, 2, "fp32", ("pytorch",), ""),
+    *_models(
+        Problem(1, 1, 1, 9, 3, 64, dtype="fp32", causal=True),
+        {"training": (2, 256), "prefill": (2, 512), "decode": (4, K)},
+        padded=1,
+    ),
+    *_ring(Problem(1, 8 * K, 8 * K, 4, 1, 64, dtype="fp32", causal=True), **_ON_CPU),
+    _serving(
+        "decode",
+        "Decoding, beside the memory's bandwidth",
+        {
+            **_varied(_in(_CPU_DECODE, *_DTYPES), {"": {}, "heads first": {"heads_first": True}}),
+            **_varied(_in(_CPU_DECODE, *_DTYPES), _pages(16)),
+            **_varied(
+                _CPU_DECODE,
+                {f"fp32 queries/{x}": {"dtype": "fp32", "kv_dtype": x} for x in _DTYPES[1:]},
+            ),
+        },
+        ("memory", "pytorch"),
+        [
+            Target("memory", 0.75, "(fp32|bf16|fp16)/", aim="0.9x"),
+            Target("memory", None, "heads|pages|fp32 queries"),
+            Target("pytorch", None, "(fp32|bf16|fp16)/"),
+        ],
+        method="alternate",
+        unit="GB/s",
+        only={"pytorch": "^(fp32|bf16|fp16)/"},
+    ),
+    _serving(
+        "invariant",
+        "The invariant mode",
+        _varied({**_CPU_DECODE, **_prefill(1, K)}, {"fp32": {"dtype": "fp32", "invariant": True}}),
+        ("ordinary",),
+        [Target("ordinary")],
+        method="alternate",
+    ),
+]
 
-SUITES: dict[tuple[str, str], Sequence[Suite]] = {
-    ("cuda", "forward"): _GPU_FORWARD,
-    ("cuda", "backward"): _GPU_BACKWARD,
-    ("cpu", "forward"): (_CPU_GRID, _CPU_MODIFIERS, _CPU_AVX2, _CPU_SERVER),
-    ("cpu", "backward"): _CPU_BACKWARD,
-}
+SUITES = {"cuda": _GPU, "cpu": _CPU}

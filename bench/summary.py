@@ -1,17 +1,21 @@
 """Each suite's headline figures, stated against their targets."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise
 from statistics import geometric_mean
-from typing import NamedTuple
 
-from .cases import DTYPE_BYTES, Case
-from .results import BEST_PEER, Results, Section
+from . import traffic
+from .contenders import CONTENDERS, RANKS
+from .problem import DTYPE_BYTES, Problem
+from .results import BEST_PEER, TIMES, UNITS, Results, Row, Section, Target
 
-STANDARD_TARGETS = {1024: 7.0, 2048: 8.4, 4096: 10.4}  # times standard attention, by length
-LONGEST = 1_048_576
+NEAR_THE_FLOOR = 1.15  # times its time
+MATCHING = 0.98  # times a peer's speed, which allows for the noise
+LINKS = (450, 50)  # GB/s each way, between the ranks of a ring
 
 
 @dataclass(frozen=True)
@@ -22,174 +26,116 @@ class Figure:
     verdict: str = ""
 
 
-def _against(what: str, value: float, form: str, least: float | None, aim: str = "") -> Figure:
-    if least is None:
-        return Figure(what, form.format(value), f"aim {aim}" if aim else "")
-    target = f"at least {form.format(least)}" + (f" (aim {aim})" if aim else "")
-    return Figure(what, form.format(value), target, "met" if value >= least else "MISSED")
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-@dataclass(frozen=True)
-class Ratios:
-    """cattn's speed over a peer's, in those of the planned cases where both have one."""
+def _figure(what: str, value: float | None, target: Target, doubt: str = "") -> Figure:
+    """With a doubt about the measurement, a target is not judged."""
 
-    peer: str
-    by_case: dict[str, float]
-    planned: int
-    of: str  # the way in which cattn is called
+    def text(x: float) -> str:
+        return f"{number(x)} {target.measure}" if target.measure in UNITS else f"{x:.3f}x"
 
-    def _qualified(self, figure: Figure) -> Figure:
-        if len(self.by_case) == self.planned:
-            return figure
-        return replace(figure, verdict=f"only {len(self.by_case)} of {self.planned} cases")
-
-    def mean(
-        self, what: str = "", least: float | None = None, aim: str = "", form: str = "{:.3f}x"
-    ) -> Iterator[Figure]:
-        if self.by_case:
-            what = f"{what or f'{self.of} / {self.peer}'}, geometric mean"
-            mean = geometric_mean(self.by_case.values())
-            yield self._qualified(_against(what, mean, form, least, aim))
-
-    def worst(self, least: float | None) -> Iterator[Figure]:
-        if self.by_case:
-            name = min(self.by_case, key=self.by_case.__getitem__)
-            what = f"{self.of} / {self.peer}, worst case ({name})"
-            yield self._qualified(_against(what, self.by_case[name], "{:.3f}x", least))
+    bound, is_time = target.bound, target.measure in TIMES
+    wanted = [f"at {'most' if is_time else 'least'} {text(bound)}"] if bound else []
+    figure = Figure(what, "-", ", ".join(wanted + [f"aim {target.aim}"] * bool(target.aim)))
+    if value is None:
+        return replace(figure, verdict="not measured")
+    verdict = (
+        "" if not bound else "met" if (value <= bound if is_time else value >= bound) else "MISSED"
+    )
+    return replace(figure, measured=text(value), verdict=doubt or verdict)
 
 
-def _ratios(
-    section: Section, peer: str, keep: Callable[[Case], bool] = lambda _: True, of: str = "cattn"
-) -> Ratios:
-    rows = (row for row in section.rows if keep(row.case))
-    by_case = {row.case.name: ratio for row in rows if (ratio := row.ratio(peer, of))}
-    return Ratios(peer, by_case, sum(map(keep, section.planned)), of)
+def _absent_peers(section: Section) -> str:
+    """A peer that is not there may have been the best one."""
+    absent = (
+        name
+        for row in section.rows
+        for name in section.suite.contenders_in(row.case)
+        if CONTENDERS[name].is_peer and not CONTENDERS[name].refusal(row.problem)
+        if name not in row.entries or row.entries[name].status in ("missing", "skipped")
+    )
+    return " and ".join(f"without {name}" for name in dict.fromkeys(absent))
 
 
-def _mean_rate(section: Section) -> Iterator[Figure]:
-    if rates := [rate for row in section.rows if (rate := row.rate("cattn"))]:
-        yield Figure("cattn, geometric mean", f"{geometric_mean(rates) / 1e12:.0f} TFLOP/s")
+def _across(what: str, values: dict[str, float], target: Target, doubt: str) -> Figure:
+    if target.across == "mean":
+        return _figure(f"{what}, geometric mean", geometric_mean(values.values()), target, doubt)
+    case = min(values, key=values.__getitem__)
+    return _figure(f"{what}, worst case ({case})", values[case], target, doubt)
 
 
-def _gpu_grid(section: Section, *, backward: bool) -> Iterator[Figure]:
-    yield from _mean_rate(section)
-    best, cudnn = _ratios(section, BEST_PEER), _ratios(section, "cudnn")
-    if backward:
-        yield from best.mean(least=1, aim="1.15x")
-        yield from best.worst(least=None)
-        yield from cudnn.mean(least=1.18)
-        yield from cudnn.worst(least=1)
-    else:
-        yield from best.mean(least=1.02, aim="1.10x")
-        yield from best.worst(least=0.95)
-        yield from cudnn.mean(least=1.13)
-    yield from _ratios(section, "fa2").mean()
+def _of_target(section: Section, target: Target) -> Iterator[Figure]:
+    is_unit = target.measure in UNITS
+    what = target.of if is_unit else f"{target.of} / {target.measure}"
+    doubt = _absent_peers(section) if target.measure == BEST_PEER else ""
+    values = {
+        row.case: row.measure(target.of, target.measure)
+        if is_unit
+        else section.ratio(row, target.measure, target.of)
+        for row in section.rows
+        if re.match(target.cases, row.case)
+    }
+    if target.across == "each":
+        yield from (_figure(f"{case}: {what}", x, target, doubt) for case, x in values.items())
+    elif measured := {case: value for case, value in values.items() if value}:
+        planned = sum(bool(re.match(target.cases, case)) for case in section.suite.problems)
+        if len(measured) < planned:
+            doubt = f"only {len(measured)} of {planned} cases"
+        what += f" in {target.cases.replace('|', ' or ')}" if target.cases else ""
+        yield _across(what, measured, target, doubt)
+    elif values:
+        yield _figure(what, None, target)
 
 
-def _portable(section: Section, least: float | None = None, aim: str = "") -> Iterator[Figure]:
-    yield from _mean_rate(section)
-    yield from _ratios(section, "fa2").mean(least=least, aim=aim)
-    yield from _ratios(section, "fa2").worst(least=None)
+def matches_at_the_floor(section: Section, row: Row) -> bool:
+    """Nobody can be much faster than such a peer, so matching it is a pass."""
+    theirs, ratio = row.seconds(row.best_peer() or ""), section.ratio(row, BEST_PEER)
+    return bool(
+        theirs and ratio and ratio >= MATCHING and theirs <= NEAR_THE_FLOOR * (row.floor or 0)
+    )
 
 
-def _standard(section: Section) -> Iterator[Figure]:
-    for row in section.rows:
-        if ratio := row.ratio("standard"):
-            what = f"cattn / standard at {row.case.keys:,} tokens"
-            yield _against(what, ratio, "{:.2f}x", STANDARD_TARGETS.get(row.case.keys))
+def share_of_floor(row: Row) -> float:
+    """cattn's speed as a share of the floor's, or 0 if it has no result."""
+    return (row.floor or 0) / (row.seconds("cattn") or math.inf)
 
 
-def _rates(section: Section, least: dict[str, float]) -> Iterator[Figure]:
-    """`least` is in TFLOP/s, by the name of the case."""
-    for row in section.rows:
-        if rate := row.rate("cattn"):
-            name = row.case.name
-            yield _against(name, rate / 1e12, "{:.1f} TFLOP/s", least.get(name))
+def _search(results: Results, section: Section) -> Iterator[Figure]:
+    rows, planned = section.rows, len(section.suite.problems)
+    failed = sum(not row.seconds("cattn") for row in rows)
+    doubts = [f"only {len(rows)} of {planned} problems"] * (len(rows) < planned)
+    doubts += [f"cattn failed in {failed}"] * bool(failed) + [_absent_peers(section)]
+    raced = {row.case: ratio for row in rows if (ratio := section.ratio(row, BEST_PEER))}
+    passed = {row.case for row in rows if matches_at_the_floor(section, row)}
+    what, doubt = f"cattn / {BEST_PEER}", "; ".join(filter(None, doubts))
+    if counted := {case: ratio for case, ratio in raced.items() if case not in passed}:
+        yield _across(
+            f"{what} in {len(counted)} problems", counted, Target("", across="mean"), doubt
+        )
+    if raced:
+        yield _across(what, raced, Target("", across="worst"), doubt)
+    yield Figure("problems where cattn matches a peer that is near the floor", f"{len(passed)}")
+    yield Figure("problems that no peer takes", f"{len(rows) - len(raced) - failed}")
+    if shares := {row.case: share for row in rows if (share := share_of_floor(row))}:
+        yield _across("cattn / floor", shares, Target("", across="mean"), "")
+        yield _across("cattn / floor", shares, Target("", across="worst"), "")
+    for name in section.contenders():
+        statuses = Counter[str](row.entries[name].status for row in rows if name in row.entries)
+        statuses["the best peer"] = sum(row.best_peer() == name for row in rows)
+        yield Figure(name, ", ".join(f"{status} {n}" for status, n in statuses.items() if n))
 
 
-def _deterministic(section: Section) -> Iterator[Figure]:
-    yield from _rates(section, {"d128/causal/4096": 440})
-    for row in section.rows:
-        if ratio := row.ratio("ordinary"):
-            yield _against("deterministic / ordinary", ratio, "{:.3f}x", None, "0.95x")
-
-
-class Target(NamedTuple):
-    """For the speed of one contender over another's, in each case whose name starts so."""
-
-    cases: tuple[str, ...]
-    peer: str
-    least: float | None
-    aim: str = ""
-    of: str = "cattn"
-
-
-_SPARSE_MASKS = ("documents/bool", "window/bool")
-_MASK_TARGETS = (Target(_SPARSE_MASKS, "flex", 1.4), Target(_SPARSE_MASKS, "plain", None, "0.90x"))
-_FORWARD_MASK_TARGETS = (*_MASK_TARGETS, Target(_SPARSE_MASKS, "cudnn", 13, of="unprepared"))
-_MODIFIER_TARGETS = (
-    Target(("softcap", "alibi"), "flex", 1.2),
-    Target(("dropout",), "cudnn", 1),
-    Target(("sinks",), "plain", 0.97),
-)
-
-
-def _each_case(section: Section, targets: Sequence[Target]) -> Iterator[Figure]:
-    for row, target in product(section.rows, targets):
-        if row.case.name.startswith(target.cases):
-            what = f"{row.case.name}: {target.of} / {target.peer}"
-            ratio = row.ratio(target.peer, target.of)
-            figure = _against(what, ratio or 0, "{:.3f}x", target.least, target.aim)
-            yield figure if ratio else replace(figure, measured="-", verdict="not measured")
-
-
-def _wide(section: Section, least: float) -> Iterator[Figure]:
-    full = Target(("d512/full",), "efficient", least)
-    yield from _each_case(section, [full, Target(("d512/causal",), "efficient", None)])
-
-
-def _fp8(section: Section) -> Iterator[Figure]:
-    targets = {"d128/full/16384": 950.0, "d256/full/16384": 1050.0}
-    least = {f"{way}/{name}": x for way in ("head", "token") for name, x in targets.items()}
-    yield from _rates(section, least)
-    yield from _ratios(section, "plain").mean("FP8 / bf16")
-    yield from _ratios(section, "plain", of="quantizing").mean("FP8 with quantising / bf16")
-
-
-def _training(section: Section) -> Iterator[Figure]:
-    for row in section.rows:
-        for name, entry in row.entries.items():
-            if seconds := row.seconds(name):
-                memory = f", {entry.peak_bytes / 2**20:,.0f} MiB" if entry.peak_bytes else ""
-                what = f"{name} at {row.case.keys:,} tokens"
-                yield Figure(what, f"{seconds * 1e3:.1f} ms{memory}")
-
-
-def _awkward(section: Section) -> Iterator[Figure]:
-    yield from _ratios(section, "cudnn").mean()
-    yield from _ratios(section, "cudnn").worst(least=1)
-
-
-def _host(section: Section) -> Iterator[Figure]:
-    for row in section.rows:
-        if seconds := row.seconds("cattn"):
-            verdict = "met" if seconds < 10e-6 else "MISSED"
-            yield Figure("host time", f"{seconds * 1e6:.1f} us", "under 10 us (aim 5)", verdict)
-
-
-def _growth(section: Section) -> Iterator[Figure]:
+def _growth(results: Results, section: Section) -> Iterator[Figure]:
     """Linear memory costs no more for each added token at the longest lengths than just before.
 
     Differences leave out any constant part, which would otherwise hide a quadratic one.
     """
-    longest = section.planned[-3:]
-    extra = {
-        row.case.keys: row.entries["cattn"].extra_bytes or 0
-        for row in section.rows
-        if row.case in longest and row.seconds("cattn")
-    }
-    lengths = ", ".join(f"{case.keys:,}" for case in longest)
-    what, target = f"extra bytes for each added token, between {lengths}", "does not grow"
+    longest = [*section.suite.problems][-3:]
+    rows = (row for row in section.rows if row.case in longest and row.seconds("cattn"))
+    extra = {row.problem.keys: row.entries["cattn"].counts["extra bytes"] for row in rows}
+    what, target = "extra bytes for each added token, at the three longest lengths", "does not grow"
     if len(extra) < len(longest):
         yield Figure(what, "-", target, f"only {len(extra)} of {len(longest)} cases")
         return
@@ -199,120 +145,82 @@ def _growth(section: Section) -> Iterator[Figure]:
     yield Figure(what, f"{before:.3g}, then {last:.3g}", target, verdict)
 
 
-def _long(section: Section) -> Iterator[Figure]:
-    yield from _growth(section)
+def _scaling(results: Results, section: Section) -> Iterator[Figure]:
+    cores = int(results.machine["cores"])
+    target = Target("", 0.8 if section.suite.direction == "forward" else None)
     for row in section.rows:
-        if row.case.keys == LONGEST:
-            seconds = row.seconds("cattn")
-            measured = f"{seconds:.2f} s" if seconds else row.entries["cattn"].status
-            verdict = "met" if seconds else "MISSED"
-            yield Figure(f"one call at {LONGEST:,} tokens", measured, "is right", verdict)
+        if gain := section.ratio(row, "one-thread"):
+            yield _figure(f"{row.case}: each of {cores} cores / one alone", gain / cores, target)
 
 
-def _sustained(section: Section) -> Iterator[Figure]:
-    yield from _ratios(section, BEST_PEER).mean()
-    full = Target(("d128/full",), "cudnn", 1.05, "1.08x")
-    yield from _each_case(section, [full, Target(("d128/causal",), "cudnn", 1.14, "1.18x")])
+def shortest_hidden_shard(problem: Problem, flop_per_second: float, bytes_per_second: float) -> int:
+    """The n from which a causal step, of n² / 2 pairs, lasts as long as its transfers.
+
+    At most K and V of n tokens come in a step, and in the backward dK and dV too.
+    """
+    tensors = 4 if problem.backward else 2
+    bytes_per_token = tensors * problem.kv_heads * problem.dim * DTYPE_BYTES[problem.dtype]
+    flop_per_pair = problem.flop / problem.pairs
+    return math.ceil(2 * bytes_per_token / flop_per_pair * flop_per_second / bytes_per_second)
 
 
-def _share_of_peak(
-    section: Section, dtype: str, least: float | None, aims: tuple[str, str]
-) -> Iterator[Figure]:
-    """`least` and the first aim hold from length 2,048 up, and the second aim at 512."""
-    long = _ratios(section, "peak", lambda case: case.dtype == dtype and case.keys >= 2048)
-    short = _ratios(section, "peak", lambda case: case.dtype == dtype and case.keys == 512)
-    peaks = [rate for row in section.rows if row.case.dtype == dtype and (rate := row.rate("peak"))]
-    if peaks:
-        # A wide range gives away a machine that was busy with something else.
-        spread = f"{min(peaks) / 1e9:.0f} to {max(peaks) / 1e9:.0f} GFLOP/s"
-        yield Figure(f"{dtype}: peak, lowest to highest case", spread)
-    what = f"{dtype}: share of peak"
-    yield from long.mean(f"{what} from 2,048 up", least, aims[0], "{:.1%}")
-    yield from short.mean(f"{what} at 512", None, aims[1], "{:.1%}")
-
-
-def _cpu_grid(section: Section, least: dict[str, float], aims: tuple[str, str]) -> Iterator[Figure]:
-    for dtype in DTYPE_BYTES:
-        yield from _share_of_peak(section, dtype, least.get(dtype), aims)
-    for peer in ("pytorch", "openvino", "standard"):
-        yield from _ratios(section, peer).mean()
-        yield from _ratios(section, peer).worst(least=1)
-
-
-def _cpu_modifiers(section: Section) -> Iterator[Figure]:
-    yield from _ratios(section, "pytorch").mean()
-    yield from _ratios(section, "pytorch").worst(least=1)
-    yield from _ratios(section, "pytorch", lambda case: bool(case.dense), "unprepared").worst(1)
-
-
-def _avx2(section: Section, least: float | None) -> Iterator[Figure]:
-    for dtype in dict.fromkeys(case.dtype for case in section.planned):
-        yield from _share_of_peak(section, dtype, least, ("", ""))
-
-
-def _server(section: Section, *, backward: bool) -> Iterator[Figure]:
-    least = None if backward else 1.2
-    bf16 = Target(("bf16",), "pytorch", least, "" if backward else "2x")
-    yield from _each_case(section, [bf16, Target(("fp32",), "pytorch", least)])
+def _ring(results: Results, section: Section) -> Iterator[Figure]:
     for row in section.rows:
-        if (gain := row.ratio("one-thread")) and section.cores:
-            what = f"{row.case.name}: rate of each of {section.cores} cores / one alone"
-            yield _against(what, gain / section.cores, "{:.1%}", None if backward else 0.8)
-        # Far fewer than the cores, if a virtual machine passes hyperthreads off as those.
-        if gain := row.ratio("one-thread-peak", of="peak"):
-            yield Figure("peak loop, all threads / one thread", f"{gain:.2f}x")
+        names = "cattn", "fewer-heads", *(f"rank-{rank}" for rank in range(RANKS))
+        rates = [row.measure(name, "TFLOP/s") or 0 for name in names]
+        single, slowest = max(rates[:2]), min(rates[2:])
+        target = Target("", 0.9 if row.problem.keys == 131072 else None)
+        share = slowest / single if all(rates) else None
+        yield _figure("the slowest rank / the faster single call", share, target)
+        for link in LINKS if share else ():
+            tokens = shortest_hidden_shard(row.problem, slowest * 1e12, link * 1e9)
+            yield Figure(f"the shard that hides its transfers at {link} GB/s", f"{tokens:,}")
 
 
-_FOR_BOTH_GPU_PASSES: dict[str, Callable[[Section], Iterator[Figure]]] = {
-    "fp32": partial(_each_case, targets=[Target(("fp32",), "efficient", 1, "2x")]),
-    "portable": partial(_portable, least=1, aim="1.15x"),
-    "portable-99": _portable,
-}
+def _traffic(results: Results, section: Section) -> Iterator[Figure]:
+    """Writes that are still in L2 when a kernel ends are not counted."""
+    rows, cache = traffic.counted_rows(section.rows, "cattn"), int(results.machine["L2 bytes"])
+    if rows:
+        counted = [traffic.moved(row, "cattn") / row.problem.bytes for row in rows]
+        hidden = (
+            cache * row.entries["cattn"].counts["kernels"] / row.problem.bytes for row in rows
+        )
+        bound = max(map(sum, zip(counted, hidden, strict=True)))
+        verdict = "met" if bound <= 1.5 else "MISSED"
+        if len(rows) < len(section.suite.problems):
+            verdict = f"only {len(rows)} of {len(section.suite.problems)} cases"
+        yield Figure("bytes moved / the minimum, worst case", f"{max(counted):.2f}x")
+        yield Figure("the same if L2 is full of writes", f"{bound:.2f}x", "at most 1.5x", verdict)
 
-# By the name of the results, and then of the suite.
-_SUMMARIES: dict[str, dict[str, Callable[[Section], Iterator[Figure]]]] = {
-    "cuda": {
-        **_FOR_BOTH_GPU_PASSES,
-        "wide": partial(_wide, least=2),
-        "grid": partial(_gpu_grid, backward=False),
-        "standard": _standard,
-        "sparse": partial(_rates, least={"documents": 575, "window": 550}),
-        "awkward": _awkward,
-        "host": _host,
-        "long": _long,
-        "sustained": _sustained,
-        "fp8": _fp8,
-        "masks": partial(_each_case, targets=_FORWARD_MASK_TARGETS),
-        "bias": partial(_each_case, targets=[Target(("bias",), "cudnn", 1.2)]),
-        "modifiers": partial(_each_case, targets=_MODIFIER_TARGETS),
-    },
-    "cuda-backward": {
-        **_FOR_BOTH_GPU_PASSES,
-        "wide": partial(_wide, least=4),
-        "grid": partial(_gpu_grid, backward=True),
-        "sparse": partial(_rates, least={"documents": 460, "window": 420}),
-        "awkward": _awkward,
-        "deterministic": _deterministic,
-        "masks": partial(_each_case, targets=_MASK_TARGETS),
-        "bias": partial(_each_case, targets=[Target(("bias",), "efficient", 2.5)]),
-        "modifiers": partial(_each_case, targets=_MODIFIER_TARGETS),
-        "training": _training,
-    },
-    "cpu": {
-        "grid": partial(_cpu_grid, least={"fp32": 0.82, "bf16": 0.77}, aims=("90%", "80%")),
-        "avx2": partial(_avx2, least=0.8),
-        "server": partial(_server, backward=False),
-        "modifiers": _cpu_modifiers,
-    },
-    "cpu-backward": {
-        "grid": partial(_cpu_grid, least={"fp32": 0.70, "bf16": 0.60}, aims=("85%", "")),
-        "avx2": partial(_avx2, least=None),
-        "server": partial(_server, backward=True),
-        "modifiers": _cpu_modifiers,
-        "training": _training,
-    },
+
+_MORE: dict[str, Callable[[Results, Section], Iterator[Figure]]] = {
+    "search": _search,
+    "long": _growth,
+    "server": _scaling,
+    "ring": _ring,
+    "traffic": _traffic,
 }
 
 
-def summarise(results: Results, section: Section) -> list[Figure]:
-    return list(_SUMMARIES[results.name][section.name](section))
+def _beside_past(section: Section, past: Results) -> Iterator[Figure]:
+    """Each contender's speed beside its own in another run. A peer's shows the drift."""
+    before = {x.problem: x for old in past.sections if old.name == section.name for x in old.rows}
+    for name in section.contenders():
+        ratios = {
+            row.case: then / now
+            for row in section.rows
+            if (now := row.seconds(name)) and (old := before.get(row.problem))
+            if (then := old.seconds(name))
+        }
+        if ratios:
+            what = f"{name} / {name} in the past run, in {len(ratios)} cases"
+            yield _across(what, ratios, Target("", across="mean"), "")
+        if ratios and name == "cattn":
+            yield _across(what, ratios, Target("", across="worst"), "")
+
+
+def summarise(results: Results, section: Section, past: Results | None = None) -> list[Figure]:
+    figures = [figure for target in section.suite.targets for figure in _of_target(section, target)]
+    if section.suite.name in _MORE:
+        figures += _MORE[section.suite.name](results, section)
+    return figures + ([*_beside_past(section, past)] if past else [])

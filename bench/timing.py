@@ -3,14 +3,15 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.cuda import Event
 
-Run = Callable[[], Any]  # gives a tensor, or a tuple of them
+from .call import Call
 
 REST_SECONDS = 0.02
 CALLS_IN_GRAPH = 4
@@ -22,11 +23,13 @@ CPU_TURN_SECONDS = 0.02
 class Timer:
     """Times one contender, a turn at a time."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    replays = False  # the turns do not go through `run`
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.run = call, call.run
 
     def turn(self) -> float:
-        """The seconds that one call takes."""
+        """The seconds that one run takes."""
         raise NotImplementedError
 
     def output(self) -> Any:
@@ -48,13 +51,15 @@ def _seconds_between(start: Event, end: Event) -> float:
 class Burst(Timer):
     """A CUDA graph of a few calls, after a rest that keeps the GPU clear of its power limit."""
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
+    replays = True
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream()):
             for _ in range(CALLS_IN_GRAPH - 1):
-                run()
-            self.last_output = run()
+                self.run()
+            self.last_output = self.run()
 
     def turn(self) -> float:
         time.sleep(REST_SECONDS)
@@ -99,13 +104,49 @@ class Host(Timer):
         return (time.perf_counter() - began) / CALLS_IN_HOST_TURN
 
 
+def _when_idle() -> float:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 class Step(Timer):
     """One call by the wall clock, from an idle device until it is idle again."""
 
     def turn(self) -> float:
-        began = time.perf_counter()
-        self.run().item()  # waits for all that the call put on the stream
-        return time.perf_counter() - began
+        began = _when_idle()
+        self.run()
+        return _when_idle() - began
+
+
+class Reported(Timer):
+    """What a run gives is its own time."""
+
+    def turn(self) -> float:
+        return float(self.run())
+
+
+class Once(Timer):
+    """One GPU call, with the peak of PyTorch's allocator beyond the inputs and the output."""
+
+    def turn(self) -> float:
+        self.last_output, seconds, peak_bytes = measure_call(self.run)
+        self.call.counts["extra bytes"] = peak_bytes - self.last_output.nbytes
+        return seconds
+
+    def output(self) -> Any:
+        return self.last_output
+
+
+class Counted(Once):
+    """The same, in a range with a number of its own, whose kernels Nsight Compute counts."""
+
+    _numbers = count()
+
+    def turn(self) -> float:
+        self.call.counts["range"] = number = next(self._numbers)
+        with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(f"call_{number}"):
+            return super().turn()
 
 
 def _wait_for_quiet() -> None:
@@ -139,6 +180,12 @@ class Alternate(Timer):
 class Method:
     timer: type[Timer]
     rounds: int
+    patience: float = math.inf  # the seconds after which a race settles for three rounds or more
+    reverses: bool = False  # the order of the turns, in each round
+    only_best_peer: bool = False  # is reported, so the others need only one turn
+
+    def with_rounds(self, rounds: int) -> "Method":
+        return replace(self, rounds=rounds, patience=math.inf) if rounds else self
 
 
 METHODS = {
@@ -148,11 +195,16 @@ METHODS = {
     "alternate": Method(Alternate, 5),
     "brief": Method(Alternate, 3),
     "step": Method(Step, 5),
-    "once": Method(Timer, 0),  # only the call that is checked; see measure_call
+    "model": Method(Step, 11, patience=8, reverses=True),
+    "process": Method(Reported, 5),
+    "once": Method(Once, 1),
+    "counted": Method(Counted, 1),
+    "gpu-search": Method(Burst, 3, only_best_peer=True),
+    "cpu-search": Method(Alternate, 3),
 }
 
 
-def measure_call(run: Run) -> tuple[Tensor, float, int]:
+def measure_call(run: Callable[[], Tensor]) -> tuple[Tensor, float, int]:
     """One GPU call: its output, its seconds, and its peak memory beyond what was held before."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]

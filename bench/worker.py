@@ -6,17 +6,12 @@ After a kernel's fault, CUDA fails every later call of that process.
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
-
-from .cases import Case
-from .results import Entry
-from .serving.suites import Race
-
-Result = TypeVar("Result")
+from pkgutil import resolve_name
+from typing import Any
 
 _to_command: Connection | None = None  # set in a worker
 
@@ -27,6 +22,11 @@ def announce(contender: str) -> None:
         _to_command.send(contender)
 
 
+def _resolve(function: str) -> Any:
+    """Functions go by "module:name", so that only the process that measures imports PyTorch."""
+    return resolve_name(f"{__package__}.{function}")
+
+
 def _serve(connection: Connection, environment: Mapping[str, str]) -> None:
     global _to_command
     os.environ.update(environment)
@@ -35,7 +35,7 @@ def _serve(connection: Connection, environment: Mapping[str, str]) -> None:
         while True:
             function, arguments = connection.recv()
             try:
-                connection.send((function(*arguments), None))
+                connection.send((_resolve(function)(*arguments), None))
             except Exception as error:
                 reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
                 connection.send((None, reason))
@@ -65,13 +65,10 @@ class Worker:
         theirs.close()
         return process, ours
 
-    def call(
-        self, function: Callable[..., Result], *arguments: Any, timeout: float | None = None
-    ) -> Result:
+    def call(self, function: str, *arguments: Any, timeout: float | None = None) -> Any:
         """Raises ChildProcessError if the function raises, crashes or is out of time."""
         process, connection = self._running = self._running or self._start()
         deadline = time.monotonic() + timeout if timeout else None
-        result: Result
         self.announced = ""
         try:
             connection.send((function, arguments))
@@ -101,41 +98,11 @@ class Worker:
             self._running = None
 
 
-# What the command has its worker call. These import PyTorch there, and never in the command.
+class InProcess(Worker):
+    """Measures in this process, as profilers and debuggers need."""
 
+    def set_environment(self, variables: Mapping[str, str]) -> None:
+        os.environ.update(variables)
 
-def describe_machine(asked: str | None) -> tuple[str, dict[str, str]]:
-    from .machine import open_device
-
-    return open_device(asked)
-
-
-def compile_flex(case: Case, device: str) -> None:
-    from .flex_peer import fill_cache
-
-    fill_cache(case, device)
-
-
-def run_case(case: Case, peers: Sequence[str], method: str, device: str) -> dict[str, Entry]:
-    import torch
-
-    from .machine import open_device
-
-    open_device(device)
-    if case.layers:
-        from .training import race_training as race
-    else:
-        from .race import race
-
-    entries = race(case, peers, method, device)
-    if device == "cuda":
-        torch.cuda.synchronize()  # a fault must show in its own case, not in the next
-    return entries
-
-
-def run_serving_race(race: Race, device: str) -> dict[str, Entry]:
-    from .machine import open_device
-    from .serving.race import run_race
-
-    open_device(device)
-    return run_race(race, device)
+    def call(self, function: str, *arguments: Any, timeout: float | None = None) -> Any:
+        return _resolve(function)(*arguments)

@@ -1,1 +1,0 @@
-"""Whole models in transformers, with cattn and with PyTorch's attention."""

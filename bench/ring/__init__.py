@@ -1,1 +1,0 @@
-"""The kernels of each rank of a ring, on one device."""

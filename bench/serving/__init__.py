@@ -1,1 +1,0 @@
-"""Attention over a KV cache: `python -m bench.serving`."""
