@@ -1,7 +1,7 @@
 add_library(cattn_cli_objects OBJECT
-  accuracy.c bench.c cases.c check.c device.c fp8.c gpu.c gradients.c info.c inputs.c main.c
-  modifiers.c options.c plain.c rows.c serving.c shape.c tally.c text.c traffic.c traffic_model.c
-  trial.c)
+  accuracy.c bench.c cases.c check.c device.c exact.c fp8.c gpu.c info.c inputs.c main.c
+  modifiers.c options.c plain.c rows.c serving.c shape.c strip.c tally.c text.c traffic.c
+  traffic_model.c trial.c)
 target_compile_definitions(cattn_cli_objects PRIVATE _POSIX_C_SOURCE=200809L)
 target_include_directories(cattn_cli_objects PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(cattn_cli_objects PUBLIC m ${CMAKE_DL_LIBS})

@@ -2,7 +2,6 @@
 #include "accuracy.h"
 #include "commands.h"
 #include "gpu.h"
-#include "gradients.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -120,8 +119,7 @@ static void report_errors(Trial *trial, int64_t rows) {
            trial->plan.tile_queries, trial->plan.tile_keys);
     Accuracy accuracy[GRADIENTS];
     Text why;
-    if (!run_trial(trial, &why) || !(trial->is_backward ? gradients_are_accurate : is_accurate)(
-                                       trial, rows, REFERENCE_WORK, accuracy, &why))
+    if (!run_trial(trial, &why) || !is_accurate(trial, rows, REFERENCE_WORK, accuracy, &why))
         quit(EXIT_FAILURE, "%s", why.chars);
     for (int i = 0; i < (trial->is_backward ? GRADIENTS : 1); i++)
         printf("error %-3s%.2g %s, on %s rows (plain attention %.2g, limit %.2g)\n",

@@ -23,6 +23,7 @@ const Case conformance_cases[] = {
     {"lse-gradient", .shape = {SIZES(200, 300, 64), .batch = 2, .heads = 2, CAUSAL}, .dlse = true},
 
     {"causal", .shape = {SIZES(515, 515, 128), .heads = 2, CAUSAL}},
+    {"causal-long", .shape = {SIZES(1100, 1100, 64), CAUSAL}},
     {"causal-more-keys", .shape = {SIZES(150, 600, 64), .heads = 2, CAUSAL}},
     {"causal-more-queries", .shape = {SIZES(600, 150, 64), .heads = 2, CAUSAL}},
     {"causal-top-left", .shape = {SIZES(300, 450, 64), .heads = 2, CAUSAL, POSITION(0)}},

@@ -47,7 +47,7 @@ typedef enum Pattern {
 enum { OVER_BATCH = 1, OVER_HEADS = 2, OVER_QUERIES = 4 };
 
 /* A mask, a block mask or a bias, which has -infinity where a mask would be false. With a bias,
- * whose gradient is judged by rows, a case may have up to CATTN_MAX_DIM keys. */
+ * whose gradient is judged by rows, a case may have up to WIDEST_ROW keys. */
 typedef struct Overlay {
     Pattern pattern;
     int broadcast;

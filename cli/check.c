@@ -1,7 +1,6 @@
 /* cattn check: a conformance run on the user's own hardware. */
 #include "accuracy.h"
 #include "commands.h"
-#include "gradients.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -31,8 +30,7 @@ static bool repeats_itself(Trial *trial, Text *why) {
 static bool conforms(Trial *trial, const Settings *settings, bool must_repeat, Text *why) {
     Accuracy accuracy[GRADIENTS];
     return run_trial(trial, why) &&
-           (trial->is_backward ? gradients_are_accurate : is_accurate)(
-               trial, settings->rows, WORK_PER_CASE, accuracy, why) &&
+           is_accurate(trial, settings->rows, WORK_PER_CASE, accuracy, why) &&
            (!must_repeat || repeats_itself(trial, why)) && wrote_only_outputs(trial, why);
 }
 

@@ -32,16 +32,11 @@ static bool is_masked(const cattn_attention *problem, Spot spot) {
 
 Terms terms_at(const Trial *trial, Spot spot) {
     const cattn_attention *problem = &trial->host;
-    Terms terms = {.bias =
-                       is_masked(problem, spot) ? -INFINITY : number_at(&problem->bias, spot, 0),
-                   .share = number_at(&trial->shares, spot, 1)};
-    if (problem->alibi.dtype) {
-        int64_t position = position_of(problem, spot.query, queries_of(trial, spot.sequence).length,
-                                       keys_of(trial, spot.sequence).length);
-        terms.distance_term =
-            number_at(&problem->alibi, spot, 0) * fabs((double)(position - spot.key));
-    }
-    return terms;
+    int64_t position = position_of(problem, spot.query, queries_of(trial, spot.sequence).length,
+                                   keys_of(trial, spot.sequence).length);
+    double bias = is_masked(problem, spot) ? -INFINITY : number_at(&problem->bias, spot, 0);
+    bias -= number_at(&problem->alibi, spot, 0) * fabs((double)(position - spot.key));
+    return (Terms){(float)bias, number_at(&trial->dropout_factors, spot, 1)};
 }
 
 float sink_of(const Trial *trial, int64_t head) {
@@ -144,18 +139,14 @@ static cattn_tensor repeated(const float *number, cattn_tensor like) {
                           .shape = {like.shape[0], like.shape[1], like.shape[2], like.shape[3]}};
 }
 
-static cattn_tensor allocated(cattn_tensor dense) {
-    dense.data = allocate((size_t)(dense.shape[0] * dense.stride[0]) * sizeof(float));
-    return dense;
-}
-
-/* With scores, outputs and an LSE of 0, and values and dout of 1, a pair's dbias is its share. */
-static cattn_tensor find_shares(const Trial *trial) {
+/* With scores, outputs and an LSE of 0, and values and dout of 1, a pair's dbias is its factor. */
+static cattn_tensor find_dropout_factors(const Trial *trial) {
     static const float zero = 0, one = 1;
-    cattn_tensor shares = allocated(over_scores(&trial->spec, CATTN_F32, 0, 1, 1));
-    int64_t batch = shares.shape[0], heads = shares.shape[1], queries = shares.shape[2];
-    cattn_tensor q = allocated(cattn_dense(NULL, CATTN_F32, batch, queries, heads, 1));
-    cattn_tensor k = cattn_dense(NULL, CATTN_F32, batch, shares.shape[3], heads, 1);
+    cattn_tensor dropout_factors = allocated_like(over_scores(&trial->spec, CATTN_F32, 0, 1, 1));
+    int64_t batch = dropout_factors.shape[0], heads = dropout_factors.shape[1],
+            queries = dropout_factors.shape[2];
+    cattn_tensor q = allocated_like(cattn_dense(NULL, CATTN_F32, batch, queries, heads, 1));
+    cattn_tensor k = cattn_dense(NULL, CATTN_F32, batch, dropout_factors.shape[3], heads, 1);
     cattn_attention problem = {
         .size = sizeof problem,
         .q = repeated(&zero, q),
@@ -163,23 +154,23 @@ static cattn_tensor find_shares(const Trial *trial) {
         .v = repeated(&one, k),
         .out = repeated(&zero, q),
         .lse = repeated(&zero, cattn_dense(NULL, CATTN_F32, batch, heads, queries, 1)),
-        .bias = repeated(&zero, shares),
+        .bias = repeated(&zero, dropout_factors),
         .dropout = trial->host.dropout,
         .dropout_seed = trial->host.dropout_seed,
         .dropout_offset_at = trial->host.dropout_offset_at};
     cattn_gradients gradients = {.size = sizeof gradients,
                                  .dout = repeated(&one, q),
                                  .dq = q,
-                                 .dk = allocated(k),
-                                 .dv = allocated(k),
-                                 .dbias = shares};
+                                 .dk = allocated_like(k),
+                                 .dv = allocated_like(k),
+                                 .dbias = dropout_factors};
     const cattn_where reference = {.size = sizeof reference, .backend = CATTN_REFERENCE};
     if (cattn_backward(&problem, &gradients, &reference) != CATTN_OK)
         quit(EXIT_FAILURE, "the reference failed: %s", cattn_last_error());
     free(gradients.dq.data);
     free(gradients.dk.data);
     free(gradients.dv.data);
-    return shares;
+    return dropout_factors;
 }
 
 void make_modifiers(Trial *trial) {
@@ -194,5 +185,5 @@ void make_modifiers(Trial *trial) {
     for (Spot spot = {0}; spot.head < p->sinks.shape[1]; spot.head++)
         set_number(&p->sinks, spot, 2 + random_up_to(&state, 4));
     if (p->dropout != 0)
-        trial->shares = find_shares(trial);
+        trial->dropout_factors = find_dropout_factors(trial);
 }

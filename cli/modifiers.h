@@ -9,14 +9,10 @@ typedef struct Spot {
     int64_t sequence, head, query, key;
 } Spot;
 
-/* score = capped product - distance_term + bias, and weight after dropout = weight * share. */
 typedef struct Terms {
-    double distance_term;
-    float bias; /* -infinity where any mask hides the key */
-    float share;
+    float bias;           /* with ALiBi's term, and -infinity where any mask hides the key */
+    float dropout_factor; /* what dropout multiplies the weight by */
 } Terms;
-
-#define NO_TERMS ((Terms){.share = 1})
 
 Terms terms_at(const Trial *trial, Spot spot);
 

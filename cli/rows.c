@@ -1,5 +1,13 @@
 #include "rows.h"
 
+#include "text.h"
+
+cattn_tensor allocated_like(cattn_tensor tensor) {
+    const int64_t *n = tensor.shape;
+    void *data = allocate((size_t)(n[0] * n[1] * n[2] * n[3]) * sizeof(float));
+    return cattn_dense(data, CATTN_F32, n[0], n[1], n[2], n[3]);
+}
+
 static int64_t bytes_of(const cattn_tensor *tensor, int64_t elements) {
     return elements * (int64_t)cattn_dtype_bytes((cattn_dtype)tensor->dtype);
 }

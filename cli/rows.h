@@ -5,6 +5,10 @@
 #include <cattn.h>
 
 enum { BATCH, TOKEN, HEAD, DIM, AXES };
+enum { WIDEST_ROW = CATTN_MAX_CACHE_DIM };
+
+/* A contiguous fp32 tensor of the same shape, whose data the caller frees. */
+cattn_tensor allocated_like(cattn_tensor tensor);
 
 /* How many of a row's elements lie side by side. */
 int64_t run_length(const cattn_tensor *tensor);

@@ -1,8 +1,10 @@
 #include "tally.h"
 
 #include "inputs.h"
+#include "plain.h"
 #include "rows.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 
@@ -81,7 +83,7 @@ int64_t rows_for_work(const Shape *shape, int64_t pairs, double work) {
 bool is_written(const Trial *trial, int which, Row row, Text *why) {
     const cattn_tensor *tensor = host_tensor(trial, which);
     bool used = is_used(trial, which, row);
-    float got[CATTN_MAX_DIM];
+    float got[WIDEST_ROW];
     load_row(tensor, row.batch, row.token, row.head, got);
     for (int64_t c = 0; c < tensor->shape[DIM]; c++)
         if (used ? !isfinite(got[c]) : got[c] != 0)
@@ -91,53 +93,77 @@ bool is_written(const Trial *trial, int which, Row row, Text *why) {
     return true;
 }
 
-static void add_error(Errors *errors, double error) {
-    errors->largest = fmax(errors->largest, fabs(error));
-    errors->squares += error * error;
+/* The largest relative error of one rounding. */
+static double roundoff(int32_t dtype) {
+    return dtype == CATTN_F32 ? 0x1p-24 : dtype == CATTN_BF16 ? 0x1p-8 : 0x1p-11;
 }
 
-void tally_row(Tally *tally, const Trial *trial, Row row, const float *expected,
-               const float *plain) {
+static void add_error(Errors *errors, double error, double relative) {
+    errors->largest = fmax(errors->largest, fabs(error));
+    errors->squares += error * error;
+    errors->relative = fmax(errors->relative, relative);
+}
+
+void tally_row(Tally *tally, const Trial *trial, Row row, const Estimate *estimates) {
     const cattn_tensor *tensor = host_tensor(trial, tally->which);
-    float got[CATTN_MAX_DIM];
+    cattn_dtype dtype = trial->spec.shape.dtype;
+    /* Below the normal range an error shrinks no further, and in fp32 it may be the whole number.
+     */
+    double least = dtype == CATTN_F16 ? 0x1p-14 : FLT_MIN / roundoff(dtype);
+    float got[WIDEST_ROW];
     load_row(tensor, row.batch, row.token, row.head, got);
     tally->rows++;
     for (int64_t c = 0; c < tensor->shape[DIM]; c++) {
-        double error = (double)got[c] - expected[c];
-        if (fabs(error) > tally->kernel.largest)
-            tally->worst =
+        Estimate x = estimates[c];
+        double error = fabs(got[c] - x.exact), plain = fabs(rounded(x.plain, dtype) - x.exact);
+        double rounding = roundoff(tensor->dtype) * fabs(x.exact);
+        double size = sqrt(x.squares + x.exact * x.exact) + least;
+        double relative = (error - rounding - x.slack) / size;
+        if (error > tally->kernel.largest || relative > tally->kernel.relative) {
+            Text element =
                 text("%s is %.8g, not %.8g, at %s, column %" PRId64, output_names[tally->which],
-                     got[c], expected[c], row_text(row).chars, c);
-        add_error(&tally->kernel, error);
-        add_error(&tally->plain, (double)plain[c] - expected[c]);
-        add_error(&tally->expected, expected[c]);
+                     got[c], x.exact, row_text(row).chars, c);
+            if (error > tally->kernel.largest)
+                tally->worst = element;
+            if (relative > tally->kernel.relative)
+                tally->worst_relative = element;
+        }
+        add_error(&tally->kernel, error, relative);
+        add_error(&tally->plain, plain, (plain - rounding) / size);
+        add_error(&tally->exact, x.exact, 0);
+        tally->slack = fmax(tally->slack, x.slack);
     }
 }
 
-static Accuracy apply_rule(const Tally *tally, const Trial *trial) {
-    const Case *spec = &trial->spec;
-    bool is_gradient = tally->which != OUT;
-    /* Rows of one key have a gradient of 0, to which no error can be relative. */
-    if (spec->shape.dtype != CATTN_F32 || tally->expected.largest < tally->cancellation) {
-        static const double rounding[] = {
-            [CATTN_F32] = 0x1p-24, [CATTN_BF16] = 0x1p-8, [CATTN_F16] = 0x1p-11};
-        double one_rounding =
-            rounding[host_tensor(trial, tally->which)->dtype] * tally->expected.largest;
-        double limit =
-            (is_gradient ? 3 : 2) * tally->plain.largest + one_rounding + tally->cancellation;
-        return (Accuracy){tally->rows, "largest", tally->kernel.largest, tally->plain.largest,
-                          limit};
-    }
-    double size = tally->expected.squares ? tally->expected.squares : 1;
-    double plain = sqrt(tally->plain.squares / size), limit = 4 * plain;
-    if (spec->inputs == NORMAL && !spec->shape.options.has_scale)
-        limit = (is_gradient ? 1e-5 : 2e-6) * fmax(1, sqrt((double)spec->shape.keys / 131072));
-    return (Accuracy){tally->rows, "relative L2", sqrt(tally->kernel.squares / size), plain, limit};
-}
-
-bool is_within_limit(const Tally *tally, const Trial *trial, Accuracy *accuracy, Text *why) {
-    *accuracy = apply_rule(tally, trial);
+static bool holds(const Accuracy *accuracy, const Text *worst, Text *why) {
     return accuracy->error <= accuracy->limit ||
-           failure(why, "the %s error is %.3g, above the limit of %.3g; %s", accuracy->measure,
-                   accuracy->error, accuracy->limit, tally->worst.chars);
+           failure(why, "the %s error is %.3g, above the limit of %.3g by a factor of %.3g; %s",
+                   accuracy->measure, accuracy->error, accuracy->limit,
+                   accuracy->error / accuracy->limit, worst->chars);
+}
+
+/* oracle/rule.py gives the reasons. */
+bool is_within_limit(const Tally *tally, const Trial *trial, Accuracy *accuracy, Text *why) {
+    const Case *spec = &trial->spec;
+    const Errors *kernel = &tally->kernel, *plain = &tally->plain, *exact = &tally->exact;
+    bool is_gradient = tally->which != OUT, is_fp32 = spec->shape.dtype == CATTN_F32;
+    /* Rows of one key have a gradient of 0, to which no error can be relative. */
+    if (is_fp32 && exact->largest >= tally->slack) {
+        double size = exact->squares ? exact->squares : 1;
+        double plain_l2 = sqrt(plain->squares / size), limit = 4 * plain_l2;
+        if (spec->inputs == NORMAL && !spec->shape.options.has_scale)
+            limit = (is_gradient ? 1e-5 : 2e-6) * fmax(1, sqrt((double)spec->shape.keys / 131072));
+        *accuracy =
+            (Accuracy){tally->rows, "relative L2", sqrt(kernel->squares / size), plain_l2, limit};
+        return holds(accuracy, &tally->worst, why);
+    }
+    double times = is_gradient ? 3 : 2;
+    double rounding = roundoff(host_tensor(trial, tally->which)->dtype) * exact->largest;
+    *accuracy = (Accuracy){tally->rows, "largest", kernel->largest, plain->largest,
+                           times * plain->largest + rounding + tally->slack};
+    cattn_dtype precision = spec->quantized ? CATTN_BF16 : spec->shape.dtype;
+    Accuracy by_row = {tally->rows, "row-by-row", kernel->relative, plain->relative,
+                       times * fmax(plain->relative, 2 * roundoff(precision))};
+    return holds(accuracy, &tally->worst, why) &&
+           (is_fp32 || holds(&by_row, &tally->worst_relative, why));
 }

@@ -3,6 +3,7 @@
 #ifndef CATTN_CLI_TALLY_H
 #define CATTN_CLI_TALLY_H
 
+#include "estimate.h"
 #include "trial.h"
 
 /* A row of a tensor, by its indices. */
@@ -31,22 +32,22 @@ bool is_written(const Trial *trial, int which, Row row, Text *why);
 
 typedef struct Errors {
     double largest, squares;
+    double relative; /* the largest over its element's size, less what the rule grants anyway */
 } Errors;
 
 typedef struct Tally {
     int which;
     int64_t rows;
-    Errors kernel, plain, expected; /* the last is of the reference against 0: its size */
-    double cancellation;            /* what sums in fp32 may lose where their terms cancel */
-    Text worst;
+    Errors kernel, plain, exact; /* the last is of the reference against 0 */
+    double slack;                /* the largest */
+    Text worst, worst_relative;
 } Tally;
 
-void tally_row(Tally *tally, const Trial *trial, Row row, const float *expected,
-               const float *plain);
+void tally_row(Tally *tally, const Trial *trial, Row row, const Estimate *estimates);
 
 typedef struct Accuracy {
     int64_t rows;        /* that were compared */
-    const char *measure; /* "largest" or "relative L2" */
+    const char *measure; /* "largest", "row-by-row" or "relative L2" */
     double error, plain_error, limit;
 } Accuracy;
 

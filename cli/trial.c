@@ -304,7 +304,7 @@ cattn_status begin_backward(Trial *trial, bool deterministic) {
 void end_trial(Trial *trial) {
     for (int which = 0; which < BUFFERS; which++)
         free_buffer(&trial->buffers[which]);
-    free(trial->shares.data);
+    free(trial->dropout_factors.data);
 }
 
 const cattn_tensor *host_tensor(const Trial *trial, int which) {

@@ -28,9 +28,9 @@ typedef struct Trial {
     uint64_t seed;
     cattn_attention host, placed; /* the problem, in host memory and in the device's */
     cattn_gradients host_gradients, placed_gradients;
-    cattn_tensor shares;         /* with dropout: what it multiplies each weight by */
-    cattn_new_tokens new_tokens; /* with a cache */
-    cattn_parts parts;           /* with a merge */
+    cattn_tensor dropout_factors; /* with dropout: what it multiplies each weight by */
+    cattn_new_tokens new_tokens;  /* with a cache */
+    cattn_parts parts;            /* with a merge */
     cattn_quantization quantizations[V + 1];
     bool is_backward;
     cattn_where where;

@@ -172,9 +172,25 @@ static void spoil_problem(cattn_attention *problem) {
         problem->dropout_offset_at = NULL;
 }
 
+/* Of a contiguous 16-bit tensor with one sequence. Causal rows are smallest there. */
+static void spoil_last_rows(const cattn_tensor *tensor, const char *fault, float factor) {
+    enum { ROWS = 64 };
+    if (!is_fault(fault))
+        return;
+    int64_t count = tensor->shape[1] * tensor->stride[1];
+    for (int64_t i = count - ROWS * tensor->stride[1]; i < count; i++) {
+        uint16_t *element = (uint16_t *)tensor->data + i;
+        float value;
+        cattn_convert(&value, CATTN_F32, element, (cattn_dtype)tensor->dtype, 1);
+        value *= factor;
+        cattn_convert(element, (cattn_dtype)tensor->dtype, &value, CATTN_F32, 1);
+    }
+}
+
 static void spoil_result(const cattn_attention *problem, const cattn_where *where) {
     static unsigned char calls;
     unsigned char *out = problem->out.data;
+    spoil_last_rows(&problem->out, "last-out", 0.9375F);
     if (is_fault("lse"))
         *(float *)problem->lse.data += 1e-3F;
     if (is_fault("first-element"))
@@ -204,6 +220,9 @@ cattn_status wrapped_forward(const cattn_attention *problem, const cattn_where *
 
 static void spoil_gradients(const cattn_gradients *gradients, const cattn_where *where) {
     static unsigned char calls;
+    spoil_last_rows(&gradients->dq, "last-dq", 0.875F);
+    spoil_last_rows(&gradients->dk, "last-dk", 0);
+    spoil_last_rows(&gradients->dv, "last-dv", 0);
     if (is_fault("first-dv"))
         *(float *)gradients->dv.data += 1e-2F;
     if (is_fault("first-dsink"))
