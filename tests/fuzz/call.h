@@ -17,7 +17,7 @@
 #define BORROWED_MEMORY ((void *)48)
 
 enum { PROBLEM, GRADIENTS, TOKENS, QUANTIZATION, PARTS, WHERE, PLAN, DEVICE, DESCRIPTORS };
-enum { MOST_OUTPUTS = 6, MOST_VIEWS = 3, MOST_SLOTS = 256, MOST_INTEGERS = 1 << 16 };
+enum { MOST_OUTPUTS = 7, MOST_VIEWS = 3, MOST_SLOTS = 256, MOST_INTEGERS = 1 << 16 };
 
 /* It shares the memory of another tensor, for as long as it fits inside that. */
 typedef struct View {
@@ -82,12 +82,26 @@ static inline int32_t working_dtype_of(const cattn_attention *p) {
                                        : CATTN_BF16;
 }
 
+#define ALL_INDEX_ARRAYS (2 * CATTN_POSITIONS - 1)
+
+/* The cattn_index_array of a field, or 0. */
+static inline uint64_t index_array_named(const char *name) {
+    static const char *const names[] = {"q_offsets",  "k_offsets", "q_lengths",
+                                        "k_lengths",  "q_starts",  "k_starts",
+                                        "page_table", "slots",     "positions"};
+    for (size_t bit = 0; name && bit < COUNT(names); bit++)
+        if (strcmp(name, names[bit]) == 0)
+            return (uint64_t)1 << bit;
+    return 0;
+}
+
 /* draw.c. An array of integers that it makes has its count before its first entry. */
 void draw_where(Call *call);
 void draw_forward(Call *call);
 void draw_backward(Call *call);
 void draw_vast_problem(Call *call);
 void draw_append(Call *call);
+void draw_step(Call *call);
 void draw_quantization(Call *call);
 void draw_merge(Call *call);
 void draw_summary(Call *call);

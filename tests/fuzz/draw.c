@@ -154,6 +154,7 @@ static void set_sequences(cattn_attention *p, int64_t count, const Side *queries
     p->k_offsets = keys->offsets;
     p->k_lengths = keys->lengths;
     p->k_starts = keys->starts;
+    p->int64_arrays = one_in(2) ? (uint64_t)between(0, ALL_INDEX_ARRAYS) : 0;
 }
 
 /* ---- Attention ------------------------------------------------------------------------------- */
@@ -290,22 +291,12 @@ static void draw_cache(Call *call, int64_t q_dtype, Sizes *s) {
     }
 }
 
-static void draw_problem(Call *call, int64_t dtype, bool has_cache, Role of_outputs) {
+/* For a problem that has its q, k, v and sequences. */
+static void draw_outputs_and_options(Call *call, Sizes s, Side queries, Side keys,
+                                     Role of_outputs) {
     cattn_attention *p = &call->problem;
-    Sizes s = draw_sizes(call->work, CATTN_MAX_CACHE_DIM);
-    int64_t heads = s.kv_heads * s.group;
+    int64_t dtype = p->q.dtype, heads = p->q.shape[HEAD];
     call->has[PROBLEM] = call->has[PLAN] = true;
-    if (has_cache)
-        draw_cache(call, dtype, &s);
-    Side queries = draw_side(s.sequences, s.queries, true);
-    Side keys = draw_side(s.sequences, s.keys, !has_cache);
-    set_sequences(p, s.sequences, &queries, &keys);
-    p->q = tensor(READ, dtype, queries.batch, queries.tokens, heads, s.dim);
-    if (!has_cache) {
-        int64_t kv_dtype = dtype == CATTN_F32 && one_in(2) ? some_dtype() : dtype;
-        p->k = tensor(READ, kv_dtype, keys.batch, keys.tokens, s.kv_heads, s.dim);
-        p->v = tensor(READ, kv_dtype, keys.batch, keys.tokens, s.kv_heads, s.value_dim);
-    }
     if (dtype == CATTN_F8_E4M3)
         draw_fp8_scales(p, s.sequences);
     p->out = tensor(WRITTEN, dtype == CATTN_F8_E4M3 ? some_dtype() : or_fp32(dtype), queries.batch,
@@ -317,14 +308,32 @@ static void draw_problem(Call *call, int64_t dtype, bool has_cache, Role of_outp
     draw_rules(p, &s);
     if (one_in(2))
         draw_terms(p, &s);
-    if (has_cache)
+    if (p->has_cache)
         keys = side_of_cache(p, keys, s.sequences);
     if (one_in(2))
         draw_masks(p, &s, &queries, &keys);
-    if (has_cache && one_in(4)) {
+    if (p->has_cache && one_in(4)) {
         int64_t drafts = some_size(CATTN_MAX_TREE);
         p->tree_mask = tensor(READ, CATTN_BOOL, or_one(s.sequences), 1, drafts, drafts);
     }
+}
+
+static void draw_problem(Call *call, int64_t dtype, bool has_cache, Role of_outputs) {
+    cattn_attention *p = &call->problem;
+    Sizes s = draw_sizes(call->work, CATTN_MAX_CACHE_DIM);
+    int64_t heads = s.kv_heads * s.group;
+    if (has_cache)
+        draw_cache(call, dtype, &s);
+    Side queries = draw_side(s.sequences, s.queries, true);
+    Side keys = draw_side(s.sequences, s.keys, !has_cache);
+    set_sequences(p, s.sequences, &queries, &keys);
+    p->q = tensor(READ, dtype, queries.batch, queries.tokens, heads, s.dim);
+    if (!has_cache) {
+        int64_t kv_dtype = dtype == CATTN_F32 && one_in(2) ? some_dtype() : dtype;
+        p->k = tensor(READ, kv_dtype, keys.batch, keys.tokens, s.kv_heads, s.dim);
+        p->v = tensor(READ, kv_dtype, keys.batch, keys.tokens, s.kv_heads, s.value_dim);
+    }
+    draw_outputs_and_options(call, s, queries, keys, of_outputs);
 }
 
 static void set_outputs(Call *call, cattn_tensor *const outputs[MOST_OUTPUTS]) {
@@ -408,19 +417,22 @@ static void draw_rotation(Call *call, int64_t positions, int64_t heads) {
         call->views[1] = (View){&t->rotated_q, &p->q};
 }
 
-void draw_append(Call *call) {
+/* With `attends`, they are the new_tokens of a forward pass. */
+static void draw_new_tokens(Call *call, bool attends) {
     cattn_attention *p = &call->problem;
     cattn_new_tokens *t = &call->tokens;
     Sizes s = draw_sizes(call->work, CATTN_MAX_CACHE_DIM);
     int64_t dtype = some_dtype();
     draw_cache(call, dtype, &s);
-    Side tokens = draw_side(s.sequences, one_in(2) ? s.keys : min64(s.queries, s.keys), true);
-    Side keys = {.lengths = new_integers(s.sequences)};
+    Side tokens =
+        draw_side(s.sequences, !attends && one_in(2) ? s.keys : min64(s.queries, s.keys), true);
+    Side keys = {.tokens = s.keys, .lengths = new_integers(s.sequences)};
     keys.starts = one_in(4) ? new_integers(s.sequences) : NULL;
     for (int64_t i = 0; i < s.sequences; i++) {
         keys.lengths[i] = (int32_t)between(tokens.used[i], s.keys);
         if (keys.starts)
             keys.starts[i] = (int32_t)between(0, keys.lengths[i] - tokens.used[i]);
+        keys.used[i] = keys.lengths[i] - (keys.starts ? keys.starts[i] : 0);
     }
     set_sequences(p, s.sequences, &tokens, &keys);
     t->k = tensor(READ, dtype, tokens.batch, tokens.tokens, s.kv_heads, s.dim);
@@ -441,7 +453,24 @@ void draw_append(Call *call) {
         p->k_scale =
             tensor(WRITTEN, CATTN_F32, p->k.shape[BATCH], s.kv_heads, p->k.shape[TOKEN], 1);
     }
-    SET_OUTPUTS(call, &p->k, &p->v, &t->rotated_q, t->finds_k_scale ? &p->k_scale : NULL);
+    cattn_tensor *found_scales = t->finds_k_scale ? &p->k_scale : NULL;
+    if (!attends) {
+        SET_OUTPUTS(call, &p->k, &p->v, &t->rotated_q, found_scales);
+        return;
+    }
+    if (!is_given(&p->q))
+        p->q = tensor(READ, dtype, tokens.batch, tokens.tokens, s.kv_heads * s.group, s.dim);
+    p->new_tokens = OWN_MEMORY;
+    draw_outputs_and_options(call, s, tokens, keys, WRITTEN);
+    SET_OUTPUTS(call, &p->out, &p->lse, &p->k, &p->v, &t->rotated_q, found_scales);
+}
+
+void draw_append(Call *call) {
+    draw_new_tokens(call, false);
+}
+
+void draw_step(Call *call) {
+    draw_new_tokens(call, true);
 }
 
 void draw_quantization(Call *call) {

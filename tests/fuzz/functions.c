@@ -1,9 +1,29 @@
 /* The library's calls that take descriptors, and where a Call keeps those. */
 #include "call.h"
 
+#include <stdio.h>
+
+/* Whichever arrays cattn_check_indices may read, it takes a call that succeeded. With all of them
+ * it repeats a call's error about an entry. */
+static cattn_status with_indices_checked(cattn_status status, const cattn_attention *problem,
+                                         const cattn_new_tokens *tokens) {
+    if (status == CATTN_OK &&
+        cattn_check_indices(problem, tokens, (uint64_t)between(0, ALL_INDEX_ARRAYS)))
+        found("cattn_check_indices refuses a right call: %s", cattn_last_error());
+    char message[512];
+    snprintf(message, sizeof message, "%s", cattn_last_error());
+    bool blames_entry = status == CATTN_INVALID && index_array_named(cattn_last_error_field()) &&
+                        strstr(cattn_last_error_template(), "}[");
+    if (blames_entry && (cattn_check_indices(problem, tokens, ALL_INDEX_ARRAYS) != status ||
+                         strcmp(cattn_last_error(), message) != 0))
+        found("cattn_check_indices does not give the error \"%s\"", message);
+    return status;
+}
+
 static cattn_status forward(const Call *call, Passed passed) {
     (void)call;
-    return cattn_forward(passed[PROBLEM], passed[WHERE]);
+    return with_indices_checked(cattn_forward(passed[PROBLEM], passed[WHERE]), passed[PROBLEM],
+                                NULL);
 }
 
 static cattn_status plan_forward(Passed passed) {
@@ -12,7 +32,8 @@ static cattn_status plan_forward(Passed passed) {
 
 static cattn_status backward(const Call *call, Passed passed) {
     (void)call;
-    return cattn_backward(passed[PROBLEM], passed[GRADIENTS], passed[WHERE]);
+    return with_indices_checked(cattn_backward(passed[PROBLEM], passed[GRADIENTS], passed[WHERE]),
+                                passed[PROBLEM], NULL);
 }
 
 static cattn_status plan_backward(Passed passed) {
@@ -21,11 +42,8 @@ static cattn_status plan_backward(Passed passed) {
 
 static cattn_status append(const Call *call, Passed passed) {
     (void)call;
-    cattn_status status = cattn_append(passed[PROBLEM], passed[TOKENS], passed[WHERE]);
-    if (status == CATTN_OK && cattn_check_indices(passed[PROBLEM], passed[TOKENS],
-                                                  (uint64_t)between(0, 2 * CATTN_POSITIONS - 1)))
-        found("cattn_check_indices refuses a right append: %s", cattn_last_error());
-    return status;
+    return with_indices_checked(cattn_append(passed[PROBLEM], passed[TOKENS], passed[WHERE]),
+                                passed[PROBLEM], passed[TOKENS]);
 }
 
 static cattn_status quantize(const Call *call, Passed passed) {
@@ -67,6 +85,7 @@ static cattn_status preload(const Call *call, Passed passed) {
 
 static const Function functions[] = {
     {"cattn_forward", 14, draw_forward, forward, plan_forward},
+    {"cattn_forward with new tokens", 4, draw_step, forward, plan_forward},
     {"cattn_backward", 8, draw_backward, backward, plan_backward},
     {"cattn_plan_forward", 1, draw_vast_problem, NULL, plan_forward},
     {"cattn_plan_backward", 1, draw_vast_problem, NULL, plan_backward},

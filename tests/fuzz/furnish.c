@@ -118,7 +118,9 @@ static void furnish_tensor(Call *call, cattn_tensor *tensor, const char *name) {
     tensor->data = is_possible(tensor) ? place_tensor(call, tensor) : NULL;
     call->is_spoilt |= !tensor->data;
     call->has_any_bytes |= is_borrowed;
-    if (!is_output(call, tensor) && !is_borrowed)
+    bool is_cache = tensor == &call->problem.k || tensor == &call->problem.v ||
+                    tensor == &call->problem.k_scale;
+    if ((is_cache || !is_output(call, tensor)) && !is_borrowed)
         fill(call, tensor, name);
 }
 
@@ -127,8 +129,9 @@ static void furnish_tensor(Call *call, cattn_tensor *tensor, const char *name) {
 /* As the header describes them. */
 static double count_integers(const Call *call, const char *name) {
     const cattn_attention *p = &call->problem;
-    const int64_t *tokens = call->has[TOKENS] ? call->tokens.k.shape : p->q.shape;
-    double sequences = (double)(p->sequences || p->has_sequences ? p->sequences : tokens[BATCH]);
+    const int64_t *tokens = call->tokens.k.shape;
+    int64_t batch = call->function->plan ? p->q.shape[BATCH] : tokens[BATCH];
+    double sequences = (double)(p->sequences || p->has_sequences ? p->sequences : batch);
     if (strstr(name, "_offsets"))
         return sequences + 1;
     if (strstr(name, "_lengths") || strstr(name, "_starts"))
@@ -149,9 +152,16 @@ static void furnish_integers(Call *call, const int32_t **array, const char *name
         return;
     }
     void *wanted = call->is_spoilt && one_in(40) ? MISALIGNED_MEMORY : OWN_MEMORY;
-    char *start = place(call, wanted, (int64_t)count * 4, 4, KEPT);
-    for (int64_t i = 0; i < (int64_t)count; i++)
-        memcpy(start + 4 * i, &drawn[min64(i, drawn[-1] - 1)], 4);
+    bool is_int64 = call->problem.int64_arrays & index_array_named(name);
+    int64_t bytes = is_int64 ? 8 : 4;
+    char *start = place(call, wanted, (int64_t)count * bytes, bytes, KEPT);
+    /* An entry that only its high word puts out of range. */
+    int64_t far = call->is_spoilt && one_in(10) ? between(0, (int64_t)count) : -1;
+    for (int64_t i = 0; i < (int64_t)count; i++) {
+        int32_t entry = drawn[min64(i, drawn[-1] - 1)];
+        int64_t wide = entry + (i == far ? ONE_OF(1LL << 32, -(1LL << 32), 1LL << 62) : 0);
+        memcpy(start + bytes * i, is_int64 ? (void *)&wide : &entry, (size_t)bytes);
+    }
     *array = (const int32_t *)start;
 }
 
@@ -209,7 +219,7 @@ static size_t equivalent_size(const char *descriptor, size_t bytes) {
 }
 
 void pass(Call *call, Passed passed) {
-    for (int d = 0; d < DESCRIPTORS; d++) {
+    for (int d = DESCRIPTORS - 1; d >= 0; d--) { /* the problem points to the tokens */
         size_t bytes, *descriptor = descriptor_of(call, d, &bytes), size = *descriptor;
         bool is_result = d == PLAN || d == DEVICE;
         passed[d] = NULL;
@@ -222,5 +232,8 @@ void pass(Call *call, Passed passed) {
         memset(copy, 0, room);
         memcpy(copy, descriptor, room < bytes ? room : bytes);
         memcpy(copy, &size, sizeof size);
+        if (d == PROBLEM && call->problem.new_tokens &&
+            room >= offsetof(cattn_attention, int64_arrays))
+            ((cattn_attention *)copy)->new_tokens = passed[TOKENS];
     }
 }

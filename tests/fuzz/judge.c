@@ -116,7 +116,8 @@ static cattn_plan plan_for(Call *call) {
 static void try_broken_descriptor(Call *call, Passed passed) {
     int d = (int)between(PROBLEM, WHERE);
     size_t bytes, size = *(size_t *)descriptor_of(call, d, &bytes);
-    if (!call->has[d] || !call->outputs[0] || size != bytes)
+    if (!call->has[d] || !call->outputs[0] || size != bytes ||
+        (d == TOKENS && call->function->plan))
         return;
     Passed broken;
     memcpy(broken, passed, sizeof broken);
@@ -185,8 +186,11 @@ static void compare(const Call *call, int output, const void *got, const void *e
     }
 }
 
+/* Attention over keys whose ties may have fallen either way has no one right result. */
 static bool is_comparable(const Call *call, const cattn_tensor *output) {
-    return !call->has_any_bytes && tolerance_of(call) < 0.05 &&
+    bool is_of_attention = output == &call->problem.out || output == &call->problem.lse;
+    return !call->has_any_bytes && !(is_of_attention && call->tokens.finds_k_scale) &&
+           tolerance_of(call) < 0.05 &&
            (is_number(output->dtype) || output->dtype == CATTN_F8_E4M3);
 }
 
