@@ -82,7 +82,7 @@ typedef enum cattn_dtype {
     CATTN_BF16 = 2,
     CATTN_F16 = 3,
     CATTN_BOOL = 4,   /* one byte, which is true unless it is 0 */
-    CATTN_F8_E4M3 = 5 /* OCP's: it has NaN but no infinity, and larger numbers become +-448 */
+    CATTN_F8_E4M3 = 5 /* OCP's: an infinity becomes NaN, and other large numbers +-448 */
 } cattn_dtype;
 
 /* A view of memory that the caller owns. Element (a, b, c, d) lies at
@@ -316,7 +316,7 @@ typedef struct cattn_attention {
 
     /* Like k_scale, with q's heads, for a q in FP8. Then wide_dtype takes the place of q's dtype
      * for out. Hopper may multiply q by k in FP8. All else is done on inputs
-     * that are widened to that dtype. There is no backward pass, and no invariant mode. */
+     * that are dequantised to that dtype. There is no backward pass, and no invariant mode. */
     cattn_tensor q_scale;
     int64_t scale_block; /* a power of two; by default 1 */
     int32_t wide_dtype;  /* bf16 or fp16; by default fp16 if out is, and otherwise bf16 */
@@ -327,7 +327,8 @@ typedef struct cattn_attention {
 
     /* One new token for each query, which cattn_forward appends to the cache before it attends, as
      * cattn_append would. If they have a rotated_q, that is what attends. On a GPU, a sequence that
-     * has a token with no valid row, page, slot or position gets NaN. */
+     * has a token with no valid row, page, slot or position gets NaN. If the append finds scales,
+     * those of the older rows are checked only after it has written. */
     const cattn_new_tokens *new_tokens;
 
     /* The cattn_index_arrays whose pointers, here or in the new tokens, really lead to int64_t. */
@@ -430,8 +431,10 @@ struct cattn_new_tokens {
 
 /* Writes new tokens into problem->k and problem->v, which are a cache, and quantises them if that
  * is FP8, where an infinity becomes NaN. Of the problem it reads only the cache, the sequences and,
- * for rotated_q, q. It needs no workspace. If two tokens go to one row, that row may get any
- * mixture of them.
+ * for rotated_q, q. It needs no workspace.
+ *
+ * On the host it is an error if two tokens go to one row. A GPU cannot tell, and may give that row
+ * any mixture of them: see cattn_check_indices.
  *
  * A row, page, slot or position that is out of range is an error on the host. On a GPU such a
  * token's rotated_q is NaN, and so is its key if it has a row. One that has none cannot be stored,

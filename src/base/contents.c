@@ -4,6 +4,7 @@
 
 #include <float.h>
 #include <inttypes.h>
+#include <stdlib.h>
 
 static cattn_status refuse_offset(const char *name, const Sequences *side, int32_t index,
                                   int64_t offset, int64_t least) {
@@ -156,13 +157,48 @@ cattn_status cattn_check_contents(const Problem *p) {
     return check_used_scales("v_scale", &p->v_scale, &p->keys, p);
 }
 
+/* A hash set of the rows that an append writes. An entry is a row's number plus 1, or 0 if free. */
+typedef struct RowSet {
+    uint64_t *entries; /* NULL where no two tokens can meet */
+    int32_t bits;      /* of an index; there are at least twice as many entries as rows */
+} RowSet;
+
+/* False if the row is there already. */
+static bool add_row(const RowSet *set, uint64_t row) {
+    uint64_t last = ((uint64_t)1 << set->bits) - 1;
+    uint64_t at = row * 0x9e3779b97f4a7c15U >> (64 - set->bits);
+    for (; set->entries[at]; at = (at + 1) & last)
+        if (set->entries[at] == row + 1)
+            return false;
+    set->entries[at] = row + 1;
+    return true;
+}
+
+static cattn_status claim_row(const RowSet *taken, const Arrivals *a, int32_t s, Request r,
+                              Slot slot) {
+    int64_t row = (int64_t)slot.page * a->pages.size + slot.row;
+    if (!taken->entries || add_row(taken, (uint64_t)row))
+        return CATTN_OK;
+    if (a->slots)
+        return FAIL(CATTN_INVALID,
+                    "{slots}[%" PRId64 "] is %" PRId64 ", like an earlier token's, so one would be "
+                    "lost; give each its own slot, or -1 to leave it out",
+                    r.token, row);
+    return FAIL(CATTN_INVALID,
+                "{page_table}[%d, %d] is %d, where two new tokens would overwrite each other; "
+                "whatever a sequence appends to must be its own, so copy it first",
+                s, (int32_t)r.row / a->pages.size, slot.page);
+}
+
 /* Says what is wrong with the i-th new token of sequence s, if anything is. */
-static cattn_status check_arrival(const Append *append, int32_t s, Span own, int32_t i) {
+static cattn_status check_arrival(const Append *append, int32_t s, Span own, int32_t i,
+                                  const RowSet *taken) {
     const Arrivals *a = &append->arrivals;
     Request r = request_of(a, s, own, i);
     Arrival arrival = find_arrival(a, s, own, i);
     switch (arrival.fate) {
     case STORED:
+        TRY(claim_row(taken, a, s, r, arrival.slot));
         return check_both_scales(unless_found(&append->k_scale, append->finds_k_scale),
                                  unless_found(&append->v_scale, append->finds_v_scale),
                                  slot_of_scale(&a->pages, s, arrival.slot));
@@ -195,13 +231,32 @@ static cattn_status check_arrival(const Append *append, int32_t s, Span own, int
     }
 }
 
-cattn_status cattn_check_append_contents(const Append *append) {
-    const Arrivals *arrivals = &append->arrivals;
-    TRY(cattn_check_sequences("q", &arrivals->tokens, append->sequences));
+static cattn_status check_arrivals(const Append *append, const RowSet *taken) {
     for (int32_t s = 0; s < append->sequences; s++) {
-        Span own = sequence_span(&arrivals->tokens, s);
+        Span own = sequence_span(&append->arrivals.tokens, s);
         for (int32_t i = 0; i < own.length; i++)
-            TRY(check_arrival(append, s, own, i));
+            TRY(check_arrival(append, s, own, i, taken));
     }
     return CATTN_OK;
+}
+
+cattn_status cattn_check_append_contents(const Append *append) {
+    const Arrivals *a = &append->arrivals;
+    TRY(cattn_check_sequences("q", &a->tokens, append->sequences));
+    int64_t rows = min64(append->k.shape[BATCH] * append->k.shape[TOKEN],
+                         (int64_t)a->pages.count * a->pages.size + 1);
+    if (rows < 2 || !(a->slots || a->pages.table))
+        return check_arrivals(append, &(RowSet){0});
+
+    enum { BITS_ON_STACK = 10 };
+    uint64_t on_stack[1 << BITS_ON_STACK];
+    RowSet taken = {on_stack, 65 - __builtin_clzll((uint64_t)rows - 1)};
+    size_t bytes = sizeof *on_stack << taken.bits;
+    if (taken.bits > BITS_ON_STACK && !(taken.entries = malloc(bytes)))
+        return FAIL(CATTN_OUT_OF_MEMORY, "could not allocate %zu bytes to check an append", bytes);
+    memset(taken.entries, 0, bytes);
+    cattn_status status = check_arrivals(append, &taken);
+    if (taken.entries != on_stack)
+        free(taken.entries);
+    return status;
 }

@@ -12,7 +12,8 @@ cattn_status cattn_check_sequences(const char *name, const Sequences *side, int3
  * some query sees, whatever a tree mask says. */
 cattn_status cattn_check_contents(const Problem *problem);
 
-/* The sequences of the new tokens, the scales, and every token's row and position. */
+/* The sequences of the new tokens, the scales, and every token's row and position. No two tokens
+ * may go to one row. */
 cattn_status cattn_check_append_contents(const Append *append);
 
 #endif

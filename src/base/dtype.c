@@ -1,6 +1,7 @@
 #include "base/dtype.h"
 
 #include "base/error.h"
+#include "base/fp8.h"
 
 const char *cattn_dtype_name(cattn_dtype dtype) {
     switch (dtype) {
@@ -40,7 +41,9 @@ cattn_status cattn_convert(void *to, cattn_dtype to_dtype, const void *from, cat
                            size_t count) {
     TRY(check_array("to", to, to_dtype, count));
     TRY(check_array("from", from, from_dtype, count));
-    for (int64_t i = 0; i < (int64_t)count; i++)
-        store_element(to, to_dtype, i, load_element(from, from_dtype, i));
+    for (int64_t i = 0; i < (int64_t)count; i++) {
+        float value = load_element(from, from_dtype, i);
+        store_element(to, to_dtype, i, to_dtype == CATTN_F8_E4M3 ? finite_or_nan(value) : value);
+    }
     return CATTN_OK;
 }

@@ -57,19 +57,22 @@ static void scale_for_fp8(FloatRow *row, int64_t dim, float scale) {
         row->columns[column] = finite_or_nan(row->columns[column]) / scale;
 }
 
-/* Copies from[source] to to[target] for each head, turned if there are `angles`, and divided by the
- * `scales` if there are any. */
+/* Copies from[source] to to[target] for each head, rotated if there are `angles`, and divided by
+ * the `scales` if there are any. */
 static void move_token(const Call *call, const cattn_tensor *to, Slot target,
                        const cattn_tensor *from, Slot source, const Angles *angles,
                        const Scales *scales) {
     int64_t dim = from->shape[DIM];
     bool is_verbatim =
         !angles && to->dtype == from->dtype && to->stride[DIM] == 1 && from->stride[DIM] == 1;
-    for (int32_t head = 0; head < from->shape[HEAD]; head++) {
+    /* Heads that lie end to end on both sides are copied as one. */
+    int64_t heads_at_once =
+        is_verbatim && to->stride[HEAD] == dim && from->stride[HEAD] == dim ? from->shape[HEAD] : 1;
+    for (int64_t head = 0; head < from->shape[HEAD]; head += heads_at_once) {
         void *destination = row_at(to, target.page, target.row, head);
         void *origin = row_at(from, source.page, source.row, head);
         if (is_verbatim) {
-            memmove(destination, origin, (size_t)(dim * element_bytes(to->dtype)));
+            memmove(destination, origin, (size_t)(heads_at_once * dim * element_bytes(to->dtype)));
             continue;
         }
         FloatRow row;
@@ -77,7 +80,7 @@ static void move_token(const Call *call, const cattn_tensor *to, Slot target,
         if (angles)
             rotate(call->append, angles, &row);
         if (scales && to->dtype == CATTN_F8_E4M3)
-            scale_for_fp8(&row, dim, scale_of_row(&row, dim, scales, head));
+            scale_for_fp8(&row, dim, scale_of_row(&row, dim, scales, (int32_t)head));
         cattn_write_row(call->kernels, to, destination, &row);
     }
 }

@@ -6,6 +6,7 @@
 #include "cpu/decode.h"
 
 #include "cpu/modifiers.h"
+#include "cpu/overflow.h"
 #include "cpu/pool.h"
 #include "cpu/results.h"
 #include "cpu/split_kv.h"
@@ -213,24 +214,43 @@ static void save_partial(const Worker *worker, const QueryTile *tile, Partial *p
            sizeof(float) * tile->rows * output_of(worker, tile).width);
 }
 
-/* Gives the tile the state that one pass over all the splits would have left. */
-static void combine_partials(const Worker *worker, QueryTile *tile, Scale scale, Range partials) {
+/* Gives a tile's row the state that one pass over all the splits would have left, with weights that
+ * are taken against `row_max`. */
+static void combine_row(const Worker *worker, QueryTile *tile, int32_t i, float row_max,
+                        Scale scale, Range partials) {
     int32_t width = output_of(worker, tile).width;
+    float *output = tile->output + i * width;
+    tile->row_max[i] = row_max;
+    tile->row_sum[i] = 0;
+    memset(output, 0, sizeof(float) * width);
+    for (int32_t index = partials.begin; index < partials.end; index++) {
+        const Partial *partial = partial_at(worker->call, index);
+        float weight = expf((partial->row_max[i] - row_max) * (float)scale.in_softmax);
+        tile->row_sum[i] += weight * partial->row_sum[i];
+        for (int32_t column = 0; column < width; column++)
+            output[column] += weight * partial->output[i * width + column];
+    }
+}
+
+static void combine_partials(const Worker *worker, QueryTile *tile, Scale scale, Range partials) {
+    int32_t width = output_of(worker, tile).width, lanes = worker->kernels->lanes;
     for (int32_t i = 0; i < tile->rows; i++) {
-        float row_max = -FLT_MAX, *output = tile->output + i * width;
+        float row_max = -FLT_MAX;
         for (int32_t index = partials.begin; index < partials.end; index++)
             row_max = fmaxf(row_max, partial_at(worker->call, index)->row_max[i]);
-        tile->row_max[i] = row_max;
-        tile->row_sum[i] = 0;
-        memset(output, 0, sizeof(float) * width);
-        for (int32_t index = partials.begin; index < partials.end; index++) {
-            const Partial *partial = partial_at(worker->call, index);
-            float weight = expf((partial->row_max[i] - row_max) * (float)scale.in_softmax);
-            tile->row_sum[i] += weight * partial->row_sum[i];
-            for (int32_t column = 0; column < width; column++)
-                output[column] += weight * partial->output[i * width + column];
-        }
+        combine_row(worker, tile, i, row_max, scale, partials);
+        if (!worker->kernels->has_finite_sum(tile->output + i * width, width / lanes, lanes))
+            combine_row(worker, tile, i, row_max + cattn_headroom(&worker->head, scale), scale,
+                        partials);
     }
+}
+
+/* The scale that is left to the softmax of a bundle's head. The modifiers take the rest. */
+static Scale softmax_scale(const Worker *worker, int64_t member) {
+    Scale scale = worker->scales[member];
+    if (worker->modifiers)
+        cattn_move_scale_to_modifiers(worker->modifiers, &scale);
+    return scale;
 }
 
 /* Of a sequence's splits, whichever is finished last combines them all, in the order of their keys.
@@ -247,9 +267,7 @@ static void finish_split(Worker *worker) {
     }
     for (int32_t member = 0; member < split->heads; member++) {
         enter_member(worker, member);
-        Scale scale = worker->scales[member];
-        if (worker->modifiers)
-            cattn_move_scale_to_modifiers(worker->modifiers, &scale);
+        Scale scale = softmax_scale(worker, member);
         if (split->count > 1)
             combine_partials(
                 worker, tiles + member, scale,
@@ -312,12 +330,11 @@ static void weigh_tile(Worker *worker, const Band bands[], Range block) {
     const Kernels *kernels = worker->kernels;
     Modifiers *modifiers = worker->modifiers;
     QueryTile *tile = enter_member(worker, (int32_t)bands->member);
-    Scale scale = worker->scales[bands->member];
+    Scale scale = softmax_scale(worker, bands->member);
     Step step = {.scores = worker->scratch.step_scores};
     find_step(worker, tile, block, &step);
     apply_block_scales(worker, bands, block, &worker->head.problem->k_scale);
     if (modifiers) {
-        cattn_move_scale_to_modifiers(modifiers, &scale);
         cattn_prepare_changes(modifiers, tile, &step);
         exchange_scores(worker, bands, &step, true);
         cattn_modify_scores(modifiers, tile, &step);
@@ -354,16 +371,43 @@ static void attend_block(Worker *worker, Range block) {
     multiply_block(worker, worker->kernels->accumulate_in_place, bands, count, &values);
 }
 
-static void attend_split(Worker *worker) {
+static void attend_keys(Worker *worker) {
     const Split *split = &worker->split;
-    worker->head = split->head;
-    for (int32_t member = 0; member < split->heads; member++)
-        start_tile(worker, member);
     Range keys = whole_steps(worker->kernels, split->keys.begin, split->keys.end);
     int32_t size = decode_block_keys(split->head.problem);
     if (split->keys.begin < split->keys.end)
         for (int32_t key = keys.begin; key < keys.end; key += size)
             attend_block(worker, (Range){key, min32(key + size, keys.end)});
+}
+
+static bool may_have_overflowed(const Worker *worker) {
+    int32_t lanes = worker->kernels->lanes;
+    const QueryTile *tiles = worker->scratch.tiles;
+    int64_t vectors = (int64_t)tiles->rows * CEIL_DIV(worker->head.problem->value_dim, lanes);
+    for (int32_t member = 0; member < worker->split.heads; member++)
+        if (!worker->kernels->has_finite_sum(tiles[member].output, vectors, lanes))
+            return true;
+    return false;
+}
+
+static void restart_tile(Worker *worker, int32_t member) {
+    QueryTile *tile = enter_member(worker, member);
+    int32_t width = output_of(worker, tile).width;
+    cattn_restart_overflowed_rows(&worker->head, softmax_scale(worker, member), tile, width, 1);
+    memset(tile->output, 0, sizeof(float) * tile->rows * width);
+}
+
+static void attend_split(Worker *worker) {
+    const Split *split = &worker->split;
+    worker->head = split->head;
+    for (int32_t member = 0; member < split->heads; member++)
+        start_tile(worker, member);
+    attend_keys(worker);
+    if (can_overflow(split->head.problem) && may_have_overflowed(worker)) {
+        for (int32_t member = 0; member < split->heads; member++)
+            restart_tile(worker, member);
+        attend_keys(worker);
+    }
     finish_split(worker);
 }
 

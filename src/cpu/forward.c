@@ -3,6 +3,7 @@
 
 #include "cpu/decode.h"
 #include "cpu/modifiers.h"
+#include "cpu/overflow.h"
 #include "cpu/pool.h"
 #include "cpu/results.h"
 #include "cpu/schedule.h"
@@ -76,6 +77,18 @@ static void store_results(const Worker *worker, QueryTile *tile) {
     tile->is_stored = true;
 }
 
+static bool may_have_overflowed(const Worker *worker, const QueryTile *tile) {
+    const Kernels *kernels = worker->kernels;
+    const Problem *problem = worker->strip.head.problem;
+    if (!can_overflow(problem) || !tile->has_output || tile->is_restarted)
+        return false;
+    for (int64_t v = 0; v < tile->vectors; v++)
+        if (!kernels->has_finite_sum(tile->output + v * kernels->lanes, problem->value_dim,
+                                     kernels->tile_rows))
+            return true;
+    return false;
+}
+
 /* Chooses what to prefetch during a tile's step. */
 static void look_ahead(Worker *worker, const QueryTile *tile, const QueryTile *last,
                        const Step *step) {
@@ -110,21 +123,11 @@ static void attend_step(Worker *worker, QueryTile *tile, const Step *step) {
     kernels->accumulate(tile, step, &worker->scratch.values);
 }
 
-/* Each block of keys is packed once, and then serves every tile of the strip from the cache. */
-static void attend_strip(Worker *worker) {
+/* Each block of keys is packed once, and then serves all the tiles from the cache. */
+static void attend_keys(Worker *worker, QueryTile *first, QueryTile *last) {
     const Kernels *kernels = worker->kernels;
-    const Strip *strip = &worker->strip;
-    const ForwardScratch *scratch = &worker->scratch;
-    QueryTile *first = scratch->tiles, *last = first + strip->tiles - 1;
-    Step step = {.upcoming = &worker->upcoming, .scores = scratch->scores};
+    Step step = {.upcoming = &worker->upcoming, .scores = worker->scratch.scores};
     Modifiers *modifiers = worker->modifiers;
-
-    worker->scale = cattn_scale_of(&strip->head);
-    if (modifiers)
-        cattn_move_scale_to_modifiers(modifiers, &worker->scale);
-    for (int32_t t = 0; t < strip->tiles; t++)
-        cattn_place_tile(&strip->head, kernels, strip->first_tile + t, first + t);
-
     Range keys = whole_steps(kernels, first->seen.some.begin, last->seen.some.end);
     for (int32_t key = keys.begin; key < keys.end; key = step.block.end) {
         step.block = block_from(key, keys.end, kernels->block_keys);
@@ -140,14 +143,32 @@ static void attend_strip(Worker *worker) {
                 load_queries(worker, tile);
             look_ahead(worker, tile, last, &step);
             attend_step(worker, tile, &step);
-            if (is_last_step(tile, &step))
+            if (is_last_step(tile, &step) && !may_have_overflowed(worker, tile))
                 store_results(worker, tile);
         }
     }
+}
 
-    for (QueryTile *tile = first; tile <= last; tile++)
+static void attend_strip(Worker *worker) {
+    const Strip *strip = &worker->strip;
+    QueryTile *first = worker->scratch.tiles, *last = first + strip->tiles - 1;
+    worker->scale = cattn_scale_of(&strip->head);
+    if (worker->modifiers)
+        cattn_move_scale_to_modifiers(worker->modifiers, &worker->scale);
+    for (int32_t t = 0; t < strip->tiles; t++)
+        cattn_place_tile(&strip->head, worker->kernels, strip->first_tile + t, first + t);
+
+    attend_keys(worker, first, last);
+
+    for (QueryTile *tile = first; tile <= last; tile++) {
+        if (!tile->is_stored && may_have_overflowed(worker, tile)) {
+            cattn_restart_overflowed_rows(&strip->head, worker->scale, tile, 1,
+                                          worker->kernels->tile_rows);
+            attend_keys(worker, tile, tile);
+        }
         if (!tile->is_stored) /* it saw no key, or its last step was hidden */
             store_results(worker, tile);
+    }
 }
 
 static void attend_strips(void *argument, int32_t thread) {

@@ -45,7 +45,7 @@ void cattn_place_tile(const Head *head, const Kernels *kernels, int64_t index, Q
     tile->first_row = index * kernels->tile_rows;
     tile->rows = (int32_t)min64((int64_t)queries * group - tile->first_row, kernels->tile_rows);
     tile->vectors = CEIL_DIV(tile->rows, kernels->lanes);
-    tile->is_loaded = tile->has_output = tile->is_stored = false;
+    tile->is_loaded = tile->has_output = tile->is_stored = tile->is_restarted = false;
 
     int32_t first = first_position(rules, queries, keys) + (int32_t)(tile->first_row / group);
     int32_t position = first, member = (int32_t)(tile->first_row % group);
@@ -73,11 +73,17 @@ static void find_rows(const Head *head, const QueryTile *tile, const cattn_tenso
     int64_t head_bytes = tensor->stride[HEAD] * element_bytes(tensor->dtype);
     rows->tensor = tensor;
     rows->count = tile->rows;
-    for (int64_t i = 0, offset = 0; i < rows->count; i++) {
-        rows->at[i] = first + (offset + member * head_bytes);
+    if (group == 1) {
+        for (int64_t query = 0; query < rows->count; query++)
+            rows->at[query] = first + query * token_bytes;
+        return;
+    }
+    for (int64_t i = 0, offset = member * head_bytes; i < rows->count; i++) {
+        rows->at[i] = first + offset;
+        offset += head_bytes;
         if (++member == group) {
             member = 0;
-            offset += token_bytes;
+            offset += token_bytes - group * head_bytes;
         }
     }
 }

@@ -109,6 +109,37 @@ TEST(a_mask_must_hold_the_longest_sequence_of_a_cache) {
         "k_lengths gives sequence 0");
 }
 
+TEST(two_new_tokens_may_not_go_to_one_row) {
+    assert_append_refused(paged, t.slots = INTEGERS(0, 7, -1, -1, 7, 2),
+                          "slots[4] is 7, like an earlier token's");
+    assert_append_refused(paged, table[KEYS + 2] = 3, "page_table[1, 2] is 3, where two new");
+    assert_forward_refused(paged, (table[1] = 3, p.new_tokens = &t), "page_table[0, 3] is 3");
+    assert_call_refused(cattn_check_indices(&p, &t, CATTN_SLOTS), paged,
+                        t.slots = INTEGERS(1, 1, 2, 3, 4, 5), "slots[1] is 1");
+    cattn_attention p = paged();
+    cattn_new_tokens t = new_tokens();
+    table[KEYS] = 0; /* a page that is only read may be shared */
+    assert_int_equal(cattn_append(&p, &t, NULL), CATTN_OK);
+}
+
+TEST(a_repeated_slot_is_found_among_any_number) {
+    enum { MOST = 3000 };
+    static int32_t slots[MOST];
+    static float cache[MOST], keys[MOST];
+    for (int32_t count = 2; count <= MOST; count += count < 520 ? 1 : 124) {
+        cattn_attention p = {.size = sizeof p,
+                             .k = cattn_dense(cache, CATTN_F32, MOST / 10, 10, 1, 1),
+                             .has_cache = true};
+        cattn_new_tokens t = {
+            .size = sizeof t, .k = cattn_dense(keys, CATTN_F32, 1, count, 1, 1), .slots = slots};
+        for (int32_t i = 0; i < count; i++)
+            slots[i] = (i * 77 + count) % MOST;
+        assert_int_equal(cattn_append(&p, &t, NULL), CATTN_OK);
+        slots[count - 1] = slots[random_between(0, count - 2)];
+        assert_refused(cattn_append(&p, &t, NULL), CATTN_INVALID, "like an earlier token's");
+    }
+}
+
 TEST(the_backward_ignores_invariant) {
     cattn_attention p = small_problem();
     cattn_gradients g = {.size = sizeof g, .dout = p.q, .dq = p.q, .dk = p.k, .dv = p.v};
@@ -273,6 +304,8 @@ int main(void) {
         cmocka_unit_test(fp8_is_only_for_q_k_and_v),
         cmocka_unit_test(some_options_need_a_cache_and_some_exclude_one),
         cmocka_unit_test(a_mask_must_hold_the_longest_sequence_of_a_cache),
+        cmocka_unit_test(two_new_tokens_may_not_go_to_one_row),
+        cmocka_unit_test(a_repeated_slot_is_found_among_any_number),
         cmocka_unit_test(the_backward_ignores_invariant),
         cmocka_unit_test(a_cache_is_checked),
         cmocka_unit_test(lengths_and_the_pages_in_view_are_checked),

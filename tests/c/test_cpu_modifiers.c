@@ -249,6 +249,35 @@ TEST(the_cap_is_accurate_for_scores_and_caps_of_any_size) {
     }
 }
 
+/* Tiles, decoding, and splits that overflow only once they are combined. Head 0 stays small. */
+TEST(values_near_the_largest_float_give_their_weighted_mean) {
+    static const Sizes sizes[] = {
+        {70, 300, 2, 2, 8, 19}, {1, 300, 4, 2, 16, 32}, {2, 5000, 2, 2, 8, 16}};
+    for (int round = 0; round < 36; round++) {
+        cattn_dtype dtype = CATTN_F32 + round % 2;
+        Case small = round < 12 ? plain_case(dtype, 1, sizes[round % 3])
+                                : random_case(dtype, 1, sizes[round % 3]),
+             c = small;
+        float most = round / 6 % 2 ? 2e38F : 3e36F;
+        c.p.v = blank_like(c.p.v);
+        for (int64_t i = 0; i < elements_of(c.p.v); i++)
+            store_element(c.p.v.data, dtype, i, most / 100 * (float)random_between(50, 100));
+        size_t row_bytes = c.p.v.shape[DIM] * element_bytes(dtype);
+        for (int64_t key = 0; key < c.p.v.shape[TOKEN]; key++)
+            memcpy(row_at(&c.p.v, 0, key, 0), row_at(&small.p.v, 0, key, 0), row_bytes);
+        Case expected = run_forward(c, NULL, 0);
+        const Kernels *kernels;
+        for (int32_t index = 0; (kernels = level_kernels(index, dtype)); index++) {
+            check_forward(expected, kernels);
+            cattn_tensor out = run_forward(c, kernels, 1).p.out;
+            assert_same_bits(out, run_forward(c, kernels, 5).p.out);
+            assert_memory_equal(out.data, run_forward(small, kernels, 1).p.out.data,
+                                out.shape[DIM] * sizeof(float));
+        }
+        release_all();
+    }
+}
+
 TEST(a_sink_may_be_far_from_the_scores) {
     static const float sinks[] = {-INFINITY, -1e30F, -200, 0, 95, 1e30F};
     Case c = plain_case(CATTN_F32, 1, (Sizes){30, 21, COUNT(sinks), 2, 8, 8});
@@ -312,6 +341,7 @@ int main(void) {
         cmocka_unit_test(a_bias_of_the_least_number_hides_only_beside_larger_ones),
         cmocka_unit_test(a_bias_has_no_effect_where_another_rule_hides_the_key),
         cmocka_unit_test(the_cap_is_accurate_for_scores_and_caps_of_any_size),
+        cmocka_unit_test(values_near_the_largest_float_give_their_weighted_mean),
         cmocka_unit_test(a_sink_may_be_far_from_the_scores),
         cmocka_unit_test(a_dropout_of_one_leaves_zeros),
         cmocka_unit_test(without_scores_dbias_and_dsinks_are_zero),

@@ -108,6 +108,14 @@ TEST(every_fp8_value_widens_exactly) {
     }
 }
 
+TEST(an_infinity_becomes_nan_in_fp8) {
+    uint8_t bytes[2];
+    assert_int_equal(
+        cattn_convert(bytes, CATTN_F8_E4M3, (float[]){INFINITY, -INFINITY}, CATTN_F32, 2),
+        CATTN_OK);
+    assert_int_equal(bytes[0] & bytes[1] & ~FP8_SIGN, FP8_NAN);
+}
+
 TEST(fp8_rounds_to_nearest_even_and_saturates) {
     for (int bits = 0; bits <= FP8_LARGEST; bits++) {
         float tie = (float)((value_of(&fp8, bits) + value_of(&fp8, bits + 1)) / 2);
@@ -118,7 +126,6 @@ TEST(fp8_rounds_to_nearest_even_and_saturates) {
     }
     assert_narrows_to_fp8(FLT_TRUE_MIN, 0);
     assert_narrows_to_fp8(FLT_MAX, FP8_LARGEST);
-    assert_narrows_to_fp8(INFINITY, FP8_LARGEST);
     assert_narrows_to_fp8(float_of_bits(0x7fc00001), FP8_NAN);
     assert_int_equal(cattn_dtype_bytes(CATTN_F8_E4M3), 1);
 }
@@ -141,6 +148,7 @@ int main(void) {
         cmocka_unit_test(a_nan_stays_a_nan),
         cmocka_unit_test(arrays_convert_between_the_narrow_dtypes),
         cmocka_unit_test(every_fp8_value_widens_exactly),
+        cmocka_unit_test(an_infinity_becomes_nan_in_fp8),
         cmocka_unit_test(fp8_rounds_to_nearest_even_and_saturates),
         cmocka_unit_test(bad_arguments_are_named),
     };

@@ -48,8 +48,8 @@ typedef struct QueryTile {
     TileKeys seen;
     int64_t first_row;
     int32_t rows, vectors;
-    bool is_loaded, has_output; /* false until the first step, and until the first `accumulate` */
-    bool is_stored;
+    bool is_loaded, has_output;   /* false until the first step, and until the first `accumulate` */
+    bool is_stored, is_restarted; /* see cattn_restart_overflowed_rows */
 } QueryTile;
 
 /* Some rows of one of the caller's tensors. A NULL row reads as zeros, like any past the last. */
@@ -180,6 +180,9 @@ typedef struct Kernels {
     /* Write output * factor / row_sum, or a panel of floats times factor. */
     void (*store_output)(const Rows *to, const QueryTile *tile, float factor);
     void (*store_panel)(const Rows *to, const Panel *from, float factor);
+
+    /* Whether the sum of so many vectors, `stride` floats apart, is finite in every lane. */
+    bool (*has_finite_sum)(const float *from, int64_t vectors, int64_t stride);
 
     /* scores = K Q^T, or -infinity where hidden. */
     void (*score)(QueryTile *tile, const Step *step, const Panel *keys);

@@ -19,15 +19,6 @@ VECTOR_INLINE Vector magnitude(Vector x) {
     return (Vector)((Bits)x & 0x7fffffff);
 }
 
-VECTOR_INLINE bool is_any(Integers condition) {
-    uint64_t pairs[LANES / 2], any = 0;
-    memcpy(pairs, &condition, sizeof pairs);
-    UNROLL
-    for (int i = 0; i < LANES / 2; i++)
-        any |= pairs[i];
-    return any;
-}
-
 /* ---- Soft cap -------------------------------------------------------------------------------- */
 
 /* tanh(x) / x for |x| <= 1, in powers of x^2, highest first: minimax, with an error of 6e-9. */

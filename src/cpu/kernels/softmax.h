@@ -90,4 +90,18 @@ static void softmax(QueryTile *tile, const Step *step, float to_exponent) {
     }
 }
 
+static bool has_finite_sum(const float *from, int64_t vectors, int64_t stride) {
+    enum { CHAINS = 4 };
+    Vector sums[CHAINS] = {0};
+    int64_t i = 0;
+    for (; i + CHAINS <= vectors; i += CHAINS) {
+        UNROLL
+        for (int chain = 0; chain < CHAINS; chain++)
+            sums[chain] += load(from + (i + chain) * stride);
+    }
+    for (; i < vectors; i++)
+        sums[0] += load(from + i * stride);
+    return !is_any(((sums[0] + sums[1]) + (sums[2] + sums[3])) * 0 != 0);
+}
+
 #endif

@@ -91,6 +91,15 @@ VECTOR_INLINE Vector choose(Integers condition, Vector yes, Vector no) {
     return (Vector)((condition & (Integers)yes) | (~condition & (Integers)no));
 }
 
+VECTOR_INLINE bool is_any(Integers condition) {
+    uint64_t pairs[LANES / 2], any = 0;
+    memcpy(pairs, &condition, sizeof pairs);
+    UNROLL
+    for (int i = 0; i < LANES / 2; i++)
+        any |= pairs[i];
+    return any;
+}
+
 /* The nearest bf16, in the low half of each lane. */
 VECTOR_INLINE Bits round_to_bf16(Vector x) {
     Bits bits = (Bits)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
