@@ -18,7 +18,6 @@ from .results import RATES, Results, Row, Section
 # They stay distinct with the common kinds of colour blindness. cattn has the first.
 COLOURS = ("#d55e00", "#0072b2", "#56b4e9", "#009e73", "#999999", "#e69f00", "#cc79a7")
 GROUP_WIDTH = 0.8
-MOST_CASES_IN_HALF_PANEL = 4
 
 # By the name of the model: whose it is, its label and its line.
 _MODELS = {
@@ -62,28 +61,19 @@ def _draw_bars(axes: Axes, section: Section, rows: list[Row]) -> None:
 
 
 def _bars(results: Results) -> Figure | None:
-    """Small panels go two to a line. Times and memory are left to the table."""
-    lines: list[list[tuple[Section, list[Row]]]] = []
-    half_full = False
+    """Each dtype of a suite has a panel. Times and memory are left to the table."""
+    panels = []
     for section in results.sections:
         is_drawn = section.suite.unit in RATES and section.suite.method not in ("once", "counted")
         timed = [row for row in section.rows if is_drawn and row.seconds("cattn")]
         for dtype in dict.fromkeys(row.problem.dtype for row in timed):
-            rows = [row for row in timed if row.problem.dtype == dtype]
-            small = len(rows) <= MOST_CASES_IN_HALF_PANEL
-            if not (small and half_full):
-                lines.append([])
-            lines[-1].append((section, rows))
-            half_full = small and len(lines[-1]) == 1
-    if not lines:
+            panels.append((section, [row for row in timed if row.problem.dtype == dtype]))
+    if not panels:
         return None
-    figure = Figure(figsize=(12, 0.4 + 3.2 * len(lines)), layout="constrained")
+    figure = Figure(figsize=(12, 0.4 + 3.2 * len(panels)), layout="constrained")
     figure.suptitle(results.title, fontweight="bold")
-    grid = figure.add_gridspec(len(lines), 2, hspace=0.06)
-    for index, line in enumerate(lines):
-        for column, (section, rows) in enumerate(line):
-            place = grid[index, :] if len(line) == 1 else grid[index, column]
-            _draw_bars(figure.add_subplot(place), section, rows)
+    for index, panel in enumerate(panels):
+        _draw_bars(figure.add_subplot(len(panels), 1, index + 1), *panel)
     return figure
 
 

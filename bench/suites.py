@@ -384,7 +384,7 @@ def _serving(name: str, title: str, problems: Problems, *rest: Any, **more: Any)
 
 
 def _paged_options() -> Problems:
-    """The tree is that of 8 sequences of 16 drafts, which share a step with the prompts."""
+    """The tree is that of two short sequences of 16 drafts, which share a step with the prompts."""
     problems: dict[str, Problem] = {}
     for case, shape in {
         "3 x 3k/d128": Problem(3, 3 * K, 3 * K, 32, 8, 128),
@@ -393,7 +393,7 @@ def _paged_options() -> Problems:
         "2k on 16k/d128": Problem(1, 2 * K, 16 * K, 32, 8, 128),
     }.items():
         paged = replace(shape, interface="cache", page_size=16, causal=True)
-        queries, keys = zip(*paged.lengths, *[(16, 3 * K)] * 8, strict=True)
+        queries, keys = zip(*paged.lengths, *[(16, K)] * 2, strict=True)
         documents = (shape.keys // 3, shape.keys - shape.keys // 3)
         problems |= {
             f"plain/{case}": paged,
