@@ -155,5 +155,6 @@ class Backward:
     def estimates(self) -> dict[str, Estimate]:
         exact = list(self.exact.values())
         plain, slack = _plain_results(self.tile, exact, self.plain), self._slack()
-        squares = slack if self.tile.problem.dtype == torch.float32 else self._squares()
+        is_fp32 = self.tile.problem.dtype == torch.float32  # whose rule needs no sizes
+        squares = [torch.zeros_like(x) for x in exact] if is_fp32 else self._squares()
         return dict(zip(self.exact, map(Estimate, exact, plain, squares, slack), strict=True))

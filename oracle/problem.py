@@ -77,18 +77,17 @@ class Tokens:
         for padding. `scale` goes by sequence and head."""
         data = x if isinstance(x, Tensor) else x.data
         data = data[None] if data.dim() == 3 else data
-        rows = data[:, :, heads][self.places].double()
+        rows = data[:, :, heads][self.places]
         if not isinstance(x, Tensor):
-            rows = rows * self._scales(x.scale, x.block, data.shape[2])[:, heads, None]
+            rows = rows.double() * self._scales(x.scale, x.block, data.shape[2])[:, heads, None]
         if scale is not None:
-            by_sequence = torch.as_tensor(scale, device=data.device)
-            rows = (
-                rows
-                * by_sequence.expand(len(self.side.table), data.shape[2])[self.owners, heads, None]
-            )
-        result = rows.new_zeros(*self.used.shape, *rows.shape[1:])
-        result[self.padded] = rows
-        return result.transpose(1, 2).contiguous()
+            scales = torch.as_tensor(scale, device=data.device)
+            scales = scales.expand(len(self.side.table), data.shape[2])
+            rows = rows.double() * scales[self.owners, heads, None]
+        shape = (*self.used.shape, *rows.shape[1:])
+        if len(rows) < self.used.numel():
+            rows = rows.new_zeros(shape, dtype=torch.float64).index_put_(self.padded, rows.double())
+        return rows.reshape(shape).double().transpose(1, 2).contiguous()
 
     def _scales(self, scale: Tensor | float, block: int | None, heads: int) -> Tensor:
         """[used tokens, heads]"""

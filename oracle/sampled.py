@@ -165,12 +165,8 @@ class SampledBackward:
         if "dbias" in summands:
             self._keep("dbias", Estimate.summed(summands["dbias"]), tile.select)
         if "dsinks" in summands:
-            # These few sums are all delta, which a contender takes from its own rounded output.
             dsinks = Estimate.summed(summands["dsinks"])
-            slack = dsinks.slack + 4 * roundoff(problem.dtype) * dsinks.squares.sqrt()
-            self._keep(
-                "dsinks", dsinks._replace(slack=slack), lambda x: x[heads.start : heads.stop]
-            )
+            self._keep("dsinks", dsinks, lambda x: x[heads.start : heads.stop])
 
     def _estimates(
         self, tile: Tile, out: Tensor, lse: Tensor, extra: list[str]
@@ -182,6 +178,9 @@ class SampledBackward:
         return Backward(tile, *given, extra, whole_rows).estimates
 
     def _keep(self, name: str, estimate: Estimate, read: Callable[[Tensor], Tensor]) -> None:
+        if name != "dv":  # a contender takes delta from its own rounded output, not the exact one
+            unknown = 4 * roundoff(self.problem.dtype) * estimate.squares.sqrt()
+            estimate = estimate._replace(slack=estimate.slack + unknown)
         self.parts[name].append(estimate)
         self.readers[name].append(read)
 
@@ -191,11 +190,8 @@ class SampledBackward:
             return math.inf
         if not all(x.isfinite().all() for x in gradients):
             return math.inf
-        return _worst(
-            [
-                ratios(
-                    self.problem, name, self.estimates[name], _read(self.readers[name], x), x.dtype
-                )
-                for name, x in zip(self.shapes, gradients, strict=True)
-            ]
-        )
+        found = []
+        for name, x in zip(self.shapes, gradients, strict=True):
+            got = _read(self.readers[name], x)
+            found.append(ratios(self.problem, name, self.estimates[name], got, x.dtype))
+        return _worst(found)
