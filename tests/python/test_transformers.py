@@ -11,10 +11,12 @@ import cattn
 from harness.accuracy import relative_l2
 from harness.calls import watch_forward_passes
 from harness.models import (
+    CHUNKED,
     COMMON,
     FAMILIES,
     expect_same,
     generation,
+    masks_of,
     packed_batch,
     padded_batch,
     small_model,
@@ -26,16 +28,13 @@ from harness.training import frugal_inductor
 
 PADDINGS = ["none", "left", "right", "both", "holes"]
 NO_CACHE = {"use_cache": False}
+ATTEND = transformers.AttentionInterface()["cattn"]
 sweep = pytest.mark.sweep
 
 
 @pytest.fixture
 def calls(monkeypatch):
     return watch_forward_passes(monkeypatch)
-
-
-def masks_of(calls):
-    return [m.mask for _, m in calls if m is not None and m.mask is not None]
 
 
 def check_training(model, inputs):
@@ -48,20 +47,6 @@ def test_training(device, family, padding, calls):
     check_training(small_model(family, device), padded_batch(padding, device))
     assert [name for name, _ in calls] == ["forward"] * 2
     assert [x.shape for x in masks_of(calls)] == [(3, 1, 1, 21)] * 2 * (padding == "holes")
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_packed_batches(device, family, calls):
-    model, (inputs, offsets) = small_model(family, device), packed_batch(device)
-    check_training(model, inputs | NO_CACHE)
-    # With a cache, and in gpt-oss, transformers ignores the positions. Only the offsets can tell.
-    given = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "use_cache": True}
-    packed, _ = training_step(model, "cattn", inputs | given)
-    assert len(calls) == 4 and not masks_of(calls)
-    model.set_attn_implementation("eager")
-    documents = inputs["input_ids"].flatten().split(offsets.diff().tolist())
-    alone = torch.cat([model(ids[None]).logits[0].detach() for ids in documents])
-    expect_same([packed.flatten(0, 1)], [alone])
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -157,10 +142,7 @@ def test_checkpointing_and_dropout(device):
 OTHER_PATTERNS = {
     "t5": ("AutoModel", {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4}),
     "modernbert": ("AutoModel", COMMON | {"local_attention": 8}),
-    "llama4_text": (
-        "AutoModelForCausalLM",
-        COMMON | {"attention_chunk_size": 6, "head_dim": 16, "intermediate_size_mlp": 64},
-    ),
+    "llama4_text": ("AutoModelForCausalLM", COMMON | CHUNKED),
 }
 
 
@@ -233,8 +215,9 @@ class Watcher(TorchDispatchMode):
         return result
 
 
+@pytest.mark.parametrize("use_cache", [False, True])
 @pytest.mark.parametrize("padding", ["left", "right", "holes", "packed"])
-def test_no_mask_is_built_and_no_layer_waits(device, padding):
+def test_no_mask_is_built_and_no_layer_waits(device, padding, use_cache):
     model, watcher = copy.deepcopy(small_model("gemma2", device)), Watcher()
     inputs = packed_batch(device)[0] if padding == "packed" else padded_batch(padding, device)
     training_step(model, "cattn", inputs | NO_CACHE)  # loads the kernels
@@ -249,7 +232,7 @@ def test_no_mask_is_built_and_no_layer_waits(device, padding):
     model.model.layers[-1].register_forward_hook(lambda *_: note("default"))
     try:
         with watcher:
-            model(**inputs, **NO_CACHE)
+            model(**inputs, use_cache=use_cache)
     finally:
         note("default")
     assert reads[0] == reads[1] and not any(x.count(21) > 1 for x in watcher.shapes)
@@ -276,7 +259,9 @@ def test_training_compiles_whole(device, family, padding, backend, calls, fresh_
         compiled = torch.compile(model, fullgraph=True, backend=backend)
         ours = training_step(model, "cattn", inputs, compiled)
     expect_same(ours, training_step(model, "eager", inputs))
-    assert len(calls) == 2 and all(x.shape[2] == 1 for x in masks_of(calls))
+    # Beside a mask, compiled code makes a packed call too, in case a row holds several documents.
+    assert len(calls) == (2 if padding == "packed" else 4)
+    assert all(x.shape[2] == 1 for x in masks_of(calls))
 
 
 @sweep
@@ -347,19 +332,84 @@ def test_what_it_cannot_do_is_refused(error, message, more):
         training_step(small_model("llama", "cpu"), "cattn", padded_batch("left", "cpu") | more)
 
 
+@pytest.mark.parametrize("value", [torch.ones(1), (torch.ones(1), None)])
+def test_an_unknown_tensor_is_refused_until_it_is_declared_harmless(value, request):
+    model, inputs = small_model("llama", "cpu"), padded_batch("left", "cpu")
+    wanted = training_step(model, "eager", inputs)
+    known = {"num_items_in_batch": torch.tensor(9), "token_type_ids": inputs["input_ids"], "tag": 1}
+    expect_same(training_step(model, "cattn", inputs | known), wanted)
+    with pytest.raises(NotImplementedError, match=r'IGNORED_KEYWORDS.add\("gate"\)'):
+        training_step(model, "cattn", inputs | {"gate": value})
+    cattn.transformers.IGNORED_KEYWORDS.add("gate")
+    request.addfinalizer(lambda: cattn.transformers.IGNORED_KEYWORDS.remove("gate"))
+    expect_same(training_step(model, "cattn", inputs | {"gate": value}), wanted)
+
+
+def eager_attention_forward(module, query, key, value, attention_mask, temperature=1.0, **_):
+    """As in the file of a model, which `Layer` is part of."""
+
+
+class Layer(torch.nn.Module):
+    """It has no `is_causal`."""
+
+
+def test_a_number_that_the_models_own_attention_reads_is_refused():
+    x = torch.ones(1, 1, 5, 8)
+    with pytest.raises(NotImplementedError, match="temperature, which cattn cannot apply"):
+        ATTEND(Layer(), x, x, x, None, temperature=2.0)
+
+
+@pytest.mark.parametrize("keys", [5, 9])
+def test_a_layer_with_no_mask_and_no_word_on_causality_sees_every_key(device, keys):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, 2, n, 8).to(device) for n in (5, keys, keys))
+    wanted = (q @ k.mT / 8**0.5).softmax(-1) @ v
+    expect_same([ATTEND(Layer(), q, k, v, None)[0]], [wanted.transpose(1, 2)])
+
+
+@pytest.mark.parametrize("form", ["padded", "packed"])
+def test_a_sink_for_each_query(device, form):
+    torch.manual_seed(0)
+    leaves = [torch.randn(2, 3, 6, n).to(device).requires_grad_() for n in (8, 8, 8, 1)]
+    q, k, v, sinks = leaves
+    place = torch.arange(6, device=device)
+    if form == "padded":
+        real = place >= torch.tensor([[0], [2]], device=device)
+        visible, given = real[:, None, None], {}
+    else:
+        real, visible, given = (
+            None,
+            place[:, None] // 3 == place // 3,
+            {"position_ids": place[None] % 3},
+        )
+    mask = transformers.AttentionMaskInterface()["cattn"](
+        2, 6, 6, attention_mask=real, device=device
+    )
+    scores = (q @ k.mT / 8**0.5).masked_fill(~visible | (place > place[:, None]), -torch.inf)
+    wanted = (torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ v).transpose(1, 2)
+    ours, _ = ATTEND(Layer(), q, k, v, mask, sinks=sinks, **given)
+    expect_same(
+        *[[x.detach(), *torch.autograd.grad(x.sin().sum(), leaves)] for x in (ours, wanted)]
+    )
+
+
+def test_a_model_with_a_sink_for_each_query(device):
+    if not hasattr(transformers, "Inkling2TextConfig"):
+        pytest.skip("this transformers has no Inkling2")
+    torch.manual_seed(0)
+    heads = {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 16}
+    experts = {"moe_intermediate_size": 16, "n_routed_experts": 2, "num_experts_per_tok": 2}
+    sizes = {"head_dim": 16, "sliding_window_size": 7, "rel_extent": 8, "unpadded_vocab_size": 96}
+    layers = ["hybrid_sliding", "hybrid"]
+    config = transformers.Inkling2TextConfig(**COMMON | heads | experts | sizes, layer_types=layers)
+    model = transformers.AutoModel.from_config(config, experts_implementation="eager")
+    check_training(model.to(device).eval(), padded_batch("left", device))
+
+
 def test_a_mask_for_other_sizes_is_refused():
     x, mask = torch.ones(1, 1, 5, 8), transformers.AttentionMaskInterface()["cattn"](1, 4, 4)
     with pytest.raises(ValueError, match=r"made for \[4, 4\].*has \[5, 5\]"):
-        transformers.AttentionInterface()["cattn"](None, x, x, x, mask)
-
-
-def test_the_collator_that_the_docs_name():
-    model, rows = small_model("gpt_oss", "cpu"), [[5, 6, 7], [8, 9]]
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    model.set_attn_implementation("cattn")
-    packed = model(**collate([{"input_ids": row} for row in rows])).logits
-    model.set_attn_implementation("eager")
-    expect_same([packed], [torch.cat([model(torch.tensor([row])).logits for row in rows], 1)])
+        ATTEND(None, x, x, x, mask)
 
 
 def test_too_old_a_transformers_is_explained(monkeypatch):

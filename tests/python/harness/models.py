@@ -49,12 +49,14 @@ FAMILIES = {
         "v_head_dim": 16,
     },
 }
+CHUNKED = {"attention_chunk_size": 6, "head_dim": 16, "intermediate_size_mlp": 64}
 
 
 @functools.cache
 def small_model(family, device, dtype=torch.float32):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family])
+    settings = CHUNKED if family == "llama4_text" else FAMILIES[family]
+    config = transformers.AutoConfig.for_model(family, **COMMON | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     return model.to(device, dtype).eval()
 
@@ -81,6 +83,10 @@ def packed_batch(device):
     ids = padded_batch("none", device)["input_ids"][:2]
     offsets = torch.tensor([0, 12, 13, 21, 24, 42], dtype=torch.int32, device=device)
     return {"input_ids": ids, "position_ids": positions.to(device)}, offsets
+
+
+def masks_of(calls):
+    return [m.mask for _, m in calls if m is not None and m.mask is not None]
 
 
 def switch(model, attention):

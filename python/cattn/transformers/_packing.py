@@ -1,0 +1,75 @@
+"""Several documents in each row of a batch, as arguments of `cattn.packed_attention`.
+
+`documents` is [batch, tokens], and numbers each row's documents from 0. `real` has that shape, and
+is false at the padding. Offsets count over all the rows laid end to end.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.utils.import_utils import is_tracing
+
+
+class Packing(NamedTuple):
+    options: dict[str, Tensor | int]  # offsets and lengths
+    # A trace cannot look whether a padded batch is packed. It makes a packed call for these rows,
+    # bool [batch], and a dense call for the others. Each call skips the other's rows.
+    rows: Tensor | None = None
+
+
+def restarts(position_ids: Tensor, real: Tensor | None) -> Tensor:
+    """True where a row's positions return to their least, which is how flash attention in
+    transformers finds a document. Positions that only skip or stall begin none."""
+    if real is None:
+        real = torch.ones_like(position_ids, dtype=torch.bool)
+    least = torch.where(real, position_ids, position_ids.amax()).amin(1, keepdim=True)
+    return (position_ids == least) & real & (real.cumsum(1) > 1)
+
+
+def same_document(documents: Tensor) -> Tensor:
+    """[batch, 1, tokens, tokens], for a layer that has a mask or a bias of that size anyway."""
+    return documents[:, None, :, None] == documents[:, None, None]
+
+
+def documents_of(offsets: Tensor, batch: int, tokens: int) -> Tensor:
+    marks = offsets.new_zeros(batch * tokens + 1).index_fill(0, offsets.long(), 1)
+    return marks[:-1].view(batch, tokens).cumsum(1)
+
+
+def pack(
+    documents: Tensor, real: Tensor | None = None, rows: Tensor | None = None
+) -> tuple[Packing, Tensor | None]:
+    """Also tells whether padding lies only between documents, as lengths need."""
+    if real is not None:  # left padding becomes a document without keys
+        documents = documents + (~real[:, :1] & (real.cumsum(1) > 0))
+    counts = documents[:, -1:] + 1
+    numbers = (documents + counts.cumsum(0) - counts).flatten()
+    # A trace cannot depend on how many documents there are. It makes room for one at each token,
+    # and leaves those empty that it does not need.
+    most = numbers.shape[0] if is_tracing(documents) else int(numbers[-1]) + 1
+
+    def count(tokens: Tensor) -> Tensor:
+        # Inductor 2.11 cannot lower searchsorted on a view for a GPU, so the tokens are counted.
+        ones = tokens.expand_as(documents).flatten().int()
+        return ones.new_zeros(most).index_add(0, numbers, ones)
+
+    sizes = count(torch.ones_like(documents))
+    offsets = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int()
+    if real is None:
+        return Packing({"q_offsets": offsets}), None
+    if rows is not None:
+        sizes, real = count(rows[:, None]), real & rows[:, None]
+    # A real token after padding must begin a document, or its document has a hole.
+    has_hole = real[:, 1:] & ~real[:, :-1] & (documents[:, 1:] == documents[:, :-1])
+    lengths = {"q_lengths": sizes, "k_lengths": count(real), "query_position": 0}
+    return Packing({"q_offsets": offsets, **lengths}, rows), ~has_hole.any()
+
+
+def offsets_if_they_fit(offsets: Tensor, batch: int, tokens: int) -> Tensor:
+    """These offsets if they end at the last token, or else those of whole rows. It does not wait
+    for the device, so the result has room for both."""
+    total, size = batch * tokens, max(offsets.shape[0], batch + 1)
+    given = torch.cat([offsets, offsets[-1:].expand(size - offsets.shape[0])])
+    rows = torch.arange(size, dtype=offsets.dtype, device=offsets.device).clamp(max=batch) * tokens
+    return torch.where(offsets[-1] == total, given, rows)

@@ -1,0 +1,249 @@
+"""Documents that share a row get what each gets alone, however transformers is told of them."""
+
+import copy
+
+import pytest
+import torch
+
+from harness.calls import watch_forward_passes
+from harness.models import (
+    COMMON,
+    FAMILIES,
+    expect_same,
+    masks_of,
+    packed_batch,
+    padded_batch,
+    small_model,
+    switch,
+    training_step,
+    transformers,
+)
+from harness.training import frugal_inductor
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    return watch_forward_passes(monkeypatch)
+
+
+def alone(model, ids, offsets):
+    """For `training_step`: runs each document by itself."""
+    documents = ids.flatten().split(offsets.diff().tolist())
+    return lambda **_: [
+        torch.cat([model(x[None])[0][0] for x in documents]).unflatten(0, ids.shape)
+    ]
+
+
+def check_apart(model, inputs, offsets, run=None):
+    ours = training_step(model, "cattn", inputs, run)
+    each = alone(model, inputs["input_ids"], offsets)
+    expect_same(ours, training_step(model, "eager", inputs, each))
+
+
+def told(way, inputs, offsets):
+    ones = {"attention_mask": torch.ones_like(inputs["input_ids"])}
+    counted = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    return (
+        inputs
+        | {
+            "no cache": {"use_cache": False},
+            "defaults": {},
+            "ones": ones,
+            "offsets": counted,
+            "offsets, no cache": counted | {"use_cache": False},
+            "offsets, ones": counted | ones,
+        }[way]
+    )
+
+
+WAYS = ["no cache", "defaults", "ones", "offsets", "offsets, no cache", "offsets, ones"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("family", [*FAMILIES, "llama4_text"])
+def test_documents_are_kept_apart_without_a_mask(device, family, way, calls):
+    inputs, offsets = packed_batch(device)
+    check_apart(small_model(family, device), told(way, inputs, offsets), offsets)
+    assert len(calls) == 2 and not masks_of(calls)
+
+
+def with_padding(device, hole=False):
+    """A row of two documents between padding, a packed row, and a row of one document."""
+    rows = [[0, 0, *range(9), *range(7), 0, 0, 0], [*range(4), *range(17)], [0] * 5 + [*range(16)]]
+    mask = torch.ones(3, 21, dtype=torch.long)
+    mask[0, :2] = mask[0, -3:] = mask[2, :5] = 0
+    mask[0 if hole else 2, 8] = 0
+    more = {"position_ids": torch.tensor(rows), "attention_mask": mask}
+    return padded_batch("none", device) | {name: x.to(device) for name, x in more.items()}
+
+
+def eager_with_documents(model, inputs):
+    """Eager attention under a mask that holds the documents. The model must have no window."""
+    real, place = inputs["attention_mask"].bool(), torch.arange(21, device=model.device)
+    documents = (inputs["position_ids"] == 0).cumsum(1)
+    visible = (
+        (documents[:, :, None] == documents[:, None]) & real[:, None] & (place <= place[:, None])
+    )
+    added = torch.where(visible[:, None], 0.0, torch.finfo(torch.float32).min)
+    return training_step(model, "eager", inputs, lambda **x: model(**x | {"attention_mask": added}))
+
+
+@pytest.mark.parametrize("hole", [False, True])
+def test_documents_and_padding_together(device, hole, calls):
+    model, inputs = small_model("llama", device), with_padding(device, hole)
+    inputs["attention_mask"][2, 8] = 1
+    expect_same(training_step(model, "cattn", inputs), eager_with_documents(model, inputs))
+    assert bool(masks_of(calls)) == hole
+
+
+def compiled(model, backend="eager"):
+    return torch.compile(model, fullgraph=True, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("family", "way", "backend"),
+    [
+        ("gpt_oss", "defaults", "eager"),
+        ("llama", "offsets, ones", "eager"),
+        pytest.param("mistral", "ones", "aot_eager", marks=pytest.mark.sweep),
+        pytest.param(
+            "llama", "ones", "inductor", marks=[pytest.mark.sweep, pytest.mark.patience(300)]
+        ),
+    ],
+)
+def test_compiled_code_keeps_them_apart(device, family, way, backend, calls, fresh_compiler):
+    model, (inputs, offsets) = copy.deepcopy(small_model(family, device)), packed_batch(device)
+    if family == "gpt_oss":
+        model.set_experts_implementation("batched_mm")
+    with frugal_inductor():
+        check_apart(model, told(way, inputs, offsets), offsets, compiled(model, backend))
+    assert all(x.shape[2] == 1 for x in masks_of(calls))
+
+
+def test_one_compiled_graph_takes_packed_and_padded_rows(device, calls, fresh_compiler):
+    model, inputs = small_model("llama", device), with_padding(device)
+    run = compiled(model)
+    expect_same(training_step(model, "cattn", inputs, run), eager_with_documents(model, inputs))
+    assert all(x.shape[2] == 1 for x in masks_of(calls))
+    if device == "cpu":  # on a GPU, the assertion ends the process's use of it
+        with pytest.raises(RuntimeError, match="padding inside it"):
+            training_step(model, "cattn", with_padding(device, hole=True), run)
+
+
+def test_a_prompt_for_a_static_cache(device):
+    model, (inputs, offsets) = small_model("gemma2", device), packed_batch(device)
+    switch(model, "cattn")
+    with torch.no_grad():
+        cache = transformers.StaticCache(config=model.config, max_cache_len=30)
+        ours = model(**inputs, past_key_values=cache).logits
+        switch(model, "eager")
+        expect_same([ours], alone(model, inputs["input_ids"], offsets)())
+
+
+@pytest.mark.parametrize("way", ["defaults", "ones", "offsets"])
+def test_an_encoder(device, way):
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(transformers.BertConfig(**COMMON)).to(device).eval()
+    inputs, offsets = packed_batch(device)
+    check_apart(model, told(way, inputs, offsets), offsets)
+
+
+NOT_PACKING = {
+    "skips": [*range(8), *range(40, 53)],
+    "stalls": [*range(8), *[8] * 5, *range(9, 17)],
+    "branches": [*range(12), *range(3, 12)],
+}
+
+
+@pytest.mark.parametrize("positions", NOT_PACKING)
+def test_positions_that_never_begin_again_are_one_document(device, positions):
+    model, inputs = small_model("llama", device), padded_batch("none", device)
+    inputs["position_ids"] = torch.tensor([NOT_PACKING[positions]], device=device)
+    expect_same(training_step(model, "cattn", inputs), training_step(model, "eager", inputs))
+
+
+def test_positions_along_several_axes_are_one_document(device):
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    config = transformers.Qwen2VLTextConfig(**COMMON, rope_parameters=rope)
+    model = transformers.Qwen2VLTextModel(config).to(device).eval()
+    inputs, place = padded_batch("none", device), torch.arange(21, device=device)
+    inputs["position_ids"] = torch.stack([place * 0, place // 7, place % 7])[:, None].expand(
+        3, 3, 21
+    )
+    expect_same(training_step(model, "cattn", inputs), training_step(model, "eager", inputs))
+
+
+def test_cross_attention_sees_all_of_an_encoder_that_is_as_long(device):
+    torch.manual_seed(0)
+    config = transformers.BertConfig(**COMMON, is_decoder=True, add_cross_attention=True)
+    model = transformers.AutoModel.from_config(config).to(device).eval()
+    (inputs, offsets), states = packed_batch(device), torch.randn(2, 21, 64).to(device)
+    switch(model, "cattn")
+    ours = model(**inputs, encoder_hidden_states=states)[0][1:, 3:]
+    switch(model, "eager")
+    wanted = model(inputs["input_ids"][1:, 3:], encoder_hidden_states=states[1:])[0]
+    assert offsets[-2] == 21 + 3
+    expect_same([ours.detach()], [wanted.detach()])
+
+
+@pytest.mark.parametrize("text_tokens", [7, 42])
+def test_a_vision_tower_ignores_the_offsets_of_the_text(device, text_tokens):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "image_size": 12, "patch_size": 4}
+    config = transformers.CLIPVisionConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    model = transformers.CLIPVisionModel(config).to(device).eval()
+    inputs = {"pixel_values": torch.randn(3, 3, 12, 12).to(device)}
+    offsets = torch.tensor([0, 4, text_tokens], dtype=torch.int32, device=device)
+    given = inputs | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    expect_same(training_step(model, "cattn", given), training_step(model, "eager", inputs))
+
+
+@pytest.mark.parametrize("way", ["position_ids", "cu_seq_lens_q"])
+@pytest.mark.parametrize("form", ["no mask", "position bias", "pattern"])
+def test_a_layer_of_another_form(device, form, way):
+    torch.manual_seed(0)
+    (q, k, v), bias = torch.randn(3, 2, 2, 21, 8).to(device), torch.randn(1, 2, 21, 21).to(device)
+    (inputs, offsets), place = packed_batch(device), torch.arange(21, device=device)
+    documents = (inputs["position_ids"] == 0).cumsum(1)[:, None]
+    visible = (documents[..., None] == documents[:, :, None]) & (place <= place[:, None])
+    given = {way: inputs.get(way, offsets), "is_causal": True}
+    make_mask, mask = transformers.AttentionMaskInterface()["cattn"], None
+    if form == "position bias":
+        mask, given["position_bias"] = make_mask(2, 21, 21, device=device), bias
+    if form == "pattern":
+        visible = visible & ((place[:, None] - place) % 2 == 0)
+        mask = make_mask(
+            2, 21, 21, mask_function=lambda b, h, i, j: (j <= i) & ((i - j) % 2 == 0), device=device
+        )
+    scores = q @ k.mT / 8**0.5 + given.get("position_bias", 0)
+    wanted = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v
+    ours, _ = transformers.AttentionInterface()["cattn"](None, q, k, v, mask, **given)
+    expect_same([ours], [wanted.transpose(1, 2)])
+
+
+@pytest.mark.parametrize("with_offsets", [True, False])
+def test_the_trainer_with_the_flattening_collator(with_offsets, tmp_path, calls):
+    """One step on a packed batch moves the weights as one on the same documents padded does."""
+    pytest.importorskip("accelerate")
+    rows = [[5, 6, 7, 8, 9], [10, 11], [12, 13, 14]]
+
+    def padded(examples):
+        ids = torch.tensor([(x["input_ids"] + [0] * 5)[:5] for x in examples])
+        labels = ids.masked_fill(ids == 0, -100)
+        labels[:, 0] = -100
+        return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": labels}
+
+    def step(attention, collate):
+        model = copy.deepcopy(small_model("mistral", "cpu"))
+        switch(model, attention)
+        before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        settings = {"optim": "sgd", "learning_rate": 1.0, "save_strategy": "no", "use_cpu": True}
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=1, report_to=[], **settings)
+        data = [{"input_ids": row} for row in rows]
+        transformers.Trainer(model, arguments, data_collator=collate, train_dataset=data).train()
+        return [torch.nn.utils.parameters_to_vector(model.parameters()).detach() - before]
+
+    flattened = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=with_offsets)
+    expect_same(step("cattn", flattened), step("eager", padded))
+    assert len(calls) == 2 and not masks_of(calls)
