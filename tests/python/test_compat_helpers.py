@@ -143,6 +143,92 @@ class TestRotary:
         check_turning(normal(*one_target, 2, 7, 2, 2, 16), kv, exact_kv, True)
 
 
+class Doubling(torch.autograd.Function):
+    """Its result is a view, as those of many parallel linear layers are."""
+
+    @staticmethod
+    def forward(_, x):
+        return (2 * x).flatten().view(x.shape)
+
+    @staticmethod
+    def backward(_, gradient):
+        return 2 * gradient
+
+
+def parts_in_place(split):
+    def call(qkv, cos, sin):
+        q, k, v = split(qkv)
+        rotary.apply_rotary_emb(q, cos, sin, inplace=True)
+        apply_rotary(k, cos, sin, inplace=True)
+        return torch.stack((q, k, v), 2)
+
+    return call
+
+
+def whole_in_place(call):
+    return lambda qkv, cos, sin: [call(qkv, cos, sin), qkv][1]
+
+
+# Each turns q and k, drops what the calls return, and goes on with what it passed.
+IN_PLACE = {
+    "qkv": whole_in_place(rotary.apply_rotary_emb_qkv_),
+    "q and kv": whole_in_place(
+        lambda x, *tables: (
+            rotary.apply_rotary_emb(x[:, :, 0], *tables, inplace=True),
+            rotary.apply_rotary_emb_kv_(x[:, :, 1:], *tables),
+        )
+    ),
+    "module": whole_in_place(lambda x, *_: rotary.RotaryEmbedding(8)(x)),
+    "unbind": parts_in_place(lambda x: x.unbind(2)),
+    "chunk": parts_in_place(lambda x: [part.squeeze(2) for part in x.chunk(3, 2)]),
+    "the whole after unbind": whole_in_place(parts_in_place(lambda x: x.unbind(2))),
+}
+
+
+def check_going_on(device, run):
+    x = normal(device, torch.float32, 2, 7, 3, 2, 8).requires_grad_()
+    places = torch.arange(7, device=device)
+    angles = places[:, None] / 10000 ** (places[:4] / 4)
+    tables = angles.cos(), angles.sin()
+    q, k, v = (2 * x.double()).unbind(2)
+    wanted = torch.stack([*(turned(part, *tables, places, False) for part in (q, k)), v], 2)
+    got = run(x, *tables)
+    expect_near(got, wanted)
+    expect_near(*[torch.autograd.grad(y.sin().sum(), x)[0] for y in (got, wanted)])
+
+
+@pytest.mark.parametrize("form", IN_PLACE)
+def test_the_tensor_that_was_turned_in_place_has_the_right_gradient(device, form):
+    check_going_on(device, lambda x, *tables: IN_PLACE[form](2 * x, *tables))
+
+
+@pytest.mark.parametrize("form", ["qkv", "module", "unbind", "chunk"])
+def test_so_has_the_result_of_a_custom_function(device, form):
+    check_going_on(device, lambda x, *tables: IN_PLACE[form](Doubling.apply(x), *tables))
+
+
+@pytest.mark.parametrize("form", ["qkv", "q and kv"])
+def test_turning_in_place_compiles_whole(form, fresh_compiler):
+    def run(x, *tables):
+        return IN_PLACE[form](2 * x, *tables)
+
+    check_going_on("cpu", torch.compile(run, fullgraph=True, backend="aot_eager"))
+
+
+def test_compiled_code_turns_a_leaf_in_place(fresh_compiler):
+    call = torch.compile(rotary.apply_rotary_emb_qkv_, fullgraph=True, backend="aot_eager")
+    check_going_on("cpu", lambda x, *tables: 2 * call(x, *tables))
+
+
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: 2 * x, lambda x: (2 * x).chunk(2)[0]])
+def test_turning_what_an_operator_has_saved_is_an_error(part):
+    x, table = part(torch.ones(2, 4, 2, 8, requires_grad=True)), torch.ones(4, 4)
+    earlier = x.sin().sum()
+    apply_rotary(x, table, table, inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        earlier.backward()
+
+
 def test_rotate_half():
     x = torch.tensor([1, 2, 3, 4])
     assert rotary.rotate_half(x).tolist() == [-3, -4, 1, 2]

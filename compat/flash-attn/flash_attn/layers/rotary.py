@@ -1,7 +1,6 @@
 """cattn's stand-in for flash-attn's rotary embeddings, in PyTorch's operators.
 
-cos and sin are [positions, pairs], and columns past 2 * pairs are left as they are. After a call
-in place, only the tensor that it returns has the right gradient.
+cos and sin are [positions, pairs], and columns past 2 * pairs are left as they are.
 """
 
 import torch
