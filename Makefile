@@ -1,6 +1,7 @@
 # make             the libraries and the program (build/bin/cattn), with CUDA if nvcc is found
 # make demo        attention on this machine's GPU, or else on its CPU; needs no Python
 # make test        every check that needs no GPU; installs what it needs, Python packages in .venv
+# make test-newest its last part: the integrations on the newest PyTorch, which is in .venv-newest
 # make test-gpu    the tests that need a GPU; installs nothing
 # make test-gpu-portable   those again with the portable kernels: as smaller GPUs, and from the PTX
 # make test-gpu-stress     20,000 random problems, and 100,000 launches at once
@@ -13,7 +14,8 @@
 # make lint        the static checks alone
 # make install     to PREFIX
 #
-# With PYTHON=<interpreter>, the tests use that environment and no network.
+# With PYTHON=<interpreter>, the tests use that environment and no network. Those on the newest
+# PyTorch then run only with NEWEST_PYTHON=<interpreter>.
 
 BUILD ?= build
 PREFIX ?= /usr/local
@@ -38,6 +40,10 @@ ifdef PYTHON
 else
   python := .venv/bin/python
   environment := .venv/requirements.txt
+  ifndef NEWEST_PYTHON
+    NEWEST_PYTHON := .venv-newest/bin/python
+    newest_environment := .venv-newest/requirements.txt
+  endif
   # pip compiles nothing, and without a cache each import of torch would compile it again.
   unexport PYTHONDONTWRITEBYTECODE
   test-gpu test-gpu-portable test-gpu-stress test-gpu-sanitizer test-gpu-races gpu-suite \
@@ -55,7 +61,7 @@ together = $(MAKE) --no-print-directory --jobs --keep-going --output-sync=target
 .PHONY: all demo test test-gpu test-gpu-portable gpu-suite gpu-suite-from-ptx
 .PHONY: test-ports test-build lint install clean compiler test-tools python-packages early-build
 .PHONY: python-tests c-tests static-checks test-install sanitizers test-sanitizers fuzz test-faults
-.PHONY: test-gpu-stress test-gpu-sanitizer test-gpu-races
+.PHONY: test-gpu-stress test-gpu-sanitizer test-gpu-races test-newest newest-tests
 
 # $(call compile,OPTIONS): every option is set each time, so no target inherits another's. CMake's
 # own make takes none of this one's flags.
@@ -64,12 +70,23 @@ compile = cmake -S . -B $(BUILD) --log-level=NOTICE --no-warn-unused-cli -DCATTN
             '-DCATTN_CUDA_ARCHITECTURES=$(subst $() ,;,$(strip $(ARCHITECTURES)))' $(1) && \
           MAKEFLAGS=--no-print-directory cmake --build $(BUILD) -j $(JOBS)
 with_python = -DCATTN_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(python))
-built_python = MAKEFLAGS= CATTN_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python \
-               $(python)
+built = MAKEFLAGS= CATTN_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python
+built_python = $(built) $(python)
 pytest = $(built_python) -m pytest tests
 # $(call workers,COUNT): pytest's options for so many processes, if pytest-xdist is installed.
 workers = $(shell $(python) -c 'import xdist' 2>/dev/null && echo --dist=worksteal -n $(1))
 pip_install = $(python) -m pip install --quiet --no-compile -c tools/constraints.txt
+# $(call make_environment,FOLDER,CONSTRAINTS,EXTRAS) leaves the list of its packages in the folder.
+# uv unpacks PyTorch in a fraction of pip's time, but only pip reads pip's settings for a mirror.
+define make_environment
+test -x $(1)/bin/python || python3 -m venv $(1)
+$(1)/bin/python tools/requirements.py $(3) > $(1)/requirements.txt.new
+$(pip_install) uv && \
+  $(python) -m uv pip install --quiet -p $(1)/bin/python -r $(1)/requirements.txt.new -c $(2) || \
+  $(1)/bin/python -m pip install --quiet --no-compile -r $(1)/requirements.txt.new -c $(2)
+endef
+# Words in the names of the files and tests that depend on PyTorch's or transformers' version.
+integrations = transformers or routing or sdpa or compat or compil or export or checkpoint
 stress = $(built_python) -m pytest tests/python/stress.py
 sanitize = tools/sanitize.sh $(BUILD) $(python) $(JOBS)
 sanitize_gpu = tools/sanitize_gpu.sh $(BUILD) $(python) $(GPU_JOBS)
@@ -86,12 +103,19 @@ demo: compiler
 	$(BUILD)/bin/cattn bench --causal $(if $(no_gpu),--device cpu)
 
 test: test-build
-	+@$(together) python-tests c-tests static-checks sanitizers
+	+@$(together) python-tests c-tests static-checks sanitizers newest-tests
 
-# These four leave the build as it is. The + lets the first print as it goes. The others yield to
+test-newest: test-build newest-tests
+
+# These five leave the build as it is. The + lets the first print as it goes. The others yield to
 # it, and use the time in which it leaves a core idle.
 python-tests:
 	+$(pytest) -m "not gpu" $(call workers,$(JOBS))
+
+newest-tests: $(newest_environment)
+	$(if $(NEWEST_PYTHON),$(built) nice $(NEWEST_PYTHON) -m pytest tests/python \
+	    -m "not gpu" -k "$(integrations)",\
+	  @echo "SKIPPED: the tests on the newest PyTorch, since NEWEST_PYTHON is not set")
 
 c-tests:
 	$(if $(cmocka),nice ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error,\
@@ -188,11 +212,9 @@ test-tools: compiler
 early-build:
 	+$(call compile,-DCATTN_STRICT=ON)
 
-# uv unpacks PyTorch in a fraction of pip's time, but only pip reads pip's settings for a mirror.
-python-packages: list = .venv/requirements.txt.new
 python-packages:
-	test -x $(python) || python3 -m venv .venv
-	$(python) tools/requirements.py > $(list)
-	$(pip_install) uv && \
-	  $(python) -m uv pip install --quiet -p $(python) -r $(list) -c tools/constraints.txt || \
-	  $(pip_install) -r $(list)
+	$(call make_environment,.venv,tools/constraints.txt,test bench lint)
+
+.venv-newest/requirements.txt: tools/constraints-newest.txt $(environment)
+	$(call make_environment,.venv-newest,$<,test)
+	mv $@.new $@

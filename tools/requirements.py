@@ -1,4 +1,4 @@
-"""Prints all that building, testing and linting need, as pyproject.toml lists it."""
+"""Usage: requirements.py EXTRA...  Prints what the build and these extras need."""
 
 import sys
 from pathlib import Path
@@ -10,5 +10,5 @@ else:
 
 settings = tomllib.loads(Path("pyproject.toml").read_text())
 groups = [settings["build-system"]["requires"]]
-groups += settings["project"]["optional-dependencies"].values()
+groups += [settings["project"]["optional-dependencies"][name] for name in sys.argv[1:]]
 print(*sorted({name for group in groups for name in group}), sep="\n")
