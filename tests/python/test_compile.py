@@ -176,10 +176,16 @@ def test_tensors_without_data_give_shapes(mode, kind):
         case.run(*inputs[:2], inputs[2][..., 0], **sequences)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def jit_trace(function, x):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
+    return torch.jit.trace(function, x)
+
+
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "trace",
-    [torch.jit.trace, lambda f, x: make_fx(f)(x), lambda f, x: make_fx(f, pre_dispatch=True)(x)],
+    [jit_trace, lambda f, x: make_fx(f)(x), lambda f, x: make_fx(f, pre_dispatch=True)(x)],
     ids=["jit.trace", "make_fx", "pre_dispatch"],
 )
 def test_tracers_of_real_tensors_record_the_call(trace):
