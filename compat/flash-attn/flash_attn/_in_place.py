@@ -17,7 +17,7 @@ def _write(x: Tensor, base: Tensor, result: Tensor) -> Tensor:
 def _write_to_protected_view(x: Tensor, base: Tensor, result: Tensor) -> Tensor:
     """Autograd forbids a write to a view from `unbind`, `split` or a custom function, and once the
     version has changed, the use of the other parts. The original allows both."""
-    kind, is_saved = _get_creation_meta(x), x._use_count() > 1
+    kind, is_saved = _get_creation_meta(x), x._use_count() > 1  # type: ignore[attr-defined]
     if not base.requires_grad:  # a custom function made it, and it needs a history of its own
         with _unsafe_preserve_version_counter(x):
             base.as_strided(x.shape, x.stride(), x.storage_offset()).copy_(result)

@@ -109,7 +109,7 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    results = packed_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
+    results: Any = packed_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
     if not options.get("return_lse"):
         return results.unflatten(0, q.shape[:2])
     out, lse = results
@@ -118,7 +118,7 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
 
 def _call(
     function: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, options: Options, given: Options
-) -> Tensor:
+) -> Any:
     """Adds the options that do not depend on which keys a query sees."""
     options.update(scale=given["scale"], softcap=given.get("softcap"), invariant=given["invariant"])
     for name in ("dropout", "deterministic"):
@@ -126,9 +126,8 @@ def _call(
             options[name] = given[name]
     sinks = given.get("sinks") if given.get("s_aux") is None else given["s_aux"]
     if sinks is None or sinks.ndim == 1:
-        out: Tensor
-        out = function(q, k, v, options if sinks is None else options | {"sinks": _added(sinks, q)})
-        return out
+        options["sinks"] = None if sinks is None else _added(sinks, q)
+        return function(q, k, v, options)
     # A sink for each query, [batch, heads, queries, 1], takes its share of the row's softmax.
     out, lse = function(q, k, v, options | {"return_lse": True, "out_dtype": torch.float32})
     return (out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)).to(q.dtype)
@@ -211,7 +210,8 @@ def attend(
 def _attend_documents(q: Tensor, k: Tensor, v: Tensor, mask: CompactMask, given: Options) -> Tensor:
     assert mask.rules is not None and mask.packing is not None
     queries, (offsets, rows) = q.shape[1], mask.packing
-    out = _call(_packed, q, k[:, :queries], v[:, :queries], mask.rules.options() | offsets, given)
+    k_own, v_own = k[:, :queries], v[:, :queries]  # without a static cache's spare rows
+    out: Tensor = _call(_packed, q, k_own, v_own, mask.rules.options() | offsets, given)
     if rows is None:
         return out
     options, rows = dict(mask.options), rows[:, None, None, None]

@@ -182,7 +182,7 @@ def make_mask(
     if rules is not None and rules.documents is not None:
         is_plain = not use_vmap and attention_mask is None and q_length == kv_length
         if is_plain and isinstance(q_offset, int) and may_begin:
-            packing, _ = pack(rules.documents)
+            packing = pack(rules.documents)[0]
             return CompactMask(request, rules, None, {}, rules.documents, packing)
         rules = None  # the model numbered these itself, so a document need not be in one piece
     real = _real_keys(request)

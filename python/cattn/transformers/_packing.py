@@ -4,7 +4,7 @@
 is false at the padding. Offsets count over all the rows laid end to end.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from transformers.utils.import_utils import is_tracing
 
 
 class Packing(NamedTuple):
-    options: dict[str, Tensor | int]  # offsets and lengths
+    options: dict[str, Any]  # offsets and lengths
     # A trace cannot look whether a padded batch is packed. It makes a packed call for these rows,
     # bool [batch], and a dense call for the others. Each call skips the other's rows.
     rows: Tensor | None = None
