@@ -17,8 +17,8 @@ if(NOT CATTN_DLPACK_DIR)
 endif()
 
 add_library(cattn_extension MODULE
-  extension/arrays.c extension/cache.c extension/fp8.c extension/merge.c extension/modifiers.c
-  extension/module.c extension/passes.c extension/problem.c extension/threads.c)
+  extension/arrays.c extension/calls.c extension/errors.c extension/fields.c extension/helpers.c
+  extension/kinds.c extension/module.c extension/threads.c)
 target_compile_definitions(cattn_extension PRIVATE Py_LIMITED_API=0x030A0000)
 target_include_directories(cattn_extension SYSTEM PRIVATE ${CATTN_DLPACK_DIR})
 target_link_libraries(cattn_extension PRIVATE cattn Python::Module Threads::Threads)
@@ -42,9 +42,19 @@ foreach(binary ${binaries})
   target_link_options(${binary} PRIVATE LINKER:--disable-new-dtags)
 endforeach()
 
+# A module that has moved must not be importable from where it was.
+set(source ${CMAKE_CURRENT_SOURCE_DIR}/cattn)
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${source} ${source}/*.py)
+file(GLOB_RECURSE copies RELATIVE ${package} ${package}/*.py)
+foreach(copy IN LISTS copies)
+  if(NOT copy IN_LIST modules)
+    file(REMOVE ${package}/${copy})
+  endif()
+endforeach()
+
 set(library ${package}/$<TARGET_SONAME_FILE_NAME:cattn>)
 add_custom_target(cattn_python ALL
-  COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/cattn ${package}
+  COMMAND ${CMAKE_COMMAND} -E copy_directory ${source} ${package}
   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:cattn> ${library}
   VERBATIM)
 add_dependencies(cattn_python ${binaries})

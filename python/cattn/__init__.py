@@ -10,7 +10,7 @@ from cattn._attention import (
     scaled_dot_product_attention,
     summarize,
 )
-from cattn._cache import Rotary, append, cache_attention
+from cattn._cache import append, cache_attention
 from cattn._devices import (
     Device,
     describe,
@@ -19,10 +19,9 @@ from cattn._devices import (
     kernels,
     set_spare_multiprocessors,
 )
-from cattn._fp8 import Quantized
+from cattn._fp8 import quantize
 from cattn._merge import merge
-from cattn._modifiers import BlockMask, Summary
-from cattn._quantize import quantize
+from cattn._records import BlockMask, Quantized, Rotary, Summary
 from cattn._routing import Routing, route_sdpa
 
 __all__ = [

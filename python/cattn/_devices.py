@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from cattn import _native
-from cattn._library import HOST
+from cattn.arrays import HOST
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,33 @@
 """Merging the results of the same queries over separate sets of keys."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
-from cattn._attention import Array
-from cattn._layers import find_layer
-from cattn._library import type_name
+from cattn._errors import spell, type_name
+from cattn._fields import Problem
+from cattn._options import Array
+from cattn.arrays import Layer, layer_of
 
 _MOST_PARTS = 32  # in one call of the library
 
 
-def _count_from(first: int, message: str) -> str:
-    return re.sub(r"(?<=outs\[|lses\[)\d+", lambda index: str(first + int(index[0])), message)
-
-
-def _check_into(into: Any, out_dtype: object) -> tuple[Any, Any]:
-    if not isinstance(into, (tuple, list)) or len(into) != 2:
-        raise TypeError(f"into is a {type_name(into)}; it must be the pair (out, lse), or None")
-    if out_dtype is not None:
-        raise TypeError("out_dtype and into are both given; into has a dtype of its own")
-    return into[0], into[1]
+def _check_parts(layer: Layer, outs: list[Any], lses: list[Any], into: Any) -> None:
+    """The library may see only some of the parts at a time, and the operator sees no `into`."""
+    first = layer.expect_array("outs[0]", outs[0], "outs[0]").shape
+    if len(first) not in (3, 4):
+        raise ValueError(
+            f"outs[0] has shape {spell(first)}; it must be [batch, queries, heads, value_dim] or "
+            "[tokens, heads, value_dim]"
+        )
+    *batch, queries, heads, _ = first
+    of_lse = (*batch, heads, queries)
+    named = [(f"outs[{i}]", x, first) for i, x in enumerate(outs)]
+    named += [(f"lses[{i}]", x, of_lse) for i, x in enumerate(lses)]
+    if into is not None:
+        named += [("into[0]", into[0], first), ("into[1]", into[1], of_lse)]
+    for name, x, wanted in named:
+        if layer.expect_array(name, x, "outs[0]").shape != wanted:
+            raise ValueError(f"{name} has shape {spell(x.shape)}; it must be {spell(wanted)}")
 
 
 def merge(
@@ -50,15 +57,21 @@ def merge(
             f"outs has {len(parts)} parts and lses has {len(sums)}; they must have as many, and "
             "at least one"
         )
-    layer = find_layer(parts[0], "outs[0]")
-    into = None if into is None else _check_into(into, out_dtype)
-    out_dtype = parts[0].dtype if out_dtype is None else out_dtype
-    while len(parts) > _MOST_PARTS:  # from the end, so that no part changes its index
+    if into is not None and (not isinstance(into, (tuple, list)) or len(into) != 2):
+        raise TypeError(f"into is a {type_name(into)}; it must be the pair (out, lse), or None")
+    if into is not None and out_dtype is not None:
+        raise TypeError("out_dtype and into are both given; into has a dtype of its own")
+    layer = layer_of(parts[0], "outs[0]")
+    _check_parts(layer, parts, sums, into)
+    results: Problem = {
+        "out_dtype": parts[0].dtype if out_dtype is None else out_dtype,
+        "return_lse": True,
+    }
+    if into is not None:
+        results = {"out": into[0], "lse": into[1]}
+    while len(parts) > _MOST_PARTS:
         first = len(parts) - _MOST_PARTS
-        try:
-            out, lse = layer.merge(parts[first:], sums[first:], layer.FP32, None)
-        except (TypeError, ValueError) as error:
-            raise type(error)(_count_from(first, str(error))) from None
+        partial = {"out_dtype": layer.FLOAT32, "return_lse": True}
+        out, lse = layer.merge(parts[first:], sums[first:], partial)
         parts[first:], sums[first:] = [out], [lse]
-    merged: tuple[Array, Array] = layer.merge(parts, sums, out_dtype, into)
-    return merged
+    return layer.merge(parts, sums, results)

@@ -1,112 +1,23 @@
-from collections.abc import Callable
 from typing import Any
 
-from cattn._library import Cache, Library, Modifiers, NewTokens, Rules, Sequences
+from cattn._fields import Problem
+from cattn.arrays import Library
 
-def forward(
-    library: Library,
-    q: object,
-    k: object,
-    v: object,
-    sequences: Sequences | None,
-    rules: Rules,
-    modifiers: Modifiers | None,
-    fp32_out: bool,
-    return_lse: bool,
-    /,
-) -> Any: ...
-def forward_guarded(
-    library: Library,
-    q: object,
-    k: object,
-    v: object,
-    guard: Callable[[Any, Any, Any], bool] | None,
-    rules: Rules,
-    return_lse: bool,
-    /,
-) -> Any: ...
-def plan_forward(
-    library: Library,
-    q: object,
-    k: object,
-    v: object,
-    sequences: Sequences | None,
-    rules: Rules,
-    modifiers: Modifiers | None,
-    fp32_out: bool,
-    return_lse: bool,
-    /,
-) -> tuple[str, int, int, int]: ...
-def backward(
-    library: Library,
-    q: object,
-    k: object,
-    v: object,
-    sequences: Sequences | None,
-    rules: Rules,
-    modifiers: Modifiers | None,
-    deterministic: bool,
-    out: object,
-    lse: object,
-    dout: object,
-    dlse: object,
-    dq: object,
-    dk: object,
-    dv: object,
-    dbias: object,
-    dsinks: object,
-    /,
-) -> tuple[Any, Any, Any]: ...
-def plan_backward(
-    library: Library,
-    q: object,
-    k: object,
-    v: object,
-    sequences: Sequences | None,
-    rules: Rules,
-    modifiers: Modifiers | None,
-    fp32_out: bool,
-    deterministic: bool,
-    dbias: bool,
-    /,
-) -> tuple[str, int, int, int]: ...
-def cache_forward(
-    library: Library,
-    q: object,
-    k_cache: object,
-    v_cache: object,
-    sequences: Sequences,
-    rules: Rules,
-    modifiers: Modifiers | None,
-    cache: Cache,
-    new: NewTokens | None,
-    fp32_out: bool,
-    return_lse: bool,
-    /,
-) -> Any: ...
-def append(
-    library: Library,
-    q_to_turn_in_place: object,
-    k_cache: object,
-    v_cache: object,
-    sequences: Sequences,
-    cache: Cache,
-    new: NewTokens,
-    /,
-) -> None: ...
+def fields() -> dict[str, str]: ...
+def forward(library: Library, problem: Problem, /) -> Any: ...
+def forward_if_plain(library: Library, problem: Problem, /) -> Any: ...
+def backward(library: Library, problem: Problem, /) -> tuple[Any, Any, Any]: ...
+def append(library: Library, problem: Problem, /) -> bool: ...
+def append_if_plain(library: Library, problem: Problem, /) -> object: ...
+def check_indices(library: Library, problem: Problem, /) -> None: ...
+def plan_forward(library: Library, problem: Problem, /) -> tuple[str, int, int, int]: ...
+def plan_backward(library: Library, problem: Problem, /) -> tuple[str, int, int, int]: ...
 def merge(
-    library: Library,
-    outs: tuple[Any, ...],
-    lses: tuple[Any, ...],
-    dtype_index: int,
-    into: tuple[Any, ...] | None,
-    /,
+    library: Library, results: Problem, outs: list[Any], lses: list[Any], /
 ) -> tuple[Any, Any]: ...
-def quantize(
-    library: Library, x: object, out: object, scale: object, block: int, rotate: bool, /
-) -> None: ...
-def plan_summary(library: Library, mask_or_bias: object, /) -> int: ...
-def summarize(library: Library, mask_or_bias: object, summary: object, /) -> Any: ...
+def quantize(library: Library, fields: Problem, rotate: bool, /) -> None: ...
+def plan_summary(library: Library, mask_or_bias: object, fields: Problem, /) -> int: ...
+def summarize(library: Library, mask_or_bias: object, fields: Problem, /) -> None: ...
 def get_spare_multiprocessors() -> int: ...
 def set_spare_multiprocessors(count: int, /) -> None: ...
 def count_gpus() -> int: ...

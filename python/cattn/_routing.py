@@ -34,7 +34,7 @@ def route_sdpa() -> Routing:
     `nn.MultiheadAttention` with `need_weights=False` and the `nn.Transformer` layers follow. A call
     that cattn does not take stays with PyTorch, and one warning for each reason says why.
     """
-    from cattn._torch_routing import patch
+    from cattn.torch.routing import patch
 
     routing = Routing()
     with _lock:

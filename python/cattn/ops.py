@@ -1,27 +1,90 @@
 """The PyTorch operators, `cattn::attention` and the others of `__all__`.
 
 Importing this module registers them, as does the first call with a tensor. Compilers, exporters and
-dispatch modes see cattn as these.
+dispatch modes see cattn as these. Each overload is one row below, in the notation of `Operator`.
 
-Exported programs hold their schemas, so those only grow. A new option goes at the end, with a
-default that turns it off. The forward's results never change, and it stays free of side effects, so
-random state comes in as an argument. A further gradient needs a new overload of the backward.
+Exported programs hold their schemas, so a row only grows, at its end. An overload's results never
+change, and one that writes nothing stays so: another result, or a write, is another row. Random
+state comes in as an argument.
 """
 
-from cattn._torch_cache_ops import append, cache_attention
-from cattn._torch_fp8_ops import attention_fp8, cache_attention_fp8, quantize
-from cattn._torch_merge import merge_operator as merge
-from cattn._torch_ops import attention, attention_backward, attention_backward_all, summarize
+from cattn.torch import autograd, direct, kernels
+from cattn.torch import merge as merging
+from cattn.torch.kernels import APPEND, BACKWARD, FORWARD
+from cattn.torch.operator import define, register
 
 __all__ = [
     "append",
     "attention",
     "attention_backward",
     "attention_backward_all",
+    "attention_backward_into",
     "attention_fp8",
+    "attention_into",
     "cache_attention",
     "cache_attention_fp8",
+    "cache_attention_step",
+    "cache_attention_step_into",
     "merge",
     "quantize",
     "summarize",
 ]
+
+_PASS = """q_offsets k_offsets q_lengths k_lengths q_starts k_starts causal scale window_left
+    window_right chunk query_position invariant deterministic bias sinks alibi bias_summary mask
+    mask_summary block_mask seed_array block_queries block_keys softcap dropout seed seed_offset"""
+_OVER_A_CACHE = """out_dtype q_offsets q_lengths k_lengths q_starts k_starts page_table cache_rows
+    k_scale v_scale tree_mask sinks alibi softcap causal scale window_left window_right chunk
+    invariant | cache_scale_block k_length mask mask_summary bias block_mask block_queries
+    block_keys"""
+_STEP = f"""k_cache!* v_cache!* k! v found_k_scale* found_v_scale* cos sin slots positions
+    interleaved column {_OVER_A_CACHE}"""
+_Q, _K, _V = (f"{x}! {x}_scale! {x}_block" for x in "qkv")
+_SAVED = "q! k! v! out! lse! dout!"
+_APPEND = """k_cache!* v_cache* q=rotated_q* offsets=q_offsets lengths=q_lengths k_lengths
+    starts=q_starts k_starts page_table cache_rows k_scale v_scale k! v cos sin slots positions
+    interleaved column | cache_scale_block found_k_scale* found_v_scale* k_length"""
+_FP8_OR_CACHE = """dtype q_scale q_block k_scale k_block v_scale v_block k_cache v_cache page_table
+    cache_rows tree_mask cache_scale_block k_length"""
+
+attention = define("attention", f"q! k! v! | out_dtype {_PASS}", "out lse", FORWARD)
+attention_into = define(
+    "attention.into", f"q! out!* | k v out_dtype {_FP8_OR_CACHE} {_PASS}", "lse", FORWARD
+)
+attention_fp8 = define(
+    "attention_fp8", f"{_Q} {_K} {_V} dtype! | out_dtype {_PASS}", "out lse", FORWARD
+)
+attention_backward = define("attention_backward", f"{_SAVED} | dlse {_PASS}", "dq dk dv", BACKWARD)
+attention_backward_all = define(
+    "attention_backward.all",
+    f"{_SAVED} dlse with_dbias with_dsinks | {_PASS}",
+    "dq dk dv dbias dsinks",
+    BACKWARD,
+)
+attention_backward_into = define(
+    "attention_backward.into",
+    f"{_SAVED} dq!* dk!* dv!* | dbias* dsinks* dlse {_PASS}",
+    "",
+    BACKWARD,
+)
+cache_attention = define(
+    "cache_attention", f"q! k_cache! v_cache! {_OVER_A_CACHE}", "out lse", FORWARD
+)
+cache_attention_step = define("cache_attention.step", f"q! {_STEP}", "out lse", FORWARD)
+cache_attention_step_into = define("cache_attention.step_into", f"q! out!* {_STEP}", "lse", FORWARD)
+cache_attention_fp8 = define(
+    "cache_attention_fp8", f"{_Q} dtype! k_cache! v_cache! {_OVER_A_CACHE}", "out lse", FORWARD
+)
+append = define("append", _APPEND, "", APPEND)
+autograd.register("attention", "attention_backward", "attention_backward.all")
+
+# These take no problem.
+merge = merging.operator
+quantize = register(
+    "quantize(Tensor x, int block, bool rotate) -> (Tensor data, Tensor scale)",
+    direct.quantize,
+    direct.new_quantized,
+)
+summarize = register(
+    "summarize(Tensor mask_or_bias) -> Tensor", direct.summarize, kernels.summary_shape
+)

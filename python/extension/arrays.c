@@ -5,19 +5,27 @@
 
 enum { MAX_RANK = 4 };
 
-static bool open_library(PyObject *tuple, Library *library) {
+static bool open_library(PyObject *record, Library *library) {
     PyObject *exchange;
-    PyObject **fields[] = {&library->allocators,
-                           &library->dtypes,
-                           &library->to_dlpack,
-                           &library->current_stream,
-                           &library->count_threads,
-                           &library->openmp,
-                           &exchange};
-    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
-        *fields[i] = PyTuple_GetItem(tuple, (Py_ssize_t)i);
-        if (!*fields[i])
+    const struct {
+        const char *name;
+        PyObject **value;
+    } members[] = {{"allocators", &library->allocators},
+                   {"dtypes", &library->dtypes},
+                   {"to_dlpack", &library->to_dlpack},
+                   {"current_stream", &library->current_stream},
+                   {"count_threads", &library->count_threads},
+                   {"openmp", &library->openmp},
+                   {"tensor_type", &library->tensor_type},
+                   {"parameter_type", &library->parameter_type},
+                   {"guards", &library->guards},
+                   {"admit", &library->admit},
+                   {"exchange", &exchange}};
+    for (size_t i = 0; i < sizeof members / sizeof *members; i++) {
+        PyObject *value = *members[i].value = PyObject_GetAttrString(record, members[i].name);
+        if (!value)
             return false;
+        Py_DECREF(value); /* the record, which cannot change, keeps it alive */
     }
     library->exchange = NULL;
     if (exchange == Py_None)
@@ -29,19 +37,19 @@ static bool open_library(PyObject *tuple, Library *library) {
     return api != NULL;
 }
 
-/* The latest is kept, with a reference so that no other tuple takes its address. The GIL guards
+/* The latest is kept, with a reference so that no other record takes its address. The GIL guards
  * it. */
-bool read_library(PyObject *tuple, Library *library) {
-    static PyObject *latest_tuple;
+bool read_library(PyObject *record, Library *library) {
+    static PyObject *latest_record;
     static Library latest;
-    if (tuple == latest_tuple) {
+    if (record == latest_record) {
         *library = latest;
         return true;
     }
-    if (!open_library(tuple, library))
+    if (!open_library(record, library))
         return false;
-    PyObject *before = latest_tuple;
-    latest_tuple = Py_NewRef(tuple);
+    PyObject *before = latest_record;
+    latest_record = Py_NewRef(record);
     latest = *library;
     Py_XDECREF(before);
     return true;
@@ -131,7 +139,7 @@ typedef struct ArrayInterface {
     void *data;
 } ArrayInterface;
 
-/* Of the opaque kind 'V', cattn._numpy passes only bfloat16 and float8_e4m3fn. */
+/* Of the opaque kind 'V', cattn.arrays.numpy passes only bfloat16 and float8_e4m3fn. */
 static uint8_t code_of(const ArrayInterface *lent) {
     switch (lent->kind) {
     case 'f':
@@ -149,7 +157,7 @@ static uint8_t code_of(const ArrayInterface *lent) {
     }
 }
 
-/* cattn._numpy passes only aligned arrays in native byte order. */
+/* cattn.arrays.numpy passes only aligned arrays in native byte order. */
 static bool borrow_from_numpy(const char *name, PyObject *object, Array *array) {
     PyObject *capsule = PyObject_GetAttrString(object, "__array_struct__");
     const ArrayInterface *lent = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;

@@ -14,18 +14,27 @@
 #error "dlpack.h must be version 1.2 or later; pip install apache-tvm-ffi provides it"
 #endif
 
+/* The headers of 3.12 define these without counting the reference, which 3.10 and 3.11 need. Return
+ * Py_NewRef(Py_None) instead. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#undef Py_RETURN_NOTIMPLEMENTED
+#undef Py_RETURN_RICHCOMPARE
+
 #define RAISE(type, ...) (PyErr_Format(type, __VA_ARGS__), false)
 
 /* A device is a GPU's ordinal, or this. */
 enum { HOST = -1 };
 
-/* Beside the cattn_dtypes: those of offsets and lengths, of a seed, and of a summary. */
-enum { INT32 = -1, INT64 = -2, UINT8 = -3 };
+/* Beside the cattn_dtypes: those of indices, of a seed, and of a summary. */
+enum { INT32 = 16, INT64, UINT8 };
 
-/* NumPy or PyTorch. The references are borrowed from a cattn._library.Library, which describes
- * each field. */
+/* NumPy or PyTorch. The references are borrowed from a cattn.arrays.Library, which describes each
+ * member. */
 typedef struct Library {
     PyObject *allocators, *dtypes, *to_dlpack, *current_stream, *count_threads, *openmp;
+    PyObject *tensor_type, *parameter_type, *guards, *admit;
     const DLPackExchangeAPI *exchange; /* or NULL */
 } Library;
 
@@ -35,140 +44,135 @@ typedef struct Array {
     int32_t rank, device;
 } Array;
 
-/* ---- arrays.c ---- */
+/* The threads of the OpenMP runtime that an array library has loaded. */
+typedef struct Team {
+    void (*parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+    unsigned threads;
+} Team;
 
-bool read_library(PyObject *tuple, Library *library);
+enum { MOST_FIELDS = 80 };
+
+/* Whether tensors lack their batch axis. */
+typedef enum Packing { DENSE, PACKED, BY_RANK } Packing;
+
+/* One call: its record, and the descriptors that are filled from that. */
+typedef struct Call {
+    Library library;
+    PyObject *record;
+    cattn_attention problem;
+    cattn_new_tokens tokens;
+    cattn_gradients gradients;
+    cattn_where where;
+    Team team;
+
+    const char *leader; /* the first array, which decides the device and the number of sequences */
+    int32_t device;
+    Packing packing;
+    bool is_backward;
+    bool is_tentative;       /* a refusal sets no exception, and only plain types are lent */
+    bool takes_host_indices; /* as cattn_check_indices does */
+    uint64_t on_host;        /* the cattn_index_arrays that were */
+
+    /* The fields that have no member of their own in a descriptor. */
+    cattn_tensor k_cache, v_cache;
+    int64_t q_block, k_block, v_block, cache_scale_block;
+    int32_t dtype, out_dtype;
+    bool return_lse, with_dbias;
+
+    /* Borrowed from the record. */
+    PyObject *out, *dq, *dk, *dv;
+    int array_count;
+    PyObject *arrays[MOST_FIELDS];
+} Call;
+
+/* The axes of a tensor, of which Python sees neither a packed batch nor the LSE's last. */
+typedef enum Axes { PER_QUERY = 3, PER_ELEMENT = 4 } Axes;
+
+/* ---- arrays.c: borrowing and allocating ---- */
+
+bool read_library(PyObject *record, Library *library);
 bool borrow_array(const Library *library, const char *name, PyObject *object, Array *array);
 bool find_stream(const Library *library, int32_t device, void **stream);
 
 /* A new contiguous array with the dtype, shape and device of `array`, whose data it sets. */
 PyObject *allocate_array(const Library *library, Array *array);
 
-/* ---- problem.c ---- */
+/* ---- kinds.c: how each kind of field is read ---- */
 
-/* The arguments that all calls start with. _native.pyi gives their types, and the others. */
-enum { LIBRARY, Q, K, V, SEQUENCES, RULES, MODIFIERS, SHARED_ARGUMENTS };
+typedef struct Field Field;
 
-typedef struct Call {
-    Library library;
-    cattn_attention problem;
-    const cattn_gradients *gradients; /* NULL in the forward pass */
-    cattn_where where;
-    const char *leader; /* the name of the argument that decides the device */
-    int32_t device;
-    bool packed;
-    bool has_rows;          /* with a cache: its page table is Python's cache_rows */
-    bool has_row_scales[2]; /* k_cache and v_cache have a scale for each row */
-} Call;
+/* `array` is what `object` lent, or NULL for a kind that is no array. */
+typedef bool Reader(Call *call, const Field *field, PyObject *object, const Array *array);
 
-/* The axes of a tensor, of which Python sees neither a packed batch nor the LSE's last. */
-typedef enum Axes { PER_QUERY = 3, PER_ELEMENT = 4 } Axes;
+typedef struct Kind {
+    const char *name;
+    Reader *read;
+    uint32_t dtypes;    /* of an array, as bits; 0 for anything else */
+    const char *wanted; /* those in words */
+} Kind;
 
-/* Reads the shared arguments, which `own` more must follow. It leaves out and lse absent. */
-bool read_call(PyObject *const *arguments, Py_ssize_t count, int own, Call *call);
-bool read_flag(PyObject *object, bool *flag);
+/* `at` and `also` are offsets in a Call: of the value, and of what its kind sets beside it. */
+struct Field {
+    const char *name;
+    const Kind *kind;
+    size_t at, also;
+    cattn_index_array bit;
+};
 
-/* The parts of read_call. start_call needs call->packed, and leaves an empty problem. */
-bool expect_count(Py_ssize_t count, int wanted);
-void start_on_device(Call *call, const char *leader, int32_t device);
-bool start_call(PyObject *library, const char *leader, PyObject *object, Call *call,
-                cattn_tensor *tensor);
-bool read_tensor(const Call *call, const char *name, PyObject *object, Axes axes,
-                 cattn_tensor *tensor);
-bool take_axes(const Call *call, const char *name, PyObject *object, Axes axes, const Array *array,
-               cattn_tensor *tensor);
-bool start_with_qkv(PyObject *const *arguments, Call *call);
-bool read_rules(PyObject *rules, cattn_attention *problem);
+extern const Kind tokens_kind, cache_kind, per_query_kind, mask_kind, bias_kind, summarized_kind,
+    tree_kind, slopes_kind, per_head_kind, scale_kind, per_row_kind, angles_kind, summary_kind,
+    seed_kind, offsets_kind, per_sequence_kind, table_kind, rows_kind, per_token_kind, flag_kind,
+    number_kind, rate_kind, bound_kind, size_kind, integer_kind, word_kind, block_kind, dtype_kind;
 
-/* The fields of a cattn._library.Sequences. */
-enum { Q_OFFSETS, K_OFFSETS, Q_LENGTHS, K_LENGTHS, Q_STARTS, K_STARTS, SEQUENCE_FIELDS };
-extern const char *const sequence_names[SEQUENCE_FIELDS];
-bool read_sequences(Call *call, const char *const names[SEQUENCE_FIELDS], PyObject *sequences,
-                    int64_t batch);
+bool read_field(Call *call, const Field *field, PyObject *object);
 
-/* For a tensor whose shape is described already, and must stay the same, for that `reason`. */
-bool read_described(const Call *call, const char *name, PyObject *object, Axes axes,
-                    const char *reason, cattn_tensor *tensor);
+/* ---- fields.c: the table of fields, and from a record to descriptors ---- */
 
-/* None leaves the value unset. Integers beyond 64 bits saturate. */
-bool read_integer(const char *name, PyObject *object, int64_t *value, bool *given);
-bool read_number(const char *name, PyObject *object, double *value, bool *given);
+/* A new dict from each field's name to that of its kind. */
+PyObject *describe_fields(void);
 
-/* From a place among a Library's dtypes. */
-bool read_dtype_index(PyObject *object, int32_t *dtype);
+/* Checks the count of arguments, of which the first is the library, and leaves an empty call. */
+bool start_call(PyObject *const *arguments, Py_ssize_t count, int wanted, Call *call);
+bool read_record(Call *call, PyObject *record);
 
-/* Borrows an array that must be on the call's device. */
-bool borrow_beside(const Call *call, const char *name, PyObject *object, Array *array);
-bool refuse_attribute(PyObject *type, const char *name, PyObject *object, const char *attribute,
-                      const char *wanted);
+/* ---- errors.c ---- */
 
-/* Describes out and lse as contiguous, without memory. */
-void describe_outputs(cattn_attention *problem, bool fp32_out, bool with_lse);
+/* Raises "<the field as the caller knows it> <the formatted text>". */
+bool refuse(const Call *call, PyObject *type, const char *name, const char *format, ...);
+bool refuse_attribute(const Call *call, PyObject *type, const char *name, PyObject *object,
+                      const char *attribute, const char *wanted);
 
-/* A new array for a contiguous tensor, whose data it sets. */
-PyObject *allocate_tensor(const Call *call, Axes axes, cattn_tensor *tensor);
+/* Raises the library's error, if there is one. `call` may be NULL. */
+bool succeeded(const Call *call, cattn_status status);
+
+/* ---- calls.c and helpers.c ---- */
 
 /* The process's setting, which where_on passes on. The GIL guards it. */
 extern int64_t spare_multiprocessors;
 cattn_where where_on(int32_t device);
 
-/* ---- passes.c ---- */
+/* Completes call->where, with the library's threads or its current stream. */
+bool find_workers(Call *call);
 
-bool succeeded(cattn_status status);
+/* Describes a contiguous out, and lse if it is asked for, unless the record has them. */
+void describe_outputs(Call *call);
 
-/* Likewise, but with the names that Python has for a cache's arguments. */
-bool call_succeeded(const Call *call, cattn_status status);
-
-/* Puts the library's threads or its current stream in call->where. `team` must outlive the call. */
-struct Team;
-bool find_workers(Call *call, struct Team *team);
-
-/* Plans the pass and gives it its workspace. `owner` gets a reference to that, or NULL for none. */
-bool provide_workspace(Call *call, PyObject **owner);
-cattn_status run_without_gil(const Call *call);
-
-/* Allocates the problem's out, and its lse if that is described: gives out or (out, lse). */
-PyObject *allocate_outputs(Call *call);
+/* Allocates those two likewise, and gives out or (out, lse). */
+PyObject *provide_outputs(Call *call);
 
 typedef PyObject *Function(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
-Function forward, forward_guarded, backward, plan_forward, plan_backward;
+Function forward, forward_if_plain, backward, append, append_if_plain, plan_forward, plan_backward;
+Function check_indices, merge, quantize, plan_summary, summarize;
 
-/* ---- modifiers.c ---- */
-
-/* Where among the scores' axes an array's last one belongs. */
-typedef enum ScoreAxis { HEADS = 1, KEYS = 3 } ScoreAxis;
-
-/* None leaves the tensor as it is. */
-bool read_over_scores(const Call *call, const char *name, PyObject *object, ScoreAxis last,
-                      cattn_tensor *tensor);
-bool read_modifiers(Call *call, PyObject *modifiers);
-
-Function plan_summary, summarize;
-
-/* ---- fp8.c ---- */
-
-/* In place of an array, q, k and v may each be a cattn._fp8.Opened. */
-static inline bool is_opened_fp8(PyObject *q) {
-    return PyTuple_CheckExact(q);
-}
-
-/* Like start_with_qkv, but they leave in out the dtype that q stands for. */
-bool start_with_fp8_q(PyObject *const *arguments, Call *call);
-bool start_with_fp8_qkv(PyObject *const *arguments, Call *call);
-
-Function quantize;
-
-/* ---- cache.c and merge.c ---- */
-
-Function cache_forward, append, merge;
+/* A GPU call gives up the GIL too: a launch blocks when the stream's queue is full. */
+#define WITHOUT_GIL(statement)                                                                     \
+    do {                                                                                           \
+        PyThreadState *thread = PyEval_SaveThread();                                               \
+        statement;                                                                                 \
+        PyEval_RestoreThread(thread);                                                              \
+    } while (0)
 
 /* ---- threads.c ---- */
-
-/* The threads of the OpenMP runtime that an array library has loaded. */
-typedef struct Team {
-    void (*parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
-    unsigned threads;
-} Team;
 
 bool watch_for_forks(void);
 

@@ -1,4 +1,4 @@
-/* The module cattn._native, and its functions other than the passes. */
+/* The module cattn._native, and its functions that take no arrays. */
 #include "extension.h"
 
 static bool read_device(PyObject *device, cattn_where *where) {
@@ -12,14 +12,14 @@ static bool read_device(PyObject *device, cattn_where *where) {
 static PyObject *count_gpus(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
     int32_t count;
-    return succeeded(cattn_count_devices(CATTN_CUDA, &count)) ? PyLong_FromLong(count) : NULL;
+    return succeeded(NULL, cattn_count_devices(CATTN_CUDA, &count)) ? PyLong_FromLong(count) : NULL;
 }
 
 static PyObject *describe_device(PyObject *module, PyObject *ordinal) {
     (void)module;
     cattn_where where;
     cattn_device device = {.size = sizeof device};
-    if (!read_device(ordinal, &where) || !succeeded(cattn_describe_device(&where, &device)))
+    if (!read_device(ordinal, &where) || !succeeded(NULL, cattn_describe_device(&where, &device)))
         return NULL;
     return Py_BuildValue("ssLL", device.name, device.architecture, (long long)device.memory_bytes,
                          (long long)device.processors);
@@ -52,7 +52,7 @@ static PyObject *set_spare(PyObject *module, PyObject *count) {
     if (!PyArg_Parse(count, "i", &value))
         return NULL;
     spare_multiprocessors = value;
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *version(PyObject *module, PyObject *unused) {
@@ -60,18 +60,27 @@ static PyObject *version(PyObject *module, PyObject *unused) {
     return PyUnicode_FromString(cattn_version());
 }
 
+static PyObject *fields(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return describe_fields();
+}
+
+#define FAST(function) #function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL
+
 static PyMethodDef functions[] = {
-    {"forward", (PyCFunction)(void (*)(void))forward, METH_FASTCALL, NULL},
-    {"forward_guarded", (PyCFunction)(void (*)(void))forward_guarded, METH_FASTCALL, NULL},
-    {"plan_forward", (PyCFunction)(void (*)(void))plan_forward, METH_FASTCALL, NULL},
-    {"backward", (PyCFunction)(void (*)(void))backward, METH_FASTCALL, NULL},
-    {"plan_backward", (PyCFunction)(void (*)(void))plan_backward, METH_FASTCALL, NULL},
-    {"cache_forward", (PyCFunction)(void (*)(void))cache_forward, METH_FASTCALL, NULL},
-    {"append", (PyCFunction)(void (*)(void))append, METH_FASTCALL, NULL},
-    {"merge", (PyCFunction)(void (*)(void))merge, METH_FASTCALL, NULL},
-    {"quantize", (PyCFunction)(void (*)(void))quantize, METH_FASTCALL, NULL},
-    {"summarize", (PyCFunction)(void (*)(void))summarize, METH_FASTCALL, NULL},
-    {"plan_summary", (PyCFunction)(void (*)(void))plan_summary, METH_FASTCALL, NULL},
+    {FAST(forward)},
+    {FAST(forward_if_plain)},
+    {FAST(backward)},
+    {FAST(append)},
+    {FAST(append_if_plain)},
+    {FAST(plan_forward)},
+    {FAST(plan_backward)},
+    {FAST(check_indices)},
+    {FAST(merge)},
+    {FAST(quantize)},
+    {FAST(plan_summary)},
+    {FAST(summarize)},
+    {"fields", fields, METH_NOARGS, NULL},
     {"get_spare_multiprocessors", get_spare, METH_NOARGS, NULL},
     {"set_spare_multiprocessors", set_spare, METH_O, NULL},
     {"count_gpus", count_gpus, METH_NOARGS, NULL},

@@ -89,25 +89,10 @@ def gpu_dtype(request):
 @pytest.fixture
 def change_library(monkeypatch):
     """Replaces fields of what the extension is told about PyTorch."""
-    from cattn import (
-        _torch,
-        _torch_cache,
-        _torch_cache_ops,
-        _torch_direct,
-        _torch_fp8_ops,
-        _torch_merge,
-    )
+    from cattn.torch import direct
 
     def change(**fields):
-        for module in (
-            _torch,
-            _torch_cache,
-            _torch_cache_ops,
-            _torch_direct,
-            _torch_fp8_ops,
-            _torch_merge,
-        ):
-            monkeypatch.setattr(module, "LIBRARY", module.LIBRARY._replace(**fields))
+        monkeypatch.setattr(direct, "LIBRARY", direct.LIBRARY._replace(**fields))
 
     return change
 
@@ -115,7 +100,7 @@ def change_library(monkeypatch):
 @pytest.fixture(params=["exchange", "to_dlpack"])
 def lending(request, change_library):
     """Each way of borrowing tensors: PyTorch has had the exchange API since 2.10."""
-    from cattn._torch_library import LIBRARY
+    from cattn.torch.direct import LIBRARY
 
     if request.param == "to_dlpack":
         change_library(exchange=None)

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import cattn
 import cattn.ops
 from harness.accuracy import check_gradients, expect_same_bits
+from harness.calls import watch
 from harness.cases import KINDS, Case, packing
 from harness.reference import tile_of
 from harness.training import Block, expect_close, keeping, leaves, step, through_autograd
@@ -166,15 +167,14 @@ def test_batched_gradients_are_refused(small, result, route):
 
 @pytest.mark.parametrize(("asked", "globally"), [(False, False), (True, False), (False, True)])
 def test_determinism_reaches_the_library(small, asked, globally, route, monkeypatch):
-    calls, backward = [], cattn._native.backward
-    monkeypatch.setattr(cattn._native, "backward", lambda *a: calls.append(a[7]) or backward(*a))
+    calls = watch(monkeypatch, "backward")
     # The public setter also imports Inductor.
     torch._C._set_deterministic_algorithms(globally)
     try:
         through_autograd(small.but(deterministic=asked), small.inputs())
     finally:
         torch._C._set_deterministic_algorithms(False)
-    assert calls == [asked or globally]
+    assert [x.get("deterministic", False) for x in calls] == [asked or globally]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

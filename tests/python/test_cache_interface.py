@@ -13,6 +13,7 @@ import cattn
 import cattn.ops
 from harness.accuracy import bits, expect_same_bits
 from harness.caches import FP8, LATENT, Served, Step
+from harness.calls import watch
 from harness.training import frugal_inductor
 
 NUMPY_TYPES = {torch.bfloat16: ml_dtypes.bfloat16, FP8: ml_dtypes.float8_e4m3fn}
@@ -36,7 +37,8 @@ def whole_step(device, kind="decode", **fields):
     given, angles = served.arguments, served.uniform(100, 8)
     for name in "k" if served.step.latent else "kv":
         given[name] = served.uniform(*served.q_shape, *given[f"{name}_cache"].shape[2:]).bfloat16()
-    return given | {"rotary": cattn.Rotary(angles.cos(), angles.sin()), "return_lse": True}
+    rotary = cattn.Rotary(angles.cos(), angles.sin())
+    return given | {"rotary": rotary, "return_lse": True, "_literal": True}
 
 
 def expect_like_eager(run, device, kind, **fields):
@@ -139,14 +141,12 @@ def in_library(request):
     return lambda given: tree_map_only(torch.Tensor, convert, given)
 
 
-@pytest.mark.parametrize(
-    ("number", "quoted"), [(2**32, "2147483647 or more"), (-(2**32), "-2147483648 or less")]
-)
+@pytest.mark.parametrize("number", [2**32, -(2**32)])
 @pytest.mark.parametrize("name", ["page_table", "cache_rows", "slots", "positions"])
-def test_a_wide_integer_neither_wraps_around_nor_is_misquoted(in_library, name, number, quoted):
+def test_a_wide_integer_neither_wraps_around_nor_is_misquoted(in_library, name, number):
     given = whole_step("cpu", "rows" if name == "cache_rows" else "decode")
     shape = given[name].shape if name in ("page_table", "cache_rows") else (3, 1)
-    with pytest.raises(ValueError, match=f"^{name}.* {quoted};"):
+    with pytest.raises(ValueError, match=f"^{name}.* {number};"):
         cattn.cache_attention(**in_library(given | {name: torch.full(shape, number)}))
 
 
@@ -227,7 +227,8 @@ WRONG = [
     (TypeError, "k is None", {"k": None}),
     (ValueError, "v is absent", {"v": None}),
     (ValueError, "k_lengths and slots are both absent", {"k_lengths": None}),
-    (ValueError, "k has shape", {"k": lambda x: x[:2]}),
+    (ValueError, "k has a batch of 2", dict.fromkeys("kv", lambda x: x[:2])),
+    (ValueError, "has shape", dict.fromkeys("kv", lambda x: x.repeat(1, 2, 1, 1))),
     (ValueError, "k has shape", {"k": lambda x: x[:, :, :1]}),
     (ValueError, "v is fp16", {"v": torch.Tensor.half}),
     (ValueError, "slots has shape", {"slots": [1, 2, 3]}),
@@ -330,8 +331,7 @@ def test_every_option_compiles(kind):
 @pytest.mark.patience(150)
 def test_inductor_writes_in_place_and_never_recompiles(device, monkeypatch):
     """The caches are views of one tensor, as those of a model's layers often are."""
-    written, append = [], cattn._native.append
-    monkeypatch.setattr(cattn._native, "append", lambda *a: written.append(a[2]) or append(*a))
+    steps = watch(monkeypatch, "forward")
 
     @torch.compile(fullgraph=True, dynamic=True)
     def compiled(both, given):
@@ -340,7 +340,7 @@ def test_inductor_writes_in_place_and_never_recompiles(device, monkeypatch):
     def run(given):
         both = torch.stack([given["k_cache"], given["v_cache"]])
         results = compiled(both, given | {"k_cache": None, "v_cache": None})
-        assert written.pop().data_ptr() == both.data_ptr()
+        assert steps.pop()["k_cache"].data_ptr() == both.data_ptr()
         given["k_cache"], given["v_cache"] = both
         return results
 

@@ -9,10 +9,9 @@ from torch.utils import checkpoint
 
 import cattn
 import cattn.ops
-from cattn._library import Modifiers
-from cattn._torch_options import Options
 from every_modifier import by_autograd, explicitly, make, summarized
 from harness.accuracy import expect_same_bits
+from harness.calls import watch
 from harness.cases import KINDS, Case
 from harness.process import run_python
 from harness.training import (
@@ -29,16 +28,6 @@ SMALL = Case("cpu", torch.float32, queries=5, keys=9, causal=True)
 
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-
-
-@pytest.mark.parametrize(
-    "name", ["attention", "attention_backward", "attention_backward_all", "attention_fp8"]
-)
-def test_the_schemas_have_the_defaults_that_unflatten_assumes(name):
-    """The dispatcher leaves out trailing arguments that have their defaults."""
-    defaults = Options._field_defaults | Modifiers._field_defaults
-    tail = getattr(cattn.ops, name)._schema.arguments[-len(defaults) :]
-    assert [(x.name, x.default_value) for x in tail] == list(defaults.items())
 
 
 @pytest.mark.patience(90)
@@ -117,16 +106,13 @@ def test_compiled_checkpointing_under_autocast(kept, forwards, monkeypatch):
     def run(x):
         return checkpoint.checkpoint(block, x, use_reentrant=False, context_fn=contexts)
 
-    calls, forward = [], cattn._native.forward
     with torch.autocast("cpu", torch.bfloat16):
         wanted = step(block, block, x)
-        monkeypatch.setattr(
-            cattn._native, "forward", lambda *a: calls.append(a[1].dtype) or forward(*a)
-        )
+        calls = watch(monkeypatch, "forward")
         expect_close(
             step(block, torch.compile(run, backend="aot_eager", fullgraph=True), x), wanted
         )
-    assert calls == [torch.bfloat16] * forwards
+    assert [x["q"].dtype for x in calls] == [torch.bfloat16] * forwards
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -219,7 +205,7 @@ def test_the_operator_takes_no_flag_for_an_integer(flag):
 def test_opcheck_with_modifiers(device):
     inputs, options = make(device)
     mask, blocks = cattn.summarize(options["mask"]), options.pop("block_mask").blocks
-    options |= {"mask_summary": mask.data, "block_mask": blocks}
+    options |= {"mask": mask.snapshot, "mask_summary": mask.data, "block_mask": blocks}
     options |= {"block_queries": 32, "block_keys": 64, "seed_array": torch.arange(2, device=device)}
     out, lse = cattn.ops.attention(*inputs, **options)
     quick = ("test_schema", "test_faketensor", "test_autograd_registration")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cattn
-from cattn import _torch
+from cattn.torch import direct
 from harness.cases import Case
 
 DENSE = [
@@ -92,7 +92,7 @@ BACKWARD = [
     (ValueError, "dv is fp32", lambda x: {"dv": x.float()}),
     (ValueError, "dq overlaps q", lambda x: {"dq": x}),
     (ValueError, "dq has strides that overlap", lambda x: {"dq": x[:1].clone().expand_as(x)}),
-    (ValueError, "dk must have the shape", lambda x: {"dk": x[:1], "q": torch._neg_view(x)}),
+    (ValueError, "dk has shape", lambda x: {"dk": x[:1], "q": torch._neg_view(x)}),
 ]
 
 
@@ -156,7 +156,7 @@ def test_a_gpu_tensor_without_gpu_support_gets_the_reason(change_library):
     change_library(
         exchange=None,
         to_dlpack=lend_as_gpu_tensor,
-        allocators={0: _torch.LIBRARY.allocators[-1]},
+        allocators={0: direct.LIBRARY.allocators[-1]},
         current_stream=lambda device: 0,
     )
     x = torch.ones(1, 5, 1, 64, dtype=torch.bfloat16)

@@ -158,7 +158,7 @@ def test_a_quantized_cache_is_appended_to_under_the_compiler(device, block):
     inputs, results = arguments(device)[:3], []
     q, k, v = (x[:, :3] for x in inputs)
     for run in (step, torch.compile(step, fullgraph=True, backend="aot_eager")):
-        caches = cattn.quantize(*inputs, block=block)[1:]
+        caches = [cattn.Quantized(*x[:3]) for x in cattn.quantize(*inputs, block=block)[1:]]
         results.append([*contents(caches), run(q, *caches, k, v)])
     assert all(map(torch.equal, *results))
     before = contents(cattn.quantize(*inputs, block=block)[1:])
@@ -193,7 +193,7 @@ def test_numpy_finds_the_scales_of_new_tokens():
 
 def test_refusals_of_a_quantized_cache():
     q, new = (x[:, :1] for x in arguments()[:2])
-    _, k, v = cattn.quantize(*arguments()[:3], block=4)
+    _, k, v = (x._replace(fitted=False) for x in cattn.quantize(*arguments()[:3], block=4))
     rotated, negative = k._replace(rotated=True), v._replace(scale=-v.scale)
     for kind, message, caches, options in [
         (TypeError, "v_cache is a torch.Tensor; both", (k, v.data), {}),

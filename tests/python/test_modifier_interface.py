@@ -1,9 +1,6 @@
 """How masks, biases and the other modifiers reach the library, from NumPy and from PyTorch."""
 
 import contextlib
-import copy
-import gc
-import weakref
 
 import ml_dtypes
 import numpy as np
@@ -16,8 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cattn
 import cattn.ops
+from cattn.arrays import numpy as numpy_layer
 from every_modifier import HEADS, KEYS, QUERIES, by_autograd, explicitly, make, summarized
 from harness.accuracy import expect_same_bits
+from harness.calls import watch
 from harness.training import expect_close, keeping, leaves
 
 
@@ -66,7 +65,7 @@ def test_numpy_keeps_a_byte_swapped_bias_broadcast():
     inputs = list(map(to_numpy, make()[0]))
     row = np.linspace(-1, 1, KEYS, dtype=np.float32)
     bias = np.broadcast_to(row.astype(">f4"), (QUERIES, KEYS))
-    assert cattn.summarize(bias).tensor.strides == (0, 4)
+    assert numpy_layer._readable("bias", bias).strides == (0, 4)
     assert np.array_equal(cattn.attention(*inputs, bias=bias), cattn.attention(*inputs, bias=row))
 
 
@@ -74,12 +73,11 @@ def test_numpy_keeps_a_byte_swapped_bias_broadcast():
 def test_only_the_gradients_that_are_needed_are_computed(device, learned, route, monkeypatch):
     (q, k, v), options = make(device)
     wanted = explicitly((q, k, v), options)[{"q": 1, "bias": 4, "sinks": 5}[learned]]
-    calls, backward = [], cattn._native.backward
-    monkeypatch.setattr(cattn._native, "backward", lambda *a: calls.append(a[-2:]) or backward(*a))
+    calls = watch(monkeypatch, "backward")
     leaf = options.get(learned, q).requires_grad_()
     out = cattn.attention(q, k, v, **summarized(options))
     expect_same_bits(torch.autograd.grad(out, leaf, out.detach()), [wanted])
-    assert [x is not None for x in calls[0]] == [learned == "bias", learned == "sinks"]
+    assert [x in calls[0] for x in ("dbias", "dsinks")] == [learned == "bias", learned == "sinks"]
 
 
 def test_slopes_cannot_be_learned(route):
@@ -103,6 +101,27 @@ def test_tangents_and_second_derivatives_of_a_bias_are_refused():
     (dbias,) = torch.autograd.grad(out.sum(), bias, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         dbias.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16], ids=str)
+def test_a_bias_of_any_float_dtype(device, dtype, route):
+    inputs, options = make(device, torch.bfloat16)
+    bias = options["bias"].to(dtype)
+    *wanted, dbias, _ = explicitly(inputs, options | {"bias": bias.float()})
+    for run in (explicitly, by_autograd):
+        *results, got, _ = run(inputs, options | {"bias": bias})
+        expect_close(results, wanted)
+        torch.testing.assert_close(got, dbias.to(dtype), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("convert", [lambda x: x, to_numpy], ids=["torch", "numpy"])
+def test_a_float64_bias_stays_broadcast_and_finite(convert, monkeypatch):
+    inputs, calls = make(dtype=torch.float32)[0], watch(monkeypatch, "forward")
+    lowest = torch.full((KEYS,), torch.finfo(torch.float64).min, dtype=torch.float64)
+    out = cattn.attention(*map(convert, inputs), bias=convert(lowest.expand(QUERIES, KEYS)))
+    assert np.isfinite(np.asarray(calls[0]["bias"])).all()
+    assert np.asarray(calls[0]["bias"]).strides == (0, 4)
+    expect_close([torch.as_tensor(out)], [cattn.attention(0 * inputs[0], *inputs[1:])])
 
 
 def test_a_negated_view_as_the_bias(device):
@@ -147,36 +166,6 @@ def test_plans(device):
     assert torch.equal(state, torch.get_rng_state())
     with pytest.raises(ValueError, match="dbias is set; it needs bias"):
         cattn.plan(*inputs, backward=True, with_dbias=True)
-
-
-# ---- Summaries -----------------------------------------------------------------------------------
-
-
-@pytest.mark.parametrize("name", ["mask", "bias"])
-def test_a_change_in_place_outdates_a_summary(device, name, route):
-    inputs, options = make(device)
-    summary = cattn.summarize(options[name])
-    options[name][0].zero_()
-    with pytest.raises(ValueError, match=f"{name} was changed in place"):
-        cattn.attention(*inputs, **{name: summary})
-
-
-def test_a_summary_can_be_copied_and_keeps_nothing_alive():
-    inputs, options = make()
-    summary = cattn.summarize(options.pop("mask"))
-    out = cattn.attention(*inputs, mask=summary)
-    expect_same_bits([cattn.attention(*inputs, mask=copy.deepcopy(summary))], [out])
-    reference = weakref.ref(summary.tensor)
-    del summary
-    gc.collect()
-    assert reference() is None
-
-
-def test_summaries_in_inference_mode(device):
-    with torch.inference_mode():
-        inputs, options = make(device)
-        out = cattn.attention(*inputs, **summarized(options))
-        expect_same_bits([out], [cattn.attention(*inputs, **options)])
 
 
 def test_meta_tensors_give_shapes():
@@ -304,8 +293,6 @@ WRONG = [
     (TypeError, rf"mask has shape \[130\] and is float32.*bias=.*{SCORES}", {"mask": ones(KEYS)}),
     (TypeError, rf"mask .* is int64.*be bool and {SCORES}", {"mask": ones(KEYS).long()}),
     (TypeError, rf"bias has shape \[130\] and is bool.*mask=.*{SCORES}", {"bias": true(KEYS)}),
-    (TypeError, rf"bias .* is float64.*{SCORES}", {"bias": ones(KEYS).double()}),
-    (ValueError, rf"is float16.*bfloat16 or float32 and {SCORES}", {"bias": ones(KEYS).half()}),
     (TypeError, "mask is a list", {"mask": [True]}),
     (TypeError, "bias is a float", {"bias": 1.0}),
     (TypeError, "block_mask is a .*; it must be a cattn.BlockMask", {"block_mask": true(1, 1)}),
@@ -404,7 +391,7 @@ def test_masks_that_only_resemble_one_over_all_the_packed_tokens():
     def attend(offsets, mask):
         return cattn.packed_attention(x, x, x, offsets, mask=mask)
 
-    corners = [attend([0, 4, 9], m) for m in (mask, mask[:9, :9].expand(2, 1, 9, 9))]
+    corners = [attend([0, 4, 9], m) for m in (mask[:8, :8], mask[:9, :9].expand(2, 1, 9, 9))]
     expect_same_bits(corners, [attend([0, 4, 9], mask[:5, :5])] * 2)
     expect_close([attend([0, 9], mask[:9, :9])], [attend([0, 9], mask)])
     one = cattn.packed_attention(x[:1], x, x, [0, 0, 1], [0, 4, 9], mask=mask[:1, :5])

@@ -1,30 +1,27 @@
 """A call that resembles the one before takes short cuts, which must miss no difference."""
 
 import contextlib
-import itertools
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cattn
-from cattn import _native, _torch, _torch_familiar
+from cattn import _native
+from cattn.torch import direct
 from harness.accuracy import expect_same_bits
 from harness.cases import Case
 
 
 def is_familiar(q, k, v):
-    rules = (False, None, None, None, None, False)
-    guard = _torch_familiar.guard
-    return _native.forward_guarded(_torch.LIBRARY, q, k, v, guard, rules, False) is not None
+    """Whether a guard accepts them."""
+    library = direct.LIBRARY._replace(admit=lambda *_: None)
+    return _native.forward_if_plain(library, {"q": q, "k": k, "v": v}) is not None
 
 
 @pytest.fixture
-def familiar(device, monkeypatch):
-    if _torch.LIBRARY.exchange is None:
-        pytest.skip("this PyTorch lends tensors only by capsule")
-    monkeypatch.setattr(_torch_familiar, "_strangers", itertools.count())
-    monkeypatch.setattr(_torch_familiar, "guard", None)
+def familiar(device):
+    direct.LIBRARY.guards.clear()
     inputs = list(Case(device, torch.float32, queries=5, keys=9).inputs())
     cattn.attention(*inputs)
     assert is_familiar(*inputs)

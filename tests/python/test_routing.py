@@ -12,7 +12,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
 import cattn
-from cattn import _torch_routing
+from cattn.torch import routing as torch_routing
 from harness.calls import watch_forward_passes
 from harness.training import expect_close, frugal_inductor, step
 
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error:cattn leaves")
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """Every warning is yet to be given, and the routing must have ended afterwards."""
-    _torch_routing._warned.clear()
+    torch_routing._warned.clear()
     yield watch_forward_passes(monkeypatch)
     assert functional.scaled_dot_product_attention is PYTORCHS
 
@@ -143,8 +143,8 @@ def test_a_device_that_the_library_cannot_use_stays_with_pytorch(error, calls, m
     def plan(*_):
         raise error("the NVIDIA driver is too old")
 
-    monkeypatch.setattr(_torch_routing, "plan", plan)
-    monkeypatch.setattr(_torch_routing, "_refusals", {})
+    monkeypatch.setattr(torch_routing, "plan", plan)
+    monkeypatch.setattr(torch_routing, "_refusals", {})
     wanted = attend(tokens())
     with cattn.route_sdpa(), pytest.warns(UserWarning, match="driver is too old"):
         assert torch.equal(attend(tokens()), wanted) and not calls

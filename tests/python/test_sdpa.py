@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import cattn
+from harness.calls import watch
 from harness.training import expect_close, leaves
 
 sdpa = cattn.scaled_dot_product_attention
@@ -73,16 +74,13 @@ def original(tensors, options):
 @pytest.fixture
 def masks_seen(monkeypatch):
     """Each mask, bias and gradient of a bias that reaches the extension."""
-    seen, forward, backward = [], cattn._native.forward, cattn._native.backward
-
-    def note(*tensors):
-        seen.extend(x for x in tensors if x is not None)
-
-    monkeypatch.setattr(
-        cattn._native, "forward", lambda *a: (a[6] and note(a[6].mask, a[6].bias)) or forward(*a)
-    )
-    monkeypatch.setattr(cattn._native, "backward", lambda *a: note(a[-2]) or backward(*a))
-    return seen
+    problems = watch(monkeypatch, "forward", "forward_if_plain", "backward")
+    return lambda: [
+        problem[name]
+        for problem in problems
+        for name in (("dbias",) if "dout" in problem else ("mask", "bias"))
+        if name in problem
+    ]
 
 
 def test_the_signature_is_pytorchs():
@@ -104,8 +102,8 @@ def test_shapes_broadcast_and_masks_do_not_grow(device, name, kind, masks_seen):
     expect_close(results, wanted)
     if SHAPES[name][3]:
         mask = options.get("attn_mask", tensors[-1])
-        assert [x.numel() for x in masks_seen] == [mask.numel()] * (1 + (kind == "float"))
-        assert masks_seen[0].data_ptr() == mask.data_ptr()
+        assert [x.numel() for x in masks_seen()] == [mask.numel()] * (1 + (kind == "float"))
+        assert masks_seen()[0].data_ptr() == mask.data_ptr()
 
 
 @pytest.mark.parametrize(
@@ -120,15 +118,15 @@ def test_a_mask_whose_strides_do_not_merge_is_read_in_place(device, change, mask
     (*inputs, mask), _ = make(device, "by all", "float")
     tensors = [*map(change, inputs), change(mask)]
     expect_close(with_gradients(sdpa, tensors, {}), original(tensors, {}))
-    assert masks_seen[0].data_ptr() == tensors[3].data_ptr()
-    assert max(x.numel() for x in masks_seen) < mask.numel()
+    assert masks_seen()[0].data_ptr() == tensors[3].data_ptr()
+    assert max(x.numel() for x in masks_seen()) < mask.numel()
 
 
 def test_an_expanded_mask_is_read_in_place(device, masks_seen):
     tensors, options = make(device, "by the first and heads", "bool")
     mask = options["attn_mask"]
     out = sdpa(*tensors, mask.expand(2, 3, 4, QUERIES, KEYS), enable_gqa=True)
-    assert [(x.data_ptr(), x.numel()) for x in masks_seen] == [(mask.data_ptr(), mask.numel())]
+    assert [(x.data_ptr(), x.numel()) for x in masks_seen()] == [(mask.data_ptr(), mask.numel())]
     assert torch.equal(out, sdpa(*tensors, **options))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 import cattn
-from cattn import _torch, _torch_library
+from cattn.torch import direct, layer
 from harness.accuracy import check, expect_same_bits
 from harness.cases import KINDS, Case
 from harness.layouts import LAYOUTS, lay_out
@@ -32,7 +32,7 @@ def test_each_way_of_borrowing(device, kind, lending):
 def test_without_inductors_allocators(device, monkeypatch, change_library):
     for name in ("_empty_strided_cpu", "_empty_strided_cuda"):
         monkeypatch.delattr(torch._C._dynamo.guards, name, raising=False)
-    change_library(allocators=_torch_library._Allocators())
+    change_library(allocators=direct._Allocators())
     check(Case(device, torch.bfloat16, **KINDS["packed"]))
 
 
@@ -50,7 +50,7 @@ def test_the_output_is_an_ordinary_tensor(device):
 def test_no_reference_is_kept(lending):
     q, k, v = (x[0] for x in SMALL.inputs())
     offsets, window = torch.tensor([0, 5], dtype=torch.int32), (1000, 2000)
-    watched = (q, k, v, offsets, window, window[0], torch.float32, _torch.LIBRARY.allocators[-1])
+    watched = (q, k, v, offsets, window, window[0], torch.float32, direct.LIBRARY.allocators[-1])
     before = list(map(sys.getrefcount, watched))
     for _ in range(10):
         results = cattn.packed_attention(q, k, v, offsets, window=window, return_lse=True)
@@ -64,8 +64,28 @@ def test_no_reference_is_kept(lending):
 
 def test_inference_takes_the_short_way(device, monkeypatch):
     case = Case(device, torch.bfloat16, **KINDS["packed"])
-    monkeypatch.delattr(_torch, "forward_any")
+    monkeypatch.delattr(layer, "forward_any")
     check(case)
+
+
+def test_no_call_takes_a_reference_from_none():
+    """Python 3.10 and 3.11 count those, and die at 0. The headers of 3.12 do not."""
+    x, cache = torch.ones(1, 1, 1, 8), torch.zeros(1, 2, 1, 8)
+    calls = [
+        lambda: cattn.attention(x, x, torch._neg_view(x)),  # which the short way declines
+        lambda: cattn.attention(x, x, x, k_lengths=[1]),
+        lambda: cattn.append(cache, None, x, None, 1),
+        lambda: cattn.set_spare_multiprocessors(0),
+        lambda: cattn.quantize(x),
+        lambda: cattn.summarize(x > 0),
+    ]
+    for call in calls:
+        call()
+        before = [sys.getrefcount(singleton) for singleton in (None, True, False)]
+        for _ in range(500):
+            call()
+        after = [sys.getrefcount(singleton) for singleton in (None, True, False)]
+        assert all(abs(a - b) < 250 for a, b in zip(after, before, strict=True))
 
 
 def test_negated_views(device, lending):

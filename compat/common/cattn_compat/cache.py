@@ -127,4 +127,6 @@ def attend_to_cache(
             q, k_cache = torch.cat((qv, q), -1), _latent_cache(k_cache, v_cache)
             v_cache = k_cache[..., : qv.shape[-1]]
         queries: Any = with_q_descale(q, q_descale) if is_fp8(q) else q
-        return cattn.cache_attention(queries, k_cache, v_cache, k_lengths, **places, **options)
+        return cattn.cache_attention(
+            queries, k_cache, v_cache, k_lengths, _literal=True, **places, **options
+        )

@@ -60,7 +60,7 @@ def attend(q: Any, k: Any, v: Any, options: Options, return_lse: bool) -> Any:
     elif "q_offsets" in options:
         call = cattn.packed_attention
     with without_autocast(q) if isinstance(q, Tensor) else contextlib.nullcontext():
-        return call(q, k, v, return_lse=bool(return_lse), **options)
+        return call(q, k, v, return_lse=bool(return_lse), _literal=True, **options)
 
 
 def check_axes(name: str, x: Tensor, offsets_name: str, offsets: Tensor | None) -> None:

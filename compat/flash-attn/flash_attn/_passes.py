@@ -114,6 +114,8 @@ def backward(
     dq, dk, dv = into
     lse = mark_empty_rows(lse, -math.inf)
     with without_autocast(q):
-        cattn.attention_backward(dout, q, k, v, out, lse, dq=dq, dk=dk, dv=dv, **options)
+        cattn.attention_backward(
+            dout, q, k, v, out, lse, dq=dq, dk=dk, dv=dv, _literal=True, **options
+        )
     # Adding to an fp32 zero widens the products without first copying their factors.
     return torch.addcmul(lse.new_zeros(1), dout, out).sum(-1).mT.contiguous()

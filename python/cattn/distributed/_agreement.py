@@ -13,10 +13,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
-from torch.distributed.distributed_c10d import _get_process_group_store
 
 from cattn.distributed._links import backends
+from cattn.torch.private import store_of
 
 Facts = dict[str, object]
 
@@ -28,7 +27,7 @@ def _among_hosts(group: dist.ProcessGroup) -> Any:
     if "cpu" in backends(group):
         return group
     if group not in _companions:
-        store = PrefixStore("cattn", _get_process_group_store(group))
+        store = store_of(group, "cattn")
         backend: Any = group._get_backend(torch.device(next(iter(backends(group)))))
         timeout = backend.options._timeout
         _companions[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)

@@ -2,19 +2,21 @@
 
 import math
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 import cattn
-from cattn._library import Modifiers, Window
-from cattn._torch_ops import refuse_learned_slopes
-from cattn.distributed._arguments import as_results, checking
+from cattn.distributed._arguments import AllToAllOptions, as_results, checking
 from cattn.distributed._exchange import to_heads, to_tokens
 from cattn.distributed._layout import Layout
 from cattn.distributed._partition import even_cuts
+from cattn.torch.autograd import refuse_learned_slopes
+from cattn.torch.private import hidden_from_dynamo
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def _kv_heads_of(heads: range, group: int) -> list[range]:
@@ -26,38 +28,27 @@ def _kv_heads_of(heads: range, group: int) -> list[range]:
     return [range(head // group, head // group + 1) for head in heads[::readers]]
 
 
-@_disable_dynamo
+@hidden_from_dynamo
 def all_to_all_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     layout: Layout,
     *,
-    causal: bool = False,
-    scale: float | None = None,
-    window: Window | None = None,
-    chunk: int | None = None,
-    softcap: float | None = None,
-    alibi: Tensor | None = None,
-    sinks: Tensor | None = None,
-    deterministic: bool = False,
     return_lse: bool = False,
-    out_dtype: torch.dtype | None = None,
-    **refused: Any,
+    **options: "Unpack[AllToAllOptions]",
 ) -> Any:
     """Like `ring_attention`, for at least as many query heads as ranks.
 
     The heads need not divide among the ranks, and a KV head goes to every rank that reads it.
 
     Args:
-        alibi: [heads] or [batch, heads], the same on all ranks. Packed documents share theirs.
+        options: `AllToAllOptions`, which add chunk and alibi. Packed documents share their slopes.
     """
-    options: dict[str, Any] = {"causal": causal, "scale": scale, "window": window}
-    options |= {"chunk": chunk, "softcap": softcap, "alibi": alibi, "sinks": sinks}
-    options |= {"deterministic": deterministic, "out_dtype": out_dtype}
-    call = "all_to_all_attention"
-    with checking(call, layout, (q, k, v), options, return_lse, refused) as checked:
-        q, k, v, options = checked
+    with checking(
+        "all_to_all_attention", layout, (q, k, v), AllToAllOptions, options, return_lse
+    ) as checked:
+        q, k, v, agreed = checked
         heads = q.shape[2]
         if heads < layout.ranks:
             raise ValueError(
@@ -65,22 +56,22 @@ def all_to_all_attention(
                 "which ring_attention does not"
             )
         if torch.is_grad_enabled():
-            refuse_learned_slopes(Modifiers(alibi=options["alibi"]))
+            refuse_learned_slopes({name: x for name, x in agreed.items() if x is not None})
 
     runs = [range(*ends) for ends in pairwise(even_cuts(heads, layout.ranks))]
     q_shares = [[run] for run in runs]
     kv_shares = [_kv_heads_of(run, heads // k.shape[2]) for run in runs]
     q, k, v = to_heads(layout._exchange(q.device, q_shares, kv_shares, kv_shares), q, k, v)
-    for name in ("alibi", "sinks"):
-        if (x := options[name]) is not None:
+    for name, x in list(agreed.items()):
+        if isinstance(x, Tensor):  # its last axis is the heads
             ours = runs[layout.rank]
-            options[name] = x.expand(*x.shape[:-1], heads)[..., ours.start : ours.stop]
+            agreed[name] = x.expand(*x.shape[:-1], heads)[..., ours.start : ours.stop]
 
     if layout.offsets is None:
-        out, lse = cattn.attention(q, k, v, return_lse=True, **options)
+        out, lse = cattn.attention(q, k, v, return_lse=True, **agreed)
     else:
         q, k, v, offsets = q.squeeze(0), k.squeeze(0), v.squeeze(0), layout._offsets(q.device)
-        out, lse = cattn.packed_attention(q, k, v, offsets, return_lse=True, **options)
+        out, lse = cattn.packed_attention(q, k, v, offsets, return_lse=True, **agreed)
         out, lse = out[None], lse[None]
 
     if not return_lse:

@@ -2,18 +2,20 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 import cattn
-from cattn._library import Modifiers, Window, type_name
-from cattn._modifiers import spell
-from cattn._torch_autocast import autocast
-from cattn._torch_direct import readable, refuse_transforms
+from cattn._errors import spell, type_name
+from cattn._fields import ARRAYS, KINDS
+from cattn._options import PositionOptions, ScoreOptions, Window
 from cattn.distributed._agreement import Facts, agreeing
 from cattn.distributed._layout import Layout
+from cattn.torch.autocast import autocast
+from cattn.torch.tensors import NUMBERS, refuse_transforms, to_float32, with_own_data
 
 _LENGTHS = "give the Layout the offsets of the documents, and make any padding one of them"
 _WHOLE_SCORES = "no rank knows the whole matrix of scores"
@@ -24,8 +26,18 @@ _REASONS = {
     **dict.fromkeys(("alibi", "chunk"), "all_to_all_attention has it"),
     **dict.fromkeys(("dropout", "seed"), "it could not drop the weights that one process drops"),
     "query_position": "queries and keys are the same tokens",
+    "out": "the output is put together from several parts",
     "invariant": "the bits depend on how the sequence is split",
 }
+
+
+class RingOptions(ScoreOptions, total=False):
+    deterministic: bool
+    out_dtype: torch.dtype | None
+
+
+class AllToAllOptions(RingOptions, PositionOptions, total=False):
+    pass
 
 
 class Arguments(NamedTuple):
@@ -35,7 +47,7 @@ class Arguments(NamedTuple):
     options: dict[str, Any]  # for cattn.attention; `window` says whether it is causal
 
 
-def _refuse(call: str, others: dict[str, Any]) -> None:
+def _refuse(call: str, others: Mapping[str, object]) -> None:
     """An option that is off may be passed, as code that serves several kinds of attention does."""
     for name, value in others.items():
         if name not in _REASONS:
@@ -48,7 +60,7 @@ def _refuse(call: str, others: dict[str, Any]) -> None:
 def _shard(name: str, value: object, layout: Layout) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type_name(value)}; it must be a torch.Tensor")
-    x, packed = readable(name, value), layout.offsets is not None
+    x, packed = with_own_data(name, value), layout.offsets is not None
     if x.ndim != 4 - packed or x.shape[-3] != layout.local_length:
         raise ValueError(
             f"{name} has shape {spell(x.shape)}; it must be [{'' if packed else 'batch, '}"
@@ -66,25 +78,35 @@ def _check(
     layout: Layout, qkv: tuple[Any, ...], options: dict[str, Any], facts: Facts
 ) -> Arguments:
     q, k, v = (_shard(name, x, layout) for name, x in zip("qkv", qkv, strict=True))
-    q, k, v, widened = autocast(q, k, v, Modifiers(None, options["sinks"], options.get("alibi")))
-    assert widened is not None
-    named = (("sinks", widened.sinks), ("alibi", widened.alibi))
-    given = {name: readable(name, x) for name, x in named if x is not None}
-    options = options | given
+    cast = {"q": q, "k": k, "v": v}
+    autocast(cast)
+    q, k, v = cast.values()
+    given = {
+        name: with_own_data(name, x)
+        for name, x in options.items()
+        if name in ARRAYS and x is not None
+    }
+    options = options | {
+        name: to_float32(x) if x.is_floating_point() and x.dtype not in NUMBERS else x
+        for name, x in given.items()
+    }
     deterministic = bool(options.pop("deterministic"))
     for name, x in zip("qkv", (q, k, v), strict=True):
         batch = x.shape[:1] if layout.offsets is None else ()
         facts[f"{name}'s shape"] = spell((*batch, "tokens", *x.shape[2:]))
         facts.update(layout._describe(name, x))
-    refuse_transforms([*"qkv", *given], [q, k, v, *given.values()])
+    refuse_transforms(cast | given)
     cattn.plan(q, k, v, **options)  # all the checks of a call in one process
 
     causal = bool(options.pop("causal"))
     options["window"] = _fold_window(causal, options["window"])
     options["out_dtype"] = options["out_dtype"] or q.dtype
     options["deterministic"] = deterministic
-    for name in ("scale", "softcap"):
-        options[name] = None if options[name] is None else float(options[name])
+    options |= {
+        name: float(x)
+        for name, x in options.items()
+        if KINDS.get(name) == "number" and x is not None
+    }
     facts["causal"] = causal
     for name, value in options.items():
         facts[name] = f"a tensor {spell(value.shape)}" if name in given else value
@@ -98,15 +120,17 @@ def checking(
     call: str,
     layout: Layout,
     qkv: tuple[Any, ...],
-    options: dict[str, Any],
+    accepted: type,
+    given: Mapping[str, object],
     return_lse: bool,
-    others: dict[str, Any],
 ) -> Iterator[Arguments]:
-    """Its body may check more. Past it, every rank has sound arguments that fit the others'."""
+    """Its body may check more. Past it, every rank has sound arguments that fit the others'.
+    `accepted` is the TypedDict of the call's options."""
     if not isinstance(layout, Layout):
         raise TypeError(f"layout is a {type_name(layout)}; it must be a cattn.distributed.Layout")
     with agreeing(layout.group, call) as facts:
-        _refuse(call, others)
+        options = {name: given.get(name) for name in accepted.__annotations__}
+        _refuse(call, {name: x for name, x in given.items() if name not in options})
         facts.update(layout._facts, return_lse=bool(return_lse))
         yield _check(layout, qkv, options, facts)
 

@@ -11,17 +11,17 @@ from typing import Any, TypeVar, get_args
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from cattn._attention import Indices
-from cattn._library import Window, to_int32, type_name
-from cattn._modifiers import spell
-from cattn._torch_direct import readable
+from cattn._errors import spell, type_name
+from cattn._options import Indices, Window
+from cattn.arrays import to_integers
 from cattn.distributed._agreement import Facts, agreeing
 from cattn.distributed._exchange import Exchange, Shares, to_heads
 from cattn.distributed._links import connect, find_carrier
 from cattn.distributed._partition import Order, Partition
 from cattn.distributed._schedule import Step, plan_steps
+from cattn.torch.private import hidden_from_dynamo
+from cattn.torch.tensors import with_own_data
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -58,7 +58,7 @@ def _check_length(length: Any) -> int:
 
 
 def _check_offsets(offsets: Any, length: int) -> tuple[int, ...]:
-    values = tuple(to_int32("offsets", offsets))
+    values = tuple(to_integers("offsets", offsets))
     if values[:1] != (0,) or values[-1] != length:
         ends = f"go from {values[0]} to {values[-1]}" if values else "are empty"
         raise ValueError(f"offsets {ends}; they must go from 0 to the length, {length}")
@@ -138,7 +138,7 @@ class Layout:
         dim = _check_axis(x, dim, self.length, "the sequence's")
         return x.index_select(dim, self._tokens(self.rank, x.device))
 
-    @_disable_dynamo
+    @hidden_from_dynamo
     def gather(self, x: Tensor, dim: int) -> Tensor:
         """The whole sequence in its order, from every rank's shard along `dim`.
 
@@ -146,7 +146,7 @@ class Layout:
         """
         with agreeing(self.group, "Layout.gather") as facts:
             dim = _check_axis(x, dim, self.local_length, "this rank's")
-            x, before, after = readable("x", x), x.shape[:dim], x.shape[dim + 1 :]
+            x, before, after = with_own_data("x", x), x.shape[:dim], x.shape[dim + 1 :]
             facts.update(self._facts)
             facts["x's shape"] = spell((*before, "tokens", *after))
             facts.update(self._describe("x", x))

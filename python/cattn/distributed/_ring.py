@@ -1,17 +1,19 @@
 """Ring attention: queries stay on their rank, and meet each rank's keys in turn."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.autograd.function import once_differentiable
 
-from cattn._library import Window
-from cattn.distributed._arguments import as_results, checking
+from cattn.distributed._arguments import RingOptions, as_results, checking
 from cattn.distributed._layout import Layout
 from cattn.distributed._links import connect
 from cattn.distributed._ring_passes import Ring, Rows, backward, forward
+from cattn.torch.private import hidden_from_dynamo
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class _RingAttention(torch.autograd.Function):
@@ -34,22 +36,15 @@ class _RingAttention(torch.autograd.Function):
             return *backward(ctx.ring, Rows(q, out, lse, dout, dlse), k, v, sinks), None, None
 
 
-@_disable_dynamo
+@hidden_from_dynamo
 def ring_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     layout: Layout,
     *,
-    causal: bool = False,
-    scale: float | None = None,
-    window: Window | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    deterministic: bool = False,
     return_lse: bool = False,
-    out_dtype: torch.dtype | None = None,
-    **refused: Any,
+    **options: "Unpack[RingOptions]",
 ) -> Any:
     """This rank's shard of `cattn.attention` over the whole sequence, for any number of heads.
 
@@ -59,19 +54,17 @@ def ring_attention(
     Args:
         q, k, v: This rank's shards, [batch, layout.local_length, heads, dim]. If the layout has
             offsets they have no batch axis, as in `cattn.packed_attention`.
-        sinks: The same on all ranks. Its gradient is the sum of those that the ranks get.
-        refused: The other options of `cattn.attention` are errors unless they are off.
+        options: `RingOptions`, the same on all ranks. The gradient of the sinks is the sum of those
+            that the ranks get. The other options of `cattn.attention` are errors unless they are
+            off.
 
     Returns:
         out or (out, lse), for this rank's queries.
     """
-    options: dict[str, Any] = {"causal": causal, "scale": scale, "window": window}
-    options |= {"softcap": softcap, "sinks": sinks}
-    options |= {"deterministic": deterministic, "out_dtype": out_dtype}
-    with checking("ring_attention", layout, (q, k, v), options, return_lse, refused) as checked:
-        q, k, v, options = checked
-    steps = layout._steps(options.pop("window"), q.device)
-    sinks, out_dtype = options.pop("sinks"), options.pop("out_dtype")
-    ring = Ring(steps, connect(layout.group, q.device), options)
+    with checking("ring_attention", layout, (q, k, v), RingOptions, options, return_lse) as checked:
+        q, k, v, agreed = checked
+    steps = layout._steps(agreed.pop("window"), q.device)
+    sinks, out_dtype = agreed.pop("sinks"), agreed.pop("out_dtype")
+    ring = Ring(steps, connect(layout.group, q.device), agreed)
     out, lse = _RingAttention.apply(q, k, v, sinks, ring, out_dtype)  # type: ignore[no-untyped-call]
     return as_results(layout, out, lse if return_lse else None)

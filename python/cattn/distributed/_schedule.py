@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cattn._library import Window
+from cattn._options import Window
 from cattn.distributed._blocks import Block, Reach, Shape, find_blocks
 from cattn.distributed._partition import Partition
 

@@ -10,6 +10,7 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from cattn import attention, cache_attention, packed_attention
+from cattn.torch.private import assert_async
 from cattn.transformers._keywords import check_keywords
 from cattn.transformers._mask import OTHER_WAYS, CompactMask, make_mask
 from cattn.transformers._packing import documents_of, offsets_if_they_fit, same_document
@@ -148,7 +149,7 @@ def _check_unpadded(mask: CompactMask) -> None:
     if has_spare_keys or (mask.real is not None and not is_tracing(mask.real)):
         raise ValueError(_PACKED_AND_PADDED)
     if mask.real is not None:
-        torch._assert_async(mask.real.all(), _PACKED_AND_PADDED)
+        assert_async(mask.real.all(), _PACKED_AND_PADDED)
 
 
 def attend(

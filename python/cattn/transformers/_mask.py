@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from cattn.torch.private import assert_async
 from cattn.transformers._packing import Packing, pack, restarts, same_document
 from cattn.transformers._padding import can_place, padding_as_spans, placement
 from cattn.transformers._rules import MaskFunction, QueryPlace, Rules, rules_of
@@ -150,7 +151,7 @@ def _packed_by(mask: CompactMask, position_ids: Tensor) -> CompactMask:
             real = torch.ones_like(begins)
         packing, fits = pack(mask.documents, real, begins.any(1) if may_be_dense else None)
         if fits is not None and is_traced:
-            torch._assert_async(fits, _HOLE)
+            assert_async(fits, _HOLE)
         if is_traced or fits is None or fits:
             return replace(mask, packing=packing)
     return replace(mask, options=mask.dense_options(), documents=None, rules=None)

@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 
 import cattn
-from cattn._library import HOST
-from cattn._torch_library import LIBRARY
+from cattn.arrays import HOST
+from cattn.torch.direct import LIBRARY
 from harness.accuracy import bits, check_rows, expect_none, gathering, naming, on_own_cores
 from harness.cases import Case, harden
 from harness.layouts import LAYOUTS, poisoned, take
@@ -287,7 +287,7 @@ class Served:
 
     def call(self, **changes):
         arguments = self.arguments | self.quantized_caches() | changes
-        return cattn.cache_attention(**arguments, return_lse=True)
+        return cattn.cache_attention(**arguments, return_lse=True, _literal=True)
 
     def run(self, **changes):
         with naming(self.step), guarded_allocations(self.step.device):

@@ -1,24 +1,36 @@
-"""Counting the calls that reach the extension."""
+"""Watching the calls that reach the extension."""
+
+from types import SimpleNamespace
 
 import cattn
+from cattn.torch.direct import NEEDS_AUTOGRAD
 
 
-def watch_forward_passes(monkeypatch):
-    """A list that gains, for each, the name of its function and its modifiers."""
+def watch(monkeypatch, *functions, note=lambda problem: problem):
+    """A list that gains a note of the problem of each call of those functions."""
     seen = []
 
-    def watch(name, entry):
+    def replace(name):
         function = getattr(cattn._native, name)
 
-        def watched(*arguments):
-            results = function(*arguments)
-            if results is not None:  # or the short way has declined the call
-                seen.append(entry(arguments))
+        def watched(library, problem):
+            results = function(library, problem)
+            if results is not None and results is not NEEDS_AUTOGRAD:  # or it has declined
+                seen.append(note(problem))
             return results
 
         monkeypatch.setattr(cattn._native, name, watched)
 
-    watch("forward", lambda arguments: ("forward", arguments[6]))
-    watch("forward_guarded", lambda _: ("forward", None))
-    watch("cache_forward", lambda arguments: ("cache_forward", arguments[6]))
+    for name in functions:
+        replace(name)
     return seen
+
+
+def watch_forward_passes(monkeypatch):
+    """Of each, whether it is "forward" or "cache_forward", and its mask."""
+
+    def note(problem):
+        name = "cache_forward" if "k_cache" in problem else "forward"
+        return name, SimpleNamespace(mask=problem.get("mask"))
+
+    return watch(monkeypatch, "forward", "forward_if_plain", note=note)

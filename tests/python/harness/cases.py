@@ -151,6 +151,7 @@ class Case:
 
     def options(self, **changes):
         rules = {name: getattr(self, name) for name in RULES} | self.modifier_options()
+        rules["_literal"] = True  # a case states what the library is given
         return rules | {"deterministic": self.deterministic} | (changes or self.sequences())
 
     def run(self, q, k, v, **sequences):

@@ -14,24 +14,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.compiler import assume_constant_result
 from torch.nn import functional
 from torch.nn.attention.bias import CausalBias
-from torch.utils import checkpoint
-from torch.utils._python_dispatch import _disable_current_modes
 
 from cattn._attention import plan
-from cattn._library import type_name
+from cattn._errors import type_name
 from cattn._routing import route_sdpa
-from cattn._torch_sdpa import attend
+from cattn.torch import private
+from cattn.torch.sdpa import attend
 
 _PYTORCHS = functional.scaled_dot_product_attention
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_TYPES = (Tensor, torch.nn.Parameter, CausalBias, FakeTensor, FunctionalTensor)
+_TYPES = (Tensor, torch.nn.Parameter, CausalBias, *private.TRACERS_TENSORS)
 _LARGEST_DIM = 512
 
 _warned: set[str] = set()
@@ -57,7 +52,7 @@ def _warn_once(reason: str) -> None:
 def _refusal_of(device: str) -> str | None:
     """Why the library can run nothing there, such as a missing kernel or too old a driver."""
     if device not in _refusals:
-        with _disable_current_modes():  # a tracer's
+        with private.unwatched():  # a tracer's
             x = torch.empty(1, 1, 1, 64, dtype=torch.float16, device=device)
             try:
                 plan(x, x, x)
@@ -80,7 +75,7 @@ def _why_not(query: Any, key: Any, value: Any, mask: Any) -> str | None:
     for x in (query, value):
         if x.ndim > 0 and not 1 <= x.shape[-1] <= _LARGEST_DIM:
             return f"a head dimension is not from 1 to {_LARGEST_DIM}"
-    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if private.is_transformed() or private.is_in_forward_mode():
         return "it runs under a transform of torch.func, or in forward mode"
     refusal: str | None = _refusal_of(str(query.device))
     return refusal
@@ -164,10 +159,7 @@ def patch() -> Iterator[None]:
         replace(functional, "scaled_dot_product_attention", lambda _: scaled_dot_product_attention)
         replace(functional, "multi_head_attention_forward", _warning_of_weights)
         replace(CausalBias, "__torch_function__", _knowing_both_names)
-        for owner, name in (
-            (checkpoint._CheckpointFrame, "recompute_fn"),
-            (checkpoint.CheckpointFunction._backward_cls, "run_function"),
-        ):
+        for owner, name in private.recomputed_functions():
             setattr(owner, name, _recomputed_as_at_first(name))
             undo.callback(delattr, owner, name)
         # In inference, PyTorch's fused layers would never reach the function.

@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from cattn._library import Modifiers, Rules, Sequences, type_name
-from cattn._modifiers import check, spell
+from cattn._errors import check_modifiers, spell, type_name
+from cattn._fields import KINDS, VECTORS, Problem
+from cattn.torch.direct import refuse_outdated_summary
 
 if TYPE_CHECKING or torch.__version__ >= "2.5":
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 else:
     from torch.distributed._tensor import DTensor, Partial, Replicate, Shard
+
+_AXES_OF_MODIFIERS = {"mask": 4, "bias": 4, "slopes": 2, "per_head": 2}  # by kind
 
 
 def _sharded_axes(q: DTensor, packed: bool) -> list[int | None]:
@@ -57,7 +60,7 @@ def _local_indices(values: Any, q: DTensor, placements: list[Any]) -> Any:
     """Offsets or lengths that are no DTensor are those of the whole batch."""
     mesh = q.device_mesh
     if not isinstance(values, DTensor):
-        if values is None or all(placement.is_replicate() for placement in placements):
+        if all(placement.is_replicate() for placement in placements):
             return values
         whole = torch.as_tensor(values, device=q.device)
         values = DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
@@ -66,8 +69,6 @@ def _local_indices(values: Any, q: DTensor, placements: list[Any]) -> Any:
 
 def _local_modifier(x: Any, rank: int, q: DTensor, axes: list[int | None]) -> Any:
     """This rank's part of a tensor that broadcasts to `rank` axes, of which [batch, heads] lead."""
-    if x is None:
-        return None
     mesh, missing = q.device_mesh, rank - x.ndim
     places = ((0, -missing), (q.ndim - 2, 1 - missing))
     moved = {axis: place for axis, place in places if place >= 0 and x.shape[place] != 1}
@@ -84,22 +85,27 @@ def _local_modifier(x: Any, rank: int, q: DTensor, axes: list[int | None]) -> An
     return x.redistribute(mesh, placements).to_local(grad_placements=of_gradient)
 
 
-def _local_modifiers(m: Modifiers, q: DTensor, axes: list[int | None]) -> Modifiers:
-    mask, bias, blocks = [_local_modifier(x, 4, q, axes) for x in (m.mask, m.bias, m.block_mask)]
-    sinks, alibi = [_local_modifier(x, 2, q, axes) for x in (m.sinks, m.alibi)]
-    mask_summary = m.mask_summary if mask is m.mask else None
-    bias_summary = m.bias_summary if bias is m.bias else None
-    seed_array = _local_indices(m.seed_array, q, _placements(axes, {}))
-    # Each shard counts its sequences and heads from 0, so with one offset all would drop alike.
-    shard = 0
-    for i, axis in enumerate(axes):
-        if axis is not None and m.dropout:
-            shard = shard * q.device_mesh.size(i) + q.device_mesh.get_local_rank(i)
-    offset = (
-        m.seed_offset + shard * 2**40 if m.seed_offset < 2**62 else m.seed_offset - shard * 2**40
-    )
-    arrays = (bias, sinks, alibi, bias_summary, mask, mask_summary, blocks, seed_array)
-    return Modifiers(*arrays, m.block_queries, m.block_keys, m.softcap, m.dropout, m.seed, offset)
+def _local_problem(problem: Problem, axes: list[int | None], by_batch: dict[int, int]) -> Problem:
+    q, local = problem["q"], dict(problem)
+    for name, x in problem.items():
+        if name in VECTORS:
+            local[name] = _local_indices(x, q, _placements(axes, by_batch))
+        elif KINDS[name] in _AXES_OF_MODIFIERS:
+            local[name] = _local_modifier(x, _AXES_OF_MODIFIERS[KINDS[name]], q, axes)
+            if local[name] is not x:
+                local.pop(f"{name}_summary", None)
+        elif name in ("k", "v"):
+            local[name] = _local_keys(x, q, axes)
+        elif name == "seed_array":
+            local[name] = _local_indices(x, q, _placements(axes, {}))
+    if "dropout" in problem:
+        # Each shard counts its sequences and heads from 0, so with one offset all would drop alike.
+        shard, offset = 0, problem.get("seed_offset", 0)
+        for i, axis in enumerate(axes):
+            if axis is not None:
+                shard = shard * q.device_mesh.size(i) + q.device_mesh.get_local_rank(i)
+        local["seed_offset"] = offset + shard * 2**40 if offset < 2**62 else offset - shard * 2**40
+    return local | {"q": q.to_local(), "return_lse": True}
 
 
 def _join(
@@ -120,17 +126,9 @@ def _join(
 
 
 def forward_on_shards(
-    forward: Callable[..., Any],
-    q: DTensor,
-    k: Any,
-    v: Any,
-    sequences: Sequences | None,
-    rules: Rules,
-    modifiers: Modifiers | None,
-    out_dtype: Any,
-    deterministic: bool,
-) -> tuple[DTensor, DTensor]:
-    packed = sequences is not None and sequences[0] is not None
+    forward: Callable[[Problem], Any], problem: Problem
+) -> tuple[torch.Tensor, torch.Tensor]:
+    q, k, v, packed = problem["q"], problem["k"], problem["v"], "q_offsets" in problem
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, DTensor):
             raise TypeError(f"{name} is a {type_name(x)}; it must be a DTensor, like q")
@@ -145,14 +143,10 @@ def forward_on_shards(
             f"{spell(q.shape)}"
         )
     by_batch = {} if packed else {0: 0}
-    if modifiers is not None:
-        if not torch.compiler.is_dynamo_compiling():
-            check(q, k, sequences, modifiers)
-        modifiers = _local_modifiers(modifiers, q, axes)
-    if sequences is not None:
-        sequences = tuple(_local_indices(x, q, _placements(axes, by_batch)) for x in sequences)
-    local = q.to_local(), _local_keys(k, q, axes), _local_keys(v, q, axes)
-    out, lse = forward(*local, sequences, rules, modifiers, out_dtype, True, deterministic)
+    if not torch.compiler.is_dynamo_compiling():
+        check_modifiers(problem)
+        refuse_outdated_summary(problem)
+    out, lse = forward(_local_problem(problem, axes, by_batch))
     return (
         _join(out, q, axes, {**by_batch, head: head}, (*batch, queries, heads, v.shape[-1])),
         _join(lse, q, axes, {**by_batch, head: head - 1}, (*batch, heads, queries)),

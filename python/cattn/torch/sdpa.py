@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from cattn._attention import attention
-from cattn._library import Modifiers, type_name
-from cattn._modifiers import Summary, broadcasts, check_array, is_causal_bias, spell
-from cattn._torch_autocast import autocast, unexpanded
+from cattn._errors import broadcasts, check_modifier, spell, type_name
+from cattn._problem import is_causal_bias
+from cattn._records import Summary
+from cattn.torch.autocast import autocast
+from cattn.torch.tensors import unexpanded
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
@@ -128,7 +130,8 @@ def attend(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
-    mask, summary = attn_mask if isinstance(attn_mask, Summary) else (attn_mask, None)
+    summary = attn_mask if isinstance(attn_mask, Summary) else None
+    mask = attn_mask if summary is None else summary.tensor
     _check_tensors(query, key, value, mask)
     if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:
         scale = scale.item()  # as PyTorch does
@@ -137,12 +140,10 @@ def attend(
         position = _position_of_causal_bias(mask, query.shape[-2], key.shape[-2], is_causal)
         mask, summary, is_causal = None, None, True
     rank = max(query.ndim, key.ndim, value.ndim)
-    as_bias = None if mask is None else Modifiers(bias=mask, bias_summary=summary)
-    q, k, v, as_bias = autocast(query, key, value, as_bias)
-    if as_bias is not None:
-        mask, summary = as_bias.bias, as_bias.bias_summary
+    cast = {"q": query, "k": key, "v": value}
+    autocast(cast)  # before they are spread, which a cast would copy
 
-    q, k, v = [_with_rank(x, max(rank, 4)) for x in (q, k, v)]
+    q, k, v = [_with_rank(x, max(rank, 4)) for x in cast.values()]
     shape = _common_shape(q, k, v, enable_gqa)
     if shape is None:
         raise ValueError(
@@ -159,15 +160,15 @@ def attend(
 
     if mask is not None:
         scores = (*shape, q.shape[-2], k.shape[-2])[-rank:]
-        is_typed = mask.dtype in (torch.bool, torch.float32, q.dtype)
+        is_typed = mask.dtype == torch.bool or mask.is_floating_point()
         if not (is_typed and mask.device == q.device and broadcasts(mask.shape, scores)):
-            check_array("attn_mask", mask, scores, "..., queries, keys", q)
+            check_modifier("attn_mask", mask, scores, "..., queries, keys", q)
         if rank > 4 and mask.ndim > 3:  # the library will see another view than was summarized
             mask, summary = unexpanded(mask), None
 
     def attend_folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         is_boolean = mask is not None and mask.dtype == torch.bool
-        given = mask if summary is None else Summary(mask, summary)
+        given = mask if summary is None else summary
         out = attention(
             q.transpose(1, 2),
             k.transpose(1, 2),

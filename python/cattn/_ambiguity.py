@@ -1,0 +1,144 @@
+"""Refuses the public calls that can be read two ways, and says how to state each reading.
+
+Shapes decide, never the contents of an array, so a call that passes once passes at every step, on
+every device and when compiled. The library and the operators have one meaning, and refuse none.
+"""
+
+from cattn._errors import spell
+from cattn._fields import Problem, count_sequences, shape
+from cattn._records import Quantized
+
+_POSITIONAL = ("causal", "window_left", "window_right", "chunk", "alibi")
+_OVER_SCORES = ("mask", "bias", "block_mask")
+
+
+def refuse_two_readings(problem: Problem) -> None:
+    if len(shape(problem["q"])) != (3 if "q_offsets" in problem else 4):
+        return  # the extension refuses that
+    if ("q_lengths" in problem) != ("k_lengths" in problem) and "k_cache" not in problem:
+        _refuse_lengths_of_one_side(problem)
+    for name in _OVER_SCORES:
+        if name in problem:
+            _refuse_starts(name, problem)
+            if "q_offsets" in problem:
+                _refuse_packed_axes(name, problem)
+    if "tree_mask" in problem:
+        _refuse_tree(problem)
+    if type(problem["q"]) is Quantized:
+        _refuse_shared_scales(problem)
+
+
+def _count_tokens(name: str, problem: Problem) -> int:
+    return (0, 0, 0, *shape(problem[name]))[-3]
+
+
+def _refuse_lengths_of_one_side(problem: Problem) -> None:
+    rules = [x for x in _POSITIONAL if x in problem and (x != "causal" or problem[x])]
+    if not rules or "query_position" in problem:
+        return
+    tokens = _count_tokens("q", problem)
+    if tokens > 1 and tokens == _count_tokens("k", problem):
+        given, other = ("q", "k") if "q_lengths" in problem else ("k", "q")
+        raise ValueError(
+            f"{given}_lengths is given without {other}_lengths, on {tokens} queries and {tokens} "
+            f"keys, so {rules[0].partition('_')[0]} can be read two ways. If queries and keys are "
+            "the same tokens, pass those lengths as both q_lengths and k_lengths, or pass "
+            "query_position=0. If each sequence's last query stands at its last key, also pass "
+            f"{other}_lengths, with every sequence's full length"
+        )
+
+
+def _varies(x: object, axis: int) -> bool:
+    """Along an axis that is counted from the end."""
+    if len(shape(x)) < -axis or not shape(x)[axis] > 1:
+        return False
+    return bool((x.stride() if hasattr(x, "stride") else x.strides)[axis])  # type: ignore[attr-defined]
+
+
+def _refuse_starts(name: str, problem: Problem) -> None:
+    for starts, tokens, axis in (("q_starts", "queries", -2), ("k_starts", "keys", -1)):
+        if starts in problem and _varies(problem[name], axis):
+            raise ValueError(
+                f"{starts} is given, and {name} varies along the {tokens}, so it can be read two "
+                "ways. To index it as the tensor is indexed, as PyTorch would, leave out "
+                f"{starts} and put the padding in the mask. To index it from each sequence's first "
+                "token, pack the batch without its padding"
+            )
+
+
+def _refuse_packed_axes(name: str, problem: Problem) -> None:
+    """The library would give every sequence the top left corner."""
+    sequences, _, *sizes = (1, 1, 1, 1, *shape(problem[name]))[-4:]
+    if sequences != 1 or count_sequences(problem) <= 1:
+        return
+    is_cache = "k_cache" in problem
+    tokens = [_count_tokens(x, problem) for x in ("q" if is_cache else "qk")]
+    cells = [problem["block_queries"], problem["block_keys"]] if name == "block_mask" else [1, 1]
+    axes = [
+        (n * cell, total) for n, cell, total in zip(sizes, cells, tokens, strict=False) if n > 1
+    ]
+    is_exact = name != "block_mask" and any(reach == total for reach, total in axes)
+    if axes and (is_exact or all(reach >= total for reach, total in axes)):
+        raise ValueError(
+            f"{name} has shape {spell(shape(problem[name]))}, which spans all the packed tokens, "
+            f"{spell(tokens)}; it can be read two ways. If it is indexed by packed token, give "
+            f"each sequence its own part, or pass this {name} to cattn.attention with a batch of "
+            "1. If all sequences share its top left corner, cut it to the longest sequence, or "
+            "expand it to [sequences, heads or 1, queries, keys]"
+        )
+
+
+def _may_be_mixed(problem: Problem) -> bool:
+    """Whether the sequences may differ in their numbers of queries."""
+    if count_sequences(problem) <= 1:
+        return False
+    if "q_lengths" in problem or "q_starts" in problem:
+        return True
+    offsets = problem.get("q_offsets", ())
+    if not isinstance(offsets, (list, tuple, range)):
+        return True
+    return len({offsets[i] - offsets[i - 1] for i in range(1, len(offsets))}) > 1
+
+
+def _refuse_tree(problem: Problem) -> None:
+    tree, queries = shape(problem["tree_mask"]), _count_tokens("q", problem)
+    if len(tree) not in (2, 3) or tree[-1] != tree[-2]:
+        return  # the extension refuses that
+    drafts, is_shared = tree[-1], len(tree) == 2 or tree[0] == 1
+    is_dense = not any(name in problem for name in ("q_offsets", "q_lengths", "q_starts"))
+    if is_dense and queries > drafts:
+        raise ValueError(
+            f"tree_mask is for {drafts} drafts, and every sequence has {queries} queries, so it "
+            f"can be read two ways. If the queries are a prompt, leave it out. If the last "
+            f"{drafts} are drafts, make it [{queries}, {queries}], lower-triangular before them"
+        )
+    if is_shared and drafts > 1 and _may_be_mixed(problem):
+        raise ValueError(
+            f"tree_mask is one for all of a batch that may be mixed, so a sequence of at most "
+            f"{drafts} queries can be read two ways. If all such are drafts, expand it to "
+            f"[sequences, {drafts}, {drafts}]. If one is a chunk of a prompt, give that one a "
+            "lower-triangular mask of its own"
+        )
+    if "cos" in problem and "positions" not in problem and drafts > 1 and queries > 1:
+        raise ValueError(
+            "tree_mask and rotary are given without positions, so a draft's position can be read "
+            "two ways. For its depth in the tree, as decoding needs, pass positions that add the "
+            "depth to the number of earlier keys. For its index among the keys, pass those indices"
+        )
+
+
+def _refuse_shared_scales(problem: Problem) -> None:
+    """Padding may hold anything, and a large number there would flush its whole block to 0."""
+    is_packed = "q_offsets" in problem and count_sequences(problem) > 1
+    for name, side in (("q", "q"), ("k", "k"), ("v", "k")):
+        x, is_padded = (
+            problem.get(name),
+            f"{side}_lengths" in problem or f"{side}_starts" in problem,
+        )
+        if type(x) is Quantized and x.fitted and (is_packed or is_padded):
+            raise ValueError(
+                f"{name} was quantized with block={x.block}, so its scales were fitted to padding "
+                "or to other sequences too. To keep each sequence's precision, quantize with "
+                "block=1. If those tokens are known to be harmless, pass "
+                f"{name}._replace(fitted=False)"
+            )

@@ -1,0 +1,64 @@
+"""The record of a problem. The table of its fields is in python/extension/fields.c."""
+
+from typing import Any
+
+from cattn import _native
+
+Problem = dict[str, Any]
+"""From the names of fields to their values, without those that are off. Every call is one of these
+from its public function down to the extension, and on its way through an operator."""
+
+KINDS = _native.fields() | {
+    # These two the layers turn into arrays.
+    "k_length": "bound",  # one number that stands for all of k_lengths
+    "with_dsinks": "flag",
+}
+
+
+def _of_kinds(kinds: str) -> frozenset[str]:
+    return frozenset(name for name, kind in KINDS.items() if kind in kinds.split())
+
+
+SCALARS = _of_kinds("flag number rate bound size integer word block dtype")
+ARRAYS = frozenset(KINDS) - SCALARS
+VECTORS = _of_kinds("offsets per_sequence")
+INDICES = VECTORS | _of_kinds("table rows per_token")
+SCALES = _of_kinds("scale")
+
+LEARNED = ("q", "k", "v", "bias", "sinks")
+"""The fields that have gradients. That of x is the field dx."""
+
+GRADIENTS = tuple(f"d{name}" for name in LEARNED)
+ADDENDS = ("bias", "sinks", "alibi")
+
+APPEND_NAMES = {"q_offsets": "offsets", "q_lengths": "lengths", "q_starts": "starts"}
+"""An append has no queries, and so its own names for these."""
+
+
+def written(problem: Problem) -> list[str]:
+    """The fields whose arrays the call overwrites."""
+    names: tuple[str, ...] = GRADIENTS if "dout" in problem else ("out",)
+    if "k_cache" in problem and "k" in problem:
+        names += ("k_cache", "found_k_scale", "found_v_scale", "rotated_q")
+        names += ("v_cache",) if "v" in problem else ()  # or they are some of the keys' columns
+    return [name for name in names if name in problem]
+
+
+def leader_of(problem: Problem) -> str:
+    """The field that decides the array library and the device."""
+    return "q" if "q" in problem else "k"
+
+
+def count_sequences(problem: Problem) -> int:
+    """The extension refuses what makes no sense here."""
+    if "q_offsets" in problem:
+        offsets = problem["q_offsets"]
+        entries = (len(offsets),) if isinstance(offsets, (list, tuple, range)) else shape(offsets)
+        return max(entries[0] - 1, 0) if entries else 0
+    tokens = shape(problem[leader_of(problem)])
+    return tokens[0] if len(tokens) == 4 else 1
+
+
+def shape(x: object) -> tuple[int, ...]:
+    """Of what may be no array at all."""
+    return getattr(x, "shape", ())

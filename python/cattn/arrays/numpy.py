@@ -1,0 +1,189 @@
+"""The NumPy layer. Its bfloat16 and its FP8 are those of ml_dtypes."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cattn import _native
+from cattn._errors import NUMBERS, label, type_name
+from cattn._fields import (
+    ADDENDS,
+    ARRAYS,
+    INDICES,
+    KINDS,
+    SCALES,
+    VECTORS,
+    Problem,
+    count_sequences,
+    leader_of,
+    written,
+)
+from cattn._fp8 import shape_of_scales
+from cattn._records import Summary
+from cattn.arrays import HOST, Library, check_length, check_scale, to_integers
+
+# NumPy knows the name bfloat16 once ml_dtypes is imported, as it is if q has that dtype.
+LIBRARY = Library({HOST: lambda shape, _strides, dtype: np.empty(shape, dtype)}, NUMBERS)
+FLOAT32, BFLOAT16, _ = NUMBERS
+
+Array = NDArray[Any]
+
+
+def expect_array(name: str, value: object, like: str) -> Array:
+    if not isinstance(value, np.ndarray):
+        raise TypeError(f"{name} is a {type_name(value)}; it must be a NumPy array, like {like}")
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array; it must be a plain one")
+    return value
+
+
+def _copy(array: Array, convert: Callable[[Array], Array]) -> Array:
+    """It is read-only, and stays broadcast where the array is."""
+    stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    return np.broadcast_to(convert(stored), array.shape)
+
+
+def _is_lent_as_it_is(array: Array) -> bool:
+    return array.dtype.isnative and array.flags.aligned
+
+
+def _readable(name: str, array: Array) -> Array:
+    # The array interface shows both dtypes of ml_dtypes only as opaque bytes.
+    if array.dtype.kind == "V" and array.dtype.type.__name__ not in ("bfloat16", "float8_e4m3fn"):
+        raise TypeError(f"{name} has dtype {array.dtype}; it must be float32, bfloat16 or float16")
+    if _is_lent_as_it_is(array):
+        return array
+    return _copy(array, lambda x: x.astype(x.dtype.newbyteorder("=")))
+
+
+def _is_other_float(array: Array) -> bool:
+    name = array.dtype.type.__name__
+    return name not in NUMBERS and (array.dtype.kind == "f" or name.startswith("float"))
+
+
+def _to_float32(array: Array) -> Array:
+    """A finite number stays finite, since only -inf hides a key."""
+    wide, largest = array.astype(np.float64, copy=False), float(np.finfo(np.float32).max)
+    return np.where(np.isinf(wide), wide, wide.clip(-largest, largest)).astype(np.float32)
+
+
+def _indices(name: str, values: Any, is_vector: bool, like: str) -> Array:
+    if not isinstance(values, np.ndarray) and hasattr(values, "__dlpack__"):
+        raise TypeError(f"{name} is a {type_name(values)}; it must be a NumPy array or a list")
+    if is_vector and not (isinstance(values, np.ndarray) and values.dtype.kind == "i"):
+        return np.array(to_integers(name, values), np.int64)
+    if isinstance(values, (list, tuple, range)):
+        try:
+            values = np.array(values)
+        except ValueError:
+            raise TypeError(f"{name} must be an array, or lists of one length") from None
+    array = expect_array(name, values, like)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} has dtype {array.dtype}; it must be int32 or int64")
+    dtype = np.int32 if array.dtype == np.int32 else np.int64
+    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def _lend(name: str, value: Any, problem: Problem, is_written: bool) -> Array:
+    known, like = label(name, problem), leader_of(problem)
+    if name in INDICES:
+        return _indices(known, value, name in VECTORS, like)
+    if name in SCALES and not isinstance(value, np.ndarray):
+        check_scale(known, value.item() if isinstance(value, np.generic) else value)
+        return np.array(value, np.float32)
+    array = expect_array(known, value, like)
+    if KINDS[name] == "cache":  # it is never copied
+        if not _is_lent_as_it_is(array):
+            raise ValueError(f"{name} must be aligned and in native byte order")
+        if is_written and not array.flags.writeable:
+            raise ValueError(f"{name} is read-only; an append needs it writable")
+    elif is_written and not (array.flags.writeable and _is_lent_as_it_is(array)):
+        raise ValueError(f"{known} must be writable, aligned and in native byte order")
+    if name in ADDENDS and _is_other_float(array):
+        return _copy(array, _to_float32)
+    return _readable(known, array)
+
+
+def _dtype_name(name: str, value: Any) -> str:
+    try:
+        return str(np.dtype(value).name)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; it must be a NumPy dtype") from None
+
+
+def _lendable(given: Problem) -> Problem:
+    problem, targets = dict(given), written(given)
+    for name, value in given.items():
+        if name in ARRAYS:
+            problem[name] = _lend(name, value, given, name in targets)
+        elif KINDS[name] == "dtype":
+            problem[name] = _dtype_name(name, value)
+    if "k_length" in problem:
+        check_length(problem["k_length"])
+        problem["k_lengths"] = np.full(count_sequences(problem), problem.pop("k_length"), np.int32)
+    return problem
+
+
+def forward(problem: Problem) -> Any:
+    return _native.forward(LIBRARY, _lendable(problem))
+
+
+def backward(given: Problem) -> tuple[Any, Any, Any]:
+    problem = _lendable(given)
+    if problem["dout"].dtype == problem["out"].dtype == np.float32:
+        problem["dout"] = problem["dout"].astype(problem["q"].dtype, copy=False)
+    converted = [x for x in ("dbias", "dsinks") if x in problem and _is_other_float(problem[x])]
+    for name in converted:
+        problem[name] = np.empty(given[name].shape, np.float32)
+    gradients = _native.backward(LIBRARY, problem)
+    for name in converted:
+        given[name][...] = problem[name]
+    return gradients
+
+
+def append(problem: Problem) -> None:
+    _native.append(LIBRARY, _lendable(problem))
+
+
+def plan(problem: Problem, backward: bool) -> tuple[str, int, int, int]:
+    return (_native.plan_backward if backward else _native.plan_forward)(
+        LIBRARY, _lendable(problem)
+    )
+
+
+def merge(outs: list[Any], lses: list[Any], results: Problem) -> tuple[Any, Any]:
+    parts, sums = [
+        [_readable(f"{name}[{i}]", x) for i, x in enumerate(arrays)]
+        for name, arrays in (("outs", outs), ("lses", lses))
+    ]
+    if "out" not in results:
+        return _native.merge(LIBRARY, _lendable(results), parts, sums)
+    for name, x in results.items():
+        _lend(name, x, results, True)
+    _native.merge(LIBRARY, results, parts, sums)
+    return results["out"], results["lse"]
+
+
+def quantize(name: str, x: Array, block: int, rotate: bool) -> tuple[Array, Array]:
+    data = np.empty(x.shape, importlib.import_module("ml_dtypes").float8_e4m3fn)
+    scale = np.empty(shape_of_scales(x.shape, block), np.float32)
+    fields = {"q": _readable(name, x), "out": data, "q_scale": scale, "q_block": block}
+    _native.quantize(LIBRARY, fields, rotate)
+    return data, scale
+
+
+def summarize(mask_or_bias: object) -> Summary:
+    array = expect_array("mask_or_bias", mask_or_bias, "q")
+    if array.dtype != bool:
+        return Summary(array)
+    snapshot = _copy(array, np.copy)
+    data = np.empty(_native.plan_summary(LIBRARY, snapshot, {}), np.uint8)
+    _native.summarize(LIBRARY, snapshot, {"mask_summary": data})
+    return Summary(array, snapshot, data)
+
+
+def draw_seed(_q: object) -> object:
+    return np.random.randint(2**62, size=2, dtype=np.int64)

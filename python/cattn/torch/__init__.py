@@ -1,0 +1,1 @@
+"""The PyTorch layer: the direct way to the extension, the operators, autograd and DTensors."""

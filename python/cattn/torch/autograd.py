@@ -1,0 +1,130 @@
+"""The gradients of attention, for its operator and for plain tensors alike."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cattn import _native
+from cattn._fields import ARRAYS, LEARNED, Problem
+from cattn.torch import direct, private
+from cattn.torch.autocast import autocast
+from cattn.torch.kernels import new_gradients
+from cattn.torch.operator import OPERATORS, library
+from cattn.torch.tensors import is_plain
+
+_FORWARDS_OWN = ("out_dtype", "return_lse")
+
+
+def refuse_learned_slopes(problem: Problem) -> None:
+    if "alibi" in problem and problem["alibi"].requires_grad:
+        raise NotImplementedError(
+            "alibi requires a gradient, and cattn has none for it; detach it, or learn a bias"
+        )
+
+
+def _save(
+    ctx: Any, problem: Problem, inputs: Sequence[str], results: tuple[Tensor, Tensor]
+) -> None:
+    """`inputs` names the arguments that autograd sees."""
+    names, tensors, rest = [], [], {}
+    for name, x in problem.items():
+        if name in ARRAYS:
+            names.append(name)
+            tensors.append(x)
+        elif name not in _FORWARDS_OWN:
+            rest[name] = x
+    ctx.save_for_backward(*tensors, *results)
+    ctx.record = inputs, [*names, "out", "lse"], rest
+    ctx.set_materialize_grads(False)
+
+
+def can_skip_operator(tensors: list[Tensor]) -> bool:
+    """For a backward pass. Where it is itself recorded, the operator refuses its derivative."""
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    return not is_recorded and is_plain(tensors)
+
+
+def _refuse_batched(gradient: Tensor | None) -> None:
+    if gradient is not None and private.is_batched(gradient):
+        raise NotImplementedError(
+            "cattn has no batched gradients (is_grads_batched, vectorize=True, or a backward "
+            "pass under vmap); take them one at a time"
+        )
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    _refuse_batched(dout)
+    _refuse_batched(dlse)
+    (inputs, names, rest), saved = ctx.record, [*ctx.saved_tensors]
+    problem = dict(zip(names, saved, strict=True), **rest)
+    problem["dout"] = problem["q"].new_zeros(problem["out"].shape) if dout is None else dout
+    saved.append(problem["dout"])
+    if dlse is not None:
+        problem["dlse"] = dlse
+        saved.append(dlse)
+    needed = dict(zip(inputs, ctx.needs_input_grad, strict=False))
+    further = [name for name in LEARNED[3:] if needed.get(name)]
+    if can_skip_operator(saved):
+        found = new_gradients(problem, further) if further else {}
+        found["dq"], found["dk"], found["dv"] = direct.backward(problem | found)
+    else:
+        operator = OPERATORS["attention_backward.all" if further else "attention_backward"]
+        found = operator(problem | {f"with_d{name}": True for name in further})
+    return tuple([found.get("d" + name) if needed[name] else None for name in needed])
+
+
+class Attention(torch.autograd.Function):
+    """The operator's autograd for plain tensors, without two trips through the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, problem: Problem, *_learned: Tensor | None) -> Any:
+        results = _native.forward(direct.LIBRARY, problem)
+        _save(ctx, problem, ("problem", *LEARNED), results)
+        return results
+
+    backward = staticmethod(_differentiate)
+
+
+# Function.apply wraps this in slow preparations for torch.func, which the caller has refused.
+_apply: Callable[..., tuple[Tensor, Tensor]] = super(torch.autograd.Function, Attention).apply
+
+
+def record(problem: Problem) -> Any:
+    """The forward pass of a problem that the extension can read."""
+    results = _apply(problem | {"return_lse": True}, *map(problem.get, LEARNED))
+    return results if "return_lse" in problem else results[0]
+
+
+def _refuse_second_derivative(*_: object) -> None:
+    raise NotImplementedError(
+        "cattn has no second derivative: its backward pass cannot be differentiated"
+    )
+
+
+def register(name: str, *backwards: str) -> None:
+    """Gives the operators their autograd, and the first its autocast."""
+    forward = OPERATORS[name]
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        problem = forward.problem(inputs)
+        refuse_learned_slopes(problem)
+        _save(ctx, problem, forward.fields, output)
+
+    def in_autocast(*values: Any) -> tuple[Tensor, ...]:
+        problem = forward.problem(values)
+        autocast(problem)
+        device = problem["q"].device.type
+        with torch.autocast("cpu", enabled=False), torch.autocast(device, enabled=False):
+            return tuple(forward(problem).values())
+
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        library.impl(forward.name, in_autocast, key)  # type: ignore[no-untyped-call]
+    torch.library.register_autograd(
+        forward.overload, _differentiate, setup_context=save, lib=library
+    )
+    for backward in backwards:
+        torch.library.register_autograd(
+            OPERATORS[backward].overload, _refuse_second_derivative, lib=library
+        )

@@ -1,0 +1,90 @@
+"""What the operators do with a problem: on real tensors, and on those that have only shapes."""
+
+import torch
+from torch import Tensor
+
+from cattn._errors import check_modifiers, spell
+from cattn._fields import GRADIENTS, LEARNED, Problem, leader_of
+from cattn.torch import direct
+from cattn.torch.operator import Kernels, Results
+from cattn.torch.tensors import tensors_of
+
+
+def refuse_stray_meta(first: Tensor, *others: Tensor) -> None:
+    """One meta tensor is enough to reach a fake kernel, which would leave results unwritten."""
+    if not first.is_meta and any(x.is_meta for x in others):
+        raise ValueError(f"an argument is on meta; all must be on {first.device}")
+
+
+def _check_devices(problem: Problem) -> None:
+    try:
+        refuse_stray_meta(problem[leader_of(problem)], *tensors_of(problem).values())
+    except ValueError:
+        if "q" in problem:
+            check_modifiers(problem)
+        raise
+
+
+def _forward(problem: Problem) -> Results:
+    out, lse = direct.forward(problem | {"return_lse": True})
+    return {"out": out, "lse": lse}
+
+
+def _forward_shapes(problem: Problem) -> Results:
+    """It checks only the axes. The extension checks the rest when the call runs."""
+    packed = "q_offsets" in problem
+    for name in "qkv":
+        if name in problem and problem[name].dim() != 4 - packed:
+            axes = "[tokens, heads, dim]" if packed else "[batch, tokens, heads, dim]"
+            raise ValueError(f"{name} has shape {spell(problem[name].shape)}; it must be {axes}")
+    _check_devices(problem)
+    q, values = problem["q"], problem["v_cache" if "v_cache" in problem else "v"]
+    *batch, queries, heads, _ = q.shape
+    dtype = problem.get("out_dtype", problem.get("dtype"))
+    return {
+        "out": q.new_empty((*batch, queries, heads, values.shape[-1]), dtype=dtype),
+        "lse": q.new_empty((*batch, heads, queries), dtype=torch.float32),
+    }
+
+
+def new_gradients(problem: Problem, names: list[str]) -> Results:
+    """Uninitialised, for the fields of those names."""
+    for name in names:
+        if name not in problem:
+            raise ValueError(f"with_d{name} is set; it needs {name}")
+    return {f"d{name}": problem[name].new_empty(problem[name].shape) for name in names}
+
+
+def _asked_for(problem: Problem) -> list[str]:
+    """Takes out the flags that ask for further gradients."""
+    return [name for name in LEARNED if problem.pop(f"with_d{name}", False)]
+
+
+def _backward(problem: Problem) -> Results:
+    further = new_gradients(problem, _asked_for(problem))
+    return dict(zip(GRADIENTS, direct.backward(problem | further), strict=False)) | further
+
+
+def _backward_shapes(problem: Problem) -> Results:
+    _check_devices(problem)
+    return new_gradients(problem, [*"qkv", *_asked_for(problem)])
+
+
+def _append(problem: Problem) -> Results:
+    direct.append(problem)
+    return {}
+
+
+def _append_shapes(problem: Problem) -> Results:
+    _check_devices(problem)
+    return {}
+
+
+FORWARD = Kernels(_forward, _forward_shapes)
+BACKWARD = Kernels(_backward, _backward_shapes)
+APPEND = Kernels(_append, _append_shapes)
+
+
+def summary_shape(mask_or_bias: Tensor) -> Tensor:
+    """The size is the library's to choose, in the release that runs the program."""
+    return mask_or_bias.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)

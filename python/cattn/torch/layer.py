@@ -1,0 +1,179 @@
+"""The members of cattn.arrays.Layer for PyTorch. They send a call the cheapest way that gives the
+right result: straight to the extension, through an autograd function, or through an operator.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from cattn import _native, ops
+from cattn._fields import GRADIENTS, LEARNED, Problem
+from cattn._records import Summary
+from cattn.torch import autograd, direct, private
+from cattn.torch.autocast import autocast
+from cattn.torch.direct import NEEDS_AUTOGRAD
+from cattn.torch.kernels import new_gradients
+from cattn.torch.merge import merge as merge
+from cattn.torch.operator import OPERATORS
+from cattn.torch.private import escapes_a_guard
+from cattn.torch.tensors import (
+    NUMBERS,
+    expect_no_gradients,
+    expect_tensor,
+    is_plain,
+    is_sharded,
+    refuse_sharded,
+    refuse_transforms,
+    tensors_of,
+    to_tensors,
+    unexpanded,
+    with_own_data,
+)
+
+FLOAT32, BFLOAT16 = torch.float32, torch.bfloat16
+expect_array = expect_tensor
+
+_HAVE_NO_GRADIENT = frozenset(("k_cache", "dtype", "out", "alibi"))
+
+
+def forward(problem: Problem) -> Any:
+    # A small GPU call is mostly host time, so inference gets as few tests as will do.
+    if not (escapes_a_guard() or "mask_summary" in problem or "k_length" in problem):
+        results = _native.forward_if_plain(direct.LIBRARY, problem)
+        if results is NEEDS_AUTOGRAD:
+            if _HAVE_NO_GRADIENT.isdisjoint(problem) and not private.is_transformed():
+                return autograd.record(problem)
+        elif results is not None:
+            if "out" in problem or ("k_cache" in problem and "k" in problem):
+                direct.note_writes(problem)
+            return results
+    return forward_any(problem)
+
+
+def _refuse_negated_caches(problem: Problem) -> None:
+    for name in ("k_cache", "v_cache"):
+        if name in problem and not is_dynamo_compiling() and problem[name].is_neg():
+            raise ValueError(f"{name} is a negated view; a cache must be readable in place")
+
+
+def _forward_operator(problem: Problem) -> str:
+    if "k_cache" in problem and "k" in problem:
+        return "cache_attention.step_into" if "out" in problem else "cache_attention.step"
+    if "out" in problem:
+        return "attention.into"
+    name = "cache_attention" if "k_cache" in problem else "attention"
+    return f"{name}_fp8" if "dtype" in problem else name
+
+
+def forward_any(problem: Problem) -> Any:
+    tensors, is_learned = to_tensors(problem), False
+    if "k_cache" in problem:
+        expect_no_gradients(tensors, "a cache", "cattn.attention")
+        _refuse_negated_caches(problem)
+    elif "dtype" in problem:
+        expect_no_gradients(tensors, "FP8", "16-bit inputs")
+    elif "out" in problem:
+        expect_no_gradients(tensors, "a call with out", "leave that out")
+    else:
+        refuse_transforms(tensors)
+        if torch.is_grad_enabled():
+            autograd.refuse_learned_slopes(problem)
+            is_learned = any(x.requires_grad for x in tensors.values())
+    if is_dynamo_compiling() or private.is_any_autocast_enabled():
+        autocast(problem)
+        tensors = tensors_of(problem)
+
+    if is_plain(tensors.values()):
+        # With its indices on the device, where the backward pass will want them too.
+        return autograd.record(direct.lendable(problem)) if is_learned else direct.forward(problem)
+    if is_sharded(problem["q"]):
+        from cattn.torch.sharded import forward_on_shards
+
+        out, lse = forward_on_shards(forward_any, problem)
+    else:
+        for name, x in tensors.items():
+            if is_sharded(x):
+                raise TypeError(f"{name} is a DTensor; q must be one too")
+        if "k_cache" in problem and "k" not in problem:
+            for name in ("v", "slots", "cos"):  # which the operators that only read do not take
+                if name in problem:
+                    raise TypeError("k is None; v, slots and rotary need new keys")
+        results = problem | OPERATORS[_forward_operator(problem)](problem)
+        out, lse = results["out"], results["lse"]
+    return (out, lse) if "return_lse" in problem else out
+
+
+def append(problem: Problem) -> None:
+    may_be_plain = not (escapes_a_guard() or "k_length" in problem)
+    if may_be_plain and _native.append_if_plain(direct.LIBRARY, problem) is True:
+        direct.note_writes(problem)
+        return
+    tensors = to_tensors(problem)
+    expect_no_gradients(tensors, "a cache", "cattn.attention")
+    _refuse_negated_caches(problem)
+    (direct.append if is_plain(tensors.values()) else OPERATORS["append"])(problem)
+
+
+def backward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    targets = [name for name in GRADIENTS if name in problem]
+    if targets and torch.is_grad_enabled():
+        with torch.no_grad():  # a write in place is not recorded
+            return backward(problem)
+    given = to_tensors(problem)
+    refuse_transforms(given)
+    refuse_sharded(given)
+    autocast(problem)
+    for name in targets:
+        target, of = given[name], problem[name[1:]]
+        if name[1:] in LEARNED[3:] and target.dtype not in NUMBERS:
+            problem[name] = of.new_empty(of.shape)  # in the dtype that its tensor was converted to
+        elif of.dtype not in (given[name[1:]].dtype, target.dtype):
+            raise ValueError(
+                f"{name} is {target.dtype}; it must be {of.dtype}, to which autocast casts "
+                f"{name[1:]}"
+            )
+    if autograd.can_skip_operator(list(tensors_of(problem).values())):
+        dq, dk, dv = direct.backward(problem)
+    elif targets:
+        problem |= new_gradients(problem, [name for name in "qkv" if f"d{name}" not in problem])
+        OPERATORS["attention_backward.into"](problem)
+        dq, dk, dv = problem["dq"], problem["dk"], problem["dv"]
+    else:
+        dq, dk, dv = OPERATORS["attention_backward"](problem).values()
+    for name in targets:
+        if problem[name] is not given[name]:
+            given[name].copy_(problem[name])
+    return dq, dk, dv
+
+
+def plan(problem: Problem, backward: bool) -> tuple[str, int, int, int]:
+    problem |= {name: with_own_data(name, x) for name, x in to_tensors(problem).items()}
+    autocast(problem)
+    make = _native.plan_backward if backward else _native.plan_forward
+    return make(direct.LIBRARY, direct.lendable(problem, checks_indices=False))
+
+
+def quantize(name: str, x: Tensor, block: int, rotate: bool) -> tuple[Tensor, Tensor]:
+    expect_no_gradients({name: x}, "FP8", "16-bit inputs")
+    data, scale = (direct.quantize if is_plain([x]) else ops.quantize)(x, block, rotate)
+    return data, scale
+
+
+def summarize(mask_or_bias: Tensor) -> Summary:
+    if is_sharded(mask_or_bias):
+        raise NotImplementedError("mask_or_bias is a DTensor; pass it to attention as it is")
+    refuse_transforms({"mask_or_bias": mask_or_bias})
+    if mask_or_bias.is_meta or mask_or_bias.dtype != torch.bool:
+        return Summary(mask_or_bias)
+    snapshot = unexpanded(mask_or_bias).clone().expand(mask_or_bias.shape)
+    data = (direct.summarize if is_plain([snapshot]) else ops.summarize)(snapshot)
+    if not is_dynamo_compiling() and type(data) is Tensor:
+        direct.watch_for_changes(mask_or_bias, data)
+    return Summary(mask_or_bias, snapshot, data)
+
+
+def draw_seed(q: Tensor) -> Tensor:
+    """Checkpointing, compilers and CUDA graphs all know how to repeat or advance this draw."""
+    return torch.randint(2**62, (2,), dtype=torch.int64, device=q.device)

@@ -1,0 +1,169 @@
+"""From a row of cattn.ops's table to an operator: its schema, its arguments and its kernels."""
+
+import string
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cattn._errors import label
+from cattn._fields import ARRAYS, KINDS, Problem, written
+from cattn.torch import private
+
+library = torch.library.Library("cattn", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+_TYPES: dict[str, tuple[str, object]] = {
+    "flag": ("bool", False),
+    "number": ("float?", None),
+    "rate": ("float", 0.0),
+    "bound": ("SymInt?", None),
+    "size": ("SymInt?", None),
+    "integer": ("SymInt", 0),
+    "word": ("SymInt", 0),
+    "block": ("int?", None),
+    "dtype": ("ScalarType?", None),
+}
+"""For each kind of field that is no array, its type in a schema and the value that is off."""
+
+_TENSOR = ("Tensor?", None)
+
+Results = dict[str, Tensor]
+
+
+class Kernels(NamedTuple):
+    """Each gives at least the results that the problem asks for, by name."""
+
+    real: Callable[[Problem], Results]
+    fake: Callable[[Problem], Results]
+
+
+def register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Defines an operator, and gives it."""
+    name = schema.partition("(")[0]
+    library.define(schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
+    # Without fullgraph, the compiler may break its graph at an operator, and would trace into it.
+    hidden = private.hidden_from_dynamo(real)
+    for key in ("CPU", "CUDA"):
+        library.impl(name, hidden, key)  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"cattn::{name}", fake, lib=library)
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.cattn, packet), overload or "default")
+
+
+_touch = register("_touch(Tensor(a!) x, Tensor? after) -> ()", lambda *_: None, lambda *_: None)
+
+
+class Operator:
+    """`arguments` names its fields in order. `x!` is required, `x*` is written, `name=field` has a
+    name of its own in the schema, and those after `|` have defaults. A result that the call does
+    not ask for has no elements."""
+
+    def __init__(self, name: str, arguments: str, results: str, kernels: Kernels) -> None:
+        words = [word for word in arguments.split() if word != "|"]
+        self.name, self.kernels, self.results = name, kernels, results.split()
+        self.fields = [word.rstrip("!*").rpartition("=")[2] for word in words]
+        self.overload = self._register(name, arguments, self.results)
+        if "*" in arguments and hasattr(torch.library, "register_torch_dispatch"):
+            twin = "_" + name.replace(".", "_")
+            self._twin = self._register(twin, arguments.replace("*", ""), self.results or ["done"])
+            torch.library.register_torch_dispatch(
+                self.overload, private.FUNCTIONALIZATION, self._functionalize, lib=library
+            )
+
+    def __call__(self, problem: Problem) -> Results:
+        for name in problem:
+            if name not in self.fields and name != "return_lse":
+                raise NotImplementedError(
+                    f"{label(name, problem)} is given; cattn::{self.name} has none"
+                )
+        results = self.overload(*[_argument(name, problem) for name in self.fields])
+        values = [results] if len(self.results) == 1 else results or ()
+        return dict(zip(self.results, values, strict=True))
+
+    def problem(self, values: tuple[Any, ...]) -> Problem:
+        """The dispatcher leaves out trailing arguments that have their defaults."""
+        return {name: x for name, x in zip(self.fields, values, strict=False) if x is not None}
+
+    def _register(self, name: str, arguments: str, results: list[str]) -> Any:
+        def listed(found: Results, beside: Tensor) -> Any:
+            values = [found[x] if x in found else beside.new_empty(0) for x in results]
+            return values[0] if len(values) == 1 else tuple(values) or None
+
+        def real(*values: Any) -> Any:
+            return listed(self.kernels.real(self.problem(values)), values[0])
+
+        def fake(*values: Any) -> Any:
+            problem = self.problem(values)
+            for target in written(problem) if "*" in arguments else ():
+                private.pin_overlapping_inputs(problem[target])
+            return listed(self.kernels.fake(problem), values[0])
+
+        return register(_schema(name, arguments, results), real, fake)
+
+    def _functionalize(
+        self, mode: Any, _op: object, _types: object, values: Any, _named: object
+    ) -> Any:
+        """What a compiler makes of an operator that writes.
+
+        Left to itself, Inductor would copy all but one of the written tensors that share a storage,
+        and it rebuilds a written view at a wrong offset. So the work is done by a twin that
+        declares no writes, and gets its views as any reader does. Each written tensor is marked as
+        changed before that, so that the twin has that version to itself, and again after it, so
+        that all later readers wait. The marks do nothing, and so do not care what view they get.
+        """
+        problem = self.problem(values)
+        targets = [problem[name] for name in written(problem)]
+        with mode:
+            for x in targets:
+                _touch(x, None)
+            results = self._twin(*values)
+            for x in targets:
+                _touch(x, results[0] if isinstance(results, tuple) else results)
+        return results if self.results else None
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def define(name: str, arguments: str, results: str, kernels: Kernels) -> Any:
+    """Adds an `Operator` to `OPERATORS`, and gives PyTorch's overload."""
+    OPERATORS[name] = Operator(name, arguments, results, kernels)
+    return OPERATORS[name].overload
+
+
+def _schema(name: str, arguments: str, results: list[str]) -> str:
+    declared, aliases, has_default = [], iter(string.ascii_lowercase), False
+    for word in arguments.split():
+        if word == "|":
+            has_default = True
+            continue
+        own, _, field = word.rstrip("!*").rpartition("=")
+        kind, off = _TYPES.get(KINDS[field], _TENSOR)
+        if "*" in word:
+            kind = f"Tensor({next(aliases)}!)?"
+        if "!" in word:
+            kind = kind.removesuffix("?")
+        declared.append(f"{kind} {own or field}" + f"={off}" * has_default)
+    returned = ", ".join(f"Tensor {result}" for result in results)
+    return f"{name}({', '.join(declared)}) -> ({returned})"
+
+
+def _argument(name: str, problem: Problem) -> object:
+    """The dispatcher would convert some types that are wrong, so those are refused here."""
+    if name not in problem:
+        return _TYPES.get(KINDS[name], _TENSOR)[1]
+    x, kind = problem[name], KINDS[name]
+    if name in ARRAYS:
+        return x
+    if kind == "flag":
+        return bool(x)
+    if kind == "dtype":
+        if not isinstance(x, torch.dtype):
+            raise TypeError(f"{name} is {x!r}; it must be float32, bfloat16 or float16")
+        return x
+    if isinstance(x, (bool, Tensor)):
+        wanted = "a number" if kind in ("number", "rate") else "an integer"
+        given = "a tensor" if isinstance(x, Tensor) else x
+        raise TypeError(f"{label(name, problem)} is {given}; it must be {wanted} or None")
+    return x

@@ -1,0 +1,182 @@
+"""All that cattn takes from PyTorch's private APIs, under names that say what it is for."""
+
+import ctypes
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _dispatch_tls_is_dispatch_key_included,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
+from torch._compile import _disable_dynamo
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils import _python_dispatch, checkpoint
+
+from cattn.arrays import HOST, Allocator
+
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+
+# ---- Who watches a call ----
+
+TRACERS_TENSORS = (FakeTensor, FunctionalTensor)
+FUNCTIONALIZATION = FunctionalTensorMode
+is_any_autocast_enabled = _is_any_autocast_enabled
+is_transformed = _are_functorch_transforms_active  # by torch.func
+hidden_from_dynamo = _disable_dynamo
+assert_async = torch._assert_async  # of a condition on a device, without waiting for it
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def escapes_a_guard() -> bool:
+    """Whether something may watch the call that `make_guard`'s guards do not see. The last flag is
+    set for a mode on any thread, but for an export's too."""
+    return (
+        is_dynamo_compiling()
+        or forward_ad._current_level >= 0
+        or _python_dispatch._is_in_torch_dispatch_mode
+    )
+
+
+def is_watched() -> bool:
+    """By a compiler, a tracer or a dispatch mode."""
+    if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+        return True
+    # An export's tracer of real tensors is on a stack of its own, behind a slower test.
+    return _is_torch_function_mode_enabled() and _dispatch_tls_is_dispatch_key_included(
+        _PRE_DISPATCH
+    )
+
+
+def unwatched() -> AbstractContextManager[object]:
+    modes: AbstractContextManager[object] = _python_dispatch._disable_current_modes()
+    return modes
+
+
+def make_guard(tensors: tuple[Tensor, ...]) -> Callable[..., bool] | None:
+    """It compares each tensor's type, dtype, device and need of a gradient, and its dispatch keys
+    as the thread's state changes them. It aborts the process on a tensor that has no strides."""
+    guards = getattr(_guards, "TensorGuards", None)
+    free = [[None] * x.dim() for x in tensors]
+    return guards and guards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
+
+
+# ---- Tensors ----
+
+
+def is_batched(x: Tensor) -> bool:
+    return is_legacy_batchedtensor(x) or is_batchedtensor(x)
+
+
+def is_lazy_zero(x: Tensor) -> bool:
+    return x._is_zerotensor()
+
+
+def version_of(x: Tensor) -> int:
+    return x._version
+
+
+# ---- Memory, streams and threads, each by the cheapest way that the version offers ----
+
+to_dlpack = torch._C._to_dlpack
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def make_allocator(device: int) -> Allocator:
+    # The allocators that Inductor's generated code calls skip argument parsing and the dispatcher,
+    # which more than halves their cost. The one for CUDA allocates on the current device.
+    name = "_empty_strided_cpu" if device == HOST else "_empty_strided_cuda"
+    direct: Allocator | None = getattr(_guards, name, None)
+    if direct and (device == HOST or torch.cuda.device_count() == 1):
+        return direct
+    target = torch.device("cpu") if device == HOST else torch.device("cuda", device)
+
+    def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> object:
+        if direct and torch._C._cuda_getDevice() == device:
+            return direct(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=target)
+
+    return allocate
+
+
+def find_openmp() -> int:
+    """GOMP_parallel, or 0. Searching from PyTorch's own extension finds its own runtime."""
+    if not torch._C.has_openmp:
+        return 0
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
+    return ctypes.cast(parallel, ctypes.c_void_p).value or 0
+
+
+# ---- Process groups, checkpoints and compilers ----
+
+
+def store_of(group: Any, prefix: str) -> Any:
+    """A part of the store through which the group's ranks found each other."""
+    store = torch.distributed.distributed_c10d._get_process_group_store(group)
+    return torch._C._distributed_c10d.PrefixStore(prefix, store)
+
+
+def recomputed_functions() -> list[tuple[Any, str]]:
+    """For each kind of checkpoint, the class and the attribute that keep its function."""
+    return [
+        (checkpoint._CheckpointFrame, "recompute_fn"),
+        (checkpoint.CheckpointFunction._backward_cls, "run_function"),
+    ]
+
+
+def _keep_out_of_the_cache() -> None:
+    """AOTAutograd does not cache a graph that calls a function which it does not know."""
+
+
+def pin_overlapping_inputs(x: Any) -> None:
+    """Makes the graph that Dynamo is tracing valid only for the present geometry of its inputs
+    that lie in the storage of the fake tensor x and overlap each other.
+
+    Where such an input is written, AOTAutograd replaces them all with views of one base, and puts
+    their sizes and offsets in the graph as constants. Neither a guard nor its cache's key has them.
+    """
+    if not isinstance(x, FakeTensor) or torch._guards.TracingContext.try_get() is None:
+        return
+    shape_env: Any = x.fake_mode.shape_env
+    storage = x.untyped_storage()._cdata
+    inputs = [
+        tracked
+        for tracked in getattr(shape_env, "tracked_fakes", None) or ()
+        if isinstance(tracked.fake, FakeTensor) and tracked.fake.untyped_storage()._cdata == storage
+    ]
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
+    from torch._dynamo.symbolic_convert import tls
+
+    tracer = getattr(tls, "current_tx", None)
+    if len(inputs) < 2 or tracer is None or torch.compiler.is_exporting():  # that keeps its inputs
+        return
+
+    def called(source: object, method: str) -> Any:
+        return CallFunctionNoArgsSource(AttrSource(source, method))
+
+    with shape_env.suppress_guards():
+        fakes = [tracked.fake for tracked in inputs]
+        overlapping = torch._C._dynamo.guards.compute_overlapping_tensors(fakes, symbolic=True)
+    for fake, source in ((fakes[i], inputs[i].source) for i in overlapping):
+        for size in (*fake.shape, *fake.stride(), fake.storage_offset()):
+            int(size)  # which guards a symbol
+        extent = called(called(source, "untyped_storage"), "nbytes")
+        for value in (called(source, "storage_offset"), extent):
+            install_guard(value.make_guard(GuardBuilder.EQUALS_MATCH))
+    if overlapping:
+        tracer.output.create_node("call_function", _keep_out_of_the_cache, (), {})

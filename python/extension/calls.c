@@ -1,0 +1,304 @@
+/* The calls on a problem. Each takes (library, record), and gets its results and its workspace from
+ * the library's allocator. */
+#include "extension.h"
+
+int64_t spare_multiprocessors;
+
+cattn_where where_on(int32_t device) {
+    cattn_where where = {.size = sizeof where, .spare_multiprocessors = spare_multiprocessors};
+    if (device != HOST) {
+        where.backend = CATTN_CUDA;
+        where.device = device;
+    }
+    return where;
+}
+
+bool find_workers(Call *call) {
+    return call->device == HOST ? choose_threads(&call->library, &call->team, &call->where)
+                                : find_stream(&call->library, call->device, &call->where.stream);
+}
+
+/* ---- Results ---- */
+
+/* A contiguous tensor without memory, unless the record has given one. */
+static void describe(cattn_tensor *tensor, int32_t dtype, const int64_t shape[4]) {
+    if (!tensor->dtype)
+        *tensor = cattn_dense(NULL, (cattn_dtype)dtype, shape[0], shape[1], shape[2], shape[3]);
+}
+
+/* The dtype that q stands for. */
+static int32_t dtype_of_q(const Call *call) {
+    return call->dtype ? call->dtype : call->problem.q.dtype;
+}
+
+void describe_outputs(Call *call) {
+    cattn_attention *problem = &call->problem;
+    const int64_t *q = problem->q.shape;
+    describe(&problem->out, call->out_dtype ? call->out_dtype : dtype_of_q(call),
+             (int64_t[]){q[0], q[1], q[2], problem->v.shape[3]});
+    if (call->return_lse || call->is_backward)
+        describe(&problem->lse, CATTN_F32, (int64_t[]){q[0], q[2], q[1], 1});
+}
+
+/* The caller's array for a described tensor, or in place of NULL a new one. */
+static PyObject *provide(const Call *call, PyObject *given, Axes axes, cattn_tensor *tensor) {
+    if (given)
+        return Py_NewRef(given);
+    int first = call->packing == PACKED;
+    Array array = {.view.dtype = tensor->dtype, .rank = (int)axes - first, .device = call->device};
+    for (int axis = 0; axis < array.rank; axis++) {
+        array.view.shape[axis] = tensor->shape[first + axis];
+        array.view.stride[axis] = tensor->stride[first + axis];
+    }
+    PyObject *object = allocate_array(&call->library, &array);
+    tensor->data = array.view.data;
+    return object;
+}
+
+PyObject *provide_outputs(Call *call) {
+    PyObject *out = provide(call, call->out, PER_ELEMENT, &call->problem.out);
+    if (!out || !call->return_lse)
+        return out;
+    PyObject *lse = provide(call, NULL, PER_QUERY, &call->problem.lse);
+    PyObject *both = lse ? PyTuple_Pack(2, out, lse) : NULL;
+    Py_DECREF(out);
+    Py_XDECREF(lse);
+    return both;
+}
+
+/* ---- Reading a pass ---- */
+
+static bool check_out_dtype(const Call *call) {
+    int32_t dtype = call->out_dtype, given = call->problem.out.dtype;
+    bool fits = given ? dtype == given : dtype == CATTN_F32 || dtype == dtype_of_q(call);
+    return !dtype || fits ||
+           refuse(call, PyExc_TypeError, "out_dtype", "is %S; it must be %s",
+                  PyTuple_GetItem(call->library.dtypes, dtype - CATTN_F32),
+                  given ? "that of out, or None" : "q's dtype or float32");
+}
+
+static void describe_gradients(Call *call) {
+    const cattn_attention *problem = &call->problem;
+    cattn_gradients *gradients = &call->gradients;
+    describe(&gradients->dout, problem->q.dtype, problem->out.shape);
+    describe(&gradients->dq, problem->q.dtype, problem->q.shape);
+    describe(&gradients->dk, problem->k.dtype, problem->k.shape);
+    describe(&gradients->dv, problem->v.dtype, problem->v.shape);
+}
+
+/* Reads the record, and describes all that the pass will write. */
+static bool read_pass(Call *call, PyObject *record) {
+    cattn_attention *problem = &call->problem;
+    cattn_new_tokens *tokens = &call->tokens;
+    if (!read_record(call, record) || !check_out_dtype(call))
+        return false;
+    describe_outputs(call);
+    if (call->is_backward)
+        describe_gradients(call);
+    if (tokens->cos.dtype)
+        describe(&tokens->rotated_q, problem->q.dtype, problem->q.shape);
+    if (tokens->k.dtype || tokens->v.dtype || tokens->cos.dtype)
+        problem->new_tokens = tokens;
+    return !problem->new_tokens || tokens->k.dtype ||
+           refuse(call, PyExc_TypeError, "k", "is None; v and rotary need new keys");
+}
+
+/* ---- Running it ---- */
+
+static bool make_plan(const Call *call, cattn_plan *plan) {
+    *plan = (cattn_plan){.size = sizeof *plan};
+    return succeeded(call,
+                     call->is_backward
+                         ? cattn_plan_backward(&call->problem, &call->gradients, &call->where, plan)
+                         : cattn_plan_forward(&call->problem, &call->where, plan));
+}
+
+static cattn_status run_pass(const Call *call) {
+    cattn_status status;
+    WITHOUT_GIL(status = call->is_backward
+                             ? cattn_backward(&call->problem, &call->gradients, &call->where)
+                             : cattn_forward(&call->problem, &call->where));
+    return status;
+}
+
+static bool run_with_workspace(Call *call) {
+    cattn_plan plan;
+    if (!make_plan(call, &plan))
+        return false;
+    if (plan.workspace_bytes == 0)
+        return succeeded(call, run_pass(call));
+    int64_t floats = (int64_t)(plan.workspace_bytes / sizeof(float)) + 1;
+    Array array = {.view = {.dtype = CATTN_F32, .shape = {floats}, .stride = {1}},
+                   .rank = 1,
+                   .device = call->device};
+    PyObject *workspace = allocate_array(&call->library, &array);
+    call->where.workspace = array.view.data;
+    call->where.workspace_bytes = plan.workspace_bytes;
+    bool done = workspace && succeeded(call, run_pass(call));
+    Py_XDECREF(workspace); /* the allocator reuses it only for later work on the same stream */
+    return done;
+}
+
+/* Most forward calls without a cache need no workspace, so they are first tried without one. */
+static bool run(Call *call) {
+    if (!find_workers(call))
+        return false;
+    if (call->is_backward || call->problem.has_cache)
+        return run_with_workspace(call);
+    cattn_status status = run_pass(call);
+    return status == CATTN_WORKSPACE_TOO_SMALL ? run_with_workspace(call) : succeeded(call, status);
+}
+
+static PyObject *run_forward(Call *call) {
+    PyObject *results = provide_outputs(call), *rotated = NULL;
+    bool rotates = call->tokens.rotated_q.dtype;
+    if (results && rotates)
+        rotated = provide(call, NULL, PER_ELEMENT, &call->tokens.rotated_q);
+    if (results && ((rotates && !rotated) || !run(call)))
+        Py_CLEAR(results);
+    Py_XDECREF(rotated);
+    return results;
+}
+
+PyObject *forward(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
+    Call call;
+    bool is_read = start_call(arguments, count, 2, &call) && read_pass(&call, arguments[1]);
+    return is_read ? run_forward(&call) : NULL;
+}
+
+/* True if the library's guard for so many arrays accepts them, and otherwise what its `admit` says.
+ * Both see only tensors that were lent, and so have strides. */
+static PyObject *ask_for_admission(const Call *call) {
+    PyObject *arrays = PyTuple_New(call->array_count), *count = PyLong_FromLong(call->array_count);
+    PyObject *answer = NULL;
+    if (arrays && count) {
+        for (int i = 0; i < call->array_count; i++)
+            PyTuple_SetItem(arrays, i, Py_NewRef(call->arrays[i]));
+        PyObject *guard = Py_XNewRef(PyDict_GetItem(call->library.guards, count));
+        answer = guard ? PyObject_Call(guard, arrays, NULL) : Py_NewRef(Py_False);
+        Py_XDECREF(guard);
+    }
+    if (answer == Py_False) {
+        Py_DECREF(answer);
+        answer = PyObject_Call(call->library.admit, arrays, NULL);
+    }
+    Py_XDECREF(arrays);
+    Py_XDECREF(count);
+    return answer;
+}
+
+/* Runs the call if its record can be read as it is, and its tensors are just their memory.
+ * Otherwise it gives None or `admit`'s answer, and leaves any fault for the caller to report. */
+static PyObject *run_if_plain(PyObject *const *arguments, Py_ssize_t count,
+                              bool (*read)(Call *, PyObject *), PyObject *(*work)(Call *)) {
+    Call call;
+    if (!start_call(arguments, count, 2, &call))
+        return NULL;
+    call.is_tentative = true;
+    if (!read(&call, arguments[1])) {
+        if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+            return NULL;
+        PyErr_Clear();
+        return Py_NewRef(Py_None);
+    }
+    PyObject *answer = ask_for_admission(&call);
+    if (answer != Py_True)
+        return answer;
+    Py_DECREF(answer);
+    return work(&call);
+}
+
+PyObject *forward_if_plain(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
+    return run_if_plain(arguments, count, read_pass, run_forward);
+}
+
+static bool read_append(Call *call, PyObject *record) {
+    if (!read_record(call, record))
+        return false;
+    call->problem.q = call->tokens.rotated_q;
+    return true;
+}
+
+static PyObject *run_append(Call *call) {
+    cattn_status status;
+    if (!find_workers(call))
+        return NULL;
+    WITHOUT_GIL(status = cattn_append(&call->problem, &call->tokens, &call->where));
+    return succeeded(call, status) ? Py_NewRef(Py_True) : NULL;
+}
+
+PyObject *append(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
+    Call call;
+    bool is_read = start_call(arguments, count, 2, &call) && read_append(&call, arguments[1]);
+    return is_read ? run_append(&call) : NULL;
+}
+
+PyObject *append_if_plain(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
+    return run_if_plain(arguments, count, read_append, run_append);
+}
+
+PyObject *backward(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
+    Call call;
+    if (!start_call(arguments, count, 2, &call))
+        return NULL;
+    call.is_backward = true;
+    if (!read_pass(&call, arguments[1]))
+        return NULL;
+    PyObject *dq = provide(&call, call.dq, PER_ELEMENT, &call.gradients.dq);
+    PyObject *dk = dq ? provide(&call, call.dk, PER_ELEMENT, &call.gradients.dk) : NULL;
+    PyObject *dv = dk ? provide(&call, call.dv, PER_ELEMENT, &call.gradients.dv) : NULL;
+    PyObject *all = dv && run(&call) ? PyTuple_Pack(3, dq, dk, dv) : NULL;
+    Py_XDECREF(dq);
+    Py_XDECREF(dk);
+    Py_XDECREF(dv);
+    return all;
+}
+
+/* Judges the index arrays that are still on the host. A record without q is an append. */
+PyObject *check_indices(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
+    Call call;
+    if (!start_call(arguments, count, 2, &call))
+        return NULL;
+    call.takes_host_indices = true;
+    bool is_pass = PyDict_GetItemString(arguments[1], "q") != NULL;
+    if (!(is_pass ? read_pass : read_append)(&call, arguments[1]))
+        return NULL;
+    cattn_status status =
+        cattn_check_indices(&call.problem, is_pass ? NULL : &call.tokens, call.on_host);
+    return succeeded(&call, status) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *plan_pass(PyObject *const *arguments, Py_ssize_t count, bool is_backward) {
+    Call call;
+    cattn_plan plan;
+    if (!start_call(arguments, count, 2, &call))
+        return NULL;
+    call.is_backward = is_backward;
+    if (!read_pass(&call, arguments[1]))
+        return NULL;
+    const cattn_attention *problem = &call.problem;
+    if (call.with_dbias)
+        describe(&call.gradients.dbias, problem->bias.dtype, problem->bias.shape);
+    if (problem->sinks.dtype)
+        describe(&call.gradients.dsinks, problem->sinks.dtype, problem->sinks.shape);
+    if ((call.device == HOST && !find_workers(&call)) || !make_plan(&call, &plan))
+        return NULL;
+    return Py_BuildValue("sKii", plan.kernel, (unsigned long long)plan.workspace_bytes,
+                         plan.tile_queries, plan.tile_keys);
+}
+
+PyObject *plan_forward(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
+    return plan_pass(arguments, count, false);
+}
+
+PyObject *plan_backward(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
+    return plan_pass(arguments, count, true);
+}

@@ -1,0 +1,188 @@
+"""A call that can be read two ways is refused, and each way out gives its reading."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._pytree import tree_map_only
+
+import cattn
+import cattn.ops
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+TOKENS, HEADS = 16, 2
+LENGTHS, FULL = [16, 10], [16, 16]
+INDEX = torch.arange(TOKENS)
+TREE = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]]).bool()
+
+
+def draw(*leading):
+    torch.manual_seed(0)
+    return torch.randn(3, *leading, HEADS, 8).unbind()
+
+
+def by_pytorch(q, k, v, mask):
+    """Of one sequence."""
+    return scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask).transpose(
+        0, 1
+    )
+
+
+def expect_refusal(message, q, k, v, *offsets, **options):
+    """By each public call that takes such a problem, with each kind of array."""
+    attend = cattn.packed_attention if offsets else cattn.attention
+    out, lse = attend(q, k, v, *offsets, return_lse=True, _literal=True, **options)
+    arrays = tree_map_only(torch.Tensor, torch.Tensor.numpy, ((q, k, v), options))
+    for call in [
+        lambda: attend(q, k, v, *offsets, **options),
+        lambda: attend(*arrays[0], *offsets, **arrays[1]),
+        lambda: attend(*cattn.quantize(q, k, v), *offsets, **options),
+        lambda: torch.compile(attend, backend="eager")(q, k, v, *offsets, **options),
+        lambda: cattn.plan(q, k, v, *offsets, **options),
+        lambda: cattn.attention_backward(out, q, k, v, out, lse, *offsets, **options),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+RULES = [{"causal": True}, {"window": (3, None)}, {"chunk": 4}, {"alibi": torch.ones(HEADS)}]
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda x: next(iter(x)))
+@pytest.mark.parametrize("side", ["q_lengths", "k_lengths"])
+def test_lengths_of_one_side_are_refused(side, rule):
+    message = f"^{side} is given without .* two ways. If .* query_position=0. If .* full length$"
+    expect_refusal(message, *draw(2, TOKENS), **{side: LENGTHS}, **rule)
+
+
+def test_the_readings_of_lengths():
+    q, k, v = draw(2, TOKENS)
+    expect_refusal("two ways", *draw(2 * TOKENS), [0, 16, 32], k_lengths=LENGTHS, causal=True)
+
+    def second(**options):
+        return cattn.attention(q, k, v, causal=True, q_lengths=LENGTHS, **options)[1, :10]
+
+    for shift, readings in [
+        (0, [{"k_lengths": LENGTHS}, {"query_position": 0}]),
+        (6, [{"k_lengths": FULL}, {"_literal": True}]),
+    ]:
+        wanted = by_pytorch(q[1, :10], k[1], v[1], INDEX[:10, None] + shift >= INDEX)
+        for options in readings:
+            torch.testing.assert_close(second(**options), wanted)
+    kept = cattn.ops.attention(q, k, v, q_lengths=torch.tensor(LENGTHS), causal=True)[0]
+    torch.testing.assert_close(kept[1, :10], wanted)
+
+
+def test_lengths_with_one_reading_are_taken():
+    q, k, v = draw(2, TOKENS)
+    plain = by_pytorch(q[1], k[1, :10], v[1, :10], None)
+    for options in ({}, {"causal": False}, {"window": (None, None)}):
+        torch.testing.assert_close(cattn.attention(q, k, v, k_lengths=LENGTHS, **options)[1], plain)
+    decoded = cattn.attention(q[:, :1], k, v, k_lengths=LENGTHS, causal=True)
+    torch.testing.assert_close(decoded[1], plain[:1])
+
+
+@pytest.mark.parametrize("name", ["mask", "bias", "block_mask"])
+@pytest.mark.parametrize(("starts", "shape"), [("q_starts", (TOKENS, 1)), ("k_starts", (TOKENS,))])
+def test_starts_beside_a_mask_that_varies_along_them(starts, shape, name):
+    def given(x):
+        return {name: {"mask": x > 0, "bias": x, "block_mask": cattn.BlockMask(x > 0, 1)}[name]}
+
+    inputs, message = draw(2, TOKENS), f"^{starts} is given, and {name} .* in the mask. .* pack"
+    expect_refusal(message, *inputs, **{starts: [0, 3]}, **given(torch.ones(shape)))
+    other_side = "k_starts" if starts == "q_starts" else "q_starts"
+    got = cattn.attention(*inputs, **{other_side: [0, 3]}, **given(torch.ones(shape)))
+    torch.testing.assert_close(got, cattn.attention(*inputs, **{other_side: [0, 3]}))
+
+
+def test_the_readings_of_starts():
+    (q, k, v), bias = draw(1, TOKENS), torch.randn(TOKENS, TOKENS)
+    as_the_tensor = cattn.attention(q, k, v, bias=bias, mask=INDEX >= 3)
+    torch.testing.assert_close(as_the_tensor[0], by_pytorch(q[0], k[0, 3:], v[0, 3:], bias[:, 3:]))
+    wanted = by_pytorch(q[0], k[0, 3:], v[0, 3:], bias[:, :-3])
+    packed = cattn.packed_attention(q[0], k[0, 3:], v[0, 3:], [0, 16], [0, 13], bias=bias)
+    literal = cattn.attention(q, k, v, bias=bias, k_starts=[3], _literal=True)[0]
+    torch.testing.assert_close([packed, literal], [wanted] * 2)
+    expanded = bias[:, :1].expand(-1, TOKENS)  # which does not vary
+    torch.testing.assert_close(
+        cattn.attention(q, k, v, bias=expanded, k_starts=[3])[0],
+        by_pytorch(q[0], k[0, 3:], v[0, 3:], None),
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"block_mask": cattn.BlockMask(torch.eye(4).bool(), 4)},
+        {"block_mask": cattn.BlockMask(torch.eye(3).bool(), 6)},
+        {"mask": torch.ones(20, 20).bool()},
+        {"bias": torch.ones(HEADS, 1, 32)},
+    ],
+    ids=["blocks", "cut blocks", "oversized mask", "oversized bias"],
+)
+def test_a_mask_over_a_whole_packed_batch_is_refused(options):
+    message = "spans all the packed tokens, .* two ways. If .* batch of 1. If .* expand it"
+    expect_refusal(message, *draw(TOKENS), [0, 6, 16], **options)
+
+
+def test_a_corner_that_all_sequences_share():
+    (q, k, v), blocks = draw(TOKENS), torch.eye(4).bool()
+    wanted = by_pytorch(q[6:], k[6:], v[6:], INDEX[:10, None] // 4 == INDEX[:10] // 4)
+    for shared in (blocks[:3, :3], blocks.expand(2, 1, 4, 4)):
+        got = cattn.packed_attention(q, k, v, [0, 6, 16], block_mask=cattn.BlockMask(shared, 4))
+        torch.testing.assert_close(got[6:], wanted)
+
+
+def test_one_tree_for_a_mixed_batch():
+    """The first sequence has three drafts, and the second is a prompt of two tokens."""
+    q, k_cache, v_cache = draw(2, TOKENS)
+    two_roots, q = torch.eye(3).bool(), q[0, :5]
+
+    def attend(offsets, tree):
+        return cattn.cache_attention(q, k_cache, v_cache, [9, 2], q_offsets=offsets, tree_mask=tree)
+
+    for offsets in ([0, 3, 5], torch.tensor([0, 3, 5])):
+        for tree in (two_roots, two_roots[None]):
+            with pytest.raises(ValueError, match=r"two ways. If .* expand .* lower-triangular"):
+                attend(offsets, tree)
+    lower = torch.ones(3, 3).bool().tril()
+    for trees in (torch.stack([two_roots, lower]), two_roots.expand(2, 3, 3)):
+        wanted = by_pytorch(q[3:], k_cache[1, :2], v_cache[1, :2], trees[1, :2, :2])
+        torch.testing.assert_close(attend([0, 3, 5], trees)[3:], wanted)
+    even = attend([0, 2, 4], two_roots)
+    torch.testing.assert_close(even, attend([0, 2, 4], two_roots.expand(2, 3, 3)))
+
+
+def test_a_tree_that_no_sequence_would_get():
+    q, k_cache, v_cache = draw(2, TOKENS)
+    with pytest.raises(ValueError, match=r"3 drafts, .* 4 queries, .* leave it out. .* \[4, 4\]"):
+        cattn.cache_attention(q[:, :4], k_cache, v_cache, 9, tree_mask=TREE)
+
+
+def test_a_draft_is_turned_by_the_position_that_is_stated():
+    """The root's second child stands where it would have been decoded."""
+    q, k, v = draw(1, 3)
+    angles = torch.outer(torch.arange(20.0), torch.rand(4))
+    rotary, past = cattn.Rotary(angles.cos(), angles.sin()), draw(1, TOKENS)[1:]
+
+    def step(tokens, **options):
+        new = {"k": k[:, tokens], "v": v[:, tokens], "rotary": rotary}
+        caches = [x.clone() for x in past]
+        return cattn.cache_attention(q[:, tokens], *caches, 5 + len(tokens), **new, **options)
+
+    with pytest.raises(ValueError, match=r"without positions, .* depth .* index among the keys"):
+        step([0, 1, 2], tree_mask=TREE)
+    drafted = step([0, 1, 2], tree_mask=TREE, positions=[[5, 6, 6]])
+    torch.testing.assert_close(drafted[:, 2], step([0, 2])[:, 1])
+
+
+@pytest.mark.parametrize("block", [4, None])
+def test_scales_that_were_fitted_to_padding_or_to_neighbours(block):
+    q, k, v = draw(2, TOKENS)
+    v[1, 10:] = 1e30
+    with pytest.raises(ValueError, match=f"^k was quantized with block={block}, .* block=1"):
+        cattn.attention(*cattn.quantize(q, k, v, block=block), k_lengths=LENGTHS)
+    with pytest.raises(ValueError, match=f"^q was quantized with block={block}"):
+        cattn.packed_attention(*cattn.quantize(q[0], k[0], v[0], block=block), [0, 6, 16])
+    got = cattn.attention(*cattn.quantize(q, k, v), k_lengths=LENGTHS)
+    torch.testing.assert_close(got, cattn.attention(q, k, v, k_lengths=LENGTHS), atol=0.2, rtol=0)
