@@ -60,8 +60,6 @@ def test_every_suite_runs_in_small(statuses, suite):
             suite.contenders_in(case),
         )
     for problem, names in runs.values():
-        if problem.interface == "cache" and problem.mask:
-            continue  # cache_attention takes no mask yet
         names = [x for x in names if not CONTENDERS[x].is_peer or x in ("standard", "pytorch")]
         assert {*statuses(shrunk(problem), *names)} == {"ok"}, statuses.entries
 
