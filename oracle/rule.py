@@ -32,6 +32,10 @@ def roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
 
 
+def _rounding(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    return roundoff(dtype) * exact.abs().clamp(min=torch.finfo(dtype).smallest_normal)
+
+
 def relative_l2(got: Tensor, exact: Tensor) -> float:
     error = float((got.double() - exact).norm())
     return error and error / max(float(exact.norm()), math.ulp(0))
@@ -58,7 +62,7 @@ def _bound_in_16_bits(
     plain_error = (plain - exact).abs()
     if not plain_error.isfinite().all():
         raise ValueError("plain attention is not finite, so it gives no bound")
-    rounding = roundoff(stored) * exact.abs().clamp(min=torch.finfo(stored).smallest_normal)
+    rounding = _rounding(exact, stored)
     overall = times * plain_error.max() + rounding.max() + slack.max()
     # Below the normal range an error shrinks no further, and in fp32 it may be the whole number.
     least = max(torch.finfo(dtype).smallest_normal, torch.finfo().smallest_normal / roundoff(dtype))
@@ -86,7 +90,11 @@ def ratios(
 
     fp32 is judged as a whole, and has one ratio.
     """
-    exact, _, _, slack = estimate
+    exact, plain, _, slack = estimate
+    if problem.dtype == torch.float32 != stored:  # the gradient of a 16-bit tensor
+        rounding = _rounding(exact, stored)
+        got, plain = (x - (x - exact).clamp(-rounding, rounding) for x in (got, plain))
+        estimate = estimate._replace(plain=plain)
     error = (got - exact).abs()
     if not error.any():
         return error

@@ -12,14 +12,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import strategies as st
 
-from harness.accuracy import bits, check, check_gradients, gathering
+from harness.accuracy import bits, check, check_both_passes, check_gradients, gathering
 from harness.c_call import BackwardCall, Call
-from harness.caches import BATCHES, FP8, LATENT, Served, Step, check_step, left_padding
+from harness.caches import BATCHES, LATENT, Served, Step, check_step
 from harness.cases import KINDS, Case
 from harness.fp8 import ServedInFp8
-from harness.generated import SIZES, cases, for_generated_cases, modified_cases
+from harness.generated import (
+    cases,
+    composed_cases,
+    for_generated_cases,
+    masked_steps,
+    modified_cases,
+    steps,
+)
 from harness.modifiers import TOGETHER
 
 SEED = int(os.environ.get("CATTN_STRESS_SEED", "0"))
@@ -28,46 +34,15 @@ DTYPES = [torch.bfloat16, torch.float16, torch.bfloat16, torch.float32]
 # ---- Random problems ----
 
 
-@st.composite
-def steps(draw, device, dtype):
-    def maybe(*values):
-        return draw(st.sampled_from([None] * 2 * len(values) + list(values)))
-
-    queries = draw(st.lists(st.one_of(st.integers(1, 8), SIZES), min_size=1, max_size=4))
-    keys = tuple(count + draw(SIZES) * draw(st.integers(0, 3)) for count in queries)
-    heads, kv_heads = draw(st.sampled_from([(4, 4), (4, 2), (8, 1), (6, 2)]))
-    is_fp8 = dtype != torch.float32 and maybe(True)
-    return Step(
-        device,
-        dtype,
-        queries=tuple(queries),
-        keys=keys,
-        heads=heads,
-        kv_heads=kv_heads,
-        dim=draw(st.sampled_from([64, 128, 256, 80])),
-        form=maybe("packed", "padded", "left padded"),
-        page=draw(st.sampled_from([16, 64, 256, None, 1, 24])),
-        k_starts=maybe(left_padding(keys)),
-        cache_dtype=FP8 if is_fp8 else None,
-        scales=draw(st.sampled_from(["head", "head", "page", 1, 16])) if is_fp8 else None,
-        poison=True,
-        causal=not maybe(True),
-        window=maybe((70, 0), (3, 0)),
-        softcap=maybe(5.0),
-        alibi=maybe("head", "sequence"),
-        sinks=bool(maybe(True)),
-        invariant=bool(maybe(True)),
-        seed=draw(st.integers(0, 999)),
-    )
-
-
-# The reference takes most of the time, so a problem is judged in one pass.
+# The reference takes most of the time, so most problems are judged in one pass.
 TURNS = [
     (cases, check),
     (cases, check_gradients),
     (modified_cases, check),
     (modified_cases, check_gradients),
     (steps, check_step),
+    (masked_steps, check_step),
+    (composed_cases, check_both_passes),
 ]
 
 
@@ -91,7 +66,7 @@ def test_20000_random_problems(group):
     check_problems("cuda", group, 110)  # some come twice
 
 
-@pytest.mark.parametrize("group", range(20))
+@pytest.mark.parametrize("group", range(28))
 def test_some_random_problems(group):
     check_problems("cpu", group, 20)
 

@@ -68,7 +68,11 @@ class Appending(Served):
         self.before = {name: memory_of(given[f"{name}_cache"]).clone() for name in self.new}
 
     def per_token(self, integers):
-        return self.like_q(integers.to(self.step.device).double()).nan_to_num(-9).int()
+        return (
+            self.like_q(integers.to(self.step.device).double())
+            .nan_to_num(-9)
+            .to(self.step.index_dtype)
+        )
 
     def tokens(self):
         return {"v": None} | {name: self.like_q(x) for name, x in self.new.items()}
@@ -182,9 +186,10 @@ def test_rotary(target, fp32_tables, rotation):
     appending.expect_stored(rotary)
 
 
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("with_slots", [False, True])
-def test_given_positions(one_target, with_slots):
-    appending = Appending(mixed(*one_target, dim=256))
+def test_given_positions(one_target, with_slots, index_dtype):
+    appending = Appending(mixed(*one_target, dim=256, index_dtype=index_dtype))
     rotary = rotary_tables(appending.step, 128)
     appending.positions = appending.positions * 7 % len(rotary.cos)
     slots = appending.per_token(appending.slots) if with_slots else None
@@ -234,6 +239,7 @@ def test_fp32_tokens_enter_a_16_bit_cache_on_the_cpu(cache_dtype):
 STEPS = {
     "decode": BATCHES["decode"],
     "mixed": {},
+    "int64": {"index_dtype": torch.int64, "k_starts": left_padding(range(7))},
     "left padded": {"form": "left padded", "k_starts": left_padding(range(7)), "page": None},
     "fp8": {"cache_dtype": FP8, "scales": "head"},
     "fp8 in blocks": {"cache_dtype": FP8, "scales": 2},

@@ -161,3 +161,8 @@ def check_gradients(case, tensors=None, gradients=None, *, whole_rows=True):
                 found = ratios(reference.tile.problem, name, estimate, used, got.dtype)
                 expect_within(found, f"{name}'s error", used, estimate.exact)
     return gradients
+
+
+def check_both_passes(case):
+    inputs = case.inputs()
+    check_gradients(case, [*inputs, *check(case, inputs), *case.upstream()])

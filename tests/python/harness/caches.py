@@ -14,7 +14,7 @@ from cattn.torch.direct import LIBRARY
 from harness.accuracy import bits, check_rows, expect_none, gathering, naming, on_own_cores
 from harness.cases import Case, harden
 from harness.layouts import LAYOUTS, poisoned, take
-from harness.modifiers import brief
+from harness.modifiers import Pattern, brief
 from oracle import Problem
 from oracle.tile import Tile
 
@@ -55,6 +55,11 @@ class Step:
     sinks: bool = False
     tree: int | None = None  # its size
     shared_tree: bool = False
+    mask: Pattern | None = None  # whose `spare` keys lie beyond the longest sequence
+    bias: Pattern | None = None
+    block_mask: Pattern | None = None
+    block: tuple = (64, 64)
+    index_dtype: torch.dtype = torch.int32
     invariant: bool = False
     out_dtype: torch.dtype | None = None
     values: str = "normal"
@@ -134,13 +139,14 @@ class Served:
         self.block_scales = self.draw_block_scales() if step.has_scale_blocks else {}
         self.q, self.k, self.v = tokens or self.draw_tokens()
         self.place_queries()
+        self.draw_masks()
         self.fill_caches()
 
     def uniform(self, *shape):
         return torch.rand(shape, generator=self.generator).to(self.step.device)
 
     def integers(self, values):
-        return torch.as_tensor(values, dtype=torch.int32).to(self.step.device)
+        return torch.as_tensor(values, dtype=self.step.index_dtype).to(self.step.device)
 
     def draw_modifiers(self):
         step, given = self.step, self.arguments
@@ -157,6 +163,22 @@ class Served:
                 given[name] = (0.02 + 0.1 * self.uniform()).item()
             elif step.scales in leading:
                 given[name] = 0.02 + 0.1 * self.uniform(*leading[step.scales], step.kv_heads)
+
+    def draw_masks(self):
+        """`masks` has them and the bias as the oracle takes them."""
+        step = self.step
+        patterns = {
+            name: x for name in ("mask", "bias", "block_mask") if (x := getattr(step, name))
+        }
+        queries = self.q_shape[1] if len(self.q_shape) == 2 else max(step.queries, default=0)
+        keys = max(step.keys, default=0) + max([0, *(x.spare for x in patterns.values())])
+        sizes = self.count, queries, keys, step.heads
+        case = Case(step.device, step.dtype, *sizes, **patterns, block=step.block, seed=step.seed)
+        self.arguments |= case.modifier_options()
+        self.masks = {
+            name: (x, step.block) if name == "block_mask" else x
+            for name, x in case.modifiers.items()
+        }
 
     def draw_block_scales(self):
         """[pages, kv_heads, blocks] for each cache. They differ widely, so that one from the wrong
@@ -311,7 +333,7 @@ class Served:
         offsets = ([*itertools.accumulate(x, initial=0)] for x in (step.queries, step.keys))
         options = {name: given[name] for name in SCORE_OPTIONS if name in given}
         kind = {"normal": step.values == "normal", "dequantized": self.q.dtype == torch.float64}
-        return Problem(self.q, k, v, *offsets, **options, **kind)
+        return Problem(self.q, k, v, *offsets, **options, **self.masks, **kind)
 
     def check(self, results=None, sequences=None):
         """Sequences of like lengths are judged together, which saves padding. In fp32 it also

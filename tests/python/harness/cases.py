@@ -46,6 +46,8 @@ class Case:
     sinks: Pattern | torch.Tensor | None = None
     dropout: float = 0.0
     dropout_seed: tuple = (2**40 + 7, 3)  # the seed and the offset
+    kv_dtype: torch.dtype | None = None
+    index_dtype: torch.dtype = torch.int32
     out_dtype: torch.dtype | None = None
     deterministic: bool = False
     with_dlse: bool = False
@@ -102,7 +104,8 @@ class Case:
             (batch, self.keys, self.kv_heads, value_dim),
         ]
         normal = self.normal(shapes, self.seed)
-        return [x.to(self.device).to(self.dtype) for x in harden(self.values, *normal)]
+        q, k, v = (x.to(self.device) for x in harden(self.values, *normal))
+        return [q.to(self.dtype), *(x.to(self.kv_dtype or self.dtype) for x in (k, v))]
 
     def normal(self, shapes, seed):
         # Small cases get the same numbers on every device.
@@ -123,9 +126,9 @@ class Case:
         return [*inputs, *self.run(*inputs), *self.upstream()]
 
     def sequences(self):
-        """The offsets and lengths that are given, by name, as int32 on the device."""
+        """The offsets and lengths that are given, by name, on the device."""
         return {
-            name: torch.tensor(values, dtype=torch.int32, device=self.device)
+            name: torch.tensor(values, dtype=self.index_dtype, device=self.device)
             for name in SEQUENCES
             if (values := getattr(self, name)) is not None
         }

@@ -7,6 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 from harness import SWEEP
+from harness.caches import FP8, Step, left_padding
 from harness.cases import Case, packing
 from harness.layouts import LAYOUTS
 from harness.modifiers import AXES, MASKS, Pattern
@@ -110,6 +111,76 @@ def modified_cases(draw, device, dtype):
     # A scale makes plain attention the yardstick in fp32, and over few pairs its error is luck.
     scale = case.scale if min(case.scores_shape[2:]) >= 16 else None
     return case.but(scale=scale, heads=min(case.heads, 6))  # the reference is slow on more
+
+
+FLOATS = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+INTEGERS = st.sampled_from([torch.int32, torch.int64])
+
+
+@st.composite
+def composed_cases(draw, device, dtype):
+    """With what a cache takes too: the widest keys, and dtypes that are not q's."""
+    case = draw(st.one_of(cases(device, dtype), modified_cases(device, dtype)))
+    fields = {"index_dtype": draw(INTEGERS), "heads": min(case.heads, 6)}
+    for name in ("bias", "alibi", "sinks"):
+        if pattern := getattr(case, name):
+            fields[name] = pattern.but(fp32=False, dtype=draw(FLOATS))
+    if draw(st.integers(0, 2)) == 2:
+        fields["dim"] = draw(st.one_of(st.just(576), st.integers(513, 576)))
+        fields["value_dim"] = draw(st.sampled_from([512, 64, 200]))
+    if (device, dtype) == ("cpu", torch.float32):
+        fields["kv_dtype"] = draw(FLOATS)
+    return case.but(**fields)
+
+
+@st.composite
+def steps(draw, device, dtype):
+    def maybe(*values):
+        return draw(st.sampled_from([None] * 2 * len(values) + list(values)))
+
+    queries = draw(st.lists(st.one_of(st.integers(1, 8), SIZES), min_size=1, max_size=4))
+    keys = tuple(count + draw(SIZES) * draw(st.integers(0, 3)) for count in queries)
+    heads, kv_heads = draw(st.sampled_from([(4, 4), (4, 2), (8, 1), (6, 2)]))
+    is_fp8 = dtype != torch.float32 and maybe(True)
+    return Step(
+        device,
+        dtype,
+        queries=tuple(queries),
+        keys=keys,
+        heads=heads,
+        kv_heads=kv_heads,
+        dim=draw(st.sampled_from([64, 128, 256, 80])),
+        form=maybe("packed", "padded", "left padded"),
+        page=draw(st.sampled_from([16, 64, 256, None, 1, 24])),
+        k_starts=maybe(left_padding(keys)),
+        cache_dtype=FP8 if is_fp8 else None,
+        scales=draw(st.sampled_from(["head", "head", "page", 1, 16])) if is_fp8 else None,
+        poison=True,
+        causal=not maybe(True),
+        window=maybe((70, 0), (3, 0)),
+        softcap=maybe(5.0),
+        alibi=maybe("head", "sequence"),
+        sinks=bool(maybe(True)),
+        invariant=bool(maybe(True)),
+        seed=draw(st.integers(0, 999)),
+    )
+
+
+@st.composite
+def masked_steps(draw, device, dtype):
+    kinds = ["tiles", "tiles", "pinholes", *MASKS]
+    strategies = {
+        "mask": patterns(kinds, summarized=st.booleans()),
+        "bias": patterns(["normal"] * 6 + kinds, dtype=FLOATS),
+        "block_mask": patterns(["random"]),
+    }
+    names = draw(st.lists(st.sampled_from(list(strategies)), min_size=1, unique=True))
+    return draw(steps(device, dtype)).but(
+        **{name: draw(strategies[name]) for name in names},
+        **draw(st.sampled_from([{}, {}, {}, {"tree": 8}, {"tree": 40}])),
+        block=draw(st.tuples(*[st.sampled_from([64, 128, 1, 16, 100])] * 2)),
+        index_dtype=draw(INTEGERS),
+    )
 
 
 def for_generated_cases(check, device, dtype, seed, count, strategy=cases):

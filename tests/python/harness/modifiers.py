@@ -34,7 +34,8 @@ class Pattern:
     kind: str = "normal"
     axes: str = AXES  # those that are not broadcast
     expanded: bool = False  # the others have a stride of 0, not a size of 1
-    fp32: bool = False  # or else q's dtype
+    fp32: bool = False
+    dtype: torch.dtype | None = None  # of its numbers otherwise; by default q's
     layout: str = "dense"
     cell: int = 128  # of the kinds "tiles" and "pinholes"
     spare: int = 0  # queries and keys beyond the longest of packed sequences
@@ -137,7 +138,7 @@ def realize(name, pattern, case):
     canvas = Canvas(shape, case.device, 10 * case.seed + 2000 + TENSORS.index(name))
     tensor = contents(name, pattern, canvas).to(case.device)
     if tensor.is_floating_point() and not pattern.fp32:
-        tensor = tensor.to(case.dtype)
+        tensor = tensor.to(pattern.dtype or case.dtype)
     tensor = lay_out(tensor, LAYOUTS[pattern.layout])
     return tensor.expand(whole) if pattern.expanded else tensor
 
