@@ -56,6 +56,7 @@ STEPS = {
     "rows": BATCHES["mixed"] | {"page": None, "cache_rows": True, "form": "left padded"},
     "left padding": BATCHES["decode"] | {"page": None, "k_starts": left_padding(range(6))},
     "trees": BATCHES["drafts"] | {"tree": 8},
+    "masks": BATCHES["mixed"] | OPTIONS["mask"] | OPTIONS["bias"] | OPTIONS["block_mask"],
     "latent": BATCHES["decode"] | LATENT,
     **{
         f"scales by {x}": BATCHES["prefill"] | {"cache_dtype": FP8, "scales": x}
