@@ -19,7 +19,10 @@ SEED = 0x1234_5678_9ABC_DEF0, 7  # of dropout, with the offset
 def quantized(problem: Problem, q: Tensor, k: Tensor, v: Tensor) -> tuple[cattn.Quantized, ...]:
     """All sequences and their padding are drawn alike, so they may share a scale."""
     tensors = cattn.quantize(q, k, v, rotate=True, block=1 if problem.token_scales else None)
-    return tuple(x._replace(fitted=False) for x in tensors)
+    return tuple(
+        cattn.Quantized(x.data, x.scale, block=x.block, rotated=x.rotated, dtype=x.dtype)
+        for x in tensors
+    )
 
 
 def _packed(inputs: Inputs) -> list[Any]:

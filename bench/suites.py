@@ -211,8 +211,8 @@ _MASKED = Suite(
     _DENSE_MASKS,
     ("unprepared", "plain", "fa4", "flex", "cudnn"),
     [*_MASK_TARGETS, Target("cudnn", 13, _SPARSE_MASKS, of="unprepared")],
-    # For an additive mask, a peer would make the very same call again.
-    only=dict.fromkeys(("fa4", "flex", "cudnn"), "bool"),
+    # For an additive mask, these would make the very same call again.
+    only=dict.fromkeys(("unprepared", "fa4", "flex", "cudnn"), "bool"),
 )
 _BIAS = Suite(
     "bias",
@@ -546,9 +546,9 @@ _CPU_MODIFIED = Suite(
     ("unprepared", "plain", "pytorch"),
     [
         *_mean_and_worst("pytorch", None, 1),
-        Target("pytorch", 1, ".*/(bool|additive)", "worst", "unprepared"),
+        Target("pytorch", 1, ".*/bool", "worst", "unprepared"),
     ],
-    only={"unprepared": "bool|additive"},
+    only={"unprepared": "bool"},
     **_ON_CPU,
 )
 _AVX2 = Suite(

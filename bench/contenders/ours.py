@@ -24,7 +24,7 @@ def _mask_options(inputs: Inputs, prepare: Callable[[Tensor], Any]) -> dict[str,
     if problem.mask == "blocks":
         return {"block_mask": cattn.BlockMask(masks.block_mask(inputs), BLOCK)}
     if problem.mask == "additive" and not problem.bias:  # a call takes only one bias
-        return {"bias": prepare(masks.additive_mask(inputs))}
+        return {"bias": masks.additive_mask(inputs)}
     if problem.mask:
         return {"mask": prepare(masks.boolean_mask(inputs))}
     return {"causal": problem.causal, "window": masks.window(inputs), "chunk": problem.chunk}
@@ -41,7 +41,7 @@ def _options(name: str, inputs: Inputs) -> dict[str, Any]:
         options["alibi"] = masks.slopes(inputs)
     if problem.dropout:
         options["seed"] = torch.tensor(SEED, device=inputs.device)
-    options |= inputs.learned  # a bias changes at every step, so no summary is prepared
+    options |= inputs.learned
     return {key: x for key, x in options.items() if isinstance(x, Tensor) or x}
 
 
