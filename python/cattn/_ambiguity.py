@@ -1,12 +1,11 @@
 """Refuses the public calls that can be read two ways, and says how to state each reading.
 
 Shapes decide, never the contents of an array, so a call that passes once passes at every step, on
-every device and when compiled. The library and the operators have one meaning, and refuse none.
+every device and when compiled. The library gives each such call one meaning.
 """
 
 from cattn._errors import spell
 from cattn._fields import Problem, count_sequences, shape
-from cattn._records import Quantized
 
 _POSITIONAL = ("causal", "window_left", "window_right", "chunk", "alibi")
 _OVER_SCORES = ("mask", "bias", "block_mask")
@@ -21,11 +20,16 @@ def refuse_two_readings(problem: Problem) -> None:
         if name in problem:
             _refuse_starts(name, problem)
             if "q_offsets" in problem:
-                _refuse_packed_axes(name, problem)
+                _refuse_packed_axes(name, problem, takes_larger=False)
     if "tree_mask" in problem:
         _refuse_tree(problem)
-    if type(problem["q"]) is Quantized:
-        _refuse_shared_scales(problem)
+
+
+def refuse_masks_of_all_tokens(problem: Problem) -> None:
+    """The one refusal of the operators: exported programs count on it when their batch changes."""
+    for name in ("mask", "bias"):
+        if name in problem and "q_offsets" in problem and "k_cache" not in problem:
+            _refuse_packed_axes(name, problem, takes_larger=True)
 
 
 def _count_tokens(name: str, problem: Problem) -> int:
@@ -66,7 +70,7 @@ def _refuse_starts(name: str, problem: Problem) -> None:
             )
 
 
-def _refuse_packed_axes(name: str, problem: Problem) -> None:
+def _refuse_packed_axes(name: str, problem: Problem, takes_larger: bool) -> None:
     """The library would give every sequence the top left corner."""
     sequences, _, *sizes = (1, 1, 1, 1, *shape(problem[name]))[-4:]
     if sequences != 1 or count_sequences(problem) <= 1:
@@ -78,7 +82,7 @@ def _refuse_packed_axes(name: str, problem: Problem) -> None:
         (n * cell, total) for n, cell, total in zip(sizes, cells, tokens, strict=False) if n > 1
     ]
     is_exact = name != "block_mask" and any(reach == total for reach, total in axes)
-    if axes and (is_exact or all(reach >= total for reach, total in axes)):
+    if axes and (is_exact or (not takes_larger and all(reach >= total for reach, total in axes))):
         raise ValueError(
             f"{name} has shape {spell(shape(problem[name]))}, which spans all the packed tokens, "
             f"{spell(tokens)}; it can be read two ways. If it is indexed by packed token, give "
@@ -125,20 +129,3 @@ def _refuse_tree(problem: Problem) -> None:
             "two ways. For its depth in the tree, as decoding needs, pass positions that add the "
             "depth to the number of earlier keys. For its index among the keys, pass those indices"
         )
-
-
-def _refuse_shared_scales(problem: Problem) -> None:
-    """Padding may hold anything, and a large number there would flush its whole block to 0."""
-    is_packed = "q_offsets" in problem and count_sequences(problem) > 1
-    for name, side in (("q", "q"), ("k", "k"), ("v", "k")):
-        x, is_padded = (
-            problem.get(name),
-            f"{side}_lengths" in problem or f"{side}_starts" in problem,
-        )
-        if type(x) is Quantized and x.fitted and (is_packed or is_padded):
-            raise ValueError(
-                f"{name} was quantized with block={x.block}, so its scales were fitted to padding "
-                "or to other sequences too. To keep each sequence's precision, quantize with "
-                "block=1. If those tokens are known to be harmless, pass "
-                f"{name}._replace(fitted=False)"
-            )

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from cattn._errors import dtype_name, spell
-from cattn._fields import GRADIENTS, Problem, shape
-from cattn._options import Array, AttentionOptions, BackwardOptions, Indices, Shaped
+from cattn._fields import LEARNED_ADDENDS, Problem, shape
+from cattn._options import Array, AttentionOptions, BackwardOptions, Indices, Shaped, list_options
 from cattn._problem import Call, lacks_seed, refuse_causal_bias
 from cattn._records import Quantized, Summary
 from cattn.arrays import layer_of, on_first_use, torch_layer
@@ -261,11 +261,9 @@ def attention_backward(
     if "dropout" in problem and lacks_seed(problem):
         raise TypeError("seed is None; with dropout it must be the one that the forward was given")
     layer = layer_of(q)
-    for name in GRADIENTS[3:]:  # the layers may convert these, so the library cannot compare them
-        if name in problem:
-            _check_gradient(
-                name, layer.expect_array(name, problem[name], "q"), problem.get(name[1:])
-            )
+    for of in LEARNED_ADDENDS:  # the layers may convert these, so the library cannot compare them
+        if (name := f"d{of}") in problem:
+            _check_gradient(name, layer.expect_array(name, problem[name], "q"), problem.get(of))
     return layer.backward(problem)
 
 
@@ -308,11 +306,17 @@ def plan(
     """Says how `attention`, or with offsets `packed_attention`, would run, or why it cannot.
 
     With `backward`, it says that of their backward pass, for contiguous gradients. These include
-    that of the bias with `with_dbias`.
+    all that it can have, but that of the bias only with `with_dbias`.
     """
-    flags = {"return_lse": bool(return_lse), "with_dbias": bool(with_dbias)}
-    problem = _with_offsets({"q": q, "k": k, "v": v, **flags}, q_offsets, k_offsets)
+    problem = _with_offsets({"q": q, "k": k, "v": v}, q_offsets, k_offsets)
     PLAN.state(problem, options, type(q) is Quantized)
     if with_dbias and ("bias" not in problem or not backward):
         raise ValueError("with_dbias is set; it needs bias and backward=True")
+    problem |= {f"with_d{name}": True for name in LEARNED_ADDENDS if name in problem}
+    problem |= {"with_dbias": bool(with_dbias), "return_lse": bool(return_lse)}
     return Plan(*layer_of(problem["q"]).plan(problem, backward))
+
+
+for _function in (attention, packed_attention, plan):
+    list_options(_function, AttentionOptions)
+list_options(attention_backward, BackwardOptions)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from cattn._fields import Problem
-from cattn._options import AppendOptions, Array, CacheOptions, Indices, Shaped
+from cattn._options import AppendOptions, Array, CacheOptions, Indices, Shaped, list_options
 from cattn._problem import Call
 from cattn._records import Quantized
 from cattn.arrays import layer_of
@@ -24,7 +24,9 @@ def _state_lengths(problem: Problem, k_lengths: Any) -> None:
         k_lengths, kind = k_lengths.item(), type(k_lengths.item())
     if kind is bool:
         raise TypeError(f"k_lengths is {k_lengths}; it must be an integer, an array or None")
-    problem["k_length" if kind is int or kind.__name__ == "SymInt" else "k_lengths"] = k_lengths
+    problem["k_length" if issubclass(kind, int) or kind.__name__ == "SymInt" else "k_lengths"] = (
+        k_lengths
+    )
 
 
 @overload
@@ -138,3 +140,7 @@ def append(
     _state_lengths(problem, k_lengths)
     APPEND.state(problem, options, type(k_cache) is Quantized or type(v_cache) is Quantized)
     layer_of(k, "k").append(problem)
+
+
+list_options(cache_attention, CacheOptions, causal=True)
+list_options(append, AppendOptions)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cattn._fields import APPEND_NAMES, KINDS, Problem, count_sequences
+from cattn._fields import ADDENDS, APPEND_NAMES, KINDS, Problem, count_sequences
 
 NUMBERS = ("float32", "bfloat16", "float16")
 
@@ -21,7 +21,7 @@ _LABELS = {
     "k_length": "k_lengths",
 }
 _BESIDE_A_CACHE = {"k": "k_cache", "v": "v_cache", "tokens->k": "k", "tokens->v": "v"}
-_MODIFIERS = ("mask", "bias", "block_mask", "alibi", "sinks")
+_MODIFIERS = ADDENDS | {"mask", "block_mask"}
 
 
 def type_name(value: object) -> str:
@@ -138,24 +138,24 @@ def check_modifiers(problem: Problem) -> None:
     first, leading = "sequences" if packed else "batch", (count_sequences(problem), q.shape[-2])
     queries = "most queries" if packed else q.shape[1]
     keys = "most keys" if packed or "k_cache" in problem else problem["k"].shape[1]
-    for name in ("mask", "bias"):
-        if name in problem:
-            axes = f"{first}, heads, queries, keys"
-            check_modifier(name, problem[name], (*leading, queries, keys), axes, q)
-    if "block_mask" in problem:
-        sizes = (max(problem["block_queries"], 1), max(problem["block_keys"], 1))
-        blocks = [
-            f"{count} / {size}" if isinstance(count, str) else -(-count // size)
-            for count, size in zip((queries, keys), sizes, strict=True)
-        ]
-        axes = f"{first}, heads, blocks of queries, blocks of keys"
-        check_modifier("block_mask", problem["block_mask"], (*leading, *blocks), axes, q)
-    if "alibi" in problem:
-        check_modifier("alibi", problem["alibi"], leading, f"{first}, heads", q)
-    if "sinks" in problem:
-        if problem["sinks"].shape != q.shape[-2:-1]:
-            raise ValueError(
-                f"sinks has shape {spell(problem['sinks'].shape)}; it must be [{q.shape[-2]}], "
-                "which is [heads]"
-            )
-        check_modifier("sinks", problem["sinks"], leading[1:], "heads", q)
+    for name, x in problem.items():
+        kind = KINDS[name] if name in _MODIFIERS else None
+        if name == "block_mask":
+            sizes = (max(problem["block_queries"], 1), max(problem["block_keys"], 1))
+            blocks = [
+                f"{count} / {size}" if isinstance(count, str) else -(-count // size)
+                for count, size in zip((queries, keys), sizes, strict=True)
+            ]
+            axes = f"{first}, heads, blocks of queries, blocks of keys"
+            check_modifier(name, x, (*leading, *blocks), axes, q)
+        elif kind in ("mask", "bias"):
+            check_modifier(name, x, (*leading, queries, keys), f"{first}, heads, queries, keys", q)
+        elif kind == "slopes":
+            check_modifier(name, x, leading, f"{first}, heads", q)
+        elif kind == "per_head":
+            if x.shape != leading[1:]:
+                raise ValueError(
+                    f"{name} has shape {spell(x.shape)}; it must be {spell(leading[1:])}, which is "
+                    "[heads]"
+                )
+            check_modifier(name, x, leading[1:], "heads", q)

@@ -8,11 +8,8 @@ Problem = dict[str, Any]
 """From the names of fields to their values, without those that are off. Every call is one of these
 from its public function down to the extension, and on its way through an operator."""
 
-KINDS = _native.fields() | {
-    # These two the layers turn into arrays.
-    "k_length": "bound",  # one number that stands for all of k_lengths
-    "with_dsinks": "flag",
-}
+# The layers turn k_length, which is one number for all sequences, into k_lengths.
+KINDS = _native.fields() | {"k_length": "bound"}
 
 
 def _of_kinds(kinds: str) -> frozenset[str]:
@@ -25,11 +22,14 @@ VECTORS = _of_kinds("offsets per_sequence")
 INDICES = VECTORS | _of_kinds("table rows per_token")
 SCALES = _of_kinds("scale")
 
-LEARNED = ("q", "k", "v", "bias", "sinks")
-"""The fields that have gradients. That of x is the field dx."""
+LEARNED = tuple(name for name in KINDS if f"d{name}" in KINDS and name not in ("out", "lse"))
+"""The inputs that have gradients. That of x is the field dx."""
 
 GRADIENTS = tuple(f"d{name}" for name in LEARNED)
-ADDENDS = ("bias", "sinks", "alibi")
+ADDENDS = _of_kinds("bias slopes per_head") - frozenset(GRADIENTS)
+"""The arrays of numbers that go into the scores. They may have any float dtype."""
+
+LEARNED_ADDENDS = tuple(name for name in LEARNED if name in ADDENDS)
 
 APPEND_NAMES = {"q_offsets": "offsets", "q_lengths": "lengths", "q_starts": "starts"}
 """An append has no queries, and so its own names for these."""

@@ -34,8 +34,8 @@ def quantize(
         rotate: First turn q and k by a Hadamard matrix. That leaves their products as they are,
             and spreads each outlier over its row.
         block: The tokens of a head that share a scale: a power of two, or None for all of them,
-            with which attention is fastest. A padded or packed batch needs 1, and so does a cache
-            that will be appended to.
+            with which attention is fastest. A block knows nothing of sequences, so for a padded
+            or packed batch keep it at 1. A cache that will be appended to needs 1.
 
     Returns:
         A `Quantized` for each that is given.

@@ -1,10 +1,11 @@
-"""The options of the public calls. Each may be None, which is its default and turns it off.
+"""The options of the public calls. Each is off by default, or if it is None.
 
 Query i stands at position p = query_position + i among the keys. Key j is visible if every rule
 that is given allows it.
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypedDict, TypeVar
 
 from cattn._records import BlockMask, Rotary, Summary
@@ -132,3 +133,23 @@ class AppendOptions(_Places, total=False):
     lengths: Indices | None
     starts: Indices | None
     k_starts: Indices | None
+
+
+def list_options(
+    function: Callable[..., object], options: type, rest: str | None = None, **defaults: object
+) -> None:
+    """Makes `help` and `inspect.signature` show each option of a TypedDict in place of the
+    function's `**options`. `rest` names any other keywords that it takes."""
+    signature = inspect.signature(function)
+    *parameters, collected = signature.parameters.values()
+    for name, annotation in options.__annotations__.items():
+        if not name.startswith("_"):
+            default = defaults.get(name, annotation() if annotation in (bool, float) else None)
+            parameters.append(
+                inspect.Parameter(
+                    name, collected.KEYWORD_ONLY, default=default, annotation=annotation
+                )
+            )
+    if rest is not None:
+        parameters.append(inspect.Parameter(rest, collected.VAR_KEYWORD))
+    vars(function)["__signature__"] = signature.replace(parameters=parameters)

@@ -18,8 +18,8 @@ class Summary(NamedTuple):
     """
 
     tensor: Any
+    data: Any  # the kinds of the snapshot's tiles, in a format private to this release; or None
     snapshot: Any = None
-    data: Any = None  # the kinds of the snapshot's tiles, in a format private to this release
 
 
 class Rotary(NamedTuple):

@@ -282,11 +282,6 @@ static PyObject *plan_pass(PyObject *const *arguments, Py_ssize_t count, bool is
     call.is_backward = is_backward;
     if (!read_pass(&call, arguments[1]))
         return NULL;
-    const cattn_attention *problem = &call.problem;
-    if (call.with_dbias)
-        describe(&call.gradients.dbias, problem->bias.dtype, problem->bias.shape);
-    if (problem->sinks.dtype)
-        describe(&call.gradients.dsinks, problem->sinks.dtype, problem->sinks.shape);
     if ((call.device == HOST && !find_workers(&call)) || !make_plan(&call, &plan))
         return NULL;
     return Py_BuildValue("sKii", plan.kernel, (unsigned long long)plan.workspace_bytes,

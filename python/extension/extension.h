@@ -77,7 +77,7 @@ typedef struct Call {
     cattn_tensor k_cache, v_cache;
     int64_t q_block, k_block, v_block, cache_scale_block;
     int32_t dtype, out_dtype;
-    bool return_lse, with_dbias;
+    bool return_lse;
 
     /* Borrowed from the record. */
     PyObject *out, *dq, *dk, *dv;
@@ -122,7 +122,8 @@ struct Field {
 extern const Kind tokens_kind, cache_kind, per_query_kind, mask_kind, bias_kind, summarized_kind,
     tree_kind, slopes_kind, per_head_kind, scale_kind, per_row_kind, angles_kind, summary_kind,
     seed_kind, offsets_kind, per_sequence_kind, table_kind, rows_kind, per_token_kind, flag_kind,
-    number_kind, rate_kind, bound_kind, size_kind, integer_kind, word_kind, block_kind, dtype_kind;
+    gradient_kind, number_kind, rate_kind, bound_kind, size_kind, integer_kind, word_kind,
+    block_kind, dtype_kind;
 
 bool read_field(Call *call, const Field *field, PyObject *object);
 

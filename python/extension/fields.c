@@ -77,7 +77,6 @@ static const Field fields[] = {
     {"invariant", &flag_kind, .at = PROBLEM(invariant)},
     {"deterministic", &flag_kind, .at = GRADIENTS(deterministic)},
     {"return_lse", &flag_kind, .at = OWN(return_lse)},
-    {"with_dbias", &flag_kind, .at = OWN(with_dbias)},
     {"out", &tokens_kind, .at = PROBLEM(out), .also = OWN(out)},
     {"out_dtype", &dtype_kind, .at = OWN(out_dtype)},
     {"lse", &per_query_kind, .at = PROBLEM(lse)},
@@ -88,6 +87,8 @@ static const Field fields[] = {
     {"dv", &tokens_kind, .at = GRADIENTS(dv), .also = OWN(dv)},
     {"dbias", &bias_kind, .at = GRADIENTS(dbias)},
     {"dsinks", &per_head_kind, .at = GRADIENTS(dsinks)},
+    {"with_dbias", &gradient_kind, .at = GRADIENTS(dbias), .also = PROBLEM(bias)},
+    {"with_dsinks", &gradient_kind, .at = GRADIENTS(dsinks), .also = PROBLEM(sinks)},
 };
 
 enum { FIELDS = sizeof fields / sizeof *fields };

@@ -161,6 +161,8 @@ const Kind scale_kind = {"scale", read_scale, BIT(CATTN_F32), "float32"};
 
 /* `also` is its size. */
 static bool read_summary(Call *call, const Field *field, PyObject *object, const Array *array) {
+    if (call->is_tentative)
+        return false; /* the layer must first ask whether it is out of date */
     int64_t bytes = array->view.shape[0];
     if (array->rank != 1 || (bytes > 1 && array->view.stride[0] != 1))
         return refuse_shape(call, field, object, "as cattn.summarize made it");
@@ -267,6 +269,17 @@ static bool read_flag(Call *call, const Field *field, PyObject *object, const Ar
     return truth >= 0;
 }
 const Kind flag_kind = {.name = "flag", .read = read_flag};
+
+/* For a plan: asks for a contiguous gradient, without memory, of the tensor at `also`. */
+static bool read_gradient(Call *call, const Field *field, PyObject *object, const Array *array) {
+    (void)array;
+    const cattn_tensor *of = &AT(cattn_tensor, field->also);
+    if (object == Py_True)
+        AT(cattn_tensor, field->at) = cattn_dense(NULL, (cattn_dtype)of->dtype, of->shape[0],
+                                                  of->shape[1], of->shape[2], of->shape[3]);
+    return true;
+}
+const Kind gradient_kind = {.name = "flag", .read = read_gradient};
 
 /* True would count as 1, which is a valid cap and a valid rate. NumPy's is a type of its own. */
 static bool is_truth_value(PyObject *object) {

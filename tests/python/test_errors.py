@@ -36,6 +36,7 @@ DENSE = [
     (TypeError, r"window\[1\] is 2.5", {"window": (1, 2.5)}),
     (ValueError, r"window\[0\] is -1; .* None for no bound", {"window": (-1, -1)}),
     (ValueError, r"window\[1\] is -2", {"window": (None, -2)}),
+    (TypeError, r"attention\(\) got an unexpected keyword argument 'casual'", {"casual": None}),
     (ValueError, "chunk is 0", {"chunk": 0}),
     (TypeError, "chunk is True", {"chunk": True}),
     (ValueError, "query_position is", {"query_position": 2**64}),

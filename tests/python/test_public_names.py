@@ -17,13 +17,7 @@ RECORD = Path(__file__).with_name("public_names.txt")
 def signature(function):
     """Annotations may change, and print differently in each Python."""
     given = inspect.signature(function).parameters.values()
-    text = str(inspect.Signature([x.replace(annotation=x.empty) for x in given]))
-    for x in given:
-        if x.kind is x.VAR_KEYWORD:  # its annotation is "Unpack[a TypedDict]"
-            options = vars(inspect.getmodule(function))[x.annotation[len("Unpack[") : -1]]
-            names = sorted(name for name in options.__annotations__ if not name.startswith("_"))
-            text = text.replace(f"**{x.name}", f"**{{{', '.join(names)}}}")
-    return text
+    return inspect.Signature([x.replace(annotation=x.empty) for x in given])
 
 
 def describe(name, value):

@@ -48,7 +48,7 @@ def test_one_scale_for_each_head(device, shape):
         assert got[0].block is None and torch.equal(got[0].scale, whole[0].scale[..., 0])
     offsets = [torch.tensor([0, 9, 700]).int().to(device)] * (x.ndim == 3)
     attend = cattn.packed_attention if offsets else cattn.attention
-    assert torch.equal(*(attend(*x, *offsets, _literal=True) for x in (got, whole)))
+    assert torch.equal(attend(*got, *offsets), attend(*whole, *offsets))
 
 
 @pytest.mark.parametrize("dim", [64, 96, 128, 256])

@@ -125,6 +125,15 @@ def test_a_mask_over_a_whole_packed_batch_is_refused(options):
     expect_refusal(message, *draw(TOKENS), [0, 6, 16], **options)
 
 
+def test_the_operator_refuses_only_a_mask_of_just_all_the_tokens():
+    inputs, mask = draw(TOKENS), torch.rand(20, 20) < 0.8
+    offsets = torch.tensor([0, 6, 16])
+    with pytest.raises(ValueError, match="spans all the packed tokens"):
+        cattn.ops.attention(*inputs, q_offsets=offsets, mask=mask[:16, :16])
+    out, _ = cattn.ops.attention(*inputs, q_offsets=offsets, mask=mask)
+    assert torch.equal(out, cattn.packed_attention(*inputs, offsets, mask=mask[:10, :10]))
+
+
 def test_a_corner_that_all_sequences_share():
     (q, k, v), blocks = draw(TOKENS), torch.eye(4).bool()
     wanted = by_pytorch(q[6:], k[6:], v[6:], INDEX[:10, None] // 4 == INDEX[:10] // 4)
@@ -174,15 +183,3 @@ def test_a_draft_is_turned_by_the_position_that_is_stated():
         step([0, 1, 2], tree_mask=TREE)
     drafted = step([0, 1, 2], tree_mask=TREE, positions=[[5, 6, 6]])
     torch.testing.assert_close(drafted[:, 2], step([0, 2])[:, 1])
-
-
-@pytest.mark.parametrize("block", [4, None])
-def test_scales_that_were_fitted_to_padding_or_to_neighbours(block):
-    q, k, v = draw(2, TOKENS)
-    v[1, 10:] = 1e30
-    with pytest.raises(ValueError, match=f"^k was quantized with block={block}, .* block=1"):
-        cattn.attention(*cattn.quantize(q, k, v, block=block), k_lengths=LENGTHS)
-    with pytest.raises(ValueError, match=f"^q was quantized with block={block}"):
-        cattn.packed_attention(*cattn.quantize(q[0], k[0], v[0], block=block), [0, 6, 16])
-    got = cattn.attention(*cattn.quantize(q, k, v), k_lengths=LENGTHS)
-    torch.testing.assert_close(got, cattn.attention(q, k, v, k_lengths=LENGTHS), atol=0.2, rtol=0)

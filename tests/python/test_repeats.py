@@ -61,6 +61,7 @@ def test_a_tensor_of_another_kind_is_not_familiar(familiar, change):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 def test_nothing_is_familiar_while_something_watches(device, familiar):
     seen = []
 

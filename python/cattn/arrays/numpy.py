@@ -14,6 +14,7 @@ from cattn._fields import (
     ARRAYS,
     INDICES,
     KINDS,
+    LEARNED_ADDENDS,
     SCALES,
     VECTORS,
     Problem,
@@ -135,7 +136,7 @@ def backward(given: Problem) -> tuple[Any, Any, Any]:
     problem = _lendable(given)
     if problem["dout"].dtype == problem["out"].dtype == np.float32:
         problem["dout"] = problem["dout"].astype(problem["q"].dtype, copy=False)
-    converted = [x for x in ("dbias", "dsinks") if x in problem and _is_other_float(problem[x])]
+    converted = [f"d{x}" for x in LEARNED_ADDENDS if f"d{x}" in given and _is_other_float(given[x])]
     for name in converted:
         problem[name] = np.empty(given[name].shape, np.float32)
     gradients = _native.backward(LIBRARY, problem)
@@ -178,11 +179,11 @@ def quantize(name: str, x: Array, block: int, rotate: bool) -> tuple[Array, Arra
 def summarize(mask_or_bias: object) -> Summary:
     array = expect_array("mask_or_bias", mask_or_bias, "q")
     if array.dtype != bool:
-        return Summary(array)
+        return Summary(array, None)
     snapshot = _copy(array, np.copy)
     data = np.empty(_native.plan_summary(LIBRARY, snapshot, {}), np.uint8)
     _native.summarize(LIBRARY, snapshot, {"mask_summary": data})
-    return Summary(array, snapshot, data)
+    return Summary(array, data, snapshot)
 
 
 def draw_seed(_q: object) -> object:

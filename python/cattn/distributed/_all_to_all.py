@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import cattn
+from cattn._options import list_options
 from cattn.distributed._arguments import AllToAllOptions, as_results, checking
 from cattn.distributed._exchange import to_heads, to_tokens
 from cattn.distributed._layout import Layout
@@ -78,3 +79,6 @@ def all_to_all_attention(
         return as_results(layout, to_tokens(layout._exchange(q.device, q_shares), out)[0], None)
     out, lse = to_tokens(layout._exchange(q.device, q_shares, q_shares), out, lse.mT[..., None])
     return as_results(layout, out, lse.squeeze(3).mT.contiguous())
+
+
+list_options(all_to_all_attention, AllToAllOptions, rest="refused")

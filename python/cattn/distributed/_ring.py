@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from cattn._options import list_options
 from cattn.distributed._arguments import RingOptions, as_results, checking
 from cattn.distributed._layout import Layout
 from cattn.distributed._links import connect
@@ -68,3 +69,6 @@ def ring_attention(
     ring = Ring(steps, connect(layout.group, q.device), agreed)
     out, lse = _RingAttention.apply(q, k, v, sinks, ring, out_dtype)  # type: ignore[no-untyped-call]
     return as_results(layout, out, lse if return_lse else None)
+
+
+list_options(ring_attention, RingOptions, rest="refused")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cattn import _native
-from cattn._fields import ARRAYS, LEARNED, Problem
+from cattn._fields import ARRAYS, LEARNED, LEARNED_ADDENDS, Problem
 from cattn.torch import direct, private
 from cattn.torch.autocast import autocast
 from cattn.torch.kernels import new_gradients
@@ -65,7 +65,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
         problem["dlse"] = dlse
         saved.append(dlse)
     needed = dict(zip(inputs, ctx.needs_input_grad, strict=False))
-    further = [name for name in LEARNED[3:] if needed.get(name)]
+    further = [name for name in LEARNED_ADDENDS if needed.get(name)]
     if can_skip_operator(saved):
         found = new_gradients(problem, further) if further else {}
         found["dq"], found["dk"], found["dv"] = direct.backward(problem | found)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from cattn._ambiguity import refuse_masks_of_all_tokens
 from cattn._errors import check_modifiers, spell
 from cattn._fields import GRADIENTS, LEARNED, Problem, leader_of
 from cattn.torch import direct
@@ -26,6 +27,7 @@ def _check_devices(problem: Problem) -> None:
 
 
 def _forward(problem: Problem) -> Results:
+    refuse_masks_of_all_tokens(problem)
     out, lse = direct.forward(problem | {"return_lse": True})
     return {"out": out, "lse": lse}
 
@@ -61,6 +63,7 @@ def _asked_for(problem: Problem) -> list[str]:
 
 
 def _backward(problem: Problem) -> Results:
+    refuse_masks_of_all_tokens(problem)
     further = new_gradients(problem, _asked_for(problem))
     return dict(zip(GRADIENTS, direct.backward(problem | further), strict=False)) | further
 

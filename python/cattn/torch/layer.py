@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cattn import _native, ops
-from cattn._fields import GRADIENTS, LEARNED, Problem
+from cattn._fields import ADDENDS, GRADIENTS, Problem
 from cattn._records import Summary
 from cattn.torch import autograd, direct, private
 from cattn.torch.autocast import autocast
@@ -40,7 +40,7 @@ _HAVE_NO_GRADIENT = frozenset(("k_cache", "dtype", "out", "alibi"))
 
 def forward(problem: Problem) -> Any:
     # A small GPU call is mostly host time, so inference gets as few tests as will do.
-    if not (escapes_a_guard() or "mask_summary" in problem or "k_length" in problem):
+    if not escapes_a_guard():
         results = _native.forward_if_plain(direct.LIBRARY, problem)
         if results is NEEDS_AUTOGRAD:
             if _HAVE_NO_GRADIENT.isdisjoint(problem) and not private.is_transformed():
@@ -106,8 +106,7 @@ def forward_any(problem: Problem) -> Any:
 
 
 def append(problem: Problem) -> None:
-    may_be_plain = not (escapes_a_guard() or "k_length" in problem)
-    if may_be_plain and _native.append_if_plain(direct.LIBRARY, problem) is True:
+    if not escapes_a_guard() and _native.append_if_plain(direct.LIBRARY, problem) is True:
         direct.note_writes(problem)
         return
     tensors = to_tensors(problem)
@@ -127,7 +126,7 @@ def backward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     autocast(problem)
     for name in targets:
         target, of = given[name], problem[name[1:]]
-        if name[1:] in LEARNED[3:] and target.dtype not in NUMBERS:
+        if name[1:] in ADDENDS and target.dtype not in NUMBERS:
             problem[name] = of.new_empty(of.shape)  # in the dtype that its tensor was converted to
         elif of.dtype not in (given[name[1:]].dtype, target.dtype):
             raise ValueError(
@@ -166,12 +165,12 @@ def summarize(mask_or_bias: Tensor) -> Summary:
         raise NotImplementedError("mask_or_bias is a DTensor; pass it to attention as it is")
     refuse_transforms({"mask_or_bias": mask_or_bias})
     if mask_or_bias.is_meta or mask_or_bias.dtype != torch.bool:
-        return Summary(mask_or_bias)
+        return Summary(mask_or_bias, None)
     snapshot = unexpanded(mask_or_bias).clone().expand(mask_or_bias.shape)
     data = (direct.summarize if is_plain([snapshot]) else ops.summarize)(snapshot)
     if not is_dynamo_compiling() and type(data) is Tensor:
         direct.watch_for_changes(mask_or_bias, data)
-    return Summary(mask_or_bias, snapshot, data)
+    return Summary(mask_or_bias, data, snapshot)
 
 
 def draw_seed(q: Tensor) -> Tensor:
