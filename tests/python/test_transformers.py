@@ -303,27 +303,15 @@ def test_a_mask_moves_with_its_layer():
     assert mask.to("meta").options["k_starts"].is_meta and mask.options["k_starts"].is_cpu
 
 
-def test_a_model_with_attention_of_its_own_is_refused():
-    config = transformers.BloomConfig(vocab_size=96, hidden_size=16, n_layer=1, n_head=2)
-    model = transformers.AutoModel.from_config(config, attn_implementation="cattn")
-    with pytest.raises(NotImplementedError, match="computes with its attention mask"):
-        model(padded_batch("none", "cpu")["input_ids"])
-
-
-def test_any_use_of_the_mask_as_a_tensor_is_explained():
-    """XGLM asks for its size, Doge for its dtype, and MRA divides it."""
-    mask = transformers.AttentionMaskInterface()["cattn"](1, 4, 4)
-    for use in (lambda: mask.size(), lambda: mask.dtype, lambda: mask / 2, lambda: 1 - mask):
-        with pytest.raises((AttributeError, NotImplementedError), match="route_sdpa"):
-            use()
-    assert not hasattr(mask, "dtype") and copy.deepcopy(mask) == mask
-
-
 @pytest.mark.parametrize(
     ("error", "message", "more"),
     [
         (NotImplementedError, "output_attentions is set", {"output_attentions": True}),
-        (NotImplementedError, "gives its attention indices", {"indices": torch.zeros(1)}),
+        (
+            NotImplementedError,
+            "gives its attention block_indices",
+            {"block_indices": torch.zeros(1)},
+        ),
         (ValueError, "packed, and also has padding", {"cu_seq_lens_q": torch.tensor([0, 63])}),
     ],
 )

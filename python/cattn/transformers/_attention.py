@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from cattn import attention, cache_attention, packed_attention
 from cattn.torch.private import assert_async
 from cattn.transformers._keywords import check_keywords
-from cattn.transformers._mask import OTHER_WAYS, CompactMask, make_mask
+from cattn.transformers._mask import CompactMask, make_mask
 from cattn.transformers._packing import documents_of, offsets_if_they_fit, same_document
 
 Options = dict[str, Any]
@@ -39,7 +40,7 @@ def _check_sizes(mask: CompactMask, queries: int, keys: int) -> None:
     if has_positions or mask.packing is not None or (has_spans and keys != made_for[1]):
         raise ValueError(
             f"the attention mask was made for {list(made_for)} queries and keys, and this layer "
-            f"has {[queries, keys]}; if the model resizes its mask, {OTHER_WAYS}"
+            f'has {[queries, keys]}; if the model resizes its mask, use "eager" attention'
         )
 
 
@@ -72,13 +73,22 @@ def _restrict(options: Options, visible: Tensor) -> None:
     options["mask"] = options["mask"] & visible if "mask" in options else visible
 
 
-def _add_position_bias(options: Options, bias: Tensor, keys: int) -> None:
-    """cattn would index the bias from the end of the left padding, so that becomes a mask."""
+def _starts_as_mask(options: Options, keys: int) -> None:
+    """cattn would index a mask or a bias from the end of the left padding."""
     starts = options.pop("k_starts", None)
     options.pop("q_starts", None)
     if starts is not None:
         _restrict(options, torch.arange(keys, device=starts.device) >= starts[:, None, None, None])
-    options["bias"] = bias + options["bias"] if "bias" in options else bias
+
+
+def _selected(indices: Tensor, heads: int, keys: int) -> Tensor:
+    """The mask for [batch, queries, top_k] or [batch, groups, queries, top_k], in which an index
+    that is out of range selects nothing."""
+    indices = indices[:, None] if indices.ndim == 3 else indices
+    indices = indices.long().masked_fill((indices < 0) | (indices >= keys), keys)
+    mask = indices.new_zeros((*indices.shape[:3], keys + 1), dtype=torch.bool)
+    mask, groups = mask.scatter(3, indices, True)[..., :keys], indices.shape[1]
+    return mask if groups in (1, heads) else mask.repeat_interleave(heads // groups, 1)
 
 
 def _has_aligned_rows(x: Tensor) -> bool:
@@ -93,7 +103,8 @@ def _has_aligned_rows(x: Tensor) -> bool:
 
 def _is_decoding(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
     """Whether `cache_attention` takes the call. On a GPU only it splits a long row among blocks."""
-    if q.shape[1] > _MOST_DECODED_QUERIES or torch.is_grad_enabled():
+    # Asking this of a symbolic length would tie an exported program to one side of the bound.
+    if torch.is_grad_enabled() or not statically_known_true(q.shape[1] <= _MOST_DECODED_QUERIES):
         return False
     for name in options:
         if name in _NOT_FOR_A_CACHE:
@@ -168,8 +179,19 @@ def attend(
     check_keywords(module, given)
     given.update(dropout=dropout, scale=scaling, invariant=invariant)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    mask, (batch, queries), keys = attention_mask, q.shape[:2], k.shape[1]
-    bias, has_offsets = given.get("position_bias"), given.get("cu_seq_lens_q") is not None
+    if q.shape[0] != k.shape[0]:  # as where learned queries meet a batch of keys
+        batch = k.shape[0] if q.shape[0] == 1 else q.shape[0]
+        q, k, v = [x.expand(batch, -1, -1, -1) for x in (q, k, v)]
+    mask, (batch, queries, heads, _), keys = attention_mask, q.shape, k.shape[1]
+    if isinstance(mask, CompactMask):
+        mask = mask.as_the_model_left_it()
+    is_by_head = isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] == heads
+    if given.get("block_indices") is not None and not is_by_head:
+        raise NotImplementedError(
+            'this model gives its attention block_indices and no mask that holds them; use "eager"'
+        )
+    bias, indices = given.get("position_bias"), given.get("indices")
+    has_offsets = given.get("cu_seq_lens_q") is not None
     position_ids = None if has_offsets or queries != keys else given.get("position_ids")
     if mask is None and position_ids is not None and _is_causal(module, given):
         mask = _causal_mask(q, given.get("sliding_window"))
@@ -180,7 +202,7 @@ def attend(
             _check_unpadded(mask)
         elif position_ids is not None and mask.awaits_position_ids:
             mask = mask.with_position_ids(position_ids)
-        if bias is not None or mask.rules is None:
+        if bias is not None or indices is not None or mask.rules is None:
             options = mask.dense_options()
         elif has_offsets:
             options = mask.rules.options()
@@ -192,8 +214,14 @@ def attend(
         options = _without_mask(module, queries, given)
     else:
         options = {"mask": mask} if mask.dtype == torch.bool else {"bias": _added(mask, q)}
+    if bias is not None or indices is not None:
+        _starts_as_mask(options, keys)
     if bias is not None:
-        _add_position_bias(options, _added(bias, q), keys)
+        options["bias"] = (
+            _added(bias, q) + options["bias"] if "bias" in options else _added(bias, q)
+        )
+    if indices is not None:
+        _restrict(options, _selected(indices, heads, keys))
 
     if has_offsets:
         offsets = _given_offsets(module, q, k, mask, given)

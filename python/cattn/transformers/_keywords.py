@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.compiler import assume_constant_result
 
 _HONOURED = {
-    "cu_seq_lens_k", "cu_seq_lens_q", "deterministic", "is_causal", "output_attentions",
-    "position_bias", "position_ids", "s_aux", "sinks", "sliding_window", "softcap",
+    "block_indices", "cu_seq_lens_k", "cu_seq_lens_q", "deterministic", "indices", "is_causal",
+    "output_attentions", "position_bias", "position_ids", "s_aux", "sinks", "sliding_window",
+    "softcap",
 }  # fmt: skip
 
 IGNORED_KEYWORDS = {

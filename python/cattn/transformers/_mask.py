@@ -1,27 +1,29 @@
 """What a model's layers get in place of a queries by keys mask. It is made once for all of them."""
 
+import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import assume_constant_result
+from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from cattn.torch.private import assert_async
+from cattn.transformers._lazy import LazyTensor
+from cattn.transformers._own_attention import advice_for
 from cattn.transformers._packing import Packing, pack, restarts, same_document
 from cattn.transformers._padding import can_place, padding_as_spans, placement
 from cattn.transformers._rules import MaskFunction, QueryPlace, Rules, rules_of
 
-OTHER_WAYS = 'load it with attn_implementation="sdpa" and call cattn.route_sdpa(), or with "eager"'
-_NOT_A_TENSOR = (
-    f"this model computes with its attention mask, which cattn does not build; {OTHER_WAYS}"
-)
 _HOLE = "a packed document has padding inside it, which compiled code cannot take; remove it"
 
 
 class Request(NamedTuple):
-    """The arguments of `masking_utils.sdpa_mask`, in its order."""
+    """What transformers asked for. It begins with the arguments of `masking_utils.sdpa_mask`."""
 
     batch: int
     queries: int
@@ -31,7 +33,9 @@ class Request(NamedTuple):
     function: MaskFunction
     attention_mask: Tensor | None
     use_vmap: bool
-    device: Any
+    device: Any  # of the tensors that the function reads
+    dtype: torch.dtype
+    configuration: type
 
     def evaluate(self) -> Tensor:
         mask: Tensor = masking_utils.sdpa_mask(
@@ -48,9 +52,17 @@ def _moved(x: Any, device: Any, non_blocking: bool) -> Any:
     return x.to(device, non_blocking=non_blocking) if isinstance(x, Tensor) else x
 
 
-@dataclass
-class CompactMask:
-    """Which keys each query sees."""
+@assume_constant_result  # type: ignore[untyped-decorator]  # a compiler runs it while it traces
+def _allow_building(configuration: type) -> None:
+    problem = "this model computes with its attention mask"
+    if (advice := advice_for(configuration)) is not None:
+        raise NotImplementedError(f"{problem}, in attention of its own; {advice}")
+    warnings.warn(f"{problem}, so cattn builds one of queries by keys", stacklevel=1)
+
+
+@dataclass(eq=False)
+class CompactMask(LazyTensor):
+    """Which keys each query sees. To a model that looks into it, it is eager attention's mask."""
 
     request: Request
     rules: Rules | None  # if the pattern is one that the kernels know
@@ -60,6 +72,8 @@ class CompactMask:
     packing: Packing | None = None  # of those documents, if the packed call can take them
     awaits_position_ids: bool = False  # some models give theirs to the layers alone
     _latest: tuple[Tensor, "CompactMask"] | None = None  # those that a layer last gave
+    _tensor: Tensor | None = None
+    _device: Any = None  # if it has been moved
 
     ndim: ClassVar[int] = 4  # so that transformers takes it for a finished mask
 
@@ -67,6 +81,39 @@ class CompactMask:
     def shape(self) -> torch.Size:
         """Of the mask that it stands for."""
         return torch.Size((self.request.batch, 1, self.request.queries, self.request.keys))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.request.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.request.device if self._device is None else self._device)
+
+    def visible(self) -> Tensor:
+        """Bool [batch, 1, queries, keys]."""
+        if self.rules is None and self.documents is None:
+            return self.options["mask"]  # type: ignore[no-any-return]
+        visible = self.request.evaluate().to(self.device)
+        if self.documents is None:
+            return visible
+        spare_keys = (0, self.request.keys - self.request.queries)
+        return visible & pad(same_document(self.documents), spare_keys, value=True)
+
+    def tensor(self) -> Tensor:
+        if self._tensor is None:
+            _allow_building(self.request.configuration)
+            # An inference tensor would not count the model's writes.
+            with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):
+                zero = torch.zeros((), dtype=self.dtype, device=self.device)
+                self._tensor = torch.where(self.visible(), zero, torch.finfo(self.dtype).min)
+        return self._tensor
+
+    def as_the_model_left_it(self) -> "CompactMask | Tensor":
+        """The tensor, if the model may have written to it."""
+        if self._tensor is None or not (torch.compiler.is_compiling() or self._tensor._version):
+            return self
+        return self._tensor
 
     def with_position_ids(self, position_ids: Tensor) -> "CompactMask":
         """Keeps apart the documents that these show. Only the first layer to ask waits."""
@@ -78,29 +125,18 @@ class CompactMask:
 
     def dense_options(self) -> dict[str, Any]:
         """For one call of `cattn.attention` that keeps the documents apart too."""
-        if self.documents is None:
-            return dict(self.options)
-        spare_keys = (0, self.request.keys - self.request.queries)
-        apart = torch.nn.functional.pad(same_document(self.documents), spare_keys, value=True)
-        return {"mask": self.request.evaluate().to(apart.device) & apart}
+        return dict(self.options) if self.documents is None else {"mask": self.visible()}
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "CompactMask":
-        """For a model whose layers are spread over several devices."""
-        if isinstance(device, torch.dtype):
-            self._refuse()
+    def to(self, *arguments: Any, non_blocking: bool = False, **named: Any) -> Any:
+        """It stays compact for a model whose layers are spread over several devices."""
+        targets = [*arguments, *named.values()]
+        if len(targets) != 1 or not isinstance(targets[0], (torch.device, str, int)):
+            return self.tensor().to(*arguments, non_blocking=non_blocking, **named)
+        if self._tensor is not None:
+            return self._tensor.to(targets[0], non_blocking=non_blocking)
         names = ("real", "options", "documents", "packing")
-        moved = _moved({name: getattr(self, name) for name in names}, device, non_blocking)
-        return replace(self, **moved, _latest=None)
-
-    @classmethod
-    def _refuse(cls, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError(_NOT_A_TENSOR)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"the mask has no {name}: {_NOT_A_TENSOR}")  # as hasattr expects
-
-    __torch_function__ = __getitem__ = __invert__ = __neg__ = __lt__ = __gt__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+        moved = _moved({name: getattr(self, name) for name in names}, targets[0], non_blocking)
+        return replace(self, **moved, _device=targets[0], _latest=None)
 
 
 def _real_keys(request: Request) -> Tensor | None:
@@ -167,6 +203,8 @@ def make_mask(
     attention_mask: Any = None,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    config: Any = None,
     **_: Any,
 ) -> CompactMask:
     """For transformers' AttentionMaskInterface. It never gives None, which a model that has its own
@@ -176,7 +214,7 @@ def make_mask(
     place = q_offset if isinstance(q_offset, QueryPlace) else QueryPlace(q_offset, None, False)
     q_offset = place.q_offset + 0  # a static cache goes on counting in its tensor
     sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
-    request = Request(*sizes, mask_function, attention_mask, use_vmap, device)
+    request = Request(*sizes, mask_function, attention_mask, use_vmap, device, dtype, type(config))
     may_begin = isinstance(q_offset, Tensor) or q_offset == 0
 
     rules = rules_of(mask_function)

@@ -61,7 +61,8 @@ def pack(
     if rows is not None:
         sizes, real = count(rows[:, None]), real & rows[:, None]
     # A real token after padding must begin a document, or its document has a hole.
-    has_hole = real[:, 1:] & ~real[:, :-1] & (documents[:, 1:] == documents[:, :-1])
+    follows_padding = real & ~real.roll(1, 1) & (real.cumsum(1) > 1)
+    has_hole = follows_padding & (documents == documents.roll(1, 1))
     lengths = {"q_lengths": sizes, "k_lengths": count(real), "query_position": 0}
     return Packing({"q_offsets": offsets, **lengths}, rows), ~has_hole.any()
 

@@ -1,0 +1,159 @@
+"""One small model of each kind that does more with its attention than call it."""
+
+import copy
+
+import pytest
+import torch
+
+from harness.calls import watch_forward_passes
+from harness.models import (
+    COMMON,
+    FAMILIES,
+    expect_same,
+    generation,
+    padded_batch,
+    training_step,
+    transformers,
+)
+
+ATTEND = transformers.AttentionInterface()["cattn"]
+MAKE_MASK = transformers.AttentionMaskInterface()["cattn"]
+pytestmark = pytest.mark.filterwarnings("ignore:this model computes with its attention mask")
+
+LAYERS = ["sliding_attention", "full_attention"]
+GEMMA = COMMON | {"head_dim": 16, "sliding_window": 7, "layer_types": LAYERS}
+DECODERS = {
+    "gemma4_text": GEMMA
+    | {"num_hidden_layers": 4, "layer_types": LAYERS * 2, "num_kv_shared_layers": 2}
+    | {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 8, "global_head_dim": 16},
+    "doge": COMMON,
+    "deepseek_v32": COMMON
+    | FAMILIES["deepseek_v3"]
+    | {"index_topk": 4, "index_head_dim": 16, "index_n_heads": 16},
+}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    return watch_forward_passes(monkeypatch)
+
+
+def build(kind, config, device, **options):
+    torch.manual_seed(0)
+    return getattr(transformers, kind).from_config(config, **options).to(device).eval()
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("family", DECODERS)
+def test_shared_keys_computed_masks_and_sparse_indices(device, family, padding, calls):
+    config = transformers.AutoConfig.for_model(family, **DECODERS[family])
+    model = build("AutoModelForCausalLM", config, device)
+    inputs = padded_batch(padding, device, tokens=9)
+    expect_same(training_step(model, "cattn", inputs), training_step(model, "eager", inputs))
+    assert len(calls) == config.num_hidden_layers
+    for cache in ("dynamic", "static"):
+        ours, eager = (
+            generation(model, name, inputs, 3, cache_implementation=cache)
+            for name in ("cattn", "eager")
+        )
+        expect_same(ours, eager)
+
+
+def test_self_and_cross_attention_under_one_joined_mask(device, calls):
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+    encoder = {"text_config": GEMMA, "vision_config": tower, "mm_tokens_per_image": 4}
+    inputs = padded_batch("right", device)
+    inputs |= {f"decoder_{name}": x for name, x in padded_batch("right", device, 12).items()}
+
+    def run(attention):
+        config = transformers.T5Gemma2Config(encoder=copy.deepcopy(encoder), decoder=dict(GEMMA))
+        model = build("AutoModel", config, device, attn_implementation=attention)
+        return training_step(model, attention, inputs)
+
+    expect_same(run("cattn"), run("eager"))
+    assert len(calls) == 4
+
+
+def test_a_model_that_looks_its_layers_up_by_the_attentions_name(device, calls):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "mlp_dim": 16}
+    image = {"image_size": 16, "patch_size": 4, "window_size": 2, "global_attn_indexes": [1]}
+    inputs = {"pixel_values": torch.randn(2, 3, 16, 16).to(device)}
+
+    def run(attention):
+        config = transformers.SamVisionConfig(**sizes, **image, initializer_range=0.3)
+        model = build("AutoModel", config, device, attn_implementation=attention)
+        return training_step(model, attention, inputs)
+
+    expect_same(run("cattn"), run("eager"))
+    assert len(calls) == 2
+
+
+def test_a_model_with_attention_of_its_own_is_refused_with_advice_that_works():
+    config = transformers.GPTNeoConfig(hidden_size=16, num_heads=2)
+    with pytest.raises(NotImplementedError, match=r'of its own.*attn_implementation="eager"$'):
+        build("AutoModel", config, "cpu", attn_implementation="cattn")
+    config = transformers.BloomConfig(vocab_size=96, hidden_size=16, n_layer=1, n_head=2)
+    with pytest.warns(UserWarning, match="BloomModel has attention of its own"):
+        model = build("AutoModel", config, "cpu", attn_implementation="cattn")
+    with pytest.raises(NotImplementedError, match=r'computes with its attention mask.*"eager"$'):
+        model(padded_batch("none", "cpu")["input_ids"])
+
+
+USES = {
+    "slice": lambda mask: mask[:, :, 1:, :3],
+    "arithmetic": lambda mask: 1 - mask / 2,
+    "comparison": lambda mask: (mask == 0) & (mask > -1),
+    "operand": lambda mask: torch.ones(4) + mask,
+    "list": lambda mask: torch.cat([mask, mask], dim=-1),
+    "keyword": lambda mask: torch.add(torch.ones(1), other=mask),
+    "method": lambda mask: mask.transpose(2, 3),
+    "cast": lambda mask: mask.to(torch.float64),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_any_use_of_the_mask_as_a_tensor_builds_eager_attentions(use):
+    real = torch.tensor([[1, 1, 1, 1], [0, 1, 1, 1]]).bool()
+    wanted = transformers.masking_utils.eager_mask(2, 4, 4, attention_mask=real)
+    with pytest.warns(UserWarning, match="cattn builds one of queries by keys"):
+        assert torch.equal(USES[use](MAKE_MASK(2, 4, 4, attention_mask=real)), USES[use](wanted))
+
+
+@pytest.mark.filterwarnings("error")
+def test_describing_or_copying_the_mask_builds_nothing():
+    mask = copy.deepcopy(MAKE_MASK(2, 3, 4, q_offset=1, dtype=torch.bfloat16))
+    assert (mask.shape, mask.dtype, mask.device.type) == ((2, 1, 3, 4), torch.bfloat16, "cpu")
+    assert mask and not hasattr(mask, "keys")
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_to_the_mask_counts(mode):
+    q, k, v = torch.randn(3, 1, 2, 4, 8)
+    with mode():
+        mask = MAKE_MASK(1, 4, 4)
+        mask[0, 0].fill_(0)
+        ours, _ = ATTEND(None, q, k, v, mask)
+    expect_same([ours], [((q @ k.mT / 8**0.5).softmax(-1) @ v).transpose(1, 2)])
+
+
+def test_one_set_of_queries_for_a_batch_of_keys(device):
+    q, (k, v) = torch.randn(1, 2, 3, 8).to(device), torch.randn(2, 4, 2, 5, 8).to(device)
+    wanted = (q @ k.mT / 8**0.5).softmax(-1) @ v
+    expect_same([ATTEND(None, q, k, v, None)[0]], [wanted.transpose(1, 2)])
+
+
+def test_one_exported_program_takes_any_length_and_packing():
+    config = transformers.AutoConfig.for_model("mistral", **COMMON | FAMILIES["mistral"])
+    model = build("AutoModel", config, "cpu", attn_implementation="cattn")
+
+    def batch(tokens):
+        inputs = padded_batch("left", "cpu", tokens)
+        positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0) % 13
+        return inputs | {"position_ids": positions, "use_cache": False}
+
+    axis = {1: torch.export.Dim("tokens", min=2)}
+    shapes = {name: None if name == "use_cache" else axis for name in batch(9)}
+    program = torch.export.export(model, (), batch(9), dynamic_shapes=shapes).module()
+    for tokens in (4, 30):
+        expect_same(*[[run(**batch(tokens))[0].detach()] for run in (program, model)])
