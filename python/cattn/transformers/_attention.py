@@ -18,16 +18,17 @@ from cattn.transformers._packing import documents_of, offsets_if_they_fit, same_
 
 Options = dict[str, Any]
 
+_HONOURED = {
+    "block_indices", "cu_seq_lens_k", "cu_seq_lens_q", "deterministic", "indices", "is_causal",
+    "output_attentions", "position_bias", "position_ids", "s_aux", "sinks", "sliding_window",
+    "softcap",
+}  # fmt: skip
 _MOST_DECODED_QUERIES = 8
 _NOT_FOR_A_CACHE = ("mask", "bias", "dropout", "query_position", "deterministic")
 _PACKED_AND_PADDED = (
     "the batch is packed, and also has padding or a static cache; with cu_seq_lens_q it can have "
     "neither, so pack it by position_ids alone"
 )
-
-
-def _added(x: Tensor, q: Tensor) -> Tensor:
-    return x if x.dtype in (q.dtype, torch.float32) or not x.is_floating_point() else x.float()
 
 
 def _check_sizes(mask: CompactMask, queries: int, keys: int) -> None:
@@ -138,7 +139,7 @@ def _call(
             options[name] = given[name]
     sinks = given.get("sinks") if given.get("s_aux") is None else given["s_aux"]
     if sinks is None or sinks.ndim == 1:
-        options["sinks"] = None if sinks is None else _added(sinks, q)
+        options["sinks"] = sinks
         return function(q, k, v, options)
     # A sink for each query, [batch, heads, queries, 1], takes its share of the row's softmax.
     out, lse = function(q, k, v, options | {"return_lse": True, "out_dtype": torch.float32})
@@ -176,7 +177,11 @@ def attend(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """For transformers' AttentionInterface: [batch, queries, heads, value_dim], and no weights."""
-    check_keywords(module, given)
+    check_keywords(module, given, _HONOURED)
+    if given.get("output_attentions"):
+        raise NotImplementedError(
+            'output_attentions is set, and cattn never forms the weights; use "eager" attention'
+        )
     given.update(dropout=dropout, scale=scaling, invariant=invariant)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] != k.shape[0]:  # as where learned queries meet a batch of keys
@@ -213,13 +218,11 @@ def attend(
     elif mask is None:
         options = _without_mask(module, queries, given)
     else:
-        options = {"mask": mask} if mask.dtype == torch.bool else {"bias": _added(mask, q)}
+        options = {"mask": mask} if mask.dtype == torch.bool else {"bias": mask}
     if bias is not None or indices is not None:
         _starts_as_mask(options, keys)
     if bias is not None:
-        options["bias"] = (
-            _added(bias, q) + options["bias"] if "bias" in options else _added(bias, q)
-        )
+        options["bias"] = bias + options["bias"] if "bias" in options else bias
     if indices is not None:
         _restrict(options, _selected(indices, heads, keys))
 

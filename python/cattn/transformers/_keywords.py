@@ -12,12 +12,6 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import assume_constant_result
 
-_HONOURED = {
-    "block_indices", "cu_seq_lens_k", "cu_seq_lens_q", "deterministic", "indices", "is_causal",
-    "output_attentions", "position_bias", "position_ids", "s_aux", "sinks", "sliding_window",
-    "softcap",
-}  # fmt: skip
-
 IGNORED_KEYWORDS = {
     # For the loss and the output layer
     "labels", "logits_to_keep", "num_items_in_batch", "shift_labels",
@@ -53,13 +47,9 @@ def _holds_tensor(value: Any) -> bool:
     return any(isinstance(part, Tensor) for part in parts)
 
 
-def check_keywords(module: Any, given: dict[str, Any]) -> None:
-    if given.get("output_attentions"):
-        raise NotImplementedError(
-            'output_attentions is set, and cattn never forms the weights; use "eager" attention'
-        )
+def check_keywords(module: Any, given: dict[str, Any], honoured: set[str]) -> None:
     for name, value in given.items():
-        if value is None or name in _HONOURED:
+        if value is None or name in honoured:
             continue
         if _is_read_by_eager(type(module).__module__, name):
             raise NotImplementedError(

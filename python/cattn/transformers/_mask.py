@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from cattn.torch.private import assert_async
+from cattn.torch.private import assert_async, version_of
 from cattn.transformers._lazy import LazyTensor
 from cattn.transformers._own_attention import advice_for
 from cattn.transformers._packing import Packing, pack, restarts, same_document
@@ -111,7 +111,7 @@ class CompactMask(LazyTensor):
 
     def as_the_model_left_it(self) -> "CompactMask | Tensor":
         """The tensor, if the model may have written to it."""
-        if self._tensor is None or not (torch.compiler.is_compiling() or self._tensor._version):
+        if self._tensor is None or not (torch.compiler.is_compiling() or version_of(self._tensor)):
             return self
         return self._tensor
 
