@@ -3,6 +3,7 @@
 import inspect
 import itertools
 
+import numpy
 import pytest
 import torch
 
@@ -112,12 +113,29 @@ def test_used_lengths_without_offsets(one_target):
     check_call(case, fa3, lambda *qkv, **o: fa3.flash_attn_varlen_func(*qkv, *rest, **o))
 
 
-@pytest.mark.parametrize("version", [fa2, fa3], ids=["2", "3"])
-def test_offsets_for_one_side_are_refused(version):
-    x, offsets = torch.ones(4, 2, 16), int32([0, 1, 4], "cpu")
-    for both in ((offsets, None), (None, offsets)):
-        with pytest.raises(NotImplementedError, match="only one of cu_seqlens_q and cu_seqlens_k"):
-            version.flash_attn_varlen_func(x, x, x, *both, 3, 3)
+def test_offsets_for_one_side(one_target):
+    """The other is dense. Only FlashAttention-3 takes that."""
+    q, k, v = Case(*one_target, batch=2, queries=5, keys=9).inputs()
+    out, lse = fa3.flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
+    options = {"causal": True, "return_attn_probs": True}
+    packed_q, packed_k, packed_v = (x.flatten(0, 1) for x in (q, k, v))
+    of_q, of_k = int32([0, 5, 10], q.device), int32([0, 9, 18], q.device)
+    got = fa3.flash_attn_varlen_func(q, packed_k, packed_v, None, of_k, 5, 9, **options)
+    expect_near(got[0], out), expect_near(got[1], lse)
+    got = fa3.flash_attn_varlen_func(packed_q, k, v, of_q, None, 5, 9, **options)
+    expect_near(got[0], out.flatten(0, 1)), expect_near(got[1], torch.cat(tuple(lse), 1))
+    with pytest.raises(ValueError, match="k has shape"):
+        fa3.flash_attn_varlen_func(packed_q, packed_k, packed_v, of_q, None, 5, 9)
+    with pytest.raises(TypeError, match="needs both"):
+        fa2.flash_attn_varlen_func(packed_q, k, v, of_q, None, 5, 9)
+
+
+@pytest.mark.parametrize("call", [fa2.flash_attn_func, fa3.flash_attn_with_kvcache])
+@pytest.mark.parametrize("kind", [torch.tensor, numpy.array, lambda x: [*torch.tensor(x)]])
+def test_a_window_may_be_any_pair_of_integers(call, kind):
+    inputs = Case("cpu", torch.float32, **SMALL).inputs()
+    for window in ((3, 1), (-1, 2)):
+        assert torch.equal(*(call(*inputs, window_size=x) for x in (window, kind(window))))
 
 
 @pytest.mark.parametrize("version", [fa2, fa3], ids=["2", "3"])
@@ -135,15 +153,16 @@ def test_a_scale_may_be_a_tensor(one_target, call):
     assert torch.equal(*(call(*inputs, softmax_scale=x) for x in (0.75, torch.tensor(0.75))))
 
 
-def test_qv(one_target):
-    q, k, v = Case(*one_target, **SMALL, value_dim=32).inputs()
-    qv = q.flip(1)[..., :32].contiguous()
+@pytest.mark.parametrize("value_dim", [32, 512])
+def test_qv(one_target, value_dim):
+    q, k, v = Case(*one_target, **SMALL, value_dim=value_dim).inputs()
+    qv = q.flip(1).repeat(1, 1, 1, 8)[..., :value_dim].contiguous()
     leaves = [x.requires_grad_() for x in (q, k, v, qv)]
     out = fa3.flash_attn_func(q, k, v, qv=qv)
 
     wide = [x.detach().double().requires_grad_() for x in leaves]
     q, k, v, qv = (x.transpose(1, 2).repeat_interleave(4 // x.shape[2], 1) for x in wide)
-    exact = (((q @ k.mT + qv @ v.mT) / 96**0.5).softmax(-1) @ v).transpose(1, 2)
+    exact = (((q @ k.mT + qv @ v.mT) / (64 + value_dim) ** 0.5).softmax(-1) @ v).transpose(1, 2)
     expect_near(out, exact)
     dout = out.detach()
     wanted = torch.autograd.grad(exact, wide, dout.double())
@@ -274,6 +293,10 @@ def test_packed_queries_on_pages(one_target):
     check(case, [q, k, v], (out[None], cattns_lse(lse)[None]))
     with pytest.raises(NotImplementedError, match=r"dropout_p .* block_table"):
         fa2.flash_attn_varlen_func(*arguments, 0.1, **options)
+    tracked = fa2.flash_attn_varlen_func(q[0].clone().requires_grad_(), *arguments[1:], **options)
+    assert torch.equal(tracked, out)
+    with pytest.raises(NotImplementedError, match="no backward pass with block_table"):
+        tracked.sum().backward()
 
 
 def test_combine(one_target):
@@ -334,14 +357,11 @@ def test_refusals_name_the_argument():
         lambda q, **options: fa3.flash_attn_with_kvcache(q, q, q, **options),
     ]
     for call in calls:
-        for name in ("q_descale", "k_descale", "v_descale"):
-            with pytest.raises(NotImplementedError, match=f"{name} is given; it needs"):
-                call(q, **{name: one})
+        descales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), 2 * one)
+        assert torch.equal(call(q, **descales), call(q))  # they count only in FP8
         with pytest.raises(TypeError, match="window_size is 3"):
             call(q, window_size=3)
     wide = torch.ones(1, 4, 2, 512)
-    with pytest.raises(NotImplementedError, match="qv and q have 528"):
-        fa3.flash_attn_func(q, q, wide, qv=wide)
     with pytest.raises(ValueError, match="qv is"):
         fa3.flash_attn_func(q, q, q, qv=wide)
     with pytest.raises(ValueError, match="num_heads_q is None"):

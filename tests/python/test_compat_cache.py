@@ -48,6 +48,7 @@ BOTH = {
     "more queries than keys": Step(queries=4, new=1, rotary=True, interleaved=False),
     "left padding": Step(rotary=True, causal=True, leftpad=[4, 7, 0]),
     "chosen rows": Step(batch_idx=[4, 0, 2], spare_rows=2, rotary=True, leftpad=[1, 2, 3]),
+    "chosen pages": Step(batch_idx=[2, 0, 1], paged=True, causal=True),
     "a larger cache": Step(spare_rows=2),
     "pages": Step(paged=True, rotary=True, causal=True),
 }
@@ -56,6 +57,7 @@ UNEVEN = [1, 0, 6]
 THIRD = BOTH | {
     "chunks": Step(chunk=8, rotary=True),
     "rotary_seqlens": Step(rotary=True, causal=True, rotary_seqlens=[3, 30, 0]),
+    "rotary_seqlens alone": Step(rotary_seqlens=[3, 30, 0]),
     "packed": Step(UNEVEN, UNEVEN, rotary=True, causal=True, paged=True, rotary_seqlens=[3, 9, 0]),
     "packed at one position": Step(UNEVEN, UNEVEN, filled=11, rotary=True),
     "packed queries": Step(queries=UNEVEN, rotary=True, causal=True),
@@ -103,9 +105,8 @@ class Problem:
         self.descales = (2.0 ** (powers * step.fp8)).to(device)
 
     def place(self, s, rows):
-        if self.step.paged:
-            return self.table[s, rows // PAGE], rows % PAGE
-        return (self.step.batch_idx or range(BATCH))[s], rows
+        s = (self.step.batch_idx or range(BATCH))[s]
+        return (self.table[s, rows // PAGE], rows % PAGE) if self.step.paged else (s, rows)
 
     def keywords(self, version):
         step = self.step
@@ -218,6 +219,20 @@ def test_steps(device, version, step):
     expect_near(lse.mT, batched([x.lse[0].mT for x in references], step.queries))
 
 
+def test_rows_that_a_gpu_cannot_read_in_place(device, monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = torch.randn(3, 2, 3, 2, 59, generator=generator).half()
+    caches, options = torch.randn(2, 2, 9, 2, 59, generator=generator).half(), {"causal": True}
+    options |= {"cache_seqlens": 4, "return_softmax_lse": True}
+    copies = caches.to(device, copy=True)
+    wanted = fa2.flash_attn_with_kvcache(q, *caches, k, v, **options)
+    if device == "cpu":
+        monkeypatch.setattr("cattn_compat.cache._must_be_copied", lambda _: True)
+    got = fa2.flash_attn_with_kvcache(q.to(device), *copies, k.to(device), v.to(device), **options)
+    expect_near(got[0].cpu(), wanted[0]), expect_near(got[1].cpu(), wanted[1])
+    assert torch.equal(copies.cpu(), caches)
+
+
 def test_hints_change_nothing(one_target):
     problem = Problem(Step(new=None), *one_target)
     arguments, options = (torch.stack(problem.q), *problem.caches), problem.keywords(fa3)
@@ -237,7 +252,7 @@ def test_a_query_that_requires_a_gradient_gets_none():
 
 
 def test_refusals_name_the_argument_and_write_nothing():
-    x, table, index = torch.ones(1, 2, 2, 16), torch.ones(8, 8), int32([0], "cpu")
+    x, table = torch.ones(1, 2, 2, 16), torch.ones(8, 8)
     caches, new = torch.zeros(2, 1, 8, 2, 16), {"k": x, "v": x, "cache_seqlens": 0}
     for message, options in {
         "k is given; it needs v": {"k": x, "cache_seqlens": 0},
@@ -246,9 +261,6 @@ def test_refusals_name_the_argument_and_write_nothing():
         "rotary_cos is given; it needs k and v": {"rotary_cos": table, "rotary_sin": table},
         "rotary_cos is given; it needs rotary_sin": new | {"rotary_cos": table},
         "rotary_sin is given; it needs rotary_cos": new | {"rotary_sin": table},
-        "rotary_seqlens is given": new | {"rotary_seqlens": index},
-        "cu_seqlens_k_new is given": {"cu_seqlens_k_new": index},
-        "page_table and cache_batch_idx": {"page_table": index[None], "cache_batch_idx": index},
         "k has shape": new | {"k": x[0]},
         "q has shape": new | {"cu_seqlens_q": int32([0, 1], "cpu")},
         "qv is": new | {"qv": x[:, :1]},
@@ -258,5 +270,3 @@ def test_refusals_name_the_argument_and_write_nothing():
     assert not caches.any()
     with pytest.raises(NotImplementedError, match=r"qv .* FP8"):
         fa3.flash_attn_with_kvcache(x, *caches.to(FP8), qv=x)
-    with pytest.raises(NotImplementedError, match="q_descale"):
-        fa3.flash_attn_with_kvcache(x, *caches.to(FP8), q_descale=torch.ones(1, 2))

@@ -6,7 +6,7 @@ import torch
 from harness.caches import FP8
 from harness.cases import Case, packing
 from harness.fp8 import judge, narrowed, sequence_of_tokens
-from harness.stand_ins import fa3, int32
+from harness.stand_ins import fa3, int32, turned
 
 BF16 = torch.bfloat16
 DENSE = {"batch": 2, "queries": 70, "keys": 90, "causal": True}
@@ -89,10 +89,32 @@ def test_packed_new_tokens_get_the_descales_of_their_sequences(device):
     assert torch.equal(caches.float()[0, owners, rows], k.float())
 
 
-def test_refusals_name_the_argument():
-    x, table = torch.ones(1, 4, 2, 16).to(FP8), torch.ones(8, 8)
+def test_a_rotary(device):
+    """Turning by quarters is exact in FP8."""
+    case = Case(device, BF16, **DENSE | {"keys": 70})
+    (q, k, v), descales, exact = narrow_inputs(case)
+    places = torch.arange(70, device=device)
+    angles = torch.outer(places, places[:16]) % 4 * torch.pi / 2
+    cos, sin = angles.cos().round(), angles.sin().round()
+    caches = torch.zeros(2, *k.shape, device=device).to(FP8)
+    rotary = {"rotary_cos": cos.to(FP8), "rotary_sin": sin.to(FP8), "cache_seqlens": 0}
+    out, lse, *_ = fa3.flash_attn_with_kvcache(
+        q, *caches, k, v, causal=True, return_softmax_lse=True, **rotary, **descales
+    )
+    judge(case, [*(turned(x, cos, sin, places, True) for x in exact[:2]), exact[2]], (out, lse))
+    assert torch.equal(caches[0].double(), turned(k, cos, sin, places, True))
+
+
+def test_only_a_backward_pass_that_is_run_is_refused(device):
+    tensors = [x.to(FP8) for x in Case(device, BF16, **DENSE).inputs()]
+    wanted = fa3.flash_attn_func(*tensors)
+    out = fa3.flash_attn_func(*(x.requires_grad_() for x in tensors))
+    assert torch.equal(out, wanted)
+    with pytest.raises(NotImplementedError, match="no backward pass in FP8"):
+        out.sum().backward()
+
+
+def test_qv_is_refused():
+    x = torch.ones(1, 4, 2, 16).to(FP8)
     with pytest.raises(NotImplementedError, match="qv is not supported together with FP8"):
         fa3.flash_attn_func(x, x, x, qv=x)
-    rotary = {"rotary_cos": table, "rotary_sin": table, "cache_seqlens": 0}
-    with pytest.raises(NotImplementedError, match="rotary_cos is not supported"):
-        fa3.flash_attn_with_kvcache(x, x.clone(), x.clone(), x, x, **rotary)

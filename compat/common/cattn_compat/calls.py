@@ -1,6 +1,7 @@
 """The conventions of both originals, put into cattn's terms."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -13,35 +14,33 @@ Options = dict[str, Any]
 """Keyword arguments of cattn's calls."""
 
 
+def _window(window_size: Any) -> tuple[int | None, int | None] | None:
+    """From any pair of integers, such as a tensor. A negative one is no bound."""
+    try:
+        left, right = [
+            x if x is None or isinstance(x, (int, torch.SymInt)) else operator.index(x)
+            for x in window_size
+        ]
+    except (TypeError, ValueError):
+        raise TypeError(f"window_size is {window_size!r}; it must be (left, right)") from None
+    left, right = [None if bound is None or bound < 0 else bound for bound in (left, right)]
+    return None if left is None and right is None else (left, right)
+
+
 def rules(
     softmax_scale: float | None,
     causal: bool | None,
     window_size: Sequence[int | None],
     softcap: float | None,
 ) -> Options:
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise TypeError(f"window_size is {window_size!r}; it must be (left, right)")
-    left, right = [None if bound is None or bound < 0 else bound for bound in window_size]
     if isinstance(softmax_scale, Tensor) and not softmax_scale.requires_grad:
         softmax_scale = softmax_scale.item()  # as PyTorch's bindings do for the originals
     return {
         "scale": softmax_scale,
         "causal": bool(causal),
-        "window": None if left is None and right is None else (left, right),
+        "window": _window(window_size),
         "softcap": softcap or None,
     }
-
-
-def packing(cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None) -> Options:
-    """Without offsets, the batch is dense. cattn would let q's stand in for missing ones."""
-    if cu_seqlens_q is None and cu_seqlens_k is None:
-        return {}
-    if cu_seqlens_q is None or cu_seqlens_k is None:
-        raise NotImplementedError(
-            "only one of cu_seqlens_q and cu_seqlens_k is given; cattn's stand-in takes packed "
-            "queries with keys that are not packed only in flash_attn_with_kvcache"
-        )
-    return {"q_offsets": cu_seqlens_q, "k_offsets": cu_seqlens_k}
 
 
 def without_autocast(q: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -61,6 +60,24 @@ def attend(q: Any, k: Any, v: Any, options: Options, return_lse: bool) -> Any:
         call = cattn.packed_attention
     with without_autocast(q) if isinstance(q, Tensor) else contextlib.nullcontext():
         return call(q, k, v, return_lse=bool(return_lse), _literal=True, **options)
+
+
+class _WithoutBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, reason: str, compute: Callable[[], Any], *_inputs: Tensor) -> Any:
+        ctx.reason = reason
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *_gradients: Tensor) -> NoReturn:
+        raise NotImplementedError(f"there is no backward pass {ctx.reason}, as in the original")
+
+
+def without_backward(reason: str, compute: Callable[[], Any], *inputs: Tensor) -> Any:
+    """The originals take inputs that require a gradient. Only a backward pass that is run fails."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+        return _WithoutBackward.apply(reason, compute, *inputs)  # type: ignore[no-untyped-call]
+    return compute()
 
 
 def check_axes(name: str, x: Tensor, offsets_name: str, offsets: Tensor | None) -> None:

@@ -13,33 +13,31 @@ def is_fp8(x: Tensor) -> bool:
     return x.dtype == torch.float8_e4m3fn
 
 
-def check_descales(descales: Descales, q: Tensor, k: Tensor, qv: Tensor | None) -> None:
-    for name, descale, x in zip("qkv", descales, (q, k, k), strict=True):
-        if descale is not None and not is_fp8(x):
-            raise NotImplementedError(f"{name}_descale is given; it needs {name} in float8_e4m3fn")
+def check_no_fp8_with_qv(k: Tensor, qv: Tensor | None) -> None:
     if qv is not None and is_fp8(k):
         raise NotImplementedError("qv is not supported together with FP8")
 
 
-def with_q_descale(q: Tensor, descale: Tensor | None) -> cattn.Quantized:
-    if descale is not None and descale.dim() > 0 and descale.shape[-1] > 1:
-        descale = descale.repeat_interleave(max(q.shape[-2] // descale.shape[-1], 1), -1)
-    return cattn.Quantized(q, descale)
+def for_each_head(q: Tensor, descale: Tensor | None) -> Tensor | None:
+    if descale is None or descale.dim() == 0 or descale.shape[-1] == 1:
+        return descale
+    return descale.repeat_interleave(max(q.shape[-2] // descale.shape[-1], 1), -1)
 
 
 def with_descales(
     q: Tensor, k: Tensor, v: Tensor, descales: Descales
 ) -> tuple[cattn.Quantized, cattn.Quantized, cattn.Quantized]:
     return (
-        with_q_descale(q, descales[0]),
+        cattn.Quantized(q, for_each_head(q, descales[0])),
         cattn.Quantized(k, descales[1]),
         cattn.Quantized(v, descales[2]),
     )
 
 
-def widened(new: Tensor | None, descale: Tensor | None, offsets: Tensor | None) -> Tensor | None:
-    """New keys or values in FP8, as the numbers that an append rounds back to the same bytes."""
-    if new is None or not is_fp8(new):
+def dequantized(new: Tensor, descale: Tensor | None, offsets: Tensor | None) -> Tensor:
+    """Tokens in FP8 as the fp32 numbers that they stand for, which an append rounds back to the
+    same bytes. Others are left as they are."""
+    if not is_fp8(new):
         return new
     if descale is None:
         return new.float()

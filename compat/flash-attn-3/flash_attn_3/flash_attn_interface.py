@@ -2,7 +2,8 @@
 
 Every signature is spelt out, since transformers reads it and drops each option that it lacks.
 `num_splits`, `pack_gqa`, `sm_margin`, `scheduler_metadata` and `max_seqlen_*` are hints, and have
-no effect. With `return_attn_probs` a function returns (out, lse), and otherwise out.
+no effect. Nor has the descale of a tensor that is not in FP8. With `return_attn_probs` a
+function returns (out, lse), and otherwise out.
 """
 
 from collections.abc import Sequence
@@ -13,8 +14,16 @@ from torch import Tensor
 
 import cattn
 from cattn_compat.cache import NewTokens, attend_to_cache, find_places
-from cattn_compat.calls import Options, attend, packing, refused, rules, split_heads
-from cattn_compat.fp8 import Descales, check_descales, is_fp8, with_descales
+from cattn_compat.calls import (
+    Options,
+    attend,
+    check_axes,
+    refused,
+    rules,
+    split_heads,
+    without_backward,
+)
+from cattn_compat.fp8 import Descales, check_no_fp8_with_qv, is_fp8, with_descales
 
 _flash_attn_forward = refused("FlashAttention-3's _flash_attn_forward", "flash_attn_func")
 _flash_attn_backward = refused(
@@ -40,6 +49,10 @@ def _check_qv(qv: Tensor, q: Tensor, v: Tensor) -> None:
         )
 
 
+def _offsets_of_rows(x: Tensor) -> Tensor:
+    return torch.arange(len(x) + 1, dtype=torch.int32, device=x.device) * x.shape[1]
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -49,16 +62,15 @@ def _attend(
     options: Options,
     return_lse: bool,
 ) -> Any:
-    check_descales(descales, q, k, qv)
+    check_no_fp8_with_qv(k, qv)
     if is_fp8(q):
-        return attend(*with_descales(q, k, v, descales), options, return_lse)
+
+        def compute() -> Any:
+            return attend(*with_descales(q, k, v, descales), options, return_lse)
+
+        return without_backward("in FP8", compute, q, k, v)
     if qv is not None:  # q . k + qv . v is one longer product, whose default scale is the right one
         _check_qv(qv, q, v)
-        if (dim := q.shape[-1] + qv.shape[-1]) > 512:
-            raise NotImplementedError(
-                f"qv and q have {dim} columns together; only flash_attn_with_kvcache supports "
-                "more than 512"
-            )
         q, k = torch.cat((qv, q), -1), torch.cat((v, k), -1)
     return attend(q, k, v, options, return_lse)
 
@@ -113,12 +125,28 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`cattn.packed_attention`: q, k and v are [tokens, heads, dim], or without offsets dense."""
+    """`cattn.packed_attention`: q, k and v are [tokens, heads, dim], or dense without offsets."""
     options = _rules(softmax_scale, causal, window_size, attention_chunk, softcap)
     options["deterministic"] = deterministic
-    options |= packing(cu_seqlens_q, cu_seqlens_k)
     options["q_lengths"], options["k_lengths"] = seqused_q, seqused_k
-    return _attend(q, k, v, qv, (q_descale, k_descale, v_descale), options, return_attn_probs)
+    descales, dense_shape = (q_descale, k_descale, v_descale), q.shape[:2]
+    check_axes("q", q, "cu_seqlens_q", cu_seqlens_q)
+    check_axes("k", k, "cu_seqlens_k", cu_seqlens_k)
+    if cu_seqlens_q is None and cu_seqlens_k is None:
+        return _attend(q, k, v, qv, descales, options, return_attn_probs)
+
+    # A dense side is a packed one whose sequences are equally long.
+    options["q_offsets"] = _offsets_of_rows(q) if cu_seqlens_q is None else cu_seqlens_q
+    options["k_offsets"] = _offsets_of_rows(k) if cu_seqlens_k is None else cu_seqlens_k
+    q, k, v = (x.flatten(0, -3) for x in (q, k, v))
+    qv = None if qv is None else qv.flatten(0, -3)
+    results = _attend(q, k, v, qv, descales, options, return_attn_probs)
+    if cu_seqlens_q is not None:
+        return results
+    if not return_attn_probs:
+        return results.unflatten(0, dense_shape)
+    out, lse = results
+    return out.unflatten(0, dense_shape), lse.unflatten(1, dense_shape).transpose(0, 1).contiguous()
 
 
 def flash_attn_qkvpacked_func(
@@ -180,14 +208,15 @@ def flash_attn_with_kvcache(
     It returns out, or out, the LSE and two empty tensors in place of the splits' partial results.
     They have no gradients.
     """
-    check_descales((q_descale, k_descale, v_descale), q, k_cache, qv)
+    check_no_fp8_with_qv(k_cache, qv)
     if qv is not None:
         _check_qv(qv, q, v_cache)
     new = NewTokens(
         k, v, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens
     )
-    places = find_places("page_table", page_table, cache_batch_idx, cache_leftpad)
-    places["k_scale"], places["v_scale"] = k_descale, v_descale
+    places = find_places(page_table, cache_batch_idx, cache_leftpad)
+    if is_fp8(k_cache):
+        places["k_scale"], places["v_scale"] = k_descale, v_descale
     options = _rules(softmax_scale, causal, window_size, attention_chunk, softcap)
     options["q_offsets"] = cu_seqlens_q
     options["return_lse"] = bool(return_softmax_lse)

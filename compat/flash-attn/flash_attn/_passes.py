@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import cattn
-from cattn_compat.calls import Options, attend, packing, rules, without_autocast
+from cattn_compat.calls import Options, attend, rules, without_autocast, without_backward
 from flash_attn._weights import Longest, signed_weights
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -39,7 +39,9 @@ def with_sequences(
     leftpad_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
 ) -> Options:
-    options = options | packing(cu_seqlens_q, cu_seqlens_k)
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        raise TypeError("cu_seqlens_q or cu_seqlens_k is None; flash-attn 2 needs both")
+    options = options | {"q_offsets": cu_seqlens_q, "k_offsets": cu_seqlens_k}
     options["k_lengths"], options["k_starts"] = seqused_k, leftpad_k
     if block_table is None:
         return options
@@ -84,9 +86,14 @@ def public_forward(
     return_attn_probs: bool,
     longest: Longest | None = None,
 ) -> Any:
-    if return_attn_probs:
-        return forward(q, k, v, options, True, longest)[:3]
-    return attend(q, k, v, options, False)
+    def compute() -> Any:
+        if return_attn_probs:
+            return forward(q, k, v, options, True, longest)[:3]
+        return attend(q, k, v, options, False)
+
+    if "page_table" in options:
+        return without_backward("with block_table", compute, q, k, v)
+    return compute()
 
 
 def backward(

@@ -13,6 +13,8 @@ from cattn_compat.calls import Options, attend
 
 ROUNDING = 128  # of both lengths
 TILE_KEYS = 2**30  # a weight is relative to the largest in its tile, and this makes a row one tile
+_DROPOUT = ("dropout", "seed")
+_SEQUENCES = ("q_offsets", "k_offsets", "k_lengths", "k_starts")
 
 Longest = tuple[Any, Any]
 """The most queries and keys of a packed sequence, as integers or 0-dim tensors."""
@@ -56,11 +58,11 @@ def signed_weights(q: Tensor, k: Tensor, options: Options, longest: Longest) -> 
         return q.new_zeros(shape)
     q, q_lengths = _padded(q, options, "q", shape[2])
     k, k_lengths = _padded(k, options, "k", shape[3])
-    rules = {name: options[name] for name in ("scale", "causal", "window", "softcap", "alibi")}
+    rules = {name: x for name, x in options.items() if name not in _DROPOUT + _SEQUENCES}
     weights = _read_weights(q, k, rules | {"q_lengths": q_lengths, "k_lengths": k_lengths})
     weights = weights / weights.amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
 
     # With equal scores no weight underflows, so only dropout makes one 0.
-    dropout = {name: options[name] for name in ("dropout", "seed")}
+    dropout = {name: options[name] for name in _DROPOUT}
     is_kept = _read_weights(torch.zeros_like(q), torch.zeros_like(k), dropout) != 0
     return torch.where(is_kept, weights, -weights).to(q.dtype).contiguous()

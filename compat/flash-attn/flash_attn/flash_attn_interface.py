@@ -101,7 +101,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`cattn.packed_attention`: q, k and v are [tokens, heads, dim].
 
-    With `block_table`, k and v are [pages, page size, kv_heads, dim], and there are no gradients.
+    With `block_table`, k and v are [pages, page size, kv_heads, dim], and a backward pass fails.
     `max_seqlen_q` and `max_seqlen_k` are read only for the shape of S_dmask.
     """
     options = gather_options(
@@ -180,7 +180,7 @@ def flash_attn_with_kvcache(
     It returns out or (out, lse), which have no gradients. The hint `num_splits` has no effect.
     """
     new = NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
-    places = find_places("block_table", block_table, cache_batch_idx, cache_leftpad)
+    places = find_places(block_table, cache_batch_idx, cache_leftpad)
     options = rules(softmax_scale, causal, window_size, softcap)
     options["alibi"] = alibi_slopes
     options["return_lse"] = bool(return_softmax_lse)

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 _OPERATORS = (
-    "add", "and", "eq", "ge", "getitem", "gt", "invert", "le", "len", "lt", "mul", "ne", "neg", "or",
-    "radd", "rand", "rmul", "ror", "rsub", "setitem", "sub", "truediv",
+    "add", "and", "eq", "ge", "getitem", "gt", "invert", "le", "len", "lt", "mul", "ne", "neg",
+    "or", "radd", "rand", "rmul", "ror", "rsub", "setitem", "sub", "truediv",
 )  # fmt: skip
 
 
