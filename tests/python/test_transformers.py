@@ -1,6 +1,7 @@
 """attn_implementation="cattn" in small random models, beside eager attention."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -199,6 +200,23 @@ def test_invariant_mode(device):
     assert torch.equal(decoded[1, 0], trained[0, -1])
     model, inputs = small_model("gpt_oss", device), padded_batch("left", device)
     expect_same(generation(model, "cattn_invariant", inputs), generation(model, "eager", inputs))
+
+
+def test_invariant_mode_after_a_cache_has_dropped_keys(device):
+    attend = transformers.AttentionInterface()["cattn_invariant"]
+    make_mask = functools.partial(
+        transformers.AttentionMaskInterface()["cattn_invariant"],
+        mask_function=transformers.masking_utils.sliding_window_causal_mask_function(300),
+        attention_mask=torch.arange(700, device=device)[None] >= 37,
+        device=device,
+    )
+    torch.manual_seed(4)
+    q, k, v = (torch.randn(1, heads, 700, 64).to(device) for heads in (4, 2, 2))
+    trained, _ = attend(None, q, k, v, make_mask(1, 700, 700))
+    with torch.no_grad():
+        mask = make_mask(1, 1, 300, q_offset=699, kv_offset=400)
+        decoded, _ = attend(None, q[:, :, -1:], k[:, :, 400:], v[:, :, 400:], mask)
+    assert torch.equal(decoded[0, 0], trained[0, -1])
 
 
 class Watcher(TorchDispatchMode):

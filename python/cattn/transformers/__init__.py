@@ -13,11 +13,11 @@ from cattn.transformers._rules import carry_position_ids, label_mask_functions
 
 __all__ = ["IGNORED_KEYWORDS"]
 
-_IMPLEMENTATIONS = {"cattn": attend, "cattn_invariant": functools.partial(attend, invariant=True)}
+_IS_INVARIANT = {"cattn": False, "cattn_invariant": True}
 
 label_mask_functions()
-carry_position_ids(tuple(_IMPLEMENTATIONS))
-watch_loading(tuple(_IMPLEMENTATIONS))
-for _name, _function in _IMPLEMENTATIONS.items():
-    AttentionInterface.register(_name, _function)
-    AttentionMaskInterface.register(_name, make_mask)
+carry_position_ids(tuple(_IS_INVARIANT))
+watch_loading(tuple(_IS_INVARIANT))
+for _name, _invariant in _IS_INVARIANT.items():
+    AttentionInterface.register(_name, functools.partial(attend, invariant=_invariant))
+    AttentionMaskInterface.register(_name, functools.partial(make_mask, invariant=_invariant))

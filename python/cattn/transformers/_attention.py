@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
@@ -203,6 +204,9 @@ def attend(
 
     if isinstance(mask, CompactMask):
         _check_sizes(mask, queries, keys)
+        if mask.whole is not None and bias is None and indices is None:
+            dropped = (0, 0, 0, 0, mask.request.kv_offset, 0)  # the window hides these zeros
+            k, v, mask = pad(k, dropped), pad(v, dropped), mask.whole
         if has_offsets:
             _check_unpadded(mask)
         elif position_ids is not None and mask.awaits_position_ids:

@@ -47,6 +47,8 @@ class Request(NamedTuple):
 def _moved(x: Any, device: Any, non_blocking: bool) -> Any:
     if isinstance(x, dict):
         return {name: _moved(part, device, non_blocking) for name, part in x.items()}
+    if isinstance(x, CompactMask):
+        return x.to(device, non_blocking=non_blocking)
     if isinstance(x, Packing):
         return Packing(*[_moved(part, device, non_blocking) for part in x])
     return x.to(device, non_blocking=non_blocking) if isinstance(x, Tensor) else x
@@ -71,6 +73,9 @@ class CompactMask(LazyTensor):
     documents: Tensor | None = None  # [batch, queries], if a row may hold several
     packing: Packing | None = None  # of those documents, if the packed call can take them
     awaits_position_ids: bool = False  # some models give theirs to the layers alone
+    # The invariant mode needs each key at its own index, so this also spans those that a sliding
+    # window's cache has dropped.
+    whole: "CompactMask | None" = None
     _latest: tuple[Tensor, "CompactMask"] | None = None  # those that a layer last gave
     _tensor: Tensor | None = None
     _device: Any = None  # if it has been moved
@@ -134,7 +139,7 @@ class CompactMask(LazyTensor):
             return self.tensor().to(*arguments, non_blocking=non_blocking, **named)
         if self._tensor is not None:
             return self._tensor.to(targets[0], non_blocking=non_blocking)
-        names = ("real", "options", "documents", "packing")
+        names = ("real", "options", "documents", "packing", "whole")
         moved = _moved({name: getattr(self, name) for name in names}, targets[0], non_blocking)
         return replace(self, **moved, _device=targets[0], _latest=None)
 
@@ -164,6 +169,11 @@ def _options(request: Request, rules: Rules | None, real: Tensor | None) -> dict
                 return options | spans
         options["mask"] = real[:, None, None]
     return options | placement(rules, batch, queries, keys, position, request.device)
+
+
+def _unpacked(request: Request, rules: Rules | None) -> CompactMask:
+    real = _real_keys(request)
+    return CompactMask(request, rules, real, _options(request, rules, real))
 
 
 def _packed_by(mask: CompactMask, position_ids: Tensor) -> CompactMask:
@@ -205,6 +215,7 @@ def make_mask(
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
     config: Any = None,
+    invariant: bool = False,
     **_: Any,
 ) -> CompactMask:
     """For transformers' AttentionMaskInterface. It never gives None, which a model that has its own
@@ -224,8 +235,9 @@ def make_mask(
             packing = pack(rules.documents)[0]
             return CompactMask(request, rules, None, {}, rules.documents, packing)
         rules = None  # the model numbered these itself, so a document need not be in one piece
-    real = _real_keys(request)
-    mask = CompactMask(request, rules, real, _options(request, rules, real))
+    mask = _unpacked(request, rules)
+    if invariant and kv_offset > 0 and rules is not None and rules.has_positions:
+        mask.whole = _unpacked(request._replace(keys=kv_offset + kv_length, kv_offset=0), rules)
 
     has_spare_keys = kv_length > q_length and rules is not None and rules.causal
     is_self_attention = not place.is_cross_attention and (kv_length == q_length or has_spare_keys)
