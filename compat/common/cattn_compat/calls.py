@@ -14,7 +14,7 @@ Options = dict[str, Any]
 """Keyword arguments of cattn's calls."""
 
 
-def _window(window_size: Any) -> tuple[int | None, int | None] | None:
+def _window(window_size: Any) -> tuple[Any, Any] | None:
     """From any pair of integers, such as a tensor. A negative one is no bound."""
     try:
         left, right = [

@@ -136,7 +136,8 @@ class CompactMask(LazyTensor):
         """It stays compact for a model whose layers are spread over several devices."""
         targets = [*arguments, *named.values()]
         if len(targets) != 1 or not isinstance(targets[0], (torch.device, str, int)):
-            return self.tensor().to(*arguments, non_blocking=non_blocking, **named)
+            named["non_blocking"] = non_blocking
+            return self.tensor().to(*arguments, **named)
         if self._tensor is not None:
             return self._tensor.to(targets[0], non_blocking=non_blocking)
         names = ("real", "options", "documents", "packing", "whole")
