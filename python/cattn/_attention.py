@@ -83,6 +83,7 @@ def attention(
         problem["return_lse"] = True
     if "dropout" in problem:
         _draw_seed(problem)
+    # The first test spares a call, which is 1% of the smallest attention.
     layer = torch_layer.module if type(q).__module__ == "torch" else layer_of(problem["q"])
     return layer.forward(problem)
 
@@ -162,8 +163,7 @@ def packed_attention(
         problem["return_lse"] = True
     if "dropout" in problem:
         _draw_seed(problem)
-    layer = torch_layer.module if type(q).__module__ == "torch" else layer_of(problem["q"])
-    return layer.forward(problem)
+    return layer_of(problem["q"]).forward(problem)
 
 
 def _draw_seed(problem: Problem) -> None:

@@ -341,3 +341,15 @@ def test_a_given_gradient_must_follow_autocast_too(name, route):
         cattn.attention_backward(out, *inputs, out, lse, **{name: target.bfloat16()})
         with pytest.raises(ValueError, match=f"{name} is .*bfloat16, to which autocast casts"):
             cattn.attention_backward(out, *inputs, out, lse, **{name: target})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_fp32_queries_of_576_columns_over_16_bit_keys(dtype, route):
+    q, k, v = torch.randn(1, 9, 2, 576), torch.randn(1, 20, 1, 576), torch.randn(1, 20, 1, 64)
+    narrow = leaves([q, k.to(dtype), v.to(dtype)])
+    results = []
+    for inputs in (narrow, leaves([x.float() for x in narrow])):
+        out = cattn.attention(*inputs, causal=True)
+        results.append([out, *torch.autograd.grad(out.square().sum(), inputs)])
+    wanted = [x.to(like.dtype) for x, like in zip(results[1], [q, *narrow], strict=True)]
+    expect_close(results[0], wanted)

@@ -158,12 +158,14 @@ def pin_overlapping_inputs(x: Any) -> None:
         for tracked in getattr(shape_env, "tracked_fakes", None) or ()
         if isinstance(tracked.fake, FakeTensor) and tracked.fake.untyped_storage()._cdata == storage
     ]
+    if len(inputs) < 2:
+        return
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
     from torch._dynamo.symbolic_convert import tls
 
     tracer = getattr(tls, "current_tx", None)
-    if len(inputs) < 2 or tracer is None or torch.compiler.is_exporting():  # that keeps its inputs
+    if tracer is None or torch.compiler.is_exporting():  # an export keeps its inputs as they are
         return
 
     def called(source: object, method: str) -> Any:
