@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_map_only
 import cattn
 from harness.accuracy import expect_same_bits
 from harness.calls import watch
+from harness.stand_ins import fa2
 from harness.training import frugal_inductor
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -92,6 +93,20 @@ def test_a_compiled_model_keeps_the_order_of_its_reads_and_writes(device, monkey
         results = torch.compile(model, fullgraph=True, dynamic=True)(*ours, given)
     expect_same_bits([*results, *ours], [*wanted, *eager])
     assert appends[0]["v_cache"].data_ptr() == pool[1, 1].data_ptr()
+
+
+@pytest.mark.patience(150)
+def test_the_stand_in_compiles_in_inference_mode():
+    def run(k_cache, v_cache, given):
+        places = {"cache_seqlens": given["k_lengths"], "block_table": given["page_table"]}
+        return fa2.flash_attn_with_kvcache(
+            given["q"], k_cache, v_cache, given["k"], given["v"], **places
+        )
+
+    with torch.inference_mode(), frugal_inductor():
+        ours, given = torch.randn(2, 5, PAGE, HEADS, DIM).bfloat16(), draw_step("cpu")
+        eager, compiled = ours.clone(), torch.compile(run, fullgraph=True, dynamic=True)
+        expect_same_bits([compiled(*ours, given), ours], [run(*eager, given), eager])
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
