@@ -405,8 +405,8 @@ struct cattn_new_tokens {
      * or slots. */
     const int32_t *slots; /* optional: [batch, tokens] */
 
-    /* Optional rotary embedding, [1, positions, 1, pairs] in fp32 or in k's dtype. It turns so many
-     * pairs of k's columns from rotary_column on: (0, pairs), (1, pairs + 1) and so on, or if
+    /* Optional rotary embedding, [1, positions, 1, pairs] in fp32 or in k's dtype. It rotates so
+     * many pairs of k's columns from rotary_column on: (0, pairs), (1, pairs + 1) and so on, or if
      * `interleaved` (0, 1), (2, 3). A pair (x, y) becomes (x cos - y sin, x sin + y cos). A token's
      * position is by default its index among the sequence's keys, as if it had no slot. So a
      * rotation needs k_lengths or positions. */
@@ -424,8 +424,8 @@ struct cattn_new_tokens {
     bool finds_v_scale;
     uint8_t reserved[5]; /* 0 */
 
-    /* Optional: gets the problem's q, with the used tokens turned likewise. It may be the very same
-     * view as q. */
+    /* Optional: gets the problem's q, with the used tokens rotated likewise. It may be the very
+     * same view as q. */
     cattn_tensor rotated_q;
 };
 

@@ -154,7 +154,7 @@ static cattn_status check_rotation(const cattn_attention *problem, int64_t colum
 }
 
 /* To attention, no k_lengths means a full cache. An append that took it so would write the last
- * rows, and turn its tokens by their positions. */
+ * rows, and rotate its tokens by their positions. */
 static cattn_status expect_lengths_where_needed(const Append *a) {
     const Arrivals *arrivals = &a->arrivals;
     /* An array with no entries may have no address. */

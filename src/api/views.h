@@ -38,7 +38,7 @@ cattn_status cattn_expect_dtype(const char *name, const cattn_tensor *tensor, in
 cattn_status cattn_check_numbers(const char *name, cattn_tensor *tensor, int32_t widest);
 cattn_status cattn_expect_head_dim(const char *name, const cattn_tensor *tensor, int32_t widest);
 
-/* An fp32 [batch, heads, queries, 1], which is turned to have the axes of q. */
+/* An fp32 [batch, heads, queries, 1], which is transposed to have the axes of q. */
 cattn_status cattn_check_per_query(const char *name, cattn_tensor *tensor, const cattn_tensor *q);
 
 cattn_status cattn_expect_zeros(const char *name, const uint8_t *bytes, size_t count);

@@ -18,9 +18,8 @@
 
 enum { MOST_DECODED_ROWS = 16, MOST_BANDS = MOST_BUNDLE_HEADS * MOST_DECODED_ROWS / BAND_ROWS };
 
-/* A core's own prefetching takes too long to get going in runs of addresses up to this long. The
- * products then ask for the rows, so far ahead in each stream. */
-enum { SHORT_RUN_BYTES = 8192, LEAD_BYTES = 1024 };
+/* How far ahead each stream is prefetched. Half or twice as far is up to a tenth slower. */
+enum { LEAD_BYTES = 2048 };
 
 /* What the threads of a call share. */
 typedef struct Decode {
@@ -73,16 +72,13 @@ int32_t cattn_most_decoded_queries(const Problem *problem, const Kernels *kernel
 /* The products read these zeros in place of a row that no query sees. They span a whole bundle. */
 static const float zeros[MOST_BUNDLE_SPAN / sizeof(float)];
 
-static int64_t choose_lead(const Split *split, const cattn_tensor *tensor) {
-    int64_t bytes = split->heads * tensor->shape[DIM] * element_bytes(tensor->dtype);
-    bool is_dense = tensor->stride[TOKEN] <= 2 * split->heads * tensor->shape[DIM];
-    int64_t run = is_dense ? tensor->shape[TOKEN] * bytes : bytes;
-    return run <= SHORT_RUN_BYTES ? CEIL_DIV(LEAD_BYTES, bytes) : 0;
-}
-
 static void find_block(const Split *split, Range keys, const cattn_tensor *tensor, Block *block) {
     block->tensor = tensor;
-    block->lead = choose_lead(split, tensor);
+    int64_t lead = CEIL_DIV(LEAD_BYTES, tensor->shape[DIM] * element_bytes(tensor->dtype));
+    block->members = split->heads;
+    block->lead_tokens = lead / split->heads;
+    block->lead_members = lead % split->heads;
+    block->next = NULL;
     block->count = slots_in(keys);
     void **at = block->at;
     for (int32_t key = keys.begin; key < keys.end; key += MAX_ROWS) {
@@ -365,6 +361,7 @@ static void attend_block(Worker *worker, Range block) {
     Block keys, values;
     find_block(split, block, &split->head.problem->k, &keys);
     find_block(split, block, &split->head.problem->v, &values);
+    keys.next = &values;
     multiply_block(worker, worker->kernels->score_in_place, bands, count, &keys);
     for (int32_t first = 0; first < count; first += worker->tile_bands)
         weigh_tile(worker, bands + first, block);

@@ -108,8 +108,12 @@ static void find_in_pages(const Head *head, Range keys, const cattn_tensor *cach
         Slot slot = find_slot(pages, head->sequence, head->keys.start + key);
         char *first = row_at(cache, slot.page, 0, head->kv_head);
         int32_t count = min32(keys.end - key, pages->size - slot.row);
-        for (int32_t i = 0; i < count; i++)
-            *at++ = first + ((slot.row + i) >> shift) * token_bytes;
+        if (shift)
+            for (int32_t i = 0; i < count; i++)
+                *at++ = first + ((slot.row + i) >> shift) * token_bytes;
+        else /* this loop becomes vector code */
+            for (int64_t row = slot.row; row < slot.row + count; row++)
+                *at++ = first + row * token_bytes;
         key += count;
     }
 }

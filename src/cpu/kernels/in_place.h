@@ -2,13 +2,13 @@
  *
  * In the products the head dimension runs along the lanes, so nothing is packed or transposed. They
  * take one token from each quarter of a block, go through all its heads, and then take the next
- * four. So they read four streams of rising addresses, which a core prefetches by itself, and
- * deeper than prefetch instructions can. */
+ * four. So they read four streams of rising addresses, which a core prefetches by itself. Each load
+ * also prefetches the same column of a later token, which carries a stream over the ends of pages.
+ */
 #ifndef CATTN_CPU_KERNELS_IN_PLACE_H
 #define CATTN_CPU_KERNELS_IN_PLACE_H
 
 #include "cpu/kernels/pack.h"
-#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/softmax.h"
 
 #include <math.h>
@@ -46,32 +46,41 @@
 /* One key or value from each of the four streams, with the band's arrays that meet them. */
 typedef struct Quad {
     const char *at[STREAMS];
+    const char *ahead[STREAMS]; /* the later rows that are prefetched meanwhile */
     int64_t dim;
     const float *queries;
     float *scores, *sums;
 } Quad;
+
+/* The index-th row of each stream. */
+VECTOR_INLINE void find_in_streams(const char *rows[STREAMS], int32_t dtype, const Block *block,
+                                   int64_t index, int64_t member) {
+    int64_t offset = member * block->tensor->stride[HEAD] * element_bytes(dtype);
+    UNROLL
+    for (int64_t stream = 0; stream < STREAMS; stream++)
+        rows[stream] = (char *)block->at[index + stream * (block->count / STREAMS)] + offset;
+}
 
 VECTOR_INLINE Quad take_quad(int32_t dtype, const Block *block, int64_t index, const Band *band) {
     Quad quad = {.dim = block->tensor->shape[DIM],
                  .queries = band->queries,
                  .scores = band->scores + index * STREAMS * BAND_ROWS,
                  .sums = band->sums};
-    int64_t offset = band->member * block->tensor->stride[HEAD] * element_bytes(dtype);
-    int64_t spacing = block->count / STREAMS;
-    UNROLL
-    for (int64_t stream = 0; stream < STREAMS; stream++)
-        quad.at[stream] = (char *)block->at[index + stream * spacing] + offset;
-    if (block->lead && index + block->lead < spacing)
-        for (int64_t key = index + block->lead; key < block->count; key += spacing)
-            prefetch_row((char *)block->at[key] + offset, quad.dim * element_bytes(dtype));
+    int64_t length = block->count / STREAMS, member = band->member + block->lead_members;
+    bool wraps = member >= block->members;
+    int64_t ahead = index + block->lead_tokens + wraps;
+    bool is_in_next = ahead >= length && block->next;
+    find_in_streams(quad.at, dtype, block, index, band->member);
+    find_in_streams(quad.ahead, dtype, is_in_next ? block->next : block,
+                    min64(is_in_next ? ahead - length : ahead, length - 1),
+                    wraps ? member - block->members : member);
     return quad;
 }
 
-/* Loads still wait for what the core has prefetched, unless it is asked for once more. Asking
- * further ahead, or for a whole row at once, is slower. */
-VECTOR_INLINE void prefetch_stream(const char *row, int32_t dtype, int64_t column) {
-    uintptr_t address = (uintptr_t)row + column * element_bytes(dtype) + 4L * CACHE_LINE;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array
+/* Asking for a whole row at once is slower than asking column by column. */
+VECTOR_INLINE void prefetch_column(const char *row, int32_t dtype, int64_t column) {
+    uintptr_t address = (uintptr_t)row + column * element_bytes(dtype);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the next block's rows may be shorter
     __builtin_prefetch((const void *)address);
 }
 
@@ -87,27 +96,39 @@ VECTOR_INLINE Vector load_once(const float *from) {
     return *(const volatile UnalignedVector *)from;
 }
 
+/* Adds one vector of columns to the sums of the streams from `first` on. */
+VECTOR_INLINE void score_columns(int rows, int32_t dtype, const Quad *quad, int first,
+                                 int64_t column, bool prefetches, Vector sums[]) {
+    const int breadth = BREADTH(rows);
+    Vector k[STREAMS];
+    UNROLL
+    for (int i = 0; i < breadth; i++) {
+        k[i] = load_elements(quad->at[first + i], dtype, column);
+        if (prefetches)
+            prefetch_column(quad->ahead[first + i], dtype, column);
+    }
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        Vector q = load_once(quad->queries + place_of(r, column));
+        UNROLL
+        for (int i = 0; i < breadth; i++)
+            sums[i * rows + r] = multiply_add(q, k[i], sums[i * rows + r]);
+    }
+}
+
 VECTOR_INLINE void score_quad(int rows, int32_t dtype, Quad quad) {
     const int breadth = BREADTH(rows);
     UNROLL
     for (int first = 0; first < STREAMS; first += breadth) {
         Vector sums[STREAMS * BAND_ROWS] = {0}; /* [key][row] */
-        UNROLL_TWICE
-        for (int64_t column = 0; column < quad.dim; column += LANES) {
-            Vector k[STREAMS];
-            UNROLL
-            for (int i = 0; i < breadth; i++) {
-                k[i] = load_elements(quad.at[first + i], dtype, column);
-                prefetch_stream(quad.at[first + i], dtype, column);
-            }
-            UNROLL
-            for (int r = 0; r < rows; r++) {
-                Vector q = load_once(quad.queries + place_of(r, column));
-                UNROLL
-                for (int i = 0; i < breadth; i++)
-                    sums[i * rows + r] = multiply_add(q, k[i], sums[i * rows + r]);
-            }
+        int64_t column = 0;
+        for (; column + 2L * LANES <= quad.dim; column += 2L * LANES) {
+            score_columns(rows, dtype, &quad, first, column, true, sums);
+            score_columns(rows, dtype, &quad, first, column + LANES,
+                          LANES * element_bytes(dtype) == CACHE_LINE, sums);
         }
+        if (column < quad.dim)
+            score_columns(rows, dtype, &quad, first, column, true, sums);
 
         float dots[STREAMS * BAND_ROWS];
         UNROLL
@@ -210,7 +231,7 @@ VECTOR_INLINE void accumulate_columns(int rows, int vectors, int32_t dtype, Quad
         for (int64_t i = 0; i < vectors; i++) {
             v[i] = load_elements(quad.at[stream], dtype, column + i * LANES);
             if (i * LANES * element_bytes(dtype) % CACHE_LINE == 0)
-                prefetch_stream(quad.at[stream], dtype, column + i * LANES);
+                prefetch_column(quad.ahead[stream], dtype, column + i * LANES);
         }
         UNROLL
         for (int r = 0; r < rows; r++) {

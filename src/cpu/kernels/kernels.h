@@ -82,8 +82,11 @@ typedef struct Band {
  * order of the keys. */
 typedef struct Block {
     const cattn_tensor *tensor;
-    int64_t count;
-    int64_t lead; /* above 0: the products prefetch so many rows ahead in each stream */
+    int64_t count, members;
+
+    /* The products prefetch so many tokens, and so many more KV heads, ahead in each stream. */
+    int64_t lead_tokens, lead_members;
+    const struct Block *next; /* or NULL: where that goes on, with the same count and dtype */
     void *at[LONG_BLOCK_KEYS];
 } Block;
 

@@ -14,10 +14,8 @@
 #endif
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
-#define UNROLL_TWICE _Pragma("clang loop unroll_count(2)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
-#define UNROLL_TWICE _Pragma("GCC unroll 2")
 #endif
 
 /* The registers hold a patch of sums, one row of operands and a broadcast. A header may define
