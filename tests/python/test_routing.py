@@ -1,5 +1,6 @@
 """route_sdpa: which calls reach cattn, by count, and that they give what PyTorch gives."""
 
+import functools
 import threading
 import warnings
 from contextlib import nullcontext
@@ -62,7 +63,7 @@ def test_a_call_routes_every_thread_until_the_last_one_is_closed(calls):
 
 def test_an_exception_leaves_pytorch_as_it_was():
     module = torch.utils.checkpoint
-    owners = (functional, module._CheckpointFrame, module.CheckpointFunction._backward_cls)
+    owners = (functional, module._CheckpointFrame, torch.autograd.function.BackwardCFunction)
     before = [dict(vars(owner)) for owner in owners]
     with pytest.raises(ValueError, match="dropout is 2"), cattn.route_sdpa():
         attend(tokens(), dropout_p=2.0)
@@ -107,22 +108,47 @@ def test_a_transformer_in_inference(device, calls):
     assert len(calls) == 2 + 2
 
 
+class OwnCheckpoint(torch.autograd.Function):
+    """As libraries for large models write theirs."""
+
+    @staticmethod
+    def forward(ctx, run_function, x, depth):
+        assert not hasattr(ctx, "run_function")
+        ctx.run_function, ctx.x, ctx.depth = run_function, x.detach(), depth
+        torch.manual_seed(1)
+        return run_function(x, depth)
+
+    @staticmethod
+    @torch.enable_grad()
+    def backward(ctx, gradient):
+        torch.manual_seed(1)
+        ctx.run_function(ctx.x.requires_grad_(), ctx.depth).backward(gradient)
+        return None, ctx.x.grad, None
+
+
+CHECKPOINTS = {
+    "reentrant": functools.partial(checkpoint, use_reentrant=True),
+    "not reentrant": functools.partial(checkpoint, use_reentrant=False),
+    "another library's": OwnCheckpoint.apply,
+}
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("depth", [1, 2])
-@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize(
     ("forward", "backward"),
     [(cattn.route_sdpa, nullcontext), (nullcontext, cattn.route_sdpa), (cattn.route_sdpa,) * 2],
 )
 def test_a_checkpoint_is_recomputed_by_the_attention_that_made_it(
-    device, forward, backward, reentrant, depth, calls
+    device, forward, backward, kind, depth, calls
 ):
     x = tokens(device).requires_grad_()
 
     def block(x, depth):
         if depth == 0:
             return attend(x, dropout_p=0.5).sin()
-        return checkpoint(block, x, depth - 1, use_reentrant=reentrant).sin()
+        return CHECKPOINTS[kind](block, x, depth - 1).sin()
 
     def gradient(run):
         torch.manual_seed(1)

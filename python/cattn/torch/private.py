@@ -134,7 +134,8 @@ def recomputed_functions() -> list[tuple[Any, str]]:
     """For each kind of checkpoint, the class and the attribute that keep its function."""
     return [
         (checkpoint._CheckpointFrame, "recompute_fn"),
-        (checkpoint.CheckpointFunction._backward_cls, "run_function"),
+        # Other libraries' checkpoints are custom functions that follow PyTorch's reentrant one.
+        (torch.autograd.function.BackwardCFunction, "run_function"),
     ]
 
 

@@ -142,6 +142,8 @@ def _recomputed_as_at_first(name: str) -> property:
         vars(owner)[name] = functools.partial(_run, _thread.is_routed, function)
 
     def load(owner: Any) -> Callable[..., Any]:
+        if name not in vars(owner):
+            raise AttributeError(name)
         # A function stored before the routing began is bare. For any other, the inner _run decides.
         return functools.partial(_run, False, vars(owner)[name])
 
