@@ -78,11 +78,12 @@ def attention(
         out or (out, lse), of q's library and device. out is [batch, queries, heads, value_dim].
     """
     problem: Problem = {"q": q, "k": k, "v": v}
-    ATTENTION.state(problem, options, type(q) is Quantized)
+    if options or type(q) is Quantized:
+        ATTENTION.state(problem, options, type(q) is Quantized)
+        if "dropout" in options:
+            _draw_seed(problem)
     if return_lse:
         problem["return_lse"] = True
-    if "dropout" in problem:
-        _draw_seed(problem)
     # The first test spares a call, which is 1% of the smallest attention.
     layer = torch_layer.module if type(q).__module__ == "torch" else layer_of(problem["q"])
     return layer.forward(problem)
@@ -161,13 +162,13 @@ def packed_attention(
     PACKED_ATTENTION.state(problem, options, type(q) is Quantized)
     if return_lse:
         problem["return_lse"] = True
-    if "dropout" in problem:
+    if "dropout" in options:
         _draw_seed(problem)
     return layer_of(problem["q"]).forward(problem)
 
 
 def _draw_seed(problem: Problem) -> None:
-    if lacks_seed(problem):
+    if "dropout" in problem and lacks_seed(problem):
         problem["seed_array"] = layer_of(problem["q"]).draw_seed(problem["q"])
 
 

@@ -20,6 +20,7 @@ static bool open_library(PyObject *record, Library *library) {
                    {"parameter_type", &library->parameter_type},
                    {"guards", &library->guards},
                    {"admit", &library->admit},
+                   {"note_writes", &library->note_writes},
                    {"exchange", &exchange}};
     for (size_t i = 0; i < sizeof members / sizeof *members; i++) {
         PyObject *value = *members[i].value = PyObject_GetAttrString(record, members[i].name);

@@ -50,6 +50,8 @@ static PyObject *provide(const Call *call, PyObject *given, Axes axes, cattn_ten
         array.view.shape[axis] = tensor->shape[first + axis];
         array.view.stride[axis] = tensor->stride[first + axis];
     }
+    if (call->heads_first)
+        swap_tokens_and_heads(&array.view);
     PyObject *object = allocate_array(&call->library, &array);
     tensor->data = array.view.data;
     return object;
@@ -121,32 +123,54 @@ static cattn_status run_pass(const Call *call) {
     return status;
 }
 
-static bool run_with_workspace(Call *call) {
-    cattn_plan plan;
-    if (!make_plan(call, &plan))
-        return false;
-    if (plan.workspace_bytes == 0)
-        return succeeded(call, run_pass(call));
-    int64_t floats = (int64_t)(plan.workspace_bytes / sizeof(float)) + 1;
-    Array array = {.view = {.dtype = CATTN_F32, .shape = {floats}, .stride = {1}},
-                   .rank = 1,
-                   .device = call->device};
-    PyObject *workspace = allocate_array(&call->library, &array);
-    call->where.workspace = array.view.data;
-    call->where.workspace_bytes = plan.workspace_bytes;
-    bool done = workspace && succeeded(call, run_pass(call));
+/* False if there was no memory. */
+static bool run_with_workspace(Call *call, size_t bytes, cattn_status *status) {
+    PyObject *workspace = NULL;
+    if (bytes) {
+        int64_t floats = (int64_t)(bytes / sizeof(float)) + 1;
+        Array array = {.view = {.dtype = CATTN_F32, .shape = {floats}, .stride = {1}},
+                       .rank = 1,
+                       .device = call->device};
+        workspace = allocate_array(&call->library, &array);
+        if (!workspace)
+            return false;
+        call->where.workspace = array.view.data;
+    }
+    call->where.workspace_bytes = bytes;
+    *status = run_pass(call);
+    call->where.workspace = NULL;
     Py_XDECREF(workspace); /* the allocator reuses it only for later work on the same stream */
-    return done;
+    return true;
 }
 
-/* Most forward calls without a cache need no workspace, so they are first tried without one. */
+/* A plan takes as long as a launch, and a model repeats its calls. So a forward pass first tries
+ * the workspace that the last call with its signature needed, and the library says if that is too
+ * small. Most new calls without a cache need none. The GIL guards the sizes. */
 static bool run(Call *call) {
+    static struct {
+        uint64_t signature;
+        size_t bytes;
+    } needs[16];
     if (!find_workers(call))
         return false;
-    if (call->is_backward || call->problem.has_cache)
-        return run_with_workspace(call);
-    cattn_status status = run_pass(call);
-    return status == CATTN_WORKSPACE_TOO_SMALL ? run_with_workspace(call) : succeeded(call, status);
+    size_t slot = (call->signature * 0x9e3779b97f4a7c15U) >> 60;
+    bool is_known = needs[slot].signature == call->signature;
+    cattn_status status = CATTN_WORKSPACE_TOO_SMALL;
+    if (!call->is_backward && (is_known || !call->problem.has_cache) &&
+        !run_with_workspace(call, is_known ? needs[slot].bytes : 0, &status))
+        return false;
+    if (status == CATTN_WORKSPACE_TOO_SMALL) {
+        cattn_plan plan;
+        if (!make_plan(call, &plan))
+            return false;
+        if (!call->is_backward) {
+            needs[slot].signature = call->signature;
+            needs[slot].bytes = plan.workspace_bytes;
+        }
+        if (!run_with_workspace(call, plan.workspace_bytes, &status))
+            return false;
+    }
+    return succeeded(call, status);
 }
 
 static PyObject *run_forward(Call *call) {
@@ -206,7 +230,14 @@ static PyObject *run_if_plain(PyObject *const *arguments, Py_ssize_t count,
     if (answer != Py_True)
         return answer;
     Py_DECREF(answer);
-    return work(&call);
+    PyObject *results = work(&call);
+    if (results && (call.out || call.tokens.k.dtype)) {
+        PyObject *noted = PyObject_CallFunctionObjArgs(call.library.note_writes, call.record, NULL);
+        if (!noted)
+            Py_CLEAR(results);
+        Py_XDECREF(noted);
+    }
+    return results;
 }
 
 PyObject *forward_if_plain(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {

@@ -34,7 +34,7 @@ enum { INT32 = 16, INT64, UINT8 };
  * member. */
 typedef struct Library {
     PyObject *allocators, *dtypes, *to_dlpack, *current_stream, *count_threads, *openmp;
-    PyObject *tensor_type, *parameter_type, *guards, *admit;
+    PyObject *tensor_type, *parameter_type, *guards, *admit, *note_writes;
     const DLPackExchangeAPI *exchange; /* or NULL */
 } Library;
 
@@ -73,11 +73,14 @@ typedef struct Call {
     bool takes_host_indices; /* as cattn_check_indices does */
     uint64_t on_host;        /* the cattn_index_arrays that were */
 
+    uint64_t signature; /* a hash of the record, but for where its arrays lie */
+
     /* The fields that have no member of their own in a descriptor. */
     cattn_tensor k_cache, v_cache;
     int64_t q_block, k_block, v_block, cache_scale_block;
     int32_t dtype, out_dtype;
     bool return_lse;
+    bool heads_first; /* the caller's q, k, v and out are [batch, heads, tokens, dim] */
 
     /* Borrowed from the record. */
     PyObject *out, *dq, *dk, *dv;
@@ -122,8 +125,8 @@ struct Field {
 extern const Kind tokens_kind, cache_kind, per_query_kind, mask_kind, bias_kind, summarized_kind,
     tree_kind, slopes_kind, per_head_kind, scale_kind, per_row_kind, angles_kind, summary_kind,
     seed_kind, offsets_kind, per_sequence_kind, table_kind, rows_kind, per_token_kind, flag_kind,
-    gradient_kind, number_kind, rate_kind, bound_kind, size_kind, integer_kind, word_kind,
-    block_kind, dtype_kind;
+    gradient_kind, sdpa_kind, number_kind, rate_kind, bound_kind, size_kind, integer_kind,
+    word_kind, block_kind, dtype_kind;
 
 bool read_field(Call *call, const Field *field, PyObject *object);
 
@@ -154,6 +157,14 @@ cattn_where where_on(int32_t device);
 
 /* Completes call->where, with the library's threads or its current stream. */
 bool find_workers(Call *call);
+
+static inline void swap_tokens_and_heads(cattn_tensor *tensor) {
+    cattn_tensor given = *tensor;
+    for (int axis = 1; axis <= 2; axis++) {
+        tensor->shape[axis] = given.shape[3 - axis];
+        tensor->stride[axis] = given.stride[3 - axis];
+    }
+}
 
 /* Describes a contiguous out, and lse if it is asked for, unless the record has them. */
 void describe_outputs(Call *call);

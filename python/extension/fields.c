@@ -17,6 +17,7 @@ static const Field fields[] = {
     {"q", &tokens_kind, .at = PROBLEM(q)},
     {"k", &tokens_kind, .at = PROBLEM(k)},
     {"v", &tokens_kind, .at = PROBLEM(v)},
+    {"sdpa_gqa", &sdpa_kind, .at = OWN(heads_first)},
     {"k_cache", &cache_kind, .at = OWN(k_cache)},
     {"v_cache", &cache_kind, .at = OWN(v_cache)},
 
@@ -125,22 +126,35 @@ typedef struct Entry {
     PyObject *value;
 } Entry;
 
-/* Puts the record's entries in the table's order, and gives their count or -1. */
-static int sort_entries(PyObject *record, Entry entries[FIELDS]) {
-    static PyObject *rows; /* from a name to its row; the GIL guards it */
+/* The row for the name of a record's entry. A program repeats its calls, so each position keeps its
+ * latest name, with a reference so that no other takes its address. The GIL guards all this. */
+static const Field *find_field(PyObject *name, int position) {
+    static PyObject *rows, *latest_names[FIELDS];
+    static const Field *latest_fields[FIELDS];
+    if (position < FIELDS && name == latest_names[position])
+        return latest_fields[position];
     if (!rows)
         rows = new_dict(false);
-    if (!rows || PyDict_Size(record) < 0)
-        return -1;
+    PyObject *row = rows && position < FIELDS ? PyDict_GetItemWithError(rows, name) : NULL;
+    if (!row) {
+        PyErr_Format(PyExc_TypeError, "a problem has no field %R", name);
+        return NULL;
+    }
+    const Field *field = latest_fields[position] = &fields[PyLong_AsLong(row)];
+    PyObject *before = latest_names[position];
+    latest_names[position] = Py_NewRef(name);
+    Py_XDECREF(before);
+    return field;
+}
+
+/* Puts the record's entries in the table's order, and gives their count or -1. */
+static int sort_entries(PyObject *record, Entry entries[FIELDS]) {
     int count = 0;
     PyObject *name, *value;
     for (Py_ssize_t next = 0; PyDict_Next(record, &next, &name, &value); count++) {
-        PyObject *row = count < FIELDS ? PyDict_GetItemWithError(rows, name) : NULL;
-        if (!row) {
-            PyErr_Format(PyExc_TypeError, "a problem has no field %R", name);
+        const Field *field = find_field(name, count);
+        if (!field)
             return -1;
-        }
-        const Field *field = &fields[PyLong_AsLong(row)];
         int place = count;
         for (; place && entries[place - 1].field > field; place--)
             entries[place] = entries[place - 1];

@@ -270,6 +270,30 @@ static bool read_flag(Call *call, const Field *field, PyObject *object, const Ar
 }
 const Kind flag_kind = {.name = "flag", .read = read_flag};
 
+/* Says that q, k and v are PyTorch's [batch, heads, tokens, dim], and is its enable_gqa. Then out
+ * keeps the order that q's axes have in memory. This takes only the two usual orders, with the
+ * heads or the tokens outside. */
+static bool read_sdpa(Call *call, const Field *field, PyObject *object, const Array *array) {
+    (void)array;
+    cattn_attention *problem = &call->problem;
+    const int64_t *q = problem->q.shape, *stride = problem->q.stride, dim = problem->v.shape[3];
+    bool has_heads_outside = !(0 < stride[1] && stride[1] < stride[2]);
+    if (stride[3] != 1 || (0 < stride[0] && (stride[0] < stride[1] || stride[0] < stride[2])))
+        return refuse(call, PyExc_ValueError, "q", "must have its batch outside, and whole rows");
+    if (object != Py_True && problem->k.shape[1] != q[1] && problem->k.shape[1] != 1)
+        return refuse(call, PyExc_ValueError, "k", "must have q's heads, or 1");
+    if (has_heads_outside) {
+        problem->out = cattn_dense(NULL, (cattn_dtype)problem->q.dtype, q[0], q[1], q[2], dim);
+        swap_tokens_and_heads(&problem->out);
+    }
+    swap_tokens_and_heads(&problem->q);
+    swap_tokens_and_heads(&problem->k);
+    swap_tokens_and_heads(&problem->v);
+    AT(bool, field->at) = true;
+    return true;
+}
+const Kind sdpa_kind = {.name = "flag", .read = read_sdpa};
+
 /* For a plan: asks for a contiguous gradient, without memory, of the tensor at `also`. */
 static bool read_gradient(Call *call, const Field *field, PyObject *object, const Array *array) {
     (void)array;
@@ -371,10 +395,26 @@ static bool has_plain_type(const Library *library, PyObject *object) {
     return type == library->tensor_type || type == library->parameter_type;
 }
 
+static void sign(Call *call, const Field *field, uint64_t value) {
+    call->signature = (call->signature ^ (uintptr_t)field) * 0x9e3779b97f4a7c15U + value;
+}
+
+static uint64_t hash_of_layout(const cattn_tensor *view) {
+    uint64_t hash = (uintptr_t)view->data % 16 * 32 + (uint64_t)view->dtype;
+    for (int axis = 0; axis < 4; axis++)
+        hash = hash * 1000003 + (uint64_t)view->shape[axis] * 2654435761U +
+               (uint64_t)view->stride[axis];
+    return hash;
+}
+
 bool read_field(Call *call, const Field *field, PyObject *object) {
     const Kind *kind = field->kind;
-    if (!kind->dtypes)
-        return kind->read(call, field, object, NULL);
+    if (!kind->dtypes) {
+        if (!kind->read(call, field, object, NULL))
+            return false;
+        sign(call, field, (uint64_t)PyObject_Hash(object));
+        return !PyErr_Occurred();
+    }
     Array array;
     if ((call->is_tentative && !has_plain_type(&call->library, object)) ||
         !borrow_array(&call->library, field->name, object, &array))
@@ -390,6 +430,7 @@ bool read_field(Call *call, const Field *field, PyObject *object) {
     if (array.device != call->device && !may_differ)
         return refuse(call, PyExc_ValueError, field->name, "is on %s; it must be on %s, like %s",
                       name_device(array.device).text, name_device(call->device).text, call->leader);
+    sign(call, field, hash_of_layout(&array.view));
     if (call->is_tentative)
         call->arrays[call->array_count++] = object;
     return kind->read(call, field, object, &array);

@@ -166,6 +166,25 @@ def test_a_summary_as_the_mask(device, name, kind):
     assert torch.equal(sdpa(*tensors, summary, **options), sdpa(*tensors, mask, **options))
 
 
+@pytest.mark.parametrize("kind", [None, "bool", "float"])
+@pytest.mark.parametrize("tokens_outside", [False, True])
+def test_inference_takes_a_short_way(device, tokens_outside, kind, monkeypatch):
+    def draw(heads, tokens, dim):
+        x = torch.randn(2, heads, tokens, dim, device=device).bfloat16()
+        return x.transpose(1, 2).contiguous().transpose(1, 2) if tokens_outside else x
+
+    inputs, bias = (draw(4, 5, 64), draw(2, 9, 64), draw(2, 9, 32)), torch.randn(4, 5, 9).to(device)
+    mask = {None: None, "bool": bias > 0, "float": bias}[kind]
+    options = {"is_causal": True, "scale": 0.3, "enable_gqa": True}
+    wanted = sdpa(inputs[0].clone().requires_grad_(), *inputs[1:], mask, **options)
+    calls = watch(monkeypatch, "forward_if_plain")
+    out = sdpa(*inputs, mask, **options)
+    assert torch.equal(out, wanted) and out.stride() == wanted.stride()
+    assert [call["q"] is inputs[0] for call in calls] == [True]
+    with pytest.raises(ValueError, match="With enable_gqa"):
+        sdpa(*inputs, mask)
+
+
 def test_a_scale_may_be_a_tensor_that_needs_no_gradient(device):
     tensors, _ = make(device, "usual", None)
     assert torch.equal(sdpa(*tensors, scale=torch.tensor(0.75)), sdpa(*tensors, scale=0.75))

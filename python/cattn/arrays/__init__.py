@@ -37,6 +37,7 @@ class Library(NamedTuple):
     parameter_type: type | None = None
     guards: dict[int, Callable[..., bool]] | None = None
     admit: Callable[..., object] | None = None
+    note_writes: Callable[[Problem], None] | None = None  # after it has written to any of them
 
 
 class Layer(Protocol):

@@ -68,6 +68,12 @@ def _admit(*tensors: Tensor) -> object:
     return True
 
 
+def note_writes(problem: Problem) -> None:
+    """So that autograd notices if it had saved the old contents."""
+    for name in written(problem):
+        increment_version(problem[name])
+
+
 LIBRARY = Library(
     allocators=_Allocators(),
     dtypes=NUMBERS,
@@ -80,6 +86,7 @@ LIBRARY = Library(
     parameter_type=torch.nn.Parameter,
     guards=_guards,
     admit=_admit,
+    note_writes=note_writes,
 )
 
 # ---- Summaries ----
@@ -148,12 +155,6 @@ def lendable(given: Problem, checks_indices: bool = True) -> Problem:
             x = problem[name].clone() if problem[name].is_pinned() else problem[name]
             problem[name] = x.to(leader.device, non_blocking=True)
     return problem
-
-
-def note_writes(problem: Problem) -> None:
-    """So that autograd notices if it had saved the old contents."""
-    for name in written(problem):
-        increment_version(problem[name])
 
 
 def forward(problem: Problem) -> Any:

@@ -46,8 +46,6 @@ def forward(problem: Problem) -> Any:
             if _HAVE_NO_GRADIENT.isdisjoint(problem) and not private.is_transformed():
                 return autograd.record(problem)
         elif results is not None:
-            if "out" in problem or ("k_cache" in problem and "k" in problem):
-                direct.note_writes(problem)
             return results
     return forward_any(problem)
 
@@ -107,7 +105,6 @@ def forward_any(problem: Problem) -> Any:
 
 def append(problem: Problem) -> None:
     if not escapes_a_guard() and _native.append_if_plain(direct.LIBRARY, problem) is True:
-        direct.note_writes(problem)
         return
     tensors = to_tensors(problem)
     expect_no_gradients(tensors, "a cache", "cattn.attention")

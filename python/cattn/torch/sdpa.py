@@ -10,11 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cattn import _native
 from cattn._attention import attention
 from cattn._errors import broadcasts, check_modifier, spell, type_name
+from cattn._fields import Problem
 from cattn._problem import is_causal_bias
 from cattn._records import Summary
+from cattn.torch import direct
 from cattn.torch.autocast import autocast
+from cattn.torch.private import escapes_a_guard
 from cattn.torch.tensors import unexpanded
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
@@ -120,6 +124,18 @@ def _position_of_causal_bias(bias: Any, queries: int, keys: int, is_causal: bool
     return keys - queries if bias.variant.name == "LOWER_RIGHT" else 0
 
 
+def _attend_if_plain(problem: Problem, mask: Any) -> Tensor | None:
+    """Inference on four axes that need no broadcasting. Four transposes would take longer than the
+    call, so the extension reads this layout itself."""
+    if mask is not None:
+        problem["mask" if getattr(mask, "dtype", None) is torch.bool else "bias"] = mask
+    try:
+        out = _native.forward_if_plain(direct.LIBRARY, problem)
+    except ValueError:
+        return None  # the long way broadcasts, or names the fault as PyTorch's arguments have it
+    return out if type(out) is Tensor else None
+
+
 def attend(
     query: Any,
     key: Any,
@@ -130,6 +146,14 @@ def attend(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
+    if not escapes_a_guard() and not dropout_p:
+        problem: Problem = {"q": query, "k": key, "v": value, "sdpa_gqa": bool(enable_gqa)}
+        if is_causal:
+            problem["causal"], problem["query_position"] = is_causal, 0
+        if scale is not None:
+            problem["scale"] = scale
+        if (out := _attend_if_plain(problem, attn_mask)) is not None:
+            return out
     summary = attn_mask if isinstance(attn_mask, Summary) else None
     mask = attn_mask if summary is None else summary.tensor
     _check_tensors(query, key, value, mask)
