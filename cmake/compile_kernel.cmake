@@ -4,8 +4,14 @@ set(spill_allowance 32) # bytes; enough for a few values that are used once a ti
 if(IMAGE MATCHES "_masked|_modified|_biased|_dbias")
   set(spill_allowance 128) # their producers, which have few registers, have more to do
 endif()
+if(IMAGE MATCHES "_modified_dequant")
+  set(spill_allowance 160) # the dequantising warpgroup takes registers from the others
+endif()
 if(IMAGE MATCHES "/sm80_[^/]*$")
   set(spill_allowance 384) # with no producers, each warp also keeps the state of the loads
+endif()
+if(IMAGE MATCHES "_fp32_d576")
+  set(spill_allowance 512) # nine warps get the registers of twelve, 168 for each thread
 endif()
 
 execute_process(COMMAND ${NVCC} ${FLAGS} ${SOURCE} -o ${IMAGE}

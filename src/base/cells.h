@@ -57,19 +57,19 @@ INLINE int32_t kind_of_box(const Cells *cells, Box box) {
 /* A problem's cells come from three sources. */
 enum { OF_MASK, OF_BIAS, OF_BLOCK_MASK, SOURCES };
 
-/* The verdict on a box: BOX_IS_HIDDEN, or else a bit for each source that must be read. */
+/* The block kind on a box: BOX_IS_HIDDEN, or else a bit for each source that must be read. */
 #define MUST_READ(source) (1U << (source))
 #define BOX_IS_HIDDEN MUST_READ(SOURCES)
 
-INLINE uint32_t judge_box(const Cells cells[SOURCES], Box box) {
-    uint32_t verdict = 0;
+INLINE uint32_t classify_box(const Cells cells[SOURCES], Box box) {
+    uint32_t block_kind = 0;
     ROLLED_FOR (int32_t source = 0; source < SOURCES; source++) {
         int32_t kind = kind_of_box(&cells[source], box);
         if (kind == HIDDEN)
             return BOX_IS_HIDDEN;
-        verdict |= kind == PARTIAL ? MUST_READ(source) : 0;
+        block_kind |= kind == PARTIAL ? MUST_READ(source) : 0;
     }
-    return verdict;
+    return block_kind;
 }
 
 #endif

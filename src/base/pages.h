@@ -2,6 +2,7 @@
 #ifndef CATTN_BASE_PAGES_H
 #define CATTN_BASE_PAGES_H
 
+#include "base/freestanding.h"
 #include "base/sequences.h"
 
 /* With a table, a sequence's Span counts rows along its own line of the table, and the `tokens` of

@@ -2,6 +2,7 @@
 #ifndef CATTN_BASE_SEQUENCES_H
 #define CATTN_BASE_SEQUENCES_H
 
+#include "base/freestanding.h"
 #include "base/integers.h"
 
 /* Describes one side, the queries or the keys. */

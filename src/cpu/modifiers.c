@@ -42,7 +42,7 @@ static Box box_of(const Head *head, const QueryTile *first, const QueryTile *las
 bool cattn_enter_block(Modifiers *modifiers, const QueryTile *first, const QueryTile *last,
                        Range block) {
     modifiers->drawn_for = -1;
-    return judge_box(modifiers->cells, box_of(modifiers->head, first, last, block)) !=
+    return classify_box(modifiers->cells, box_of(modifiers->head, first, last, block)) !=
            BOX_IS_HIDDEN;
 }
 
@@ -50,7 +50,7 @@ static Range without_hidden_ends(const Cells cells[SOURCES], Box box) {
     Range keys = box.keys, kept = {keys.end, keys.begin};
     for (int32_t key = keys.begin; key < keys.end; key = box.keys.end) {
         box.keys = block_from(key, keys.end, TRIM_KEYS);
-        if (judge_box(cells, box) != BOX_IS_HIDDEN)
+        if (classify_box(cells, box) != BOX_IS_HIDDEN)
             kept = (Range){min32(kept.begin, key), box.keys.end};
     }
     return kept;
@@ -58,14 +58,14 @@ static Range without_hidden_ends(const Cells cells[SOURCES], Box box) {
 
 bool cattn_narrow_step(Modifiers *modifiers, const QueryTile *tile, Step *step) {
     Box box = box_of(modifiers->head, tile, tile, keys_of_step(modifiers->head, tile, step));
-    modifiers->block_kind = judge_box(modifiers->cells, box);
+    modifiers->block_kind = classify_box(modifiers->cells, box);
     if (modifiers->block_kind == 0 || modifiers->block_kind == BOX_IS_HIDDEN)
         return modifiers->block_kind == 0;
 
     box.keys = without_hidden_ends(modifiers->cells, box);
     if (box.keys.begin >= box.keys.end)
         return false;
-    modifiers->block_kind = judge_box(modifiers->cells, box);
+    modifiers->block_kind = classify_box(modifiers->cells, box);
     Range keys = whole_steps(modifiers->kernels, box.keys.begin, box.keys.end);
     for (int32_t v = 0; v < tile->vectors; v++)
         step->keys[v] = max32(min32(step->first_key + step->keys[v], keys.end) - keys.begin, 0);

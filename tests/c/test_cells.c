@@ -53,11 +53,11 @@ static uint32_t verdict_on(uint8_t mask, uint8_t bias, uint8_t block) {
     Cells cells[SOURCES] = {[OF_MASK] = {&mask, .queries = 1, .keys = 1},
                             [OF_BIAS] = {&bias, .queries = 1, .keys = 1},
                             [OF_BLOCK_MASK] = {&block, .queries = 1, .keys = 1}};
-    return judge_box(cells, (Box){0, {0, 1}, {0, 1}, {0, 1}});
+    return classify_box(cells, (Box){0, {0, 1}, {0, 1}, {0, 1}});
 }
 
 TEST(any_source_hides_a_box_and_only_partial_ones_are_read) {
-    assert_int_equal(judge_box((Cells[SOURCES]){{0}}, (Box){0, {0, 1}, {0, 1}, {0, 1}}), 0);
+    assert_int_equal(classify_box((Cells[SOURCES]){{0}}, (Box){0, {0, 1}, {0, 1}, {0, 1}}), 0);
     assert_int_equal(verdict_on(FULL, FULL, FULL), 0);
     assert_int_equal(verdict_on(PARTIAL, FULL, FULL), MUST_READ(OF_MASK));
     assert_int_equal(verdict_on(PARTIAL, PARTIAL, FULL), MUST_READ(OF_MASK) | MUST_READ(OF_BIAS));

@@ -35,7 +35,7 @@ def test_quantize(emulated_gpu, way):
 @pytest.mark.parametrize(("kind", "scales"), [("causal", 32), ("packed", "sequence")])
 def test_hoppers_kernel(emulated_gpu, kind, scales):
     check_fp8(CASE.but(**KINDS[kind]), scales)
-    assert emulated_gpu.has_run("widen", "sm90_forward.*_fp8$")
+    assert emulated_gpu.has_run("dequantize", "sm90_forward.*_fp8$")
 
 
 def test_padding_has_no_effect(emulated_gpu):
@@ -73,12 +73,12 @@ def test_extremes(emulated_gpu):
 @pytest.mark.parametrize("step", ["pages of 16", "scales by token"])
 def test_a_mixed_batch_over_pages(emulated_gpu, step):
     ServedInFp8(step_of(step, "cpu", BF16)).check()
-    assert emulated_gpu.has_run("sm90_forward.*_fp8_paged", "widen", "sm80_decode")
+    assert emulated_gpu.has_run("sm90_forward.*_fp8_dequant_paged", "dequantize", "sm80_decode")
 
 
 def test_rows_that_the_copy_engine_cannot_read_are_widened(emulated_gpu):
     check_fp8(CASE.but(dim=37), ("sequence", 2, "head"))
-    assert emulated_gpu.has_run("widen", "sm90_forward") and not emulated_gpu.has_run(".*fp8")
+    assert emulated_gpu.has_run("dequantize", "sm90_forward") and not emulated_gpu.has_run(".*fp8")
 
 
 @pytest.mark.sweep

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import test_cache_guarantees as guarantees
+import test_cache_kernels as cache_kernels
 from harness.accuracy import expect_same_bits
 from harness.busy import PROBLEMS, busy_case
 from harness.c_call import Call
-from harness.caches import BATCHES, FP8, LATENT, Step, check_step, left_padding
+from harness.caches import BATCHES, FP8, Step, check_step, left_padding
 from harness.cases import KINDS, Case, packing
 from harness.kernels import EVERY, name_of
 from harness.layouts import LAYOUTS, lay_out
@@ -54,17 +55,17 @@ def test_fp32_gradients_where_most_rows_see_one_key(emulated_gpu):
 
 def test_a_paged_cache(emulated_gpu):
     check_step(STEP.but(k_starts=left_padding(STEP.keys)))
-    assert emulated_gpu.has_run("planner", "sm90_forward.*_paged", "sm80_decode", "join")
+    assert emulated_gpu.has_run("scheduler", "sm90_forward.*_paged", "sm80_decode", "combine")
 
 
 def test_decoding_from_fp8(emulated_gpu):
     check_step(STEP.but(**BATCHES["decode"], cache_dtype=FP8, scales="head"))
-    assert emulated_gpu.has_run("sm80_decode", "join")
+    assert emulated_gpu.has_run("sm80_decode", "combine")
 
 
 def test_a_cache_with_scales_for_blocks(emulated_gpu):
     check_step(STEP.but(cache_dtype=FP8, scales=2, window=(70, 0)))
-    assert emulated_gpu.has_run("sm80_decode", "sm80_forward")
+    assert emulated_gpu.has_run("sm80_decode", "sm90_forward.*_dequant_paged")
 
 
 def test_inputs_that_must_be_copied(emulated_gpu):
@@ -112,13 +113,31 @@ def test_every_kernel(emulated_gpu, kernel, monkeypatch):
     monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
     case = kernel.case.but(device="cpu")
     if kernel.takes_only_caches:
-        step = STEP.but(dtype=case.dtype, dim=case.dim, value_dim=case.value_dim)
-        check_step(step.but(**LATENT, heads=6) if case.dim == LATENT["dim"] else step)
+        check_step(cache_kernels.step_for(kernel, poison=True).but(device="cpu"))
     else:
         problems = [problem for problem in PROBLEMS if problem not in ("no_keys", "fp32_out")]
         problem = problems[(EVERY.index(kernel) + emulated_gpu.seed) % len(problems)]
         case = busy_case(problem, case, *kernel.tile)
         (check_passes if kernel.is_backward else check_forward)(case)
+    assert kernel.name in emulated_gpu.launched
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("kernel", "problem"),
+    [
+        (kernel, problem)
+        for kernel in EVERY
+        for problem in cache_kernels.BY_FEATURES
+        if kernel.features & {"paged", "serving"} and kernel.case.dtype != torch.float16
+        if cache_kernels.takes(kernel, problem)
+    ],
+    ids=name_of,
+)
+def test_every_kernel_for_caches_with_its_features(emulated_gpu, kernel, problem, monkeypatch):
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
+    fields = cache_kernels.BY_FEATURES[problem][1]
+    check_step(cache_kernels.step_for(kernel, **fields).but(device="cpu"))
     assert kernel.name in emulated_gpu.launched
 
 

@@ -24,14 +24,14 @@ FAULTS = {
     "no wait for a free buffer": (
         HOPPERS,
         "kernels/sm90/stream.cuh",
-        r"await_free\(ring, step\);",
+        r"await_free\(ring, stream->step\);",
         "",
         "more than its 1 arrivals|changed while a wgmma|deadlock",
     ),
     "no wait for a load": (
         HOPPERS,
         "kernels/sm90/consumer.cuh",
-        r"await_full\(RING\(c->shared->stream_gates\[which\]\), step\);",
+        r"await_full\(RING\(c->shared->stream_mbarriers\[which\]\), step\);",
         r"if (which == 0) \g<0>",
         "more than its 1 arrivals|changed while a wgmma|out is not finite",
     ),
@@ -51,7 +51,7 @@ FAULTS = {
     ),
     "bytes that never come": (
         HOPPERS,
-        "kernels/sm90/rows.cuh",
+        "kernels/load/tma_rows.cuh",
         r"barrier_arrive_expecting\(barrier,",
         r"\g<0> 16 +",
         "deadlock",
@@ -65,7 +65,7 @@ FAULTS = {
     ),
     "a mask that shows one key too many": (
         HOPPERS,
-        "kernels/mask.cuh",
+        "kernels/score/mask_mod.cuh",
         r"column_of\(i\) >= end",
         "column_of(i) > end",
         "LSE|out's error",

@@ -120,7 +120,11 @@ def test_bad_contents_harm_no_other_sequence(route, fault):
     """All of the cache is finite, and the memory around it is NaN."""
     served = spoilt("cuda", route, fault)
     out, _ = served.check(sequences=[s for s in range(served.count) if s != 1])
-    expect_none(~out.isfinite(), "out shows a read from outside the cache", out)
+    first = served.step.queries[0]
+    own = torch.zeros_like(out, dtype=torch.bool)
+    own[first : first + served.step.queries[1]] = True
+    expect_none(~out.isfinite() & ~own, "out shows a read from outside the cache", out)
+    expect_none(~out.isnan() & own, "the sequence's output looks right", out)
 
 
 @pytest.mark.gpu

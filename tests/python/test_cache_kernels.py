@@ -6,18 +6,14 @@ import torch
 import cattn
 from harness.caches import BATCHES, FP8, LATENT, Served, Step, left_padding
 from harness.kernels import EVERY, HOPPER, PORTABLE, force, name_of, with_problems
+from harness.modifiers import Pattern
 
 pytestmark = pytest.mark.gpu
 
 FORWARD = [kernel for kernel in EVERY if kernel.is_usable and not kernel.is_backward]
-TAKE_PAGES = [
-    kernel
-    for kernel in FORWARD
-    if kernel.takes_only_caches or (kernel.family, kernel.features) == (PORTABLE, "modified")
-]
+TAKE_PAGES = [kernel for kernel in FORWARD if kernel.features & {"paged", "serving"}]
 OF_HOPPER = [kernel for kernel in TAKE_PAGES if kernel.family == HOPPER]
 HOPPERS_DECODE = [kernel for kernel in OF_HOPPER if kernel.part == "decode"]
-PORTABLE_ONES = [kernel for kernel in TAKE_PAGES if kernel.family == PORTABLE]
 
 PROBLEMS = {
     "pages of 16": {},
@@ -31,25 +27,66 @@ PROBLEMS = {
     "one long row": {"queries": (2,), "keys": (3001,), "sinks": True},
     "many tiles": {"queries": (1, 40) * 50, "keys": (33, 50) * 50},
 }
-PORTABLE_PROBLEMS = {
-    "pages of 1": {"page": 1},
-    "pages of 3": {"page": 3, "poison": True},
-    "contiguous": {"page": None},
-    "cache rows": {"page": None, "cache_rows": True},
-    "tree": {"tree": 40},
-    "modifiers": {"softcap": 5.0, "alibi": "sequence", "sinks": True},
-    "fp8": {"cache_dtype": FP8, "scales": "sequence"},
-    "fp8 and poison": {"cache_dtype": FP8, "scales": "head", "poison": True, "window": (70, 0)},
-    "fp8 by token": {"cache_dtype": FP8, "scales": 1, "poison": True, "window": (70, 0)},
-    "fp8 in blocks": {"cache_dtype": FP8, "scales": 16, "page": 24, "softcap": 5.0, "tree": 40},
+
+# What a kernel must provide for each of the further problems, and their fields.
+BY_FEATURES = {
+    "pages of 1": ({"serving"}, {"page": 1}),
+    "pages of 3": ({"serving"}, {"page": 3, "poison": True}),
+    "contiguous": (set(), {"page": None}),
+    "cache rows": (set(), {"page": None, "cache_rows": True}),
+    "tree": ({"masked"}, {"tree": 40}),
+    "a mask": ({"masked"}, {"mask": Pattern("tiles", "bqk", spare=9), "poison": True}),
+    "masks and a window": (
+        {"masked"},
+        {"mask": Pattern("tiles"), "block_mask": Pattern("random"), "block": (16, 48), "tree": 9}
+        | PROBLEMS["freed pages"],
+    ),
+    "a mask over padded rows": (
+        {"masked"},
+        {"mask": Pattern("tiles"), "page": None, "chunk": 128, **PROBLEMS["left padding"]},
+    ),
+    "a mask over padded pages": (
+        {"serving"},
+        {"mask": Pattern("tiles"), **PROBLEMS["left padding"]},
+    ),
+    "a bias": ({"modified"}, {"bias": Pattern("tiles", "hqk", spare=4), "page": 8, "poison": True}),
+    "modifiers": ({"modified"}, {"softcap": 5.0, "alibi": "sequence", "sinks": True}),
+    "modifiers after padding": (
+        {"modified"},
+        {"alibi": "head", "tree": 9, **PROBLEMS["left padding"]},
+    ),
+    "fp8": ({"fp8"}, {"cache_dtype": FP8, "scales": "sequence"}),
+    "fp8 and poison": ({"fp8"}, {"cache_dtype": FP8, "scales": "head", **PROBLEMS["freed pages"]}),
+    "fp8 by token": ({"fp8"}, {"cache_dtype": FP8, "scales": 1, **PROBLEMS["freed pages"]}),
+    "fp8 with modifiers": (
+        {"fp8", "modified"},
+        {"cache_dtype": FP8, "scales": "sequence", "softcap": 5.0, "alibi": "head"},
+    ),
+    "fp8 under a mask": (
+        {"fp8", "masked"},
+        {"cache_dtype": FP8, "scales": 1, "mask": Pattern("tiles", "bqk"), "poison": True},
+    ),
+    "fp8 in blocks": (
+        {"fp8", "modified"},
+        {"cache_dtype": FP8, "scales": 16, "page": 24, "softcap": 5.0, "tree": 40},
+    ),
 }
+
+
+def takes(kernel, problem):
+    provided = {"masked": kernel.score != "plain", "fp8": kernel.takes_fp8_caches}
+    provided |= {"modified": kernel.score in ("modified", "biased")}
+    return all(provided.get(x, x in kernel.features) for x in BY_FEATURES[problem][0])
 
 
 def step_for(kernel, **fields):
     case = kernel.case
     step = Step("cuda", case.dtype, **BATCHES["mixed"], dim=case.dim, value_dim=case.value_dim)
     if case.dim == LATENT["dim"]:
-        step = step.but(**LATENT, heads=24 if kernel.family == HOPPER else 6)
+        heads = 24 if kernel.family == HOPPER else 6
+        step = step.but(**LATENT | {"value_dim": case.value_dim}, heads=heads)
+    if "dequant" in kernel.features:
+        step = step.but(cache_dtype=FP8, scales="head")
     return step.but(**fields)
 
 
@@ -59,33 +96,22 @@ def test_every_kernel_that_takes_pages(kernel, problem, monkeypatch):
     Served(step_for(kernel, **PROBLEMS[problem])).check()
 
 
-@pytest.mark.parametrize(
-    ("kernel", "problem"),
-    [
-        (kernel, problem)
-        for kernel, problem in with_problems(PORTABLE_ONES, [*PORTABLE_PROBLEMS])
-        if "fp8" not in problem or "fp32" not in kernel.name
-    ],
-    ids=name_of,
-)
-def test_what_only_the_portable_kernels_take(kernel, problem, monkeypatch):
+FURTHER = [pair for pair in with_problems(TAKE_PAGES, [*BY_FEATURES]) if takes(*pair)]
+
+
+@pytest.mark.parametrize(("kernel", "problem"), FURTHER, ids=name_of)
+def test_each_takes_what_it_has_the_features_for(kernel, problem, monkeypatch):
     force(kernel, monkeypatch)
-    Served(step_for(kernel, **PORTABLE_PROBLEMS[problem])).check()
+    Served(step_for(kernel, **BY_FEATURES[problem][1])).check()
 
 
-@pytest.mark.parametrize("problem", ["pages of 3", "fp8"])
 @pytest.mark.parametrize("kernel", OF_HOPPER, ids=name_of)
-def test_hoppers_kernels_refuse_those(kernel, problem, monkeypatch):
+def test_hoppers_kernels_refuse_the_rest(kernel, monkeypatch):
     force(kernel, monkeypatch)
-    with pytest.raises(NotImplementedError, match=kernel.name):
-        Served(step_for(kernel, **PORTABLE_PROBLEMS[problem])).call()
-
-
-@pytest.mark.parametrize("problem", ["contiguous", "cache rows", "tree", "modifiers"])
-@pytest.mark.parametrize("kernel", HOPPERS_DECODE, ids=name_of)
-def test_hoppers_decode_kernel_takes_these(kernel, problem, monkeypatch):
-    force(kernel, monkeypatch)
-    Served(step_for(kernel, **PORTABLE_PROBLEMS[problem])).check()
+    for problem in ("pages of 3", "fp8", "modifiers"):
+        if not takes(kernel, problem):
+            with pytest.raises(NotImplementedError, match=kernel.name):
+                Served(step_for(kernel, **BY_FEATURES[problem][1])).call()
 
 
 @pytest.mark.alone
@@ -114,7 +140,9 @@ def test_a_kernel_for_caches_refuses_other_keys(kernel, monkeypatch):
         case.run(*case.inputs())
 
 
-@pytest.mark.parametrize("kernel", [x for x in PORTABLE_ONES if x.case.dim >= 512], ids=name_of)
+@pytest.mark.parametrize(
+    "kernel", [x for x in TAKE_PAGES if x.family == PORTABLE and x.case.dim >= 512], ids=name_of
+)
 def test_warps_that_share_a_row_find_the_same_weights(kernel, monkeypatch):
     """Each has its own columns of the values. If those are alike, so are its outputs."""
     force(kernel, monkeypatch)

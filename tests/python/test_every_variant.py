@@ -44,10 +44,10 @@ def forced_kernels():
 def helper_kernels(repository, with_hoppers=True):
     """The library does not list them."""
     source = re.sub("#define.*", "", (repository / "src/cuda/host/kernels.c").read_text())
-    names = set(re.findall(r"EMBED\((\w+)\)", source))
-    for name in re.findall(r"EMBED_EACH\((\w+)\)", source):
-        names |= {f"{name}_{dtype}" for dtype in kernels.DTYPES}
-    assert {"planner", "join_fp32"} <= names
+    names = set(re.findall(r"\] = {IMAGE\((\w+)\)", source))
+    for macro, name in re.findall(r"^ +(BOTH|EACH)\([A-Z0-9_]+, (\w+)", source, re.M):
+        names |= {f"{name}_{x}" for x in kernels.DTYPES if macro == "EACH" or x != "fp32"}
+    assert {"scheduler", "combine_fp32"} <= names
     return {name for name in names if with_hoppers or not name.startswith(kernels.HOPPER)}
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cattn
-from harness.accuracy import expect_none, expect_same_bits, naming
+from harness.accuracy import expect_none, expect_same_bits, is_stray_nan, naming
 from harness.caches import FP8, allocating_with
 from harness.cases import GARBAGE, MANY, Case, garbage_case
 from harness.fp8 import check_fp8, judge, narrow_inputs, run
@@ -85,7 +85,7 @@ def check_garbage_stays_inside_the_tensors(device, name, garbage):
 
     out, _ = run(case, quantized, allocating_with(zeros, device))
     with naming(case):
-        expect_none(out.isnan(), "the NaN around the inputs was read", out)
+        expect_none(is_stray_nan(out), "the NaN around the inputs was read", out)
 
 
 @pytest.mark.gpu

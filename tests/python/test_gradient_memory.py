@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from harness.accuracy import GRADIENTS, check_gradients, expect_none, expect_same_bits, naming
+from harness.accuracy import (
+    GRADIENTS,
+    check_gradients,
+    expect_none,
+    expect_same_bits,
+    is_stray_nan,
+    naming,
+)
 from harness.c_call import BackwardCall, Refused, reverse
 from harness.cases import GARBAGE, KINDS, MANY, SEQUENCES, SOUND, Case, garbage_case, packing
 from harness.huge import FAR, far_strides, normal_on_gpu, reserve
@@ -90,7 +97,7 @@ def test_unchecked_garbage_stays_inside_the_tensors(name, garbage, monkeypatch):
             for view in (call.workspace, *call.outputs.values()):
                 view.zero_()
             for label, got in zip(GRADIENTS, call.results(), strict=True):
-                expect_none(got.isnan(), f"the NaN around the inputs reached {label}", got)
+                expect_none(is_stray_nan(got), f"the NaN around the inputs reached {label}", got)
     check_gradients(sound)
 
 

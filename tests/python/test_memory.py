@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness.accuracy import check, expect_none, expect_same_bits, naming
+from harness.accuracy import check, expect_none, expect_same_bits, is_stray_nan, naming
 from harness.c_call import Call, Refused, reverse
 from harness.cases import GARBAGE, KINDS, SOUND, Case, garbage_case, packing
 from harness.layouts import LAYOUTS, lay_out
@@ -103,7 +103,7 @@ def test_unchecked_garbage_stays_inside_the_tensors(name, garbage, monkeypatch):
     call.outputs["out"].zero_()
     with naming(case):
         out, _ = call.results()
-        expect_none(out.isnan(), "the NaN around the inputs was read", out)
+        expect_none(is_stray_nan(out), "the NaN around the inputs was read", out)
     check(case.but(**SOUND))
 
 

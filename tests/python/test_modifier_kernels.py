@@ -15,9 +15,9 @@ from harness.passes import (
     run_passes,
 )
 
-MODIFIED = [kernel for kernel in USABLE if kernel.features in ("modified", "biased")]
-MASKED = [kernel for kernel in USABLE if kernel.features == "masked"]
-PLAIN = {(x.family, x.part): x for x in reversed(USABLE) if x.features == "plain"}
+MODIFIED = [kernel for kernel in USABLE if kernel.score in ("modified", "biased")]
+MASKED = [kernel for kernel in USABLE if kernel.score == "masked"]
+PLAIN = {(x.family, x.part): x for x in reversed(USABLE) if x.score == "plain"}
 
 # One of the busy problems, its modifiers, and whether a bias's rows are aligned to 16 bytes.
 PROBLEMS = {

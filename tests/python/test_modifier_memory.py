@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness.accuracy import check, check_gradients, expect_none, naming
+from harness.accuracy import check, check_gradients, expect_none, is_stray_nan, naming
 from harness.c_call import BackwardCall, Call, Refused
 from harness.cases import MANY, Case, packing
 from harness.huge import FAR, far_strides, normal_on_gpu, reserve
@@ -84,7 +84,8 @@ def test_an_unchecked_sequence_longer_than_the_mask_stays_inside_it(name, axis, 
             view.zero_()
         with naming(case):
             for label, got in zip(call.outputs, call.results(), strict=True):
-                expect_none(got.isnan(), f"the NaN around the {name} reached {label}", got)
+                expect_none(is_stray_nan(got), f"the NaN around the {name} reached {label}", got)
+            assert next(iter(call.results())).isnan().any()
 
 
 @pytest.mark.parametrize(

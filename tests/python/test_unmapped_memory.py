@@ -15,7 +15,7 @@ from harness import fp8
 from harness.accuracy import check, check_gradients, naming
 from harness.c_call import Call, view_of
 from harness.caches import FP8, LATENT, Served, Step
-from harness.kernels import EVERY, FOR_FP8, HOPPER, NOT_FP16, force, name_of
+from harness.kernels import EVERY, FOR_FP8, NOT_FP16, force, name_of
 
 pytestmark = pytest.mark.gpu
 
@@ -109,13 +109,8 @@ def test_nothing_beside_fp8_or_its_scales_is_touched(
 def caches_of(kernel):
     """The fields of a step for each kind of cache that the kernel reads by itself."""
     narrow = [{"cache_dtype": FP8, "scales": scales} for scales in ("sequence", 1)]
-    if kernel in IN_FP8:
-        return narrow * kernel.takes_only_caches
-    if kernel.family == HOPPER:
-        return [{}] * kernel.takes_only_caches
-    if kernel.is_backward or kernel.features != "modified":
-        return []
-    return [{}] if kernel.case.dtype == torch.float32 else [{}, *narrow]
+    has_wide = "dequant" not in kernel.features and kernel.features & {"paged", "serving"}
+    return [{}] * bool(has_wide) + narrow * kernel.takes_fp8_caches
 
 
 @pytest.mark.parametrize("gap", [0, 5])

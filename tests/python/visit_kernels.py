@@ -30,7 +30,7 @@ def modifiers_of(kernel):
         "masked": {"mask": mask},
         "biased": {"bias": bias},
         "modified": {"mask": mask, "bias": bias, "softcap": 5.0, "dropout": 0.1, "seed": 1},
-    }.get(kernel.features, {})
+    }.get(kernel.score, {})
 
 
 def attend(kernel):
@@ -40,7 +40,7 @@ def attend(kernel):
     if kernel.is_backward:
         lse = torch.full((1, 2, QUERIES), 6.0).cuda()
         cattn.attention_backward(dout, q, k, v, dout, lse, **options)
-    elif kernel.features == "fp8":
+    elif "fp8" in kernel.features:
         for block in (1, None):
             cattn.attention(*cattn.quantize(q, k, v, rotate=True, block=block), **options)
     else:
@@ -50,21 +50,17 @@ def attend(kernel):
 def serve(kernel, in_blocks=False):
     case, is_fp8, pages = kernel.case, "fp8" in kernel.features, -(-KEYS // PAGE)
     q = draw(case.dtype, 1, 3 if kernel.part == "decode" else QUERIES, 2, case.dim)
-    stored = torch.float8_e4m3fn if is_fp8 else case.dtype
+    stored = torch.float8_e4m3fn if "dequant" in kernel.features else case.dtype
     k, v = (draw(stored, pages, PAGE, 1, case.dim) for _ in "kv")
     v = v if case.value_dim == case.dim else k[..., : case.value_dim]
     if in_blocks:
         scale = torch.ones(pages, 1, PAGE).cuda()
         k, v = (cattn.Quantized(x.to(torch.float8_e4m3fn), scale, block=1) for x in (k, v))
     lengths, table = (x.int().cuda() for x in (torch.tensor([KEYS]), torch.randperm(pages)[None]))
-    cattn.cache_attention(cattn.quantize(q) if is_fp8 else q, k, v, lengths, page_table=table)
-
-
-def takes_scale_blocks(kernel):
-    if kernel.name.startswith("sm90"):
-        return kernel.features == "fp8_paged"
-    is_narrow = kernel.case.dtype != torch.float32
-    return is_narrow and kernel.features == "modified" and not kernel.is_backward
+    options = {x: y for x, y in modifiers_of(kernel).items() if x not in ("dropout", "seed")}
+    options = {x: y[-q.shape[1] :] if x in ("mask", "bias") else y for x, y in options.items()}
+    q = cattn.quantize(q) if is_fp8 else q
+    cattn.cache_attention(q, k, v, lengths, page_table=table, **options)
 
 
 def visit(name):
@@ -76,7 +72,7 @@ def visit(name):
     kernel = Kernel.named(name)
     try:
         (serve if kernel.takes_only_caches else attend)(kernel)
-        if takes_scale_blocks(kernel):
+        if kernel.takes_fp8_caches:
             serve(kernel, in_blocks=True)
     except NotImplementedError as error:
         if "cannot run" in str(error):

@@ -11,18 +11,16 @@ typedef enum Storage { WIDE, NARROW, NARROW_IN_BLOCKS } Storage;
 
 typedef struct Cache {
     Pages pages;
-    Numbers scales[2]; /* of K and V */
-    View tree;         /* [sequence, query, 1, draft] */
-    int32_t tree_size; /* or 0 */
+    View scales[2]; /* of K and V */
     Storage storage;
     bool invariant;
     const bool *lost_token; /* [sequence], from the call's append; NULL without one */
 } Cache;
 
-/* Hopper's copy engine brings a paged block in slabs: runs of rows that lie within one page. Their
- * size is a power of two, and at least that of the swizzle's pattern. */
-#define SMALLEST_SLAB 8
-#define LARGEST_SLAB 64
+/* Hopper's TMA brings a paged block in page boxes: runs of rows that lie within one page.
+ * Their size is a power of two, and at least that of the swizzle's pattern. */
+#define SMALLEST_PAGE_BOX 8
+#define LARGEST_PAGE_BOX 64
 
 /* What it costs a decode kernel to start and finish a tile, in blocks of keys. */
 #define COST_OF_TILE(rows, columns) (2 * (rows) / (columns))
@@ -31,14 +29,14 @@ typedef struct Cache {
     ((stages) * (columns) * ((dim) * (element_bytes) + 4) +                                        \
      ((partners) > 1) * (partners)*16 * (columns)*4)
 
-/* A decode kernel's tile has some of the heads that share a KV head, for one token or a few. Row r
+/* A decode kernel packs the heads of a GQA group into a tile's rows, for one token or a few. Row r
  * is q[batch, token + r / heads_in_tile, head + r % heads_in_tile], if that is among the first
  * `tokens` and `heads`. */
 typedef struct DecodeTile {
     int32_t batch, token, tokens, head, heads;
 } DecodeTile;
 
-/* What a thread block found for a tile whose keys it shares with others. Each has room for two: one
+/* Split-KV: what a thread block found for its part of a tile's keys. Each has room for two: one
  * that it goes on with, and one that it begins. */
 enum { CONTINUED, BEGUN };
 
@@ -53,13 +51,14 @@ typedef struct __attribute__((aligned(16))) Heading {
 #define PREFACE 8
 
 typedef struct DecodeOutputs {
-    Numbers out, sinks;
-    View lse;          /* its data may be NULL */
+    Elements out;
+    Epilogue epilogue;
     Heading *headings; /* [partial] */
     float *partials;   /* [partial][rows_in_tile][PREFACE + partial_dim] */
     int32_t heads_in_tile, rows_in_tile, partial_dim, padded_dim;
     int32_t team; /* how many neighbouring thread blocks take the same keys, each for other heads */
-    int32_t blocks, joiners_log2; /* of the decode kernel; the joining kernel's warps for each */
+    int32_t blocks,
+        combiners_log2; /* of the decode kernel; the combining kernel's warps for each */
 } DecodeOutputs;
 
 typedef struct DecodeParams {
@@ -74,34 +73,30 @@ typedef struct DecodeParams {
     int32_t most_queries; /* longer sequences are left to a forward kernel */
     int32_t group, tokens_in_tile, tiles_of_group;
     int32_t teams_of_token; /* kv_heads * tiles_of_group / team */
+    uint32_t block_kind;    /* of every block: each mask or bias that there is must be read */
+    int32_t box_rows;       /* on Hopper */
     bool v_is_k;
 } DecodeParams;
 
 #define SM90_DECODE_THREADS (2 * GROUP_THREADS)
 
+typedef struct DecodeMaps {
+    TensorMap keys, late_keys, blank;
+} DecodeMaps;
+
 typedef struct Sm90DecodeParams {
     DecodeParams common;
-    int32_t slab_rows;
-    TensorMap keys, late_keys, blank;
+    DecodeMaps maps;
 } Sm90DecodeParams;
 
-#define JOIN_THREADS 128
-
-/* A tensor in any dtype, for the kernels whose speed does not depend on that. */
-enum { IS_F32 = 1, IS_BF16 = 2, IS_F16 = 3, IS_E4M3 = 5 }; /* as in cattn.h */
-
-typedef struct Elements {
-    View view;
-    int32_t dtype;         /* 0 if there is no such tensor */
-    bool has_whole_pieces; /* each PIECE_COLUMNS elements of a row are contiguous and aligned */
-} Elements;
+#define COMBINE_THREADS 128
 
 #define APPEND_THREADS 256
 
 /* Of K, of V and of Q. */
 typedef struct Transfer {
     Elements to, from;
-    Numbers scale;
+    View scale;
     int32_t heads, dim, pairs; /* pairs: that are turned */
     bool finds_scale;
 } Transfer;

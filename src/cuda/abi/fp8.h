@@ -5,7 +5,7 @@
 #include "cuda/abi/params.h"
 
 #define QUANTIZE_THREADS 256
-#define MOST_PIECES 2 /* of a row, for one lane */
+#define MOST_PIECES 3 /* of a row, for one lane */
 
 /* Rows with scales of their own take one pass, and blocks of rows the other three. */
 enum { SCALES_ROWS, CLEARS_SCALES, RAISES_SCALES, SCALES_BLOCKS };
@@ -19,15 +19,15 @@ typedef struct QuantizeParams {
     bool rotate;
 } QuantizeParams;
 
-#define WIDEN_THREADS 256
+#define DEQUANTIZE_THREADS 256
 
-typedef struct WidenParams {
+typedef struct DequantizeParams {
     View to; /* in DTYPE, with whole pieces */
     Elements from;
     View scale;
     Extent extent;
     Sequences side;
     int32_t sequences, scale_block_log2;
-} WidenParams;
+} DequantizeParams;
 
 #endif

@@ -39,6 +39,15 @@ INLINE char *view_row(const View *view, int64_t batch, int64_t token, int64_t he
            head * view->head_stride;
 }
 
+/* A tensor whose dtype is known only when the kernel runs. */
+enum { IS_F32 = 1, IS_BF16 = 2, IS_F16 = 3, IS_E4M3 = 5 }; /* as in cattn.h */
+
+typedef struct Elements {
+    View view; /* its data is NULL if there is no such tensor */
+    int32_t dtype;
+    bool has_whole_pieces; /* each PIECE_COLUMNS elements of a row are contiguous and aligned */
+} Elements;
+
 /* A tensor's shape, for the kernels that walk it row by row. */
 typedef struct Extent {
     int64_t rows; /* batch * tokens * heads */

@@ -39,34 +39,34 @@
          (rows) * (columns)*4 +                                                                    \
      8 * (stages) * (columns) + 256)
 
-/* An Agenda lies in the workspace. For a ragged batch the planner puts one Entry after it for each
- * sequence that has rows, longest first. */
+/* A TileQueue lies in the workspace. For a varlen batch the scheduler puts one Entry after it for
+ * each sequence that has rows, longest first. */
 typedef struct __attribute__((aligned(16))) Entry {
     int32_t first_tile; /* the tiles of all earlier entries, for one head */
     int32_t sequence;
     Span rows, columns;
 } Entry;
 
-typedef struct __attribute__((aligned(16))) Agenda {
+typedef struct __attribute__((aligned(16))) TileQueue {
     uint32_t claimed;       /* tiles handed out */
     int32_t entries, tiles; /* of a ragged batch; tiles for one head */
-} Agenda;
+} TileQueue;
 
 /* The work of one kernel. Output head h has the resident head h / splits. It streams `repeats`
  * heads, one after another, from h * repeats / sharers on. */
-typedef struct Work {
+typedef struct Schedule {
     Sequences rows, columns;
-    Agenda *agenda; /* NULL if the tiles are dealt out in a fixed order */
+    TileQueue *queue; /* NULL if the tiles are dealt out in a fixed order */
     Visibility rules;
     int32_t sequences, heads;
     int32_t splits, repeats, sharers;
     int32_t most_tiles;      /* for one head: exact for a dense batch, a bound for a ragged one */
     int32_t section_columns; /* how many, over all heads, to keep in the L2 cache at once */
     bool head_by_head;       /* through a dense batch, whose sequences share each head's bias */
-} Work;
+} Schedule;
 
-INLINE bool work_is_ragged(const Work *work) {
-    return is_ragged(&work->rows) || is_ragged(&work->columns);
+INLINE bool schedule_is_ragged(const Schedule *schedule) {
+    return is_ragged(&schedule->rows) || is_ragged(&schedule->columns);
 }
 
 /* The tensor cores round their sums towards zero, by about 1e-7 for every 16 terms, and even sums
@@ -75,23 +75,24 @@ INLINE bool work_is_ragged(const Work *work) {
 #define LONGEST_SUM(element_bytes) ((element_bytes) == 4 ? 8192 : 32768)
 #define ASIDE_FLOATS(rows, output_columns) ((rows) * (output_columns) / 16 * 17)
 
-/* How a Hopper kernel overlaps its neighbours on the stream.
+/* How a Hopper kernel overlaps its neighbours on the stream, by programmatic dependent launch
+ * (PDL).
  *
  * Usually a kernel lets the next one start at once, and that one waits for it to end before it
  * touches global memory. But the parts of one backward pass need nothing from each other, so they
- * run as a relay, each on the multiprocessors that the one before it has left. The first waits for
- * the inputs before it lets the second start. The others then need not wait at all, except that one
- * of their blocks does so before it ends, which keeps the stream's order for what follows.
+ * run as a PDL chain, each on the multiprocessors that the one before it has left. The first waits
+ * for the inputs before it lets the second start. The others then need not wait at all, except that
+ * one of their blocks does so before it ends, which keeps the stream's order for what follows.
  *
  * A kernel that started early would sit on the spare multiprocessors, so with those none may.
  */
-enum { USUAL, OPENS_RELAY, FOLLOWS_IN_RELAY, STARTS_NO_OTHER };
+enum { USUAL, OPENS_PDL_CHAIN, FOLLOWS_IN_PDL_CHAIN, STARTS_NO_OTHER };
 
-/* BACKWARD_DQKV adds up dQ in fp32 as [batch, head, strip, token, STRIP_COLUMNS], so that a block's
- * queries are one run of memory. As a View, its last axis is the strip. Within a strip, each family
+/* BACKWARD_DQKV adds up dQ in fp32 as [batch, head, panel, token, PANEL_COLUMNS], so that a block's
+ * queries are one run of memory. As a View, its last axis is the panel. Within a panel, each family
  * orders the pieces to suit its instructions. */
-#define STRIP_COLUMNS 64
-#define STRIP_ROW_BYTES (STRIP_COLUMNS * 4)
+#define PANEL_COLUMNS 64
+#define PANEL_ROW_BYTES (PANEL_COLUMNS * 4)
 #define PIECE_BYTES (PIECE_COLUMNS * 4)
 enum { IN_ORDER, SWIZZLED, INTERLEAVED };
 
@@ -100,31 +101,30 @@ INLINE uint32_t swizzled_offset(uint32_t piece, uint32_t token) {
     return (piece ^ token % 4) * PIECE_BYTES;
 }
 
-/* Within a strip. Eight tokens lie piece by piece, the even ones first, so that each atomic
+/* Within a panel. Eight tokens lie piece by piece, the even ones first, so that each atomic
  * addition of an sm80 warp goes to one cache line. A last block may add zeros past the end. */
 #define INTERLEAVED_TOKENS 8
-#define DQ_SLACK_BYTES (LARGEST_TILE * (int64_t)STRIP_ROW_BYTES)
+#define DQ_SLACK_BYTES (LARGEST_TILE * (int64_t)PANEL_ROW_BYTES)
 
 INLINE int64_t interleaved_offset(uint32_t piece, uint32_t token) {
     uint32_t place = token % 2 * 4 + token % INTERLEAVED_TOKENS / 2;
-    return (int64_t)(token - token % INTERLEAVED_TOKENS) * STRIP_ROW_BYTES +
+    return (int64_t)(token - token % INTERLEAVED_TOKENS) * PANEL_ROW_BYTES +
            (piece * INTERLEAVED_TOKENS + place) * PIECE_BYTES;
 }
 
 typedef struct AttentionParams {
-    Work work;
+    Schedule schedule;
     View outputs_fp32[2]; /* if the first one's data is not NULL, they replace `outputs` */
     int32_t input_dims[2], output_dims[2];
     View dq_sums;
-    View lse;      /* forward: written if its data is not NULL */
-    View prepared; /* backward: LSE_LOG2 and DELTA */
-    float *aside;  /* [blocks][ASIDE_FLOATS]; NULL if no sum can pass LONGEST_SUM */
+    View row_stats; /* backward: LSE_LOG2 and DELTA */
+    float *aside;   /* [blocks][ASIDE_FLOATS]; NULL if no sum can pass LONGEST_SUM */
     int32_t overlap;
     /* A score is sign * scale * x, where x is q.k or what the modifiers have made of it. Forward,
      * the sign is 1, -1 or 0 and the scale above 0. Backward, the sign is 1, and `scale` is instead
      * the problem's own, for dQ and dK. */
     float sign, scale, scale_log2;
-    Numbers sinks; /* forward */
+    Epilogue epilogue; /* forward */
 } AttentionParams;
 
 /* Each family of kernels adds the tensors, in the form that its loads take. */
@@ -135,37 +135,44 @@ typedef struct Sm80Params {
     Cache cache;
 } Sm80Params;
 
+typedef struct PagedLoader {
+    TensorMap late[2]; /* the streamed tensors again, for page boxes that begin late */
+    Pages pages;
+    int32_t box_rows;
+} PagedLoader;
+
+/* Each is [sequence or page, block of tokens, head], and its data may be NULL. Outside a cache, an
+ * FP8 variant gets values that are dequantised already, and scaled if they had blocks. */
+typedef struct Fp8Scales {
+    View q, k, v;
+    int32_t block_log2;
+} Fp8Scales;
+
+/* A member for each axis of abi/features.h. A kernel reads those that it has features of. */
+typedef struct Sm90Extras {
+    TensorMap bias;
+    PagedLoader paged;
+    Fp8Scales scales;
+    Modifiers modifiers;
+} Sm90Extras;
+
+/* Every byte adds to a launch's time, so a plain kernel's parameters end before the extras. */
+#ifdef FEATURES
+#define SM90_EXTRAS ((FEATURES) != PLAIN)
+#else
+#define SM90_EXTRAS 1
+#endif
+
 typedef struct Sm90Params {
     AttentionParams attention;
     TensorMap resident[2], streamed[2], outputs[2], blank;
+    Sm90Extras extras[SM90_EXTRAS];
 } Sm90Params;
 
-/* A PLAIN variant gets no more, since every byte adds to a launch's time. */
-typedef struct Sm90PagedParams {
-    Sm90Params plain;
-    TensorMap late[2]; /* the streamed tensors again, for slabs that begin late */
-    Pages pages;
-    int32_t slab_rows;
-} Sm90PagedParams;
-
-/* The scales are [sequence, block of tokens, head], and their data may be NULL. An FP8 variant that
- * is not paged gets values that are widened already, and scaled if they had blocks. */
-typedef struct Sm90Fp8Params {
-    Sm90PagedParams paged;
-    View q_scale, k_scale, v_scale;
-    int32_t scale_block_log2;
-} Sm90Fp8Params;
-
-/* Beside the consumers' there is one for the producers, and maybe one that widens the values. A
+/* Beside the consumers' there is one for the producers, and maybe one that dequantises a cache. A
  * tile of only GROUP_ROWS has a pair of consumers (kernels/sm90/paired.cu). */
 #define SM90_WARPGROUPS(features, rows)                                                            \
-    (1 + (rows) / GROUP_ROWS + ((rows) == GROUP_ROWS) + ((features) == FP8_PAGED))
-
-typedef struct Sm90ModifiedParams {
-    Sm90Params plain;
-    TensorMap bias;
-    Modifiers modifiers;
-} Sm90ModifiedParams;
+    (1 + (rows) / GROUP_ROWS + ((rows) == GROUP_ROWS) + (((features)&HAS_FP8_CACHE) != 0))
 
 #define DBIAS_TILE 128 /* queries, and keys */
 #define SM80_DBIAS_THREADS (2 * GROUP_THREADS)
@@ -178,8 +185,8 @@ typedef struct DbiasParams {
     Visibility rules;
     int32_t sequences, heads, group;
     int32_t input_dims[2];
-    View prepared;
-    Numbers dbias;
+    View row_stats;
+    Elements dbias;
     int32_t shape[4];  /* of dbias: sequences, queries, heads, keys */
     uint32_t steps[4]; /* that each of its tiles sums along those axes */
     uint32_t tiles;
@@ -201,7 +208,7 @@ typedef struct Sm90DbiasParams {
 #define ADD_SPLITS_THREADS 256
 
 typedef struct AddSplitsParams {
-    Numbers to;
+    Elements to;
     const float *from; /* [splits] dense copies of `to` */
     Extent extent;
     int32_t splits;
@@ -210,8 +217,8 @@ typedef struct AddSplitsParams {
 #define DSINKS_THREADS 1024
 
 typedef struct DsinksParams {
-    Numbers sinks, dsinks;
-    View lse, prepared;
+    Elements sinks, dsinks;
+    View lse, row_stats;
     Sequences queries;
     int32_t sequences, batch;
 } DsinksParams;
@@ -227,28 +234,28 @@ enum { LSE_LOG2, DELTA };
 
 #define PREPARE_THREADS 256
 #define PREPARE_LANES(element_bytes) (16 / (element_bytes)) /* to a query */
-#define MOST_PARTS 3
+#define MOST_LAUNCHES 3
 
 typedef struct PrepareParams {
     View out, dout; /* with contiguous, aligned rows */
     View lse, dlse; /* dlse.data may be NULL */
-    View prepared;
+    View row_stats;
     char *dq_sums; /* to clear */
     int64_t dq_sums_bytes;
-    Agenda *agendas[MOST_PARTS]; /* to reset; some may be NULL */
-    Extent extent;               /* of out */
+    TileQueue *queues[MOST_LAUNCHES]; /* to reset; some may be NULL */
+    Extent extent;                    /* of out */
     int32_t out_dtype;
     int32_t share; /* these two are for fp32 */
     bool rounds_dout;
 } PrepareParams;
 
-#define PLANNER_THREADS 256
+#define SCHEDULER_THREADS 256
 
-typedef struct PlannerParams {
-    Work work;
+typedef struct SchedulerParams {
+    Schedule schedule;
     int32_t tile_rows;
     int32_t rows_left_out; /* a sequence with no more than this is not the kernel's */
-} PlannerParams;
+} SchedulerParams;
 
 #define FILL_THREADS 256
 
@@ -289,7 +296,7 @@ typedef struct CopyParams {
 
 /* to[batch, token, head] = scale * the sum of from[batch, token, head * splits + s], rounded. */
 typedef struct GatherParams {
-    View to, from; /* in DTYPE, and in fp32 by strips; both have whole pieces */
+    View to, from; /* in DTYPE, and in fp32 by panels; both have whole pieces */
     Extent extent; /* of `to`; if INTERLEAVED, with each eight tokens as one */
     int32_t tokens, splits;
     float scale;

@@ -16,28 +16,12 @@
  * which a small call's host time shows. */
 static _Thread_local Job planned;
 
-static bool is_readable(const cattn_tensor *term, const Problem *p) {
-    return !is_given(term) || term->dtype == CATTN_F32 || term->dtype == working_dtype(p);
-}
-
-static cattn_status check_support(const Problem *p) {
-    const char *misfit =
-        p->has_cache && has_cells(p)                ? "a mask, a bias or a block mask over a cache"
-        : !p->has_cache && p->dim > CATTN_MAX_DIM   ? "more than 512 columns outside a cache"
-        : !p->has_cache && p->k.dtype != p->q.dtype ? "keys and values that are narrower than q"
-        : !is_readable(&p->bias, p) || !is_readable(&p->alibi, p) || !is_readable(&p->sinks, p)
-            ? "terms of the scores in 16 bits that are not q's dtype"
-            : NULL;
-    return misfit ? FAIL(CATTN_UNSUPPORTED, "a GPU does not take %s", misfit) : CATTN_OK;
-}
-
 static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
     TRY(cattn_find_gpu(where->device, &planned.gpu));
     TRY(cattn_check_architecture(planned.gpu));
-    TRY(check_support(problem));
     TRY(cattn_arrange_job(problem, where->spare_multiprocessors, NULL, &planned));
     const Kernel *kernel =
-        planned.decoding.kernel ? planned.decoding.kernel : planned.parts[0].choice.kernel;
+        planned.decoding.kernel ? planned.decoding.kernel : planned.launches[0].choice.kernel;
     plan->workspace_bytes = planned.workspace.used;
     plan->kernel = kernel->name;
     plan->tile_queries = kernel->variant.tile_queries;
@@ -108,8 +92,6 @@ static cattn_status merge(const Merge *merge, const cattn_where *where) {
 }
 
 static cattn_status quantize(const Quantization *quantization, const cattn_where *where) {
-    if (quantization->input.shape[DIM] > CATTN_MAX_DIM)
-        return FAIL(CATTN_UNSUPPORTED, "{input} has more than 512 columns, the most on a GPU");
     Gpu *gpu;
     bool pushed;
     TRY(enter(where, &gpu, &pushed));

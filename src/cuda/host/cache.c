@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "cuda/host/launch.h"
-#include "cuda/host/modifiers.h"
 #include "cuda/host/tensor_map.h"
 
 #include <inttypes.h>
@@ -19,13 +18,15 @@ static cattn_status check_layout(const char *name, const cattn_tensor *cache) {
                 cache->stride[HEAD]);
 }
 
-cattn_status cattn_check_cache_layout(const Problem *p) {
+cattn_status cattn_check_storage(const Problem *p) {
     if (p->k.dtype != p->q.dtype && (p->k.dtype != CATTN_F8_E4M3 || p->q.dtype == CATTN_F32))
         return FAIL(
             CATTN_UNSUPPORTED,
-            "{k} is %s under {q} in %s; on a GPU a cache must have {q}'s dtype, or be FP8 under "
-            "bf16 or fp16",
+            "{k} is %s under {q} in %s; on a GPU it must have q's dtype, or be an FP8 cache "
+            "under bf16 or fp16",
             cattn_dtype_name(p->k.dtype), cattn_dtype_name(p->q.dtype));
+    if (!p->has_cache)
+        return CATTN_OK;
     TRY(check_layout("k", &p->k));
     return check_layout("v", &p->v);
 }
@@ -33,27 +34,18 @@ cattn_status cattn_check_cache_layout(const Problem *p) {
 Cache cattn_describe_cache(const Problem *p) {
     Storage narrow = p->pages.has_scale_blocks ? NARROW_IN_BLOCKS : NARROW;
     Cache cache = {.pages = p->pages,
-                   .scales = {cattn_numbers(&p->k_scale), cattn_numbers(&p->v_scale)},
-                   .tree = cattn_view(&p->tree_mask),
-                   .tree_size = (int32_t)p->tree_mask.shape[TOKEN],
+                   .scales = {cattn_elements(&p->k_scale).view, cattn_elements(&p->v_scale).view},
                    .storage = p->k.dtype == CATTN_F8_E4M3 ? narrow : WIDE,
                    .invariant = p->invariant};
     cache.pages.count = (int32_t)p->k.shape[BATCH];
     return cache;
 }
 
-int32_t cattn_slab_rows(const Problem *p) {
-    bool has_one_page = !p->pages.table || p->keys.tokens <= p->pages.size;
-    int32_t rows =
-        has_one_page ? LARGEST_SLAB : min32(p->pages.size & -p->pages.size, LARGEST_SLAB);
-    return rows >= SMALLEST_SLAB ? rows : 0;
-}
-
 static Transfer transfer_of(const cattn_tensor *to, const cattn_tensor *from,
                             const cattn_tensor *scale, int64_t pairs) {
     return (Transfer){cattn_elements(to),
                       cattn_elements(from),
-                      cattn_numbers(scale),
+                      cattn_elements(scale).view,
                       (int32_t)from->shape[HEAD],
                       (int32_t)from->shape[DIM],
                       (int32_t)pairs,

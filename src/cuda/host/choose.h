@@ -6,34 +6,40 @@
 #include "cuda/host/kernels.h"
 
 /* What a call may use. */
-typedef struct Means {
+typedef struct Resources {
     const Gpu *gpu;
     int32_t multiprocessors;
     Family family;
     Kernel *forced; /* by CATTN_CUDA_KERNEL, or NULL */
-} Means;
+} Resources;
 
 /* Split head groups need this many rows of fp32 sums at most. More would fill the chip anyway. */
 #define MOST_SPLIT_ROWS (1 << 18)
 
 typedef struct Choice {
     Kernel *kernel;
-    Work work; /* but for the agenda's address */
-    bool needs_agenda;
+    Schedule schedule; /* but for the tile queue's address */
+    bool needs_queue;
     int32_t blocks;
     double time; /* an estimate, in nanoseconds */
 } Choice;
 
+static inline int32_t mean_length(const Sequences *side, int32_t sequences) {
+    return max32(side->offsets ? CEIL_DIV(side->tokens, max32(sequences, 1)) : side->tokens, 1);
+}
+
 /* Whether a kernel takes this dtype, these head dimensions and these modifiers. */
 bool cattn_kernel_holds(const Kernel *kernel, const Problem *problem);
-bool cattn_has_kernel(int32_t part, const Problem *problem, const Means *means);
+bool cattn_has_kernel(int32_t part, const Problem *problem, const Resources *resources);
 
 /* A thread block's nanoseconds for one score of a long row. Infinite if no kernel serves. */
-double cattn_cost_of_score(int32_t part, const Problem *problem, const Means *means);
+double cattn_cost_of_score(int32_t part, const Problem *problem, const Resources *resources);
 
-/* Hopper's if it serves the whole pass, unless a kernel is forced. `means` lacks only that. */
-Family cattn_choose_family(const Problem *problem, const Means *means);
+/* Hopper's if it serves the whole pass, unless a kernel is forced. It does not read
+ * resources->family. */
+Family cattn_choose_family(const Problem *problem, const Resources *resources);
 
-cattn_status cattn_choose(int32_t part, const Problem *problem, const Means *means, Choice *choice);
+cattn_status cattn_choose(int32_t part, const Problem *problem, const Resources *resources,
+                          Choice *choice);
 
 #endif

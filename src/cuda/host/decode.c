@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "cuda/host/cache.h"
+#include "cuda/host/features.h"
 #include "cuda/host/launch.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/tensor_map.h"
@@ -10,11 +11,12 @@
  */
 #define MOST_TILES 2
 #define LEAST_QUERIES 8
+#define LEAST_KEYS 512 /* outside a cache */
 
 #define LARGEST_TEAM 16
 
-#define NARROW_ROWS 16     /* of the portable kernels' tile */
-#define JOINED_AT_ONCE 512 /* floats, by one warp */
+#define NARROW_ROWS 16       /* of the portable kernels' tile */
+#define COMBINED_AT_ONCE 512 /* floats, by one warp */
 
 static int32_t group_of(const Problem *p) {
     return max32(p->heads / max32(p->kv_heads, 1), 1);
@@ -25,16 +27,13 @@ static bool is_view_of(const cattn_tensor *v, const cattn_tensor *k) {
            memcmp(v->stride, k->stride, sizeof v->stride) == 0;
 }
 
-/* Every decode kernel takes a tree mask. Hopper's loads nothing but the keys. */
+/* Hopper's kernel loads nothing but the keys. Outside a cache it is not used, since a view of k and
+ * a copy of that must give the same bits. */
 bool cattn_can_decode(const Kernel *kernel, const Problem *p) {
-    bool is_latent = p->dim > CATTN_MAX_DIM && is_view_of(&p->v, &p->k);
-    if (kernel->family == SM90 && !is_latent)
+    bool is_latent = p->has_cache && p->dim > CATTN_MAX_DIM && is_view_of(&p->v, &p->k);
+    if (kernel->family == SM90 && !(is_latent && cattn_page_box_rows(p)))
         return false;
-    if (!is_given(&p->tree_mask))
-        return cattn_kernel_holds(kernel, p);
-    Problem without_tree = *p;
-    without_tree.tree_mask = (cattn_tensor){0};
-    return cattn_kernel_holds(kernel, &without_tree);
+    return !p->dropout.threshold && cattn_kernel_holds(kernel, p);
 }
 
 static Kernel *find_kernel(const Problem *p, const Gpu *gpu, bool may_be_wide) {
@@ -67,11 +66,12 @@ static void take_room(const Problem *p, int32_t rows, Arena *arena, Decoding *d)
                                    ASIDE_FLOATS(variant->tile_queries, variant->value_dim));
 }
 
-/* Half of the single warps keep Hopper's memory busy, unless they must widen FP8, look up pages or
- * start many tiles. They leave fewer partials to join, and room for the next call to start. */
+/* Half of the single warps keep Hopper's memory busy, unless they must dequantise FP8, look up
+ * pages or start many tiles. They leave fewer partials to combine, and room for the next call to
+ * start. */
 static int32_t count_places(const Problem *p, const Gpu *gpu, const Kernel *kernel, double tiles) {
     int32_t all = places_of(kernel, gpu);
-    bool only_reads = p->k.dtype == p->q.dtype && p->keys.tokens <= p->pages.size;
+    bool only_reads = p->k.dtype == p->q.dtype && p->keys.tokens <= p->k.shape[TOKEN];
     return gpu->has_hopper_kernels && kernel->threads == 32 && only_reads && 2 * tiles <= all
                ? all / 2
                : all;
@@ -97,25 +97,37 @@ static void form_teams(const Problem *p, const Gpu *gpu, Decoding *d) {
     // NOLINTEND(bugprone-integer-division)
 }
 
-/* A row is invariant only if it always meets the same kernel. That is the forward one, if any is
- * wide enough. */
-cattn_status cattn_arrange_decoding(const Problem *p, const Means *means, Arena *arena,
+/* Whether it pays to launch a decode kernel for the sequences with so few queries. A cache's batch
+ * often mixes those with prompts. Elsewhere the mean sequence decides, and it needs keys enough to
+ * pay for the combine's launch. A decode kernel reads whole pieces and spares no multiprocessor. */
+static bool pays(const Problem *p, const Resources *resources, int32_t most_queries) {
+    if (p->has_cache)
+        return is_ragged(&p->queries) || p->queries.tokens <= most_queries;
+    return mean_length(&p->queries, p->sequences) <= most_queries &&
+           mean_length(&p->keys, p->sequences) >= LEAST_KEYS &&
+           (p->dim | p->value_dim) % PIECE_COLUMNS == 0 &&
+           resources->multiprocessors == resources->gpu->multiprocessors;
+}
+
+/* A row is invariant only if it always meets the same kernel. That is the forward one, but above
+ * 512 columns the forward kernels for 16 bits take neither a cache nor the invariant mode. */
+cattn_status cattn_arrange_decoding(const Problem *p, const Resources *resources, Arena *arena,
                                     Decoding *d) {
-    bool is_forced = means->forced && means->forced->variant.part == DECODE;
-    bool takes_all = is_forced || p->dim > CATTN_MAX_DIM;
+    bool is_forced = resources->forced && resources->forced->variant.part == DECODE;
+    bool takes_all = is_forced || (!resources->forced && p->dim > CATTN_MAX_DIM &&
+                                   (p->has_cache || p->invariant));
+    if (!takes_all &&
+        (resources->forced || p->invariant || !pays(p, resources, MOST_TILES * NARROW_ROWS)))
+        return CATTN_OK;
     int32_t group = group_of(p);
     bool has_many_rows = (int64_t)group * p->queries.tokens >
                          NARROW_ROWS * (int64_t)(p->queries.offsets ? p->sequences : 1);
-    Kernel *kernel = is_forced ? means->forced : find_kernel(p, means->gpu, has_many_rows);
-    if (takes_all && !kernel)
-        return FAIL(CATTN_UNSUPPORTED,
-                    "{q} is fp32 with a head dimension of %d; on a GPU that must be at most %d",
-                    p->dim, CATTN_MAX_DIM);
-    int32_t rows = kernel ? kernel->variant.tile_queries : NARROW_ROWS;
-    int32_t heads = min32(group, rows), tokens = rows / heads;
+    Kernel *kernel = is_forced ? resources->forced : find_kernel(p, resources->gpu, has_many_rows);
+    if (!kernel)
+        return CATTN_OK;
+    int32_t rows = kernel->variant.tile_queries, heads = min32(group, rows), tokens = rows / heads;
     int32_t most_queries = takes_all ? INT32_MAX : max32(MOST_TILES * tokens, LEAST_QUERIES);
-    bool may_have_few = is_ragged(&p->queries) || p->queries.tokens <= most_queries;
-    if (!takes_all && (!kernel || means->forced || p->invariant || !may_have_few))
+    if (!takes_all && !pays(p, resources, most_queries))
         return CATTN_OK;
 
     *d = (Decoding){.kernel = kernel,
@@ -128,7 +140,7 @@ cattn_status cattn_arrange_decoding(const Problem *p, const Means *means, Arena 
         return FAIL(CATTN_UNSUPPORTED,
                     "there are %d heads of %d queries; a GPU takes 2^31 - 1 tiles for a sequence",
                     p->heads, p->queries.tokens);
-    form_teams(p, means->gpu, d);
+    form_teams(p, resources->gpu, d);
     take_room(p, kernel->family == SM90 ? rows : heads * min32(tokens, p->queries.tokens), arena,
               d);
     return CATTN_OK;
@@ -146,26 +158,26 @@ int64_t cattn_decoding_bound(const Problem *p, const Gpu *gpu) {
 
 static cattn_status launch_sm90(const Problem *p, const Decoding *d, const DecodeParams *common,
                                 const Gpu *gpu, CUstream stream) {
-    Sm90DecodeParams params = {.common = *common, .slab_rows = cattn_slab_rows(p)};
-    TRY(cattn_map_tensor(&p->k, params.slab_rows, &params.keys));
-    TRY(cattn_map_late_rows(&p->k, params.slab_rows, &params.late_keys));
-    TRY(cattn_map_blank(&p->q, &params.blank));
+    Sm90DecodeParams params = {.common = *common};
+    TRY(cattn_map_tensor(&p->k, common->box_rows, &params.maps.keys));
+    TRY(cattn_map_late_rows(&p->k, common->box_rows, &params.maps.late_keys));
+    TRY(cattn_map_blank(&p->q, &params.maps.blank));
     return cattn_launch(d->kernel, gpu, stream, d->blocks, &params);
 }
 
-/* Beside the portable kernel, a multiprocessor has registers for 8 warps that join. More would keep
- * the next call from starting early. Hopper's kernel leaves none, and has more to join. */
-static cattn_status launch_join(const Problem *p, const Decoding *d, DecodeOutputs *outputs,
-                                const Gpu *gpu, CUstream stream) {
+/* Beside the portable kernel, a multiprocessor has registers for 8 warps that combine. More would
+ * keep the next call from starting early. Hopper's kernel leaves none, and has more to combine. */
+static cattn_status launch_combine(const Problem *p, const Decoding *d, DecodeOutputs *outputs,
+                                   const Gpu *gpu, CUstream stream) {
     int32_t rows = outputs->heads_in_tile * min32(d->tokens_in_tile, p->queries.tokens);
     int32_t most = gpu->multiprocessors * (d->kernel->family == SM90 ? 32 : 8), warps = d->blocks;
     outputs->blocks = d->blocks;
-    for (;
-         JOINED_AT_ONCE << outputs->joiners_log2 < rows * outputs->partial_dim && 2 * warps <= most;
+    for (; COMBINED_AT_ONCE << outputs->combiners_log2 < rows * outputs->partial_dim &&
+           2 * warps <= most;
          warps *= 2)
-        outputs->joiners_log2++;
-    return cattn_launch(helper_for(JOIN_PARTIALS, p->q.dtype), gpu, stream,
-                        CEIL_DIV(warps, JOIN_THREADS / 32), outputs);
+        outputs->combiners_log2++;
+    return cattn_launch(helper_for(COMBINE, p->q.dtype), gpu, stream,
+                        CEIL_DIV(warps, COMBINE_THREADS / 32), outputs);
 }
 
 cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const bool *lost_token,
@@ -186,15 +198,18 @@ cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const bo
                            .tokens_in_tile = d->tokens_in_tile,
                            .tiles_of_group = d->tiles_of_group,
                            .teams_of_token = p->kv_heads * d->tiles_of_group / d->outputs.team,
+                           .block_kind = is_given(&p->mask) * MUST_READ(OF_MASK) |
+                                         is_given(&p->bias) * MUST_READ(OF_BIAS) |
+                                         is_given(&p->block_mask) * MUST_READ(OF_BLOCK_MASK),
+                           .box_rows = cattn_page_box_rows(p),
                            .v_is_k = is_view_of(&p->v, &p->k) && !p->pages.has_scale_blocks};
     params.cache.lost_token = lost_token;
-    params.outputs.out = cattn_numbers(&p->out);
-    params.outputs.sinks = cattn_numbers(&p->sinks);
-    params.outputs.lse = cattn_view(&p->lse);
+    params.outputs.out = cattn_elements(&p->out);
+    params.outputs.epilogue = cattn_describe_epilogue(p);
     cattn_split_last_factor(p, &params.sign, &params.scale, &params.scale_log2);
     TRY(d->kernel->family == SM90 ? launch_sm90(p, d, &params, gpu, stream)
                                   : cattn_launch(d->kernel, gpu, stream, d->blocks, &params));
     if (p->invariant) /* then nothing was split */
         return CATTN_OK;
-    return launch_join(p, d, &params.outputs, gpu, stream);
+    return launch_combine(p, d, &params.outputs, gpu, stream);
 }

@@ -1,4 +1,4 @@
-/* The host's side of the decode kernels, which take a cache's sequences that have few queries. */
+/* The host's side of the decode kernels, which take the sequences that have few queries. */
 #ifndef CATTN_CUDA_HOST_DECODE_H
 #define CATTN_CUDA_HOST_DECODE_H
 
@@ -16,8 +16,8 @@ typedef struct Decoding {
 bool cattn_can_decode(const Kernel *kernel, const Problem *problem);
 
 /* `decoding` arrives cleared, and stays so if a forward kernel is to take all. */
-cattn_status cattn_arrange_decoding(const Problem *problem, const Means *means, Arena *arena,
-                                    Decoding *decoding);
+cattn_status cattn_arrange_decoding(const Problem *problem, const Resources *resources,
+                                    Arena *arena, Decoding *decoding);
 
 /* The most that it takes from the arena, whatever the lengths. */
 int64_t cattn_decoding_bound(const Problem *problem, const Gpu *gpu);

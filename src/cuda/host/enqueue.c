@@ -1,13 +1,13 @@
 #include "cuda/host/enqueue.h"
 
 #include "base/error.h"
+#include "cuda/host/attention.h"
 #include "cuda/host/cache.h"
 #include "cuda/host/fill.h"
 #include "cuda/host/fp8.h"
 #include "cuda/host/launch.h"
 #include "cuda/host/modifier_gradients.h"
 #include "cuda/host/modifiers.h"
-#include "cuda/host/parts.h"
 #include "cuda/host/tensor_map.h"
 
 /* Between a caller's tensor and its stand-in, if it has one. A stand-in gets whole pieces. */
@@ -27,8 +27,8 @@ static cattn_status copy(const cattn_tensor *to, const cattn_tensor *from, bool 
 /* An FP8 input that cannot be read where it is gets a wide stand-in. */
 static cattn_status copy_inputs(const Problem *p, const Job *job, CUstream stream) {
     if (has_fp8_queries(p))
-        return cattn_launch_widening(p, job->decoding.kernel ? job->decoded : &job->staged,
-                                     job->gpu, stream);
+        return cattn_launch_dequantize(p, job->decoding.kernel ? job->decoded : &job->staged,
+                                       job->gpu, stream);
     TRY(copy(&job->staged.q, &p->q, true, job->gpu, stream));
     TRY(copy(&job->staged.k, &p->k, true, job->gpu, stream));
     TRY(copy(&job->staged.v, &p->v, true, job->gpu, stream));
@@ -46,11 +46,11 @@ static cattn_status copy_results(const Problem *p, const Job *job, CUstream stre
     return copy(&p->dv, &job->staged.dv, false, job->gpu, stream);
 }
 
-static cattn_status launch_planner(const Job *job, const Part *part, CUstream stream) {
-    PlannerParams params = {.work = part->choice.work,
-                            .tile_rows = tile_rows(&part->choice.kernel->variant),
-                            .rows_left_out = job->decoding.most_queries};
-    return cattn_launch(&cattn_helper_kernels[PLANNER], job->gpu, stream, 1, &params);
+static cattn_status launch_scheduler(const Job *job, const Launch *launch, CUstream stream) {
+    SchedulerParams params = {.schedule = launch->choice.schedule,
+                              .tile_rows = tile_rows(&launch->choice.kernel->variant),
+                              .rows_left_out = job->decoding.most_queries};
+    return cattn_launch(&cattn_helper_kernels[SCHEDULER], job->gpu, stream, 1, &params);
 }
 
 static cattn_status launch_prepare(const Job *job, CUstream stream) {
@@ -59,16 +59,16 @@ static cattn_status launch_prepare(const Job *job, CUstream stream) {
                             .dout = cattn_view(&p->dout),
                             .lse = cattn_view(&p->lse),
                             .dlse = cattn_view(&p->dlse),
-                            .prepared = job->prepared,
+                            .row_stats = job->row_stats,
                             .dq_sums = job->dq_sums.data,
                             .dq_sums_bytes = p->q.shape[BATCH] * job->dq_sums.batch_stride,
                             .extent = cattn_extent(&p->out),
                             .out_dtype = p->out.dtype,
                             .share = FP32_SHARE(0)};
-    for (int i = 0; i < job->part_count; i++) {
-        const Choice *choice = &job->parts[i].choice;
+    for (int i = 0; i < job->launch_count; i++) {
+        const Choice *choice = &job->launches[i].choice;
         const Variant *variant = &choice->kernel->variant;
-        params.agendas[i] = choice->work.agenda;
+        params.queues[i] = choice->schedule.queue;
         params.share = FP32_SHARE(variant->dim);
         params.rounds_dout = ROUNDS_BOTH_SIDES(variant->part, variant->features);
     }
@@ -96,15 +96,15 @@ static cattn_status launch_gather(const cattn_tensor *to, GatherParams params, c
                         CEIL_DIV(threads, GATHER_THREADS), &params);
 }
 
-static cattn_status launch_gathers(const Job *job, const Part *part, CUstream stream) {
-    int32_t splits = part->choice.work.splits;
-    for (int which = 0; splits > 1 && which < OUTPUTS_OF(kind_of(part)); which++) {
+static cattn_status launch_gathers(const Job *job, const Launch *launch, CUstream stream) {
+    int32_t splits = launch->choice.schedule.splits;
+    for (int which = 0; splits > 1 && which < OUTPUTS_OF(part_of(launch)); which++) {
         GatherParams params = {
-            .from = cattn_view(&part->outputs[which]), .splits = splits, .scale = 1};
-        params.from.dim_stride = STRIP_ROW_BYTES;
-        TRY(launch_gather(part->results[which], params, job->gpu, stream));
+            .from = cattn_view(&launch->outputs[which]), .splits = splits, .scale = 1};
+        params.from.dim_stride = PANEL_ROW_BYTES;
+        TRY(launch_gather(launch->results[which], params, job->gpu, stream));
     }
-    if (kind_of(part) != BACKWARD_DQKV)
+    if (part_of(launch) != BACKWARD_DQKV)
         return CATTN_OK;
     GatherParams params = {.from = job->dq_sums,
                            .splits = 1,
@@ -123,23 +123,24 @@ static cattn_status make_summaries(const Job *job, CUstream stream) {
 }
 
 cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream) {
-    const Part *parts = job->parts, *end = parts + job->part_count;
+    const Launch *launches = job->launches, *end = launches + job->launch_count;
     if (p->append)
         TRY(cattn_launch_append(p->append, job->lost_token, job->gpu, stream));
     TRY(copy_inputs(p, job, stream));
-    TRY(make_summaries(job, stream));
-    /* A dense batch's agenda is only a counter, which the backward resets as it prepares. */
-    for (const Part *part = parts; part < end; part++)
-        if (has_ragged_side(p) || (part->choice.needs_agenda && !is_backward(p)))
-            TRY(launch_planner(job, part, stream));
+    if (job->launch_count > 0)
+        TRY(make_summaries(job, stream));
+    /* A dense batch's tile queue is only a counter, which the backward resets as it prepares. */
+    for (const Launch *launch = launches; launch < end; launch++)
+        if (has_ragged_side(p) || (launch->choice.needs_queue && !is_backward(p)))
+            TRY(launch_scheduler(job, launch, stream));
     if (is_backward(p))
         TRY(launch_prepare(job, stream));
     if (!is_empty(&p->dsinks))
         TRY(cattn_launch_dsinks(job, stream));
-    for (const Part *part = parts; part < end; part++)
-        TRY(cattn_launch_part(job, part, stream));
-    for (const Part *part = parts; part < end; part++)
-        TRY(launch_gathers(job, part, stream));
+    for (const Launch *launch = launches; launch < end; launch++)
+        TRY(cattn_launch_attention(job, launch, stream));
+    for (const Launch *launch = launches; launch < end; launch++)
+        TRY(launch_gathers(job, launch, stream));
     if (job->decoding.kernel && p->sequences)
         TRY(cattn_launch_decoding(job->decoded, &job->decoding, job->lost_token, job->gpu, stream));
     TRY(cattn_launch_fill(job, stream));

@@ -39,7 +39,7 @@ cattn_status cattn_check_forced_kernel(const Kernel *kernel, const Problem *p, c
     if ((decodes || is_paged(&kernel->variant)) && !p->has_cache)
         return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which takes only a KV cache",
                     kernel->name);
-    if (kernel->variant.features & HAS_FP8 && !has_fp8_queries(p))
+    if (kernel->variant.features & HAS_FP8_QK && !has_fp8_queries(p))
         return FAIL(
             CATTN_UNSUPPORTED,
             "CATTN_CUDA_KERNEL is %s, which takes only FP8 queries and keys, in aligned rows",

@@ -3,55 +3,54 @@
 #include "base/error.h"
 #include "cuda/abi/fp8.h"
 #include "cuda/host/launch.h"
-#include "cuda/host/modifiers.h"
 #include "cuda/host/tensor_map.h"
 
-_Static_assert(CATTN_MAX_DIM <= MOST_PIECES * 32 * PIECE_COLUMNS, "a warp quantises a whole row");
+_Static_assert(CATTN_MAX_CACHE_DIM <= MOST_PIECES * 32 * PIECE_COLUMNS,
+               "a warp quantises a whole row");
 
 /* There are fewer head dimensions in FP8, so a narrower 16-bit kernel may be the faster. */
-static bool is_cheaper_in_fp8(const Problem *p, Means means) {
+static bool is_cheaper_in_fp8(const Problem *p, Resources resources) {
     Problem wide = *p;
     wide.q.dtype = p->wide_dtype;
-    means.family = SM90;
-    return cattn_cost_of_score(FORWARD, p, &means) < cattn_cost_of_score(FORWARD, &wide, &means);
+    resources.family = SM90;
+    return cattn_cost_of_score(FORWARD, p, &resources) <
+           cattn_cost_of_score(FORWARD, &wide, &resources);
 }
 
-bool cattn_keeps_fp8(const Problem *p, const Means *means) {
-    bool is_wanted =
-        means->forced ? means->forced->variant.features & HAS_FP8 : is_cheaper_in_fp8(p, *means);
+bool cattn_keeps_fp8(const Problem *p, const Resources *resources) {
+    bool is_wanted = resources->forced ? resources->forced->variant.features & HAS_FP8_QK
+                                       : is_cheaper_in_fp8(p, *resources);
     return is_wanted && p->dim % 2 == 0 && cattn_is_mappable(&p->q) && cattn_is_mappable(&p->k);
 }
 
-void cattn_describe_scales(const Problem *p, Sm90Fp8Params *params) {
-    params->q_scale = cattn_numbers(&p->q_scale).view;
-    params->k_scale = cattn_numbers(&p->k_scale).view;
-    params->v_scale = cattn_numbers(&p->v_scale).view;
-    params->scale_block_log2 = p->scale_block_log2;
+Fp8Scales cattn_describe_scales(const Problem *p) {
+    return (Fp8Scales){cattn_elements(&p->q_scale).view, cattn_elements(&p->k_scale).view,
+                       cattn_elements(&p->v_scale).view, p->scale_block_log2};
 }
 
-static cattn_status widen(const cattn_tensor *to, const cattn_tensor *from,
-                          const cattn_tensor *scale, const Sequences *side, const Problem *p,
-                          const Gpu *gpu, CUstream stream) {
+static cattn_status dequantize(const cattn_tensor *to, const cattn_tensor *from,
+                               const cattn_tensor *scale, const Sequences *side, const Problem *p,
+                               const Gpu *gpu, CUstream stream) {
     if (to->dtype == from->dtype || is_empty(to))
         return CATTN_OK;
-    WidenParams params = {.to = cattn_view(to),
-                          .from = cattn_elements(from),
-                          .scale = cattn_numbers(scale).view,
-                          .extent = cattn_extent(to),
-                          .side = *side,
-                          .sequences = p->sequences,
-                          .scale_block_log2 = p->scale_block_log2};
+    DequantizeParams params = {.to = cattn_view(to),
+                               .from = cattn_elements(from),
+                               .scale = cattn_elements(scale).view,
+                               .extent = cattn_extent(to),
+                               .side = *side,
+                               .sequences = p->sequences,
+                               .scale_block_log2 = p->scale_block_log2};
     int64_t threads = params.extent.rows * CEIL_DIV(params.extent.dim, PIECE_COLUMNS);
-    return cattn_launch(helper_for(WIDEN, to->dtype), gpu, stream, CEIL_DIV(threads, WIDEN_THREADS),
-                        &params);
+    return cattn_launch(helper_for(DEQUANTIZE, to->dtype), gpu, stream,
+                        CEIL_DIV(threads, DEQUANTIZE_THREADS), &params);
 }
 
-cattn_status cattn_launch_widening(const Problem *narrow, const Problem *wide, const Gpu *gpu,
-                                   CUstream stream) {
-    TRY(widen(&wide->q, &narrow->q, &narrow->q_scale, &narrow->queries, narrow, gpu, stream));
-    TRY(widen(&wide->k, &narrow->k, &narrow->k_scale, &narrow->keys, narrow, gpu, stream));
+cattn_status cattn_launch_dequantize(const Problem *narrow, const Problem *wide, const Gpu *gpu,
+                                     CUstream stream) {
+    TRY(dequantize(&wide->q, &narrow->q, &narrow->q_scale, &narrow->queries, narrow, gpu, stream));
+    TRY(dequantize(&wide->k, &narrow->k, &narrow->k_scale, &narrow->keys, narrow, gpu, stream));
     const cattn_tensor *v_scale = wide->v_scale.data ? &(cattn_tensor){0} : &narrow->v_scale;
-    return widen(&wide->v, &narrow->v, v_scale, &narrow->keys, narrow, gpu, stream);
+    return dequantize(&wide->v, &narrow->v, v_scale, &narrow->keys, narrow, gpu, stream);
 }
 
 static cattn_status launch_pass(QuantizeParams *params, int32_t pass, const cattn_tensor *walked,

@@ -25,28 +25,28 @@ static void stage(Arena *arena, cattn_tensor *tensor, bool needs_whole_pieces) {
 }
 
 /* A scale that is given here goes into the wide copy. */
-static void widen(Arena *arena, cattn_tensor *tensor, cattn_tensor *scale, int32_t dtype) {
+static void dequantize(Arena *arena, cattn_tensor *tensor, cattn_tensor *scale, int32_t dtype) {
     tensor->dtype = dtype;
     if (scale)
         *scale = (cattn_tensor){0};
     move_to_workspace(arena, tensor);
 }
 
-/* No kernel multiplies the values in FP8. Those of a cache are widened as they are read. An FP8
+/* No kernel multiplies the values in FP8. Those of a cache are dequantised as they are read. An FP8
  * kernel applies a scale that they all share to its output, and so they need no second rounding. */
-static void widen_inputs(Arena *arena, Problem *p, bool keeps_fp8) {
+static void dequantize_inputs(Arena *arena, Problem *p, bool keeps_fp8) {
     int32_t dtype = working_dtype(p);
     if (!keeps_fp8)
-        widen(arena, &p->q, &p->q_scale, dtype);
+        dequantize(arena, &p->q, &p->q_scale, dtype);
     if (p->has_cache)
         return;
     if (!keeps_fp8)
-        widen(arena, &p->k, &p->k_scale, dtype);
-    bool scales_output = keeps_fp8 && !cattn_numbers(&p->v_scale).view.token_stride;
-    widen(arena, &p->v, scales_output ? NULL : &p->v_scale, dtype);
+        dequantize(arena, &p->k, &p->k_scale, dtype);
+    bool scales_output = keeps_fp8 && !cattn_elements(&p->v_scale).view.token_stride;
+    dequantize(arena, &p->v, scales_output ? NULL : &p->v_scale, dtype);
 }
 
-/* Only the copy engine's loads can stop in the middle of a piece. */
+/* Only TMA's loads can stop in the middle of a piece. */
 static void stage_tensors(Arena *arena, Problem *p, Family family) {
     stage(arena, &p->q, family != SM90 || p->has_cache);
     if (!p->has_cache) {
@@ -68,21 +68,21 @@ static void find_room_for_summary(Arena *arena, const cattn_tensor *tensor, Summ
 }
 
 /* The table in abi/params.h. */
-static void assign_tensors(int32_t kind, const Problem *p, Part *part) {
+static void assign_tensors(int32_t part, const Problem *p, Launch *launch) {
     const cattn_tensor *of_queries[] = {&p->q, &p->dout}, *of_keys[] = {&p->k, &p->v};
     const cattn_tensor *first_result[] = {
         [FORWARD] = &p->out,    [BACKWARD_DQ] = &p->dq, [BACKWARD_DKV] = &p->dk,
         [BACKWARD_DK] = &p->dk, [BACKWARD_DV] = &p->dv, [BACKWARD_DQKV] = &p->dk};
     for (int which = 0; which < 2; which++) {
-        part->resident[which] = (ROWS_ARE_KEYS(kind) ? of_keys : of_queries)[which];
-        part->streamed[which] = (ROWS_ARE_KEYS(kind) ? of_queries : of_keys)[which];
+        launch->resident[which] = (ROWS_ARE_KEYS(part) ? of_keys : of_queries)[which];
+        launch->streamed[which] = (ROWS_ARE_KEYS(part) ? of_queries : of_keys)[which];
     }
-    part->results[0] = first_result[kind];
-    part->results[1] = &p->dv;
+    launch->results[0] = first_result[part];
+    launch->results[1] = &p->dv;
 }
 
-static int64_t agenda_bytes(const Problem *p) {
-    return (int64_t)(sizeof(Agenda) + (has_ragged_side(p) ? p->sequences : 0) * sizeof(Entry));
+static int64_t queue_bytes(const Problem *p) {
+    return (int64_t)(sizeof(TileQueue) + (has_ragged_side(p) ? p->sequences : 0) * sizeof(Entry));
 }
 
 static int64_t aside_bytes(const Variant *variant) {
@@ -94,28 +94,30 @@ static int64_t longest_sum(const Problem *p) {
     return LONGEST_SUM(element_bytes(working_dtype(p)));
 }
 
-static cattn_status add_part(int32_t kind, const Means *means, Job *job) {
+static cattn_status add_launch(int32_t part, const Resources *resources, Job *job) {
     const Problem *p = &job->staged;
     Arena *arena = &job->workspace;
-    Part *part = &job->parts[job->part_count++];
-    TRY(cattn_choose(kind, p, means, &part->choice));
-    assign_tensors(kind, p, part);
+    Launch *launch = &job->launches[job->launch_count++];
+    TRY(cattn_choose(part, p, resources, &launch->choice));
+    assign_tensors(part, p, launch);
 
-    Work *work = &part->choice.work;
-    if (part->choice.needs_agenda)
-        work->agenda = take(arena, agenda_bytes(p));
+    Schedule *schedule = &launch->choice.schedule;
+    if (launch->choice.needs_queue)
+        schedule->queue = take(arena, queue_bytes(p));
 
-    const Variant *variant = &part->choice.kernel->variant;
-    int64_t blocks = (int64_t)work->repeats * CEIL_DIV(work->columns.tokens, tile_columns(variant));
+    const Variant *variant = &launch->choice.kernel->variant;
+    int64_t blocks =
+        (int64_t)schedule->repeats * CEIL_DIV(schedule->columns.tokens, tile_columns(variant));
     bool sums_are_long = blocks > longest_sum(p) / tile_columns(variant);
-    part->aside = sums_are_long ? take(arena, part->choice.blocks * aside_bytes(variant)) : NULL;
+    launch->aside =
+        sums_are_long ? take(arena, launch->choice.blocks * aside_bytes(variant)) : NULL;
 
-    for (int which = 0; which < OUTPUTS_OF(kind); which++) {
-        cattn_tensor *output = &part->outputs[which];
-        *output = *part->results[which];
-        if (work->splits > 1) {
+    for (int which = 0; which < OUTPUTS_OF(part); which++) {
+        cattn_tensor *output = &launch->outputs[which];
+        *output = *launch->results[which];
+        if (schedule->splits > 1) {
             output->dtype = CATTN_F32;
-            output->shape[HEAD] = work->heads;
+            output->shape[HEAD] = schedule->heads;
             move_to_workspace(arena, output);
         }
     }
@@ -128,79 +130,84 @@ static void keep_columns(cattn_tensor *tensor, int64_t first, int64_t most) {
     tensor->shape[DIM] = min64(tensor->shape[DIM] - first, most);
 }
 
+/* FP8 keys outside a cache stay so only for a forward kernel that multiplies them in FP8. */
+static bool may_decode(const Problem *p) {
+    return !is_backward(p) && (p->has_cache || !has_fp8_queries(p));
+}
+
 /* Where V is wider than the kernel's sums, the weights are found once for each half of it. */
-static cattn_status add_forward_parts(const Means *means, Job *job) {
-    if (job->staged.has_cache) {
-        TRY(cattn_check_cache_layout(&job->staged));
-        if (has_fp8_queries(&job->staged)) {
-            job->with_wide_queries = job->staged;
+static cattn_status add_forward_launches(const Resources *resources, Job *job) {
+    const Problem *p = &job->staged;
+    if (may_decode(p)) {
+        if (has_fp8_queries(p)) {
+            job->with_wide_queries = *p;
             job->decoded = &job->with_wide_queries;
-            widen_inputs(&job->workspace, &job->with_wide_queries, false);
+            dequantize_inputs(&job->workspace, &job->with_wide_queries, false);
         }
-        TRY(cattn_arrange_decoding(job->decoded, means, &job->workspace, &job->decoding));
-        if (job->decoding.kernel && job->decoding.most_queries >= job->staged.queries.tokens)
+        TRY(cattn_arrange_decoding(job->decoded, resources, &job->workspace, &job->decoding));
+        if (job->decoding.kernel && job->decoding.most_queries >= p->queries.tokens)
             return CATTN_OK;
     }
-    TRY(add_part(FORWARD, means, job));
-    int32_t width = job->parts[0].choice.kernel->variant.value_dim;
+    TRY(add_launch(FORWARD, resources, job));
+    int32_t width = job->launches[0].choice.kernel->variant.value_dim;
     if (job->staged.value_dim <= width)
         return CATTN_OK;
-    TRY(add_part(FORWARD, means, job));
+    TRY(add_launch(FORWARD, resources, job));
     for (int64_t half = 0; half < 2; half++) {
-        Part *part = &job->parts[half];
-        part->half_of_v = job->staged.v;
-        part->streamed[1] = &part->half_of_v;
-        keep_columns(&part->half_of_v, half * width, width);
-        keep_columns(&part->outputs[0], half * width, width);
+        Launch *launch = &job->launches[half];
+        launch->half_of_v = job->staged.v;
+        launch->streamed[1] = &launch->half_of_v;
+        keep_columns(&launch->half_of_v, half * width, width);
+        keep_columns(&launch->outputs[0], half * width, width);
     }
     return CATTN_OK;
 }
 
-static int64_t strip_bytes(const Problem *p) {
-    return ROUND_UP(p->queries.tokens, INTERLEAVED_TOKENS) * (int64_t)STRIP_ROW_BYTES;
+static int64_t panel_bytes(const Problem *p) {
+    return ROUND_UP(p->queries.tokens, INTERLEAVED_TOKENS) * (int64_t)PANEL_ROW_BYTES;
 }
 
 /* One kernel does five products where two do seven, but dQ's fp32 sums must be cleared before it
  * and rounded after it: 10 bytes an element, at 3,000 bytes a nanosecond. */
-static bool one_kernel_is_faster(const Problem *p, const Means *means) {
+static bool one_kernel_is_faster(const Problem *p, const Resources *resources) {
     Choice all, keys, queries;
-    if (p->deterministic || !cattn_has_kernel(BACKWARD_DQKV, p, means) ||
-        cattn_choose(BACKWARD_DQKV, p, means, &all) ||
-        cattn_choose(BACKWARD_DKV, p, means, &keys) ||
-        cattn_choose(BACKWARD_DQ, p, means, &queries))
+    if (p->deterministic || !cattn_has_kernel(BACKWARD_DQKV, p, resources) ||
+        cattn_choose(BACKWARD_DQKV, p, resources, &all) ||
+        cattn_choose(BACKWARD_DKV, p, resources, &keys) ||
+        cattn_choose(BACKWARD_DQ, p, resources, &queries))
         return false;
     double elements = (double)cattn_extent(&p->q).rows * all.kernel->variant.dim;
     return all.time + elements * 10 / 3000 < keys.time + queries.time;
 }
 
 /* The keys' parts go first: their tiles are the longer, and dQ's fill the gaps that they leave. */
-static cattn_status add_backward_parts(const Means *means, Job *job) {
+static cattn_status add_backward_launches(const Resources *resources, Job *job) {
     const Problem *p = &job->staged;
     Arena *arena = &job->workspace;
-    int32_t forced = means->forced ? means->forced->variant.part : FORWARD;
+    int32_t forced = resources->forced ? resources->forced->variant.part : FORWARD;
     if (forced == BACKWARD_DQKV && p->deterministic)
         return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which is not deterministic",
-                    means->forced->name);
-    if (forced == BACKWARD_DQKV || (forced == FORWARD && one_kernel_is_faster(p, means))) {
-        TRY(add_part(BACKWARD_DQKV, means, job));
-        int64_t strip = strip_bytes(p);
-        int64_t head = job->parts[0].choice.kernel->variant.dim / STRIP_COLUMNS * strip;
+                    resources->forced->name);
+    if (forced == BACKWARD_DQKV || (forced == FORWARD && one_kernel_is_faster(p, resources))) {
+        TRY(add_launch(BACKWARD_DQKV, resources, job));
+        int64_t panel = panel_bytes(p);
+        int64_t head = job->launches[0].choice.kernel->variant.dim / PANEL_COLUMNS * panel;
         char *sums = take(arena, p->q.shape[BATCH] * p->heads * head + DQ_SLACK_BYTES);
-        job->dq_sums = (View){sums, p->heads * head, STRIP_ROW_BYTES, head, strip};
-    } else if (cattn_has_kernel(BACKWARD_DKV, p, means) && forced != BACKWARD_DK &&
+        job->dq_sums = (View){sums, p->heads * head, PANEL_ROW_BYTES, head, panel};
+    } else if (cattn_has_kernel(BACKWARD_DKV, p, resources) && forced != BACKWARD_DK &&
                forced != BACKWARD_DV) {
-        TRY(add_part(BACKWARD_DKV, means, job));
-        TRY(add_part(BACKWARD_DQ, means, job));
+        TRY(add_launch(BACKWARD_DKV, resources, job));
+        TRY(add_launch(BACKWARD_DQ, resources, job));
     } else {
-        TRY(add_part(BACKWARD_DK, means, job));
-        TRY(add_part(BACKWARD_DV, means, job));
-        TRY(add_part(BACKWARD_DQ, means, job));
+        TRY(add_launch(BACKWARD_DK, resources, job));
+        TRY(add_launch(BACKWARD_DV, resources, job));
+        TRY(add_launch(BACKWARD_DQ, resources, job));
     }
 
     /* [2, batch, heads, tokens] */
     int64_t line = p->queries.tokens * (int64_t)sizeof(float);
     int64_t plane = p->q.shape[BATCH] * p->heads * line;
-    job->prepared = (View){take(arena, 2 * plane), p->heads * line, sizeof(float), line, plane};
+    job->row_stats = (View){take(arena, 2 * plane), p->heads * line, sizeof(float), line, plane};
 
     TRY(cattn_split_dbias(p, job->gpu->multiprocessors, &job->dbias_splits));
     int64_t copy = cattn_extent(&p->dbias).rows * p->dbias.shape[DIM] * (int64_t)sizeof(float);
@@ -213,27 +220,29 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     if (fabs(problem->scale) > 2e38) /* the kernels need it times log2(e), as a float */
         return FAIL(CATTN_UNSUPPORTED, "{scale} is %g; on a GPU it must be within 2e38 of 0",
                     problem->scale);
+    TRY(cattn_check_storage(problem));
     int64_t multiprocessors = max64(job->gpu->multiprocessors - spare_multiprocessors, 1);
-    Means means = {.gpu = job->gpu, .multiprocessors = (int32_t)multiprocessors};
+    Resources resources = {.gpu = job->gpu, .multiprocessors = (int32_t)multiprocessors};
     job->workspace = (Arena){.base = workspace};
     job->staged = *problem;
     job->decoded = &job->staged;
-    TRY(cattn_find_forced_kernel(problem, &means.forced));
+    TRY(cattn_find_forced_kernel(problem, &resources.forced));
     if (has_fp8_queries(problem))
-        widen_inputs(&job->workspace, &job->staged, cattn_keeps_fp8(problem, &means));
-    if (means.forced)
-        TRY(cattn_check_forced_kernel(means.forced, &job->staged, job->gpu));
-    job->family = means.family = cattn_choose_family(&job->staged, &means);
-    job->is_forced = means.forced != NULL;
-    job->part_count = 0;
+        dequantize_inputs(&job->workspace, &job->staged, cattn_keeps_fp8(problem, &resources));
+    if (resources.forced)
+        TRY(cattn_check_forced_kernel(resources.forced, &job->staged, job->gpu));
+    job->family = resources.family = cattn_choose_family(&job->staged, &resources);
+    job->is_forced = resources.forced != NULL;
+    job->launch_count = 0;
     job->decoding = (Decoding){0};
     job->dq_sums = (View){0};
-    job->multiprocessors = means.multiprocessors;
+    job->multiprocessors = resources.multiprocessors;
     job->lost_token = problem->append ? take(&job->workspace, problem->sequences) : NULL;
     stage_tensors(&job->workspace, &job->staged, job->family);
     find_room_for_summary(&job->workspace, &problem->mask, &job->staged.mask_summary);
     find_room_for_summary(&job->workspace, &problem->bias, &job->staged.bias_summary);
-    return is_backward(problem) ? add_backward_parts(&means, job) : add_forward_parts(&means, job);
+    return is_backward(problem) ? add_backward_launches(&resources, job)
+                                : add_forward_launches(&resources, job);
 }
 
 static bool can_stay(const cattn_tensor *tensor) {
@@ -241,14 +250,14 @@ static bool can_stay(const cattn_tensor *tensor) {
 }
 
 bool cattn_move_job(const Problem *p, Job *job) {
-    if (p->has_cache || job->part_count != 1 || job->is_forced || cattn_forced_name() ||
+    if (p->has_cache || job->launch_count != 1 || job->is_forced || cattn_forced_name() ||
         !can_stay(&p->q) || !can_stay(&p->k) || !can_stay(&p->v) || !can_stay(&p->out))
         return false;
     job->staged.q.data = p->q.data;
     job->staged.k.data = p->k.data;
     job->staged.v.data = p->v.data;
     job->staged.lse.data = p->lse.data;
-    job->staged.out.data = job->parts[0].outputs[0].data = p->out.data;
+    job->staged.out.data = job->launches[0].outputs[0].data = p->out.data;
     return true;
 }
 
@@ -256,12 +265,16 @@ bool cattn_move_job(const Problem *p, Job *job) {
  * schedule, so this adds the most that any of those choices can take. */
 size_t cattn_workspace_bound(const Job *job) {
     const Problem *p = &job->staged;
-    int64_t parts = is_backward(p) ? MOST_PARTS : job->part_count, aside = 0, dq_columns = 0;
+    int64_t launches = is_backward(p)      ? MOST_LAUNCHES
+                       : job->launch_count ? job->launch_count
+                                           : 2,
+            aside = 0, dq_columns = 0;
     for (int i = cattn_attention_kernel_count - 1; i >= 0; i--) {
         const Kernel *kernel = &cattn_attention_kernels[i];
         if (kernel->family != job->family || kernel->variant.part == DECODE ||
-            !can_run(job->gpu, kernel) || !cattn_kernel_holds(kernel, p) ||
-            is_of_backward(&kernel->variant) != is_backward(p))
+            is_of_backward(&kernel->variant) != is_backward(p) ||
+            (int32_t)kernel->variant.dtype != working_dtype(p) || !can_run(job->gpu, kernel) ||
+            !cattn_kernel_holds(kernel, p))
             continue;
         aside = max64(aside, kernel->blocks * aside_bytes(&kernel->variant));
         if (kernel->variant.part == BACKWARD_DQKV && !p->deterministic &&
@@ -273,14 +286,14 @@ size_t cattn_workspace_bound(const Job *job) {
     int64_t split_rows = group > 1 ? min64(group * cattn_extent(&p->k).rows, MOST_SPLIT_ROWS) : 0;
 
     Arena arena = {.used = job->workspace.used};
-    if (p->has_cache)
+    if (may_decode(p))
         take(&arena, cattn_decoding_bound(job->decoded, job->gpu));
-    for (int part = 0; part < parts; part++) {
-        take(&arena, agenda_bytes(p));
+    for (int launch = 0; launch < launches; launch++) {
+        take(&arena, queue_bytes(p));
         take(&arena,
              longest > longest_sum(p) - LARGEST_TILE ? job->gpu->multiprocessors * aside : 0);
     }
-    take(&arena, p->q.shape[BATCH] * p->heads * (dq_columns / STRIP_COLUMNS) * strip_bytes(p) +
+    take(&arena, p->q.shape[BATCH] * p->heads * (dq_columns / PANEL_COLUMNS) * panel_bytes(p) +
                      DQ_SLACK_BYTES);
     take(&arena, split_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
     take(&arena, split_rows * ROUND_UP(p->value_dim, PIECE_COLUMNS) * (int64_t)sizeof(float));

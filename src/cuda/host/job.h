@@ -6,16 +6,16 @@
 #include "cuda/host/decode.h"
 
 /* One launch of an attention kernel. The pointers lead into the job's `staged`. */
-typedef struct Part {
+typedef struct Launch {
     Choice choice;
     const cattn_tensor *resident[2], *streamed[2], *results[2];
     cattn_tensor outputs[2]; /* the results, or fp32 sums for them if head groups are split */
     cattn_tensor half_of_v;  /* in a forward that takes V in two halves */
     float *aside;
-} Part;
+} Launch;
 
-static inline int32_t kind_of(const Part *part) {
-    return part->choice.kernel->variant.part;
+static inline int32_t part_of(const Launch *launch) {
+    return launch->choice.kernel->variant.part;
 }
 
 typedef struct Job {
@@ -29,11 +29,11 @@ typedef struct Job {
     /* What a decode kernel gets: `staged`, or if that has FP8 queries the same with wide ones. */
     const Problem *decoded;
     Problem with_wide_queries;
-    Part parts[MOST_PARTS];
-    int part_count;
+    Launch launches[MOST_LAUNCHES];
+    int launch_count;
     Decoding decoding;
     bool *lost_token; /* [sequence], if the problem has an append */
-    View prepared;    /* in the backward pass */
+    View row_stats;   /* in the backward pass */
     View dq_sums;     /* for BACKWARD_DQKV; otherwise zero */
     int32_t dbias_splits;
     float *dbias_sums;       /* of the splits, if there are several */

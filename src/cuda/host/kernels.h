@@ -5,10 +5,10 @@
 #include "cuda/abi/params.h"
 #include "cuda/host/driver.h"
 
-/* A line of abi/variants.def, for one dtype. */
+/* A line of variants.cmake, for one dtype. */
 typedef struct Variant {
     int32_t part;      /* FORWARD, BACKWARD_DQ, ... */
-    uint32_t features; /* PLAIN, MASKED, ... */
+    uint32_t features; /* see abi/features.h */
     cattn_dtype dtype;
     int32_t dim, value_dim, tile_queries, tile_keys, block_cost, tile_cost;
 } Variant;
@@ -17,8 +17,9 @@ static inline bool is_of_backward(const Variant *variant) {
     return variant->part > FORWARD;
 }
 
+/* Whether it loads keys in page boxes and in no other way. */
 static inline bool is_paged(const Variant *variant) {
-    return APART_FROM_FP8(variant->features) == PAGED;
+    return (variant->features & (HAS_PAGES | HAS_LOOSE_ROWS)) == HAS_PAGES;
 }
 
 static inline int32_t tile_rows(const Variant *variant) {
@@ -61,22 +62,22 @@ static inline int32_t resident_blocks(const Gpu *gpu, const Kernel *kernel) {
 /* The kernels around those. Each of the later ones has a place for bf16, fp16 and fp32. A place
  * with no kernel has no name. */
 enum {
-    PLANNER,
+    SCHEDULER,
     FILL,
     COPY,
     SUMMARIZE,
     APPEND,
     MERGE,
     QUANTIZE,
+    DSINKS,
+    ADD_SPLITS,
     PREPARE,
     GATHER = PREPARE + 3,
-    DSINKS = GATHER + 3,
-    ADD_SPLITS = DSINKS + 3,
-    JOIN_PARTIALS = ADD_SPLITS + 3,
-    SM80_DBIAS = JOIN_PARTIALS + 3,
+    COMBINE = GATHER + 3,
+    SM80_DBIAS = COMBINE + 3,
     SM90_DBIAS = SM80_DBIAS + 3,
-    WIDEN = SM90_DBIAS + 3,
-    HELPERS = WIDEN + 3
+    DEQUANTIZE = SM90_DBIAS + 3,
+    HELPERS = DEQUANTIZE + 3
 };
 extern Kernel cattn_helper_kernels[HELPERS];
 

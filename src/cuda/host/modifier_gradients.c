@@ -37,10 +37,10 @@ cattn_status cattn_split_dbias(const Problem *p, int32_t multiprocessors, int32_
 
 static cattn_status add_splits(const Job *job, CUstream stream) {
     const Problem *p = &job->staged;
-    AddSplitsParams params = {cattn_numbers(&p->dbias), job->dbias_sums, cattn_extent(&p->dbias),
+    AddSplitsParams params = {cattn_elements(&p->dbias), job->dbias_sums, cattn_extent(&p->dbias),
                               job->dbias_splits};
     int64_t blocks = CEIL_DIV(params.extent.rows * params.extent.dim, ADD_SPLITS_THREADS);
-    return cattn_launch(helper_for(ADD_SPLITS, p->q.dtype), job->gpu, stream, blocks, &params);
+    return cattn_launch(&cattn_helper_kernels[ADD_SPLITS], job->gpu, stream, blocks, &params);
 }
 
 static cattn_status launch_sm80(const Job *job, const DbiasParams *common, int64_t blocks,
@@ -78,8 +78,8 @@ cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {
                           .heads = p->heads,
                           .group = p->heads / max32(p->kv_heads, 1),
                           .input_dims = {p->dim, p->value_dim},
-                          .prepared = job->prepared,
-                          .dbias = cattn_numbers(splits > 1 ? &sums : &p->dbias),
+                          .row_stats = job->row_stats,
+                          .dbias = cattn_elements(splits > 1 ? &sums : &p->dbias),
                           .tiles = 1,
                           .splits = (uint32_t)splits};
     for (int axis = 0; axis < AXES; axis++) {
@@ -94,12 +94,12 @@ cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {
 
 cattn_status cattn_launch_dsinks(const Job *job, CUstream stream) {
     const Problem *p = &job->staged;
-    DsinksParams params = {.sinks = cattn_numbers(&p->sinks),
-                           .dsinks = cattn_numbers(&p->dsinks),
+    DsinksParams params = {.sinks = cattn_elements(&p->sinks),
+                           .dsinks = cattn_elements(&p->dsinks),
                            .lse = cattn_view(&p->lse),
-                           .prepared = job->prepared,
+                           .row_stats = job->row_stats,
                            .queries = p->queries,
                            .sequences = p->sequences,
                            .batch = (int32_t)p->q.shape[BATCH]};
-    return cattn_launch(helper_for(DSINKS, p->q.dtype), job->gpu, stream, p->heads, &params);
+    return cattn_launch(&cattn_helper_kernels[DSINKS], job->gpu, stream, p->heads, &params);
 }

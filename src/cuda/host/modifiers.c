@@ -1,7 +1,7 @@
 #include "cuda/host/modifiers.h"
 
 #include "base/summary.h"
-#include "cuda/host/cache.h"
+#include "cuda/host/features.h"
 #include "cuda/host/launch.h"
 #include "cuda/host/tensor_map.h"
 
@@ -48,9 +48,13 @@ cattn_status cattn_launch_summarize(const cattn_tensor *tensor, void *summary, c
     return cattn_launch(helper_for(SUMMARIZE, tensor->dtype), gpu, stream, blocks, &params);
 }
 
-Numbers cattn_numbers(const cattn_tensor *tensor) {
-    return is_empty(tensor) ? (Numbers){0}
-                            : (Numbers){cattn_view(tensor), tensor->dtype == CATTN_F32};
+uint32_t cattn_modifier_features(const Problem *p) {
+    bool is_mappable =
+        p->bias.dtype == p->q.dtype && !is_empty(&p->bias) && cattn_is_mappable(&p->bias);
+    return HAS_CELLS * has_cells(p) | HAS_TREE * is_given(&p->tree_mask) |
+           HAS_SOFTCAP * (p->softcap != 0) | HAS_ALIBI * is_given(&p->alibi) |
+           HAS_BIAS * is_given(&p->bias) | HAS_TMA_BIAS * is_mappable |
+           HAS_DROPOUT * (p->dropout.threshold != 0);
 }
 
 /* The kernels need a score over the cap as a normal float. A larger cap than this changes no score
@@ -62,8 +66,11 @@ static double softcap_of(const Problem *p) {
 Modifiers cattn_describe_modifiers(const Problem *p) {
     double scale = p->softcap != 0 ? p->scale / softcap_of(p) : p->scale;
     Modifiers modifiers = {.mask_bits = bits_of(&p->mask, p->mask_summary.data),
-                           .bias = cattn_numbers(&p->bias),
-                           .alibi = cattn_numbers(&p->alibi),
+                           .mask = cattn_view(&p->mask),
+                           .tree = cattn_view(&p->tree_mask),
+                           .tree_size = (int32_t)p->tree_mask.shape[TOKEN],
+                           .bias = cattn_elements(&p->bias),
+                           .alibi = cattn_elements(&p->alibi),
                            .dropout = p->dropout,
                            .softcap = (float)softcap_of(p),
                            .scale = (float)fmax(fmin(scale, FLT_MAX), -FLT_MAX),
@@ -90,26 +97,8 @@ void cattn_split_last_factor(const Problem *p, float *sign, float *scale, float 
     *scale_log2 = (float)(factor * LOG2_E);
 }
 
-static bool can_map_bias(const Problem *p) {
-    return p->bias.dtype == p->q.dtype && !is_empty(&p->bias) && cattn_is_mappable(&p->bias);
-}
-
-static bool needs_serving(const Problem *p) {
-    return p->invariant || (p->has_cache && (p->k.dtype != p->q.dtype || is_given(&p->tree_mask) ||
-                                             !cattn_slab_rows(p)));
-}
-
-/* With FP8 queries, only the paged kernels read values in place. */
-static bool needs_slabs(const Problem *p) {
-    return p->pages.table || (p->has_cache && has_fp8_queries(p));
-}
-
-uint32_t cattn_features_of(const Problem *p) {
-    return HAS_CELLS * has_cells(p) | HAS_BIAS * is_given(&p->bias) |
-           HAS_SOFTCAP * (p->softcap != 0) | HAS_ALIBI * is_given(&p->alibi) |
-           HAS_DROPOUT * (p->dropout.threshold != 0) | HAS_MAPPED_BIAS * can_map_bias(p) |
-           HAS_PAGES * needs_slabs(p) | NEEDS_SERVING * needs_serving(p) |
-           HAS_FP8 * has_fp8_queries(p);
+Epilogue cattn_describe_epilogue(const Problem *p) {
+    return (Epilogue){cattn_elements(&p->sinks), cattn_view(&p->lse)};
 }
 
 cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, TensorMap *map) {
@@ -118,5 +107,6 @@ cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, TensorMap *
     whole.shape[HEAD] = p->heads;
     if (whole.shape[TOKEN] == 1)
         whole.shape[TOKEN] = p->queries.tokens;
-    return can_map_bias(p) ? cattn_map_tensor(&whole, block_queries, map) : CATTN_OK;
+    return cattn_modifier_features(p) & HAS_TMA_BIAS ? cattn_map_tensor(&whole, block_queries, map)
+                                                     : CATTN_OK;
 }

@@ -10,7 +10,8 @@ size_t cattn_cuda_summary_bytes(const cattn_tensor *tensor);
 cattn_status cattn_launch_summarize(const cattn_tensor *tensor, void *summary, const Gpu *gpu,
                                     CUstream stream);
 
-Numbers cattn_numbers(const cattn_tensor *tensor);
+/* Those of abi/features.h that MODIFIED and BIASED hold. */
+uint32_t cattn_modifier_features(const Problem *problem);
 
 /* For a problem whose mask and bias have their summaries. */
 Modifiers cattn_describe_modifiers(const Problem *problem);
@@ -19,10 +20,9 @@ Modifiers cattn_describe_modifiers(const Problem *problem);
  * form of AttentionParams. */
 void cattn_split_last_factor(const Problem *problem, float *sign, float *scale, float *scale_log2);
 
-/* HAS_CELLS, HAS_BIAS and so on. */
-uint32_t cattn_features_of(const Problem *problem);
+Epilogue cattn_describe_epilogue(const Problem *problem);
 
-/* With HAS_MAPPED_BIAS, makes its map, for blocks of so many queries. */
+/* With HAS_TMA_BIAS, makes its map, for blocks of so many queries. */
 cattn_status cattn_map_bias(const Problem *problem, int32_t block_queries, TensorMap *map);
 
 #endif

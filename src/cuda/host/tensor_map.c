@@ -134,6 +134,8 @@ Elements cattn_elements(const cattn_tensor *tensor) {
     _Static_assert(IS_F32 == (int)CATTN_F32 && IS_BF16 == (int)CATTN_BF16 &&
                        IS_F16 == (int)CATTN_F16 && IS_E4M3 == (int)CATTN_F8_E4M3,
                    "the kernels number the dtypes alike");
+    if (is_empty(tensor))
+        return (Elements){0};
     const int64_t *stride = tensor->stride;
     int64_t start = (int64_t)(intptr_t)tensor->data / element_bytes(tensor->dtype);
     int64_t steps = start | tensor->shape[DIM] | stride[BATCH] | stride[TOKEN] | stride[HEAD];

@@ -8,12 +8,12 @@
 /* Whether the kernels can use this layout in place. If not, it is staged through the workspace. */
 bool cattn_is_mappable(const cattn_tensor *tensor);
 
-/* The copy engine and Hopper's kernels count columns in units of 16 bits. */
+/* TMA and Hopper's kernels count columns in units of 16 bits. */
 static inline int32_t stored_dim(const cattn_tensor *tensor) {
     return (int32_t)tensor->shape[DIM] / (tensor->dtype == CATTN_F8_E4M3 ? 2 : 1);
 }
 
-/* Describes a mappable tensor of those units to the copy engine, for tiles of `tile_rows` tokens.
+/* Describes a mappable tensor of those units to TMA, for tiles of `tile_rows` tokens.
  */
 cattn_status cattn_map_tensor(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map);
 

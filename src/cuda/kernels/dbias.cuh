@@ -11,9 +11,8 @@
 #define TILE_COLUMNS 128
 
 #include "cuda/kernels/gradients.cuh"
-#include "cuda/kernels/mask.cuh"
-#include "cuda/kernels/mask_bits.cuh"
-#include "cuda/kernels/modifiers.cuh"
+#include "cuda/kernels/score/mask_mod.cuh"
+#include "cuda/kernels/score/score_mod.cuh"
 
 static_assert(TILE_COLUMNS == DBIAS_TILE, "a product needs its size as a literal");
 #define FLOATS (TILE_COLUMNS / 2) /* of a thread, in a tile */
@@ -53,7 +52,7 @@ INLINE Range steps_of_split(const DbiasParams *params, uint32_t split) {
 }
 
 typedef struct Step {
-    Note note;
+    BlockInfo info;
     Span queries, keys;
     bool meets_edge; /* of what the rules of visibility allow */
 } Step;
@@ -81,53 +80,51 @@ INLINE bool find_step(const DbiasParams *params, const int32_t corner[4], uint32
     step->meets_edge =
         rows < DBIAS_TILE || column < seen.all.begin || column + DBIAS_TILE > seen.all.end;
 
-    Note *note = &step->note;
-    note->site = Site{at[SEQUENCE_AXIS], at[HEAD_AXIS], row, step->queries.length, grid};
-    note->column = column;
-    note->verdicts = judge_block(&params->modifiers, &note->site, 1, column);
-    complete_note(&params->modifiers, note);
-    return note->verdicts != ALL_HIDDEN;
+    BlockInfo *info = &step->info;
+    info->site = Site{at[SEQUENCE_AXIS], at[HEAD_AXIS], row, step->queries.length, grid};
+    info->column = column;
+    info->block_kinds = classify_block(&params->modifiers, &info->site, 1, column);
+    complete_block_info(&params->modifiers, info);
+    return info->block_kinds != ALL_HIDDEN;
 }
 
 /* What a warp, which starts at `row` of the tile, loads in the shadow of a step's first product. */
 typedef struct Fetched {
-    uint32_t verdict;
-    Prepared prepared;
+    uint32_t block_kind;
+    RowStats row_stats;
     Bits bits;
 } Fetched;
 
 INLINE void fetch_for_step(Fetched *fetched, const DbiasParams *params, const Step *step, int row) {
-    const Site *site = &step->note.site;
-    fetched->verdict = uniform(verdict_of_group(step->note.verdicts, row / GROUP_ROWS));
+    const Site *site = &step->info.site;
+    fetched->block_kind = uniform(kind_of_group(step->info.block_kinds, row / GROUP_ROWS));
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         int query = site->row + row + row_of_side(side);
-        const char *own = view_row(&params->prepared, step->queries.batch,
+        const char *own = view_row(&params->row_stats, step->queries.batch,
                                    step->queries.start + query, site->head);
-        prepare_row(&fetched->prepared, side, &params->prepared, query < site->rows ? own : NULL);
+        fetch_row_stats(&fetched->row_stats, side, &params->row_stats,
+                        query < site->rows ? own : NULL);
     }
-    fetch_bits(&fetched->bits, &params->modifiers, &step->note, fetched->verdict, row);
+    fetch_bits(&fetched->bits,
+               WarpBlock{&params->modifiers, &step->info, fetched->block_kind, row});
 }
 
 /* From q.k. */
 INLINE void find_weights(float *block, Fetched *fetched, const DbiasParams *params,
                          const Step *step, int row, uint32_t loaded_bias) {
-    const Modifiers *modifiers = &params->modifiers;
-    const Note *note = &step->note;
-    if (has(modifiers, HAS_SOFTCAP))
-        take_tanh(block, modifiers->scale);
-    add_to_scores(block, modifiers, note, fetched->verdict, row, loaded_bias);
-    scores_to_weights(block, (float)M_LOG2E, &fetched->prepared);
-    if (fetched->verdict & HIDES_SOME)
-        hide_by_bits(block, 0, &fetched->bits, modifiers, note, fetched->verdict, row);
-    if (uniform(step->meets_edge))
-        mask_block(block, 0, &params->rules, note->site.grid, note->site.row + row, note->column,
-                   note->site.rows - note->site.row - row);
+    const Site *site = &step->info.site;
+    const WarpBlock warp = {&params->modifiers, &step->info, fetched->block_kind, row, loaded_bias};
+    score_mod(block, warp, Gradient{});
+    scores_to_weights(block, (float)M_LOG2E, &fetched->row_stats);
+    mask_mod(block, 0, warp, &fetched->bits,
+             Edge{(bool)uniform(step->meets_edge), &params->rules, site->grid, site->row + row,
+                  step->info.column, site->rows - site->row - row});
 }
 
 INLINE void add_dscores(float *sums, const float *weights, float *dweights, const Fetched *fetched,
                         const DbiasParams *params, const Step *step, int row) {
     uint32_t kept[KEPT_WORDS];
-    dweights_to_pulls(dweights, kept, &fetched->prepared, &params->modifiers, &step->note, row);
+    subtract_delta(dweights, kept, &fetched->row_stats, &params->modifiers, &step->info, row);
     UNROLLED_FOR (int i = 0; i < FLOATS; i++)
         sums[i] = fmaf(weights[i], dweights[i], sums[i]);
 }

@@ -28,15 +28,17 @@ INLINE void fold(Staging staging, int thread, bool columns) {
     await_both_groups();
 }
 
-INLINE void store_column(char *to, int64_t row_stride, bool is_fp32, Staging staging, int first_row,
-                         int rows, int column) {
+/* `dtype` is that of dbias, given apart so that the caller can make it a constant. */
+INLINE void store_column(char *to, int64_t row_stride, int32_t dtype, Staging staging,
+                         int first_row, int rows, int column) {
+    const Elements dbias = {{}, dtype};
 #pragma unroll 16
     for (int row = first_row; row < rows; row += GROUPS, to += GROUPS * row_stride)
-        store_number(to, is_fp32, *sum_at(staging, row, column));
+        write_element(&dbias, to, 0, *sum_at(staging, row, column));
 }
 
-/* To the tile at the note's site and column. */
-INLINE void store_sums(const DbiasParams *params, const Note *note, const float *sums,
+/* To the tile at the block info's site and column. */
+INLINE void store_sums(const DbiasParams *params, const BlockInfo *info, const float *sums,
                        Staging staging, int row_of_warp) {
     int thread = row_of_warp / 16 * 32 + lane_index();
     await_both_groups();
@@ -52,18 +54,20 @@ INLINE void store_sums(const DbiasParams *params, const Note *note, const float 
         fold(staging, thread, false);
 
     const View *dbias = &params->dbias.view;
-    const Site *site = &note->site;
-    int column = thread % DBIAS_TILE, key = note->column + column;
+    const Site *site = &info->site;
+    int column = thread % DBIAS_TILE, key = info->column + column;
     int rows = key < params->shape[KEY_AXIS]
                    ? min32(params->shape[QUERY_AXIS] - site->row, DBIAS_TILE)
                    : 0;
     int row = thread / DBIAS_TILE;
     char *to =
         view_row(dbias, site->sequence, site->row + row, site->head) + key * dbias->dim_stride;
-    if (params->dbias.is_fp32)
-        store_column(to, dbias->token_stride, true, staging, row, rows, column);
+    if (params->dbias.dtype == IS_F32)
+        store_column(to, dbias->token_stride, IS_F32, staging, row, rows, column);
+    else if (params->dbias.dtype == IS_F16)
+        store_column(to, dbias->token_stride, IS_F16, staging, row, rows, column);
     else
-        store_column(to, dbias->token_stride, false, staging, row, rows, column);
+        store_column(to, dbias->token_stride, IS_BF16, staging, row, rows, column);
 }
 
 #endif

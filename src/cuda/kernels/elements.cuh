@@ -2,16 +2,23 @@
 #ifndef CATTN_CUDA_KERNELS_ELEMENTS_CUH
 #define CATTN_CUDA_KERNELS_ELEMENTS_CUH
 
-#include "cuda/abi/cache.h"
+#include "cuda/abi/layout.h"
 #include "cuda/kernels/fragment.cuh"
 #include "cuda/ptx/convert.cuh"
 
-INLINE float read_element(const Elements *tensor, const char *row, int column) {
-    const char *from = row + column * tensor->view.dim_stride;
-    if (tensor->dtype == IS_F32)
-        return *(const float *)from;
+INLINE float read_16_bits(const Elements *tensor, const char *from) {
     uint16_t half = *(const uint16_t *)from;
     return tensor->dtype == IS_F16 ? f16_as_float(half) : __uint_as_float((uint32_t)half << 16);
+}
+
+INLINE float read_element(const Elements *tensor, const char *row, int column) {
+    const char *from = row + column * tensor->view.dim_stride;
+    return tensor->dtype == IS_F32 ? *(const float *)from : read_16_bits(tensor, from);
+}
+
+/* Of a tensor with one number for each sequence and head. */
+INLINE float number_of_head(const Elements *tensor, int sequence, int head) {
+    return read_element(tensor, view_row(&tensor->view, sequence, 0, head), 0);
 }
 
 /* A piece, of which only the first `count` columns exist. The others are 0. */
@@ -51,12 +58,11 @@ INLINE uint32_t round_to_half(const Elements *tensor, float value) {
     return tensor->dtype == IS_F16 ? round_to_f16(value) : round_to_bf16(value);
 }
 
+/* To a tensor that is not in FP8. */
 INLINE void write_element(const Elements *tensor, char *row, int column, float value) {
     char *to = row + column * tensor->view.dim_stride;
     if (tensor->dtype == IS_F32)
         *(float *)to = value;
-    else if (tensor->dtype == IS_E4M3)
-        *(uint8_t *)to = round_to_e4m3(value);
     else
         *(uint16_t *)to = round_to_half(tensor, value);
 }

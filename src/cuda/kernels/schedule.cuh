@@ -2,7 +2,7 @@
 #ifndef CATTN_CUDA_KERNELS_SCHEDULE_CUH
 #define CATTN_CUDA_KERNELS_SCHEDULE_CUH
 
-#include "cuda/kernels/note.cuh"
+#include "cuda/kernels/score/block_info.cuh"
 
 #define ROW_UNIT (TILE_ROWS / GROUPS) /* a tile starts on a multiple of this */
 
@@ -14,18 +14,18 @@ typedef struct Tile {
     Range seen;         /* the columns that any of the rows sees */
     int32_t sequence;
 
-    /* Of a sparse tile: its blocks that are not hidden, and the run of them that each group needs.
-     */
-    int32_t blocks;
+    /* Of a sparse tile: its blocks that are not hidden, where the first of those begins, and the
+     * run of them that each group needs. */
+    int32_t blocks, first_column;
     Range runs[GROUPS];
 } Tile;
 
 /* The last entry that starts at or before `tile`. It is not before the `latest` that this block
  * found, and each entry has a tile, which bounds the search. */
-INLINE const Entry *find_entry(const Agenda *agenda, int32_t *latest, int32_t tile) {
-    const Entry *entries = (const Entry *)(agenda + 1);
+INLINE const Entry *find_entry(const TileQueue *queue, int32_t *latest, int32_t tile) {
+    const Entry *entries = (const Entry *)(queue + 1);
     int32_t low = *latest;
-    int32_t end = low + 1 + min32(agenda->entries - 1 - low, tile - entries[low].first_tile);
+    int32_t end = low + 1 + min32(queue->entries - 1 - low, tile - entries[low].first_tile);
     while (end - low > 1) {
         int32_t middle = low + (end - low) / 2;
         if (entries[middle].first_tile <= tile)
@@ -42,11 +42,11 @@ INLINE const Entry *find_entry(const Agenda *agenda, int32_t *latest, int32_t ti
  * longest, then each one's next, and so on, which leaves short tiles to fill the end.
  * With heads a to e of two tiles, in sections of two, the order is e1 e0, d1 c1 d0 c0, b1 a1 b0 a0.
  * Returns the line, and sets the tile's first row. */
-INLINE uint32_t place_tile(const Work *work, uint32_t index, uint32_t lines, Tile *tile) {
+INLINE uint32_t place_tile(const Schedule *schedule, uint32_t index, uint32_t lines, Tile *tile) {
     uint32_t groups = CEIL_DIV(tile->rows.length, ROW_UNIT);
     uint32_t tiles = CEIL_DIV(groups, GROUPS);
-    uint32_t streams = max(work->section_columns / (uint32_t)max(tile->columns.length, 1), 1U);
-    uint32_t section = min((uint64_t)streams * work->sharers, (uint64_t)lines);
+    uint32_t streams = max(schedule->section_columns / (uint32_t)max(tile->columns.length, 1), 1U);
+    uint32_t section = min((uint64_t)streams * schedule->sharers, (uint64_t)lines);
 
     /* Counting from the end makes the odd section the first, where its size matters least. */
     uint32_t left = lines * tiles - 1 - min(index, lines * tiles - 1);
@@ -61,45 +61,46 @@ INLINE uint32_t place_tile(const Work *work, uint32_t index, uint32_t lines, Til
     return first_line + place % width;
 }
 
-/* Blocks claim tiles from the agenda as they become free, or without one take them in a fixed
+/* Blocks claim tiles from the tile queue as they become free, or without one take them in a fixed
  * order. `round` counts this block's tiles. */
-INLINE Tile next_tile(const Work *work, uint32_t round, int32_t *latest_entry) {
+INLINE Tile next_tile(const Schedule *schedule, uint32_t round, int32_t *latest_entry) {
     /* The forward's blocks all start at once, so their first tiles can be given. */
     uint32_t given = PART == FORWARD ? gridDim.x : 0, index = round * gridDim.x + blockIdx.x;
-    if (work->agenda && index >= given)
-        index = given + atomicAdd(&work->agenda->claimed, 1);
+    if (schedule->queue && index >= given)
+        index = given + atomicAdd(&schedule->queue->claimed, 1);
 
-    Tile tile = {{0, 0, work->rows.tokens}, {0, 0, work->columns.tokens}, -1};
-    uint32_t heads = work->heads;
-    bool ragged = work_is_ragged(work);
-    if (index >= (ragged ? work->agenda->tiles : work->most_tiles) * heads)
+    Tile tile = {{0, 0, schedule->rows.tokens}, {0, 0, schedule->columns.tokens}, -1};
+    uint32_t heads = schedule->heads;
+    bool ragged = schedule_is_ragged(schedule);
+    if (index >= (ragged ? schedule->queue->tiles : schedule->most_tiles) * heads)
         return tile;
     if (ragged) {
-        const Entry *entry = find_entry(work->agenda, latest_entry, index / heads);
+        const Entry *entry = find_entry(schedule->queue, latest_entry, index / heads);
         tile.sequence = entry->sequence;
         tile.rows = entry->rows;
         tile.columns = entry->columns;
         index -= entry->first_tile * heads;
     }
-    uint32_t line = place_tile(work, index, ragged ? heads : work->sequences * heads, &tile);
-    if (IS_MODIFIED && work->head_by_head)
-        line = line % work->sequences * heads + line / work->sequences;
+    uint32_t line =
+        place_tile(schedule, index, ragged ? heads : schedule->sequences * heads, &tile);
+    if (IS_MODIFIED && schedule->head_by_head)
+        line = line % schedule->sequences * heads + line / schedule->sequences;
     tile.head = line % heads;
     tile.sequence += line / heads;
     tile.rows.batch += line / heads;
     tile.columns.batch += line / heads;
 
-    Grid grid = grid_of(PART, &work->rules, tile.rows.length, tile.columns.length);
+    Grid grid = grid_of(PART, &schedule->rules, tile.rows.length, tile.columns.length);
     int32_t last = min32(tile.row + TILE_ROWS, tile.rows.length) - 1;
-    tile.seen.begin = visible_columns(PART, &work->rules, grid, max32(tile.row, 0)).begin;
-    tile.seen.end = visible_columns(PART, &work->rules, grid, last).end;
+    tile.seen.begin = visible_columns(PART, &schedule->rules, grid, max32(tile.row, 0)).begin;
+    tile.seen.end = visible_columns(PART, &schedule->rules, grid, last).end;
     return tile;
 }
 
 /* With the first of the tile's query heads. */
-INLINE Site site_of(const Work *work, const Tile *tile) {
-    return Site{tile->sequence, tile->head * repeats_of(work), tile->row, tile->rows.length,
-                grid_of(PART, &work->rules, tile->rows.length, tile->columns.length)};
+INLINE Site site_of(const Schedule *schedule, const Tile *tile) {
+    return Site{tile->sequence, tile->head * repeats_of(schedule), tile->row, tile->rows.length,
+                grid_of(PART, &schedule->rules, tile->rows.length, tile->columns.length)};
 }
 
 #endif

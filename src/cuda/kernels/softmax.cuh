@@ -1,11 +1,11 @@
 /* The online softmax, on one warp's 16 rows.
  *
- * A weight is exp(score - reference), and the output is divided by the sum of the weights, so any
- * reference gives the same result. The textbook takes the running maximum, which costs a pass over
- * each block of scores and a rescaling of the output. But the maximum only has to keep the weights
- * in range. So a row takes it from its first block and then tries to keep it. The sum of a block's
+ * A weight is exp(score - row_max), and the output is divided by row_sum, so any row_max gives the
+ * same result: it only has to keep the weights in range. The textbook takes the running maximum,
+ * which costs a pass over each block of scores and a rescaling of the output. Here row_max may lag
+ * behind that. A row takes it from its first block and then tries to keep it. The sum of a block's
  * weights, which is needed anyway, shows when that was wrong; the block is then done again from its
- * scores, with the true maximum. While maxima keep moving, the warp stays wary and looks first.
+ * scores, with the true maximum. While maxima keep moving, needs_rescale makes the warp look first.
  */
 #ifndef CATTN_CUDA_KERNELS_SOFTMAX_CUH
 #define CATTN_CUDA_KERNELS_SOFTMAX_CUH
@@ -20,25 +20,25 @@
  * rounding. */
 #define SUM_LIMIT (WARP_COLUMNS / 2.0F)
 
-/* score * scale - reference * scale is one instruction, but the second product is rounded. Beyond
+/* score * scale - row_max * scale is one instruction, but the second product is rounded. Beyond
  * this size, in powers of two of the weight, that error matters, and near 1e10 it overflows.
  * fp32 has the time to subtract first, always, and so gets a weight of exactly 1. */
 #define FUSED_LIMIT 1024.0F
 
 typedef struct Softmax {
-    float reference[2]; /* an unscaled score; -infinity until the row has seen a key */
+    float row_max[2];   /* an unscaled score; -infinity until the row has seen a key */
     float shift[2];     /* what the exponent gets besides score * scale_log2; in fp32, the score */
-    float sum[2];       /* of this lane's weights; the quad's lanes are added up at the end */
-    bool wary;          /* the same in all lanes */
-    float own_scale_log2[2]; /* if IS_FP8, where each row has its own */
+    float row_sum[2];   /* of this lane's weights; the quad's lanes are added up at the end */
+    bool needs_rescale; /* the same in all lanes */
+    float own_scale_log2[2]; /* if FOLDS_SCALES, where each row has its own */
 } Softmax;
 
 INLINE float scale_of_side(const Softmax *softmax, int side, float scale_log2) {
-    return IS_FP8 ? softmax->own_scale_log2[side] : scale_log2;
+    return FOLDS_SCALES ? softmax->own_scale_log2[side] : scale_log2;
 }
 
 INLINE float natural_scale_of_side(const Softmax *softmax, int side, float scale) {
-    return IS_FP8 ? softmax->own_scale_log2[side] * (float)M_LN2 : scale;
+    return FOLDS_SCALES ? softmax->own_scale_log2[side] * (float)M_LN2 : scale;
 }
 
 INLINE Softmax softmax_start(void) {
@@ -46,7 +46,7 @@ INLINE Softmax softmax_start(void) {
     return softmax;
 }
 
-/* The reference is the largest score before it is scaled, so the scale must be above 0. */
+/* row_max is the largest score before it is scaled, so the scale must be above 0. */
 INLINE void apply_sign(float *scores, float sign) {
     if (sign != 1) {
         UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
@@ -54,7 +54,7 @@ INLINE void apply_sign(float *scores, float sign) {
     }
 }
 
-/* What weights that were taken against the reference `before` must be multiplied by `now`. */
+/* What weights that were taken against the row_max `before` must be multiplied by `now`. */
 INLINE float shrink_factor(float before, float now, float scale_log2) {
     return before == -INFINITY ? 1 : fast_exp2((before - now) * scale_log2);
 }
@@ -66,9 +66,9 @@ INLINE void shrink_output(float *output, const float shrink[2]) {
     }
 }
 
-/* Raises each row's reference to its largest score, and shrinks the sum and the output to match.
+/* Raises each row's row_max to its largest score, and shrinks the sum and the output to match.
  * Returns whether the next block should be looked at too. */
-INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, float scale_log2) {
+INLINE bool raise_row_max(Softmax *softmax, float *scores, float *output, float scale_log2) {
     float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
     UNROLLED_FOR (int i = 4; i < WARP_COLUMNS / 2; i++)
         largest[i % 4] = fmaxf(largest[i % 4], scores[i]);
@@ -76,15 +76,15 @@ INLINE bool raise_reference(Softmax *softmax, float *scores, float *output, floa
     float shrink[2], unfused[2];
     bool unsettled = false;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float before = softmax->reference[side], scale = scale_of_side(softmax, side, scale_log2);
+        float before = softmax->row_max[side], scale = scale_of_side(softmax, side, scale_log2);
         float now = fmaxf(before, quad_max(fmaxf(largest[2 * side], largest[2 * side + 1])));
         bool fused = DTYPE_IS_FP32 ? now != -INFINITY : fabsf(now * scale) <= FUSED_LIMIT;
         shrink[side] = shrink_factor(before, now, scale);
         unfused[side] = fused || now == -INFINITY ? 0 : now;
         unsettled |= !fused || shrink[side] < 0.5F;
-        softmax->reference[side] = now;
+        softmax->row_max[side] = now;
         softmax->shift[side] = fused ? -now * (DTYPE_IS_FP32 ? 1 : scale) : 0;
-        softmax->sum[side] *= shrink[side];
+        softmax->row_sum[side] *= shrink[side];
     }
     if (any_lane(unfused[0] != 0 || unfused[1] != 0)) {
         UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
@@ -119,31 +119,31 @@ INLINE bool softmax_step(Softmax *softmax, float *scores, bool masked, float sca
     float added[2];
     bool look;
     for (;;) {
-        look = softmax->wary;
+        look = softmax->needs_rescale;
         if (look)
-            softmax->wary = raise_reference(softmax, scores, output, scale_log2) || masked;
+            softmax->needs_rescale = raise_row_max(softmax, scores, output, scale_log2) || masked;
         exponentiate(softmax, scores, scale_log2, weights, added);
         if (look || !any_lane(fmaxf(added[0], added[1]) > SUM_LIMIT))
             break;
-        softmax->wary = true;
+        softmax->needs_rescale = true;
     }
-    softmax->sum[0] += added[0];
-    softmax->sum[1] += added[1];
+    softmax->row_sum[0] += added[0];
+    softmax->row_sum[1] += added[1];
     return look;
 }
 
-/* An output that is set aside takes its reference along, and shrinks when it comes back. */
+/* An output that is set aside takes its row_max along, and shrinks when it comes back. */
 INLINE void softmax_set_aside(const Softmax *softmax, float *output, float *aside) {
     set_sums_aside(output, aside);
     UNROLLED_FOR (int side = 0; side < 2; side++)
-        aside[32 * (SUMS + side)] = softmax->reference[side];
+        aside[32 * (SUMS + side)] = softmax->row_max[side];
 }
 
 INLINE void softmax_add_back(const Softmax *softmax, float *output, const float *aside,
                              float scale_log2) {
     float shrink[2];
     UNROLLED_FOR (int side = 0; side < 2; side++)
-        shrink[side] = shrink_factor(aside[32 * (SUMS + side)], softmax->reference[side],
+        shrink[side] = shrink_factor(aside[32 * (SUMS + side)], softmax->row_max[side],
                                      scale_of_side(softmax, side, scale_log2));
     add_sums_back(output, aside, shrink[0], shrink[1]);
 }
@@ -154,16 +154,16 @@ INLINE void softmax_finish(const Softmax *softmax, float scale, float sink, floa
                            float lse[2]) {
     float sum[2];
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        sum[side] = quad_sum(softmax->sum[side]);
+        sum[side] = quad_sum(softmax->row_sum[side]);
         normalizer[side] = sum[side] == 0 ? 0 : fast_reciprocal(sum[side]);
-        lse[side] = fmaf(softmax->reference[side], natural_scale_of_side(softmax, side, scale),
+        lse[side] = fmaf(softmax->row_max[side], natural_scale_of_side(softmax, side, scale),
                          __logf(sum[side]));
     }
     if (sink == -INFINITY)
         return;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         float score =
-                  __fmul_rn(softmax->reference[side], natural_scale_of_side(softmax, side, scale)),
+                  __fmul_rn(softmax->row_max[side], natural_scale_of_side(softmax, side, scale)),
               largest = fmaxf(score, sink);
         float shrink = __expf(score - largest);
         float total = fmaf(sum[side], shrink, __expf(sink - largest));

@@ -11,16 +11,26 @@
 #define IS_PAIRED 0
 #endif
 
+/* Whether a tile's rows are the heads of a GQA group for a few tokens, as in the decode kernels. */
+#ifndef PACKS_HEADS
+#define PACKS_HEADS 0
+#endif
+
 #define RESIDENTS (IS_PAIRED ? 1 : RESIDENTS_OF(PART))
 #define OUTPUTS (IS_PAIRED ? 1 : OUTPUTS_OF(PART))
-#define IS_FP8 ((FEATURES & FP8) != 0)
-#define IS_PAGED (APART_FROM_FP8(FEATURES) == PAGED)
-#define IS_MODIFIED (APART_FROM_FP8(FEATURES) != PLAIN && !IS_PAGED)
+#define PROVIDES(features) (((FEATURES) & (features)) != 0)
+#define IS_FP8 PROVIDES(HAS_FP8_QK)
+#define IS_PAGED PROVIDES(HAS_PAGES)
+#define IS_MODIFIED PROVIDES(MODIFIED)
 #define GROUPS (IS_PAIRED ? 2 : CEIL_DIV(TILE_ROWS, GROUP_ROWS))
 
 /* For dQ a tile's warps pool their blocks of dscores. Then every row of the tile counts, so rows
  * past the end of a sequence must be masked. */
 #define SHARES_DSCORES (PART == BACKWARD_DQKV)
+
+/* A scale of FP8 inputs that all of a row's scores share costs nothing inside the softmax, unless
+ * something must be done to the scores between the two. */
+#define FOLDS_SCALES (PROVIDES(HAS_FP8_QK | HAS_FP8_CACHE) && !IS_MODIFIED)
 
 /* Of each pair of tensors the first is as wide as Q and K, and the second as V. */
 #define INPUT_DIM(which) ((which) == 0 ? QK_DIM : VALUE_DIM)
@@ -36,8 +46,8 @@
 #endif
 #define WARP_COLUMNS (SHARES_DSCORES ? TILE_COLUMNS / PARTNERS : TILE_COLUMNS)
 
-INLINE int repeats_of(const Work *work) {
-    return ROWS_ARE_KEYS(PART) ? work->repeats : 1;
+INLINE int repeats_of(const Schedule *schedule) {
+    return ROWS_ARE_KEYS(PART) ? schedule->repeats : 1;
 }
 
 #endif

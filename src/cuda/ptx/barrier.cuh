@@ -50,14 +50,14 @@ INLINE void named_barrier_arrive(int number, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-/* Makes this thread's writes to shared memory visible to the copy engine and the tensor cores. */
+/* Makes this thread's writes to shared memory visible to TMA and the tensor cores. */
 INLINE void fence_async_proxy(void) {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* Dependent launch: a kernel may start before its predecessor on the stream has ended, once all of
- * that one's blocks have allowed it. It must then wait before it touches what that one may touch.
- * The host asks for this only of code that was compiled for Hopper. */
+/* Programmatic dependent launch (PDL): a kernel may start before its predecessor on the stream has
+ * ended, once all of that one's blocks have allowed it. It must then wait before it touches what
+ * that one may touch. The host asks for this only of code that was compiled for Hopper. */
 #define MAY_START_EARLY (__CUDA_ARCH__ == 900)
 #if MAY_START_EARLY
 #define ON_HOPPER(instruction) asm volatile(instruction ::: "memory")

@@ -11,10 +11,10 @@
 static Gpu gpus[] = {GPU(WITH_HOPPER, 227), GPU(false, 163), GPU(false, 99)};
 enum { H100, A100, SMALL, GPUS };
 
-static Means means_of(int gpu, const Problem *problem) {
-    Means means = {.gpu = &gpus[gpu], .multiprocessors = 132};
-    means.family = cattn_choose_family(problem, &means);
-    return means;
+static Resources resources_of(int gpu, const Problem *problem) {
+    Resources resources = {.gpu = &gpus[gpu], .multiprocessors = 132};
+    resources.family = cattn_choose_family(problem, &resources);
+    return resources;
 }
 
 static Problem dense(int32_t batch, int32_t tokens, int32_t heads, int32_t kv_heads, int32_t dim) {
@@ -32,8 +32,8 @@ static Problem dense(int32_t batch, int32_t tokens, int32_t heads, int32_t kv_he
 static Choice choose_on(int gpu, int32_t part, Problem problem) {
     Choice choice;
     problem.dq.dtype = part == FORWARD ? CATTN_ABSENT : problem.q.dtype;
-    Means means = means_of(gpu, &problem);
-    assert_int_equal(cattn_choose(part, &problem, &means, &choice), CATTN_OK);
+    Resources resources = resources_of(gpu, &problem);
+    assert_int_equal(cattn_choose(part, &problem, &resources, &choice), CATTN_OK);
     return choice;
 }
 
@@ -78,15 +78,15 @@ TEST(every_problem_has_kernels_that_its_gpu_can_run) {
         p.softcap = (double)random_between(0, 1);
         size_t bound;
         Job job = arrange(gpu, p, 1, 4096, 4096, &bound);
-        for (const Part *part = job.parts; part < job.parts + job.part_count; part++) {
+        for (const Launch *part = job.launches; part < job.launches + job.launch_count; part++) {
             const Kernel *kernel = part->choice.kernel;
             assert_true(kernel->shared_bytes <= gpus[gpu].shared_bytes);
             assert_true(kernel->family == job.family && (gpu == H100 || kernel->family == SM80));
             assert_true(kernel->variant.dim >= p.dim);
             assert_true(kernel->variant.value_dim >= part->outputs[0].shape[DIM] ||
-                        kind_of(part) != FORWARD);
+                        part_of(part) != FORWARD);
             assert_true(cattn_kernel_holds(kernel, &p));
-            assert_false(p.deterministic && kind_of(part) == BACKWARD_DQKV);
+            assert_false(p.deterministic && part_of(part) == BACKWARD_DQKV);
         }
     }
 }
@@ -94,8 +94,9 @@ TEST(every_problem_has_kernels_that_its_gpu_can_run) {
 TEST(too_many_tiles_are_refused) {
     Choice choice;
     Problem problem = dense(1 << 20, 100, 1 << 12, 1, 64);
-    Means means = means_of(H100, &problem);
-    assert_refused(cattn_choose(FORWARD, &problem, &means, &choice), CATTN_UNSUPPORTED, "tiles");
+    Resources resources = resources_of(H100, &problem);
+    assert_refused(cattn_choose(FORWARD, &problem, &resources, &choice), CATTN_UNSUPPORTED,
+                   "tiles");
 }
 
 TEST(tiles_follow_the_shared_memory) {
@@ -124,11 +125,11 @@ static bool runs_in_fp8(int32_t dim, int32_t value_dim) {
     p.wide_dtype = CATTN_BF16;
     p.value_dim = value_dim;
     size_t bound;
-    return arrange(H100, p, 1, 4096, 4096, &bound).parts[0].choice.kernel->variant.features &
-           HAS_FP8;
+    return arrange(H100, p, 1, 4096, 4096, &bound).launches[0].choice.kernel->variant.features &
+           HAS_FP8_QK;
 }
 
-TEST(fp8_is_widened_where_that_is_faster) {
+TEST(fp8_is_dequantized_where_that_is_faster) {
     assert_true(runs_in_fp8(64, 64) && runs_in_fp8(96, 96));
     assert_true(runs_in_fp8(128, 128) && runs_in_fp8(256, 256));
     assert_false(runs_in_fp8(192, 128) || runs_in_fp8(192, 192) || runs_in_fp8(512, 512));
@@ -161,15 +162,15 @@ TEST(every_head_dimension_takes_every_modifier) {
     }
 }
 
-TEST(only_uneven_or_long_work_needs_an_agenda) {
+TEST(only_uneven_or_long_work_needs_a_tile_queue) {
     Problem few = dense(1, 128, 8, 8, 64), many = dense(8, 1024, 16, 16, 64);
-    assert_false(choose(FORWARD, many).needs_agenda);
-    assert_true(choose(FORWARD, dense(8, 8192, 16, 16, 64)).needs_agenda);
+    assert_false(choose(FORWARD, many).needs_queue);
+    assert_true(choose(FORWARD, dense(8, 8192, 16, 16, 64)).needs_queue);
     few.rules.right = many.rules.right = 0;
-    assert_false(choose(FORWARD, few).needs_agenda);
-    assert_true(choose(FORWARD, many).needs_agenda);
+    assert_false(choose(FORWARD, few).needs_queue);
+    assert_true(choose(FORWARD, many).needs_queue);
     few.keys.lengths = INTEGERS(5);
-    assert_true(choose(FORWARD, few).needs_agenda);
+    assert_true(choose(FORWARD, few).needs_queue);
 }
 
 TEST(light_tiles_are_shared_among_all_blocks) {
@@ -181,12 +182,12 @@ TEST(light_tiles_are_shared_among_all_blocks) {
 #endif
 
 TEST(head_groups_are_split_only_if_tiles_are_few) {
-    assert_int_equal(choose(BACKWARD_DKV, dense(16, 4096, 32, 8, 128)).work.splits, 1);
+    assert_int_equal(choose(BACKWARD_DKV, dense(16, 4096, 32, 8, 128)).schedule.splits, 1);
     for (int32_t group = 8; group <= 40; group++) {
-        Work work = choose(BACKWARD_DKV, dense(1, 1024, group, 1, 128)).work;
-        assert_true(work.splits >= 8);
-        assert_int_equal(work.heads, work.splits);
-        assert_int_equal(work.splits * work.repeats, group);
+        Schedule schedule = choose(BACKWARD_DKV, dense(1, 1024, group, 1, 128)).schedule;
+        assert_true(schedule.splits >= 8);
+        assert_int_equal(schedule.heads, schedule.splits);
+        assert_int_equal(schedule.splits * schedule.repeats, group);
     }
 }
 
@@ -220,10 +221,10 @@ int main(void) {
         cmocka_unit_test(tiles_follow_the_shared_memory),
 #if WITH_HOPPER
         cmocka_unit_test(tiles_follow_the_shape),
-        cmocka_unit_test(fp8_is_widened_where_that_is_faster),
+        cmocka_unit_test(fp8_is_dequantized_where_that_is_faster),
         cmocka_unit_test(a_problem_gets_the_fewest_features_that_serve),
         cmocka_unit_test(every_head_dimension_takes_every_modifier),
-        cmocka_unit_test(only_uneven_or_long_work_needs_an_agenda),
+        cmocka_unit_test(only_uneven_or_long_work_needs_a_tile_queue),
         cmocka_unit_test(light_tiles_are_shared_among_all_blocks),
 #endif
         cmocka_unit_test(head_groups_are_split_only_if_tiles_are_few),

@@ -72,6 +72,11 @@ def bits(tensor):
     return tensor.view(INTEGERS[tensor.element_size()])
 
 
+def is_stray_nan(tensor):
+    """A NaN other than that with which a GPU marks a sequence as out of range."""
+    return tensor.isnan() & (bits(tensor) & 0x7FFF != 0x7FE1)
+
+
 def expect_same_bits(results, wanted):
     """For out, (out, lse), or (dq, dk, dv) and then perhaps dbias and dsinks."""
     __tracebackhide__ = True

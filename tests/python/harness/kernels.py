@@ -24,16 +24,16 @@ class Kernel(NamedTuple):
     name: str
     family: str
     part: str
-    features: str
+    features: frozenset  # the sets of abi/features.h that its name ends with
     case: Case  # with its dtype and its largest head dimensions
     tile: tuple  # queries and keys
 
     @classmethod
     def named(cls, name):
-        family, part, dtype, *sizes, features = NAME.fullmatch(name).groups("plain")
+        family, part, dtype, *sizes, features = NAME.fullmatch(name).groups("")
         dim, value_dim, *tile = map(int, sizes)
-        case = Case("cuda", DTYPES[dtype], dim=dim, value_dim=value_dim)
-        return cls(name, family, part, features, case, tuple(tile))
+        case = Case("cuda", DTYPES[dtype], dim=dim, value_dim=min(value_dim, 512))
+        return cls(name, family, part, frozenset(features.split("_")) - {""}, case, tuple(tile))
 
     @property
     def is_backward(self):
@@ -41,7 +41,17 @@ class Kernel(NamedTuple):
 
     @property
     def takes_only_caches(self):
-        return self.part == "decode" or self.features.endswith("paged")
+        return self.part == "decode" or "paged" in self.features
+
+    @property
+    def score(self):
+        """Its features along that axis."""
+        return next((x for x in ("masked", "modified", "biased") if x in self.features), "plain")
+
+    @property
+    def takes_fp8_caches(self):
+        has_16_bits = self.case.dtype != torch.float32
+        return "dequant" in self.features or ("serving" in self.features and has_16_bits)
 
     @property
     def is_usable(self):

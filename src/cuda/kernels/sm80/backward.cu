@@ -10,19 +10,19 @@ static_assert(!DTYPE_IS_FP32 || OWN_DIM == FP32_SHARE(QK_DIM), "prepare.cu sums 
 /* Matrices are laid out as fragment.cuh says. */
 typedef struct State {
     float sums[STRIPS][SUMS];
-    Prepared prepared[STRIPS];
-    const float *streamed_prepared; /* the first that this thread loads */
+    RowStats row_stats[STRIPS];
+    const float *streamed_row_stats; /* the first that this thread loads */
 } State;
 
 INLINE void count_block(Warp *w, State *s, uint32_t column);
 
 INLINE void begin(const Warp *w, State *s) {
-    const View *prepared = &w->params->attention.prepared;
+    const View *row_stats = &w->params->attention.row_stats;
     EACH_STRIP {
         clear_sums(s->sums[strip]);
         UNROLLED_FOR (int side = 0; side < 2 && !ROWS_ARE_KEYS(PART); side++)
-            prepare_row(&s->prepared[strip], side, prepared,
-                        own_row(w, prepared, row_of_strip(w, strip), side));
+            fetch_row_stats(&s->row_stats[strip], side, row_stats,
+                            own_row(w, row_stats, row_of_strip(w, strip), side));
     }
 }
 
@@ -32,50 +32,50 @@ INLINE void load_next(const Warp *w, const State *s, Walk *walk, int stage) {
     load_block(w, walk, FOR_DWEIGHTS, stage);
     if (ROWS_ARE_KEYS(PART) && w->index < 2 * TILE_COLUMNS / 32)
         copy_float_async(shared_address(w->shared->floats[stage][0] + threadIdx.x),
-                         s->streamed_prepared + walk->column,
+                         s->streamed_row_stats + walk->column,
                          (int)(threadIdx.x % TILE_COLUMNS) < walk->end - walk->column);
 }
 
 INLINE void begin_head(Warp *w, State *s, Walk *walk) {
-    const View *prepared = &w->params->attention.prepared;
+    const View *row_stats = &w->params->attention.row_stats;
     const Span *queries = &w->tile->columns;
-    s->streamed_prepared =
-        (const float *)(view_row(prepared, queries->batch,
-                                 queries->start + threadIdx.x % TILE_COLUMNS, w->note.site.head) +
-                        threadIdx.x / TILE_COLUMNS * prepared->dim_stride);
+    s->streamed_row_stats =
+        (const float *)(view_row(row_stats, queries->batch,
+                                 queries->start + threadIdx.x % TILE_COLUMNS, w->info.site.head) +
+                        threadIdx.x / TILE_COLUMNS * row_stats->dim_stride);
     if (has_next(walk))
         load_next(w, s, walk, w->stage);
     await_loads();
 }
 
-/* From q.k and dout.v, to weights and pulls. */
-INLINE void differentiate(const Warp *w, State *s, int strip, float *weights, float *pulls,
+INLINE float *as_they_are(void *dp_minus_delta) {
+    return (float *)dp_minus_delta;
+}
+
+/* From q.k and dout.v, to weights and dP - delta. */
+INLINE void differentiate(const Warp *w, State *s, int strip, float *weights, float *dp_minus_delta,
                           uint32_t *kept) {
     const Modifiers *modifiers = modifiers_of(w);
-    Prepared *prepared = &s->prepared[strip];
-    prepared->of_columns = w->shared->floats[w->stage][0] + column_in_block(w);
-    dweights_to_pulls(pulls, kept, prepared, modifiers, &w->note, row_of_strip(w, strip));
-    if (has(modifiers, HAS_SOFTCAP)) {
-        take_tanh(weights, modifiers->scale);
-        pull_through_cap(pulls, weights);
-    }
-    add_terms(w, strip, weights);
-    scores_to_weights(weights, w->params->attention.scale_log2, prepared);
+    RowStats *row_stats = &s->row_stats[strip];
+    row_stats->of_columns = w->shared->floats[w->stage][0] + column_in_block(w);
+    subtract_delta(dp_minus_delta, kept, row_stats, modifiers, &w->info, row_of_strip(w, strip));
+    score_mod(weights, block_of_strip(w, strip), Gradient{as_they_are, dp_minus_delta});
+    scores_to_weights(weights, w->params->attention.scale_log2, row_stats);
 }
 
 INLINE void find_block(const Warp *w, State *s, Factors factors[STRIPS]) {
     float dots[2][STRIPS][WARP_COLUMNS / 2];
     float(*weights)[WARP_COLUMNS / 2] = dots[FOR_SCORES],
-                                   (*pulls)[WARP_COLUMNS / 2] = dots[FOR_DWEIGHTS];
+                                   (*dp_minus_delta)[WARP_COLUMNS / 2] = dots[FOR_DWEIGHTS];
     uint32_t kept[STRIPS][KEPT_WORDS];
     find_dots(w, weights, FOR_SCORES);
-    find_dots(w, pulls, FOR_DWEIGHTS);
+    find_dots(w, dp_minus_delta, FOR_DWEIGHTS);
     complete_dots(w, dots[0][0]);
-    EACH_STRIP differentiate(w, s, strip, weights[strip], pulls[strip], kept[strip]);
+    EACH_STRIP differentiate(w, s, strip, weights[strip], dp_minus_delta[strip], kept[strip]);
     if (needs_mask(w))
         EACH_STRIP mask(w, strip, weights[strip], 0);
     EACH_STRIP {
-        find_factors(&factors[strip], weights[strip], pulls[strip]);
+        find_factors(&factors[strip], weights[strip], dp_minus_delta[strip]);
         if (SUMS_WEIGHTS && has(modifiers_of(w), HAS_DROPOUT))
             drop_again(factors[strip].weights, kept[strip]);
     }

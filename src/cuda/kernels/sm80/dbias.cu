@@ -22,13 +22,13 @@ static_assert(sizeof(Shared) <= SM80_DBIAS_BYTES && THREADS == SM80_DBIAS_THREAD
 /* A step's slices are those of Q and K, and then those of dout and V. */
 INLINE void load_slice(const Sm80DbiasParams *params, Shared *shared, const Step *step, int slice) {
     const DbiasParams *common = &params->common;
-    const Site *site = &step->note.site;
+    const Site *site = &step->info.site;
     uint32_t to = shared_address(shared->slices[slice % 2]);
     int which = slice >= slices_of(common, 0), dim = common->input_dims[which];
     int skipped = (slice - which * slices_of(common, 0)) * BOX_ROW_BYTES;
     Rows both[] = {
         rows_of(&params->of_queries[which], step->queries, site->head, site->row, site->rows, dim),
-        rows_of(&params->of_keys[which], step->keys, site->head / common->group, step->note.column,
+        rows_of(&params->of_keys[which], step->keys, site->head / common->group, step->info.column,
                 site->grid.columns, dim)};
     UNROLLED_FOR (int i = 0; i < 2; i++) {
         both[i].first += skipped;
@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         add_up_tile(&params, shared, tile, row, sums);
         int32_t corner[4], place = place_of_tile(common, tile);
         find_corner(common, tile, corner);
-        Note note = {Site{place, corner[HEAD_AXIS], corner[QUERY_AXIS]}, corner[KEY_AXIS]};
-        store_sums(common, &note, sums, shared->sums, row);
+        BlockInfo info = {Site{place, corner[HEAD_AXIS], corner[QUERY_AXIS]}, corner[KEY_AXIS]};
+        store_sums(common, &info, sums, shared->sums, row);
     }
 }

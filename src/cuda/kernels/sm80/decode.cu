@@ -3,13 +3,14 @@
  *
  * A thread block is one warp, or a few partners for the widest heads. Its 16 rows are query heads
  * that share a KV head, for one token or several. It streams keys and values through a ring of its
- * own, so that nothing but memory makes it wait. decode_task.cuh has the frame around it. */
+ * own, so that nothing but memory makes it wait. decode/task.cuh has the frame around it. */
 #undef PART
 #define PART FORWARD
+#define PACKS_HEADS 1
 
-#include "cuda/kernels/decode_task.cuh"
-#include "cuda/kernels/sm80/cache.cuh"
+#include "cuda/kernels/decode/task.cuh"
 #include "cuda/kernels/sm80/products.cuh"
+#include "cuda/kernels/storage/fp8_rows.cuh"
 
 static_assert(TILE_ROWS == 16 && STRIPS == 1 && HELD == 1, "not provided for");
 static_assert(THREADS * BLOCKS <= 256, "the registers do not suffice");
@@ -60,14 +61,14 @@ INLINE float *scales_of(uint32_t block) {
 INLINE void look_ahead(const Task *t, Ring *ring) {
     const Stretch *s = &t->stretch;
     ring->slot = look_up_rows(&t->params->cache, s->sequence, s->keys, ring->column,
-                              Range{s->seen.begin, t->turn.keys.end});
+                              Range{s->seen.begin, t->split.keys.end});
 }
 
 /* Even loads bring keys, and odd ones values, unless the keys hold those. */
 INLINE void load_ahead(const Task *t, Ring *ring, bool is_odd) {
     const DecodeParams *params = t->params;
     int which = is_odd && !params->v_is_k ? VALUES : KEYS;
-    if (ring->column < t->turn.keys.end) {
+    if (ring->column < t->split.keys.end) {
         load_cached(stage_of(ring, ring->filled), &params->cache, ring->storage,
                     &params->streamed[which], t->kv_head, params->input_dims[which], ring->slot,
                     true);
@@ -85,7 +86,7 @@ INLINE void load_ahead(const Task *t, Ring *ring, bool is_odd) {
 /* The queries pass through the last stage, which is not needed yet. */
 INLINE Ring start_ring(const Task *t, Storage storage) {
     const DecodeParams *params = t->params;
-    Ring ring = {storage, (uint32_t)uniform(shared_address(shared->stages)), t->turn.keys.begin};
+    Ring ring = {storage, (uint32_t)uniform(shared_address(shared->stages)), t->split.keys.begin};
     look_ahead(t, &ring);
     Query query = query_of_row(&params->outputs, &t->tile, row_to_find());
     __syncthreads();
@@ -111,7 +112,7 @@ INLINE uint32_t next_block(const Task *t, Ring *ring, int which) {
     uint32_t block = stage_of(ring, ring->used);
     if (ring->storage != WIDE) {
         AWAIT_ALL_GROUPS_BUT(NARROW_LOADS - 1);
-        widen_block(block, &t->params->cache, ring->storage, which, scales_of(ring->used));
+        dequantize_block(block, &t->params->cache, ring->storage, which, scales_of(ring->used));
     } else {
         AWAIT_ALL_GROUPS_BUT(WIDE_LOADS - 1);
     }
@@ -141,7 +142,7 @@ INLINE void sum_up(const Task *t, Storage storage, Row rows[2], Sums *sums) {
     *sums = start_sums(t);
     uint32_t queries[UNITS(OWN_DIM) / 4];
     hold_queries(t, &ring, queries);
-    for (int column = t->turn.keys.begin; column < t->turn.keys.end; column += TILE_COLUMNS) {
+    for (int column = t->split.keys.begin; column < t->split.keys.end; column += TILE_COLUMNS) {
         make_room(t, sums, column);
         float scores[1][TILE_COLUMNS / 2] = {};
         uint32_t weights[WEIGHT_WORDS], block = next_block(t, &ring, KEYS);
@@ -149,7 +150,7 @@ INLINE void sum_up(const Task *t, Storage storage, Row rows[2], Sums *sums) {
         if (PARTNERS > 1)
             add_partners(scores[0], TILE_COLUMNS / 2, shared->dots, t->partner);
         scale_scores(scores[0], &params->cache, storage, key_scale, scales_of(ring.used - 1));
-        if (!is_within(plain, column))
+        if (reaches_outside(plain, column))
             modify_and_mask(t, rows, scores[0], column);
         softmax_step(&sums->softmax, scores[0], params->cache.invariant, params->scale_log2,
                      weights, sums->values);
@@ -173,9 +174,9 @@ INLINE void attend(Task *t) {
     write_results(t, rows, &sums, value_scale);
 }
 
-/* The rest of the registers let the joining kernel start early. */
+/* The rest of the registers let the combining kernel start early. */
 extern "C" __global__ void __maxnreg__(192) KERNEL(const __grid_constant__ DecodeParams params) {
     Task task = {&params, PARTNERS > 1 ? uniform(threadIdx.x / 32) : 0};
     static_assert(sizeof shared->stages >= 2 * sizeof(Snapshot), "a snapshot does not fit");
-    work_through_share(&task, shared->stages);
+    work_through_segment(&task, shared->stages);
 }

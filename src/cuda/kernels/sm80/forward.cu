@@ -1,9 +1,9 @@
 /* The forward pass on any GPU: rows are queries, and columns are keys. This is one warp's
  * arithmetic; kernel.cuh has the frame around it. Compiled once for each variant and DTYPE. */
+#include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/sm80/outputs.cuh"
 #include "cuda/kernels/sm80/walk.cuh"
 #include "cuda/kernels/softmax.cuh"
-#include "cuda/kernels/tree.cuh"
 
 static_assert(STAGES == 1, "the values load while the keys are read, and the other way round");
 
@@ -31,27 +31,18 @@ INLINE void begin(const Warp *w, State *s) {
 /* From q.k. Returns whether one of them may dominate its row. */
 INLINE bool find_weights(const Warp *w, State *s, int strip, float *scores, uint32_t *weights) {
     const AttentionParams *params = &w->params->attention;
-    const Site *site = &w->note.site;
-    if (has(modifiers_of(w), HAS_SOFTCAP))
-        take_tanh(scores, modifiers_of(w)->scale);
-    add_terms(w, strip, scores);
+    score_mod(scores, block_of_strip(w, strip), Gradient{});
     bool masked = needs_mask(w);
     if (masked) {
         apply_sign(scores, params->sign);
         mask(w, strip, scores, -INFINITY);
     }
-    if (is_serving(w) && meets_tree(cache_of(w), site->rows, site->grid.columns, w->note.column)) {
-        UNROLLED_FOR (int side = 0; side < 2; side++)
-            hide_by_tree(scores, side, cache_of(w), site->sequence,
-                         row_in_sequence(&w->note, row_of_strip(w, strip), side), site->rows,
-                         site->grid.columns, w->note.column);
-    }
-    /* A warp that is always wary takes each row's true maximum, whatever the other rows do. */
-    bool stays_wary = masked || (is_serving(w) && cache_of(w)->invariant);
-    bool looked = softmax_step(&s->softmax[strip], scores, stays_wary, params->scale_log2, weights,
-                               s->sums[strip]);
+    /* A warp that always rescales takes each row's true maximum, whatever the other rows do. */
+    bool always_rescales = masked || (is_serving(w) && cache_of(w)->invariant);
+    bool looked = softmax_step(&s->softmax[strip], scores, always_rescales, params->scale_log2,
+                               weights, s->sums[strip]);
     if (has(modifiers_of(w), HAS_DROPOUT))
-        drop_weights(weights, modifiers_of(w), &w->note, row_of_strip(w, strip));
+        drop_weights(weights, modifiers_of(w), &w->info, row_of_strip(w, strip));
     return looked;
 }
 
@@ -72,8 +63,8 @@ INLINE void add_values(const Warp *w, State *s, float scores[STRIPS][TILE_COLUMN
 INLINE void await_block(const Warp *w, int which) {
     if (served_as(w) != WIDE) {
         await_own_copies();
-        widen_block(boxes_of(w) + STREAMED_AT(0, which), cache_of(w), served_as(w), which,
-                    w->shared->floats[0][which]);
+        dequantize_block(boxes_of(w) + STREAMED_AT(0, which), cache_of(w), served_as(w), which,
+                         w->shared->floats[0][which]);
     }
     await_loads();
 }
@@ -115,15 +106,14 @@ INLINE void add_back(const Warp *w, State *s) {
 
 INLINE void finish(const Warp *w, const State *s) {
     const AttentionParams *params = &w->params->attention;
-    float sink =
-        params->sinks.view.data ? number_of_head(&params->sinks, 0, w->tile->head) : -INFINITY;
+    float sink = sink_of(&params->epilogue, w->tile->head);
     EACH_STRIP {
         float normalizer[2], lse[2];
         softmax_finish(&s->softmax[strip], params->scale, sink, normalizer, lse);
         UNROLLED_FOR (int side = 0; side < 2; side++) {
             normalizer[side] *= dropout_factor(modifiers_of(w)) * cache_scale(w, VALUES);
-            float *to = (float *)own_row(w, &params->lse, row_of_strip(w, strip), side);
-            if (params->lse.data && to && lane_column() == 0 && w->partner == 0)
+            float *to = (float *)own_row(w, &params->epilogue.lse, row_of_strip(w, strip), side);
+            if (params->epilogue.lse.data && to && lane_column() == 0 && w->partner == 0)
                 *to = lse[side];
         }
         write_output(w, 0, row_of_strip(w, strip), w->partner * OWN_DIM, s->sums[strip], OWN_DIM,

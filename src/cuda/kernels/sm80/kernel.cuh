@@ -23,7 +23,7 @@
 INLINE void count_block(Warp *w, State *state, uint32_t column) {
     const uint32_t longest = LONGEST_SUM(ELEMENT_BYTES);
     bool starts_run =
-        CAN_SERVE ? column / longest != w->note.column / longest : w->summed % LONGEST_RUN == 0;
+        CAN_SERVE ? column / longest != w->info.column / longest : w->summed % LONGEST_RUN == 0;
     if (starts_run && w->summed > 0) {
         if (w->summed > LONGEST_RUN)
             add_back(w, state);
@@ -35,31 +35,32 @@ INLINE void count_block(Warp *w, State *state, uint32_t column) {
 
 INLINE void enter_tile(Warp *w, const Tile *tile) {
     const AttentionParams *params = &w->params->attention;
-    const Site *site = &w->note.site;
+    const Site *site = &w->info.site;
     w->tile = tile;
-    w->note.site = site_of(&params->work, tile);
+    w->info.site = site_of(&params->schedule, tile);
     w->summed = 0;
     w->seen = w->unmasked = Range{0, 0};
     int row = site->row + w->row, count = min32(site->rows - row, WARP_ROWS);
     if (row < 0 || count <= 0)
         return;
-    Range first = visible_columns(PART, &params->work.rules, site->grid, row);
-    Range last = visible_columns(PART, &params->work.rules, site->grid, row + count - 1);
+    Range first = visible_columns(PART, &params->schedule.rules, site->grid, row);
+    Range last = visible_columns(PART, &params->schedule.rules, site->grid, row + count - 1);
     w->seen = Range{first.begin, last.end};
     /* The other signs are applied along with the mask. */
     if (params->sign == 1 && (!SHARES_DSCORES || count == WARP_ROWS))
-        w->unmasked = Range{last.begin, first.end};
+        w->unmasked =
+            unmasked_columns(modifiers_of(w), first, last, site->rows, site->grid.columns);
 }
 
 INLINE void attend_tile(Warp *w) {
     State state;
     load_residents(w);
     begin(w, &state);
-    ROLLED_FOR (int left = repeats_of(&w->params->attention.work); left > 0; left--) {
-        complete_note(modifiers_of(w), &w->note);
+    ROLLED_FOR (int left = repeats_of(&w->params->attention.schedule); left > 0; left--) {
+        complete_block_info(modifiers_of(w), &w->info);
         Walk walk = start_walk(w);
         work(w, &state, &walk);
-        w->note.site.head += ROWS_ARE_KEYS(PART);
+        w->info.site.head += ROWS_ARE_KEYS(PART);
     }
     if (w->summed > LONGEST_RUN)
         add_back(w, &state);
@@ -76,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     for (uint32_t round = 0;; round++) {
         Tile *tile = &w->shared->tiles[round % 2];
         if (threadIdx.x == 0)
-            *tile = next_tile(&params.attention.work, round, &entry);
+            *tile = next_tile(&params.attention.schedule, round, &entry);
         await_loads();
         if (tile->head < 0)
             return;

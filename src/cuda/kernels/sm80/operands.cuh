@@ -2,8 +2,8 @@
 #ifndef CATTN_CUDA_KERNELS_SM80_OPERANDS_CUH
 #define CATTN_CUDA_KERNELS_SM80_OPERANDS_CUH
 
+#include "cuda/kernels/load/async_rows.cuh"
 #include "cuda/kernels/sm80/multiply.cuh"
-#include "cuda/kernels/sm80/rows.cuh"
 
 /* The corner of a 16 x 16 matrix in a tile of shared memory. The column counts elements. */
 typedef struct Matrix {

@@ -1,4 +1,4 @@
-/* How a warp's sums leave its registers. */
+/* The epilogue: how a warp's sums leave its registers. */
 #ifndef CATTN_CUDA_KERNELS_SM80_OUTPUTS_CUH
 #define CATTN_CUDA_KERNELS_SM80_OUTPUTS_CUH
 

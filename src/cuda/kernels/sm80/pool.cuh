@@ -21,7 +21,7 @@
 /* With one stage, half of it is kept back, to give the next block's loads some time. */
 #define EARLY_DIM (STAGES == 2 ? DQ_DIM : DQ_DIM / 32 * 16)
 
-static_assert(!SHARES_DSCORES || (DQ_DIM % 16 == 0 && STRIP_COLUMNS % DQ_DIM == 0 && !IS_HELD(0) &&
+static_assert(!SHARES_DSCORES || (DQ_DIM % 16 == 0 && PANEL_COLUMNS % DQ_DIM == 0 && !IS_HELD(0) &&
                                   WARPS % KEPT_ACROSS == 0 && UNITS(TILE_COLUMNS) <= BOX_COLUMNS),
               "not provided for");
 
@@ -120,17 +120,17 @@ INLINE void find_dq(const Warp *w, Outgoing *found, int row, int rows, const Out
                  matrix_at(boxes_of(w), TILE_ROWS, 0, dim), true, pool_at(w, FOR_SCORES, 0, query),
                  meanwhile, its_rows);
 
-    query += w->note.column - column_in_block(w) + lane_column();
-    int count = w->note.site.grid.columns - query;
+    query += w->info.column - column_in_block(w) + lane_column();
+    int count = w->info.site.grid.columns - query;
     UNROLLED_FOR (int i = 0; i < DQ_FLOATS(rows); i++)
         found->terms[i] = column_of(i % DQ_FLOATS(16)) < count ? found->terms[i] : 0;
 
     const View *sums = &w->params->attention.dq_sums;
     const Span *queries = &w->tile->columns;
-    char *strip = view_row(sums, queries->batch, 0, w->note.site.head) +
-                  dim / STRIP_COLUMNS * sums->dim_stride + row_of_side(0) * sizeof(float);
+    char *strip = view_row(sums, queries->batch, 0, w->info.site.head) +
+                  dim / PANEL_COLUMNS * sums->dim_stride + row_of_side(0) * sizeof(float);
     UNROLLED_FOR (int odd = 0; odd < 2; odd++)
-        found->to[odd] = strip + interleaved_offset(dim % STRIP_COLUMNS / PIECE_COLUMNS,
+        found->to[odd] = strip + interleaved_offset(dim % PANEL_COLUMNS / PIECE_COLUMNS,
                                                     queries->start + query + odd);
 }
 

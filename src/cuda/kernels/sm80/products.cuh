@@ -54,8 +54,9 @@ INLINE void add_last_bits(float *sums, const uint32_t *weights, uint32_t block, 
 }
 
 /* Completes a lane's `count` dots, where PARTNERS warps each have a share of the head dimension.
- * Adding in pairs gives all partners the same bits, and so the same turns in the softmax. A barrier
- * of the whole block comes before the next call. */
+ * Adding in pairs gives all partners the same bits, and so the same branches in the softmax. Where
+ * they are a power of two, each may start with its own dots. A barrier of the whole block comes
+ * before the next call. */
 INLINE void add_partners(float *dots, int count, float4 *exchange, int warp) {
     float4 *of_lane = exchange + lane_index();
     UNROLLED_FOR (int i = 0; i < count; i += 4)
@@ -63,11 +64,14 @@ INLINE void add_partners(float *dots, int count, float4 *exchange, int warp) {
             make_float4(dots[i], dots[i + 1], dots[i + 2], dots[i + 3]);
     named_barrier_wait(WARPS > PARTNERS ? 1 + warp / PARTNERS : 1, 32 * PARTNERS);
     UNROLLED_FOR (int i = 0; i < count; i += 4) {
+        const bool is_symmetric = (PARTNERS & (PARTNERS - 1)) == 0;
         float4 terms[PARTNERS] = {make_float4(dots[i], dots[i + 1], dots[i + 2], dots[i + 3])};
-        UNROLLED_FOR (int other = 1; other < PARTNERS; other++)
-            terms[other] = of_lane[((warp ^ other) * count + i) / 4 * 32];
+        UNROLLED_FOR (int j = is_symmetric; j < PARTNERS; j++)
+            terms[j] =
+                of_lane[((is_symmetric ? warp ^ j : warp - warp % PARTNERS + j) * count + i) / 4 *
+                        32];
         UNROLLED_FOR (int distance = 1; distance < PARTNERS; distance *= 2)
-            UNROLLED_FOR (int j = 0; j < PARTNERS; j += 2 * distance) {
+            UNROLLED_FOR (int j = 0; j + distance < PARTNERS; j += 2 * distance) {
                 float4 a = terms[j], b = terms[j + distance];
                 terms[j] = make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w);
             }

@@ -2,8 +2,8 @@
 #ifndef CATTN_CUDA_KERNELS_SM80_SHARED_CUH
 #define CATTN_CUDA_KERNELS_SM80_SHARED_CUH
 
+#include "cuda/kernels/load/async_rows.cuh"
 #include "cuda/kernels/schedule.cuh"
-#include "cuda/kernels/sm80/rows.cuh"
 
 static_assert(QK_DIM == VALUE_DIM, "all tensors have rows of one size here");
 #define ROW_UNITS UNITS(QK_DIM)
@@ -27,8 +27,9 @@ static_assert(UNITS(OWN_DIM) % BOX_COLUMNS == 0, "a partner's share is whole box
 typedef struct Shared {
     char boxes[POOL_AT + POOL_BYTES];
     float4 dots[DIM_SHARES > 1 ? WARPS *WARP_DOTS / 4 * 32 : 1]; /* see add_partners */
-    float floats[STAGES][2][TILE_COLUMNS]; /* streamed queries' prepared, or a cache's scales */
-    Tile tiles[2];                         /* this round's and the next's */
+    float floats[STAGES][2]
+                [TILE_COLUMNS]; /* streamed queries' row statistics, or a cache's scales */
+    Tile tiles[2];              /* this round's and the next's */
 } Shared;
 
 static_assert(sizeof(Shared) <= SM80_SHARED_BYTES(PART, ELEMENT_BYTES, QK_DIM, TILE_ROWS,

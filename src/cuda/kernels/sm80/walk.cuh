@@ -9,27 +9,27 @@ typedef struct Walk {
     const char *firsts[2]; /* this thread's first pieces of the streamed head */
     int column;            /* of the next block; there is none if that is not before `end` */
     int end;
-    uint32_t verdict;
+    uint32_t block_kind;
     Slot slot; /* in a cache, from the load of a block's keys to that of its values */
 
-    /* With cells, the lanes judge 32 blocks at a time. */
-    int first_judged;
-    uint32_t own_verdict, lanes_left;
+    /* With cells, the lanes classify 32 blocks at a time. */
+    int first_classified;
+    uint32_t own_kind, lanes_left;
 } Walk;
 
 INLINE bool has_next(const Walk *walk) {
     return walk->column < walk->end;
 }
 
-INLINE uint32_t judge_block_of_tile(const Warp *w, int column, int end) {
-    const Site *site = &w->note.site;
+INLINE uint32_t classify_block_of_tile(const Warp *w, int column, int end) {
+    const Site *site = &w->info.site;
     Range rows = {max32(site->row, 0), min32(site->row + TILE_ROWS, site->rows)};
     Range columns = {column, min32(column + TILE_COLUMNS, end)};
     Box box = {site->sequence,
                {site->head, site->head + 1},
                ROWS_ARE_KEYS(PART) ? columns : rows,
                ROWS_ARE_KEYS(PART) ? rows : columns};
-    return column < end ? judge_box(modifiers_of(w)->cells, box) : BOX_IS_HIDDEN;
+    return column < end ? classify_box(modifiers_of(w)->cells, box) : BOX_IS_HIDDEN;
 }
 
 /* Passes over hidden blocks. */
@@ -39,17 +39,17 @@ INLINE void advance(const Warp *w, Walk *walk) {
         return;
     }
     while (!walk->lanes_left) {
-        walk->column = walk->first_judged += 32 * TILE_COLUMNS;
+        walk->column = walk->first_classified += 32 * TILE_COLUMNS;
         if (!has_next(walk))
             return;
-        walk->own_verdict =
-            judge_block_of_tile(w, walk->column + lane_index() * TILE_COLUMNS, walk->end);
-        walk->lanes_left = __ballot_sync(ALL_LANES, walk->own_verdict != BOX_IS_HIDDEN);
+        walk->own_kind =
+            classify_block_of_tile(w, walk->column + lane_index() * TILE_COLUMNS, walk->end);
+        walk->lanes_left = __ballot_sync(ALL_LANES, walk->own_kind != BOX_IS_HIDDEN);
     }
     int lane = __ffs(walk->lanes_left) - 1;
     walk->lanes_left &= walk->lanes_left - 1;
-    walk->column = walk->first_judged + lane * TILE_COLUMNS;
-    walk->verdict = __shfl_sync(ALL_LANES, walk->own_verdict, lane);
+    walk->column = walk->first_classified + lane * TILE_COLUMNS;
+    walk->block_kind = __shfl_sync(ALL_LANES, walk->own_kind, lane);
 }
 
 /* With cells, blocks begin on multiples of their size, as the cells do. So they do where a row's
@@ -65,15 +65,15 @@ INLINE Walk start_walk(const Warp *w) {
             own_part(rows_of(&w->params->streamed[which], w->tile->columns, head, 0, 0, 0),
                      TILE_COLUMNS)
                 .first;
-    walk.first_judged = seen.begin - seen.begin % TILE_COLUMNS - 32 * TILE_COLUMNS;
+    walk.first_classified = seen.begin - seen.begin % TILE_COLUMNS - 32 * TILE_COLUMNS;
     advance(w, &walk);
     return walk;
 }
 
 /* Makes the next block the current one. */
 INLINE void enter_block(Warp *w, const Walk *walk) {
-    w->note.column = walk->column + column_in_block(w);
-    w->note.verdicts = walk->verdict;
+    w->info.column = walk->column + column_in_block(w);
+    w->info.block_kinds = walk->block_kind;
 }
 
 /* Starts to load one tensor of the next block. */

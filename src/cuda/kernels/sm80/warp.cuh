@@ -6,14 +6,13 @@
 #ifndef CATTN_CUDA_KERNELS_SM80_WARP_CUH
 #define CATTN_CUDA_KERNELS_SM80_WARP_CUH
 
-#include "cuda/kernels/dropout.cuh"
-#include "cuda/kernels/mask.cuh"
-#include "cuda/kernels/mask_bits.cuh"
-#include "cuda/kernels/modifiers.cuh"
 #include "cuda/kernels/racecheck.cuh"
-#include "cuda/kernels/sm80/cache.cuh"
+#include "cuda/kernels/score/dropout.cuh"
+#include "cuda/kernels/score/mask_mod.cuh"
+#include "cuda/kernels/score/score_mod.cuh"
 #include "cuda/kernels/sm80/products.cuh"
 #include "cuda/kernels/sm80/shared.cuh"
+#include "cuda/kernels/storage/fp8_rows.cuh"
 
 #define HELD_WORDS (STRIPS * UNITS(OWN_DIM) / 4)
 
@@ -23,7 +22,7 @@ typedef struct Warp {
     int index, partner, row; /* row: its first, in the tile */
     const Tile *tile;
     Range seen, unmasked; /* the columns that any of its rows sees, and that all of them do */
-    Note note;            /* of the current block */
+    BlockInfo info;       /* of the current block */
     int stage;            /* of the current block */
     int summed;           /* blocks of this tile so far */
     uint32_t held[2][HELD_WORDS];
@@ -33,24 +32,24 @@ INLINE const Modifiers *modifiers_of(const Warp *w) {
     return &w->params->modifiers;
 }
 
-#define CAN_SERVE (PART == FORWARD && IS_MODIFIED)
+#define CAN_SERVE PROVIDES(SERVING)
 
 INLINE const Cache *cache_of(const Warp *w) {
     return &w->params->cache;
 }
 
-/* Whether the problem needs the path of cache.cuh, which a plain contiguous cache does not. */
+/* Whether the problem needs the paged loader, which a plain contiguous cache does not. */
 INLINE bool is_serving(const Warp *w) {
-    return CAN_SERVE && modifiers_of(w)->has & (HAS_PAGES | NEEDS_SERVING);
+    return has(modifiers_of(w), SERVING);
 }
 
-/* WIDE unless is_serving: FP8 keys that are not a cache have been widened by now. */
+/* WIDE unless is_serving: FP8 keys that are not a cache have been dequantised by now. */
 INLINE Storage served_as(const Warp *w) {
     return CAN_SERVE ? storage_of(cache_of(w)) : WIDE;
 }
 
 INLINE int streamed_head(const Warp *w) {
-    return w->note.site.head / (ROWS_ARE_KEYS(PART) ? 1 : w->params->attention.work.sharers);
+    return w->info.site.head / (ROWS_ARE_KEYS(PART) ? 1 : w->params->attention.schedule.sharers);
 }
 
 INLINE int row_of_strip(const Warp *w, int strip) {
@@ -87,7 +86,7 @@ INLINE char *own_row(const Warp *w, const View *view, int row, int side) {
 INLINE void load_residents(Warp *w) {
     const AttentionParams *params = &w->params->attention;
     const Tile *tile = w->tile;
-    int head = ROWS_ARE_KEYS(PART) ? tile->head / params->work.splits : tile->head;
+    int head = ROWS_ARE_KEYS(PART) ? tile->head / params->schedule.splits : tile->head;
     UNROLLED_FOR (int which = 0; which < RESIDENTS; which++) {
         Rows rows = rows_of(&w->params->resident[which], tile->rows, head, tile->row,
                             tile->rows.length, params->input_dims[which]);
@@ -104,7 +103,7 @@ INLINE void load_residents(Warp *w) {
 INLINE bool is_idle(const Warp *w) {
     if (FOR_RACECHECK && DIM_SHARES > 1)
         return false;
-    return w->note.column >= w->seen.end || w->note.column + WARP_COLUMNS <= w->seen.begin;
+    return w->info.column >= w->seen.end || w->info.column + WARP_COLUMNS <= w->seen.begin;
 }
 
 /* dots [strip][16, WARP_COLUMNS] = resident[which] streamed[which]^T, over the warp's share. */
@@ -122,34 +121,20 @@ INLINE void complete_dots(const Warp *w, float *dots) {
         add_partners(dots, WARP_DOTS, w->shared->dots, w->index);
 }
 
-/* ALiBi and the bias. */
-INLINE void add_terms(const Warp *w, int strip, float *scores) {
-    if (has(modifiers_of(w), HAS_ALIBI | HAS_BIAS))
-        add_to_scores(scores, modifiers_of(w), &w->note, w->note.verdicts, row_of_strip(w, strip),
-                      0);
-}
-
-/* Of what the rules of visibility allow. */
-INLINE bool meets_edge(const Warp *w) {
-    return w->note.column < w->unmasked.begin || w->note.column + WARP_COLUMNS > w->unmasked.end;
+INLINE WarpBlock block_of_strip(const Warp *w, int strip) {
+    return WarpBlock{modifiers_of(w), &w->info, w->info.block_kinds, row_of_strip(w, strip)};
 }
 
 INLINE bool needs_mask(const Warp *w) {
-    return meets_edge(w) || (IS_MODIFIED && w->note.verdicts & HIDES_SOME);
+    return needs_mask_mod(w->info.block_kinds, reaches_outside(w->unmasked, w->info.column));
 }
 
 INLINE void mask(const Warp *w, int strip, float *block, float hidden) {
-    const Note *note = &w->note;
-    int row = row_of_strip(w, strip);
-    if (IS_MODIFIED && note->verdicts & HIDES_SOME) {
-        Bits bits;
-        fetch_bits(&bits, modifiers_of(w), note, note->verdicts, row);
-        hide_by_bits(block, hidden, &bits, modifiers_of(w), note, note->verdicts, row);
-    }
-    row += note->site.row;
-    if (!IS_MODIFIED || meets_edge(w))
-        mask_block(block, hidden, &w->params->attention.work.rules, note->site.grid, row,
-                   note->column, SHARES_DSCORES ? note->site.rows - row : 16);
+    const Site *site = &w->info.site;
+    int row = site->row + row_of_strip(w, strip), column = w->info.column;
+    mask_mod(block, hidden, block_of_strip(w, strip), NULL,
+             Edge{reaches_outside(w->unmasked, column), &w->params->attention.schedule.rules,
+                  site->grid, row, column, SHARES_DSCORES ? site->rows - row : 16});
 }
 
 #endif

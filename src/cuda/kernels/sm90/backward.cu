@@ -12,18 +12,18 @@
 /* Matrices are laid out as fragment.cuh says. */
 typedef struct State {
     float weights[TILE_COLUMNS / 2]; /* the scores at first; once packed, room for a square of dQ */
-    float dweights[TILE_COLUMNS / 2]; /* dout.v, and then the pulls */
+    float dweights[TILE_COLUMNS / 2]; /* dout.v, and then dP - delta */
     float sums[SUMS];
     Factors factors;
     uint32_t held[2][QK_DIM / 4]; /* of the resident rows */
-    Prepared prepared;
+    RowStats row_stats;
     uint32_t kept[KEPT_WORDS];
 } State;
 
 INLINE void begin(const Consumer *c, State *s) {
-    const View *prepared = &c->params->prepared;
+    const View *row_stats = &c->params->attention.row_stats;
     UNROLLED_FOR (int side = 0; side < 2 && !ROWS_ARE_KEYS(PART); side++)
-        prepare_row(&s->prepared, side, prepared, own_row(c, prepared, side));
+        fetch_row_stats(&s->row_stats, side, row_stats, own_row(c, row_stats, side));
     UNROLLED_FOR (int which = 0; which < RESIDENTS; which++)
         hold_rows(c, which, s->held[which], HELD_COLUMNS(which));
 }
@@ -41,7 +41,7 @@ INLINE void start_dweights(const Consumer *c, State *s) {
 
 /* The product for dweights runs on, under the exponentials. */
 INLINE void await_scores(Consumer *c, State *s) {
-    read_note(c);
+    read_block_info(c);
     await_products(SUMS_DSCORES);
     pin_floats(s->weights, TILE_COLUMNS / 2);
 }
@@ -51,29 +51,37 @@ INLINE void await_dweights(State *s) {
     pin_floats(s->dweights, TILE_COLUMNS / 2);
 }
 
-INLINE void find_pulls(const Consumer *c, State *s) {
-    dweights_to_pulls(s->dweights, s->kept, &s->prepared, modifiers_of(c->params), note_of(c),
-                      row_in_tile(c));
+INLINE void find_dp_minus_delta(const Consumer *c, State *s) {
+    subtract_delta(s->dweights, s->kept, &s->row_stats, modifiers_of(c->params), info_of(c),
+                   row_in_tile(c));
 }
 
-/* Returns whether the pulls have been found too. */
+typedef struct Pending {
+    const Consumer *consumer;
+    State *state;
+} Pending;
+
+INLINE float *await_dp_minus_delta(void *context) {
+    Pending *pending = (Pending *)context;
+    await_dweights(pending->state);
+    find_dp_minus_delta(pending->consumer, pending->state);
+    return pending->state->dweights;
+}
+
+/* Returns whether dP - delta have been found too. */
 INLINE bool find_weights(Consumer *c, State *s) {
-    s->prepared.of_columns = c->shared->floats[c->step % STREAM_STAGES][0];
-    bool capped = cap(c, s->weights);
-    if (capped && SUMS_DSCORES) {
-        await_dweights(s);
-        find_pulls(c, s);
-        pull_through_cap(s->dweights, s->weights);
-    }
-    add_terms(c, s->weights);
-    scores_to_weights(s->weights, c->params->scale_log2, &s->prepared);
+    s->row_stats.of_columns = c->shared->floats[c->step % STREAM_STAGES];
+    Pending pending = {c, s};
+    bool has_subtracted = score_mod(s->weights, block_of(c),
+                                    Gradient{SUMS_DSCORES ? await_dp_minus_delta : NULL, &pending});
+    scores_to_weights(s->weights, c->params->attention.scale_log2, &s->row_stats);
     if (needs_mask(c))
         mask(c, s->weights, 0);
-    return capped;
+    return has_subtracted;
 }
 
 /* Rounds what the sums need, and lets go of a streamed tensor that they do not. */
-INLINE void find_dscores(const Consumer *c, State *s, bool has_pulls) {
+INLINE void find_dscores(const Consumer *c, State *s, bool has_subtracted) {
     if (SUMS_DSCORES) {
         await_dweights(s);
     } else {
@@ -82,11 +90,11 @@ INLINE void find_dscores(const Consumer *c, State *s, bool has_pulls) {
     }
     if (!SUMS_WEIGHTS)
         release_block(c, FOR_DWEIGHTS, c->step);
-    if (SUMS_DSCORES && !has_pulls)
-        find_pulls(c, s);
+    if (SUMS_DSCORES && !has_subtracted)
+        find_dp_minus_delta(c, s);
     find_factors(&s->factors, s->weights, s->dweights);
     if (has_dropout(c) && !SUMS_DSCORES)
-        drop_weights(s->factors.weights, modifiers_of(c->params), note_of(c), row_in_tile(c));
+        drop_weights(s->factors.weights, modifiers_of(c->params), info_of(c), row_in_tile(c));
     else if (has_dropout(c) && SUMS_WEIGHTS)
         drop_again(s->factors.weights, s->kept);
 }
@@ -107,7 +115,8 @@ INLINE void start_gradients(const Consumer *c, State *s) {
     }
 }
 
-/* A run's first block has no block before it, so its square is worthless and is not added. */
+/* A square of dQ comes from the previous block's dscores. A run's first block has no previous one,
+ * so its square holds garbage and is not added. */
 INLINE void await_gradients(Consumer *c, State *s, bool first, int pending) {
     if (SHARES_DSCORES)
         add_square(c, c->column - TILE_COLUMNS, !first);
@@ -127,20 +136,20 @@ INLINE void work(Consumer *c, State *s, int blocks) {
     await_scores(c, s);
     bool first = true;
     for (;; c->column += COLUMNS_TO_NEXT_BLOCK, first = false) {
-        bool has_pulls = find_weights(c, s);
-        find_dscores(c, s, has_pulls);
-        await_turn(c);
+        bool has_subtracted = find_weights(c, s);
+        find_dscores(c, s, has_subtracted);
+        await_ping_pong(c);
         if (--blocks == 0)
             break;
         start_gradients(c, s);
         start_scores(c, s, c->step + 1); /* queued behind, so the tensor cores see no gap */
         await_gradients(c, s, first, 1); /* which frees the registers for dweights */
         start_dweights(c, s);
-        pass_turn(c);
+        pass_ping_pong(c);
         await_scores(c, s);
     }
     start_gradients(c, s);
-    pass_turn(c); /* finish_dq waits for all groups, so the last pool needs no turn to order it */
+    pass_ping_pong(c); /* finish_dq waits for all groups, which orders the last pool */
     await_gradients(c, s, first, 0);
     if (SHARES_DSCORES)
         finish_dq(c, s->weights);
@@ -155,7 +164,7 @@ INLINE void add_back(const Consumer *c, State *s) {
 }
 
 INLINE void finish(const Consumer *c, const State *s) {
-    const float scaled[2] = {c->params->scale, c->params->scale};
+    const float scaled[2] = {c->params->attention.scale, c->params->attention.scale};
     float factor = dropout_factor(modifiers_of(c->params));
     const float undropped[2] = {factor, factor};
     if (SUMS_DSCORES)

@@ -2,23 +2,22 @@
 #ifndef CATTN_CUDA_KERNELS_SM90_CONSUMER_CUH
 #define CATTN_CUDA_KERNELS_SM90_CONSUMER_CUH
 
-#include "cuda/kernels/dropout.cuh"
-#include "cuda/kernels/mask.cuh"
-#include "cuda/kernels/mask_bits.cuh"
+#include "cuda/kernels/score/dropout.cuh"
+#include "cuda/kernels/score/mask_mod.cuh"
 #include "cuda/kernels/sm90/shared.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 /* A multiprocessor has 512 registers for each thread of a warpgroup. */
 #define PRODUCER_REGISTERS (GROUPS == 2 ? 40 : 32)
-#define CONSUMER_REGISTERS (WIDENS ? 216 : GROUPS == 2 ? 232 : 160)
-static_assert(!WIDENS || GROUPS == 2, "the wideners have a third group's registers");
+#define CONSUMER_REGISTERS (DEQUANTIZES ? 216 : GROUPS == 2 ? 232 : 160)
+static_assert(!DEQUANTIZES || GROUPS == 2, "the dequantisers have a third group's registers");
 
 /* How many resident columns there is room to hold, beside this many registers of other matrices. */
 #define ROOM_TO_HOLD(matrices)                                                                     \
     ((CONSUMER_REGISTERS - (IS_MODIFIED ? 56 : 32) - (matrices)) / 4 * 16)
 
 typedef struct Consumer {
-    const AttentionParams *params;
+    const Sm90Params *params;
     Shared *shared;
     const Task *task;
     Range unmasked;  /* the task's */
@@ -29,25 +28,26 @@ typedef struct Consumer {
     int group, row;  /* row: the warp's first, within the group */
 
     /* Of the block, if IS_MODIFIED. */
-    uint32_t verdict;
+    uint32_t block_kind;
     Bits bits;
 } Consumer;
 
 INLINE void await_block(const Consumer *c, int which, uint32_t step) {
-    await_full(RING(c->shared->stream_gates[which]), step);
+    await_full(RING(c->shared->stream_mbarriers[which]), step);
 }
 
 INLINE void release_block(const Consumer *c, int which, uint32_t step) {
-    release_as_warp(RING(c->shared->stream_gates[which]), step);
+    release_as_warp(RING(c->shared->stream_mbarriers[which]), step);
 }
 
-/* The groups take turns to start products, once for each block of a tile. Left alone they can fall
- * into step, and then all take their exponentials at once while the tensor cores stand idle. */
-INLINE void await_turn(const Consumer *c) {
+/* Ping-pong: the groups start their products one after another, once for each block of a tile. Left
+ * alone they can fall into step, and then all take their exponentials at once while the tensor
+ * cores stand idle. */
+INLINE void await_ping_pong(const Consumer *c) {
     named_barrier_wait(1 + c->group, 2 * GROUP_THREADS);
 }
 
-INLINE void pass_turn(const Consumer *c) {
+INLINE void pass_ping_pong(const Consumer *c) {
     named_barrier_arrive(1 + (c->group + 1) % GROUPS, 2 * GROUP_THREADS);
 }
 
@@ -60,75 +60,54 @@ INLINE void skip_blocks(Consumer *c, int blocks) {
         __syncwarp();
         release_block(c, 0, c->step);
         release_block(c, 1, c->step);
-        await_turn(c);
-        pass_turn(c);
+        await_ping_pong(c);
+        pass_ping_pong(c);
     }
 }
 
-INLINE const Note *note_of(const Consumer *c) {
-    return &c->shared->notes[c->step % NOTES];
+INLINE const BlockInfo *info_of(const Consumer *c) {
+    return &c->shared->infos[c->step % BLOCK_INFOS];
 }
 
 INLINE int row_in_tile(const Consumer *c) {
     return c->group * GROUP_ROWS + c->row;
 }
 
-/* Plain blocks follow one another. Others may not, and say in their notes where they are. */
+/* Plain blocks follow one another. Others may not, and say in their block infos where they are. */
 #define COLUMNS_TO_NEXT_BLOCK (IS_MODIFIED ? 0 : TILE_COLUMNS)
 
 /* A mask's bits come in the shadow of a product, where there are registers to hold them. */
-#define FETCHES_EARLY (FEATURES == MASKED)
+#define FETCHES_EARLY (PROVIDES(HAS_CELLS) && !PROVIDES(HAS_BIAS))
+
+INLINE WarpBlock block_of(const Consumer *c) {
+    return WarpBlock{modifiers_of(c->params), info_of(c), c->block_kind, row_in_tile(c),
+                     bias_address(c->shared, c->group, c->step)};
+}
 
 /* While the block's scores are being computed. */
-INLINE void read_note(Consumer *c) {
+INLINE void read_block_info(Consumer *c) {
     if (!IS_MODIFIED)
         return;
-    c->column = uniform(note_of(c)->column);
-    c->verdict = uniform(verdict_of_group(note_of(c)->verdicts, c->group));
+    c->column = uniform(info_of(c)->column);
+    c->block_kind = uniform(kind_of_group(info_of(c)->block_kinds, c->group));
     if (FETCHES_EARLY)
-        fetch_bits(&c->bits, modifiers_of(c->params), note_of(c), c->verdict, row_in_tile(c));
-}
-
-/* Says whether there is a soft cap. If so, the scores become its tanh. */
-INLINE bool cap(const Consumer *c, float *scores) {
-    if (!has(modifiers_of(c->params), HAS_SOFTCAP))
-        return false;
-    take_tanh(scores, modifiers_of(c->params)->scale);
-    return true;
-}
-
-/* ALiBi and the bias. */
-INLINE void add_terms(const Consumer *c, float *scores) {
-    if (has(modifiers_of(c->params), HAS_ALIBI | HAS_BIAS))
-        add_to_scores(scores, modifiers_of(c->params), note_of(c), c->verdict, row_in_tile(c),
-                      bias_address(c->shared, c->group, c->step));
+        fetch_bits(&c->bits, block_of(c));
 }
 
 INLINE bool has_dropout(const Consumer *c) {
     return has(modifiers_of(c->params), HAS_DROPOUT);
 }
 
-/* Of what the rules of visibility allow. */
-INLINE bool meets_edge(const Consumer *c) {
-    return c->column < c->unmasked.begin || c->column + TILE_COLUMNS > c->unmasked.end;
-}
-
 INLINE bool needs_mask(const Consumer *c) {
-    return meets_edge(c) || (IS_MODIFIED && c->verdict & HIDES_SOME);
+    return needs_mask_mod(c->block_kind, reaches_outside(c->unmasked, c->column));
 }
 
-INLINE void mask(Consumer *c, float *block, float hidden) {
-    if (IS_MODIFIED && c->verdict & HIDES_SOME) {
-        const Modifiers *modifiers = modifiers_of(c->params);
-        if (!FETCHES_EARLY)
-            fetch_bits(&c->bits, modifiers, note_of(c), c->verdict, row_in_tile(c));
-        hide_by_bits(block, hidden, &c->bits, modifiers, note_of(c), c->verdict, row_in_tile(c));
-    }
-    if (IS_MODIFIED && !meets_edge(c))
-        return;
-    int rows = SHARES_DSCORES ? c->task->rows.count - c->row : 16;
-    mask_block(block, hidden, &c->params->work.rules, c->task->grid, c->task->row + c->row,
-               c->column, rows);
+INLINE void mask(const Consumer *c, float *block, float hidden) {
+    const Task *task = c->task;
+    mask_mod(block, hidden, block_of(c), FETCHES_EARLY ? &c->bits : NULL,
+             Edge{reaches_outside(c->unmasked, c->column), &c->params->attention.schedule.rules,
+                  task->grid, task->row + c->row, c->column,
+                  SHARES_DSCORES ? task->rows.count - c->row : 16});
 }
 
 /* Copies the first `columns` of this warp's resident rows into registers. Products that read them
@@ -142,7 +121,7 @@ INLINE void hold_rows(const Consumer *c, int which, uint32_t *held, int columns)
 /* The second term is 0. But ptxas cannot know that, and so does not work out all the descriptors
  * before the loop, which would overflow the warp's 63 scalar registers. */
 INLINE uint32_t resident_rows(const Consumer *c) {
-    return c->buffer + ((c->column + (IS_PAGED ? LARGEST_SLAB : 0)) >> 31 << 4);
+    return c->buffer + ((c->column + (IS_PAGED ? LARGEST_PAGE_BOX : 0)) >> 31 << 4);
 }
 
 /* Starts dots [64, TILE_COLUMNS] = resident[which] streamed[which]^T. */
@@ -181,7 +160,7 @@ INLINE void start_sums(const Consumer *c, float *sums, uint32_t *weights, int wh
         if (which == 0)
             WGMMA_FROM_REGISTERS(QK_DIM, sums, weights + k / 4, b, 1, true);
 #endif
-#if WIDENS && VALUE_DIM > 128
+#if DEQUANTIZES && VALUE_DIM > 128
         /* A product must fit in the 128 registers that a thread starts with. */
         UNROLLED_FOR (int column = 0; column < VALUE_DIM; column += 128)
             WGMMA_FROM_REGISTERS(128, (sums + column / 2), weights + k / 4,

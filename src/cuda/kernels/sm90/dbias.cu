@@ -13,7 +13,7 @@ typedef struct Consumer {
 } Consumer;
 
 INLINE void multiply_slice(Consumer *c, float *dots, bool add) {
-    Ring ring = RING(c->shared->slice_gates);
+    Ring ring = RING(c->shared->slice_mbarriers);
     uint32_t pair = shared_address(c->shared->slices[c->uses.slices % SLICE_STAGES]);
     uint32_t rows = wgmma_descriptor(pair + c->row / GROUP_ROWS * GROUP_ROWS * BOX_ROW_BYTES, 16);
     uint32_t columns = wgmma_descriptor(pair + SLICE_BYTES, 16);
@@ -41,8 +41,8 @@ INLINE void take_step(Consumer *c, const Step *step, float *sums) {
     Fetched fetched;
     fetch_for_step(&fetched, c->params, step, c->row);
     multiply(c, weights, FOR_SCORES);
-    if (has(&c->params->modifiers, HAS_MAPPED_BIAS))
-        await_full(RING(c->shared->bias_gates), c->uses.biases);
+    if (has(&c->params->modifiers, HAS_TMA_BIAS))
+        await_full(RING(c->shared->bias_mbarriers), c->uses.biases);
     find_weights(weights, &fetched, c->params, step, c->row,
                  shared_address(c->shared->bias[c->row / GROUP_ROWS]));
     multiply(c, dweights, FOR_DWEIGHTS);
@@ -50,7 +50,7 @@ INLINE void take_step(Consumer *c, const Step *step, float *sums) {
 }
 
 INLINE void consume(Consumer *c) {
-    Ring orders = RING(c->shared->order_gates);
+    Ring orders = RING(c->shared->order_mbarriers);
     for (;;) {
         float sums[FLOATS] = {};
         const Order *order;
@@ -67,9 +67,9 @@ INLINE void consume(Consumer *c) {
         }
         if (kind == STOP)
             return;
-        if (steps > 0 && has(&c->params->modifiers, HAS_MAPPED_BIAS))
-            release_as_warp(RING(c->shared->bias_gates), c->uses.biases++);
-        store_sums(c->params, &order->step.note, sums, c->shared->sums, c->row);
+        if (steps > 0 && has(&c->params->modifiers, HAS_TMA_BIAS))
+            release_as_warp(RING(c->shared->bias_mbarriers), c->uses.biases++);
+        store_sums(c->params, &order->step.info, sums, c->shared->sums, c->row);
         __syncwarp();
         release_as_warp(orders, c->uses.orders++);
     }
@@ -81,9 +81,9 @@ extern "C" __global__ void __launch_bounds__(SM90_DBIAS_THREADS, 1)
     Shared *shared = (Shared *)memory;
     int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
-        ring_init(RING(shared->slice_gates), 1, GROUPS * GROUP_ARRIVALS);
-        ring_init(RING(shared->order_gates), 1, GROUPS * GROUP_ARRIVALS);
-        ring_init(RING(shared->bias_gates), GROUPS, GROUPS * GROUP_ARRIVALS);
+        ring_init(RING(shared->slice_mbarriers), 1, GROUPS * GROUP_ARRIVALS);
+        ring_init(RING(shared->order_mbarriers), 1, GROUPS * GROUP_ARRIVALS);
+        ring_init(RING(shared->bias_mbarriers), GROUPS, GROUPS * GROUP_ARRIVALS);
         fence_async_proxy();
     }
     __syncthreads();
@@ -95,6 +95,6 @@ extern "C" __global__ void __launch_bounds__(SM90_DBIAS_THREADS, 1)
     } else {
         GIVE_UP_REGISTERS(40);
         if (warp == 0)
-            order_tiles(&params.common, shared);
+            order_tiles(&params, shared);
     }
 }

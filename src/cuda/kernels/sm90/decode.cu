@@ -1,16 +1,17 @@
-/* Latent attention on Hopper, where many query heads share one row of keys, whose first columns are
- * also the values. That is enough arithmetic for each byte to need wgmma.
+/* Latent attention (MLA) on Hopper, where many query heads share one row of keys, whose first
+ * columns are also the values. That is enough arithmetic for each byte to need wgmma.
  *
  * The sums of 64 rows fill the registers of two warpgroups, each with half of the columns. The
  * first finds the weights. Each of its threads hands them to its twin in the second, which has time
- * left to load the keys. decode_task.cuh has the frame around them. */
+ * left to load the keys. decode/task.cuh has the frame around them. */
 #undef PART
 #define PART FORWARD
+#define PACKS_HEADS 1
 #define PARTNERS 2
 
-#include "cuda/kernels/decode_task.cuh"
+#include "cuda/kernels/decode/task.cuh"
+#include "cuda/kernels/load/page_boxes.cuh"
 #include "cuda/kernels/sm90/ring.cuh"
-#include "cuda/kernels/sm90/slabs.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -21,9 +22,9 @@ typedef struct Shared {
     char queries[TILE_BYTES(TILE_ROWS, QK_DIM)];
     char keys[STAGES][TILE_BYTES(TILE_COLUMNS, QK_DIM)];
     uint4 weights[WEIGHT_WORDS / 4][GROUP_THREADS];
-    float4 softmax[GROUP_THREADS]; /* the references and the sums */
-    Gate gates[STAGES];
-    Gate handover[1]; /* of the weights and the softmax */
+    float4 softmax[GROUP_THREADS]; /* row_max and row_sum */
+    Mbarriers mbarriers[STAGES];
+    Mbarriers handover[1]; /* of the weights and the softmax */
 } Shared;
 
 static_assert(sizeof(Shared) <= SM90_SHARED_BYTES, "the tiles do not fit");
@@ -31,12 +32,8 @@ extern __shared__ __align__(1024) Shared shared[];
 
 enum { QUERIES_LANDED = 1 }; /* a named barrier */
 
-INLINE const Sm90DecodeParams *whole_params(const Task *t) {
-    return (const Sm90DecodeParams *)t->params;
-}
-
 INLINE int first_column(const DecodeParams *params, Span keys, Range seen) {
-    return seen.begin - rows_before(keys, seen, ((const Sm90DecodeParams *)params)->slab_rows);
+    return seen.begin - rows_before(&params->cache.pages, params->box_rows, keys, seen);
 }
 
 INLINE uint32_t keys_address(uint32_t step) {
@@ -64,7 +61,7 @@ INLINE void load_queries(const Task *t, const Row rows[2]) {
 INLINE void find_scores(const Task *t, float *scores, int column) {
     /* As in resident_rows, the second term is a 0 that ptxas cannot see. */
     uint32_t queries = wgmma_descriptor(
-        shared_address(shared->queries) + ((column + LARGEST_SLAB) >> 31 << 4), 16);
+        shared_address(shared->queries) + ((column + LARGEST_PAGE_BOX) >> 31 << 4), 16);
     uint32_t keys = wgmma_descriptor(keys_address(t->step), 16);
     forget_floats(scores, TILE_COLUMNS / 2);
     wgmma_fence();
@@ -81,33 +78,33 @@ INLINE void offer_weights(uint32_t step, const uint32_t *weights, const Softmax 
     UNROLLED_FOR (int i = 0; i < WEIGHT_WORDS; i += 4)
         shared->weights[i / 4][threadIdx.x] =
             make_uint4(weights[i], weights[i + 1], weights[i + 2], weights[i + 3]);
-    shared->softmax[threadIdx.x] =
-        make_float4(softmax->reference[0], softmax->reference[1], softmax->sum[0], softmax->sum[1]);
+    shared->softmax[threadIdx.x] = make_float4(softmax->row_max[0], softmax->row_max[1],
+                                               softmax->row_sum[0], softmax->row_sum[1]);
     __syncwarp();
     barrier_arrive_if(full_barrier(RING(shared->handover), step), arrives_for_warp());
 }
 
 /* ---- The second ------------------------------------------------------------------------------ */
 
-/* The four warps share a block's slabs. */
-INLINE int own_slab(const Task *t) {
+/* The four warps share a block's page boxes. */
+INLINE int own_page_box(const Task *t) {
     return lane_index() * 4 + t->row / 16;
 }
 
-INLINE Slab look_up_keys(const Task *t, int column) {
-    Range wanted = {t->stretch.seen.begin, min32(column + TILE_COLUMNS, t->turn.keys.end)};
-    return find_slab(&t->params->cache.pages, whole_params(t)->slab_rows, own_slab(t),
-                     t->stretch.sequence, t->stretch.keys, column, wanted);
+INLINE PageBox look_up_keys(const Task *t, int column) {
+    Range wanted = {t->stretch.seen.begin, min32(column + TILE_COLUMNS, t->split.keys.end)};
+    return find_page_box(&t->params->cache.pages, t->params->box_rows, own_page_box(t),
+                         t->stretch.sequence, t->stretch.keys, column, wanted);
 }
 
-INLINE void load_keys(const Task *t, Slab slab, int column, uint32_t step) {
-    const Sm90DecodeParams *params = whole_params(t);
-    if (column >= t->turn.keys.end)
+INLINE void load_keys(const Task *t, PageBox page_box, int column, uint32_t step) {
+    const DecodeParams *params = t->params;
+    if (column >= t->split.keys.end)
         return;
-    await_free(RING(shared->gates), step);
-    load_slabs(keys_address(step), QK_DIM, &params->keys, &params->late_keys,
-               &params->common.cache.pages, slab, params->slab_rows, t->kv_head, QK_DIM,
-               &params->blank, full_barrier(RING(shared->gates), step));
+    await_free(RING(shared->mbarriers), step);
+    load_page_boxes(keys_address(step), QK_DIM, &t->maps->keys, &t->maps->late_keys,
+                    &params->cache.pages, page_box, params->box_rows, t->kv_head, QK_DIM,
+                    &t->maps->blank, full_barrier(RING(shared->mbarriers), step));
 }
 
 /* Shrinks the sums as the first warpgroup has shrunk its own. */
@@ -123,11 +120,11 @@ INLINE void take_weights(uint32_t step, uint32_t *weights, Softmax *softmax, flo
     float4 now = shared->softmax[twin];
     __syncwarp();
     release_as_warp(RING(shared->handover), step);
-    const float shrink[2] = {shrink_factor(softmax->reference[0], now.x, scale_log2),
-                             shrink_factor(softmax->reference[1], now.y, scale_log2)};
+    const float shrink[2] = {shrink_factor(softmax->row_max[0], now.x, scale_log2),
+                             shrink_factor(softmax->row_max[1], now.y, scale_log2)};
     shrink_output(sums, shrink);
-    softmax->reference[0] = now.x, softmax->reference[1] = now.y;
-    softmax->sum[0] = now.z, softmax->sum[1] = now.w;
+    softmax->row_max[0] = now.x, softmax->row_max[1] = now.y;
+    softmax->row_sum[0] = now.z, softmax->row_sum[1] = now.w;
 }
 
 /* ---- Both ------------------------------------------------------------------------------------ */
@@ -148,7 +145,7 @@ INLINE void add_values(const Task *t, float *sums, uint32_t *weights) {
 
 /* The algorithm: for each block of keys, scores, modify, mask, online softmax, accumulate. */
 INLINE void attend(Task *t) {
-    const Range keys = {uniform(t->turn.keys.begin), uniform(t->turn.keys.end)},
+    const Range keys = {uniform(t->split.keys.begin), uniform(t->split.keys.end)},
                 plain = plain_keys(t);
     const Row rows[2] = {find_row(t, 0), find_row(t, 1)};
     const float scale_log2 = t->params->scale_log2;
@@ -162,14 +159,14 @@ INLINE void attend(Task *t) {
     Sums sums = start_sums(t);
     for (int column = keys.begin; column < keys.end; column += TILE_COLUMNS, t->step++) {
         int ahead = column + STAGES * TILE_COLUMNS;
-        Slab slab = is_first ? Slab{} : look_up_keys(t, ahead);
+        PageBox page_box = is_first ? PageBox{} : look_up_keys(t, ahead);
         uint32_t weights[WEIGHT_WORDS];
         make_room(t, &sums, column);
-        await_full(RING(shared->gates), t->step);
+        await_full(RING(shared->mbarriers), t->step);
         if (is_first) {
             float scores[TILE_COLUMNS / 2];
             find_scores(t, scores, column);
-            if (!is_within(plain, column))
+            if (reaches_outside(plain, column))
                 modify_and_mask(t, rows, scores, column);
             softmax_step(&sums.softmax, scores, false, scale_log2, weights, sums.values);
             offer_weights(t->step, weights, &sums.softmax);
@@ -177,9 +174,9 @@ INLINE void attend(Task *t) {
             take_weights(t->step, weights, &sums.softmax, scale_log2, sums.values);
         }
         add_values(t, sums.values, weights);
-        release_as_warp(RING(shared->gates), t->step);
+        release_as_warp(RING(shared->mbarriers), t->step);
         if (!is_first)
-            load_keys(t, slab, ahead, t->step + STAGES);
+            load_keys(t, page_box, ahead, t->step + STAGES);
     }
     write_results(t, rows, &sums, 1);
 }
@@ -187,13 +184,13 @@ INLINE void attend(Task *t) {
 extern "C" __global__ void __launch_bounds__(SM90_DECODE_THREADS, 1)
     KERNEL(const __grid_constant__ Sm90DecodeParams params) {
     if (threadIdx.x == 0) {
-        ring_init(RING(shared->gates), 1, SM90_DECODE_THREADS / 32 * WARP_ARRIVALS);
+        ring_init(RING(shared->mbarriers), 1, SM90_DECODE_THREADS / 32 * WARP_ARRIVALS);
         ring_init(RING(shared->handover), GROUP_ARRIVALS, GROUP_ARRIVALS);
         fence_async_proxy();
-        tma_prefetch_map(&params.keys);
+        tma_prefetch_map(&params.maps.keys);
     }
     __syncthreads();
     int warp = uniform(threadIdx.x / 32);
-    Task task = {&params.common, warp / 4, warp % 4 * 16};
-    work_through_share(&task, shared->queries);
+    Task task = {&params.common, warp / 4, warp % 4 * 16, &params.maps};
+    work_through_segment(&task, shared->queries);
 }

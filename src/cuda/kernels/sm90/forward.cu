@@ -1,8 +1,9 @@
 /* The forward pass on Hopper: rows are queries, and columns are keys. This is one warpgroup's
  * arithmetic; kernel.cuh has the frame around it. Compiled once for each variant and DTYPE. */
+#include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/sm90/outputs.cuh"
-#include "cuda/kernels/sm90/scales.cuh"
 #include "cuda/kernels/softmax.cuh"
+#include "cuda/kernels/storage/scales.cuh"
 
 #define HELD_COLUMNS ROOM_TO_HOLD(TILE_COLUMNS * 3 / 4 + SUMS)
 
@@ -11,31 +12,34 @@ typedef struct State {
     float scores[TILE_COLUMNS / 2], sums[SUMS];
     uint32_t weights[WEIGHT_WORDS], queries[QK_DIM / 4];
     Softmax softmax;
+    float key_scale; /* of an FP8 cache, unless FOLDS_SCALES */
 } State;
 
 INLINE void begin(const Consumer *c, State *s) {
     hold_rows(c, 0, s->queries, HELD_COLUMNS);
     s->softmax = softmax_start();
-    if (IS_FP8)
+    if (FOLDS_SCALES)
         find_row_scales(c, s->softmax.own_scale_log2);
+    else if (HAS_SCALES)
+        s->key_scale = scale_of_sequence(c, &c->params->extras->scales.k);
 }
 
 INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
     start_dots(c, s->scores, KEYS, s->queries, HELD_COLUMNS, step);
 }
 
-/* It is cheapest to wait for a block's values while its scores are computed. But slabs take longer
- * to come. */
-#define AWAITS_VALUES_EARLY (!IS_PAGED)
+/* It is cheapest to wait for a block's values while its scores are computed. But page boxes take
+ * longer to come, so then that waits unless a bias comes with them. */
+#define AWAITS_VALUES_EARLY (!IS_PAGED || BIAS_LOADS)
 
 INLINE void await_scores(Consumer *c, State *s) {
-    read_note(c);
+    read_block_info(c);
     if (AWAITS_VALUES_EARLY)
         await_block(c, VALUES, c->step);
     await_products(0);
     pin_floats(s->scores, TILE_COLUMNS / 2);
-    if (IS_FP8)
-        scale_by_keys(c, s->scores);
+    if (HAS_SCALES)
+        scale_by_keys(c, s->scores, s->key_scale);
     release_block(c, KEYS, c->step);
 }
 
@@ -46,7 +50,7 @@ INLINE void await_sums(Consumer *c, State *s, int pending) {
 }
 
 INLINE void mask_scores(Consumer *c, State *s) {
-    apply_sign(s->scores, c->params->sign);
+    apply_sign(s->scores, c->params->attention.sign);
     mask(c, s->scores, -INFINITY);
 }
 
@@ -55,27 +59,27 @@ INLINE void work(Consumer *c, State *s, int blocks) {
     start_scores(c, s, c->step);
     await_scores(c, s);
     for (;; c->column += COLUMNS_TO_NEXT_BLOCK) {
-        cap(c, s->scores);
-        add_terms(c, s->scores);
+        score_mod(s->scores, block_of(c), Gradient{});
         bool masked = needs_mask(c);
         if (masked)
             mask_scores(c, s);
-        softmax_step(&s->softmax, s->scores, masked, c->params->scale_log2, s->weights, s->sums);
+        softmax_step(&s->softmax, s->scores, masked, c->params->attention.scale_log2, s->weights,
+                     s->sums);
         if (has_dropout(c))
-            drop_weights(s->weights, modifiers_of(c->params), note_of(c), row_in_tile(c));
+            drop_weights(s->weights, modifiers_of(c->params), info_of(c), row_in_tile(c));
         if (!AWAITS_VALUES_EARLY)
             await_block(c, VALUES, c->step);
-        await_turn(c);
+        await_ping_pong(c);
         if (--blocks == 0)
             break;
         start_sums(c, s->sums, s->weights, VALUES);
         start_scores(c, s, c->step + 1); /* queued behind, so the tensor cores see no gap */
-        pass_turn(c);
+        pass_ping_pong(c);
         await_sums(c, s, 1);
         await_scores(c, s);
     }
     start_sums(c, s->sums, s->weights, VALUES);
-    pass_turn(c);
+    pass_ping_pong(c);
     await_sums(c, s, 0);
 }
 
@@ -84,20 +88,20 @@ INLINE void set_aside(const Consumer *c, State *s) {
 }
 
 INLINE void add_back(const Consumer *c, State *s) {
-    softmax_add_back(&s->softmax, s->sums, aside_of(c), c->params->scale_log2);
+    softmax_add_back(&s->softmax, s->sums, aside_of(c), c->params->attention.scale_log2);
 }
 
 INLINE void write_results(const Consumer *c, const State *s, float sink) {
     float normalizer[2], lse[2];
-    softmax_finish(&s->softmax, c->params->scale, sink, normalizer, lse);
+    softmax_finish(&s->softmax, c->params->attention.scale, sink, normalizer, lse);
     UNROLLED_FOR (int side = 0; side < 2; side++)
-        normalizer[side] *= IS_FP8 ? scale_of_sequence(c, &fp8_params(c->params)->v_scale)
-                                   : dropout_factor(modifiers_of(c->params));
+        normalizer[side] *= HAS_SCALES ? scale_of_sequence(c, &c->params->extras->scales.v)
+                                       : dropout_factor(modifiers_of(c->params));
     write_output(c, 0, s->sums, normalizer);
-    if (!c->params->lse.data)
+    if (!c->params->attention.epilogue.lse.data)
         return;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float *to = own_row(c, &c->params->lse, side);
+        float *to = own_row(c, &c->params->attention.epilogue.lse, side);
         if (to && lane_column() == 0)
             *to = lse[side];
     }
@@ -105,7 +109,7 @@ INLINE void write_results(const Consumer *c, const State *s, float sink) {
 
 /* Short tiles gain 1% from a copy of that code which knows of no sink. */
 INLINE void finish(const Consumer *c, const State *s) {
-    if (!c->params->sinks.view.data)
+    if (!has_sink(&c->params->attention.epilogue))
         write_results(c, s, -INFINITY);
     else
         write_results(c, s, c->task->sink);

@@ -17,7 +17,7 @@
 #define CATTN_CUDA_KERNELS_SM90_KERNEL_CUH
 
 #include "cuda/kernels/sm90/producers.cuh"
-#include "cuda/kernels/sm90/widener.cuh"
+#include "cuda/kernels/storage/dequantizer.cuh"
 
 /* Goes through a task's blocks once for each streamed head, in runs of at most LONGEST_SUM. */
 INLINE void work_through(Consumer *c, State *state, int blocks, int first_column,
@@ -31,7 +31,7 @@ INLINE void work_through(Consumer *c, State *state, int blocks, int first_column
         work(c, state, run);
         done += run;
         room -= run;
-        bool last = done == blocks && c->repeat == repeats_of(&c->params->work) - 1;
+        bool last = done == blocks && c->repeat == repeats_of(&c->params->attention.schedule) - 1;
         if (some_aside && (last || room == 0))
             add_back(c, state);
         pin_floats(state->sums, SUMS);
@@ -51,14 +51,14 @@ INLINE void work_through(Consumer *c, State *state, int blocks, int first_column
     }
 }
 
-INLINE void consume(const AttentionParams *params, Shared *shared, int warp) {
+INLINE void consume(const Sm90Params *params, Shared *shared, int warp) {
     Consumer consumer = {params, shared}, *c = &consumer;
     c->group = warp / 4;
     c->row = warp % 4 * 16;
     if (c->group == GROUPS - 1)
-        pass_turn(c);
+        pass_ping_pong(c);
     for (uint32_t round = 0;; round++) {
-        await_full(RING(shared->task_gates[c->group]), round);
+        await_full(RING(shared->task_mbarriers[c->group]), round);
         const Task *task = c->task = &shared->tasks[c->group][round % RESIDENT_STAGES];
         int blocks = uniform(task->blocks), first_column = uniform(task->first_column);
         int before = uniform(task->skipped_before), after = uniform(task->skipped_after);
@@ -77,35 +77,26 @@ INLINE void consume(const AttentionParams *params, Shared *shared, int warp) {
         finish(c, &state);
         fence_async_proxy();
         __syncwarp();
-        release_as_warp(RING(shared->task_gates[c->group]), round);
-        for (int heads = blocks > 0 ? 1 : repeats_of(&params->work); heads > 0; heads--)
+        release_as_warp(RING(shared->task_mbarriers[c->group]), round);
+        for (int heads = blocks > 0 ? 1 : repeats_of(&params->attention.schedule); heads > 0;
+             heads--)
             skip_blocks(c, after);
     }
 }
 
-INLINE void produce(const AttentionParams *params, Shared *shared, int warp) {
+INLINE void produce(const Sm90Params *params, Shared *shared, int warp) {
     if (warp == 0 || (STREAMERS == 2 && warp == 3))
         stream_columns(params, shared, warp != 0);
     else if (warp <= GROUPS)
         serve_group(params, shared, warp - 1);
 
-    if (blockIdx.x == gridDim.x - 1 && warp == 0) /* a relay must end in order */
+    if (blockIdx.x == gridDim.x - 1 && warp == 0) /* a PDL chain must end in order */
         await_previous_kernel();
 }
 
-#if IS_MODIFIED
-typedef Sm90ModifiedParams Params;
-#elif IS_FP8
-typedef Sm90Fp8Params Params;
-#elif IS_PAGED
-typedef Sm90PagedParams Params;
-#else
-typedef Sm90Params Params;
-#endif
-
 extern "C" __global__ void __launch_bounds__(SM90_WARPGROUPS(FEATURES, TILE_ROWS) * GROUP_THREADS,
-                                             1) KERNEL(const __grid_constant__ Params given) {
-    const AttentionParams *params = (const AttentionParams *)&given;
+                                             1) KERNEL(const __grid_constant__ Sm90Params given) {
+    const Sm90Params *params = &given;
     extern __shared__ __align__(1024) char memory[];
     /* Hiding where the address comes from keeps it in a register, not recomputed in the loop. */
     Shared *shared = (Shared *)__cvta_shared_to_generic(uniform(shared_address(memory)));
@@ -114,22 +105,22 @@ extern "C" __global__ void __launch_bounds__(SM90_WARPGROUPS(FEATURES, TILE_ROWS
         init_barriers(shared);
     if (threadIdx.x == 32) {
         UNROLLED_FOR (int which = 0; which < 2; which++) {
-            tma_prefetch_map(&maps_of(params)->resident[which % RESIDENTS_OF(PART)]);
-            tma_prefetch_map(&maps_of(params)->streamed[which]);
-            tma_prefetch_map(&maps_of(params)->outputs[which % OUTPUTS_OF(PART)]);
+            tma_prefetch_map(&params->resident[which % RESIDENTS_OF(PART)]);
+            tma_prefetch_map(&params->streamed[which]);
+            tma_prefetch_map(&params->outputs[which % OUTPUTS_OF(PART)]);
         }
     }
-    if (PART != FORWARD && params->overlap == OPENS_RELAY)
+    if (PART != FORWARD && params->attention.overlap == OPENS_PDL_CHAIN)
         await_previous_kernel();
-    if (PART != FORWARD && params->overlap == FOLLOWS_IN_RELAY && threadIdx.x == 64)
+    if (PART != FORWARD && params->attention.overlap == FOLLOWS_IN_PDL_CHAIN && threadIdx.x == 64)
         __threadfence(); /* drops what the L1 cache may hold of an earlier call's workspace */
-    if (params->overlap != STARTS_NO_OTHER)
+    if (params->attention.overlap != STARTS_NO_OTHER)
         let_next_kernel_start();
     __syncthreads();
 
-    if (WIDENS && warp >= 4 * (1 + GROUPS)) {
+    if (DEQUANTIZES && warp >= 4 * (1 + GROUPS)) {
         GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
-        widen_stream(params, shared);
+        dequantize_stream(params, shared);
     } else if (warp >= 4) {
         /* They touch global memory only once a producer has given them a task. */
         TAKE_REGISTERS(CONSUMER_REGISTERS);

@@ -1,4 +1,4 @@
-/* How a warpgroup's sums leave its registers. */
+/* The epilogue: how a warpgroup's sums leave its registers. */
 #ifndef CATTN_CUDA_KERNELS_SM90_OUTPUTS_CUH
 #define CATTN_CUDA_KERNELS_SM90_OUTPUTS_CUH
 
@@ -6,7 +6,7 @@
 #include "cuda/kernels/sums.cuh"
 
 INLINE float *aside_of(const Consumer *c) {
-    return find_aside(c->params->aside, row_in_tile(c) / 16);
+    return find_aside(c->params->attention.aside, row_in_tile(c) / 16);
 }
 
 /* A 16-bit output goes to the buffer, for the group's producer to send off. */
@@ -33,14 +33,14 @@ INLINE float *own_row(const Consumer *c, const View *view, int side) {
 INLINE void write_fp32(const Consumer *c, int which, const float *sums, const float factor[2]) {
     int output = output_of(c->group, which);
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float *row = own_row(c, &c->params->outputs_fp32[output], side);
-        write_fp32_row(row, row ? c->params->output_dims[output] : 0, sums, OUTPUT_DIM(which), side,
-                       factor[side]);
+        float *row = own_row(c, &c->params->attention.outputs_fp32[output], side);
+        write_fp32_row(row, row ? c->params->attention.output_dims[output] : 0, sums,
+                       OUTPUT_DIM(which), side, factor[side]);
     }
 }
 
 INLINE void write_output(const Consumer *c, int which, const float *sums, const float factor[2]) {
-    if (c->params->outputs_fp32[0].data)
+    if (c->params->attention.outputs_fp32[0].data)
         write_fp32(c, which, sums + SUMS_AT(which), factor);
     else
         write_to_buffer(c, which, sums + SUMS_AT(which), factor);

@@ -4,7 +4,7 @@
  * with the streamed tensors in opposite roles:
  *
  *     FOR_SCORES     scores = K q^T         weights, which it hands over    dV += weights dout
- *     FOR_DWEIGHTS   dweights = V dout^T    dscores = weights * pulls       dK += dscores q
+ *     FOR_DWEIGHTS   dweights = V dout^T    dscores = weights * (dP - delta) dK += dscores q
  *
  * That is four products, where a kernel for each gradient does five. kernel.cuh has the frame.
  */
@@ -18,7 +18,10 @@ static_assert(PART == BACKWARD_DKV && !IS_MODIFIED && QK_DIM == VALUE_DIM, "not 
 
 #define HELD_COLUMNS ROOM_TO_HOLD(TILE_COLUMNS * 3 / 4 + SUMS + 8)
 
-enum { WEIGHTS_GIVEN = 1 + GROUPS, WEIGHTS_TAKEN }; /* named barriers, after those of the turns */
+enum {
+    WEIGHTS_GIVEN = 1 + GROUPS,
+    WEIGHTS_TAKEN
+}; /* named barriers, after those of the ping-pong */
 
 /* Matrices are laid out as fragment.cuh says. */
 typedef struct State {
@@ -35,8 +38,8 @@ INLINE float4 *handed_weights(const Consumer *c, int i) {
     return (float4 *)c->shared->exchange + i / 4 * GROUP_THREADS + threadIdx.x % GROUP_THREADS;
 }
 
-INLINE void give_weights(Consumer *c, float *block, const Prepared *prepared) {
-    scores_to_weights(block, c->params->scale_log2, prepared);
+INLINE void give_weights(Consumer *c, float *block, const RowStats *row_stats) {
+    scores_to_weights(block, c->params->attention.scale_log2, row_stats);
     if (needs_mask(c))
         mask(c, block, 0);
     UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4)
@@ -44,9 +47,9 @@ INLINE void give_weights(Consumer *c, float *block, const Prepared *prepared) {
     named_barrier_arrive(WEIGHTS_GIVEN, GROUPS * GROUP_THREADS);
 }
 
-INLINE void take_weights(const Consumer *c, float *block, const Prepared *prepared) {
+INLINE void take_weights(const Consumer *c, float *block, const RowStats *row_stats) {
     uint32_t kept[KEPT_WORDS];
-    dweights_to_pulls(block, kept, prepared, modifiers_of(c->params), note_of(c), c->row);
+    subtract_delta(block, kept, row_stats, modifiers_of(c->params), info_of(c), c->row);
     named_barrier_wait(WEIGHTS_GIVEN, GROUPS * GROUP_THREADS);
     UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4) {
         float4 weights = *handed_weights(c, i);
@@ -57,15 +60,15 @@ INLINE void take_weights(const Consumer *c, float *block, const Prepared *prepar
 }
 
 INLINE void find_own_factors(Consumer *c, State *s) {
-    Prepared prepared = {.of_columns = c->shared->floats[c->step % STREAM_STAGES][0]};
+    RowStats row_stats = {.of_columns = c->shared->floats[c->step % STREAM_STAGES]};
     await_block(c, 1 - c->group, c->step);
-    fetch_early(&prepared, c->group == FOR_SCORES ? LSE_LOG2 : DELTA);
+    fetch_early(&row_stats, c->group == FOR_SCORES ? LSE_LOG2 : DELTA);
     await_products(0);
     pin_floats(s->dots, TILE_COLUMNS / 2);
     if (c->group == FOR_SCORES)
-        give_weights(c, s->dots, &prepared);
+        give_weights(c, s->dots, &row_stats);
     else
-        take_weights(c, s->dots, &prepared);
+        take_weights(c, s->dots, &row_stats);
     UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 2)
         put_weights(s->factors, i, s->dots[i], s->dots[i + 1]);
     __syncwarp();
@@ -84,18 +87,18 @@ INLINE void work(Consumer *c, State *s, int blocks) {
     start_dots(c, s->dots, c->group, s->held, HELD_COLUMNS, c->step);
     find_own_factors(c, s);
     for (;;) {
-        await_turn(c);
+        await_ping_pong(c);
         if (--blocks <= 0)
             break;
         start_sums(c, s->sums, s->factors, 1 - c->group);
         start_dots(c, s->dots, c->group, s->held, HELD_COLUMNS, c->step + 1);
-        pass_turn(c);
+        pass_ping_pong(c);
         await_sums(c, s, 1);
         c->column += TILE_COLUMNS;
         find_own_factors(c, s);
     }
     start_sums(c, s->sums, s->factors, 1 - c->group);
-    pass_turn(c);
+    pass_ping_pong(c);
     await_sums(c, s, 0);
 }
 
@@ -108,7 +111,7 @@ INLINE void add_back(const Consumer *c, State *s) {
 }
 
 INLINE void finish(const Consumer *c, const State *s) {
-    float scale = c->group == FOR_SCORES ? 1 : c->params->scale;
+    float scale = c->group == FOR_SCORES ? 1 : c->params->attention.scale;
     const float factor[2] = {scale, scale};
     write_output(c, 0, s->sums, factor);
 }

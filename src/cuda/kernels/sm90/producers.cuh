@@ -4,35 +4,39 @@
 #ifndef CATTN_CUDA_KERNELS_SM90_PRODUCERS_CUH
 #define CATTN_CUDA_KERNELS_SM90_PRODUCERS_CUH
 
+#include "cuda/kernels/epilogue.cuh"
+#include "cuda/kernels/score/mask_mod.cuh"
 #include "cuda/kernels/sm90/stream.cuh"
 
-INLINE void pick_tile(const AttentionParams *params, Shared *shared, uint32_t round,
-                      int32_t *entry) {
-    await_free(RING(shared->tile_gates), round);
-    if (PART != FORWARD || work_is_ragged(&params->work)) /* then even round 0 reads the agenda */
+INLINE void pick_tile(const Sm90Params *params, Shared *shared, uint32_t round, int32_t *entry) {
+    await_free(RING(shared->tile_mbarriers), round);
+    if (PART != FORWARD ||
+        schedule_is_ragged(
+            &params->attention.schedule)) /* then even round 0 reads the tile queue */
         await_inputs(params);
-    shared->tile = next_tile(&params->work, round, entry);
-    barrier_arrive(full_barrier(RING(shared->tile_gates), round));
+    shared->tile = next_tile(&params->attention.schedule, round, entry);
+    barrier_arrive(full_barrier(RING(shared->tile_mbarriers), round));
 }
 
-/* By a whole warp. A survey takes long, so its tile is claimed while the last is still streamed. */
-INLINE void pick_sparse_tile(const AttentionParams *params, Shared *shared, uint32_t round,
+/* By a whole warp. A block scan takes long, so its tile is claimed while the last is still
+ * streamed. */
+INLINE void pick_sparse_tile(const Sm90Params *params, Shared *shared, uint32_t round,
                              int32_t *entry) {
     await_inputs(params);
     if (lane_index() == 0)
-        shared->survey.tile = next_tile(&params->work, round, entry);
+        shared->scan.tile = next_tile(&params->attention.schedule, round, entry);
     __syncwarp();
-    if (shared->survey.tile.head >= 0)
-        survey_tile(params, &shared->survey);
+    if (shared->scan.tile.head >= 0)
+        scan_tile(params, &shared->scan);
     if (lane_index() == 0) {
-        await_free(RING(shared->tile_gates), round);
-        shared->tile = shared->survey.tile;
-        barrier_arrive(full_barrier(RING(shared->tile_gates), round));
+        await_free(RING(shared->tile_mbarriers), round);
+        shared->tile = shared->scan.tile;
+        barrier_arrive(full_barrier(RING(shared->tile_mbarriers), round));
     }
 }
 
-INLINE Task task_of_group(const AttentionParams *params, const Tile *tile, int group) {
-    const Visibility *rules = &params->work.rules;
+INLINE Task task_of_group(const Sm90Params *params, const Tile *tile, int group) {
+    const Visibility *rules = &params->attention.schedule.rules;
     Task task = {tile->head < 0 ? -1 : 0};
     task.row = tile->row + (IS_PAIRED ? 0 : group * GROUP_ROWS);
     task.rows =
@@ -44,8 +48,9 @@ INLINE Task task_of_group(const AttentionParams *params, const Tile *tile, int g
         Range first = visible_columns(PART, rules, task.grid, task.row);
         Range last = visible_columns(PART, rules, task.grid, task.row + task.rows.count - 1);
         /* The other signs are applied along with the mask. */
-        if (params->sign == 1 && (!SHARES_DSCORES || task.rows.count == GROUP_ROWS))
-            task.unmasked = Range{last.begin, first.end};
+        if (params->attention.sign == 1 && (!SHARES_DSCORES || task.rows.count == GROUP_ROWS))
+            task.unmasked = unmasked_columns(modifiers_of(params), first, last, tile->rows.length,
+                                             tile->columns.length);
         if (is_sparse(params)) {
             task.skipped_before = min32(tile->runs[group].begin, tile->runs[group].end);
             task.blocks = tile->runs[group].end - task.skipped_before;
@@ -56,56 +61,56 @@ INLINE Task task_of_group(const AttentionParams *params, const Tile *tile, int g
         }
     }
     if (SHARES_DSCORES && tile->head >= 0) {
-        task.dq_sums = view_row(&params->dq_sums, tile->columns.batch, tile->columns.start,
-                                tile->head * params->work.repeats);
+        task.dq_sums =
+            view_row(&params->attention.dq_sums, tile->columns.batch, tile->columns.start,
+                     tile->head * params->attention.schedule.repeats);
         task.first_token = tile->columns.start;
         task.skipped_before = 0;
         task.first_column = tile->seen.begin;
         task.blocks = blocks_between(tile->seen.begin, tile->seen.end);
     }
-    if (IS_FP8)
+    if (IS_FP8 || DEQUANTIZES)
         task.sequence = tile->sequence;
     task.skipped_after = blocks_of(params, tile) - task.skipped_before - task.blocks;
     return task;
 }
 
 /* Waits until the group has finished a task, and sends off its outputs. */
-INLINE void store_outputs(const AttentionParams *params, Shared *shared, int group,
-                          uint32_t round) {
-    await_free(RING(shared->task_gates[group]), round + RESIDENT_STAGES);
+INLINE void store_outputs(const Sm90Params *params, Shared *shared, int group, uint32_t round) {
+    await_free(RING(shared->task_mbarriers[group]), round + RESIDENT_STAGES);
     Rows rows = shared->tasks[group][round % RESIDENT_STAGES].rows;
-    if (rows.count <= 0 || params->outputs_fp32[0].data)
+    if (rows.count <= 0 || params->attention.outputs_fp32[0].data)
         return;
     UNROLLED_FOR (int which = 0; which < OUTPUTS; which++)
         store_rows(resident_address(shared, group, round) + RESIDENT_AT(which), GROUP_ROWS,
-                   OUTPUT_DIM(which), &maps_of(params)->outputs[output_of(group, which)], rows);
+                   OUTPUT_DIM(which), &params->outputs[output_of(group, which)], rows);
     tma_await_stores();
 }
 
 /* By one lane. False when the work is done. */
-INLINE bool serve_task(const AttentionParams *params, Shared *shared, int group, uint32_t round) {
-    await_full(RING(shared->tile_gates), round);
+INLINE bool serve_task(const Sm90Params *params, Shared *shared, int group, uint32_t round) {
+    await_full(RING(shared->tile_mbarriers), round);
     Task task = task_of_group(params, &shared->tile, group);
-    release(RING(shared->tile_gates), round);
+    release(RING(shared->tile_mbarriers), round);
     Rows rows = task.rows;
-    rows.head /= ROWS_ARE_KEYS(PART) ? params->work.splits : 1;
+    rows.head /= ROWS_ARE_KEYS(PART) ? params->attention.schedule.splits : 1;
     await_inputs(params);
-    if (PART == FORWARD && params->sinks.view.data && task.blocks >= 0)
-        task.sink = number_of_head(&params->sinks, 0, rows.head);
+    if (PART == FORWARD && task.blocks >= 0)
+        task.sink = sink_of(&params->attention.epilogue, rows.head);
 
     if (RESIDENT_STAGES == 1 && round > 0) { /* the one buffer is still in use */
         UNROLLED_FOR (int which = 0; which < RESIDENTS && task.blocks > 0; which++)
             prefetch_rows(GROUP_ROWS, STORED_DIM(which),
-                          &maps_of(params)->resident[resident_of(group, which)], rows);
+                          &params->resident[resident_of(group, which)], rows);
         store_outputs(params, shared, group, round - 1);
     }
     shared->tasks[group][round % RESIDENT_STAGES] = task;
     UNROLLED_FOR (int which = 0; which < RESIDENTS; which++) {
-        uint32_t full = full_barrier(RING(shared->task_gates[group]), round);
+        uint32_t full = full_barrier(RING(shared->task_mbarriers[group]), round);
         if (task.blocks > 0)
             load_rows(resident_address(shared, group, round) + RESIDENT_AT(which), GROUP_ROWS,
-                      STORED_DIM(which), &maps_of(params)->resident[resident_of(group, which)],
-                      rows, params->input_dims[resident_of(group, which)], &maps_of(params)->blank,
+                      STORED_DIM(which), &params->resident[resident_of(group, which)], rows,
+                      params->attention.input_dims[resident_of(group, which)], &params->blank,
                       full);
         else
             barrier_arrive(full);
@@ -115,18 +120,18 @@ INLINE bool serve_task(const AttentionParams *params, Shared *shared, int group,
     return task.blocks >= 0;
 }
 
-/* Lanes other than the first stay only for surveys. */
-INLINE void serve_group(const AttentionParams *params, Shared *shared, int group) {
-    bool surveys = group == 0 && is_sparse(params), more = surveys || lane_index() == 0;
+/* Lanes other than the first stay only for block scans. */
+INLINE void serve_group(const Sm90Params *params, Shared *shared, int group) {
+    bool scans = group == 0 && is_sparse(params), more = scans || lane_index() == 0;
     int32_t entry = 0;
     for (uint32_t round = 0; more; round++) {
-        if (surveys)
+        if (scans)
             pick_sparse_tile(params, shared, round, &entry);
         else if (group == 0)
             pick_tile(params, shared, round, &entry);
-        if (!surveys || lane_index() == 0)
+        if (!scans || lane_index() == 0)
             more = serve_task(params, shared, group, round);
-        if (surveys)
+        if (scans)
             more = uniform(more);
     }
 }

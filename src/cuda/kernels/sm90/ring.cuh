@@ -16,19 +16,19 @@ INLINE bool arrives_for_warp(void) {
 }
 
 /* The two mbarriers of one stage. */
-typedef struct Gate {
+typedef struct Mbarriers {
     uint64_t full, free;
-} Gate;
+} Mbarriers;
 
 typedef struct Ring {
-    uint32_t gates; /* the address of Gate[stages] */
+    uint32_t mbarriers; /* the address of Mbarriers[stages] */
     uint32_t stages;
 } Ring;
 
-#define RING(gates) (Ring{shared_address(gates), sizeof(gates) / sizeof(Gate)})
+#define RING(mbarriers) (Ring{shared_address(mbarriers), sizeof(mbarriers) / sizeof(Mbarriers)})
 
 INLINE uint32_t full_barrier(Ring ring, uint32_t use) {
-    return ring.gates + use % ring.stages * sizeof(Gate);
+    return ring.mbarriers + use % ring.stages * sizeof(Mbarriers);
 }
 
 INLINE uint32_t free_barrier(Ring ring, uint32_t use) {

@@ -2,7 +2,7 @@
  *
  * dQ sums over the keys of all groups, so the groups pool their dscores in shared memory. A block's
  * dQ is cut into squares of 64 queries by 64 columns, one for each group, which adds it to dq_sums.
- * It does so a block late, when the turns have made sure that all dscores are there.
+ * It does so a block late, when the ping-pong has made sure that all dscores are there.
  */
 #ifndef CATTN_CUDA_KERNELS_SM90_SHARED_DQ_CUH
 #define CATTN_CUDA_KERNELS_SM90_SHARED_DQ_CUH
@@ -23,7 +23,8 @@ INLINE uint32_t pool_of(const Consumer *c, uint32_t step) {
     return shared_address(c->shared->exchange) + step % 2 * POOL_BYTES;
 }
 
-/* In the group's turn. The others see them after a proxy fence and the next turn. */
+/* While the group holds the ping-pong barrier. The others see them after a proxy fence and its next
+ * pass. */
 INLINE void pool_dscores(const Consumer *c, const uint32_t *packed) {
     uint32_t pool = pool_of(c, c->step);
     UNROLLED_FOR (int query = 0; query < TILE_COLUMNS; query += 16)
@@ -51,33 +52,33 @@ INLINE void start_square(const Consumer *c, float *square) {
 
 INLINE char *own_square_rows(const Consumer *c) {
     int row = row_in_tile(c);
-    return c->shared->exchange + (2 * POOL_BYTES + row * STRIP_ROW_BYTES);
+    return c->shared->exchange + (2 * POOL_BYTES + row * PANEL_ROW_BYTES);
 }
 
-/* Puts the warp's rows of a finished square where the copy engine can take them from. Its block
+/* Puts the warp's rows of a finished square where TMA can take them from. Its block
  * starts at `query`. */
 INLINE void stage_square(const Consumer *c, float *square, int query) {
     uint32_t token = c->task->first_token + query + row_of_side(0);
     char *own =
-        own_square_rows(c) + row_of_side(0) * STRIP_ROW_BYTES + lane_column() * sizeof(float);
+        own_square_rows(c) + row_of_side(0) * PANEL_ROW_BYTES + lane_column() * sizeof(float);
     tma_await_stores();
     __syncwarp();
     pin_floats(square, SQUARE_FLOATS);
     UNROLLED_FOR (int i = 0; i < SQUARE_FLOATS; i += 2)
-        *(float2 *)(own + 8 * side_of(i) * STRIP_ROW_BYTES + i / 16 * 128 +
+        *(float2 *)(own + 8 * side_of(i) * PANEL_ROW_BYTES + i / 16 * 128 +
                     swizzled_offset(i / 4 % 4, token)) = make_float2(square[i], square[i + 1]);
 }
 
 /* Adds those rows to dQ, up to the sequence's end. Its fence also serves the pooled dscores. */
 INLINE void add_square(const Consumer *c, int query, bool exists) {
-    const View *sums = &c->params->dq_sums;
+    const View *sums = &c->params->attention.dq_sums;
     query += c->group / SQUARES_ACROSS * 64 + c->row;
     char *to = c->task->dq_sums + c->repeat * sums->head_stride +
-               c->group % SQUARES_ACROSS * sums->dim_stride + (int64_t)query * STRIP_ROW_BYTES;
+               c->group % SQUARES_ACROSS * sums->dim_stride + (int64_t)query * PANEL_ROW_BYTES;
     int rows = exists ? clamp32(c->task->grid.columns - query, 0, 16) : 0;
     fence_async_proxy();
     __syncwarp();
-    tma_add_floats(to, shared_address(own_square_rows(c)), rows * STRIP_ROW_BYTES);
+    tma_add_floats(to, shared_address(own_square_rows(c)), rows * PANEL_ROW_BYTES);
 }
 
 /* The last block has no next one to wait for. */

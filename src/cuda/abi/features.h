@@ -1,0 +1,38 @@
+/* What a problem asks of an attention kernel, and what a variant of one provides: a set of these
+ * bits. They lie along independent axes, and a variant takes any subset of its own, but each costs
+ * time and registers even where it is not used. Macros, so that the preprocessor can test them. */
+#ifndef CATTN_CUDA_ABI_FEATURES_H
+#define CATTN_CUDA_ABI_FEATURES_H
+
+/* Which keys a query sees, beyond the ranges that every kernel has. */
+#define HAS_CELLS (1 << 0) /* a mask, a block mask or a bias, whose hidden blocks are skipped */
+#define HAS_TREE (1 << 1)
+
+/* What is done to a score, or to its weight. */
+#define HAS_SOFTCAP (1 << 2)
+#define HAS_ALIBI (1 << 3)
+#define HAS_BIAS (1 << 4)
+#define HAS_TMA_BIAS (1 << 5) /* in q's dtype, with aligned rows */
+#define HAS_DROPOUT (1 << 6)
+
+/* How keys and values are loaded. */
+#define HAS_PAGES (1 << 7)      /* a page at a time, and no row that is not seen */
+#define HAS_LOOSE_ROWS (1 << 8) /* a row at a time, since page boxes do not fit the blocks */
+
+/* How they are stored. */
+#define HAS_FP8_CACHE (1 << 9)
+#define HAS_FP8_QK (1 << 10) /* q k^T is multiplied in FP8 */
+
+#define HAS_INVARIANCE (1 << 11)
+
+/* The sets that variants.cmake builds variants from. */
+#define PLAIN 0
+#define MASKED (HAS_CELLS | HAS_TREE)
+#define MODIFIED (MASKED | HAS_SOFTCAP | HAS_ALIBI | HAS_BIAS | HAS_DROPOUT)
+#define BIASED (MODIFIED | HAS_TMA_BIAS)
+#define PAGED HAS_PAGES
+#define DEQUANT HAS_FP8_CACHE
+#define FP8 HAS_FP8_QK
+#define SERVING (HAS_PAGES | HAS_LOOSE_ROWS | HAS_FP8_CACHE | HAS_INVARIANCE)
+
+#endif

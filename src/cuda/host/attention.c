@@ -1,0 +1,111 @@
+#include "cuda/host/attention.h"
+
+#include "base/error.h"
+#include "cuda/host/cache.h"
+#include "cuda/host/features.h"
+#include "cuda/host/fp8.h"
+#include "cuda/host/launch.h"
+#include "cuda/host/modifiers.h"
+#include "cuda/host/tensor_map.h"
+
+static int32_t overlap_of(const Job *job, const Launch *launch) {
+    if (job->multiprocessors < job->gpu->multiprocessors)
+        return STARTS_NO_OTHER;
+    if (job->launch_count == 1)
+        return USUAL;
+    return launch == job->launches ? OPENS_PDL_CHAIN : FOLLOWS_IN_PDL_CHAIN;
+}
+
+static int32_t value_dim_of(const Launch *launch) {
+    return (int32_t)launch->streamed[1]->shape[DIM];
+}
+
+static void describe_launch(const Job *job, const Launch *launch, AttentionParams *params) {
+    const Problem *p = &job->staged;
+    *params = (AttentionParams){.schedule = launch->choice.schedule,
+                                .row_stats = job->row_stats,
+                                .input_dims = {stored_dim(&p->q), value_dim_of(launch)},
+                                .dq_sums = job->dq_sums,
+                                .aside = launch->aside,
+                                .overlap = overlap_of(job, launch),
+                                .epilogue = cattn_describe_epilogue(p)};
+    cattn_split_last_factor(p, &params->sign, &params->scale, &params->scale_log2);
+    for (int which = 0; which < OUTPUTS_OF(part_of(launch)); which++) {
+        const cattn_tensor *output = &launch->outputs[which];
+        params->output_dims[which] = (int32_t)output->shape[DIM];
+        if (output->dtype == CATTN_F32)
+            params->outputs_fp32[which] = cattn_view(output);
+    }
+}
+
+static cattn_status launch_sm80(const Job *job, const Launch *launch, CUstream stream) {
+    Sm80Params params = {.modifiers = cattn_describe_modifiers(&job->staged),
+                         .cache = cattn_describe_cache(&job->staged)};
+    describe_launch(job, launch, &params.attention);
+    for (int which = 0; which < 2; which++) {
+        params.resident[which] = cattn_view(launch->resident[which]);
+        params.streamed[which] = cattn_view(launch->streamed[which]);
+    }
+    for (int which = 0; which < OUTPUTS_OF(part_of(launch)); which++)
+        params.outputs[which] = cattn_view(&launch->outputs[which]);
+    return cattn_launch(launch->choice.kernel, job->gpu, stream, launch->choice.blocks, &params);
+}
+
+/* If a head is a whole box narrower than the kernel's, a group with no rows takes part, or a bias
+ * ends in a block's first box; or if blocks come in page boxes. */
+static bool may_load_empty_boxes(const Launch *launch, const Problem *p) {
+    const Variant *variant = &launch->choice.kernel->variant;
+    return ROUND_UP(p->dim, BOX_COLUMNS) < variant->dim ||
+           ROUND_UP(value_dim_of(launch), BOX_COLUMNS) < variant->value_dim ||
+           variant->part == BACKWARD_DQKV || variant->features & HAS_TMA_BIAS || is_paged(variant);
+}
+
+static cattn_status map_tensors(const Problem *p, const Launch *launch, Sm90Params *params) {
+    const Variant *variant = &launch->choice.kernel->variant;
+    if (may_load_empty_boxes(launch, p))
+        TRY(cattn_map_blank(&p->q, &params->blank));
+    for (int which = 0; which < RESIDENTS_OF(variant->part); which++)
+        TRY(cattn_map_tensor(launch->resident[which], GROUP_ROWS, &params->resident[which]));
+    int32_t streamed_rows = is_paged(variant) ? cattn_page_box_rows(p) : tile_columns(variant);
+    for (int which = 0; which < 2; which++)
+        TRY(cattn_map_tensor(launch->streamed[which], streamed_rows, &params->streamed[which]));
+    for (int which = 0; which < OUTPUTS_OF(variant->part); which++)
+        if (launch->outputs[which].dtype != CATTN_F32)
+            TRY(cattn_map_tensor(&launch->outputs[which], GROUP_ROWS, &params->outputs[which]));
+    return CATTN_OK;
+}
+
+static cattn_status describe_paged_loader(const Problem *p, const Launch *launch,
+                                          PagedLoader *paged) {
+    paged->pages = cattn_describe_cache(p).pages;
+    paged->box_rows = cattn_page_box_rows(p);
+    for (int which = 0; which < 2; which++)
+        TRY(cattn_map_late_rows(launch->streamed[which], paged->box_rows, &paged->late[which]));
+    return CATTN_OK;
+}
+
+static cattn_status describe_extras(const Problem *p, const Launch *launch, Sm90Extras *extras) {
+    const Variant *variant = &launch->choice.kernel->variant;
+    if (variant->features & MODIFIED)
+        extras->modifiers = cattn_describe_modifiers(p);
+    if (variant->features & HAS_TMA_BIAS)
+        TRY(cattn_map_bias(p, ROWS_ARE_KEYS(variant->part) ? variant->tile_queries : GROUP_ROWS,
+                           &extras->bias));
+    if (variant->features & (HAS_FP8_QK | HAS_FP8_CACHE))
+        extras->scales = cattn_describe_scales(p);
+    return is_paged(variant) ? describe_paged_loader(p, launch, &extras->paged) : CATTN_OK;
+}
+
+static cattn_status launch_sm90(const Job *job, const Launch *launch, CUstream stream) {
+    Sm90Params params;
+    memset(&params, 0, offsetof(Sm90Params, extras));
+    describe_launch(job, launch, &params.attention);
+    TRY(map_tensors(&job->staged, launch, &params));
+    TRY(describe_extras(&job->staged, launch, params.extras));
+    return cattn_launch(launch->choice.kernel, job->gpu, stream, launch->choice.blocks, &params);
+}
+
+cattn_status cattn_launch_attention(const Job *job, const Launch *launch, CUstream stream) {
+    return job->family == SM90 ? launch_sm90(job, launch, stream)
+                               : launch_sm80(job, launch, stream);
+}

@@ -1,0 +1,9 @@
+/* The parameters of an attention kernel, in either family. */
+#ifndef CATTN_CUDA_HOST_ATTENTION_H
+#define CATTN_CUDA_HOST_ATTENTION_H
+
+#include "cuda/host/job.h"
+
+cattn_status cattn_launch_attention(const Job *job, const Launch *launch, CUstream stream);
+
+#endif

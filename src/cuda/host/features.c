@@ -1,0 +1,36 @@
+#include "cuda/host/features.h"
+
+#include "cuda/host/modifiers.h"
+
+int32_t cattn_page_box_rows(const Problem *p) {
+    bool has_one_page = !p->pages.table || p->keys.tokens <= p->pages.size;
+    int32_t rows =
+        has_one_page ? LARGEST_PAGE_BOX : min32(p->pages.size & -p->pages.size, LARGEST_PAGE_BOX);
+    return rows >= SMALLEST_PAGE_BOX ? rows : 0;
+}
+
+/* With cells, blocks begin where those do. Each page box must then still lie within a page, and no
+ * window or chunk may cut both its ends. */
+static bool boxes_fit_cells(const Problem *p, int32_t rows) {
+    const Visibility *rules = &p->rules;
+    bool has_long_window =
+        rules->left == UNBOUNDED || (rules->left >= rows && !rules->has_position);
+    return !(p->pages.table && p->keys.starts) && has_long_window && rules->chunk % rows == 0;
+}
+
+/* The dense loader would read a block's rows before the first that is seen, which in a cache may
+ * hold NaN. Only the paged loaders take FP8 caches. */
+static uint32_t cache_features(const Problem *p) {
+    bool is_fp8 = p->k.dtype == CATTN_F8_E4M3;
+    bool starts_early = has_cells(p) && (p->rules.left != UNBOUNDED || p->rules.chunk);
+    if (!p->pages.table && !is_fp8 && !starts_early)
+        return 0;
+    int32_t rows = cattn_page_box_rows(p);
+    bool has_boxes = rows && (!has_cells(p) || boxes_fit_cells(p, rows));
+    return HAS_PAGES | HAS_LOOSE_ROWS * !has_boxes | HAS_FP8_CACHE * is_fp8;
+}
+
+uint32_t cattn_features_of(const Problem *p) {
+    return cattn_modifier_features(p) | (p->has_cache ? cache_features(p) : 0) |
+           HAS_FP8_QK * has_fp8_queries(p) | HAS_INVARIANCE * p->invariant;
+}

@@ -1,0 +1,132 @@
+/* Combines the partial results of a decode kernel. Each of a tile's partials has a warp or a few
+ * here, and those share out the tile's elements. So all have the same to read, whether one tile was
+ * split a hundred ways or a hundred were split in two. */
+#include "cuda/kernels/decode/rows.cuh"
+#include "cuda/kernels/epilogue.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/warp.cuh"
+
+#include <math.h>
+
+/* Four columns of a row, summed with weights that are taken against `largest`. */
+typedef struct Total {
+    float largest, weight, columns[4];
+} Total;
+
+INLINE float share_of(float score, float largest) {
+    return fast_exp2(score == largest ? 0 : (score - largest) * (float)M_LOG2E);
+}
+
+INLINE void raise_to(Total *total, float largest) {
+    float share = share_of(total->largest, largest);
+    total->largest = largest;
+    total->weight *= share;
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+        total->columns[i] *= share;
+}
+
+/* Every `step`-th of a tile's partials, from `index` on. Its first is that of thread block `block`.
+ */
+INLINE Total add_up(const DecodeOutputs *outputs, uint32_t block, int index, int step, int count,
+                    int row, int column) {
+    enum { AT_ONCE = 6 }; /* loads in flight */
+    uint32_t stride = offset_of_partial(outputs, 2 * outputs->team, 0);
+    uint32_t continued = offset_of_partial(outputs, 2 * block + CONTINUED, row);
+    uint32_t begun = offset_of_partial(outputs, 2 * block + BEGUN, row);
+    Total total = {-INFINITY};
+    ROLLED_FOR (; index < count; index += AT_ONCE * step) {
+        float2 weighed[AT_ONCE];
+        float4 four[AT_ONCE];
+        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++) {
+            int own = index + i * step;
+            const float *from =
+                outputs->partials + (i == 0 && own == 0 ? begun : continued + own * stride);
+            four[i] = own < count ? *(const float4 *)(from + PREFACE + column) : float4{};
+            weighed[i] = own < count ? *(const float2 *)from : float2{-INFINITY};
+        }
+        float largest = total.largest;
+        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
+            largest = fmaxf(largest, weighed[i].x);
+        raise_to(&total, largest);
+        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++) {
+            float share = share_of(weighed[i].x, largest),
+                  terms[] = {four[i].x, four[i].y, four[i].z, four[i].w};
+            total.weight = fmaf(weighed[i].y, share, total.weight);
+            UNROLLED_FOR (int j = 0; j < 4; j++)
+                total.columns[j] = fmaf(terms[j], share, total.columns[j]);
+        }
+    }
+    return total;
+}
+
+/* Among so many neighbouring lanes. */
+INLINE void add_lanes(Total *total, uint32_t lanes) {
+    float largest = total->largest;
+    ROLLED_FOR (uint32_t distance = 1; distance < lanes; distance *= 2)
+        largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
+    raise_to(total, largest);
+    ROLLED_FOR (uint32_t distance = 1; distance < lanes; distance *= 2) {
+        total->weight += __shfl_xor_sync(ALL_LANES, total->weight, distance);
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            total->columns[i] += __shfl_xor_sync(ALL_LANES, total->columns[i], distance);
+    }
+}
+
+INLINE void write_total(const DecodeOutputs *outputs, const DecodeTile *tile, Query query,
+                        int column, Total total, float value_scale) {
+    char *row = row_of_query(&outputs->out.view, tile, query);
+    if (has_sink(&outputs->epilogue)) {
+        float sink = sink_of(&outputs->epilogue, tile->head + query.head);
+        raise_to(&total, fmaxf(total.largest, sink));
+        total.weight += sink == -INFINITY ? 0 : share_of(sink, total.largest);
+    }
+    float factor = total.weight == 0 ? 0 : fast_reciprocal(total.weight) * value_scale,
+          *sums = total.columns;
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+        sums[i] *= factor;
+    if (DTYPE_IS_FP32 || outputs->out.dtype == IS_F32)
+        ((float4 *)row)[column / 4] = make_float4(sums[0], sums[1], sums[2], sums[3]);
+    else
+        ((uint2 *)row)[column / 4] =
+            make_uint2(pack_mean(sums[0], sums[1]), pack_mean(sums[2], sums[3]));
+    if (outputs->epilogue.lse.data && column == 0)
+        *(float *)row_of_query(&outputs->epilogue.lse, tile, query) =
+            total.largest + __logf(total.weight);
+}
+
+/* This warp's part of the tile that thread block `block` has a partial of. Rows are a power of two
+ * long. */
+INLINE void combine(const DecodeOutputs *outputs, uint32_t block, uint32_t combiner,
+                    const Heading *own) {
+    uint32_t row_log2 = __ffs(outputs->partial_dim / 4) - 1;
+    uint32_t all = own->tile.tokens * outputs->heads_in_tile << row_log2;
+    uint32_t share = CEIL_DIV(all, own->count << outputs->combiners_log2);
+    uint32_t begin = ((own->index << outputs->combiners_log2) + combiner) * share,
+             end = min(all, begin + share);
+    uint32_t lanes_log2 = max(__clz(share - 1) - 27, 0),
+             lanes = 1 << lanes_log2; /* to four columns */
+    ROLLED_FOR (uint32_t first = begin; first < end; first += 32 >> lanes_log2) {
+        uint32_t four = first + (lane_index() >> lanes_log2), row = four >> row_log2;
+        uint32_t column = 4 * (four - (row << row_log2)), member = lane_index() & (lanes - 1);
+        Query query = query_of_row(outputs, &own->tile, row);
+        bool exists = four < end && query.exists && column < outputs->padded_dim;
+        Total total = add_up(outputs, block - own->index * outputs->team, member, lanes,
+                             exists ? own->count : 0, row, column);
+        add_lanes(&total, lanes);
+        if (exists && member == 0)
+            write_total(outputs, &own->tile, query, column, total, own->value_scale);
+    }
+}
+
+extern "C" __global__ void __maxnreg__(64) KERNEL(const __grid_constant__ DecodeOutputs outputs) {
+    uint32_t warp = uniform((blockIdx.x * COMBINE_THREADS + threadIdx.x) / 32),
+             block = warp >> outputs.combiners_log2;
+    let_next_kernel_start();
+    await_previous_kernel();
+    if (block >= outputs.blocks)
+        return;
+    const Heading *own = &outputs.headings[2 * block];
+    for (uint32_t left = uniform((own[0].count > 0) | (own[1].count > 0) << 1); left;
+         left &= left - 1)
+        combine(&outputs, block, warp - (block << outputs.combiners_log2), &own[__ffs(left) - 1]);
+}

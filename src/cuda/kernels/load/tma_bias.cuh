@@ -1,0 +1,15 @@
+/* On Hopper, TMA can bring the bias. */
+#ifndef CATTN_CUDA_KERNELS_LOAD_TMA_BIAS_CUH
+#define CATTN_CUDA_KERNELS_LOAD_TMA_BIAS_CUH
+
+#include "cuda/kernels/load/tma_rows.cuh"
+#include "cuda/kernels/score/score_mod.cuh"
+
+/* Loads the block at (query, key), of which only what lies before `queries` and `keys` is used. */
+INLINE void load_bias(uint32_t to, const TensorMap *map, const TensorMap *blank, int sequence,
+                      int head, int query, int key, int queries, int keys, uint32_t barrier) {
+    Rows rows = {sequence, query, head, min32(queries - query, BIAS_QUERIES), key};
+    load_rows(to, BIAS_QUERIES, BIAS_KEYS, map, rows, keys - key, blank, barrier);
+}
+
+#endif

@@ -1,0 +1,154 @@
+/* score_mod: what becomes of q.k before the softmax, on a warp's block [16, WARP_COLUMNS].
+ *
+ *     score = cap * tanh(scale * q.k / cap) - slope * |p - j| + bias
+ *
+ * Each step takes the `factor` that the scores have yet to be multiplied by, which saves a pass. */
+#ifndef CATTN_CUDA_KERNELS_SCORE_SCORE_MOD_CUH
+#define CATTN_CUDA_KERNELS_SCORE_SCORE_MOD_CUH
+
+#include "cuda/kernels/score/block_info.cuh"
+#include "cuda/kernels/swizzle.cuh"
+
+#include <math.h>
+
+/* The instruction for tanh has too few bits for the LSE, and would share its unit with exp2, which
+ * is the busiest. Up to this size a polynomial serves, minimax to a relative error of 2e-7. */
+#define SMALL_FOR_TANH 0.625F
+
+INLINE float tanh_of_small(float x) {
+    float square = x * x;
+    float sum = fmaf(0.0151952035F, square, -0.0519477932F);
+    sum = fmaf(sum, square, 0.133081729F);
+    sum = fmaf(sum, square, -0.333323411F);
+    return fmaf(sum, square, 1) * x;
+}
+
+INLINE float tanh_of_any(float x) {
+    float large = fmaf(-2, fast_reciprocal(1 + fast_exp2(x * (float)(2 * M_LOG2E))), 1);
+    return fabsf(x) > SMALL_FOR_TANH ? large : tanh_of_small(x);
+}
+
+INLINE void take_tanh(float *scores, float factor) {
+    float largest[2] = {};
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+        largest[i % 2] = fmaxf(largest[i % 2], fabsf(scores[i]));
+    if (any_lane(fmaxf(largest[0], largest[1]) * fabsf(factor) > SMALL_FOR_TANH)) {
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+            scores[i] = tanh_of_any(scores[i] * factor);
+    } else {
+        /* Products that both branches shared would be taken first, into registers of their own. */
+        factor = __shfl_sync(ALL_LANES, factor, 0);
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+            scores[i] = tanh_of_small(scores[i] * factor);
+    }
+}
+
+INLINE void add_alibi(float *scores, float factor, WarpBlock block) {
+    const BlockInfo *info = block.info;
+    const OwnRow rows[2] = {own_row_of(block, 0), own_row_of(block, 1)};
+    int origin = ROWS_ARE_KEYS(PART) ? -info->site.grid.origin : info->site.grid.origin;
+    float first = rows[0].index - info->column - lane_column() + origin;
+    float to_second_row = PACKS_HEADS ? rows[1].index - rows[0].index : 8;
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) {
+        float distance = first + ((side_of(i) ? to_second_row : 0) - column_of(i));
+        scores[i] = fmaf(scores[i], factor, -rows[side_of(i)].slope * fabsf(distance));
+    }
+}
+
+INLINE void add_bias_of_width(float *scores, float factor, WarpBlock block, bool is_fp32) {
+    const Elements *bias = &block.modifiers->bias;
+    const View *view = &bias->view;
+    const BlockInfo *info = block.info;
+    int64_t row_stride = ROWS_ARE_KEYS(PART) ? view->dim_stride : view->token_stride;
+    int64_t column_stride = ROWS_ARE_KEYS(PART) ? view->token_stride : view->dim_stride;
+    int first = info->column + lane_column(), columns = info->site.grid.columns - first;
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+        const char *from = view_row(view, info->site.sequence, 0, own_row_of(block, side).head) +
+                           row_to_read(block, side) * row_stride + first * column_stride;
+        UNROLLED_FOR (int pair = 2 * side; pair < WARP_COLUMNS / 2; pair += 4) {
+            UNROLLED_FOR (int i = pair; i < pair + 2; i++) {
+                float term = column_of(i) >= columns ? 0
+                             : is_fp32               ? *(const float *)from
+                                                     : read_16_bits(bias, from);
+                scores[i] = fmaf(scores[i], factor, term);
+                from += (column_of(i == pair ? i + 1 : pair + 4) - column_of(i)) * column_stride;
+            }
+        }
+    }
+}
+
+/* Straight from global memory, so with any strides and any dtype. */
+INLINE void add_bias(float *scores, float factor, WarpBlock block) {
+    if (block.modifiers->bias.dtype == IS_F32)
+        add_bias_of_width(scores, factor, block, true);
+    else
+        add_bias_of_width(scores, factor, block, false);
+}
+
+/* With HAS_TMA_BIAS, one group's block of the bias lies in shared memory as [queries, keys]. */
+#define BIAS_QUERIES (ROWS_ARE_KEYS(PART) ? WARP_COLUMNS : GROUP_ROWS)
+#define BIAS_KEYS (ROWS_ARE_KEYS(PART) ? GROUP_ROWS : WARP_COLUMNS)
+#define BIAS_BYTES TILE_BYTES(BIAS_QUERIES, BIAS_KEYS)
+
+INLINE void add_loaded_bias(float *scores, float factor, uint32_t bias, int row_in_group) {
+    UNROLLED_FOR (int column = 0; column < WARP_COLUMNS; column += 16) {
+        uint32_t pairs[4];
+        if (ROWS_ARE_KEYS(PART))
+            load_matrix_transposed(pairs,
+                                   bias + mirrored_offset(BIAS_QUERIES, column, row_in_group));
+        else
+            load_matrix(pairs, bias + matrix_offset(BIAS_QUERIES, row_in_group, column));
+        UNROLLED_FOR (int pair = 0; pair < 4; pair++) {
+            int i = column / 2 + 2 * pair;
+            float2 terms = unpack_pair(pairs[pair]);
+            scores[i] = fmaf(scores[i], factor, terms.x);
+            scores[i + 1] = fmaf(scores[i + 1], factor, terms.y);
+        }
+    }
+}
+
+INLINE void add_terms(float *scores, WarpBlock block) {
+    const Modifiers *modifiers = block.modifiers;
+    float factor = has(modifiers, HAS_SOFTCAP) ? modifiers->softcap : modifiers->scale;
+    if (has(modifiers, HAS_ALIBI)) {
+        add_alibi(scores, factor, block);
+        factor = 1;
+    }
+    if (block.block_kind & MUST_READ(OF_BIAS)) {
+        if (has(modifiers, HAS_TMA_BIAS))
+            add_loaded_bias(scores, factor, block.loaded_bias, block.row % GROUP_ROWS);
+        else
+            add_bias(scores, factor, block);
+    } else if (has(modifiers, HAS_BIAS)) {
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+            scores[i] *= factor;
+    }
+}
+
+/* How a backward kernel hands score_mod the gradient of the scores. It is asked for as late as can
+ * be, so that its product runs under the tanh. */
+typedef struct Gradient {
+    float *(*await)(void *context); /* NULL if there is none */
+    void *context;
+} Gradient;
+
+/* With ALiBi or a bias this leaves the scores themselves. Without, it leaves them short of their
+ * last factor, which the softmax applies for free.
+ *
+ * There are no registers to keep the derivative in, so it goes into the gradient at once, but for
+ * the scale. Returns whether it asked for the gradient, which a constant derivative does not. */
+INLINE bool score_mod(float *scores, WarpBlock block, Gradient gradient) {
+    bool is_curved = has(block.modifiers, HAS_SOFTCAP);
+    if (is_curved)
+        take_tanh(scores, block.modifiers->scale);
+    if (is_curved && gradient.await) {
+        float *dscores = gradient.await(gradient.context);
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+            dscores[i] *= fmaf(-scores[i], scores[i], 1);
+    }
+    if (has(block.modifiers, HAS_ALIBI | HAS_BIAS))
+        add_terms(scores, block);
+    return is_curved && gradient.await;
+}
+
+#endif

@@ -1,0 +1,107 @@
+/* The loaders, which start a block's copies into shared memory: one box of a dense tensor, or the
+ * page boxes of a paged one. What comes along with a block is loaded here too. */
+#ifndef CATTN_CUDA_KERNELS_SM90_LOADERS_CUH
+#define CATTN_CUDA_KERNELS_SM90_LOADERS_CUH
+
+#include "cuda/kernels/load/page_boxes.cuh"
+#include "cuda/kernels/sm90/shared.cuh"
+#include "cuda/ptx/copy.cuh"
+
+typedef struct Loader {
+    Rows block;       /* of a dense tensor; for a paged one, only the head is set */
+    PageBox page_box; /* the lane's own */
+    int column;       /* the block's first */
+} Loader;
+
+INLINE Loader start_loader(const Tile *tile, int head) {
+    return Loader{{tile->columns.batch, 0, head}, {{}, -1}, -LARGEST_TILE};
+}
+
+/* Columns only rise. The lanes look up 32 page boxes at a time, which may serve for several blocks.
+ */
+INLINE void seek(const Sm90Params *params, const Tile *tile, Loader *loader, int column) {
+    if (!IS_PAGED) {
+        loader->block.token = tile->columns.start + column;
+        loader->block.count = min32(tile->seen.end - column, TILE_COLUMNS);
+        return;
+    }
+    const PagedLoader *paged = &params->extras->paged;
+    loader->page_box.offset -= column - loader->column;
+    loader->column = column;
+    if (!any_lane(loader->page_box.offset >= 0))
+        loader->page_box = find_page_box(&paged->pages, paged->box_rows, lane_index(),
+                                         tile->sequence, tile->columns, column, tile->seen);
+}
+
+INLINE void load_tensor(const Sm90Params *params, const Loader *loader, int which, uint32_t to,
+                        uint32_t barrier) {
+    const PagedLoader *paged = &params->extras->paged;
+    const int columns = STORED_DIM(which) >> IS_NARROW(which);
+    int width = params->attention.input_dims[which] >> IS_NARROW(which);
+    if (IS_PAGED)
+        load_page_boxes(to, columns, &params->streamed[which], &paged->late[which], &paged->pages,
+                        loader->page_box, paged->box_rows, loader->block.head, width,
+                        &params->blank, barrier);
+    else if (lane_index() == 0)
+        load_rows(to, TILE_COLUMNS, columns, &params->streamed[which], loader->block, width,
+                  &params->blank, barrier);
+}
+
+INLINE void load_row_stats(const View *row_stats, float *floats, Rows queries) {
+    const char *first = view_row(row_stats, queries.batch, queries.token, queries.head);
+    UNROLLED_FOR (int which = 0; which < 2; which++)
+        UNROLLED_FOR (int base = 0; base < TILE_COLUMNS; base += 32) {
+            int query = base + lane_index();
+            if (query < TILE_COLUMNS)
+                copy_float_async(shared_address(floats + which * TILE_COLUMNS + query),
+                                 (const float *)(first + which * row_stats->dim_stride) + query,
+                                 query < queries.count);
+        }
+}
+
+INLINE void load_key_scales(const Sm90Params *params, float *floats, Rows keys) {
+    const Fp8Scales *scales = &params->extras->scales;
+    UNROLLED_FOR (int base = 0; base < TILE_COLUMNS; base += 32) {
+        int key = base + lane_index(), block = (keys.token + key) >> scales->block_log2;
+        if (key < TILE_COLUMNS && has_blocks(params, &scales->k))
+            copy_float_async(shared_address(floats + key),
+                             view_row(&scales->k, keys.batch, block, keys.head), key < keys.count);
+    }
+}
+
+/* The floats that go with a block's first tensor. */
+INLINE void load_floats(const Sm90Params *params, Shared *shared, Rows block, uint32_t step,
+                        uint32_t barrier) {
+    if (ROWS_ARE_KEYS(PART))
+        load_row_stats(&params->attention.row_stats, shared->floats[step % STREAM_STAGES], block);
+    if (IS_FP8 && !DEQUANTIZES)
+        load_key_scales(params, shared->floats[step % STREAM_STAGES], block);
+    if (FOR_RACECHECK) {
+        await_own_copies();
+        barrier_arrive(barrier);
+    } else {
+        arrive_after_copies(barrier);
+    }
+}
+
+/* By one lane, for each group whose block kind asks for it. They go with a block's second tensor.
+ */
+INLINE void load_biases(const Sm90Params *params, Shared *shared, const BlockInfo *info,
+                        uint32_t step, uint32_t barrier) {
+    const Site *site = &info->site;
+    const TensorMap *map = &params->extras->bias;
+    ROLLED_FOR (int group = 0; group < BIAS_LOADS; group++) {
+        int row = site->row + group * GROUP_ROWS;
+        uint32_t block_kind = kind_of_group(info->block_kinds, group);
+        if (!has(modifiers_of(params), HAS_TMA_BIAS) || !(block_kind & MUST_READ(OF_BIAS)))
+            barrier_arrive(barrier);
+        else if (ROWS_ARE_KEYS(PART))
+            load_bias(bias_address(shared, group, step), map, &params->blank, site->sequence,
+                      site->head, info->column, row, site->grid.columns, site->rows, barrier);
+        else
+            load_bias(bias_address(shared, group, step), map, &params->blank, site->sequence,
+                      site->head, row, info->column, site->rows, site->grid.columns, barrier);
+    }
+}
+
+#endif

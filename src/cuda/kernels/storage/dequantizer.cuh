@@ -1,0 +1,113 @@
+/* The warpgroup that dequantises an FP8 cache, block by block, between TMA and the tensor cores. It
+ * takes the values, and the keys too unless the queries are in FP8. Where the scales go by blocks,
+ * it applies the values' and fetches the keys', which the consumers apply to the scores. */
+#ifndef CATTN_CUDA_KERNELS_STORAGE_DEQUANTIZER_CUH
+#define CATTN_CUDA_KERNELS_STORAGE_DEQUANTIZER_CUH
+
+#include "cuda/kernels/sm90/block_scan.cuh"
+#include "cuda/kernels/storage/e4m3.cuh"
+
+/* A thread has a row in each GROUP_ROWS of a block. Neighbouring lanes have neighbouring rows,
+ * which the swizzle spreads over the banks. */
+#define OWN_ROWS CEIL_DIV(TILE_COLUMNS, GROUP_ROWS)
+
+/* What the look-up of a tile's scales needs. Rows count along the sequence's line in the cache. */
+typedef struct Line {
+    int sequence, head;
+    int start; /* the row of key 0 */
+    Range seen;
+} Line;
+
+/* Of a block: those of this thread's values, and of one key. */
+typedef struct Scales {
+    float values[OWN_ROWS], key;
+} Scales;
+
+INLINE float find_scale(const Sm90Params *params, const View *scales, const Line *line, int key) {
+    const Pages *pages = &params->extras->paged.pages;
+    if (!scales->data || key < line->seen.begin || key >= line->seen.end)
+        return 1;
+    Slot slot =
+        slot_of_scale(pages, line->sequence, find_slot(pages, line->sequence, line->start + key));
+    return page_exists(pages, slot.page)
+               ? *(const float *)view_row(scales, slot.page, slot.row, line->head)
+               : 1;
+}
+
+INLINE Scales find_scales(const Sm90Params *params, const Line *line, int column) {
+    const Fp8Scales *all = &params->extras->scales;
+    Scales scales;
+    UNROLLED_FOR (int i = 0; i < OWN_ROWS; i++)
+        scales.values[i] =
+            find_scale(params, &all->v, line, column + i * GROUP_ROWS + threadIdx.x % GROUP_ROWS);
+    scales.key = find_scale(params, &all->k, line, column + threadIdx.x % TILE_COLUMNS);
+    return scales;
+}
+
+/* A thread takes 16 elements at a time, and loads the next 16 before it converts those. */
+INLINE void dequantize_tensor(uint32_t to, uint32_t from, int dim, const float *scales) {
+    const int across = dim / 32, count = OWN_ROWS * across;
+    uint32_t own_row = threadIdx.x % GROUP_ROWS, own_column = threadIdx.x / GROUP_ROWS % 2 * 16;
+    uint4 next = load_piece(from + element_offset(TILE_COLUMNS, 0, 0, own_row, own_column / 2));
+    UNROLLED_FOR (int piece = 0; piece < count; piece++) {
+        const uint2 eights[] = {{next.x, next.y}, {next.z, next.w}};
+        if (piece + 1 < count)
+            next = load_piece(from + element_offset(TILE_COLUMNS, (piece + 1) / across * GROUP_ROWS,
+                                                    (piece + 1) % across * 16, own_row,
+                                                    own_column / 2));
+        UNROLLED_FOR (int i = 0; i < 2; i++)
+            store_piece(to + element_offset(TILE_COLUMNS, piece / across * GROUP_ROWS,
+                                            piece % across * 32 + 8 * i, own_row, own_column),
+                        scales ? dequantize_and_scale_eight(eights[i], scales[piece / across])
+                               : dequantize_eight(eights[i]));
+    }
+}
+
+/* `scales` is NULL unless they go by blocks. */
+INLINE void dequantize_block(Shared *shared, uint32_t step, const Scales *scales) {
+    UNROLLED_FOR (int which = FIRST_NARROW; which < 2; which++) {
+        Ring narrow = RING(shared->narrow_mbarriers[which]),
+             wide = RING(shared->stream_mbarriers[which]);
+        await_full(narrow, step);
+        await_free(wide, step);
+        dequantize_tensor(streamed_address(shared, which, step),
+                          narrow_address(shared, which, step), INPUT_DIM(which),
+                          which == 1 && scales ? scales->values : NULL);
+        if (scales && which == FIRST_NARROW && threadIdx.x % GROUP_THREADS < TILE_COLUMNS)
+            shared->floats[step % STREAM_STAGES][threadIdx.x % TILE_COLUMNS] = scales->key;
+        fence_async_proxy();
+        __syncwarp();
+        barrier_arrive_if(full_barrier(wide, step), arrives_for_warp());
+        release_as_warp(narrow, step);
+    }
+}
+
+INLINE void dequantize_stream(const Sm90Params *params, Shared *shared) {
+    for (uint32_t round = 0, step = 0;; round++) {
+        await_full(RING(shared->tile_mbarriers), round);
+        const Tile *tile = &shared->tile;
+        if (tile->head < 0)
+            return;
+        int blocks = blocks_of(params, tile), column = first_column_of(params, tile);
+        const Line line = {tile->sequence, tile->head / params->attention.schedule.sharers,
+                           tile->columns.start, tile->seen};
+        __syncwarp();
+        release_as_warp(RING(shared->tile_mbarriers), round);
+        if (!params->extras->paged.pages.has_scale_blocks) {
+            ROLLED_FOR (; blocks > 0; blocks--)
+                dequantize_block(shared, step++, NULL);
+            continue;
+        }
+        await_previous_kernel(); /* which may be the append that writes the scales */
+        ROLLED_FOR (; blocks > 0; blocks--, column += TILE_COLUMNS) {
+            if (is_sparse(params)) {
+                await_full(landing_ring(shared, 0), step);
+                column = shared->infos[step % BLOCK_INFOS].column;
+            }
+            Scales scales = find_scales(params, &line, column);
+            dequantize_block(shared, step++, &scales);
+        }
+    }
+}
+
+#endif
