@@ -62,7 +62,8 @@ typedef struct Case {
     bool fp32_out, no_lse; /* without an LSE there is no backward pass */
     bool dlse;
     Overlay mask, bias, block_mask;
-    bool fp32_bias, summarized, alibi, sinks;
+    cattn_dtype bias_dtype; /* by default q's */
+    bool summarized, alibi, sinks;
 
     /* These have no backward pass. A cache needs PADDED keys, and a merge one sequence whose
      * queries see an even number of keys. */

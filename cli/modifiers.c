@@ -78,7 +78,7 @@ void shape_modifiers(Trial *trial) {
     if (spec->mask.pattern)
         p->mask = over_scores(spec, CATTN_BOOL, spec->mask.broadcast, 1, 1);
     if (spec->bias.pattern)
-        p->bias = over_scores(spec, spec->fp32_bias ? CATTN_F32 : shape->dtype,
+        p->bias = over_scores(spec, spec->bias_dtype ? spec->bias_dtype : shape->dtype,
                               spec->bias.broadcast, 1, 1);
     if (spec->block_mask.pattern)
         p->block_mask = over_scores(spec, CATTN_BOOL, spec->block_mask.broadcast, p->block_queries,

@@ -23,7 +23,7 @@ Shape parse_shape(Usage usage, char **arguments) {
         {"--heads", "N", "query heads (16)", SIZE(shape.heads, CATTN_MAX_TOKENS)},
         {"--kv-heads", "N", "key and value heads (as --heads)",
          SIZE(shape.kv_heads, CATTN_MAX_TOKENS)},
-        {"--dim", "N", "head dimension (128)", SIZE(shape.dim, CATTN_MAX_DIM)},
+        {"--dim", "N", "head dimension (128)", SIZE(shape.dim, CATTN_MAX_CACHE_DIM)},
         {"--value-dim", "N", "head dimension of V (as --dim)",
          SIZE(shape.value_dim, CATTN_MAX_DIM)},
         {"--dtype", "NAME", "fp32, bf16 or fp16 (bf16)", .dtype = &shape.dtype},

@@ -147,8 +147,9 @@ bool is_within_limit(const Tally *tally, const Trial *trial, Accuracy *accuracy,
     const Case *spec = &trial->spec;
     const Errors *kernel = &tally->kernel, *plain = &tally->plain, *exact = &tally->exact;
     bool is_gradient = tally->which != OUT, is_fp32 = spec->shape.dtype == CATTN_F32;
+    int32_t stored = host_tensor(trial, tally->which)->dtype;
     /* Rows of one key have a gradient of 0, to which no error can be relative. */
-    if (is_fp32 && exact->largest >= tally->slack) {
+    if (is_fp32 && stored == CATTN_F32 && exact->largest >= tally->slack) {
         double size = exact->squares ? exact->squares : 1;
         double plain_l2 = sqrt(plain->squares / size), limit = 4 * plain_l2;
         if (spec->inputs == NORMAL && !spec->shape.options.has_scale)
@@ -158,7 +159,7 @@ bool is_within_limit(const Tally *tally, const Trial *trial, Accuracy *accuracy,
         return holds(accuracy, &tally->worst, why);
     }
     double times = is_gradient ? 3 : 2;
-    double rounding = roundoff(host_tensor(trial, tally->which)->dtype) * exact->largest;
+    double rounding = roundoff(stored) * exact->largest;
     *accuracy = (Accuracy){tally->rows, "largest", kernel->largest, plain->largest,
                            times * plain->largest + rounding + tally->slack};
     cattn_dtype precision = spec->quantized ? CATTN_BF16 : spec->shape.dtype;

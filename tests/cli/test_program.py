@@ -46,7 +46,7 @@ def test_the_manuals_commands_run_at_a_short_length(program, repository):
         ("bench --length=", "--length is ''"),
         ("bench --length 0", "--length is '0'; it must be a whole number from 1 to 1000000000"),
         ("bench --length 4k", "--length is '4k'"),
-        ("bench --dim 513", "--dim is '513'"),
+        ("bench --dim 577", "--dim is '577'"),
         ("bench --window-left -1", "--window-left is '-1'"),
         ("bench --heads 6 --kv-heads 4", "--kv-heads is 4; it must divide --heads, which is 6"),
         ("bench --dtype fp8", "--dtype is 'fp8'; it must be fp32, bf16 or fp16"),
