@@ -119,7 +119,7 @@ def test_bad_contents_are_an_error_on_the_cpu_and_when_validated(device, fault, 
 def test_bad_contents_harm_no_other_sequence(route, fault):
     """All of the cache is finite, and the memory around it is NaN."""
     served = spoilt("cuda", route, fault)
-    out, _ = served.check(sequences=[s for s in range(served.count) if s != 1])
+    out, _ = served.used_only(served.check(sequences=[s for s in range(served.count) if s != 1]))
     first = served.step.queries[0]
     own = torch.zeros_like(out, dtype=torch.bool)
     own[first : first + served.step.queries[1]] = True
