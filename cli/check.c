@@ -119,8 +119,7 @@ static void check_case(const Case *spec, const Device *device, const Settings *s
 /* FP8 queries are only as accurate as 16 bits. Under fp32 queries, a GPU reads neither an FP8 cache
  * nor the widest keys. */
 static bool applies(const Case *spec, cattn_dtype dtype, const Device *device) {
-    bool is_for_16_bits =
-        spec->quantized || (is_gpu(device) && (spec->fp8 || spec->shape.dim > CATTN_MAX_DIM));
+    bool is_for_16_bits = spec->quantized || (is_gpu(device) && spec->fp8);
     return dtype != CATTN_F32 || !is_for_16_bits;
 }
 

@@ -172,7 +172,7 @@ typedef struct Sm90Params {
 /* Beside the consumers' there is one for the producers, and maybe one that dequantises a cache. A
  * tile of only GROUP_ROWS has a pair of consumers (kernels/sm90/paired.cu). */
 #define SM90_WARPGROUPS(features, rows)                                                            \
-    (1 + (rows) / GROUP_ROWS + ((rows) == GROUP_ROWS) + (((features)&HAS_FP8_CACHE) != 0))
+    (1 + (rows) / GROUP_ROWS + ((rows) == GROUP_ROWS) + (features) / HAS_FP8_CACHE % 2)
 
 #define DBIAS_TILE 128 /* queries, and keys */
 #define SM80_DBIAS_THREADS (2 * GROUP_THREADS)
@@ -281,7 +281,11 @@ typedef struct FillParams {
     int32_t sequences;
     int32_t checkers;        /* the first so many thread blocks; the others fill unused rows */
     int32_t decoded_queries; /* a decode kernel has checked the keys of a sequence with so few */
+    bool follows_scheduler;
 } FillParams;
+
+/* How many sequences a thread block checks at once. All its threads share the pages of one. */
+#define CHECKED_TOGETHER(pages) ((pages).table ? 1 : FILL_THREADS)
 
 #define COPY_THREADS 256
 

@@ -8,6 +8,7 @@
 #include <math.h>
 
 enum { SAMPLES = 5 }; /* odd, so that they do not all fall alike against the blocks */
+enum { LIKELY_LENGTH = 2048 };
 
 /* What the cost of a part depends on. A ragged batch is classified by its mean sequence. */
 typedef struct Load {
@@ -55,12 +56,21 @@ static void ask(int32_t part, const Problem *p, const Resources *resources, Ques
     question->part = part;
 }
 
+/* As many packed sequences as tokens on both sides are room for a count that only the device knows,
+ * and most of them are empty. */
+static int32_t likely_sequences(const Schedule *schedule) {
+    int32_t tokens = max32(schedule->rows.tokens, schedule->columns.tokens);
+    bool is_room =
+        schedule->rows.offsets && schedule->columns.offsets && schedule->sequences >= tokens;
+    return is_room ? CEIL_DIV(tokens, LIKELY_LENGTH) : schedule->sequences;
+}
+
 static Load load_of(int32_t part, const Schedule *schedule, bool sparse) {
     const Visibility *rules = &schedule->rules;
-    int32_t rows = mean_length(&schedule->rows, schedule->sequences);
-    Grid grid = grid_of(part, rules, rows, mean_length(&schedule->columns, schedule->sequences));
+    int32_t sequences = likely_sequences(schedule), rows = mean_length(&schedule->rows, sequences);
+    Grid grid = grid_of(part, rules, rows, mean_length(&schedule->columns, sequences));
     bool masked = rules->left != UNBOUNDED || rules->right != UNBOUNDED || rules->chunk;
-    Load load = {.lines = (int64_t)schedule->sequences * schedule->heads,
+    Load load = {.lines = (int64_t)sequences * schedule->heads,
                  .groups = CEIL_DIV(rows, GROUP_ROWS),
                  .repeats = schedule->repeats,
                  .uneven = masked || sparse || schedule_is_ragged(schedule)};

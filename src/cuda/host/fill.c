@@ -23,6 +23,7 @@ cattn_status cattn_launch_fill(const Job *job, CUstream stream) {
     if (!is_ragged(&p->queries) && !has_keys_to_check)
         return CATTN_OK;
     int64_t most_blocks = 2 * (int64_t)job->gpu->multiprocessors;
+    int64_t checks = CEIL_DIV((int64_t)p->sequences, CHECKED_TOGETHER(p->pages));
     FillParams params = {.queries = is_backward(p)
                                         ? side_of(&p->queries, &p->dq, &(cattn_tensor){0}, 0)
                                         : side_of(&p->queries, &p->out, &p->lse, -INFINITY),
@@ -31,8 +32,9 @@ cattn_status cattn_launch_fill(const Job *job, CUstream stream) {
                          .pages = p->pages,
                          .lost_token = job->lost_token,
                          .sequences = p->sequences,
-                         .checkers = (int32_t)min64(p->sequences, 3 * most_blocks),
-                         .decoded_queries = job->decoding.most_queries};
+                         .checkers = (int32_t)min64(checks, 3 * most_blocks),
+                         .decoded_queries = job->decoding.most_queries,
+                         .follows_scheduler = job->launch_count > 0 && has_ragged_side(p)};
     int64_t tokens = max64((int64_t)params.queries.batch * p->queries.tokens,
                            (int64_t)params.keys.batch * p->keys.tokens);
     int64_t blocks = params.checkers + min64(CEIL_DIV(tokens, FILL_THREADS), most_blocks);

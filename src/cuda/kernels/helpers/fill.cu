@@ -7,11 +7,13 @@
 #include "cuda/ptx/barrier.cuh"
 
 #define WARPS (FILL_THREADS / 32)
-#define NAN_IN_ANY_DTYPE                                                                           \
-    0x7fe17fe1 /* unlike the NaNs that arithmetic gives, for a test or a debugger to see */
+
+/* Unlike the NaNs that arithmetic gives, for a test or a debugger to see. */
+#define NAN_IN_ANY_DTYPE 0x7fe17fe1
 
 /* By one warp. */
 INLINE void fill_token(const FilledSide *side, int batch, int token, bool with_nan) {
+    await_previous_kernel();
     UNROLLED_FOR (int i = 0; i < 2; i++) {
         const Filling *result = &side->results[i];
         uint32_t bits = with_nan ? NAN_IN_ANY_DTYPE : __float_as_uint(result->unused);
@@ -67,19 +69,36 @@ INLINE bool finds_out_of_range(const FillParams *params, int sequence) {
                                    threadIdx.x, FILL_THREADS);
 }
 
+INLINE void check_sequences(const FillParams *params, int first, int count) {
+    if (!__syncthreads_or(finds_out_of_range(params, first + threadIdx.x % count)))
+        return;
+    for (int sequence = first; sequence < first + count; sequence++) {
+        if (__syncthreads_or(finds_out_of_range(params, sequence))) {
+            fill_with_nan(&params->queries, sequence);
+            fill_with_nan(&params->keys, sequence);
+        }
+    }
+}
+
+/* Mostly there is nothing to write. If the scheduler has waited for the indices, this kernel finds
+ * that out while the last tiles still run. One block waits anyway: a PDL chain must end in order.
+ */
 extern "C" __global__ void __launch_bounds__(FILL_THREADS)
     KERNEL(const __grid_constant__ FillParams params) {
     let_next_kernel_start();
-    await_previous_kernel();
+    if (params.follows_scheduler)
+        __threadfence(); /* drops what the L1 cache may hold of earlier indices */
+    else
+        await_previous_kernel();
     if (blockIdx.x >= params.checkers) {
         fill_unused_tokens(&params, &params.queries);
         fill_unused_tokens(&params, &params.keys);
-        return;
+    } else {
+        const int together = CHECKED_TOGETHER(params.pages);
+        for (int64_t first = blockIdx.x * together; first < params.sequences;
+             first += params.checkers * together)
+            check_sequences(&params, first, min64(together, params.sequences - first));
     }
-    for (int sequence = blockIdx.x; sequence < params.sequences; sequence += params.checkers) {
-        if (__syncthreads_or(finds_out_of_range(&params, sequence))) {
-            fill_with_nan(&params.queries, sequence);
-            fill_with_nan(&params.keys, sequence);
-        }
-    }
+    if (blockIdx.x == 0)
+        await_previous_kernel();
 }

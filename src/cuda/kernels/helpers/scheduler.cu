@@ -38,14 +38,31 @@ INLINE Entry entry_of(const SchedulerParams *params, int sequence) {
     return entry;
 }
 
+/* A caller who cannot know how many sequences there are leaves room for very many. This counts all
+ * but the empty ones at the end, far faster than the sort would pass over those. */
+INLINE int count_sequences(const Schedule *schedule) {
+    if (!schedule->rows.offsets || schedule->sequences <= SCHEDULER_THREADS)
+        return schedule->sequences;
+    __shared__ int count;
+    int own = count = 0;
+#pragma unroll 16
+    for (int sequence = threadIdx.x; sequence < schedule->sequences; sequence += SCHEDULER_THREADS)
+        if (first_token_of(&schedule->rows, sequence) !=
+            first_token_of(&schedule->rows, sequence + 1))
+            own = sequence + 1;
+    __syncthreads();
+    atomicMax(&count, own);
+    __syncthreads();
+    return count;
+}
+
 /* A counting sort. The order within a class is left to chance, which changes no result. */
 INLINE int sort_sequences(const SchedulerParams *params, Entry *entries) {
-    const Schedule *schedule = &params->schedule;
+    const int sequences = count_sequences(&params->schedule);
     __shared__ int next_slot[SCHEDULER_THREADS];
     next_slot[threadIdx.x] = 0;
     __syncthreads();
-    for (int sequence = threadIdx.x; sequence < schedule->sequences;
-         sequence += SCHEDULER_THREADS) {
+    for (int sequence = threadIdx.x; sequence < sequences; sequence += SCHEDULER_THREADS) {
         Entry entry = entry_of(params, sequence);
         if (entry.rows.length > params->rows_left_out)
             atomicAdd(&next_slot[class_of(&entry)], 1);
@@ -54,8 +71,7 @@ INLINE int sort_sequences(const SchedulerParams *params, Entry *entries) {
     int64_t count;
     next_slot[threadIdx.x] = sum_before(next_slot[threadIdx.x], &count);
     __syncthreads();
-    for (int sequence = threadIdx.x; sequence < schedule->sequences;
-         sequence += SCHEDULER_THREADS) {
+    for (int sequence = threadIdx.x; sequence < sequences; sequence += SCHEDULER_THREADS) {
         Entry entry = entry_of(params, sequence);
         if (entry.rows.length > params->rows_left_out)
             entries[atomicAdd(&next_slot[class_of(&entry)], 1)] = entry;
@@ -89,6 +105,8 @@ INLINE void write_queue(const SchedulerParams *params) {
 
 extern "C" __global__ void __launch_bounds__(SCHEDULER_THREADS)
     KERNEL(const __grid_constant__ SchedulerParams params) {
+    if (schedule_is_ragged(&params.schedule))
+        await_previous_kernel(); /* so that fill.cu may read the indices at once */
     let_next_kernel_start();
     await_previous_kernel();
     write_queue(&params);
