@@ -321,6 +321,16 @@ def test_autocast_brings_the_tokens_to_the_dtype_of_the_cache(device):
     expect_like_eager(run, device, "decode")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_autocast_serves_a_cache_of_another_dtype_than_its_own(device, dtype):
+    q, k, v = torch.randn(3, 2, 5, 2, 16, dtype=torch.bfloat16, device=device)
+    caches = torch.randn(2, 2, 9, 2, 16, dtype=dtype, device=device)
+    expected = cattn.cache_attention(q.to(dtype), *caches.clone(), 9, k=k.to(dtype), v=v.to(dtype))
+    with torch.autocast(device, torch.bfloat16):
+        out = cattn.cache_attention(q, *caches, 9, k=k, v=v)
+    assert out.dtype == dtype and torch.equal(out, expected)
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_option_compiles(kind):

@@ -142,3 +142,9 @@ def test_an_output_too_large_for_memory():
     k = np.broadcast_to(X, (2**17, 3, 2, 8))
     with pytest.raises(MemoryError):
         cattn.attention(q, k, k)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.longdouble])
+def test_the_lowest_finite_bias_hides_no_key(dtype):
+    x = np.ones((1, 2, 1, 8), np.float32)
+    assert (cattn.attention(x, x, x, bias=np.full((2, 2), np.finfo(dtype).min)) == 1).all()

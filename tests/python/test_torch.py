@@ -130,8 +130,10 @@ def test_tensors_without_strided_memory_are_refused(change, lending):
         lambda x: x.cpu().numpy().astype(np.uint64),
         lambda x: x.repeat_interleave(2)[::2],
         lambda x: torch._neg_view(-x),
+        lambda x: x.to(torch.uint64),
+        lambda x: list(x.cpu()),
     ],
-    ids=["list", "tuple", "int64", "int16", "host", "numpy", "strided", "negated"],
+    ids=["list", "tuple", "int64", "int16", "host", "numpy", "strided", "negated", "uint64", "0d"],
 )
 @pytest.mark.parametrize("kind", ["padded", "packed"])
 def test_forms_of_offsets_and_lengths(device, kind, form):

@@ -1,5 +1,6 @@
 """Calls that write in place do so under a compiler too: to the caller's memory, for any views."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
@@ -229,6 +230,26 @@ def test_out_in_numpy():
     out.flags.writeable = False
     with pytest.raises(ValueError, match="out must be writable"):
         cattn.attention(q, k, v, out=out)
+
+
+@pytest.mark.parametrize("convert", [torch.from_numpy, np.asarray])
+def test_a_huge_unsigned_slot_does_not_wrap_around_to_a_skip(convert):
+    cache, k = convert(np.zeros((2, 4, 1, 8), np.float32)), convert(np.ones((1, 1, 8), np.float32))
+    with pytest.raises(ValueError, match=r"slots\[0\] is"):
+        cattn.append(cache, None, k, None, slots=convert(np.array([2**64 - 1], np.uint64)))
+
+
+def test_out_cannot_be_a_negated_view():
+    x = torch.ones(1, 2, 1, 8)
+    with pytest.raises(ValueError, match="out is a negated view"):
+        cattn.attention(x, x, x, out=torch._neg_view(torch.empty_like(x)))
+
+
+def test_a_gradient_may_go_to_a_negated_view():
+    dout, q, k, v, dq = torch.randn(5, 1, 3, 1, 8)
+    saved = q, k, v, *cattn.attention(q, k, v, return_lse=True)
+    cattn.attention_backward(dout, *saved, dq=torch._neg_view(dq))
+    assert torch.equal(-dq, cattn.attention_backward(dout, *saved)[0])
 
 
 def test_what_out_cannot_be():

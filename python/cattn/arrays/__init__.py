@@ -4,6 +4,7 @@ A layer is a module with the members of `Layer`, imported on first use. PyTorch'
 """
 
 import importlib
+import operator
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -15,6 +16,9 @@ from cattn._records import Summary
 
 HOST = -1
 """A device is a GPU's ordinal, or this."""
+
+LARGEST_INDEX = 2**63 - 1
+"""A larger uint64 becomes this and is refused. Wrapped around to -1, a slot would skip a token."""
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
 """From a shape, its contiguous strides and a dtype to an uninitialised array."""
@@ -99,7 +103,7 @@ def to_integers(name: str, values: Any) -> list[int]:
     for index, value in enumerate(listed):
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{name}[{index}] is {value!r}; it must be an integer")
-        if not -(2**63) <= value < 2**63:
+        if not -(2**63) <= operator.index(value) < 2**63:  # a tensor cannot hold those bounds
             raise ValueError(f"{name}[{index}] is {value}; it must fit in 64 bits")
     return list(map(int, listed))
 

@@ -24,7 +24,7 @@ from cattn._fields import (
 )
 from cattn._fp8 import shape_of_scales
 from cattn._records import Summary
-from cattn.arrays import HOST, Library, check_length, check_scale, to_integers
+from cattn.arrays import HOST, LARGEST_INDEX, Library, check_length, check_scale, to_integers
 
 # NumPy knows the name bfloat16 once ml_dtypes is imported, as it is if q has that dtype.
 LIBRARY = Library({HOST: lambda shape, _strides, dtype: np.empty(shape, dtype)}, NUMBERS)
@@ -67,7 +67,8 @@ def _is_other_float(array: Array) -> bool:
 
 def _to_float32(array: Array) -> Array:
     """A finite number stays finite, since only -inf hides a key."""
-    wide, largest = array.astype(np.float64, copy=False), float(np.finfo(np.float32).max)
+    wide = array if array.itemsize > 4 else array.astype(np.float32)
+    largest = float(np.finfo(np.float32).max)
     return np.where(np.isinf(wide), wide, wide.clip(-largest, largest)).astype(np.float32)
 
 
@@ -84,6 +85,8 @@ def _indices(name: str, values: Any, is_vector: bool, like: str) -> Array:
     array = expect_array(name, values, like)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} has dtype {array.dtype}; it must be int32 or int64")
+    if array.dtype.kind == "u" and array.itemsize == 8:
+        array = array.clip(None, np.uint64(LARGEST_INDEX))
     dtype = np.int32 if array.dtype == np.int32 else np.int64
     return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from cattn.distributed._links import backends
-from cattn.torch.private import store_of
+from cattn.torch.private import store_of, timeout_of
 
 Facts = dict[str, object]
 
@@ -28,8 +28,7 @@ def _among_hosts(group: dist.ProcessGroup) -> Any:
         return group
     if group not in _companions:
         store = store_of(group, "cattn")
-        backend: Any = group._get_backend(torch.device(next(iter(backends(group)))))
-        timeout = backend.options._timeout
+        timeout = timeout_of(group, torch.device(next(iter(backends(group)))))
         _companions[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
     return _companions[group]
 

@@ -13,9 +13,13 @@ def autocast_dtype(q: Tensor) -> torch.dtype | None:
 
 
 def autocast(problem: Problem) -> None:
-    """Like PyTorch's attention, cattn runs in autocast's lower precision. A cache stays as it is,
-    and so does all that is added to the scores."""
+    """Like PyTorch's attention, cattn runs in autocast's lower precision. All that is added to the
+    scores stays as it is. So does a cache, whose dtype the tokens then take unless it is FP8."""
     dtype = autocast_dtype(problem["q"])
+    if dtype is None:
+        return
+    if "k_cache" in problem and problem["k_cache"].dtype in NUMBERS:
+        dtype = problem["k_cache"].dtype
     for name in "qkv":
-        if dtype is not None and name in problem and problem[name].dtype in NUMBERS:
+        if name in problem and problem[name].dtype in NUMBERS:
             problem[name] = problem[name].to(dtype)

@@ -13,11 +13,11 @@ from cattn import _native
 from cattn._errors import label
 from cattn._fields import INDICES, Problem, count_sequences, leader_of, written
 from cattn._fp8 import shape_of_scales
-from cattn.arrays import Allocator, Library, check_length
+from cattn.arrays import LARGEST_INDEX, Allocator, Library, check_length
 from cattn.torch import private
 from cattn.torch.tensors import NUMBERS
 
-_NARROW_INTEGERS = (torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
+_OTHER_INTEGERS = (torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 _NEED_CARE = INDICES | {"k_length", "mask_summary"}
 
 # ---- How the extension reaches PyTorch ----
@@ -121,6 +121,11 @@ def refuse_outdated_summary(problem: Problem) -> None:
 # ---- Problems ----
 
 
+def _to_int64(x: Tensor) -> Tensor:
+    signed = x.long()
+    return signed.masked_fill_(signed < 0, LARGEST_INDEX) if x.dtype is torch.uint64 else signed
+
+
 def lendable(given: Problem, checks_indices: bool = True) -> Problem:
     """With its indices contiguous and on the device. It never waits for that device, so this is the
     last moment at which the values that the host has can be judged."""
@@ -138,7 +143,7 @@ def lendable(given: Problem, checks_indices: bool = True) -> Problem:
     on_host = []
     for name in INDICES.intersection(problem):
         x = problem[name]
-        problem[name] = (x.long() if x.dtype in _NARROW_INTEGERS else x).contiguous()
+        problem[name] = (_to_int64(x) if x.dtype in _OTHER_INTEGERS else x).contiguous()
         if x.is_cpu and leader.is_cuda:
             on_host.append(name)
     if on_host and checks_indices:

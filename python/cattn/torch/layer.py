@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cattn import _native, ops
-from cattn._fields import ADDENDS, GRADIENTS, Problem
+from cattn._fields import ADDENDS, GRADIENTS, Problem, written
 from cattn._records import Summary
 from cattn.torch import autograd, direct, private
 from cattn.torch.autocast import autocast
@@ -50,10 +50,11 @@ def forward(problem: Problem) -> Any:
     return forward_any(problem)
 
 
-def _refuse_negated_caches(problem: Problem) -> None:
-    for name in ("k_cache", "v_cache"):
+def _refuse_negated(problem: Problem) -> None:
+    """PyTorch would give an operator a copy of such a view."""
+    for name in ("k_cache", "v_cache", *written(problem)):
         if name in problem and not is_dynamo_compiling() and problem[name].is_neg():
-            raise ValueError(f"{name} is a negated view; a cache must be readable in place")
+            raise ValueError(f"{name} is a negated view; it must be usable in place")
 
 
 def _forward_operator(problem: Problem) -> str:
@@ -67,9 +68,9 @@ def _forward_operator(problem: Problem) -> str:
 
 def forward_any(problem: Problem) -> Any:
     tensors, is_learned = to_tensors(problem), False
+    _refuse_negated(problem)
     if "k_cache" in problem:
         expect_no_gradients(tensors, "a cache", "cattn.attention")
-        _refuse_negated_caches(problem)
     elif "dtype" in problem:
         expect_no_gradients(tensors, "FP8", "16-bit inputs")
     elif "out" in problem:
@@ -108,7 +109,7 @@ def append(problem: Problem) -> None:
         return
     tensors = to_tensors(problem)
     expect_no_gradients(tensors, "a cache", "cattn.attention")
-    _refuse_negated_caches(problem)
+    _refuse_negated(problem)
     (direct.append if is_plain(tensors.values()) else OPERATORS["append"])(problem)
 
 
@@ -130,6 +131,8 @@ def backward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
                 f"{name} is {target.dtype}; it must be {of.dtype}, to which autocast casts "
                 f"{name[1:]}"
             )
+        elif not is_dynamo_compiling() and target.is_neg():
+            problem[name] = target.resolve_neg()
     if autograd.can_skip_operator(list(tensors_of(problem).values())):
         dq, dk, dv = direct.backward(problem)
     elif targets:

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -128,6 +129,11 @@ def store_of(group: Any, prefix: str) -> Any:
     """A part of the store through which the group's ranks found each other."""
     store = torch.distributed.distributed_c10d._get_process_group_store(group)
     return torch._C._distributed_c10d.PrefixStore(prefix, store)
+
+
+def timeout_of(group: "torch.distributed.ProcessGroup", device: torch.device) -> timedelta:
+    timeout: timedelta = group._get_backend(device).options._timeout
+    return timeout
 
 
 def recomputed_functions() -> list[tuple[Any, str]]:
