@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from cattn._errors import dtype_name, spell
 from cattn._fields import LEARNED_ADDENDS, Problem, shape
-from cattn._options import Array, AttentionOptions, BackwardOptions, Indices, Shaped, list_options
+from cattn._options import AttentionOptions, BackwardOptions, Indices, list_options
 from cattn._problem import Call, lacks_seed, refuse_causal_bias
-from cattn._records import Quantized, Summary
+from cattn._records import Array, Quantized, Shaped, Summary
 from cattn.arrays import layer_of, on_first_use, torch_layer
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def attention(
     *,
     return_lse: bool = False,
     **options: "Unpack[AttentionOptions]",
-) -> Any:
+) -> object:
     """Computes dropout(softmax(scale * q k^T)) v over the visible keys, without storing the scores.
 
     A query that sees no key gets an output of 0 and an LSE of -inf.
@@ -142,7 +142,7 @@ def packed_attention(
     *,
     return_lse: bool = False,
     **options: "Unpack[AttentionOptions]",
-) -> Any:
+) -> object:
     """`attention` for sequences of different lengths, laid end to end.
 
     q, k, v and the output are [tokens, heads, dim], and the LSE is [heads, tokens]. Sequence s owns
@@ -214,7 +214,7 @@ def summarize(mask_or_bias: Shaped) -> Summary:
     refuse_causal_bias("mask_or_bias", mask_or_bias)
     layer = layer_of(mask_or_bias, "mask_or_bias")
     x = layer.expect_array("mask_or_bias", mask_or_bias, "q")
-    dtype = dtype_name(x.dtype.type if hasattr(x, "flags") else x.dtype)
+    dtype = dtype_name(getattr(x.dtype, "type", x.dtype))
     if not (dtype.startswith("bool") or "float" in dtype):
         raise TypeError(f"mask_or_bias has dtype {x.dtype}; it must be bool or a float")
     if x.ndim > 4:
@@ -268,7 +268,7 @@ def attention_backward(
     return layer.backward(problem)
 
 
-def _check_gradient(name: str, gradient: Any, of: Any) -> None:
+def _check_gradient(name: str, gradient: Shaped, of: Shaped | None) -> None:
     if of is None:
         raise ValueError(f"{name} is given; it needs {name[1:]}")
     if gradient.shape != shape(of):

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from cattn._fields import Problem
-from cattn._options import AppendOptions, Array, CacheOptions, Indices, Shaped, list_options
+from cattn._options import AppendOptions, CacheOptions, Indices, list_options
 from cattn._problem import Call
-from cattn._records import Quantized
+from cattn._records import Array, Quantized, Shaped
 from cattn.arrays import layer_of
 
 if TYPE_CHECKING:

@@ -4,8 +4,7 @@ from typing import Any, overload
 
 from cattn._errors import NUMBERS, broadcasts, dtype_name, spell, type_name
 from cattn._fields import Problem, shape
-from cattn._options import Shaped
-from cattn._records import Quantized
+from cattn._records import Quantized, Shaped
 from cattn.arrays import check_scale, layer_of
 
 _LARGEST_BLOCK = 2**30  # it holds any tensor's tokens

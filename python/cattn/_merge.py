@@ -1,17 +1,18 @@
 """Merging the results of the same queries over separate sets of keys."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from cattn._errors import spell, type_name
 from cattn._fields import Problem
-from cattn._options import Array
+from cattn._records import Array
 from cattn.arrays import Layer, layer_of
 
 _MOST_PARTS = 32  # in one call of the library
 
 
-def _check_parts(layer: Layer, outs: list[Any], lses: list[Any], into: Any) -> None:
+def _check_parts(
+    layer: Layer[Array], outs: list[Array], lses: list[Array], into: tuple[Array, Array] | None
+) -> None:
     """The library may see only some of the parts at a time, and the operator sees no `into`."""
     first = layer.expect_array("outs[0]", outs[0], "outs[0]").shape
     if len(first) not in (3, 4):
@@ -50,8 +51,7 @@ def merge(
         into: (out, lse) to overwrite in place of new arrays, with no gradient. Each may be the very
             same view as that of the first part, and otherwise overlaps nothing.
     """
-    parts: list[Any] = list(outs)
-    sums: list[Any] = list(lses)
+    parts, sums = list(outs), list(lses)
     if not parts or len(parts) != len(sums):
         raise ValueError(
             f"outs has {len(parts)} parts and lses has {len(sums)}; they must have as many, and "

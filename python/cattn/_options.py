@@ -6,17 +6,10 @@ that is given allows it.
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypedDict, TypeVar
+from typing import TypedDict
 
-from cattn._records import BlockMask, Rotary, Summary
+from cattn._records import BlockMask, Rotary, Shaped, Summary
 
-
-class Shaped(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-
-Array = TypeVar("Array", bound=Shaped)
 Indices = Shaped | Sequence[int]
 Table = Indices | Sequence[Sequence[int]]
 Window = tuple[int | None, int | None]

@@ -1,14 +1,17 @@
 """From the arguments of a public call to the record of its problem."""
 
 import operator
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypeGuard
 
 from cattn._ambiguity import refuse_two_readings
 from cattn._errors import type_name
 from cattn._fields import APPEND_NAMES, Problem
 from cattn._fp8 import open_quantized
 from cattn._records import BlockMask, Rotary, Summary
+
+if TYPE_CHECKING:
+    from torch.nn.attention.bias import CausalBias
 
 _MAY_BE_AMBIGUOUS = ("mask", "bias", "block_mask", "tree_mask", "q_lengths", "k_lengths")
 _NEED_A_LOOK = frozenset((*_MAY_BE_AMBIGUOUS, "positions", "_literal"))
@@ -47,11 +50,11 @@ def _take(problem: Problem, name: str, value: object) -> None:
     problem[name] = value
 
 
-def _is_pair(value: object) -> bool:
+def _is_pair(value: object) -> TypeGuard[Sequence[object]]:
     return isinstance(value, (tuple, list)) and len(value) == 2
 
 
-def _integer(name: str, value: Any, wanted: str) -> int:
+def _integer(name: str, value: object, wanted: str) -> int:
     if isinstance(value, int) and not isinstance(value, bool):
         return value
     if isinstance(value, bool) or hasattr(value, "__dlpack__") or not hasattr(value, "__index__"):
@@ -59,7 +62,7 @@ def _integer(name: str, value: Any, wanted: str) -> int:
     return operator.index(value)
 
 
-def _open_window(problem: Problem, _name: str, window: Any) -> None:
+def _open_window(problem: Problem, _name: str, window: object) -> None:
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window is {window!r}; it must be (left, right) or None")
     left, right = window
@@ -69,7 +72,7 @@ def _open_window(problem: Problem, _name: str, window: Any) -> None:
         problem["window_right"] = right
 
 
-def is_causal_bias(x: object) -> bool:
+def is_causal_bias(x: object) -> TypeGuard["CausalBias"]:
     """PyTorch's CausalBias is a tensor in name only: its shape and its memory mean nothing."""
     return type(x).__name__ == "CausalBias"  # its module is slow to import
 
@@ -97,10 +100,9 @@ def _open_block_mask(problem: Problem, _name: str, x: object) -> None:
         raise TypeError(f"block_mask is a {type_name(x)}; it must be a cattn.BlockMask")
     if x.blocks is None:
         raise TypeError("block_mask.blocks is None; it must be an array")
-    size: Any = x.size
     queries, keys = [
         _integer("block_mask.size", each, "an integer or (queries, keys)")
-        for each in (size if _is_pair(size) else (size, size))
+        for each in (x.size if _is_pair(x.size) else (x.size, x.size))
     ]
     if not (1 <= queries <= 10**9 and 1 <= keys <= 10**9):
         raise ValueError(f"block_mask.size is {(queries, keys)}; each must be from 1 to {10**9}")
@@ -120,7 +122,7 @@ def _signed_word(value: object) -> int:
     return word if word < 2**63 else word - 2**64
 
 
-def _open_seed(problem: Problem, _name: str, seed: Any) -> None:
+def _open_seed(problem: Problem, _name: str, seed: object) -> None:
     if _is_pair(seed):
         problem["seed"], problem["seed_offset"] = _signed_word(seed[0]), _signed_word(seed[1])
     elif not isinstance(seed, int) and hasattr(seed, "__dlpack__"):

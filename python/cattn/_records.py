@@ -1,6 +1,21 @@
-"""The records that callers pass as arguments. Their arrays are of any library."""
+"""The records that callers pass as arguments. Their arrays are of any library, and those that
+callers read back have no narrower type, since Python 3.10 has no generic NamedTuple."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+
+class Shaped(Protocol):
+    """What the arrays of all libraries have in common."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def dtype(self) -> object: ...
+
+
+Array = TypeVar("Array", bound=Shaped)
 
 
 class BlockMask(NamedTuple):
@@ -18,8 +33,8 @@ class Summary(NamedTuple):
     """
 
     tensor: Any
-    data: Any  # the kinds of the snapshot's tiles, in a format private to this release; or None
-    snapshot: Any = None
+    data: Shaped | None  # the kinds of the snapshot's tiles, in a format private to this release
+    snapshot: Shaped | None = None
 
 
 class Rotary(NamedTuple):

@@ -8,11 +8,11 @@ import operator
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol
 
 from cattn._errors import type_name
 from cattn._fields import Problem
-from cattn._records import Summary
+from cattn._records import Array, Summary
 
 HOST = -1
 """A device is a GPU's ordinal, or this."""
@@ -20,16 +20,14 @@ HOST = -1
 LARGEST_INDEX = 2**63 - 1
 """A larger uint64 becomes this and is refused. Wrapped around to -1, a slot would skip a token."""
 
-Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], object]
 """From a shape, its contiguous strides and a dtype to an uninitialised array."""
 
 
-class Library(NamedTuple):
-    """How the extension reaches an array library."""
-
+class _Members(NamedTuple):
     allocators: dict[int, Allocator]  # by device
     dtypes: tuple[object, object, object]  # fp32, bf16 and fp16, as the allocators take them
-    to_dlpack: Callable[[Any], object] | None = None  # None: NumPy's array interface
+    to_dlpack: Callable[..., object] | None = None  # None: NumPy's array interface
     current_stream: Callable[[int], int] | None = None
     count_threads: Callable[[], int] | None = None  # None: every core
     openmp: int = 0  # the address of GOMP_parallel, or 0 for cattn's own threads
@@ -44,19 +42,27 @@ class Library(NamedTuple):
     note_writes: Callable[[Problem], None] | None = None  # after it has written to any of them
 
 
-class Layer(Protocol):
+class Library(_Members, Generic[Array]):
+    """How the extension reaches the library whose arrays have that type."""
+
+    __slots__ = ()
+
+
+class Layer(Protocol[Array]):
     FLOAT32: object
     BFLOAT16: object
 
-    def expect_array(self, name: str, value: object, like: str) -> Any: ...
-    def forward(self, problem: Problem) -> Any: ...
-    def backward(self, problem: Problem) -> tuple[Any, Any, Any]: ...
+    def expect_array(self, name: str, value: object, like: str) -> Array: ...
+    def forward(self, problem: Problem) -> Array | tuple[Array, Array]: ...
+    def backward(self, problem: Problem) -> tuple[Array, Array, Array]: ...
     def append(self, problem: Problem) -> None: ...
     def plan(self, problem: Problem, backward: bool) -> tuple[str, int, int, int]: ...
-    def merge(self, outs: list[Any], lses: list[Any], results: Problem) -> tuple[Any, Any]: ...
-    def quantize(self, name: str, x: Any, block: int, rotate: bool) -> tuple[Any, Any]: ...
-    def summarize(self, mask_or_bias: Any) -> Summary: ...
-    def draw_seed(self, q: Any) -> object: ...
+    def merge(
+        self, outs: list[Array], lses: list[Array], results: Problem
+    ) -> tuple[Array, Array]: ...
+    def quantize(self, name: str, x: Array, block: int, rotate: bool) -> tuple[Array, Any]: ...
+    def summarize(self, mask_or_bias: Array) -> Summary: ...
+    def draw_seed(self, q: Array) -> object: ...
 
 
 def on_first_use(name: str) -> ModuleType:
@@ -82,7 +88,7 @@ _numpy = on_first_use("cattn.arrays.numpy")
 torch_layer = on_first_use("cattn.torch.layer")
 
 
-def layer_of(x: object, name: str = "q") -> Layer:
+def layer_of(x: Array, name: str = "q") -> Layer[Array]:
     """Imports neither library: if x belongs to one, the caller already has."""
     if type(x).__module__ == "torch" or isinstance(x, _class("torch", "Tensor")):
         return torch_layer.module  # type: ignore[no-any-return]
@@ -95,7 +101,7 @@ def _class(module: str, name: str) -> type | tuple[()]:
     return getattr(sys.modules.get(module), name, ())
 
 
-def to_integers(name: str, values: Any) -> list[int]:
+def to_integers(name: str, values: object) -> list[int]:
     """Offsets or lengths in host memory, refusing any value that a conversion would change."""
     listed = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(listed, list | tuple | range):

@@ -2,10 +2,9 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from cattn import _native
 from cattn._errors import NUMBERS, label, type_name
@@ -26,11 +25,11 @@ from cattn._fp8 import shape_of_scales
 from cattn._records import Summary
 from cattn.arrays import HOST, LARGEST_INDEX, Library, check_length, check_scale, to_integers
 
-# NumPy knows the name bfloat16 once ml_dtypes is imported, as it is if q has that dtype.
-LIBRARY = Library({HOST: lambda shape, _strides, dtype: np.empty(shape, dtype)}, NUMBERS)
-FLOAT32, BFLOAT16, _ = NUMBERS
+Array = NDArray[np.generic]
 
-Array = NDArray[Any]
+# NumPy knows the name bfloat16 once ml_dtypes is imported, as it is if q has that dtype.
+LIBRARY = Library[Array]({HOST: lambda shape, _strides, dtype: np.empty(shape, dtype)}, NUMBERS)
+FLOAT32, BFLOAT16, _ = NUMBERS
 
 
 def expect_array(name: str, value: object, like: str) -> Array:
@@ -72,7 +71,7 @@ def _to_float32(array: Array) -> Array:
     return np.where(np.isinf(wide), wide, wide.clip(-largest, largest)).astype(np.float32)
 
 
-def _indices(name: str, values: Any, is_vector: bool, like: str) -> Array:
+def _indices(name: str, values: object, is_vector: bool, like: str) -> Array:
     if not isinstance(values, np.ndarray) and hasattr(values, "__dlpack__"):
         raise TypeError(f"{name} is a {type_name(values)}; it must be a NumPy array or a list")
     if is_vector and not (isinstance(values, np.ndarray) and values.dtype.kind == "i"):
@@ -91,7 +90,7 @@ def _indices(name: str, values: Any, is_vector: bool, like: str) -> Array:
     return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
-def _lend(name: str, value: Any, problem: Problem, is_written: bool) -> Array:
+def _lend(name: str, value: object, problem: Problem, is_written: bool) -> Array:
     known, like = label(name, problem), leader_of(problem)
     if name in INDICES:
         return _indices(known, value, name in VECTORS, like)
@@ -111,7 +110,7 @@ def _lend(name: str, value: Any, problem: Problem, is_written: bool) -> Array:
     return _readable(known, array)
 
 
-def _dtype_name(name: str, value: Any) -> str:
+def _dtype_name(name: str, value: DTypeLike) -> str:
     try:
         return str(np.dtype(value).name)
     except TypeError:
@@ -131,11 +130,11 @@ def _lendable(given: Problem) -> Problem:
     return problem
 
 
-def forward(problem: Problem) -> Any:
+def forward(problem: Problem) -> Array | tuple[Array, Array]:
     return _native.forward(LIBRARY, _lendable(problem))
 
 
-def backward(given: Problem) -> tuple[Any, Any, Any]:
+def backward(given: Problem) -> tuple[Array, Array, Array]:
     problem = _lendable(given)
     if problem["dout"].dtype == problem["out"].dtype == np.float32:
         problem["dout"] = problem["dout"].astype(problem["q"].dtype, copy=False)
@@ -158,7 +157,7 @@ def plan(problem: Problem, backward: bool) -> tuple[str, int, int, int]:
     )
 
 
-def merge(outs: list[Any], lses: list[Any], results: Problem) -> tuple[Any, Any]:
+def merge(outs: list[Array], lses: list[Array], results: Problem) -> tuple[Array, Array]:
     parts, sums = [
         [_readable(f"{name}[{i}]", x) for i, x in enumerate(arrays)]
         for name, arrays in (("outs", outs), ("lses", lses))

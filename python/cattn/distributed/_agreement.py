@@ -19,7 +19,9 @@ from cattn.torch.private import store_of, timeout_of
 
 Facts = dict[str, object]
 
-_companions: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
+_companions: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroupGloo]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def _among_hosts(group: dist.ProcessGroup) -> Any:

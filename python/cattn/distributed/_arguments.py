@@ -69,13 +69,13 @@ def _shard(name: str, value: object, layout: Layout) -> Tensor:
     return x[None] if packed else x
 
 
-def _fold_window(causal: bool, window: Any) -> Window:
+def _fold_window(causal: bool, window: Window | None) -> Window:
     left, right = (None if x is None else operator.index(x) for x in window or (None, None))
     return left, 0 if causal else right
 
 
 def _check(
-    layout: Layout, qkv: tuple[Any, ...], options: dict[str, Any], facts: Facts
+    layout: Layout, qkv: tuple[object, ...], options: dict[str, Any], facts: Facts
 ) -> Arguments:
     q, k, v = (_shard(name, x, layout) for name, x in zip("qkv", qkv, strict=True))
     cast = {"q": q, "k": k, "v": v}
@@ -119,7 +119,7 @@ def _check(
 def checking(
     call: str,
     layout: Layout,
-    qkv: tuple[Any, ...],
+    qkv: tuple[object, ...],
     accepted: type,
     given: Mapping[str, object],
     return_lse: bool,
@@ -135,7 +135,7 @@ def checking(
         yield _check(layout, qkv, options, facts)
 
 
-def as_results(layout: Layout, out: Tensor, lse: Tensor | None) -> Any:
+def as_results(layout: Layout, out: Tensor, lse: Tensor | None) -> Tensor | tuple[Tensor, ...]:
     """Without the batch axis that packed tensors were given."""
     results = [x if layout.offsets is None else x.squeeze(0) for x in (out, lse) if x is not None]
     return results[0] if lse is None else tuple(results)

@@ -3,14 +3,15 @@
 The two directions are each other's derivative. Tensors are [batch, tokens, heads, dim].
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from cattn.distributed._links import Expected, Start
+from cattn.torch.tensors import Context
 
 Shares = list[list[range]]
 """For each rank, the runs of heads that it takes. Runs may overlap, and they cover all heads."""
@@ -56,7 +57,9 @@ class Exchange(NamedTuple):
     tokens: Sequence[Tensor]  # for each rank, the indices of its tokens in the sequence
     shares: Sequence[Shares]  # for each tensor
 
-    def _swap(self, outgoing: list[list[Tensor]], incoming: list[list[Expected]]) -> list[Any]:
+    def _swap(
+        self, outgoing: list[list[Tensor]], incoming: list[list[Expected]]
+    ) -> list[list[Tensor]]:
         """From each rank's tensors, to each tensor's parts from all ranks."""
         others = [rank for rank in range(len(outgoing)) if rank != self.rank]
         received = self.start({x: outgoing[x] for x in others}, {x: incoming[x] for x in others})()
@@ -88,23 +91,31 @@ class Exchange(NamedTuple):
         return tuple(_sum_shares(parts.pop(0), shares) for shares in self.shares)
 
 
+_Move = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]
+
+
 class _Recorded(torch.autograd.Function):
     """A missing gradient arrives as zeros, so ranks send alike whichever results they used."""
 
     @staticmethod
-    def forward(ctx: Any, there: Any, back: Any, *tensors: Tensor) -> Any:
-        ctx.back = back
+    def forward(
+        ctx: Context[_Move], there: _Move, back: _Move, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.kept = back
         return there(tensors)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return None, None, *ctx.back(gradients)
+    def backward(ctx: Context[_Move], *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.kept(gradients)
 
 
-def to_heads(exchange: Exchange, *shards: Tensor) -> Any:
-    return _Recorded.apply(exchange.to_heads, exchange.to_tokens, *shards)  # type: ignore[no-untyped-call]
+_apply: Callable[..., tuple[Tensor, ...]] = _Recorded.apply
 
 
-def to_tokens(exchange: Exchange, *wholes: Tensor) -> Any:
-    return _Recorded.apply(exchange.to_tokens, exchange.to_heads, *wholes)  # type: ignore[no-untyped-call]
+def to_heads(exchange: Exchange, *shards: Tensor) -> tuple[Tensor, ...]:
+    return _apply(exchange.to_heads, exchange.to_tokens, *shards)
+
+
+def to_tokens(exchange: Exchange, *wholes: Tensor) -> tuple[Tensor, ...]:
+    return _apply(exchange.to_tokens, exchange.to_heads, *wholes)

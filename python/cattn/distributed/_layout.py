@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, TypeVar, get_args
+from typing import TypeVar, get_args
 
 import torch
 import torch.distributed as dist
@@ -23,14 +23,14 @@ from cattn.distributed._schedule import Step, plan_steps
 from cattn.torch.private import hidden_from_dynamo
 from cattn.torch.tensors import with_own_data
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable[..., object])
 
 
 def _kept(method: Method) -> Method:
     """Keeps a layout's results, which a later call may want to save for its backward pass."""
 
     @functools.wraps(method)
-    def keeping(layout: "Layout", *arguments: object) -> Any:
+    def keeping(layout: "Layout", *arguments: object) -> object:
         key = (method.__name__, *arguments)
         if key not in layout._results:
             with torch.inference_mode(False):
@@ -49,7 +49,7 @@ def _find_group(group: object) -> dist.ProcessGroup:
     return group
 
 
-def _check_length(length: Any) -> int:
+def _check_length(length: int) -> int:
     if isinstance(length, bool) or not hasattr(length, "__index__"):
         raise TypeError(f"length is {length!r}; it must be an integer")
     if not 0 <= length <= 10**9:
@@ -57,7 +57,7 @@ def _check_length(length: Any) -> int:
     return operator.index(length)
 
 
-def _check_offsets(offsets: Any, length: int) -> tuple[int, ...]:
+def _check_offsets(offsets: Indices, length: int) -> tuple[int, ...]:
     values = tuple(to_integers("offsets", offsets))
     if values[:1] != (0,) or values[-1] != length:
         ends = f"go from {values[0]} to {values[-1]}" if values else "are empty"
@@ -68,7 +68,7 @@ def _check_offsets(offsets: Any, length: int) -> tuple[int, ...]:
     return values
 
 
-def _check_axis(x: object, dim: Any, tokens: int, whose: str) -> int:
+def _check_axis(x: object, dim: object, tokens: int, whose: str) -> int:
     if not isinstance(x, Tensor):
         raise TypeError(f"x is a {type_name(x)}; it must be a torch.Tensor")
     if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
@@ -124,7 +124,7 @@ class Layout:
         self.rank, self.ranks = self.group.rank(), self.group.size()
         self._partition = Partition(self.offsets or (0, self.length), self.ranks, order)
         self.local_length = self._partition.lengths[self.rank]
-        self._results: dict[tuple[object, ...], Any] = {}
+        self._results: dict[tuple[object, ...], object] = {}
 
     def __repr__(self) -> str:
         documents = "" if self.offsets is None else f" in {len(self.offsets) - 1} documents"
@@ -151,7 +151,7 @@ class Layout:
             facts["x's shape"] = spell((*before, "tokens", *after))
             facts.update(self._describe("x", x))
         shard = x.reshape(math.prod(before), self.local_length, 1, math.prod(after))
-        whole: Tensor = to_heads(self._exchange(x.device, [[range(1)]] * self.ranks), shard)[0]
+        whole = to_heads(self._exchange(x.device, [[range(1)]] * self.ranks), shard)[0]
         return whole.view(*before, self.length, *after)
 
     def positions(self, device: torch.device | str = "cpu") -> Tensor:

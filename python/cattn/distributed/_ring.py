@@ -12,6 +12,7 @@ from cattn.distributed._layout import Layout
 from cattn.distributed._links import connect
 from cattn.distributed._ring_passes import Ring, Rows, backward, forward
 from cattn.torch.private import hidden_from_dynamo
+from cattn.torch.tensors import Context
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -20,21 +21,29 @@ if TYPE_CHECKING:
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Any, ring: Ring, out_dtype: torch.dtype
-    ) -> Any:
+        ctx: Context[Ring],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        ring: Ring,
+        out_dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor]:
         out, lse = forward(ring, q, k, v, sinks, out_dtype)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.set_materialize_grads(False)
-        ctx.ring = ring
+        ctx.kept = ring
         return out, lse
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
+    def backward(
+        ctx: Context[Ring], dout: Tensor | None, dlse: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
         dout = q.new_zeros(out.shape) if dout is None else dout.to(q.dtype)
         with torch.autocast(q.device.type, enabled=False):
-            return *backward(ctx.ring, Rows(q, out, lse, dout, dlse), k, v, sinks), None, None
+            return *backward(ctx.kept, Rows(q, out, lse, dout, dlse), k, v, sinks), None, None
 
 
 @hidden_from_dynamo

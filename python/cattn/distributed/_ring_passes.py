@@ -135,7 +135,9 @@ def _send_back(ring: Ring, step: Step, own: _Keys, terms: list[Tensor]) -> Finis
     return ring.start({step.source: terms}, {step.target: expected})
 
 
-def backward(ring: Ring, rows: Rows, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Any, ...]:
+def backward(
+    ring: Ring, rows: Rows, k: Tensor, v: Tensor, sinks: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """dq, dk, dv, and this rank's part of dsinks or None."""
     own, sums = _Keys(k.contiguous(), v.contiguous(), 0), _Sums(rows.q, k, v, sinks)
     returning: list[tuple[Step, Finish]] = []

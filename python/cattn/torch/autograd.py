@@ -1,7 +1,6 @@
 """The gradients of attention, for its operator and for plain tensors alike."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,9 +11,12 @@ from cattn.torch import direct, private
 from cattn.torch.autocast import autocast
 from cattn.torch.kernels import new_gradients
 from cattn.torch.operator import OPERATORS, library
-from cattn.torch.tensors import is_plain
+from cattn.torch.tensors import Context, is_plain
 
 _FORWARDS_OWN = ("out_dtype", "return_lse")
+
+# The names of the inputs, those of the saved tensors, and the fields that are no tensors.
+_Context = Context[tuple[Sequence[str], list[str], Problem]]
 
 
 def refuse_learned_slopes(problem: Problem) -> None:
@@ -25,7 +27,7 @@ def refuse_learned_slopes(problem: Problem) -> None:
 
 
 def _save(
-    ctx: Any, problem: Problem, inputs: Sequence[str], results: tuple[Tensor, Tensor]
+    ctx: _Context, problem: Problem, inputs: Sequence[str], results: Iterable[Tensor]
 ) -> None:
     """`inputs` names the arguments that autograd sees."""
     names, tensors, rest = [], [], {}
@@ -36,7 +38,7 @@ def _save(
         elif name not in _FORWARDS_OWN:
             rest[name] = x
     ctx.save_for_backward(*tensors, *results)
-    ctx.record = inputs, [*names, "out", "lse"], rest
+    ctx.kept = inputs, [*names, "out", "lse"], rest
     ctx.set_materialize_grads(False)
 
 
@@ -54,11 +56,13 @@ def _refuse_batched(gradient: Tensor | None) -> None:
         )
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    ctx: _Context, dout: Tensor | None, dlse: Tensor | None
+) -> tuple[Tensor | None, ...]:
     _refuse_batched(dout)
     _refuse_batched(dlse)
-    (inputs, names, rest), saved = ctx.record, [*ctx.saved_tensors]
-    problem = dict(zip(names, saved, strict=True), **rest)
+    (inputs, names, rest), saved = ctx.kept, [*ctx.saved_tensors]
+    problem: Problem = dict(zip(names, saved, strict=True), **rest)
     problem["dout"] = problem["q"].new_zeros(problem["out"].shape) if dout is None else dout
     saved.append(problem["dout"])
     if dlse is not None:
@@ -79,7 +83,7 @@ class Attention(torch.autograd.Function):
     """The operator's autograd for plain tensors, without two trips through the dispatcher."""
 
     @staticmethod
-    def forward(ctx: Any, problem: Problem, *_learned: Tensor | None) -> Any:
+    def forward(ctx: _Context, problem: Problem, *_learned: Tensor | None) -> object:
         results = _native.forward(direct.LIBRARY, problem)
         _save(ctx, problem, ("problem", *LEARNED), results)
         return results
@@ -91,7 +95,7 @@ class Attention(torch.autograd.Function):
 _apply: Callable[..., tuple[Tensor, Tensor]] = super(torch.autograd.Function, Attention).apply
 
 
-def record(problem: Problem) -> Any:
+def record(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
     """The forward pass of a problem that the extension can read."""
     results = _apply(problem | {"return_lse": True}, *map(problem.get, LEARNED))
     return results if "return_lse" in problem else results[0]
@@ -107,12 +111,12 @@ def register(name: str, *backwards: str) -> None:
     """Gives the operators their autograd, and the first its autocast."""
     forward = OPERATORS[name]
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    def save(ctx: _Context, inputs: tuple[object, ...], output: tuple[Tensor, Tensor]) -> None:
         problem = forward.problem(inputs)
         refuse_learned_slopes(problem)
         _save(ctx, problem, forward.fields, output)
 
-    def in_autocast(*values: Any) -> tuple[Tensor, ...]:
+    def in_autocast(*values: object) -> tuple[Tensor, ...]:
         problem = forward.problem(values)
         autocast(problem)
         device = problem["q"].device.type

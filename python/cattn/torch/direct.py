@@ -1,7 +1,7 @@
 """Calls of the extension on tensors that are just their memory, unseen by the rest of PyTorch."""
 
 import itertools
-from typing import Any
+from collections.abc import Callable, MutableMapping
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ def _is_forked() -> bool:
 # Making a guard takes as long as a call, which a program that alternates must not pay each time.
 _STRANGERS_PER_GUARD = 64
 _strangers = itertools.count()
-_guards: dict[int, Any] = {}
+_guards: dict[int, Callable[..., bool]] = {}
 
 
 NEEDS_AUTOGRAD = object()
@@ -74,7 +74,7 @@ def note_writes(problem: Problem) -> None:
         increment_version(problem[name])
 
 
-LIBRARY = Library(
+LIBRARY = Library[Tensor](
     allocators=_Allocators(),
     dtypes=NUMBERS,
     to_dlpack=private.to_dlpack,
@@ -93,7 +93,7 @@ LIBRARY = Library(
 
 # From a summary's data to the caller's mask and its version at the time. Were the version in the
 # Summary, compiled code would be specialised on it, and could not compare it when it runs.
-_sources: Any = WeakIdKeyDictionary()
+_sources: MutableMapping[Tensor, tuple[Tensor, int]] = WeakIdKeyDictionary()
 
 
 def summarize(mask_or_bias: Tensor) -> Tensor:
@@ -162,7 +162,7 @@ def lendable(given: Problem, checks_indices: bool = True) -> Problem:
     return problem
 
 
-def forward(problem: Problem) -> Any:
+def forward(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
     results = _native.forward(LIBRARY, lendable(problem))
     note_writes(problem)
     return results

@@ -2,14 +2,12 @@
 right result: straight to the extension, through an autograd function, or through an operator.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cattn import _native, ops
-from cattn._fields import ADDENDS, GRADIENTS, Problem, written
+from cattn._fields import ADDENDS, GRADIENTS, Problem
 from cattn._records import Summary
 from cattn.torch import autograd, direct, private
 from cattn.torch.autocast import autocast
@@ -38,7 +36,7 @@ expect_array = expect_tensor
 _HAVE_NO_GRADIENT = frozenset(("k_cache", "dtype", "out", "alibi"))
 
 
-def forward(problem: Problem) -> Any:
+def forward(problem: Problem) -> object:
     # A small GPU call is mostly host time, so inference gets as few tests as will do.
     if not escapes_a_guard():
         results = _native.forward_if_plain(direct.LIBRARY, problem)
@@ -52,7 +50,7 @@ def forward(problem: Problem) -> Any:
 
 def _refuse_negated(problem: Problem) -> None:
     """PyTorch would give an operator a copy of such a view."""
-    for name in ("k_cache", "v_cache", *written(problem)):
+    for name in ("k_cache", "v_cache", "out"):
         if name in problem and not is_dynamo_compiling() and problem[name].is_neg():
             raise ValueError(f"{name} is a negated view; it must be usable in place")
 
@@ -66,7 +64,7 @@ def _forward_operator(problem: Problem) -> str:
     return f"{name}_fp8" if "dtype" in problem else name
 
 
-def forward_any(problem: Problem) -> Any:
+def forward_any(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
     tensors, is_learned = to_tensors(problem), False
     _refuse_negated(problem)
     if "k_cache" in problem:

@@ -1,7 +1,5 @@
 """Merging for torch tensors: the operator `cattn::merge`, and its gradients."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from cattn._fields import Problem
 from cattn.torch import direct
 from cattn.torch.kernels import refuse_stray_meta
 from cattn.torch.operator import library, register
-from cattn.torch.tensors import NUMBERS, is_plain, refuse_sharded, refuse_transforms
+from cattn.torch.tensors import NUMBERS, Context, is_plain, refuse_sharded, refuse_transforms
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], results: Problem) -> tuple[Tensor, Tensor]:
@@ -42,16 +40,22 @@ def _merge(outs: list[Tensor], lses: list[Tensor], out_dtype: torch.dtype) -> tu
     return direct.merge(list(outs), list(lses), {"out_dtype": out_dtype, "return_lse": True})
 
 
-def _shapes(outs: list[Tensor], lses: list[Tensor], out_dtype: torch.dtype) -> Any:
+def _shapes(
+    outs: list[Tensor], lses: list[Tensor], out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     refuse_stray_meta(outs[0], *outs, *lses)
     return outs[0].new_empty(outs[0].shape, dtype=out_dtype), lses[0].new_empty(lses[0].shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+def _save(
+    ctx: Context[None], inputs: tuple[list[Tensor], list[Tensor], torch.dtype], output: object
+) -> None:
     ctx.save_for_backward(*inputs[0], *inputs[1])
 
 
-def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Any, ...]:
+def _differentiate(
+    ctx: Context[None], dout: Tensor, dlse: Tensor
+) -> tuple[list[Tensor], list[Tensor], None]:
     """The weights are a softmax over the parts. All is in fp32, and from the unrounded result."""
     saved = ctx.saved_tensors
     outs, lses = saved[: len(saved) // 2], torch.stack(saved[len(saved) // 2 :])

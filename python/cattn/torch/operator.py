@@ -2,7 +2,8 @@
 
 import string
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,7 +39,9 @@ class Kernels(NamedTuple):
     fake: Callable[[Problem], Results]
 
 
-def register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def register(
+    schema: str, real: Callable[..., object], fake: Callable[..., object]
+) -> private.OpOverload:
     """Defines an operator, and gives it."""
     name = schema.partition("(")[0]
     library.define(schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
@@ -48,7 +51,8 @@ def register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) ->
         library.impl(name, hidden, key)  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"cattn::{name}", fake, lib=library)
     packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.cattn, packet), overload or "default")
+    found: private.OpOverload = getattr(getattr(torch.ops.cattn, packet), overload or "default")
+    return found
 
 
 _touch = register("_touch(Tensor(a!) x, Tensor? after) -> ()", lambda *_: None, lambda *_: None)
@@ -81,29 +85,34 @@ class Operator:
         values = [results] if len(self.results) == 1 else results or ()
         return dict(zip(self.results, values, strict=True))
 
-    def problem(self, values: tuple[Any, ...]) -> Problem:
+    def problem(self, values: tuple[object, ...]) -> Problem:
         """The dispatcher leaves out trailing arguments that have their defaults."""
         return {name: x for name, x in zip(self.fields, values, strict=False) if x is not None}
 
-    def _register(self, name: str, arguments: str, results: list[str]) -> Any:
-        def listed(found: Results, beside: Tensor) -> Any:
+    def _register(self, name: str, arguments: str, results: list[str]) -> private.OpOverload:
+        def listed(found: Results, beside: Tensor) -> object:
             values = [found[x] if x in found else beside.new_empty(0) for x in results]
             return values[0] if len(values) == 1 else tuple(values) or None
 
-        def real(*values: Any) -> Any:
-            return listed(self.kernels.real(self.problem(values)), values[0])
+        def real(first: Tensor, *rest: object) -> object:
+            return listed(self.kernels.real(self.problem((first, *rest))), first)
 
-        def fake(*values: Any) -> Any:
-            problem = self.problem(values)
+        def fake(first: Tensor, *rest: object) -> object:
+            problem = self.problem((first, *rest))
             for target in written(problem) if "*" in arguments else ():
                 private.pin_overlapping_inputs(problem[target])
-            return listed(self.kernels.fake(problem), values[0])
+            return listed(self.kernels.fake(problem), first)
 
         return register(_schema(name, arguments, results), real, fake)
 
     def _functionalize(
-        self, mode: Any, _op: object, _types: object, values: Any, _named: object
-    ) -> Any:
+        self,
+        mode: AbstractContextManager[object],
+        _op: object,
+        _types: object,
+        values: tuple[object, ...],
+        _named: object,
+    ) -> object:
         """What a compiler makes of an operator that writes.
 
         Left to itself, Inductor would copy all but one of the written tensors that share a storage,
@@ -126,7 +135,7 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def define(name: str, arguments: str, results: str, kernels: Kernels) -> Any:
+def define(name: str, arguments: str, results: str, kernels: Kernels) -> private.OpOverload:
     """Adds an `Operator` to `OPERATORS`, and gives PyTorch's overload."""
     OPERATORS[name] = Operator(name, arguments, results, kernels)
     return OPERATORS[name].overload

@@ -18,6 +18,7 @@ from torch._C import (
 )
 from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch._compile import _disable_dynamo
+from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
@@ -125,7 +126,9 @@ def find_openmp() -> int:
 # ---- Process groups, checkpoints and compilers ----
 
 
-def store_of(group: Any, prefix: str) -> Any:
+def store_of(
+    group: "torch.distributed.ProcessGroup", prefix: str
+) -> "torch._C._distributed_c10d.Store":
     """A part of the store through which the group's ranks found each other."""
     store = torch.distributed.distributed_c10d._get_process_group_store(group)
     return torch._C._distributed_c10d.PrefixStore(prefix, store)
@@ -136,7 +139,7 @@ def timeout_of(group: "torch.distributed.ProcessGroup", device: torch.device) ->
     return timeout
 
 
-def recomputed_functions() -> list[tuple[Any, str]]:
+def recomputed_functions() -> list[tuple[type, str]]:
     """For each kind of checkpoint, the class and the attribute that keep its function."""
     return [
         (checkpoint._CheckpointFrame, "recompute_fn"),
@@ -149,7 +152,7 @@ def _keep_out_of_the_cache() -> None:
     """AOTAutograd does not cache a graph that calls a function which it does not know."""
 
 
-def pin_overlapping_inputs(x: Any) -> None:
+def pin_overlapping_inputs(x: Tensor) -> None:
     """Makes the graph that Dynamo is tracing valid only for the present geometry of its inputs
     that lie in the storage of the fake tensor x and overlap each other.
 

@@ -5,7 +5,7 @@ Here tensors are [*batch, heads, tokens, dim], and masks [*batch, heads, queries
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from cattn.torch import direct
 from cattn.torch.autocast import autocast
 from cattn.torch.private import escapes_a_guard
 from cattn.torch.tensors import unexpanded
+
+if TYPE_CHECKING:
+    from torch.nn.attention.bias import CausalBias
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
@@ -101,7 +104,7 @@ def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     return out.permute(*order, 3).contiguous().permute(*[order.index(a) for a in range(3)], 3)
 
 
-def _check_tensors(query: Any, key: Any, value: Any, mask: Any) -> None:
+def _check_tensors(query: object, key: object, value: object, mask: object) -> None:
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} is a {type_name(x)}; it must be a torch.Tensor")
@@ -113,7 +116,7 @@ def _check_tensors(query: Any, key: Any, value: Any, mask: Any) -> None:
         raise TypeError(f"attn_mask is a {type_name(mask)}; it must be a torch.Tensor or None")
 
 
-def _position_of_causal_bias(bias: Any, queries: int, keys: int, is_causal: bool) -> int:
+def _position_of_causal_bias(bias: "CausalBias", queries: int, keys: int, is_causal: bool) -> int:
     if is_causal:
         raise ValueError("attn_mask is a CausalBias; is_causal must then be False")
     if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
@@ -124,7 +127,7 @@ def _position_of_causal_bias(bias: Any, queries: int, keys: int, is_causal: bool
     return keys - queries if bias.variant.name == "LOWER_RIGHT" else 0
 
 
-def _attend_if_plain(problem: Problem, mask: Any) -> Tensor | None:
+def _attend_if_plain(problem: Problem, mask: object) -> Tensor | None:
     """Inference on four axes that need no broadcasting. Four transposes would take longer than the
     call, so the extension reads this layout itself."""
     if mask is not None:
@@ -137,10 +140,10 @@ def _attend_if_plain(problem: Problem, mask: Any) -> Tensor | None:
 
 
 def attend(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | Summary | None,
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
@@ -155,7 +158,7 @@ def attend(
         if (out := _attend_if_plain(problem, attn_mask)) is not None:
             return out
     summary = attn_mask if isinstance(attn_mask, Summary) else None
-    mask = attn_mask if summary is None else summary.tensor
+    mask = attn_mask.tensor if isinstance(attn_mask, Summary) else attn_mask
     _check_tensors(query, key, value, mask)
     if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:
         scale = scale.item()  # as PyTorch does

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING or torch.__version__ >= "2.5":
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 else:
     from torch.distributed._tensor import DTensor, Partial, Replicate, Shard
+if TYPE_CHECKING:
+    from torch.distributed.tensor import Placement
 
 _AXES_OF_MODIFIERS = {"mask": 4, "bias": 4, "slopes": 2, "per_head": 2}  # by kind
 
@@ -32,7 +34,7 @@ def _sharded_axes(q: DTensor, packed: bool) -> list[int | None]:
     return axes
 
 
-def _placements(axes: list[int | None], moved: dict[int, int]) -> list[Any]:
+def _placements(axes: list[int | None], moved: dict[int, int]) -> list["Placement"]:
     """Those of a tensor that has q's axis a at moved[a], and is replicated along the others."""
     return [Shard(moved[a]) if a is not None and a in moved else Replicate() for a in axes]
 
@@ -56,7 +58,7 @@ def _local_keys(x: DTensor, q: DTensor, axes: list[int | None]) -> torch.Tensor:
     return x.redistribute(mesh, q.placements).to_local()
 
 
-def _local_indices(values: Any, q: DTensor, placements: list[Any]) -> Any:
+def _local_indices(values: torch.Tensor, q: DTensor, placements: list["Placement"]) -> torch.Tensor:
     """Offsets or lengths that are no DTensor are those of the whole batch."""
     mesh = q.device_mesh
     if not isinstance(values, DTensor):
@@ -67,7 +69,7 @@ def _local_indices(values: Any, q: DTensor, placements: list[Any]) -> Any:
     return values.redistribute(mesh, placements).to_local()
 
 
-def _local_modifier(x: Any, rank: int, q: DTensor, axes: list[int | None]) -> Any:
+def _local_modifier(x: torch.Tensor, rank: int, q: DTensor, axes: list[int | None]) -> torch.Tensor:
     """This rank's part of a tensor that broadcasts to `rank` axes, of which [batch, heads] lead."""
     mesh, missing = q.device_mesh, rank - x.ndim
     places = ((0, -missing), (q.ndim - 2, 1 - missing))
@@ -126,7 +128,7 @@ def _join(
 
 
 def forward_on_shards(
-    forward: Callable[[Problem], Any], problem: Problem
+    forward: Callable[[Problem], torch.Tensor | tuple[torch.Tensor, torch.Tensor]], problem: Problem
 ) -> tuple[torch.Tensor, torch.Tensor]:
     q, k, v, packed = problem["q"], problem["k"], problem["v"], "q_offsets" in problem
     for name, x in (("q", q), ("k", k), ("v", v)):

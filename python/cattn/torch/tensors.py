@@ -5,7 +5,7 @@ is not the whole story: a lazy negation, a subclass, a trace being recorded. `is
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Protocol, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,10 +26,25 @@ from cattn._fields import (
 from cattn.arrays import check_scale, to_integers
 from cattn.torch import private
 
+if TYPE_CHECKING:
+    import numpy as np
+
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 NUMBERS = (torch.float32, torch.bfloat16, torch.float16)
 
 Named = dict[str, Tensor]
+Kept = TypeVar("Kept")
+
+
+class Context(Protocol[Kept]):
+    """That of an autograd function, with what its forward pass keeps beside the tensors."""
+
+    kept: Kept
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 def is_plain(tensors: Iterable[Tensor]) -> bool:
@@ -110,12 +125,12 @@ def to_float32(x: Tensor) -> Tensor:
     return stored.float().expand(x.shape)
 
 
-def _is_numpy_scalar(x: object) -> bool:
+def _is_numpy_scalar(x: object) -> TypeGuard["np.generic"]:
     """A compiler takes one, such as 1 / np.sqrt(dim), for an array."""
     return type(x).__module__ == "numpy" and getattr(x, "ndim", None) == 0
 
 
-def _index_tensor(name: str, values: Any, is_vector: bool) -> Tensor:
+def _index_tensor(name: str, values: object, is_vector: bool) -> Tensor:
     if is_vector and not is_dynamo_compiling():
         return torch.tensor(to_integers(name, values), dtype=torch.int64, device="cpu")
     try:
@@ -125,7 +140,7 @@ def _index_tensor(name: str, values: Any, is_vector: bool) -> Tensor:
     return tensor if tensor.numel() else tensor.int()
 
 
-def _as_tensor(name: str, value: Any, problem: Problem) -> Tensor:
+def _as_tensor(name: str, value: object, problem: Problem) -> Tensor:
     known, leader = label(name, problem), leader_of(problem)
     if name in INDICES:
         return _index_tensor(known, value, name in VECTORS)
