@@ -92,18 +92,26 @@ class Run:
         return None
 
     def _race(self, worker: Worker, job: Job) -> dict[str, Entry]:
-        """A contender that brings the worker down is left out, and the others race again."""
+        """A contender that brings the worker down is left out, and the others race again.
+
+        A peer that did not hang first gets a second try, since its absence may flatter cattn.
+        """
         suite, entries = job.section.suite, dict(job.absent)
         for name in job.contenders:
             if CONTENDERS[name].is_peer and self.crashes[name] >= MOST_CRASHES:
                 entries[name] = Entry("skipped", f"it crashed {MOST_CRASHES} times in this run")
             elif CONTENDERS[name].is_peer and (skipped := self._too_slow(job, name)):
                 entries[name] = skipped
+        untried = {name for name in job.contenders if CONTENDERS[name].is_peer}
         while left := [name for name in job.contenders if name not in entries]:
             arguments = job.problem, left, suite.method, self.device, self.rounds
+            deadline = self.elapsed() + self.timeout
             try:
                 entries |= worker.call("race:race", *arguments, timeout=self.timeout)
             except ChildProcessError as error:
+                if worker.announced in untried and self.elapsed() < deadline:
+                    untried.remove(worker.announced)
+                    continue
                 # Without cattn there is nothing to compare.
                 blamed = left if worker.announced in ("", "cattn") else [worker.announced]
                 entries |= {name: Entry("skipped", "cattn crashed") for name in blamed}

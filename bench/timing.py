@@ -1,5 +1,6 @@
 """The ways to time a call. In each, the contenders take turns and the median turn counts."""
 
+import gc
 import math
 import time
 from collections.abc import Callable
@@ -56,10 +57,15 @@ class Burst(Timer):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream()):
-            for _ in range(CALLS_IN_GRAPH - 1):
-                self.run()
-            self.last_output = self.run()
+        # Collecting an earlier race's graph or a peer's module would invalidate the capture.
+        gc.disable()
+        try:
+            with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream()):
+                for _ in range(CALLS_IN_GRAPH - 1):
+                    self.run()
+                self.last_output = self.run()
+        finally:
+            gc.enable()
 
     def turn(self) -> float:
         time.sleep(REST_SECONDS)

@@ -73,6 +73,12 @@ def _too_large_dense(problem: Problem) -> str:
     return _too_large_padded(problem)
 
 
+def _beyond_efficient(problem: Problem) -> str:
+    if problem.backward and problem.dropout:
+        return "its backward with dropout faults in a CUDA graph that lacks its forward"
+    return _too_large_dense(problem)
+
+
 def _not_16_bits(problem: Problem) -> str:
     return "it has no fp32" if problem.dtype == "fp32" else ""
 
@@ -146,7 +152,7 @@ CONTENDERS = {
     "fa3": Contender("FlashAttention-3", "flash:prepare_fa3", f"{_FLASH} latent", _not_16_bits),
     "cudnn": Contender("cuDNN", "pytorch:prepare_sdpa", _SDPA, _too_large_dense),
     "fa2": Contender("FlashAttention-2", "pytorch:prepare_sdpa", _SDPA, _too_large_dense),
-    "efficient": Contender("memory-efficient", "pytorch:prepare_sdpa", _SDPA, _too_large_dense),
+    "efficient": Contender("memory-efficient", "pytorch:prepare_sdpa", _SDPA, _beyond_efficient),
     "pytorch": Contender("PyTorch", "pytorch:prepare_sdpa", _SDPA, _too_large_dense),
     "standard": Contender("standard attention", "pytorch:prepare_standard", _MASKS, _not_even),
     "flex": Contender(

@@ -111,9 +111,14 @@ def test_a_crash_costs_only_its_own_result(
     assert found == [statuses, "ok ok ok ok"]
 
 
-def test_a_peer_that_keeps_crashing_is_given_up(with_worker, rows, monkeypatch):
+@pytest.mark.parametrize(("count", "statuses"), [(1, ["ok", "ok"]), (2, ["crashed", "skipped"])])
+def test_a_peer_gets_a_second_try_and_is_then_given_up(
+    with_worker, rows, monkeypatch, count, statuses
+):
+    crashes = iter([True] * count)
+
     def race(worker, problem, names, *_):
-        if "pytorch" in names:
+        if "pytorch" in names and next(crashes, False):
             worker.announced = "pytorch"
             raise ChildProcessError("the process ended")
         return {name: Entry(flop=1, seconds=[1]) for name in names}
@@ -121,7 +126,7 @@ def test_a_peer_that_keeps_crashing_is_given_up(with_worker, rows, monkeypatch):
     fake_races(monkeypatch, race)
     monkeypatch.setattr("bench.run.MOST_CRASHES", 1)
     assert with_worker("--no-plot") == 0
-    assert [row.entries["pytorch"].status for row in rows()] == ["crashed", "skipped"]
+    assert [row.entries["pytorch"].status for row in rows()] == statuses
 
 
 def test_peers_are_compiled_first_and_one_that_hangs_there_is_left_out(

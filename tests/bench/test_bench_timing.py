@@ -1,5 +1,6 @@
 """The methods of a GPU, with a stand-in for `torch.cuda` that works on the CPU."""
 
+import gc
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
@@ -26,6 +27,7 @@ def gpu(monkeypatch):
 
     @contextmanager
     def capture(graph, stream):
+        assert not gc.isenabled()
         yield
         out, saved = gpu.outputs[-1], gpu.outputs[-1].clone()
 
