@@ -223,6 +223,8 @@ static bool read_table(Call *call, const Field *field, PyObject *object, const A
     const cattn_tensor *table = &array->view;
     bool is_paged = field->kind == &table_kind;
     int64_t columns = is_paged ? table->shape[1] : 1;
+    if (is_paged && array->rank != 2)
+        return refuse_shape(call, field, object, "[sequences, pages]");
     if (array->rank != 1 + is_paged || table->shape[0] != problem->sequences)
         return refuse_sizes(call, field, object, is_paged ? "[sequences, pages]" : "[sequences]",
                             1 + is_paged, problem->sequences, columns);

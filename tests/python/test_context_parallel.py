@@ -106,6 +106,20 @@ def check_alibi_and_chunks(device):
         check_shards(all_to_all_attention, sequence(device, torch.float32, **fields))
 
 
+def check_fp32_queries_over_16_bits(device):
+    """The output and dQ keep all their bits."""
+    case = sequence(device, torch.float32, causal=True)
+    layout, (q, k, v), dout = layout_of(case), case.inputs(), case.upstream()[0]
+    whole = leaves((q, k.bfloat16(), v.bfloat16()))
+    out = cattn.attention(*whole, causal=True)
+    expected = [layout.shard(x, 1) for x in (out, *torch.autograd.grad(out, whole[0], dout))]
+    for attend in BOTH:
+        shards = leaves(layout.shard(x, 1) for x in whole)
+        out = attend(*shards, layout, causal=True)
+        (dq,) = torch.autograd.grad(out, shards[0], layout.shard(dout, 1))
+        torch.testing.assert_close([out, dq], expected, rtol=0, atol=1e-5)
+
+
 def check_nothing_to_do(device):
     for attend, fields in itertools.product(BOTH, ({"tokens": 0}, {"tokens": []}, {"batch": 0})):
         check_shards(attend, sequence(device, torch.float32, causal=True, **fields))
@@ -441,6 +455,7 @@ def worlds(device):
 
 NCCL = ALONE | FEATURES | {"transfer": check_nccl_transfer, "no waiting": check_no_waiting}
 ON_CPU = worlds("cpu") | {"cpu-1": world("cpu", 1, ALONE | FEATURES)}
+ON_CPU["cpu-2"] = world("cpu", 2, TOGETHER | FEATURES | {"mixed": check_fp32_queries_over_16_bits})
 ON_GPU = worlds("cuda") | {"nccl-1": world("cuda", 1, NCCL, "nccl")}
 
 

@@ -239,6 +239,12 @@ def test_a_huge_unsigned_slot_does_not_wrap_around_to_a_skip(convert):
         cattn.append(cache, None, k, None, slots=convert(np.array([2**64 - 1], np.uint64)))
 
 
+def test_a_page_table_of_one_axis_is_told_its_axes():
+    x = torch.ones(2, 1, 1, 8)
+    with pytest.raises(ValueError, match=r"it must be \[sequences, pages\]$"):
+        cattn.cache_attention(x, x, x, 1, page_table=[0, 1])
+
+
 def test_out_cannot_be_a_negated_view():
     x = torch.ones(1, 2, 1, 8)
     with pytest.raises(ValueError, match="out is a negated view"):

@@ -147,7 +147,7 @@ def backward(
             sums.collect(*returning.pop())
         returning.append((step, _send_back(ring, step, own, terms)))
         del terms, keys  # or they would outlive their transfers
-    sums.dq = sums.dq.to(k.dtype)  # while the last terms travel
+    sums.dq = sums.dq.to(rows.q.dtype)  # while the last terms travel
     sums.collect(*returning.pop())
     dsinks = None if sinks is None else sums.dsinks.to(sinks.dtype)
     return sums.dq, sums.dk.to(k.dtype), sums.dv.to(k.dtype), dsinks
