@@ -5,7 +5,7 @@
 #include "cuda/kernels/load/tma_rows.cuh"
 #include "cuda/kernels/variant.cuh"
 
-static_assert(!IS_PAGED || TILE_COLUMNS % LARGEST_PAGE_BOX == 0, "a block is whole slabs");
+static_assert(!IS_PAGED || TILE_COLUMNS % LARGEST_PAGE_BOX == 0, "a block is whole page boxes");
 
 /* Its rows from `skipped` up to `count` are wanted, and only one of its ends may be cut. */
 typedef struct PageBox {
