@@ -84,7 +84,8 @@ sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1600 4250 WITH modified paged
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1980 1700 WITH biased paged)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1770 2600 WITH biased paged)
 
-sm90(forward       DIMS  64  64 TILE 128 128 COSTS 1100 1500 WITH dequant paged)
+sm90(forward       DIMS  64  64 TILE 128 128 COSTS 1200 1500 WITH dequant paged)
+sm90(forward       DIMS  64  64 TILE 192  64 COSTS  780 1700 WITH dequant paged)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1500 2600 WITH dequant paged)
 sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1600 4250 WITH dequant paged)
 sm90(forward       DIMS  64  64 TILE 128 128 COSTS 1500 1500 WITH modified dequant paged)

@@ -7,10 +7,10 @@
 #include "cuda/kernels/sm90/shared.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
-/* A multiprocessor has 512 registers for each thread of a warpgroup. */
+/* A multiprocessor has 512 registers for each thread of a warpgroup; five warpgroups get 480. */
 #define PRODUCER_REGISTERS (GROUPS == 2 ? 40 : 32)
-#define CONSUMER_REGISTERS (DEQUANTIZES ? 216 : GROUPS == 2 ? 232 : 160)
-static_assert(!DEQUANTIZES || GROUPS == 2, "the dequantisers have a third group's registers");
+#define DEQUANTIZER_REGISTERS 40
+#define CONSUMER_REGISTERS (GROUPS == 2 ? 232 - 16 * DEQUANTIZES : 160 - 24 * DEQUANTIZES)
 
 /* How many resident columns there is room to hold, beside this many registers of other matrices. */
 #define ROOM_TO_HOLD(matrices)                                                                     \

@@ -88,7 +88,7 @@ INLINE void produce(const Sm90Params *params, Shared *shared, int warp) {
     if (warp == 0 || (STREAMERS == 2 && warp == 3))
         stream_columns(params, shared, warp != 0);
     else if (warp <= GROUPS)
-        serve_group(params, shared, warp - 1);
+        serve_groups(params, shared, warp - 1);
 
     if (blockIdx.x == gridDim.x - 1 && warp == 0) /* a PDL chain must end in order */
         await_previous_kernel();
@@ -119,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(SM90_WARPGROUPS(FEATURES, TILE_ROWS
     __syncthreads();
 
     if (DEQUANTIZES && warp >= 4 * (1 + GROUPS)) {
-        GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
+        GIVE_UP_REGISTERS(DEQUANTIZER_REGISTERS);
         dequantize_stream(params, shared);
     } else if (warp >= 4) {
         /* They touch global memory only once a producer has given them a task. */

@@ -7,6 +7,9 @@
 #include "cuda/kernels/sm90/shared.cuh"
 #include "cuda/ptx/copy.cuh"
 
+static_assert(!IS_PAGED || 32 * SMALLEST_PAGE_BOX % TILE_COLUMNS == 0,
+              "the page boxes that the lanes look up together must make whole blocks");
+
 typedef struct Loader {
     Rows block;       /* of a dense tensor; for a paged one, only the head is set */
     PageBox page_box; /* the lane's own */

@@ -88,7 +88,7 @@ INLINE void store_outputs(const Sm90Params *params, Shared *shared, int group, u
 }
 
 /* By one lane. False when the work is done. */
-INLINE bool serve_task(const Sm90Params *params, Shared *shared, int group, uint32_t round) {
+INLINE bool start_task(const Sm90Params *params, Shared *shared, int group, uint32_t round) {
     await_full(RING(shared->tile_mbarriers), round);
     Task task = task_of_group(params, &shared->tile, group);
     release(RING(shared->tile_mbarriers), round);
@@ -115,22 +115,27 @@ INLINE bool serve_task(const Sm90Params *params, Shared *shared, int group, uint
         else
             barrier_arrive(full);
     }
-    if (RESIDENT_STAGES == 2 && round > 0)
-        store_outputs(params, shared, group, round - 1);
     return task.blocks >= 0;
 }
 
-/* Lanes other than the first stay only for block scans. */
-INLINE void serve_group(const Sm90Params *params, Shared *shared, int group) {
-    bool scans = group == 0 && is_sparse(params), more = scans || lane_index() == 0;
+/* A warp serves its own group, and the third too if that one's warp streams. Lanes other than the
+ * first stay only for block scans. */
+INLINE void serve_groups(const Sm90Params *params, Shared *shared, int own) {
+    bool scans = own == 0 && is_sparse(params), more = scans || lane_index() == 0;
+    const int last = own + (GROUPS == 3 && STREAMERS == 2 && own == 1);
     int32_t entry = 0;
     for (uint32_t round = 0; more; round++) {
         if (scans)
             pick_sparse_tile(params, shared, round, &entry);
-        else if (group == 0)
+        else if (own == 0)
             pick_tile(params, shared, round, &entry);
-        if (!scans || lane_index() == 0)
-            more = serve_task(params, shared, group, round);
+        if (!scans || lane_index() == 0) {
+            ROLLED_FOR (int group = own; group <= last; group++)
+                more = start_task(params, shared, group, round);
+            ROLLED_FOR (int group = own; group <= last && RESIDENT_STAGES == 2 && round > 0;
+                        group++)
+                store_outputs(params, shared, group, round - 1);
+        }
         if (scans)
             more = uniform(more);
     }

@@ -49,8 +49,9 @@
 #define STREAM_STAGES (STAGES_BESIDE(RESIDENT_STAGES) < 4 ? STAGES_BESIDE(RESIDENT_STAGES) : 4)
 #define NARROW_STAGES (DEQUANTIZES && !HAS_ONE_NARROW_STAGE ? STREAM_STAGES : 1)
 
-/* Warps that stream the columns. With two groups there is one to spare. */
-#define STREAMERS (IS_PAGED && GROUPS == 2 ? 2 : 1)
+/* Warps that stream the columns. With two groups there is one to spare, and with three one warp
+ * can serve two if their rows have a second stage. */
+#define STREAMERS (IS_PAGED && (GROUPS == 2 || RESIDENT_STAGES == 2) ? 2 : 1)
 
 /* One warpgroup's part of a tile. A tile's columns come in blocks of TILE_COLUMNS, and the group
  * works on a run of them: those in which its own 64 rows see something. */
@@ -110,7 +111,7 @@ typedef struct Shared {
 static_assert(sizeof(Shared) <= SM90_SHARED_BYTES && STREAM_STAGES >= 2, "the tiles do not fit");
 static_assert(!(DEQUANTIZES && BIAS_LOADS), "a bias would pass through the wrong ring");
 static_assert(!IS_MODIFIED || BLOCK_INFOS >= STREAM_STAGES + DEQUANTIZES * NARROW_STAGES + 2,
-              "a note must outlast its block");
+              "a block info must outlast its block");
 static_assert(VALUE_DIM <= QK_DIM, "an output must fit in the buffer that it leaves through");
 static_assert(!IS_MODIFIED || (TILE_COLUMNS % 32 == 0 && !SHARES_DSCORES), "not provided for");
 

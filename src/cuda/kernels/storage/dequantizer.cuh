@@ -44,9 +44,11 @@ INLINE Scales find_scales(const Sm90Params *params, const Line *line, int column
     return scales;
 }
 
-/* A thread takes 16 elements at a time, and loads the next 16 before it converts those. */
-INLINE void dequantize_tensor(uint32_t to, uint32_t from, int dim, const float *scales) {
-    const int across = dim / 32, count = OWN_ROWS * across;
+/* A thread takes 16 elements at a time, and loads the next 16 before it converts those. With the
+ * last of them loaded, the loader may have the stage back. */
+INLINE void dequantize_tensor(Shared *shared, int which, uint32_t step, const float *scales) {
+    uint32_t from = narrow_address(shared, which, step), to = streamed_address(shared, which, step);
+    const int across = INPUT_DIM(which) / 32, count = OWN_ROWS * across;
     uint32_t own_row = threadIdx.x % GROUP_ROWS, own_column = threadIdx.x / GROUP_ROWS % 2 * 16;
     uint4 next = load_piece(from + element_offset(TILE_COLUMNS, 0, 0, own_row, own_column / 2));
     UNROLLED_FOR (int piece = 0; piece < count; piece++) {
@@ -55,6 +57,10 @@ INLINE void dequantize_tensor(uint32_t to, uint32_t from, int dim, const float *
             next = load_piece(from + element_offset(TILE_COLUMNS, (piece + 1) / across * GROUP_ROWS,
                                                     (piece + 1) % across * 16, own_row,
                                                     own_column / 2));
+        if (piece + 2 == count) {
+            __syncwarp();
+            release_as_warp(landing_ring(shared, which), step);
+        }
         UNROLLED_FOR (int i = 0; i < 2; i++)
             store_piece(to + element_offset(TILE_COLUMNS, piece / across * GROUP_ROWS,
                                             piece % across * 32 + 8 * i, own_row, own_column),
@@ -66,19 +72,15 @@ INLINE void dequantize_tensor(uint32_t to, uint32_t from, int dim, const float *
 /* `scales` is NULL unless they go by blocks. */
 INLINE void dequantize_block(Shared *shared, uint32_t step, const Scales *scales) {
     UNROLLED_FOR (int which = FIRST_NARROW; which < 2; which++) {
-        Ring narrow = RING(shared->narrow_mbarriers[which]),
-             wide = RING(shared->stream_mbarriers[which]);
-        await_full(narrow, step);
+        Ring wide = RING(shared->stream_mbarriers[which]);
         await_free(wide, step);
-        dequantize_tensor(streamed_address(shared, which, step),
-                          narrow_address(shared, which, step), INPUT_DIM(which),
-                          which == 1 && scales ? scales->values : NULL);
+        await_full(landing_ring(shared, which), step);
+        dequantize_tensor(shared, which, step, which == 1 && scales ? scales->values : NULL);
         if (scales && which == FIRST_NARROW && threadIdx.x % GROUP_THREADS < TILE_COLUMNS)
             shared->floats[step % STREAM_STAGES][threadIdx.x % TILE_COLUMNS] = scales->key;
         fence_async_proxy();
         __syncwarp();
         barrier_arrive_if(full_barrier(wide, step), arrives_for_warp());
-        release_as_warp(narrow, step);
     }
 }
 
