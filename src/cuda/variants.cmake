@@ -1,8 +1,8 @@
 # Every variant of the attention kernels. The build and the host's table are both made from these
-# lines. A problem goes to the first line of its family that the GPU can run, that holds its
-# dimensions and that has its features.
+# lines. A problem gets the DIMS and features of the first line of its family that the GPU can run,
+# that holds its dimensions and that has its features. A line begins with its part of a pass: see
+# abi/params.h.
 #
-#   first    the part: see abi/params.h
 #   DIMS     the most columns of q and k, and of v
 #   TILE     the queries and keys of a block of scores
 #   COSTS    the nanoseconds that a thread block on an H100 takes for a block, and for the rest of a

@@ -184,6 +184,29 @@ def test_a_key_that_could_not_be_turned_shows_in_later_steps(device):
     expect_nan_only_in(1, results[1], results[0])
 
 
+@pytest.mark.parametrize("fault", [("offsets", 2, 1000), ("k_lengths", 1, 1)], ids=str)
+def test_a_misplaced_append_spares_older_keys_and_shows_in_later_steps(device, fault):
+    serving = Serving(device, "a decode among prompts")
+    sound, spoilt = as_tensors(device, PAGED | {"offsets": [0, 40, 42, 82]}, fault)
+    caches, own_pages = (serving.k_cache, serving.v_cache), slice(10, 20)
+    before = [x[own_pages].clone() for x in caches]
+    cattn.append(*caches, serving.k, serving.v, **spoilt)
+    last = int(spoilt["k_lengths"][1]) - 1
+    for cache, old in zip(caches, before, strict=True):
+        changed = (cache[own_pages] != old).flatten(2).any(2).flatten()
+        assert changed.nonzero().tolist() == [[last]]
+    later = serving.attend(k_lengths=sound["k_lengths"], page_table=sound["page_table"])
+    assert later[serving.own.stop - 1].isnan().all()
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, torch.inf])
+def test_an_append_under_a_bad_scale_stores_nan(device, scale):
+    k_cache, v_cache = torch.zeros(2, 1, 4, 2, 64, device=device).to(torch.float8_e4m3fn)
+    scales = torch.tensor([1, scale], device=device)
+    cattn.append(k_cache, v_cache, *normal(device, 2, 1, 1, 2, 64), 1, k_scale=scales)
+    assert k_cache[0, 0].float().isnan().tolist() == [[False] * 64, [True] * 64]
+
+
 @pytest.mark.parametrize("route", ["decode", "prefill"])
 def test_padding_sequences_stay_valid(device, route):
     """As in a captured graph that is larger than its batch."""

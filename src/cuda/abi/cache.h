@@ -7,7 +7,7 @@
 #include "cuda/abi/modifiers.h"
 
 /* A cache is in the queries' dtype, in FP8 with scales by sequence, or so with scales by block. */
-typedef enum Storage { WIDE, NARROW, NARROW_IN_BLOCKS } Storage;
+typedef enum Storage { UNQUANTIZED, FP8_SCALED, FP8_BLOCK_SCALED } Storage;
 
 typedef struct Cache {
     Pages pages;
@@ -98,6 +98,7 @@ typedef struct Transfer {
     Elements to, from;
     View scale;
     int32_t heads, dim, pairs; /* pairs: that are turned */
+    int32_t pieces;            /* of 16 bytes in a row, if it is only copied; else 0 */
     bool finds_scale;
 } Transfer;
 

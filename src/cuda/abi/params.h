@@ -53,7 +53,8 @@ typedef struct __attribute__((aligned(16))) TileQueue {
 } TileQueue;
 
 /* The work of one kernel. Output head h has the resident head h / splits. It streams `repeats`
- * heads, one after another, from h * repeats / sharers on. */
+ * heads, one after another, from h * repeats / sharers on. In GQA, a group's size is
+ * `sharers` where rows are queries, and `splits * repeats` where they are keys. */
 typedef struct Schedule {
     Sequences rows, columns;
     TileQueue *queue; /* NULL if the tiles are dealt out in a fixed order */
@@ -281,7 +282,7 @@ typedef struct FillParams {
     int32_t sequences;
     int32_t checkers;        /* the first so many thread blocks; the others fill unused rows */
     int32_t decoded_queries; /* a decode kernel has checked the keys of a sequence with so few */
-    bool follows_scheduler;
+    bool inputs_are_ready;   /* the scheduler or the append has waited for them */
 } FillParams;
 
 /* How many sequences a thread block checks at once. All its threads share the pages of one. */

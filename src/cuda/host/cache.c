@@ -32,10 +32,10 @@ cattn_status cattn_check_storage(const Problem *p) {
 }
 
 Cache cattn_describe_cache(const Problem *p) {
-    Storage narrow = p->pages.has_scale_blocks ? NARROW_IN_BLOCKS : NARROW;
+    Storage fp8 = p->pages.has_scale_blocks ? FP8_BLOCK_SCALED : FP8_SCALED;
     Cache cache = {.pages = p->pages,
                    .scales = {cattn_elements(&p->k_scale).view, cattn_elements(&p->v_scale).view},
-                   .storage = p->k.dtype == CATTN_F8_E4M3 ? narrow : WIDE,
+                   .storage = p->k.dtype == CATTN_F8_E4M3 ? fp8 : UNQUANTIZED,
                    .invariant = p->invariant};
     cache.pages.count = (int32_t)p->k.shape[BATCH];
     return cache;
@@ -43,12 +43,16 @@ Cache cattn_describe_cache(const Problem *p) {
 
 static Transfer transfer_of(const cattn_tensor *to, const cattn_tensor *from,
                             const cattn_tensor *scale, int64_t pairs) {
+    int64_t bytes = from->shape[DIM] * element_bytes(from->dtype);
+    bool is_copy = to->dtype == from->dtype && to->dtype != CATTN_F8_E4M3 && !pairs &&
+                   bytes % 16 == 0 && cattn_is_mappable(to) && cattn_is_mappable(from);
     return (Transfer){cattn_elements(to),
                       cattn_elements(from),
                       cattn_elements(scale).view,
                       (int32_t)from->shape[HEAD],
                       (int32_t)from->shape[DIM],
                       (int32_t)pairs,
+                      is_copy ? (int32_t)(bytes / 16) : 0,
                       false};
 }
 

@@ -2,6 +2,7 @@
 
 #include "cuda/host/modifiers.h"
 
+/* `size & -size` is the largest power of two that divides the size. */
 int32_t cattn_page_box_rows(const Problem *p) {
     bool has_one_page = !p->pages.table || p->keys.tokens <= p->pages.size;
     int32_t rows =

@@ -24,17 +24,17 @@ cattn_status cattn_launch_fill(const Job *job, CUstream stream) {
         return CATTN_OK;
     int64_t most_blocks = 2 * (int64_t)job->gpu->multiprocessors;
     int64_t checks = CEIL_DIV((int64_t)p->sequences, CHECKED_TOGETHER(p->pages));
-    FillParams params = {.queries = is_backward(p)
-                                        ? side_of(&p->queries, &p->dq, &(cattn_tensor){0}, 0)
-                                        : side_of(&p->queries, &p->out, &p->lse, -INFINITY),
-                         .keys = side_of(&p->keys, &p->dk, &p->dv, 0),
-                         .rules = p->rules,
-                         .pages = p->pages,
-                         .lost_token = job->lost_token,
-                         .sequences = p->sequences,
-                         .checkers = (int32_t)min64(checks, 3 * most_blocks),
-                         .decoded_queries = job->decoding.most_queries,
-                         .follows_scheduler = job->launch_count > 0 && has_ragged_side(p)};
+    FillParams params = {
+        .queries = is_backward(p) ? side_of(&p->queries, &p->dq, &(cattn_tensor){0}, 0)
+                                  : side_of(&p->queries, &p->out, &p->lse, -INFINITY),
+        .keys = side_of(&p->keys, &p->dk, &p->dv, 0),
+        .rules = p->rules,
+        .pages = p->pages,
+        .lost_token = has_keys_to_check ? job->lost_token : NULL,
+        .sequences = p->sequences,
+        .checkers = (int32_t)min64(checks, 3 * most_blocks),
+        .decoded_queries = job->decoding.most_queries,
+        .inputs_are_ready = job->launch_count > 0 ? has_ragged_side(p) : p->append != NULL};
     int64_t tokens = max64((int64_t)params.queries.batch * p->queries.tokens,
                            (int64_t)params.keys.batch * p->keys.tokens);
     int64_t blocks = params.checkers + min64(CEIL_DIV(tokens, FILL_THREADS), most_blocks);

@@ -45,12 +45,12 @@ static cattn_status dequantize(const cattn_tensor *to, const cattn_tensor *from,
                         CEIL_DIV(threads, DEQUANTIZE_THREADS), &params);
 }
 
-cattn_status cattn_launch_dequantize(const Problem *narrow, const Problem *wide, const Gpu *gpu,
+cattn_status cattn_launch_dequantize(const Problem *fp8, const Problem *wide, const Gpu *gpu,
                                      CUstream stream) {
-    TRY(dequantize(&wide->q, &narrow->q, &narrow->q_scale, &narrow->queries, narrow, gpu, stream));
-    TRY(dequantize(&wide->k, &narrow->k, &narrow->k_scale, &narrow->keys, narrow, gpu, stream));
-    const cattn_tensor *v_scale = wide->v_scale.data ? &(cattn_tensor){0} : &narrow->v_scale;
-    return dequantize(&wide->v, &narrow->v, v_scale, &narrow->keys, narrow, gpu, stream);
+    TRY(dequantize(&wide->q, &fp8->q, &fp8->q_scale, &fp8->queries, fp8, gpu, stream));
+    TRY(dequantize(&wide->k, &fp8->k, &fp8->k_scale, &fp8->keys, fp8, gpu, stream));
+    const cattn_tensor *v_scale = wide->v_scale.data ? &(cattn_tensor){0} : &fp8->v_scale;
+    return dequantize(&wide->v, &fp8->v, v_scale, &fp8->keys, fp8, gpu, stream);
 }
 
 static cattn_status launch_pass(QuantizeParams *params, int32_t pass, const cattn_tensor *walked,

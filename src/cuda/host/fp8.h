@@ -9,8 +9,8 @@ bool cattn_keeps_fp8(const Problem *problem, const Resources *resources);
 
 Fp8Scales cattn_describe_scales(const Problem *problem);
 
-/* Fills those of wide's q, k and v that are wider than narrow's. They have whole pieces. */
-cattn_status cattn_launch_dequantize(const Problem *narrow, const Problem *wide, const Gpu *gpu,
+/* Fills those of wide's q, k and v that are wider than fp8's. They have whole pieces. */
+cattn_status cattn_launch_dequantize(const Problem *fp8, const Problem *wide, const Gpu *gpu,
                                      CUstream stream);
 
 cattn_status cattn_launch_quantize(const Quantization *quantization, const Gpu *gpu,

@@ -222,8 +222,8 @@ INLINE void prefetch_keys(const Task *t) {
         ROLLED_FOR (int which = 0; which < 2 - params->v_is_k && page_exists(pages, slot.page);
                     which++) {
             const char *row = view_row(&params->streamed[which], slot.page, slot.row, t->kv_head);
-            int bytes =
-                params->input_dims[which] * (params->cache.storage == WIDE ? ELEMENT_BYTES : 1);
+            int bytes = params->input_dims[which] *
+                        (params->cache.storage == UNQUANTIZED ? ELEMENT_BYTES : 1);
             ROLLED_FOR (int byte = 0; byte < bytes; byte += 128)
                 prefetch_line(row + byte);
         }

@@ -56,20 +56,42 @@ INLINE float find_scale(const AppendParams *params, const Transfer *transfer, co
     return scale_for(largest);
 }
 
+/* By the whole thread block, 16 bytes at a time. */
+INLINE void copy_token(const Transfer *transfer, Slot slot, int batch, int token) {
+    for (int i = threadIdx.x; i < transfer->heads * transfer->pieces; i += APPEND_THREADS) {
+        int head = i / transfer->pieces, piece = i % transfer->pieces;
+        ((uint4 *)view_row(&transfer->to.view, slot.page, slot.row, head))[piece] =
+            ((const uint4 *)view_row(&transfer->from.view, batch, token, head))[piece];
+    }
+}
+
+/* A key is stored as NaN, so that every later step shows it too, if it cannot be turned, or if its
+ * row follows from lengths or offsets that are wrong. A wrong count of new tokens could reach back
+ * over older keys, so then only the last row is written. */
 INLINE void take_token(const AppendParams *params, int batch, int token, int which) {
-    const Sequences *tokens = &params->arrivals.tokens;
-    int sequence = sequence_of_token(tokens, params->sequences, batch, token);
-    Span own = params->sequences ? sequence_span(tokens, sequence) : Span{};
+    const Arrivals *arrivals = &params->arrivals;
+    int sequence = sequence_of_token(&arrivals->tokens, params->sequences, batch, token);
+    Span own = params->sequences ? sequence_span(&arrivals->tokens, sequence) : Span{};
     bool is_used = token >= own.start && token < own.start + own.length;
-    Arrival arrival = is_used ? find_arrival(&params->arrivals, sequence, own, token - own.start)
-                              : Arrival{SKIPPED};
+    Arrival arrival =
+        is_used ? find_arrival(arrivals, sequence, own, token - own.start) : Arrival{SKIPPED};
     if (which != OF_Q && arrival.fate != STORED && arrival.fate != BAD_POSITION)
         return;
-    /* A key that cannot be turned is stored as NaN, so that every later step shows it too. */
-    bool is_nan = which != OF_V && is_lost(arrival);
+    bool is_misplaced = false;
+    if (which != OF_Q && !arrivals->slots) {
+        Request first = request_of(arrivals, sequence, own, 0);
+        is_misplaced = fault_of(&arrivals->tokens, sequence) || first.row < first.keys.start;
+    }
+    if (is_misplaced && token < own.start + own.length - 1)
+        return;
+    bool is_nan = which != OF_V && (is_lost(arrival) || is_misplaced);
     const Transfer *transfer = &params->transfers[which];
     Slot slot = which == OF_Q ? Slot{batch, token} : arrival.slot;
-    Slot of_scale = slot_of_scale(&params->arrivals.pages, sequence, slot);
+    if (transfer->pieces && !is_nan) {
+        copy_token(transfer, slot, batch, token);
+        return;
+    }
+    Slot of_scale = slot_of_scale(&arrivals->pages, sequence, slot);
     for (int head = threadIdx.x / 32; head < transfer->heads; head += APPEND_THREADS / 32) {
         const char *from = view_row(&transfer->from.view, batch, token, head);
         float *place = (float *)view_row(&transfer->scale, of_scale.page, of_scale.row, head);
@@ -78,8 +100,10 @@ INLINE void take_token(const AppendParams *params, int batch, int token, int whi
                                              : 1;
         if (transfer->finds_scale && lane_index() == 0)
             *place = scale;
+        bool can_divide = scale > 0 && scale < INFINITY;
         transfer_row(params, transfer, view_row(&transfer->to.view, slot.page, slot.row, head),
-                     from, is_used ? transfer->pairs : 0, arrival.position, is_nan ? NAN : scale);
+                     from, is_used ? transfer->pairs : 0, arrival.position,
+                     is_nan || !can_divide ? NAN : scale);
     }
 }
 
@@ -95,8 +119,8 @@ INLINE void flag_lost_token(const AppendParams *params, int sequence) {
 
 extern "C" __global__ void __launch_bounds__(APPEND_THREADS, 3)
     KERNEL(const __grid_constant__ AppendParams params) {
+    await_previous_kernel(); /* first, so that fill.cu may read the indices at once */
     let_next_kernel_start();
-    await_previous_kernel();
     int tokens = params.arrivals.tokens.tokens;
     int checks = params.lost_token ? params.sequences : 0;
     for (int64_t task = (int64_t)blockIdx.x - checks; task < 3 * params.tokens; task += gridDim.x) {

@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(DEQUANTIZE_THREADS)
         return;
     uint32_t piece = thread - row * pieces;
     Place place = place_of_row(&params.extent, row);
-    uint2 narrow = read_piece(&params, view_place(&params.from.view, place), piece * PIECE_COLUMNS);
+    uint2 fp8 = read_piece(&params, view_place(&params.from.view, place), piece * PIECE_COLUMNS);
     ((uint4 *)view_place(&params.to, place))[piece] =
-        dequantize_and_scale_eight(narrow, scale_at(&params, place));
+        dequantize_and_scale_eight(fp8, scale_at(&params, place));
 }

@@ -80,13 +80,13 @@ INLINE void check_sequences(const FillParams *params, int first, int count) {
     }
 }
 
-/* Mostly there is nothing to write. If the scheduler has waited for the indices, this kernel finds
+/* Mostly there is nothing to write. If its inputs are ready, this kernel finds
  * that out while the last tiles still run. One block waits anyway: a PDL chain must end in order.
  */
 extern "C" __global__ void __launch_bounds__(FILL_THREADS)
     KERNEL(const __grid_constant__ FillParams params) {
     let_next_kernel_start();
-    if (params.follows_scheduler)
+    if (params.inputs_are_ready)
         __threadfence(); /* drops what the L1 cache may hold of earlier indices */
     else
         await_previous_kernel();

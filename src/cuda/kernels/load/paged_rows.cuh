@@ -25,7 +25,7 @@ INLINE Slot look_up_rows(const Cache *cache, int sequence, Span keys, int column
 
 /* The functions below get this as an argument of its own, which a caller can make a constant. */
 INLINE Storage storage_of(const Cache *cache) {
-    return DTYPE_IS_FP32 ? WIDE : cache->storage;
+    return DTYPE_IS_FP32 ? UNQUANTIZED : cache->storage;
 }
 
 INLINE uint32_t corner_of_pass(int pass, int column) {
@@ -41,7 +41,7 @@ INLINE uint32_t offset_in_pass(int pass, int column, uint32_t own_column) {
 
 /* Each 128 elements of FP8 land in the first of the two boxes that they become. Odd rows have their
  * halves exchanged, which spares the dequantising bank conflicts. */
-INLINE uint32_t own_narrow_offset(uint32_t byte) {
+INLINE uint32_t own_fp8_offset(uint32_t byte) {
     uint32_t row = own_piece(TILE_COLUMNS).row;
     return row * BOX_ROW_BYTES + (byte ^ row % 2 * (BOX_ROW_BYTES / 2));
 }
@@ -55,8 +55,8 @@ INLINE void copy_piece(uint32_t to, const void *from, uint32_t exists, bool once
 
 /* Starts to load the rows that the lanes have `found`, each of so many bytes. Zeros fill the rest.
  */
-INLINE void load_found_rows(uint32_t tile, const char *found, bool exists, int bytes,
-                            bool are_narrow, bool once) {
+INLINE void load_found_rows(uint32_t tile, const char *found, bool exists, int bytes, bool are_fp8,
+                            bool once) {
     if (!is_loader())
         return;
     Piece own = own_piece(TILE_COLUMNS);
@@ -67,8 +67,8 @@ INLINE void load_found_rows(uint32_t tile, const char *found, bool exists, int b
     UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
         rows[pass] =
             (const char *)__shfl_sync(ALL_LANES, (uint64_t)found, 4 * pass + finder) + own_byte;
-    if (are_narrow) {
-        tile += own_narrow_offset(own_byte);
+    if (are_fp8) {
+        tile += own_fp8_offset(own_byte);
         tile = once ? in_one_register(tile) : as_it_is(tile);
         UNROLLED_FOR (int column = 0; column < QK_DIM; column += 2 * BOX_COLUMNS) {
             uint32_t wanted = column < bytes - own_byte ? existing : 0;
@@ -98,7 +98,8 @@ INLINE void load_cached(uint32_t tile, const Cache *cache, Storage storage, cons
                         int head, int dim, Slot slot, bool once) {
     load_found_rows(tile, view_row(view, (uint32_t)slot.page, (uint32_t)slot.row, head),
                     page_exists(&cache->pages, slot.page),
-                    storage == WIDE ? dim * ELEMENT_BYTES : dim, storage != WIDE, once);
+                    storage == UNQUANTIZED ? dim * ELEMENT_BYTES : dim, storage != UNQUANTIZED,
+                    once);
 }
 
 #endif

@@ -34,9 +34,9 @@ INLINE int first_column(const DecodeParams *, Span, Range seen) {
 
 /* Loads in flight. More would only wait in the memory system's queues, which serve some
  * multiprocessors much better than others, and the last to finish sets the time. */
-#define WIDE_LOADS 2
-#define NARROW_LOADS 3 /* of FP8 */
-static_assert(NARROW_LOADS < STAGES, "one stage is in use");
+#define LOADS_AHEAD 2
+#define FP8_LOADS_AHEAD 3 /* of FP8 */
+static_assert(FP8_LOADS_AHEAD < STAGES, "one stage is in use");
 
 typedef struct Ring {
     Storage storage;
@@ -47,7 +47,7 @@ typedef struct Ring {
 } Ring;
 
 INLINE int loads_of(const Ring *ring) {
-    return ring->storage == WIDE ? WIDE_LOADS : NARROW_LOADS;
+    return ring->storage == UNQUANTIZED ? LOADS_AHEAD : FP8_LOADS_AHEAD;
 }
 
 INLINE uint32_t stage_of(const Ring *ring, uint32_t block) {
@@ -99,7 +99,7 @@ INLINE Ring start_ring(const Task *t, Storage storage) {
 }
 
 INLINE void hold_queries(const Task *t, const Ring *ring, uint32_t *queries) {
-    AWAIT_ALL_GROUPS_BUT(WIDE_LOADS);
+    AWAIT_ALL_GROUPS_BUT(LOADS_AHEAD);
     __syncthreads();
     UNROLLED_FOR (int unit = 0; unit < UNITS(OWN_DIM); unit += 16)
         load_matrix(queries + unit / 4,
@@ -110,11 +110,11 @@ INLINE void hold_queries(const Task *t, const Ring *ring, uint32_t *queries) {
 /* Gives the next block, and starts to load the one that is loads_of(ring) further on. */
 INLINE uint32_t next_block(const Task *t, Ring *ring, int which) {
     uint32_t block = stage_of(ring, ring->used);
-    if (ring->storage != WIDE) {
-        AWAIT_ALL_GROUPS_BUT(NARROW_LOADS - 1);
+    if (ring->storage != UNQUANTIZED) {
+        AWAIT_ALL_GROUPS_BUT(FP8_LOADS_AHEAD - 1);
         dequantize_block(block, &t->params->cache, ring->storage, which, scales_of(ring->used));
     } else {
-        AWAIT_ALL_GROUPS_BUT(WIDE_LOADS - 1);
+        AWAIT_ALL_GROUPS_BUT(LOADS_AHEAD - 1);
     }
     __syncthreads();
     ring->used++;
@@ -165,12 +165,12 @@ INLINE void attend(Task *t) {
     float value_scale = scale_of_sequence(cache, storage, VALUES, t->stretch.sequence, t->kv_head);
     Row rows[2];
     Sums sums;
-    if (storage == WIDE)
-        sum_up(t, WIDE, rows, &sums);
-    else if (storage == NARROW)
-        sum_up(t, NARROW, rows, &sums);
+    if (storage == UNQUANTIZED)
+        sum_up(t, UNQUANTIZED, rows, &sums);
+    else if (storage == FP8_SCALED)
+        sum_up(t, FP8_SCALED, rows, &sums);
     else
-        sum_up(t, NARROW_IN_BLOCKS, rows, &sums);
+        sum_up(t, FP8_BLOCK_SCALED, rows, &sums);
     write_results(t, rows, &sums, value_scale);
 }
 

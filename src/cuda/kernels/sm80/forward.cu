@@ -61,7 +61,7 @@ INLINE void add_values(const Warp *w, State *s, float scores[STRIPS][TILE_COLUMN
 }
 
 INLINE void await_block(const Warp *w, int which) {
-    if (served_as(w) != WIDE) {
+    if (served_as(w) != UNQUANTIZED) {
         await_own_copies();
         dequantize_block(boxes_of(w) + STREAMED_AT(0, which), cache_of(w), served_as(w), which,
                          w->shared->floats[0][which]);
@@ -83,7 +83,7 @@ INLINE void work(Warp *w, State *s, Walk *walk) {
         if (!is_idle(w)) {
             find_dots(w, scores, KEYS);
             complete_dots(w, scores[0]);
-            if (served_as(w) != WIDE)
+            if (served_as(w) != UNQUANTIZED)
                 EACH_STRIP scale_scores(scores[strip], cache_of(w), served_as(w), s->key_scale,
                                         w->shared->floats[0][KEYS]);
         }

@@ -43,9 +43,9 @@ INLINE bool is_serving(const Warp *w) {
     return has(modifiers_of(w), SERVING);
 }
 
-/* WIDE unless is_serving: FP8 keys that are not a cache have been dequantised by now. */
+/* UNQUANTIZED unless is_serving: FP8 keys that are not a cache have been dequantised by now. */
 INLINE Storage served_as(const Warp *w) {
-    return CAN_SERVE ? storage_of(cache_of(w)) : WIDE;
+    return CAN_SERVE ? storage_of(cache_of(w)) : UNQUANTIZED;
 }
 
 INLINE int streamed_head(const Warp *w) {

@@ -19,9 +19,9 @@ INLINE Blocks start_blocks(const Sm90Params *params, const Tile *tile, Streamer 
     if (IS_MODIFIED) {
         __syncwarp();
         if (lane_index() == 0) {
-            own->draft.site = own->site;
-            own->draft.site.head += repeat;
-            complete_block_info(modifiers_of(params), &own->draft);
+            own->next_info.site = own->site;
+            own->next_info.site.head += repeat;
+            complete_block_info(modifiers_of(params), &own->next_info);
         }
         __syncwarp();
     }
@@ -29,7 +29,7 @@ INLINE Blocks start_blocks(const Sm90Params *params, const Tile *tile, Streamer 
     return Blocks{blocks_of(params, tile), first - TILE_COLUMNS, first - 32 * TILE_COLUMNS};
 }
 
-/* Also puts the block's place and kind into the streamer's draft. */
+/* Also puts the block's place and kind into the streamer's next_info. */
 INLINE void pass_hidden_blocks(const Sm90Params *params, const Tile *tile, Streamer *own,
                                Blocks *blocks) {
     while (!blocks->lanes_left) {
@@ -42,8 +42,8 @@ INLINE void pass_hidden_blocks(const Sm90Params *params, const Tile *tile, Strea
     blocks->lanes_left &= blocks->lanes_left - 1;
     blocks->column = blocks->first_classified + lane * TILE_COLUMNS;
     if (lane_index() == lane) {
-        own->draft.column = blocks->column;
-        own->draft.block_kinds = blocks->own_kinds;
+        own->next_info.column = blocks->column;
+        own->next_info.block_kinds = blocks->own_kinds;
     }
     __syncwarp();
 }

@@ -24,8 +24,8 @@ typedef struct Shared {
     char bias[GROUPS][BIAS_BYTES];
     Staging sums;
     Order orders[ORDER_STAGES];
-    Step drafts[STEPS_AT_ONCE]; /* which the producer has no registers for */
-    int32_t corner[4];          /* likewise: where its tile of dbias starts */
+    Step next_steps[STEPS_AT_ONCE]; /* which the producer has no registers for */
+    int32_t corner[4];              /* likewise: where its tile of dbias starts */
     Mbarriers slice_mbarriers[SLICE_STAGES], order_mbarriers[ORDER_STAGES], bias_mbarriers[1];
 } Shared;
 
@@ -97,11 +97,12 @@ INLINE void order_steps(const Sm90DbiasParams *params, Shared *shared, uint32_t 
     bool needs_bias = has(&params->common.modifiers, HAS_TMA_BIAS);
     ROLLED_FOR (uint32_t first = steps.begin; first < steps.end; first += STEPS_AT_ONCE) {
         int lane = lane_index();
-        bool adds = lane < STEPS_AT_ONCE && first + lane < steps.end &&
-                    find_step(&params->common, shared->corner, first + lane, &shared->drafts[lane]);
+        bool adds =
+            lane < STEPS_AT_ONCE && first + lane < steps.end &&
+            find_step(&params->common, shared->corner, first + lane, &shared->next_steps[lane]);
         __syncwarp();
         ROLLED_FOR (uint32_t lanes = __ballot_sync(ALL_LANES, adds); lanes; lanes &= lanes - 1) {
-            order_step(params, shared, &shared->drafts[__ffs(lanes) - 1], needs_bias, uses);
+            order_step(params, shared, &shared->next_steps[__ffs(lanes) - 1], needs_bias, uses);
             needs_bias = false;
         }
     }
@@ -111,7 +112,7 @@ INLINE void order_steps(const Sm90DbiasParams *params, Shared *shared, uint32_t 
 INLINE void order_end(Shared *shared, int kind, int32_t place, Uses *uses) {
     if (lane_index() == 0) {
         const int32_t *corner = shared->corner;
-        Step *step = &shared->drafts[0];
+        Step *step = &shared->next_steps[0];
         step->info.site = Site{place, corner[HEAD_AXIS], corner[QUERY_AXIS]};
         step->info.column = corner[KEY_AXIS];
         give_order(shared, kind, step, uses->orders);

@@ -39,8 +39,9 @@ INLINE void seek(const Sm90Params *params, const Tile *tile, Loader *loader, int
 INLINE void load_tensor(const Sm90Params *params, const Loader *loader, int which, uint32_t to,
                         uint32_t barrier) {
     const PagedLoader *paged = &params->extras->paged;
-    const int columns = STORED_DIM(which) >> IS_NARROW(which);
-    int width = params->attention.input_dims[which] >> IS_NARROW(which);
+    /* TMA counts 16-bit columns, so an FP8 row has half as many. */
+    const int columns = STORED_DIM(which) >> IS_DEQUANTIZED(which);
+    int width = params->attention.input_dims[which] >> IS_DEQUANTIZED(which);
     if (IS_PAGED)
         load_page_boxes(to, columns, &params->streamed[which], &paged->late[which], &paged->pages,
                         loader->page_box, paged->box_rows, loader->block.head, width,
@@ -66,7 +67,7 @@ INLINE void load_key_scales(const Sm90Params *params, float *floats, Rows keys) 
     const Fp8Scales *scales = &params->extras->scales;
     UNROLLED_FOR (int base = 0; base < TILE_COLUMNS; base += 32) {
         int key = base + lane_index(), block = (keys.token + key) >> scales->block_log2;
-        if (key < TILE_COLUMNS && has_blocks(params, &scales->k))
+        if (key < TILE_COLUMNS && has_block_scales(params, &scales->k))
             copy_float_async(shared_address(floats + key),
                              view_row(&scales->k, keys.batch, block, keys.head), key < keys.count);
     }

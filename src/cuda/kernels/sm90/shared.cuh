@@ -20,10 +20,10 @@
 /* What the tensor cores cannot take of an FP8 cache lands in rings of its own, to be dequantised.
  */
 #define DEQUANTIZES PROVIDES(HAS_FP8_CACHE)
-#define FIRST_NARROW (IS_FP8 ? 1 : 0)
-#define IS_NARROW(which) (DEQUANTIZES && (which) >= FIRST_NARROW)
-#define NARROW_AT(which) ((which) > FIRST_NARROW ? TILE_BYTES(TILE_COLUMNS, QK_DIM / 2) : 0)
-#define NARROW_BYTES (DEQUANTIZES ? NARROW_AT(1) + TILE_BYTES(TILE_COLUMNS, VALUE_DIM / 2) : 0)
+#define FIRST_DEQUANTIZED (IS_FP8 ? 1 : 0)
+#define IS_DEQUANTIZED(which) (DEQUANTIZES && (which) >= FIRST_DEQUANTIZED)
+#define FP8_AT(which) ((which) > FIRST_DEQUANTIZED ? TILE_BYTES(TILE_COLUMNS, QK_DIM / 2) : 0)
+#define FP8_BYTES (DEQUANTIZES ? FP8_AT(1) + TILE_BYTES(TILE_COLUMNS, VALUE_DIM / 2) : 0)
 
 /* Streamed queries bring their LSE_LOG2 and DELTA, and FP8 keys their scales. Those pass through
  * the first tensor's mbarriers, but a cache's come with the first tensor that is dequantised. */
@@ -40,14 +40,14 @@
 /* The room goes first to the stream, then to a second tile's rows, then to a longer stream. The
  * backward holds a block for a whole step, so it needs a third stage unless its steps are long. */
 #define TILE_ROOM (SM90_SHARED_BYTES - (DEQUANTIZES ? 2048 : 1024) - EXCHANGE_BYTES)
-#define WIDE_BYTES (STREAMED_BYTES + 4 * FLOATS_OF_COLUMN * TILE_COLUMNS)
-#define HAS_ONE_NARROW_STAGE (TILE_ROOM - GROUPS * RESIDENT_BYTES < 2 * (WIDE_BYTES + NARROW_BYTES))
+#define STAGE_BYTES (STREAMED_BYTES + 4 * FLOATS_OF_COLUMN * TILE_COLUMNS)
+#define HAS_ONE_FP8_STAGE (TILE_ROOM - GROUPS * RESIDENT_BYTES < 2 * (STAGE_BYTES + FP8_BYTES))
 #define STAGES_BESIDE(resident)                                                                    \
-    ((TILE_ROOM - (resident)*GROUPS * RESIDENT_BYTES - HAS_ONE_NARROW_STAGE * NARROW_BYTES) /      \
-     (WIDE_BYTES + !HAS_ONE_NARROW_STAGE * NARROW_BYTES))
+    ((TILE_ROOM - (resident)*GROUPS * RESIDENT_BYTES - HAS_ONE_FP8_STAGE * FP8_BYTES) /            \
+     (STAGE_BYTES + !HAS_ONE_FP8_STAGE * FP8_BYTES))
 #define RESIDENT_STAGES (STAGES_BESIDE(2) >= (PART == FORWARD || SHARES_DSCORES ? 2 : 3) ? 2 : 1)
 #define STREAM_STAGES (STAGES_BESIDE(RESIDENT_STAGES) < 4 ? STAGES_BESIDE(RESIDENT_STAGES) : 4)
-#define NARROW_STAGES (DEQUANTIZES && !HAS_ONE_NARROW_STAGE ? STREAM_STAGES : 1)
+#define FP8_STAGES (DEQUANTIZES && !HAS_ONE_FP8_STAGE ? STREAM_STAGES : 1)
 
 /* Warps that stream the columns. With two groups there is one to spare, and with three one warp
  * can serve two if their rows have a second stage. */
@@ -80,22 +80,22 @@ typedef struct BlockScan {
     Range columns[GROUPS]; /* that the rules of visibility give each group */
 } BlockScan;
 
-/* A block's block info arrives with its first tensor. There are more block infos than stages, so it
+/* A block info arrives with its block's first tensor. There are more block infos than stages, so it
  * outlasts the block. */
 #define BLOCK_INFOS (IS_MODIFIED ? 8 : 1)
 
 /* What a warp that streams a modified kernel's columns keeps of its tile. */
 typedef struct Streamer {
     Tile tile;
-    Site site;       /* with the first of its heads */
-    BlockInfo draft; /* of the block that it is loading */
+    Site site;           /* with the first of its heads */
+    BlockInfo next_info; /* of the block that it is loading */
 } Streamer;
 
 typedef struct Shared {
     /* A group's outputs leave through the buffers that its resident rows came in. */
     char resident[GROUPS][RESIDENT_STAGES][RESIDENT_BYTES];
     char streamed[STREAM_STAGES][STREAMED_BYTES];
-    char narrow[NARROW_STAGES][NARROW_BYTES];
+    char fp8[FP8_STAGES][FP8_BYTES];
     char exchange[EXCHANGE_BYTES + 16]; /* laid out in shared_dq.cuh or paired.cu */
     float floats[STREAM_STAGES][FLOATS_OF_COLUMN * TILE_COLUMNS];
     Task tasks[GROUPS][RESIDENT_STAGES];
@@ -105,22 +105,23 @@ typedef struct Shared {
     BlockScan scan;
     Streamer streamers[STREAMERS];
     Mbarriers tile_mbarriers[1], task_mbarriers[GROUPS][RESIDENT_STAGES],
-        stream_mbarriers[2][STREAM_STAGES], narrow_mbarriers[2][NARROW_STAGES];
+        stream_mbarriers[2][STREAM_STAGES], fp8_mbarriers[2][FP8_STAGES];
 } Shared;
 
 static_assert(sizeof(Shared) <= SM90_SHARED_BYTES && STREAM_STAGES >= 2, "the tiles do not fit");
 static_assert(!(DEQUANTIZES && BIAS_LOADS), "a bias would pass through the wrong ring");
-static_assert(!IS_MODIFIED || BLOCK_INFOS >= STREAM_STAGES + DEQUANTIZES * NARROW_STAGES + 2,
+static_assert(!IS_MODIFIED || BLOCK_INFOS >= STREAM_STAGES + DEQUANTIZES * FP8_STAGES + 2,
               "a block info must outlast its block");
 static_assert(VALUE_DIM <= QK_DIM, "an output must fit in the buffer that it leaves through");
-static_assert(!IS_MODIFIED || (TILE_COLUMNS % 32 == 0 && !SHARES_DSCORES), "not provided for");
+static_assert(!IS_MODIFIED || (TILE_COLUMNS % 32 == 0 && !SHARES_DSCORES),
+              "a mask's bits come in words, and the single backward kernel takes no modifiers");
 
 INLINE const Modifiers *modifiers_of(const Sm90Params *params) {
     return &params->extras->modifiers;
 }
 
 /* Whether k's or v's scales differ among a sequence's keys. */
-INLINE bool has_blocks(const Sm90Params *params, const View *scales) {
+INLINE bool has_block_scales(const Sm90Params *params, const View *scales) {
     return IS_PAGED ? params->extras->paged.pages.has_scale_blocks && scales->data
                     : scales->token_stride != 0;
 }
@@ -147,19 +148,19 @@ INLINE uint32_t streamed_address(Shared *shared, int which, uint32_t step) {
     return shared_address(shared->streamed[step % STREAM_STAGES]) + STREAMED_AT(which);
 }
 
-INLINE uint32_t narrow_address(Shared *shared, int which, uint32_t step) {
-    return shared_address(shared->narrow[step % NARROW_STAGES]) + NARROW_AT(which);
+INLINE uint32_t fp8_address(Shared *shared, int which, uint32_t step) {
+    return shared_address(shared->fp8[step % FP8_STAGES]) + FP8_AT(which);
 }
 
 /* Where the loader puts a block of a streamed tensor, and the ring that announces it. */
 INLINE uint32_t landing_address(Shared *shared, int which, uint32_t step) {
-    return IS_NARROW(which) ? narrow_address(shared, which, step)
-                            : streamed_address(shared, which, step);
+    return IS_DEQUANTIZED(which) ? fp8_address(shared, which, step)
+                                 : streamed_address(shared, which, step);
 }
 
 INLINE Ring landing_ring(Shared *shared, int which) {
-    return IS_NARROW(which) ? RING(shared->narrow_mbarriers[which])
-                            : RING(shared->stream_mbarriers[which]);
+    return IS_DEQUANTIZED(which) ? RING(shared->fp8_mbarriers[which])
+                                 : RING(shared->stream_mbarriers[which]);
 }
 
 INLINE uint32_t bias_address(Shared *shared, int group, uint32_t step) {
@@ -172,9 +173,9 @@ INLINE void init_barriers(Shared *shared) {
     UNROLLED_FOR (int which = 0; which < 2; which++) {
         int loaders = 1 + (which == 0 ? 32 * STREAMING_LANES_ARRIVE : BIAS_LOADS);
         ring_init(RING(shared->stream_mbarriers[which]),
-                  IS_NARROW(which) ? GROUP_ARRIVALS : loaders, GROUPS * GROUP_ARRIVALS);
-        if (IS_NARROW(which))
-            ring_init(RING(shared->narrow_mbarriers[which]), loaders, GROUP_ARRIVALS);
+                  IS_DEQUANTIZED(which) ? GROUP_ARRIVALS : loaders, GROUPS * GROUP_ARRIVALS);
+        if (IS_DEQUANTIZED(which))
+            ring_init(RING(shared->fp8_mbarriers[which]), loaders, GROUP_ARRIVALS);
     }
     for (int group = 0; group < GROUPS; group++)
         ring_init(RING(shared->task_mbarriers[group]), RESIDENTS, GROUP_ARRIVALS);

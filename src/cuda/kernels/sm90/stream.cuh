@@ -3,8 +3,7 @@
  *
  *     which blocks    blocks.cuh    all in the rows' ranges, or those that a mask leaves
  *     the loader      loaders.cuh   dense or paged
- *     the storage     shared.cuh    for the tensor cores as it is, or through
- * storage/dequantizer.cuh
+ *     the storage     shared.cuh    as it is, or through storage/dequantizer.cuh
  */
 #ifndef CATTN_CUDA_KERNELS_SM90_STREAM_CUH
 #define CATTN_CUDA_KERNELS_SM90_STREAM_CUH
@@ -38,18 +37,18 @@ INLINE void release_tile(Shared *shared, Stream *stream, bool now) {
     }
 }
 
-INLINE void publish_block_info(Shared *shared, const BlockInfo *draft, uint32_t step) {
+INLINE void publish_block_info(Shared *shared, const BlockInfo *next_info, uint32_t step) {
     if (lane_index() < sizeof(BlockInfo) / 8)
         ((uint64_t *)&shared->infos[step % BLOCK_INFOS])[lane_index()] =
-            ((const uint64_t *)draft)[lane_index()];
+            ((const uint64_t *)next_info)[lane_index()];
     __syncwarp();
 }
 
 INLINE void load_block(const Sm90Params *params, Shared *shared, const Loader *loader,
                        const Stream *stream) {
-    const BlockInfo *draft = &shared->streamers[stream->index].draft;
+    const BlockInfo *next_info = &shared->streamers[stream->index].next_info;
     if (IS_MODIFIED && stream->index == 0)
-        publish_block_info(shared, draft, stream->step);
+        publish_block_info(shared, next_info, stream->step);
     UNROLLED_FOR (int which = 0; which < 2; which++) {
         if (STREAMERS == 2 && which != stream->index)
             continue;
@@ -60,7 +59,7 @@ INLINE void load_block(const Sm90Params *params, Shared *shared, const Loader *l
         if (STREAMING_LANES_ARRIVE && which == 0)
             load_floats(params, shared, loader->block, stream->step, full);
         if (BIAS_LOADS && which == 1 && lane_index() == 0)
-            load_biases(params, shared, draft, stream->step, full);
+            load_biases(params, shared, next_info, stream->step, full);
         __syncwarp();
     }
 }

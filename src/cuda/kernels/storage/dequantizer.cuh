@@ -12,42 +12,43 @@
 #define OWN_ROWS CEIL_DIV(TILE_COLUMNS, GROUP_ROWS)
 
 /* What the look-up of a tile's scales needs. Rows count along the sequence's line in the cache. */
-typedef struct Line {
+typedef struct ScaleSite {
     int sequence, head;
     int start; /* the row of key 0 */
     Range seen;
-} Line;
+} ScaleSite;
 
 /* Of a block: those of this thread's values, and of one key. */
 typedef struct Scales {
     float values[OWN_ROWS], key;
 } Scales;
 
-INLINE float find_scale(const Sm90Params *params, const View *scales, const Line *line, int key) {
+INLINE float find_scale(const Sm90Params *params, const View *scales, const ScaleSite *site,
+                        int key) {
     const Pages *pages = &params->extras->paged.pages;
-    if (!scales->data || key < line->seen.begin || key >= line->seen.end)
+    if (!scales->data || key < site->seen.begin || key >= site->seen.end)
         return 1;
     Slot slot =
-        slot_of_scale(pages, line->sequence, find_slot(pages, line->sequence, line->start + key));
+        slot_of_scale(pages, site->sequence, find_slot(pages, site->sequence, site->start + key));
     return page_exists(pages, slot.page)
-               ? *(const float *)view_row(scales, slot.page, slot.row, line->head)
+               ? *(const float *)view_row(scales, slot.page, slot.row, site->head)
                : 1;
 }
 
-INLINE Scales find_scales(const Sm90Params *params, const Line *line, int column) {
+INLINE Scales find_scales(const Sm90Params *params, const ScaleSite *site, int column) {
     const Fp8Scales *all = &params->extras->scales;
     Scales scales;
     UNROLLED_FOR (int i = 0; i < OWN_ROWS; i++)
         scales.values[i] =
-            find_scale(params, &all->v, line, column + i * GROUP_ROWS + threadIdx.x % GROUP_ROWS);
-    scales.key = find_scale(params, &all->k, line, column + threadIdx.x % TILE_COLUMNS);
+            find_scale(params, &all->v, site, column + i * GROUP_ROWS + threadIdx.x % GROUP_ROWS);
+    scales.key = find_scale(params, &all->k, site, column + threadIdx.x % TILE_COLUMNS);
     return scales;
 }
 
 /* A thread takes 16 elements at a time, and loads the next 16 before it converts those. With the
  * last of them loaded, the loader may have the stage back. */
 INLINE void dequantize_tensor(Shared *shared, int which, uint32_t step, const float *scales) {
-    uint32_t from = narrow_address(shared, which, step), to = streamed_address(shared, which, step);
+    uint32_t from = fp8_address(shared, which, step), to = streamed_address(shared, which, step);
     const int across = INPUT_DIM(which) / 32, count = OWN_ROWS * across;
     uint32_t own_row = threadIdx.x % GROUP_ROWS, own_column = threadIdx.x / GROUP_ROWS % 2 * 16;
     uint4 next = load_piece(from + element_offset(TILE_COLUMNS, 0, 0, own_row, own_column / 2));
@@ -71,16 +72,16 @@ INLINE void dequantize_tensor(Shared *shared, int which, uint32_t step, const fl
 
 /* `scales` is NULL unless they go by blocks. */
 INLINE void dequantize_block(Shared *shared, uint32_t step, const Scales *scales) {
-    UNROLLED_FOR (int which = FIRST_NARROW; which < 2; which++) {
-        Ring wide = RING(shared->stream_mbarriers[which]);
-        await_free(wide, step);
+    UNROLLED_FOR (int which = FIRST_DEQUANTIZED; which < 2; which++) {
+        Ring ring = RING(shared->stream_mbarriers[which]);
+        await_free(ring, step);
         await_full(landing_ring(shared, which), step);
         dequantize_tensor(shared, which, step, which == 1 && scales ? scales->values : NULL);
-        if (scales && which == FIRST_NARROW && threadIdx.x % GROUP_THREADS < TILE_COLUMNS)
+        if (scales && which == FIRST_DEQUANTIZED && threadIdx.x % GROUP_THREADS < TILE_COLUMNS)
             shared->floats[step % STREAM_STAGES][threadIdx.x % TILE_COLUMNS] = scales->key;
         fence_async_proxy();
         __syncwarp();
-        barrier_arrive_if(full_barrier(wide, step), arrives_for_warp());
+        barrier_arrive_if(full_barrier(ring, step), arrives_for_warp());
     }
 }
 
@@ -91,8 +92,8 @@ INLINE void dequantize_stream(const Sm90Params *params, Shared *shared) {
         if (tile->head < 0)
             return;
         int blocks = blocks_of(params, tile), column = first_column_of(params, tile);
-        const Line line = {tile->sequence, tile->head / params->attention.schedule.sharers,
-                           tile->columns.start, tile->seen};
+        const ScaleSite site = {tile->sequence, tile->head / params->attention.schedule.sharers,
+                                tile->columns.start, tile->seen};
         __syncwarp();
         release_as_warp(RING(shared->tile_mbarriers), round);
         if (!params->extras->paged.pages.has_scale_blocks) {
@@ -106,7 +107,7 @@ INLINE void dequantize_stream(const Sm90Params *params, Shared *shared) {
                 await_full(landing_ring(shared, 0), step);
                 column = shared->infos[step % BLOCK_INFOS].column;
             }
-            Scales scales = find_scales(params, &line, column);
+            Scales scales = find_scales(params, &site, column);
             dequantize_block(shared, step++, &scales);
         }
     }

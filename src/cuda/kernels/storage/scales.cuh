@@ -18,7 +18,8 @@ enum { KEYS, VALUES };
 /* Of k_scale or v_scale, if the task's keys all have the same. */
 INLINE float scale_of_sequence(const Consumer *c, const View *scales) {
     Rows rows = c->task->rows;
-    if (!scales->data || has_blocks(c->params, scales) || rows.count <= 0 || c->task->blocks <= 0)
+    if (!scales->data || has_block_scales(c->params, scales) || rows.count <= 0 ||
+        c->task->blocks <= 0)
         return 1;
     return *(const float *)view_row(scales, c->task->sequence, 0,
                                     rows.head / c->params->attention.schedule.sharers);
@@ -34,15 +35,15 @@ INLINE void find_row_scales(const Consumer *c, float scale_log2[2]) {
         float own = IS_FP8 && scales->q.data && row < rows.count
                         ? *(const float *)view_row(&scales->q, c->task->sequence, block, rows.head)
                         : 1;
-        scale_log2[side] = common * own < FLT_MIN ? FLT_MIN : common * own; /* NaN stays */
+        scale_log2[side] = common * own >= 0 ? fmaxf(common * own, FLT_MIN) : NAN;
     }
 }
 
 /* Before the warp releases the block of keys. `of_sequence` is their scale if they all have one and
  * the softmax cannot take it. */
 INLINE void scale_by_keys(const Consumer *c, float *scores, float of_sequence) {
-    if (has_blocks(c->params, &c->params->extras->scales.k)) {
-        if (DEQUANTIZES && FIRST_NARROW == VALUES)
+    if (has_block_scales(c->params, &c->params->extras->scales.k)) {
+        if (DEQUANTIZES && FIRST_DEQUANTIZED == VALUES)
             await_block(c, VALUES, c->step);
         scale_columns(scores, TILE_COLUMNS, c->shared->floats[c->step % STREAM_STAGES]);
         __syncwarp();
