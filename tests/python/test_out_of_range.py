@@ -168,6 +168,7 @@ def test_a_step_that_loses_a_token(device, route, name):
     expect_nan_only_in(serving.own, serving.attend(True, rotary=rotary, **spoilt), wanted)
     if name != "positions":
         del sound["positions"], spoilt["positions"]
+        serving = Serving(device, route)  # the first one's cache keeps the NaN
         wanted = serving.attend(True, **sound)
         expect_nan_only_in(serving.own, serving.attend(True, **spoilt), wanted)
 
