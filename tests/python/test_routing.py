@@ -1,13 +1,17 @@
 """route_sdpa: which calls reach cattn, by count, and that they give what PyTorch gives."""
 
 import functools
+import gc
+import itertools
 import threading
 import warnings
+import weakref
 from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
@@ -64,6 +68,7 @@ def test_a_call_routes_every_thread_until_the_last_one_is_closed(calls):
 def test_an_exception_leaves_pytorch_as_it_was():
     module = torch.utils.checkpoint
     owners = (functional, module._CheckpointFrame, torch.autograd.function.BackwardCFunction)
+    owners += (saved_tensors_hooks,)
     before = [dict(vars(owner)) for owner in owners]
     with pytest.raises(ValueError, match="dropout is 2"), cattn.route_sdpa():
         attend(tokens(), dropout_p=2.0)
@@ -113,8 +118,7 @@ class OwnCheckpoint(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, run_function, x, depth):
-        assert not hasattr(ctx, "run_function")
-        ctx.run_function, ctx.x, ctx.depth = run_function, x.detach(), depth
+        ctx.block, ctx.x, ctx.depth = run_function, x.detach(), depth
         torch.manual_seed(1)
         return run_function(x, depth)
 
@@ -122,11 +126,28 @@ class OwnCheckpoint(torch.autograd.Function):
     @torch.enable_grad()
     def backward(ctx, gradient):
         torch.manual_seed(1)
-        ctx.run_function(ctx.x.requires_grad_(), ctx.depth).backward(gradient)
+        ctx.block(ctx.x.requires_grad_(), ctx.depth).backward(gradient)
         return None, ctx.x.grad, None
 
 
+def checkpoint_by_hooks(block, x, depth):
+    """It saves each tensor's index, and runs the block again when the first is needed."""
+    indices, again = itertools.count(), []
+
+    def unpack(index):
+        if not again:
+            torch.manual_seed(1)
+            with torch.enable_grad(), saved_tensors_hooks(lambda y: again.append(y.detach()), id):
+                block(x.detach().requires_grad_(), 0)
+        return again[index]
+
+    with saved_tensors_hooks(lambda _: next(indices), unpack):
+        out = block(x, 0)
+    return out.sin() if depth else out
+
+
 CHECKPOINTS = {
+    "by hooks": checkpoint_by_hooks,
     "reentrant": functools.partial(checkpoint, use_reentrant=True),
     "not reentrant": functools.partial(checkpoint, use_reentrant=False),
     "another library's": OwnCheckpoint.apply,
@@ -162,6 +183,27 @@ def test_a_checkpoint_is_recomputed_by_the_attention_that_made_it(
     wanted = gradient(lambda x: block(x, 0).sin().sin() if depth == 2 else block(x, 0).sin())
     expect_close([gradient(lambda x: block(x, depth))], [wanted])
     assert len(calls) >= 3 if forward is cattn.route_sdpa else not calls
+
+
+@pytest.mark.parametrize("kind", ["reentrant", "not reentrant", "another library's"])
+@pytest.mark.parametrize(
+    ("forward", "backward"), [(cattn.route_sdpa, nullcontext), (nullcontext, cattn.route_sdpa)]
+)
+def test_so_is_a_compiled_block(forward, backward, kind, calls, fresh_compiler):
+    block = torch.compile(lambda x, _: attend(x).sin(), fullgraph=True, backend="eager")
+    with forward():
+        out = CHECKPOINTS[kind](block, tokens().requires_grad_(), 0)
+    with backward():
+        out.sum().backward()
+    assert len(calls) == (2 if forward is cattn.route_sdpa else 0)
+
+
+def test_a_routed_graph_is_freed_without_the_collector(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with cattn.route_sdpa():
+        node = weakref.ref(OwnCheckpoint.apply(attend, tokens().requires_grad_(), None).grad_fn)
+    assert node() is None
 
 
 @pytest.mark.parametrize("error", [RuntimeError, NotImplementedError])

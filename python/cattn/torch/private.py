@@ -139,13 +139,11 @@ def timeout_of(group: "torch.distributed.ProcessGroup", device: torch.device) ->
     return timeout
 
 
-def recomputed_functions() -> list[tuple[type, str]]:
-    """For each kind of checkpoint, the class and the attribute that keep its function."""
-    return [
-        (checkpoint._CheckpointFrame, "recompute_fn"),
-        # Other libraries' checkpoints are custom functions that follow PyTorch's reentrant one.
-        (torch.autograd.function.BackwardCFunction, "run_function"),
-    ]
+RECOMPUTED_FUNCTION = (checkpoint._CheckpointFrame, "recompute_fn")  # a class and its attribute
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def _keep_out_of_the_cache() -> None:

@@ -8,12 +8,15 @@ import functools
 import inspect
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import assume_constant_result
 from torch.nn import functional
 from torch.nn.attention.bias import CausalBias
@@ -35,10 +38,18 @@ _refusals: dict[str, str | None] = {}  # by device
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.is_routed = True  # but for the recomputation of a checkpoint that was not
+        self.was_routed: bool | None = None  # the forward pass whose backward is running, if known
 
 
 _thread = _ThreadState()
+
+
+def _is_routed() -> bool:
+    """The two attentions save other tensors and drop other weights, so a checkpoint must be
+    recomputed by the one that made it. All that was recorded under the routing says so."""
+    if _thread.was_routed is not None:
+        return _thread.was_routed
+    return torch.compiler.is_compiling() or not private.is_in_backward()
 
 
 @assume_constant_result  # type: ignore[untyped-decorator]  # a compiler runs it while it traces
@@ -94,7 +105,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """PyTorch's function of this name, as `cattn.route_sdpa` has replaced it."""
     # A module that imported this by name still has it when the routing has ended.
-    if functional.scaled_dot_product_attention is not _PYTORCHS and _thread.is_routed:
+    if functional.scaled_dot_product_attention is not _PYTORCHS and _is_routed():
         reason = _why_not(query, key, value, attn_mask)
         if reason is None:
             return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
@@ -126,24 +137,49 @@ def _knowing_both_names(original: Any) -> Any:
 
 
 def _run(is_routed: bool, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    before, _thread.is_routed = _thread.is_routed, is_routed
+    before, _thread.was_routed = _thread.was_routed, is_routed
     try:
         with route_sdpa() if is_routed else nullcontext():
             return function(*arguments, **named)
     finally:
-        _thread.is_routed = before
+        _thread.was_routed = before
+
+
+def _with_routed_backward(original: Callable[..., None]) -> Callable[..., None]:
+    """For the context of a custom function, which is what a reentrant checkpoint is."""
+    apply: Any = BackwardCFunction.apply  # before it is replaced too
+
+    def __init__(context: Any) -> None:
+        original(context)
+        weak = weakref.ref(context)  # a cycle would keep its saved tensors alive
+        context.apply = functools.partial(_run, _is_routed(), lambda *x: apply(weak(), *x))
+
+    return __init__
+
+
+def _with_routed_unpacking(original: Callable[..., None]) -> Callable[..., None]:
+    """Any other checkpoint recomputes when a saved tensor is first unpacked."""
+
+    def __init__(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
+        if not isinstance(unpack_hook, torch.fx.GraphModule):  # which a compiler must recognise
+            unpack_hook = functools.partial(_run, _is_routed(), unpack_hook)
+        original(hooks, pack_hook, unpack_hook)
+
+    return __init__
+
+
+def _unrouted_unless_marked(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled block cannot ask whether it runs in a backward pass, but it watches `_thread`."""
+    return lambda *arguments: _run(False, original, *arguments)
 
 
 def _recomputed_as_at_first(name: str) -> property:
-    """For the attribute in which a checkpoint keeps the function that its backward pass runs again.
-    The two attentions save other tensors and drop other weights, so that run must use the same."""
+    """Likewise for the attribute in which PyTorch's other checkpoint keeps its function."""
 
     def store(owner: Any, function: Callable[..., Any]) -> None:
-        vars(owner)[name] = functools.partial(_run, _thread.is_routed, function)
+        vars(owner)[name] = functools.partial(_run, _is_routed(), function)
 
     def load(owner: Any) -> Callable[..., Any]:
-        if name not in vars(owner):
-            raise AttributeError(name)
         # A function stored before the routing began is bare. For any other, the inner _run decides.
         return functools.partial(_run, False, vars(owner)[name])
 
@@ -155,15 +191,20 @@ def patch() -> Iterator[None]:
     with ExitStack() as undo:
 
         def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-            undo.callback(setattr, owner, name, vars(owner)[name])
-            setattr(owner, name, make(getattr(owner, name)))
+            if name in vars(owner):
+                undo.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                undo.callback(delattr, owner, name)
+            setattr(owner, name, make(getattr(owner, name, None)))
 
         replace(functional, "scaled_dot_product_attention", lambda _: scaled_dot_product_attention)
         replace(functional, "multi_head_attention_forward", _warning_of_weights)
         replace(CausalBias, "__torch_function__", _knowing_both_names)
-        for owner, name in private.recomputed_functions():
-            setattr(owner, name, _recomputed_as_at_first(name))
-            undo.callback(delattr, owner, name)
+        replace(BackwardCFunction, "__init__", _with_routed_backward)
+        replace(BackwardCFunction, "apply", _unrouted_unless_marked)
+        replace(saved_tensors_hooks, "__init__", _with_routed_unpacking)
+        owner, name = private.RECOMPUTED_FUNCTION
+        replace(owner, name, lambda _: _recomputed_as_at_first(name))
         # In inference, PyTorch's fused layers would never reach the function.
         undo.callback(
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
