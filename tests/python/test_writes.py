@@ -97,6 +97,22 @@ def test_a_compiled_model_keeps_the_order_of_its_reads_and_writes(device, monkey
 
 
 @pytest.mark.patience(150)
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_compiled_step_that_keeps_old_contents(device, dynamic):
+    """Inductor drops such a clone, and writes a copy of the cache instead."""
+
+    def run(k_cache, v_cache, given):
+        before = [x.clone() for x in (k_cache, v_cache)]
+        return step(k_cache, v_cache, given), before[0] - k_cache, before[1] - v_cache
+
+    ours = torch.randn(LAYERS, 2, 5, HEADS, PAGE, DIM, device=device).bfloat16().transpose(3, 4)
+    eager, given = ours.clone(), draw_step(device)
+    with frugal_inductor():
+        results = torch.compile(run, fullgraph=True, dynamic=dynamic)(*ours[1], given)
+    expect_same_bits([*results, ours], [*run(*eager[1], given), eager])
+
+
+@pytest.mark.patience(150)
 def test_the_stand_in_compiles_in_inference_mode():
     def run(k_cache, v_cache, given):
         places = {"cache_seqlens": given["k_lengths"], "block_table": given["page_table"]}

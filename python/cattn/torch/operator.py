@@ -58,6 +58,16 @@ def register(
 _touch = register("_touch(Tensor(a!) x, Tensor? after) -> ()", lambda *_: None, lambda *_: None)
 
 
+def _like(x: Tensor, _after: Tensor | None) -> Tensor:
+    return x.new_empty_strided(x.shape, x.stride())
+
+
+_touch_a_copy = register(
+    "_touch_a_copy(Tensor x, Tensor? after) -> Tensor", lambda x, _: _like(x, _).copy_(x), _like
+)
+private.replace_copying_form(_touch, _touch_a_copy)
+
+
 class Operator:
     """`arguments` names its fields in order. `x!` is required, `x*` is written, `name=field` has a
     name of its own in the schema, and those after `|` have defaults. A result that the call does

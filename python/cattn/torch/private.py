@@ -18,6 +18,7 @@ from torch._C import (
 )
 from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch._compile import _disable_dynamo
+from torch._higher_order_ops import auto_functionalize
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
@@ -144,6 +145,21 @@ RECOMPUTED_FUNCTION = (checkpoint._CheckpointFrame, "recompute_fn")  # a class a
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def replace_copying_form(mark: Any, copying: Callable[[Tensor, Tensor | None], Tensor]) -> None:
+    """Where a graph still needs the old contents of what `mark(x, after)` writes, Inductor marks a
+    copy. That of PyTorch 2.11 adds an input's storage offset twice, and so has other contents."""
+    original: Any = getattr(auto_functionalize, "auto_functionalized_v2_dense", None)
+
+    def decompose(operator: Any, _only_clone_these_bases: Any = None, **named: Any) -> Any:
+        if operator is mark and _only_clone_these_bases:
+            (base,) = named["_all_bases"]
+            if not (isinstance(base.storage_offset(), int) and base.storage_offset() == 0):
+                return None, copying(base, named["after"])
+        return original(operator, _only_clone_these_bases, **named)
+
+    vars(auto_functionalize)["auto_functionalized_v2_dense"] = decompose
 
 
 def _keep_out_of_the_cache() -> None:
