@@ -229,6 +229,70 @@ def test_turning_what_an_operator_has_saved_is_an_error(part):
         earlier.backward()
 
 
+def earlier_view_of_the_part(x, turn):
+    q = (2 * x).unbind(2)[0]
+    earlier = q.flatten(2)
+    return turn(q), earlier
+
+
+def earlier_view_of_the_whole(x, turn):
+    qkv = (2 * x).flatten(2).view(x.shape)  # as the result of a linear layer is
+    return turn(qkv.unbind(2)[0]), qkv
+
+
+def view_between_two_turns(x, turn):
+    whole = 2 * x
+    q, k, _ = whole.unbind(2)
+    turn(q)
+    earlier = whole[:, :, 1]
+    return turn(k), earlier
+
+
+def earlier_view_of_a_custom_result(x, turn):
+    q = Doubling.apply(x[:, :, 0])
+    earlier = q.flatten(2)
+    return turn(q), earlier
+
+
+def the_whole_custom_result(x, turn):
+    qkv = Doubling.apply(x)
+    return turn(qkv.unbind(2)[1]), qkv
+
+
+@pytest.mark.parametrize("uses_both", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        earlier_view_of_the_part,
+        earlier_view_of_the_whole,
+        view_between_two_turns,
+        earlier_view_of_a_custom_result,
+        the_whole_custom_result,
+    ],
+)
+def test_a_gradient_through_a_view_from_before_the_turn_is_an_error(make, uses_both):
+    """On a CPU alone, since a GPU's failed assertion ends the process's use of it."""
+    x, table = torch.randn(2, 4, 3, 2, 8, requires_grad=True), torch.rand(4, 4)
+    part, earlier = make(x, lambda y: apply_rotary(y, table, table, inplace=True))
+    part.sin().sum().backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="pass inplace=False"):
+        (earlier.sum() + part.sum() if uses_both else earlier.sum()).backward()
+
+
+@pytest.mark.parametrize("make", [lambda x: 2 * x, Doubling.apply], ids=["plain", "custom"])
+def test_a_part_may_be_turned_twice_beside_earlier_views_of_the_others(make):
+    x, table = torch.randn(2, 4, 3, 2, 8, requires_grad=True), torch.rand(4, 4)
+
+    def gradient(inplace):
+        q, k, v = make(x).transpose(0, 1).unbind(2)
+        earlier = v.flatten(2)
+        for _ in range(2):
+            q, k = (apply_rotary(y, table, table, inplace=inplace) for y in (q, k))
+        return torch.autograd.grad((q * k).sum() + earlier.sin().sum(), x)
+
+    torch.testing.assert_close(gradient(True), gradient(False))
+
+
 def test_rotate_half():
     x = torch.tensor([1, 2, 3, 4])
     assert rotary.rotate_half(x).tolist() == [-3, -4, 1, 2]

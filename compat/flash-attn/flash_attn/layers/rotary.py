@@ -56,11 +56,15 @@ def apply_rotary_emb_qkv_(
 
     qkv is [batch, tokens, 3, heads, dim], or [batch, tokens, num_heads_q + 2 kv_heads, dim].
     """
-    q, k, v = split_heads(qkv, num_heads_q)
-    cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    q = apply_rotary(q, cos, sin, seqlen_offsets, interleaved=interleaved)
-    k = apply_rotary(k, cos_k, sin_k, seqlen_offsets, interleaved=interleaved)
-    return overwrite(qkv, torch.cat((q, k, v), 2).reshape(qkv.shape))
+    of_keys = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
+
+    def change(old: Tensor) -> Tensor:
+        q, k, v = split_heads(old, num_heads_q)
+        q = apply_rotary(q, cos, sin, seqlen_offsets, interleaved=interleaved)
+        k = apply_rotary(k, *of_keys, seqlen_offsets, interleaved=interleaved)
+        return torch.cat((q, k, v), 2).reshape(old.shape)
+
+    return overwrite(qkv, change)
 
 
 def apply_rotary_emb_kv_(
@@ -71,9 +75,13 @@ def apply_rotary_emb_kv_(
     seqlen_offsets: int | Tensor = 0,
 ) -> Tensor:
     """Turns k in place. kv is [batch, tokens, 2, heads, dim]."""
-    k, v = unpack("kv", kv, 2, 5)
-    k = apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved)
-    return overwrite(kv, torch.stack((k, v), 2))
+
+    def change(old: Tensor) -> Tensor:
+        k, v = unpack("kv", old, 2, 5)
+        k = apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved)
+        return torch.stack((k, v), 2)
+
+    return overwrite(kv, change)
 
 
 class RotaryEmbedding(torch.nn.Module):

@@ -28,14 +28,17 @@ def apply_rotary(
     """
     check_axes("x", x, "cu_seqlens", cu_seqlens)
     cos, sin = cos.detach(), -sin.detach() if conjugate else sin.detach()
-    if cu_seqlens is not None or isinstance(seqlen_offsets, Tensor):
-        result = turn_at(x, cos, sin, find_positions(x, seqlen_offsets, cu_seqlens), interleaved)
-    else:
-        first, end = seqlen_offsets, seqlen_offsets + x.shape[1]
+
+    def change(old: Tensor) -> Tensor:
+        if cu_seqlens is not None or isinstance(seqlen_offsets, Tensor):
+            positions = find_positions(old, seqlen_offsets, cu_seqlens)
+            return turn_at(old, cos, sin, positions, interleaved)
+        first, end = seqlen_offsets, seqlen_offsets + old.shape[1]
         if first < 0 or end > len(cos):
             raise ValueError(
-                f"seqlen_offsets is {first}; x's {x.shape[1]} tokens must lie within the "
+                f"seqlen_offsets is {first}; x's {old.shape[1]} tokens must lie within the "
                 f"{len(cos)} positions of cos"
             )
-        result = turn(x, cos[first:end], sin[first:end], interleaved)
-    return overwrite(x, result) if inplace else result
+        return turn(old, cos[first:end], sin[first:end], interleaved)
+
+    return overwrite(x, change) if inplace else change(x)
