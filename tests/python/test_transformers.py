@@ -63,7 +63,6 @@ def test_generation(device, family, padding, cache, calls):
     assert len(calls) == 12 and all(x.shape[2] == 1 for x in masks_of(calls))
     if padding != "right":
         assert not masks_of(calls)
-        assert {name for name, _ in calls[2:]} == {"cache_forward"}
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -338,7 +337,7 @@ def test_what_it_cannot_do_is_refused(error, message, more):
         training_step(small_model("llama", "cpu"), "cattn", padded_batch("left", "cpu") | more)
 
 
-@pytest.mark.parametrize("value", [torch.ones(1), (torch.ones(1), None)])
+@pytest.mark.parametrize("value", [torch.ones(1), (torch.ones(1), None), {"a": [torch.ones(1)]}])
 def test_an_unknown_tensor_is_refused_until_it_is_declared_harmless(value, request):
     model, inputs = small_model("llama", "cpu"), padded_batch("left", "cpu")
     wanted = training_step(model, "eager", inputs)

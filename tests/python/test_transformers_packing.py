@@ -140,6 +140,22 @@ def test_a_prompt_for_a_static_cache(device):
         expect_same([ours], alone(model, inputs["input_ids"], offsets)())
 
 
+@pytest.mark.parametrize("kind", ["DynamicCache", "StaticCache"])
+def test_documents_after_a_cache_are_refused(device, kind):
+    model, (inputs, _) = small_model("llama", device), packed_batch(device)
+    switch(model, "cattn")
+    sizes = {"max_cache_len": 30} if kind == "StaticCache" else {}
+    cache = getattr(transformers, kind)(config=model.config, **sizes)
+
+    @torch.no_grad()
+    def run(tokens):
+        model(**{name: x[:1, tokens] for name, x in inputs.items()}, past_key_values=cache)
+
+    run(slice(5)), run(slice(5, 9))
+    with pytest.raises(ValueError, match="does not remember documents"):
+        run(slice(9, 21))
+
+
 @pytest.mark.parametrize("way", ["defaults", "ones", "offsets"])
 def test_an_encoder(device, way):
     torch.manual_seed(0)
@@ -174,13 +190,14 @@ def test_positions_along_several_axes_are_one_document(device):
     expect_same(training_step(model, "cattn", inputs), training_step(model, "eager", inputs))
 
 
-def test_cross_attention_sees_all_of_an_encoder_that_is_as_long(device):
+@pytest.mark.parametrize(("way", "keys"), [("defaults", 21), ("offsets", 30), ("offsets", 10)])
+def test_cross_attention_sees_all_of_an_encoder(device, way, keys):
     torch.manual_seed(0)
     config = transformers.BertConfig(**COMMON, is_decoder=True, add_cross_attention=True)
     model = transformers.AutoModel.from_config(config).to(device).eval()
-    (inputs, offsets), states = packed_batch(device), torch.randn(2, 21, 64).to(device)
+    (inputs, offsets), states = packed_batch(device), torch.randn(2, keys, 64).to(device)
     switch(model, "cattn")
-    ours = model(**inputs, encoder_hidden_states=states)[0][1:, 3:]
+    ours = model(**told(way, inputs, offsets), encoder_hidden_states=states)[0][1:, 3:]
     switch(model, "eager")
     wanted = model(inputs["input_ids"][1:, 3:], encoder_hidden_states=states[1:])[0]
     assert offsets[-2] == 21 + 3

@@ -87,12 +87,14 @@ def _selected(indices: Tensor, heads: int, keys: int) -> Tensor:
 
 
 def _given_offsets(module: Any, q: Tensor, k: Tensor, mask: Any, given: Options) -> Options:
-    """Models pass the offsets of their text to their other towers too."""
-    offsets = given["cu_seq_lens_q"]
+    """Models pass the offsets of their text to their other towers and cross-attention too."""
+    offsets, k_offsets = given["cu_seq_lens_q"], given.get("cu_seq_lens_k")
     is_tower = mask is None or hasattr(getattr(module, "config", None), "patch_size")
-    if is_tower and q.shape[1] == k.shape[1] and not _is_causal(module, given):
-        return {"q_offsets": offsets_if_they_fit(offsets, *q.shape[:2])}
-    return {"q_offsets": offsets, "k_offsets": given.get("cu_seq_lens_k")}
+    if not _is_causal(module, given) and q.shape[1] != k.shape[1]:
+        return offsets_if_they_fit(q, offsets, k, offsets if k_offsets is None else k_offsets)
+    if not _is_causal(module, given) and is_tower:
+        return offsets_if_they_fit(q, offsets, k, offsets)
+    return {"q_offsets": offsets, "k_offsets": k_offsets}
 
 
 def _check_unpadded(mask: CompactMask) -> None:

@@ -7,43 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from cattn import attention, cache_attention, packed_attention
+from cattn import attention, packed_attention
 
 Options = dict[str, Any]
 
 SCORE_KEYWORDS = {"deterministic", "s_aux", "sinks", "softcap"}
-_MOST_DECODED_QUERIES = 8
-_NOT_FOR_A_CACHE = ("mask", "bias", "dropout", "query_position", "deterministic")
-
-
-def _has_aligned_rows(x: Tensor) -> bool:
-    """A GPU reads a cache only in place, in pieces of 16 bytes. A compiler shows no addresses."""
-    batch, token, head, column = x.stride()
-    if column != 1 or not batch % 8 == head % 8 == token % 8 == x.shape[3] % 8 == 0:
-        return False
-    if torch.compiler.is_compiling():
-        return x.transpose(1, 2).is_contiguous()
-    return x.storage_offset() % 8 == 0
-
-
-def _is_decoding(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
-    """Whether `cache_attention` takes the call. On a GPU only it splits a long row among blocks."""
-    # Asking this of a symbolic length would tie an exported program to one side of the bound.
-    if torch.is_grad_enabled() or not statically_known_true(q.shape[1] <= _MOST_DECODED_QUERIES):
-        return False
-    for name in options:
-        if name in _NOT_FOR_A_CACHE:
-            return False
-    device = "cuda" if q.is_cuda else "cpu"
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else q.dtype
-    return k.dtype == v.dtype == dtype and _has_aligned_rows(k) and _has_aligned_rows(v)
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    if _is_decoding(q, k, v, options):
-        return cache_attention(q, k, v, options.pop("k_lengths", None), **options)
     return attention(q, k, v, **options)
 
 

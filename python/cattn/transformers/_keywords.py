@@ -43,8 +43,9 @@ def _is_read_by_eager(source: str, name: str) -> bool:
 
 
 def _holds_tensor(value: Any) -> bool:
-    parts = value if isinstance(value, (tuple, list)) else (value,)
-    return any(isinstance(part, Tensor) for part in parts)
+    if isinstance(value, (tuple, list, dict)):
+        return any(_holds_tensor(x) for x in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor)
 
 
 def check_keywords(module: Any, given: dict[str, Any], honoured: set[str]) -> None:

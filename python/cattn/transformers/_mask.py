@@ -20,6 +20,10 @@ from cattn.transformers._padding import can_place, padding_as_spans, placement
 from cattn.transformers._rules import MaskFunction, QueryPlace, Rules, rules_of
 
 _HOLE = "a packed document has padding inside it, which compiled code cannot take; remove it"
+_PACKED_AFTER_A_CACHE = (
+    "position_ids begin a new document, and the cache already holds tokens; a cache does not "
+    "remember documents, so pass the packed rows in one call, or give a 4-D attention_mask"
+)
 
 
 class Request(NamedTuple):
@@ -177,6 +181,21 @@ def _unpacked(request: Request, rules: Rules | None) -> CompactMask:
     return CompactMask(request, rules, real, _options(request, rules, real))
 
 
+def _refuse_documents_after_a_cache(mask: CompactMask, position_ids: Tensor) -> None:
+    batch, queries, keys, q_offset, kv_offset, *_ = mask.request
+    if position_ids.shape not in ((1, queries), (batch, queries)):
+        return
+    real = mask.real
+    if real is not None:
+        own = torch.arange(queries, device=real.device) + q_offset - kv_offset
+        real = real[:, own.clamp(0, keys - 1)]
+    is_refused = restarts(position_ids.expand(batch, -1), real).any() & (q_offset != 0)
+    if is_tracing(is_refused):
+        assert_async(~is_refused, _PACKED_AFTER_A_CACHE)
+    elif is_refused:
+        raise ValueError(_PACKED_AFTER_A_CACHE)
+
+
 def _packed_by(mask: CompactMask, position_ids: Tensor) -> CompactMask:
     """Only a call that begins its rows can be packed: a cache does not remember documents."""
     batch, queries, keys, q_offset, *_ = mask.request
@@ -242,6 +261,9 @@ def make_mask(
 
     has_spare_keys = kv_length > q_length and rules is not None and rules.causal
     is_self_attention = not place.is_cross_attention and (kv_length == q_length or has_spare_keys)
+    may_continue = isinstance(q_offset, Tensor) or q_offset != 0
+    if is_self_attention and may_continue and q_length > 1 and place.position_ids is not None:
+        _refuse_documents_after_a_cache(mask, place.position_ids)
     if not (is_self_attention and may_begin and kv_offset == 0 and q_length > 1):
         return mask
     if place.position_ids is None:

@@ -67,10 +67,18 @@ def pack(
     return Packing({"q_offsets": offsets, **lengths}, rows), ~has_hole.any()
 
 
-def offsets_if_they_fit(offsets: Tensor, batch: int, tokens: int) -> Tensor:
-    """These offsets if they end at the last token, or else those of whole rows. It does not wait
-    for the device, so the result has room for both."""
-    total, size = batch * tokens, max(offsets.shape[0], batch + 1)
-    given = torch.cat([offsets, offsets[-1:].expand(size - offsets.shape[0])])
-    rows = torch.arange(size, dtype=offsets.dtype, device=offsets.device).clamp(max=batch) * tokens
-    return torch.where(offsets[-1] == total, given, rows)
+def offsets_if_they_fit(
+    q: Tensor, q_offsets: Tensor, k: Tensor, k_offsets: Tensor
+) -> dict[str, Any]:
+    """These offsets if both end at their last tokens, or else those of whole rows. It does not wait
+    for the device, so the result has room for either."""
+    batch = q.shape[0]
+    size = max(q_offsets.shape[0], batch + 1)
+    fit = (q_offsets[-1] == batch * q.shape[1]) & (k_offsets[-1] == batch * k.shape[1])
+    rows = torch.arange(size, dtype=q_offsets.dtype, device=q_offsets.device).clamp(max=batch)
+
+    def chosen(offsets: Tensor, tokens: int) -> Tensor:
+        given = torch.cat([offsets, offsets[-1:].expand(size - offsets.shape[0])])
+        return torch.where(fit, given, rows * tokens)
+
+    return {"q_offsets": chosen(q_offsets, q.shape[1]), "k_offsets": chosen(k_offsets, k.shape[1])}
