@@ -13,7 +13,9 @@ from cattn._records import BlockMask, Rotary, Summary
 if TYPE_CHECKING:
     from torch.nn.attention.bias import CausalBias
 
-_MAY_BE_AMBIGUOUS = ("mask", "bias", "block_mask", "tree_mask", "q_lengths", "k_lengths")
+_MAY_BE_AMBIGUOUS = (
+    "mask", "bias", "block_mask", "tree_mask", "q_lengths", "k_lengths", "q_starts", "k_starts",
+)  # fmt: skip
 _NEED_A_LOOK = frozenset((*_MAY_BE_AMBIGUOUS, "positions", "_literal"))
 
 

@@ -73,6 +73,23 @@ def test_the_readings_of_lengths():
     torch.testing.assert_close(kept[1, :10], wanted)
 
 
+@pytest.mark.parametrize("side", ["q_starts", "k_starts"])
+def test_starts_of_one_side_beside_a_position_are_refused(side):
+    message = f"^{side} is given without .* two ways. If .* both .* If .* with zeros$"
+    expect_refusal(message, *draw(2, TOKENS), **{side: [0, 3]}, causal=True, query_position=0)
+
+
+def test_the_readings_of_one_sides_starts():
+    (q, k, v), given = draw(1, TOKENS), {"k_starts": [3], "causal": True}
+    for shift, options in [
+        (0, {}),
+        (0, {"q_starts": [3], "query_position": 0}),
+        (3, {"q_starts": [0], "query_position": 0}),
+    ]:
+        wanted = by_pytorch(q[0, 3:], k[0, 3:], v[0, 3:], INDEX[3:, None] + shift >= INDEX[3:])
+        torch.testing.assert_close(cattn.attention(q, k, v, **given, **options)[0, 3:], wanted)
+
+
 def test_lengths_with_one_reading_are_taken():
     q, k, v = draw(2, TOKENS)
     plain = by_pytorch(q[1], k[1, :10], v[1, :10], None)
@@ -125,6 +142,13 @@ def test_a_mask_over_a_whole_packed_batch_is_refused(options):
     expect_refusal(message, *draw(TOKENS), [0, 6, 16], **options)
 
 
+def test_so_is_one_over_all_but_the_unused_tokens():
+    inputs, mask = draw(TOKENS), torch.ones(12, 12).bool()
+    expect_refusal(r"spans all the packed tokens, \[12, 12\]", *inputs, [0, 5, 12], mask=mask)
+    alone = cattn.packed_attention(*inputs, [0, 12, 12], mask=mask)
+    torch.testing.assert_close(alone, cattn.packed_attention(*inputs, [0, 12]))
+
+
 def test_the_operator_refuses_only_a_mask_of_just_all_the_tokens():
     inputs, mask = draw(TOKENS), torch.rand(20, 20) < 0.8
     offsets = torch.tensor([0, 6, 16])
@@ -166,6 +190,31 @@ def test_a_tree_that_no_sequence_would_get():
     q, k_cache, v_cache = draw(2, TOKENS)
     with pytest.raises(ValueError, match=r"3 drafts, .* 4 queries, .* leave it out. .* \[4, 4\]"):
         cattn.cache_attention(q[:, :4], k_cache, v_cache, 9, tree_mask=TREE)
+    with pytest.raises(ValueError, match=r"3 drafts, .* 4 queries"):
+        cattn.cache_attention(q[0, :8], k_cache, v_cache, 9, q_offsets=[0, 4, 8], tree_mask=TREE)
+
+
+@pytest.mark.parametrize("rule", RULES[1:], ids=lambda x: next(iter(x)))
+def test_a_tree_beside_a_rule_of_distance_is_refused(rule):
+    q, k_cache, v_cache = draw(1, TOKENS)
+    with pytest.raises(ValueError, match=f"with {next(iter(rule))}, .* depth .* index among"):
+        cattn.cache_attention(q[:, :3], k_cache, v_cache, 8, tree_mask=TREE, **rule)
+
+
+def test_the_readings_of_a_window_over_drafts():
+    """Five keys come before the drafts."""
+    q, k, v = draw(1, 8)
+    window = {"window": (3, 0)}
+
+    def attend(**options):
+        return cattn.cache_attention(q[:, 5:], k, v, 8, **options)
+
+    depths, path = torch.tensor([0, 1, 2, 3, 4, 5, 6, 6]), [0, 1, 2, 3, 4, 5, 7]
+    decoded = cattn.cache_attention(q[:, 7:], k[:, path], v[:, path], 7, **window)
+    by_depth = attend(tree_mask=TREE, mask=depths[5:, None] - depths <= 3)
+    torch.testing.assert_close(by_depth[:, 2:], decoded)
+    by_index = attend(mask=torch.nn.functional.pad(TREE, (5, 0), value=True), **window)
+    torch.testing.assert_close(by_index, attend(tree_mask=TREE, _literal=True, **window))
 
 
 def test_a_draft_is_turned_by_the_position_that_is_stated():
