@@ -76,7 +76,7 @@ def test_a_mixed_batch_over_pages(emulated_gpu, step):
     assert emulated_gpu.has_run("sm90_forward.*_fp8_dequant_paged", "dequantize", "sm80_decode")
 
 
-def test_rows_that_the_copy_engine_cannot_read_are_widened(emulated_gpu):
+def test_rows_that_tma_cannot_read_are_widened(emulated_gpu):
     check_fp8(CASE.but(dim=37), ("sequence", 2, "head"))
     assert emulated_gpu.has_run("dequantize", "sm90_forward") and not emulated_gpu.has_run(".*fp8")
 

@@ -249,6 +249,27 @@ def test_a_scale_that_is_left_out_is_1(device, which, scales):
     expect_same_bits(served.run(**without), served.check())
 
 
+@pytest.mark.parametrize("power", [-90, -20, 20, 90])
+def test_bf16_queries_keep_their_range_over_an_fp8_cache(device, power):
+    step = Step(device, torch.bfloat16, (70,), (150,), dim=64, cache_dtype=FP8, scales="head")
+    served = Served(step)
+    scaled = served.run(q=served.arguments["q"] * 2.0**power, scale=2.0**-power / 8)
+    served.check(scaled)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [128, 256])
+def test_a_long_prefill_reads_each_fp8_block_before_the_next_lands(half, dim):
+    """Every multiprocessor is busy, so that shared memory's loads take long."""
+    torch.manual_seed(0)
+    k, v = torch.randn(2, 192, 16, 8, dim, device="cuda").to(FP8)
+    q = torch.randn(1, 3072, 32, dim, device="cuda", dtype=half)
+    table = torch.randperm(192, device="cuda")[None]
+    first = cattn.cache_attention(q, k, v, 3072, page_table=table)
+    for _ in range(200):
+        assert torch.equal(cattn.cache_attention(q, k, v, 3072, page_table=table), first)
+
+
 @pytest.mark.parametrize("queries", [1, 40])
 def test_every_fp8_number_is_read_exactly(device, half, queries):
     step = Step(device, half, (queries,), (1,), 1, 1, 256, causal=False, cache_dtype=FP8)

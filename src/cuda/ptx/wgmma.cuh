@@ -47,6 +47,12 @@ INLINE uint32_t wgmma_advance(uint32_t descriptor, uint32_t bytes) {
                  : ACCUMULATOR_OPERANDS(n, d)                                                      \
                  : "r"((int)(add)), "r"(b), "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]))
 
+/* The same on fp16, whatever DTYPE is. */
+#define WGMMA_FP16_FROM_REGISTERS(n, d, a, b, add)                                                 \
+    asm volatile(WGMMA_OF(n, 16, "f16", WGMMA_A_IN_REGISTERS) ", 0; }"                             \
+                 : ACCUMULATOR_OPERANDS(n, d)                                                      \
+                 : "r"((int)(add)), "r"(b), "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]))
+
 /* The same on e4m3, with two elements in place of each one, and so 32 terms. Nothing can be
  * transposed, and the sums keep only about 14 bits. */
 #define WGMMA_FP8_FROM_SHARED(n, d, a, b, add)                                                     \

@@ -139,6 +139,8 @@ INLINE void start_dots(const Consumer *c, float *dots, int which, const uint32_t
             WGMMA_FP8_FROM_REGISTERS(TILE_COLUMNS, dots, held + k / 4, b, k > 0);
         else if (IS_FP8)
             WGMMA_FP8_FROM_SHARED(TILE_COLUMNS, dots, a, b, k > 0);
+        else if (MULTIPLIES_IN_FP16)
+            WGMMA_FP16_FROM_REGISTERS(TILE_COLUMNS, dots, held + k / 4, b, k > 0);
         else if (k < held_columns)
             WGMMA_FROM_REGISTERS(TILE_COLUMNS, dots, held + k / 4, b, 0, k > 0);
         else

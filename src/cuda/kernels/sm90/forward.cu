@@ -6,6 +6,7 @@
 #include "cuda/kernels/storage/scales.cuh"
 
 #define HELD_COLUMNS ROOM_TO_HOLD(TILE_COLUMNS * 3 / 4 + SUMS)
+static_assert(!MULTIPLIES_IN_FP16 || HELD_COLUMNS >= QK_DIM, "only held queries are converted");
 
 /* Matrices are laid out as fragment.cuh says. */
 typedef struct State {
@@ -19,7 +20,7 @@ INLINE void begin(const Consumer *c, State *s) {
     hold_rows(c, 0, s->queries, HELD_COLUMNS);
     s->softmax = softmax_start();
     if (FOLDS_SCALES)
-        find_row_scales(c, s->softmax.own_scale_log2);
+        find_row_scales(c, s->queries, s->softmax.own_scale_log2);
     else if (HAS_SCALES)
         s->key_scale = scale_of_sequence(c, &c->params->extras->scales.k);
 }

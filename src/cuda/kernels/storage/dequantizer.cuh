@@ -45,28 +45,27 @@ INLINE Scales find_scales(const Sm90Params *params, const ScaleSite *site, int c
     return scales;
 }
 
-/* A thread takes 16 elements at a time, and loads the next 16 before it converts those. With the
- * last of them loaded, the loader may have the stage back. */
+/* A thread takes 16 elements at a time. Its loads run well ahead, since they get only what the
+ * tensor cores leave of shared memory's bandwidth. */
 INLINE void dequantize_tensor(Shared *shared, int which, uint32_t step, const float *scales) {
     uint32_t from = fp8_address(shared, which, step), to = streamed_address(shared, which, step);
-    const int across = INPUT_DIM(which) / 32, count = OWN_ROWS * across;
     uint32_t own_row = threadIdx.x % GROUP_ROWS, own_column = threadIdx.x / GROUP_ROWS % 2 * 16;
-    uint4 next = load_piece(from + element_offset(TILE_COLUMNS, 0, 0, own_row, own_column / 2));
-    UNROLLED_FOR (int piece = 0; piece < count; piece++) {
-        const uint2 eights[] = {{next.x, next.y}, {next.z, next.w}};
-        if (piece + 1 < count)
-            next = load_piece(from + element_offset(TILE_COLUMNS, (piece + 1) / across * GROUP_ROWS,
-                                                    (piece + 1) % across * 16, own_row,
-                                                    own_column / 2));
-        if (piece + 2 == count) {
-            __syncwarp();
-            release_as_warp(landing_ring(shared, which), step);
-        }
-        UNROLLED_FOR (int i = 0; i < 2; i++)
+    const int across = INPUT_DIM(which) / 32, count = OWN_ROWS * across, ahead = scales ? 1 : 3;
+    uint4 pieces[OWN_ROWS * QK_DIM / 32];
+    UNROLLED_FOR (int piece = -ahead; piece < count; piece++) {
+        const int next = piece + ahead;
+        if (next < count)
+            pieces[next] =
+                load_piece(from + element_offset(TILE_COLUMNS, next / across * GROUP_ROWS,
+                                                 next % across * 16, own_row, own_column / 2));
+        UNROLLED_FOR (int i = 0; i < 2 && piece >= 0; i++) {
+            const uint4 four = pieces[piece];
+            uint2 eight = i ? uint2{four.z, four.w} : uint2{four.x, four.y};
             store_piece(to + element_offset(TILE_COLUMNS, piece / across * GROUP_ROWS,
                                             piece % across * 32 + 8 * i, own_row, own_column),
-                        scales ? dequantize_and_scale_eight(eights[i], scales[piece / across])
-                               : dequantize_eight(eights[i]));
+                        scales ? dequantize_and_scale_eight(eight, scales[piece / across])
+                               : dequantize_eight(eight, which == 0 && MULTIPLIES_IN_FP16));
+        }
     }
 }
 
@@ -82,6 +81,9 @@ INLINE void dequantize_block(Shared *shared, uint32_t step, const Scales *scales
         fence_async_proxy();
         __syncwarp();
         barrier_arrive_if(full_barrier(ring, step), arrives_for_warp());
+        /* Only after the fence: an arrival can overtake a load, and then TMA overwrites its data.
+         */
+        release_as_warp(landing_ring(shared, which), step);
     }
 }
 

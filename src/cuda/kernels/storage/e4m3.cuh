@@ -6,17 +6,17 @@
 #include "cuda/ptx/convert.cuh"
 #include "cuda/ptx/warp.cuh"
 
-INLINE uint32_t dequantize_pair(uint32_t four, int which) {
+INLINE uint32_t dequantize_pair(uint32_t four, int which, bool to_fp16) {
     uint32_t pair = e4m3_as_f16_pair(four, which);
-    if (DTYPE_IS_FP16)
+    if (DTYPE_IS_FP16 || to_fp16)
         return pair;
     float2 wide = f16_pair_as_floats(pair);
     return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
 }
 
-INLINE uint4 dequantize_eight(uint2 eight) {
-    return make_uint4(dequantize_pair(eight.x, 0), dequantize_pair(eight.x, 1),
-                      dequantize_pair(eight.y, 0), dequantize_pair(eight.y, 1));
+INLINE uint4 dequantize_eight(uint2 eight, bool to_fp16 = false) {
+    return make_uint4(dequantize_pair(eight.x, 0, to_fp16), dequantize_pair(eight.x, 1, to_fp16),
+                      dequantize_pair(eight.y, 0, to_fp16), dequantize_pair(eight.y, 1, to_fp16));
 }
 
 INLINE uint4 dequantize_and_scale_eight(uint2 eight, float scale) {

@@ -8,6 +8,7 @@
 #define CATTN_CUDA_KERNELS_STORAGE_SCALES_CUH
 
 #include "cuda/kernels/sm90/consumer.cuh"
+#include "cuda/ptx/convert.cuh"
 
 #include <float.h>
 
@@ -25,8 +26,27 @@ INLINE float scale_of_sequence(const Consumer *c, const View *scales) {
                                     rows.head / c->params->attention.schedule.sharers);
 }
 
+/* Divides one of the lane's two rows of queries by a power of two, which it returns, so that their
+ * largest lies just within fp16. Then all down to 2^-31 of that keep the bits that bf16 gave them.
+ */
+INLINE float convert_row_to_fp16(uint32_t *queries, int side) {
+    float largest = 0x1p-100F;
+    UNROLLED_FOR (int i = side; i < QK_DIM / 4; i += 2) {
+        float2 pair = unpack_pair(queries[i]);
+        largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+    }
+    uint32_t unit = (__float_as_uint(quad_max(largest)) & 0x7f800000) - (14 << 23);
+    float inverse = __uint_as_float((254U << 23) - unit);
+    UNROLLED_FOR (int i = side; i < QK_DIM / 4; i += 2) {
+        float2 pair = unpack_pair(queries[i]);
+        queries[i] = round_to_f16(pair.x * inverse) | (uint32_t)round_to_f16(pair.y * inverse)
+                                                          << 16;
+    }
+    return __uint_as_float(unit);
+}
+
 /* All that a row's scores share costs the softmax nothing. It needs that to be above 0. */
-INLINE void find_row_scales(const Consumer *c, float scale_log2[2]) {
+INLINE void find_row_scales(const Consumer *c, uint32_t *queries, float scale_log2[2]) {
     const Fp8Scales *scales = &c->params->extras->scales;
     Rows rows = c->task->rows;
     float common = c->params->attention.scale_log2 * scale_of_sequence(c, &scales->k);
@@ -35,6 +55,8 @@ INLINE void find_row_scales(const Consumer *c, float scale_log2[2]) {
         float own = IS_FP8 && scales->q.data && row < rows.count
                         ? *(const float *)view_row(&scales->q, c->task->sequence, block, rows.head)
                         : 1;
+        if (MULTIPLIES_IN_FP16)
+            own = convert_row_to_fp16(queries, side);
         scale_log2[side] = common * own >= 0 ? fmaxf(common * own, FLT_MIN) : NAN;
     }
 }

@@ -20,6 +20,8 @@ INLINE uint64_t whole_descriptor(uint32_t low_half) {
     gpu_wgmma(GPU_DTYPE, n, d, NULL, whole_descriptor(a), whole_descriptor(b), transposed, add)
 #define WGMMA_FROM_REGISTERS(n, d, a, b, transposed, add)                                          \
     gpu_wgmma(GPU_DTYPE, n, d, a, 0, whole_descriptor(b), transposed, add)
+#define WGMMA_FP16_FROM_REGISTERS(n, d, a, b, add)                                                 \
+    gpu_wgmma(GPU_f16, n, d, a, 0, whole_descriptor(b), false, add)
 #define WGMMA_FP8_FROM_SHARED(n, d, a, b, add)                                                     \
     gpu_wgmma(GPU_e4m3, n, d, NULL, whole_descriptor(a), whole_descriptor(b), false, add)
 #define WGMMA_FP8_FROM_REGISTERS(n, d, a, b, add)                                                  \
