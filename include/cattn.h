@@ -437,9 +437,10 @@ struct cattn_new_tokens {
  * any mixture of them: see cattn_check_indices.
  *
  * A row, page, slot or position that is out of range is an error on the host. On a GPU such a
- * token's rotated_q is NaN, and so is its key if it has a row. One that has none cannot be stored,
- * so make a whole step one call, with the problem's new_tokens: then the sequence's output shows
- * it. */
+ * token's rotated_q is NaN, and so is its key if it has a row or a bad scale. Where a sequence's
+ * length or offsets cannot place its tokens, its last key becomes NaN. A token without a row cannot
+ * be stored, so make a whole step one call, with the problem's new_tokens: then the sequence's
+ * output shows it. */
 CATTN_API cattn_status cattn_append(const cattn_attention *problem, const cattn_new_tokens *tokens,
                                     const cattn_where *where);
 

@@ -159,13 +159,6 @@ def _refuse_tree(problem: Problem) -> None:
             f"[sequences, {drafts}, {drafts}]. If one is a chunk of a prompt, give that one a "
             "lower-triangular mask of its own"
         )
-    rules = [name for name in _positional_rules(problem) if name != "causal"]
-    if rules and drafts > 1 and queries > 1:
-        raise ValueError(
-            f"tree_mask is given with {rules[0]}, so a draft's position can be read two ways. For "
-            f"its depth in the tree, as decoding needs, state the {rules[0]} as a mask or a bias. "
-            "For its index among the keys, state the tree as a mask"
-        )
     if "cos" in problem and "positions" not in problem and drafts > 1 and queries > 1:
         raise ValueError(
             "tree_mask and rotary are given without positions, so a draft's position can be read "

@@ -194,13 +194,6 @@ def test_a_tree_that_no_sequence_would_get():
         cattn.cache_attention(q[0, :8], k_cache, v_cache, 9, q_offsets=[0, 4, 8], tree_mask=TREE)
 
 
-@pytest.mark.parametrize("rule", RULES[1:], ids=lambda x: next(iter(x)))
-def test_a_tree_beside_a_rule_of_distance_is_refused(rule):
-    q, k_cache, v_cache = draw(1, TOKENS)
-    with pytest.raises(ValueError, match=f"with {next(iter(rule))}, .* depth .* index among"):
-        cattn.cache_attention(q[:, :3], k_cache, v_cache, 8, tree_mask=TREE, **rule)
-
-
 def test_the_readings_of_a_window_over_drafts():
     """Five keys come before the drafts."""
     q, k, v = draw(1, 8)
@@ -214,7 +207,7 @@ def test_the_readings_of_a_window_over_drafts():
     by_depth = attend(tree_mask=TREE, mask=depths[5:, None] - depths <= 3)
     torch.testing.assert_close(by_depth[:, 2:], decoded)
     by_index = attend(mask=torch.nn.functional.pad(TREE, (5, 0), value=True), **window)
-    torch.testing.assert_close(by_index, attend(tree_mask=TREE, _literal=True, **window))
+    torch.testing.assert_close(by_index, attend(tree_mask=TREE, **window))
 
 
 def test_a_draft_is_turned_by_the_position_that_is_stated():
