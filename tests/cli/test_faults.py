@@ -107,7 +107,7 @@ def test_check_visits_the_cpu_and_the_gpu(on_fake_gpu, case):
 
 @pytest.mark.parametrize(
     ("case", "dtypes"),
-    [("cache-mixed-batch", 3), ("cache-fp8", 2), ("cache-latent", 2), ("merge", 3), ("fp8", 2)],
+    [("cache-mixed-batch", 3), ("cache-fp8", 2), ("cache-latent", 3), ("merge", 3), ("fp8", 2)],
 )
 def test_check_gives_the_gpu_the_serving_cases_that_it_supports(on_fake_gpu, case, dtypes):
     output = on_fake_gpu(f"check --device cuda --case {case}").stdout

@@ -234,7 +234,7 @@ class Watcher(TorchDispatchMode):
 
 @pytest.mark.parametrize("use_cache", [False, True])
 @pytest.mark.parametrize("padding", ["left", "right", "holes", "packed"])
-def test_no_mask_is_built_and_no_layer_waits(device, padding, use_cache):
+def test_no_mask_is_built_and_no_layer_waits(device, padding, use_cache, monkeypatch):
     model, watcher = copy.deepcopy(small_model("gemma2", device)), Watcher()
     inputs = packed_batch(device)[0] if padding == "packed" else padded_batch(padding, device)
     training_step(model, "cattn", inputs | NO_CACHE)  # loads the kernels
@@ -245,6 +245,14 @@ def test_no_mask_is_built_and_no_layer_waits(device, padding, use_cache):
         if device == "cuda":
             torch.cuda.set_sync_debug_mode(mode)
 
+    def update(*arguments, original=transformers.Cache.update, **named):
+        """A sliding layer of transformers' own cache uploads its window, which waits."""
+        note("default")
+        results = original(*arguments, **named)
+        note("error")
+        return results
+
+    monkeypatch.setattr(transformers.Cache, "update", update)
     model.model.layers[0].register_forward_pre_hook(lambda *_: note("error"))
     model.model.layers[-1].register_forward_hook(lambda *_: note("default"))
     try:
@@ -252,7 +260,7 @@ def test_no_mask_is_built_and_no_layer_waits(device, padding, use_cache):
             model(**inputs, use_cache=use_cache)
     finally:
         note("default")
-    assert reads[0] == reads[1] and not any(x.count(21) > 1 for x in watcher.shapes)
+    assert len(set(reads[:-1])) == 1 and not any(x.count(21) > 1 for x in watcher.shapes)
     with watcher:
         training_step(model, "eager", inputs | NO_CACHE)
     assert any(x.count(21) > 1 for x in watcher.shapes)

@@ -13,7 +13,6 @@ typedef struct State {
     float scores[TILE_COLUMNS / 2], sums[SUMS];
     uint32_t weights[WEIGHT_WORDS], queries[QK_DIM / 4];
     Softmax softmax;
-    float key_scale; /* of an FP8 cache, unless FOLDS_SCALES */
 } State;
 
 INLINE void begin(const Consumer *c, State *s) {
@@ -21,8 +20,6 @@ INLINE void begin(const Consumer *c, State *s) {
     s->softmax = softmax_start();
     if (FOLDS_SCALES)
         find_row_scales(c, s->queries, s->softmax.own_scale_log2);
-    else if (HAS_SCALES)
-        s->key_scale = scale_of_sequence(c, &c->params->extras->scales.k);
 }
 
 INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
@@ -30,8 +27,8 @@ INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
 }
 
 /* It is cheapest to wait for a block's values while its scores are computed. But page boxes take
- * longer to come, so then that waits unless a bias comes with them. */
-#define AWAITS_VALUES_EARLY (!IS_PAGED || BIAS_LOADS)
+ * longer to come, so then that waits unless a bias comes with them or the ring is long. */
+#define AWAITS_VALUES_EARLY (!IS_PAGED || BIAS_LOADS || STREAM_STAGES == 4)
 
 INLINE void await_scores(Consumer *c, State *s) {
     read_block_info(c);
@@ -40,7 +37,7 @@ INLINE void await_scores(Consumer *c, State *s) {
     await_products(0);
     pin_floats(s->scores, TILE_COLUMNS / 2);
     if (HAS_SCALES)
-        scale_by_keys(c, s->scores, s->key_scale);
+        scale_by_keys(c, s->scores);
     release_block(c, KEYS, c->step);
 }
 
@@ -96,8 +93,8 @@ INLINE void write_results(const Consumer *c, const State *s, float sink) {
     float normalizer[2], lse[2];
     softmax_finish(&s->softmax, c->params->attention.scale, sink, normalizer, lse);
     UNROLLED_FOR (int side = 0; side < 2; side++)
-        normalizer[side] *= HAS_SCALES ? scale_of_sequence(c, &c->params->extras->scales.v)
-                                       : dropout_factor(modifiers_of(c->params));
+        normalizer[side] *=
+            HAS_SCALES ? c->task->scales[VALUES] : dropout_factor(modifiers_of(c->params));
     write_output(c, 0, s->sums, normalizer);
     if (!c->params->attention.epilogue.lse.data)
         return;

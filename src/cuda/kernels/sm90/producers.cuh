@@ -69,10 +69,18 @@ INLINE Task task_of_group(const Sm90Params *params, const Tile *tile, int group)
         task.first_column = tile->seen.begin;
         task.blocks = blocks_between(tile->seen.begin, tile->seen.end);
     }
-    if (IS_FP8 || DEQUANTIZES)
+    if (HAS_SCALES)
         task.sequence = tile->sequence;
     task.skipped_after = blocks_of(params, tile) - task.skipped_before - task.blocks;
     return task;
+}
+
+/* Of k_scale or v_scale, if the task's keys all have the same. */
+INLINE float scale_of_sequence(const Sm90Params *params, const Task *task, const View *scales) {
+    if (!scales->data || has_block_scales(params, scales) || task->blocks <= 0)
+        return 1;
+    return *(const float *)view_row(scales, task->sequence, 0,
+                                    task->rows.head / params->attention.schedule.sharers);
 }
 
 /* Waits until the group has finished a task, and sends off its outputs. */
@@ -97,6 +105,10 @@ INLINE bool start_task(const Sm90Params *params, Shared *shared, int group, uint
     await_inputs(params);
     if (PART == FORWARD && task.blocks >= 0)
         task.sink = sink_of(&params->attention.epilogue, rows.head);
+    if (HAS_SCALES) {
+        task.scales[0] = scale_of_sequence(params, &task, &params->extras->scales.k);
+        task.scales[1] = scale_of_sequence(params, &task, &params->extras->scales.v);
+    }
 
     if (RESIDENT_STAGES == 1 && round > 0) { /* the one buffer is still in use */
         UNROLLED_FOR (int which = 0; which < RESIDENTS && task.blocks > 0; which++)

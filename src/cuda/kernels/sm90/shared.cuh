@@ -17,6 +17,8 @@
 #define BIAS_LOADS (PROVIDES(HAS_TMA_BIAS) ? GROUPS : 0)
 #define STREAMED_BYTES BIAS_AT(BIAS_LOADS)
 
+#define HAS_SCALES PROVIDES(HAS_FP8_QK | HAS_FP8_CACHE)
+
 /* What the tensor cores cannot take of an FP8 cache lands in rings of its own, to be dequantised.
  */
 #define DEQUANTIZES PROVIDES(HAS_FP8_CACHE)
@@ -74,7 +76,10 @@ typedef struct __align__(16) Task {
         int32_t sequence;    /* for the scales of FP8 */
         int32_t first_token; /* of the sequence's queries, for SHARES_DSCORES */
     };
-    char *dq_sums; /* of the first of those, in the first streamed head */
+    union {
+        char *dq_sums;   /* of the first of those, in the first streamed head */
+        float scales[2]; /* of FP8 keys and values, if all have the same; or 1 */
+    };
 }
 Task;
 

@@ -14,18 +14,6 @@
 
 enum { KEYS, VALUES };
 
-#define HAS_SCALES (IS_FP8 || DEQUANTIZES)
-
-/* Of k_scale or v_scale, if the task's keys all have the same. */
-INLINE float scale_of_sequence(const Consumer *c, const View *scales) {
-    Rows rows = c->task->rows;
-    if (!scales->data || has_block_scales(c->params, scales) || rows.count <= 0 ||
-        c->task->blocks <= 0)
-        return 1;
-    return *(const float *)view_row(scales, c->task->sequence, 0,
-                                    rows.head / c->params->attention.schedule.sharers);
-}
-
 /* Divides one of the lane's two rows of queries by a power of two, which it returns, so that their
  * largest lies just within fp16. Then all down to 2^-31 of that keep the bits that bf16 gave them.
  */
@@ -49,7 +37,7 @@ INLINE float convert_row_to_fp16(uint32_t *queries, int side) {
 INLINE void find_row_scales(const Consumer *c, uint32_t *queries, float scale_log2[2]) {
     const Fp8Scales *scales = &c->params->extras->scales;
     Rows rows = c->task->rows;
-    float common = c->params->attention.scale_log2 * scale_of_sequence(c, &scales->k);
+    float common = c->params->attention.scale_log2 * c->task->scales[KEYS];
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         int row = c->row + row_of_side(side), block = (rows.token + row) >> scales->block_log2;
         float own = IS_FP8 && scales->q.data && row < rows.count
@@ -61,17 +49,17 @@ INLINE void find_row_scales(const Consumer *c, uint32_t *queries, float scale_lo
     }
 }
 
-/* Before the warp releases the block of keys. `of_sequence` is their scale if they all have one and
- * the softmax cannot take it. */
-INLINE void scale_by_keys(const Consumer *c, float *scores, float of_sequence) {
+/* Before the warp releases the block of keys. */
+INLINE void scale_by_keys(const Consumer *c, float *scores) {
     if (has_block_scales(c->params, &c->params->extras->scales.k)) {
         if (DEQUANTIZES && FIRST_DEQUANTIZED == VALUES)
             await_block(c, VALUES, c->step);
         scale_columns(scores, TILE_COLUMNS, c->shared->floats[c->step % STREAM_STAGES]);
         __syncwarp();
     } else if (!FOLDS_SCALES) {
+        const float scale = c->task->scales[KEYS];
         UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
-            scores[i] *= of_sequence;
+            scores[i] *= scale;
     }
 }
 
