@@ -6,6 +6,7 @@ import itertools
 import numpy
 import pytest
 import torch
+from torch.nn import Parameter
 
 from harness.accuracy import check, check_gradients
 from harness.cases import Case, packing
@@ -15,6 +16,7 @@ from harness.stand_ins import cattns_lse, expect_near, fa2, fa3, int32
 
 SMALL = {"queries": 70, "keys": 90}
 PACKED = packing([1, 0, 50, 19], [40, 9, 30, 0])
+SLOPES = torch.arange(4) / 8
 RULES = {
     "plain": {},
     "causal": {"causal": True, "scale": 0.1},
@@ -151,6 +153,35 @@ def test_the_longest_lengths_are_never_read(one_target, version):
 def test_a_scale_may_be_a_tensor(one_target, call):
     inputs = Case(*one_target, **SMALL).inputs()
     assert torch.equal(*(call(*inputs, softmax_scale=x) for x in (0.75, torch.tensor(0.75))))
+
+
+@pytest.mark.parametrize(
+    ("call", "given", "meant"),
+    [
+        (fa2.flash_attn_func, {"softcap": -1.0, "dropout_p": -0.1}, {}),
+        (fa2.flash_attn_func, {"window_size": (2**31 - 1, 2**31 - 1)}, {}),
+        (fa3.flash_attn_func, {"attention_chunk": -1, "window_size": (-2, 10**6)}, {}),
+        (fa3.flash_attn_func, {"attention_chunk": 2**31 - 1}, {}),
+        (fa3.flash_attn_func, {"attention_chunk": torch.tensor(16)}, {"attention_chunk": 16}),
+        (fa3.flash_attn_with_kvcache, {"softcap": torch.tensor(2.0)}, {"softcap": 2.0}),
+        (fa2.flash_attn_func, {"softcap": numpy.float32(2), "causal": 0}, {"softcap": 2.0}),
+        (fa2.flash_attn_func, {"dropout_p": torch.tensor(0.5)}, {"dropout_p": 0.5}),
+        (fa2.flash_attn_func, {"softmax_scale": Parameter(torch.ones(()))}, {"softmax_scale": 1}),
+        (fa2.flash_attn_func, {"alibi_slopes": Parameter(SLOPES)}, {"alibi_slopes": SLOPES}),
+        (
+            fa2.flash_attn_with_kvcache,
+            {"alibi_slopes": Parameter(SLOPES)},
+            {"alibi_slopes": SLOPES},
+        ),
+    ],
+)
+def test_other_ways_to_give_an_option(call, given, meant):
+    inputs, results = Case("cpu", torch.float32, **SMALL).inputs(), []
+    for options in (given, meant):
+        torch.manual_seed(0)
+        results.append(call(*inputs, **options))
+    expect_near(*results)
+    assert not results[0].requires_grad
 
 
 @pytest.mark.parametrize("value_dim", [32, 512])
@@ -291,12 +322,24 @@ def test_packed_queries_on_pages(one_target):
     arguments = (q[0], *pages, *offsets, 20, 48)
     out, lse, _ = fa2.flash_attn_varlen_func(*arguments, **options, return_attn_probs=True)
     check(case, [q, k, v], (out[None], cattns_lse(lse)[None]))
-    with pytest.raises(NotImplementedError, match=r"dropout_p .* block_table"):
-        fa2.flash_attn_varlen_func(*arguments, 0.1, **options)
     tracked = fa2.flash_attn_varlen_func(q[0].clone().requires_grad_(), *arguments[1:], **options)
     assert torch.equal(tracked, out)
     with pytest.raises(NotImplementedError, match="no backward pass with block_table"):
         tracked.sum().backward()
+
+    torch.manual_seed(5)
+    case = case.but(
+        dropout=0.3, dropout_seed=(*torch.randint(2**62, (2,), device=q.device).tolist(),)
+    )
+    options["block_table"][1, 2:] = options["block_table"][2] = -7  # pages that are not in use
+    torch.manual_seed(5)
+    out, lse, signed = fa2.flash_attn_varlen_func(
+        *arguments, 0.3, **options, return_attn_probs=True
+    )
+    check(case, [q, k, v], (out[None], cattns_lse(lse)[None]))
+    torch.manual_seed(5)
+    assert torch.equal(fa2.flash_attn_varlen_func(*arguments, 0.3, **options), out)
+    assert signed.shape == (3, 4, 128, 128)
 
 
 def test_combine(one_target):
@@ -312,6 +355,16 @@ def test_combine(one_target):
     assert fa3.flash_attn_combine(outs, lses, into)[0] is into and torch.equal(into, out)
     with pytest.raises(ValueError, match="out is"):
         fa3.flash_attn_combine(outs, lses, into[:1])
+
+
+def test_combine_takes_as_many_splits_as_the_original():
+    generator = torch.Generator().manual_seed(0)
+    outs, lses = (torch.randn(256, 2, 3, 2, *dim, generator=generator) for dim in ([59], []))
+    out, lse = fa3.flash_attn_combine(outs, lses)
+    (
+        expect_near(out, (lses.softmax(0)[..., None] * outs).sum(0)),
+        expect_near(lse, lses.logsumexp(0)),
+    )
 
 
 def test_autocast_does_not_change_the_dtype(device):

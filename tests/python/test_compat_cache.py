@@ -251,16 +251,23 @@ def test_a_query_that_requires_a_gradient_gets_none():
     assert not out.requires_grad and torch.equal(out, v)
 
 
+@pytest.mark.parametrize("version", [fa2, fa3], ids=["2", "3"])
+def test_v_without_k_and_sines_without_cosines_have_no_effect(version):
+    q, k, v = Case("cpu", torch.float32, queries=2, keys=2).inputs()
+    call, caches = version.flash_attn_with_kvcache, [k.repeat(1, 4, 1, 1), v.repeat(1, 4, 1, 1)]
+    assert torch.equal(call(q, *caches, v=-v, cache_seqlens=3), call(q, *caches, cache_seqlens=3))
+    out = call(q, *caches, k, v, cache_seqlens=3, rotary_sin=torch.ones(8, 8))
+    assert torch.equal(out, call(q, *caches, k, v, cache_seqlens=3))
+
+
 def test_refusals_name_the_argument_and_write_nothing():
     x, table = torch.ones(1, 2, 2, 16), torch.ones(8, 8)
     caches, new = torch.zeros(2, 1, 8, 2, 16), {"k": x, "v": x, "cache_seqlens": 0}
     for message, options in {
         "k is given; it needs v": {"k": x, "cache_seqlens": 0},
-        "v is given; it needs k": {"v": x, "cache_seqlens": 0},
         "k is given; it needs cache_seqlens": {"k": x, "v": x},
         "rotary_cos is given; it needs k and v": {"rotary_cos": table, "rotary_sin": table},
         "rotary_cos is given; it needs rotary_sin": new | {"rotary_cos": table},
-        "rotary_sin is given; it needs rotary_cos": new | {"rotary_sin": table},
         "k has shape": new | {"k": x[0]},
         "q has shape": new | {"cu_seqlens_q": int32([0, 1], "cpu")},
         "qv is": new | {"qv": x[:, :1]},

@@ -2,7 +2,6 @@
 
 import inspect
 
-import pytest
 import torch
 
 from harness.stand_ins import (
@@ -11,7 +10,6 @@ from harness.stand_ins import (
     fa2,
     fa3,
     flash_attn,
-    flash_attn_2_cuda,
     rotary,
 )
 
@@ -65,6 +63,16 @@ THIRD = {
 }
 
 HELPERS = {
+    fa3._flash_attn_forward: f"""q k v k_new=None v_new=None qv=None out_=None cu_seqlens_q=None
+        cu_seqlens_k=None cu_seqlens_k_new=None seqused_q=None seqused_k=None max_seqlen_q=None
+        max_seqlen_k=None page_table=None kv_batch_idx=None leftpad_k=None rotary_cos=None
+        rotary_sin=None seqlens_rotary=None {DESCALES} softmax_scale=None causal=False
+        window_size_left=-1 window_size_right=-1 attention_chunk=0 softcap=0.0
+        rotary_interleaved=True scheduler_metadata=None num_splits=1 pack_gqa=None sm_margin=0""",
+    fa3._flash_attn_backward: """dout q k v out softmax_lse cu_seqlens_q=None cu_seqlens_k=None
+        sequed_q=None sequed_k=None max_seqlen_q=None max_seqlen_k=None dq=None dk=None dv=None
+        softmax_scale=None is_causal=False window_size_left=-1 window_size_right=-1 softcap=0.0
+        deterministic=False sm_margin=0""",
     fa2._get_block_size_n: "device head_dim is_dropout is_causal",
     bert_padding.unpad_input: "hidden_states attention_mask unused_mask=None",
     bert_padding.pad_input: "hidden_states indices batch seqlen",
@@ -114,14 +122,3 @@ def test_flash_attention_3():
 def test_helpers():
     for function, wanted in HELPERS.items():
         assert spelt(function) == wanted.split(), function
-
-
-def test_what_is_only_there_to_be_imported_refuses_by_name():
-    names = {
-        flash_attn_2_cuda: ["fwd", "varlen_fwd", "bwd", "varlen_bwd", "fwd_kvcache"],
-        fa3: ["_flash_attn_forward", "_flash_attn_backward"],
-    }
-    for module in names:
-        for name in names[module]:
-            with pytest.raises(NotImplementedError, match=f"[. ]{name}; use"):
-                getattr(module, name)(torch.ones(1), causal=True)

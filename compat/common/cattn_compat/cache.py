@@ -36,10 +36,8 @@ def find_places(
 def _check_pairs(new: NewTokens, cache_seqlens: int | Tensor | None) -> None:
     for name, value, needed_name, needed in (
         ("k", new.k, "v", new.v),
-        ("v", new.v, "k", new.k),
         ("k", new.k, "cache_seqlens", cache_seqlens),
         ("rotary_cos", new.rotary_cos, "rotary_sin", new.rotary_sin),
-        ("rotary_sin", new.rotary_sin, "rotary_cos", new.rotary_cos),
         ("rotary_cos", new.rotary_cos, "k and v", new.k),
     ):
         if value is not None and needed is None:
@@ -114,6 +112,7 @@ def _step(
         # Without a rule that depends on position, all queries stand at the first new key.
         advancing = bool(options["causal"] or options["window"] or options.get("chunk"))
         is_paired = offsets is q_offsets and q.shape[:-2] == new.k.shape[:-2]
+        is_paired = is_paired and options.get("q_lengths") is None  # unused queries have keys too
         turn_alike = rotary is None or advancing or (offsets is None and q.shape[1] == 1)
         if is_paired and turn_alike and qv is None and not is_fp8(q) and not is_fp8(new.k):
             options = options | appended  # one call does it all

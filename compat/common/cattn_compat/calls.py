@@ -27,19 +27,28 @@ def _window(window_size: Any) -> tuple[Any, Any] | None:
     return None if left is None and right is None else (left, right)
 
 
+def number(x: Any) -> Any:
+    """The originals' bindings read a tensor's value, and give it no gradient."""
+    return x.item() if isinstance(x, Tensor) else x
+
+
+def if_positive(x: Any) -> Any:
+    """For an option that is otherwise off."""
+    x = number(x)
+    return x if x is not None and x > 0 else None
+
+
 def rules(
     softmax_scale: float | None,
     causal: bool | None,
     window_size: Sequence[int | None],
     softcap: float | None,
 ) -> Options:
-    if isinstance(softmax_scale, Tensor) and not softmax_scale.requires_grad:
-        softmax_scale = softmax_scale.item()  # as PyTorch's bindings do for the originals
     return {
-        "scale": softmax_scale,
+        "scale": number(softmax_scale),
         "causal": bool(causal),
         "window": _window(window_size),
-        "softcap": softcap or None,
+        "softcap": if_positive(softcap),
     }
 
 
@@ -60,6 +69,31 @@ def attend(q: Any, k: Any, v: Any, options: Options, return_lse: bool) -> Any:
         call = cattn.packed_attention
     with without_autocast(q) if isinstance(q, Tensor) else contextlib.nullcontext():
         return call(q, k, v, return_lse=bool(return_lse), _literal=True, **options)
+
+
+def into(target: Tensor | None, result: Tensor) -> Tensor:
+    """For a result that the caller may have brought a tensor for."""
+    return result if target is None else target.copy_(result)
+
+
+def differentiate(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The work of the originals' private backward passes."""
+    # ring-flash-attention keeps dq.to(float32) as a copy while it has dq filled again.
+    if q.dtype == torch.float32:
+        raise NotImplementedError(
+            "q is float32; as in the original, the private backward passes take only bfloat16 and "
+            "float16, which their callers rely on. Use cattn.attention_backward"
+        )
+    with without_autocast(q):
+        return cattn.attention_backward(dout, q, k, v, out, lse, _literal=True, **options)
+
+
+def softmax_d(dout: Tensor, out: Tensor) -> Tensor:
+    """Each row's dout . out, in the LSE's shape."""
+    zero = out.new_zeros(1, dtype=torch.float32)  # it widens the products, and copies no factor
+    return torch.addcmul(zero, dout, out).sum(-1).mT.contiguous()
 
 
 class _WithoutBackward(torch.autograd.Function):
@@ -108,12 +142,3 @@ def split_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
             f"num_heads_q is {num_heads_q}; k and v must share the rest of qkv's {heads} heads"
         )
     return qkv.tensor_split([num_heads_q, (heads + num_heads_q) // 2], dim=2)
-
-
-def refused(name: str, instead: str) -> Callable[..., NoReturn]:
-    """For a function that other packages import whether or not they call it."""
-
-    def refuse(*_arguments: object, **_options: object) -> NoReturn:
-        raise NotImplementedError(f"cattn's stand-in does not support {name}; use {instead}")
-
-    return refuse

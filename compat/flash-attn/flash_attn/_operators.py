@@ -85,7 +85,7 @@ def _flash_attn_backward(
     options = gather_options(
         dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic
     )
-    return backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), options, rng_state)
+    return backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), options, rng_state)[3]
 
 
 @torch.library.custom_op("flash_attn::_flash_attn_varlen_backward", mutates_args=("dq", "dk", "dv"))
@@ -119,7 +119,7 @@ def _flash_attn_varlen_backward(
         dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic
     )
     options = with_sequences(options, cu_seqlens_q, cu_seqlens_k)
-    return backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), options, rng_state)
+    return backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), options, rng_state)[3]
 
 
 def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:

@@ -7,8 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import cattn
-from cattn_compat.calls import Options, attend, rules, without_autocast, without_backward
+from cattn_compat.calls import (
+    Options,
+    attend,
+    differentiate,
+    if_positive,
+    rules,
+    softmax_d,
+    without_backward,
+)
 from flash_attn._weights import Longest, signed_weights
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -25,8 +32,8 @@ def gather_options(
     deterministic: bool | None = False,
 ) -> Options:
     options = rules(softmax_scale, causal, window_size, softcap)
-    options["alibi"] = alibi_slopes
-    options["dropout"] = dropout_p or 0.0
+    options["alibi"] = None if alibi_slopes is None else alibi_slopes.detach()
+    options["dropout"] = if_positive(dropout_p) or 0.0
     options["deterministic"] = bool(deterministic)
     return options
 
@@ -47,10 +54,22 @@ def with_sequences(
         return options
     options.pop("k_offsets", None)
     del options["deterministic"]  # pages have no backward pass
-    if options.pop("dropout"):
-        raise NotImplementedError("dropout_p is not supported together with block_table")
+    if not options["dropout"]:
+        del options["dropout"]
     k_lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
     return options | {"page_table": block_table, "k_lengths": k_lengths}
+
+
+def _without_pages(k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Options]:
+    """Packed copies of each sequence's pages, for dropout, which cattn's caches do not take."""
+    options, page_size = dict(options), k.shape[1]
+    table = options.pop("page_table")
+    sequences, pages = table.shape
+    first_rows = torch.arange(pages, device=table.device) * page_size
+    table = table * (first_rows < options["k_lengths"][:, None])  # the others may hold anything
+    options["k_offsets"] = torch.arange(sequences + 1, device=k.device) * (pages * page_size)
+    k, v = (x.index_select(0, table.flatten()).flatten(0, 1) for x in (k, v))
+    return k, v, options
 
 
 def mark_empty_rows(lse: Tensor, mark: float = math.inf) -> Tensor:
@@ -65,10 +84,14 @@ def forward(
     options: Options,
     return_softmax: bool | None,
     longest: Longest | None = None,
+    generator: torch.Generator | None = None,
 ) -> Results:
     if options.get("dropout"):
-        rng_state = torch.randint(2**62, (2,), dtype=torch.int64, device=q.device)
+        source: Options = {} if generator is None else {"generator": generator}
+        rng_state = torch.randint(2**62, (2,), dtype=torch.int64, device=q.device, **source)
         options = options | {"seed": rng_state}
+        if "page_table" in options:
+            k, v, options = _without_pages(k, v, options)
     else:
         rng_state = q.new_zeros(2, dtype=torch.int64)
     out, lse = attend(q, k, v, options, True)
@@ -89,6 +112,8 @@ def public_forward(
     def compute() -> Any:
         if return_attn_probs:
             return forward(q, k, v, options, True, longest)[:3]
+        if "page_table" in options and "dropout" in options:
+            return forward(q, k, v, options, False)[0]
         return attend(q, k, v, options, False)
 
     if "page_table" in options:
@@ -103,26 +128,15 @@ def backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
-    into: tuple[Tensor | None, ...],
+    targets: tuple[Tensor | None, ...],
     options: Options,
     rng_state: Tensor | None,
-) -> Tensor:
-    """Fills dq, dk and dv, and gives softmax_d: each row's dout . out, in the LSE's shape."""
-    # ring-flash-attention keeps dq.to(float32) as a copy while it has dq filled again.
-    if q.dtype == torch.float32:
-        raise NotImplementedError(
-            "q is float32; as in the original, the private backward passes take only bfloat16 and "
-            "float16, which their callers rely on. Use cattn.attention_backward"
-        )
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gives dq, dk and dv, which are the targets where there are any, and softmax_d."""
     if options["dropout"]:
         if rng_state is None:
             raise ValueError("rng_state is None; with dropout_p it must be the forward pass's")
         options = options | {"seed": rng_state}
-    dq, dk, dv = into
-    lse = mark_empty_rows(lse, -math.inf)
-    with without_autocast(q):
-        cattn.attention_backward(
-            dout, q, k, v, out, lse, dq=dq, dk=dk, dv=dv, _literal=True, **options
-        )
-    # Adding to an fp32 zero widens the products without first copying their factors.
-    return torch.addcmul(lse.new_zeros(1), dout, out).sum(-1).mT.contiguous()
+    options = options | dict(zip(("dq", "dk", "dv"), targets, strict=True))
+    gradients = differentiate(dout, q, k, v, out, mark_empty_rows(lse, -math.inf), options)
+    return *gradients, softmax_d(dout, out)
