@@ -81,13 +81,24 @@ typedef enum cattn_dtype {
     CATTN_F32 = 1,
     CATTN_BF16 = 2,
     CATTN_F16 = 3,
-    CATTN_BOOL = 4,   /* one byte, which is true unless it is 0 */
-    CATTN_F8_E4M3 = 5 /* OCP's: an infinity becomes NaN, and other large numbers +-448 */
+    CATTN_BOOL = 4,    /* one byte, which is true unless it is 0 */
+    CATTN_F8_E4M3 = 5, /* OCP's: an infinity becomes NaN, and other large numbers +-448 */
+
+    /* ggml's quantised blocks, for a KV cache on the host. A block holds CATTN_QUANT_BLOCK elements
+     * of a row, and begins with an fp16 scale d. A block that is written from an infinity, a NaN,
+     * or numbers whose scale is beyond fp16, is all NaN. */
+    CATTN_Q8_0 = 6, /* then 32 signed bytes b: element i is d * b[i] */
+    CATTN_Q4_0 = 7  /* then 16 bytes: d * (b[i] % 16 - 8), and element i + 16 d * (b[i] / 16 - 8) */
 } cattn_dtype;
+
+#define CATTN_QUANT_BLOCK 32
 
 /* A view of memory that the caller owns. Element (a, b, c, d) lies at
  * data + a * stride[0] + b * stride[1] + c * stride[2] + d * stride[3], counted in elements.
- * Any strides will do, negative ones too. On an input, a stride of 0 broadcasts. */
+ * Any strides will do, negative ones too. On an input, a stride of 0 broadcasts.
+ *
+ * Quantised blocks are counted in elements too. Their last stride is 1, their last size and other
+ * strides are multiples of CATTN_QUANT_BLOCK, and `data` is the start of a block, aligned to 2. */
 typedef struct cattn_tensor {
     void *data;       /* aligned to one element; may be NULL if there are no elements */
     int32_t dtype;    /* a cattn_dtype */
@@ -100,12 +111,14 @@ typedef struct cattn_tensor {
 CATTN_API cattn_tensor cattn_dense(const void *data, cattn_dtype dtype, int64_t size0,
                                    int64_t size1, int64_t size2, int64_t size3);
 
-/* The bytes in one element, and the dtype's name ("bf16"). 0 and NULL for what is no dtype. */
+/* The bytes in one element, or in one quantised block, and the dtype's name ("bf16"). 0 and NULL
+ * for what is no dtype. */
 CATTN_API size_t cattn_dtype_bytes(cattn_dtype dtype);
 CATTN_API const char *cattn_dtype_name(cattn_dtype dtype);
 
 /* Converts `count` contiguous numbers in host memory, rounding to nearest even. It is here because
- * C has no 16-bit floating types. The two arrays must not overlap. */
+ * C has no 16-bit floating types. The two arrays must not overlap. Quantised blocks are rounded
+ * as ggml rounds them, and `count` must then be a multiple of CATTN_QUANT_BLOCK. */
 CATTN_API cattn_status cattn_convert(void *to, cattn_dtype to_dtype, const void *from,
                                      cattn_dtype from_dtype, size_t count);
 
@@ -274,8 +287,9 @@ typedef struct cattn_attention {
      * A cache is never copied, so its rows must be contiguous, and on a GPU whole multiples of 16
      * bytes and aligned to that. It has no k_offsets, no dropout and no backward pass.
      *
-     * Its dtype may be CATTN_F8_E4M3, and on the host any that is narrower than q's. Where v is a
-     * view of k's first columns, as in latent attention, those are read once. */
+     * k and v have q's dtype, or CATTN_F8_E4M3. On the host they need not be alike, and each may
+     * also be in CATTN_Q8_0 or CATTN_Q4_0, or under fp32 queries in bf16 or fp16. Where v is a view
+     * of k's first columns, as in latent attention, those are read once. */
     bool has_cache;
 
     /* Makes a query's output and LSE depend, to the bit, on nothing but its own row of scores and
@@ -430,8 +444,8 @@ struct cattn_new_tokens {
 };
 
 /* Writes new tokens into problem->k and problem->v, which are a cache, and quantises them if that
- * is FP8, where an infinity becomes NaN. Of the problem it reads only the cache, the sequences and,
- * for rotated_q, q. It needs no workspace.
+ * is FP8 or in blocks, where an infinity becomes NaN. Of the problem it reads only the cache, the
+ * sequences and, for rotated_q, q. It needs no workspace.
  *
  * On the host it is an error if two tokens go to one row. A GPU cannot tell, and may give that row
  * any mixture of them: see cattn_check_indices.

@@ -31,9 +31,11 @@ static bool is_view_of_columns(const cattn_tensor *v, const cattn_tensor *k) {
     for (int axis = 0; axis < DIM; axis++)
         if (v->shape[axis] != k->shape[axis] || v->stride[axis] != k->stride[axis])
             return false;
-    int64_t spare_bytes = (k->shape[DIM] - v->shape[DIM]) * element_bytes(k->dtype);
+    int64_t spare_bytes = storage_bytes(k->dtype, k->shape[DIM] - v->shape[DIM]);
+    uintptr_t offset = (uintptr_t)v->data - (uintptr_t)k->data;
     return v->dtype == k->dtype && v->stride[DIM] == 1 && spare_bytes >= 0 &&
-           (uintptr_t)v->data - (uintptr_t)k->data <= (uintptr_t)spare_bytes;
+           offset <= (uintptr_t)spare_bytes &&
+           offset % cattn_dtype_bytes((cattn_dtype)k->dtype) == 0;
 }
 
 /* The values of a cache are written exactly once: by tokens->v, or as a part of the keys. */
@@ -219,6 +221,8 @@ cattn_status cattn_append(const cattn_attention *problem, const cattn_new_tokens
     const Backend *backend;
     TRY(cattn_check_append(problem, tokens, &append));
     TRY(cattn_check_where(where, &checked, &backend));
+    if (!backend->on_host)
+        TRY(cattn_check_gpu_cache(&append.k_cache, &append.v_cache));
     Argument arguments[MOST_ARGUMENTS];
     TRY(cattn_check_memory(arguments, cattn_list_append_arguments(&append, arguments)));
     if (is_empty(&append.k) && is_empty(&append.rotated_q))

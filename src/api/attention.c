@@ -1,5 +1,6 @@
 /* The forward and backward passes: check, plan, find the workspace, and hand over to a back end. */
 #include "api/append.h"
+#include "api/cache.h"
 #include "api/check.h"
 #include "api/memory.h"
 #include "api/modifiers.h"
@@ -45,6 +46,8 @@ static cattn_status plan_call(Call *call, const cattn_where *where) {
     const Problem *problem = &call->problem;
     last_call.can_repeat = false;
     TRY(cattn_check_where(where, &call->where, &call->backend));
+    if (problem->has_cache && !call->backend->on_host)
+        TRY(cattn_check_gpu_cache(&problem->k, &problem->v));
     call->plan = (cattn_plan){0};
     TRY((is_backward(problem) ? call->backend->plan_backward
                               : call->backend->plan)(problem, &call->where, &call->plan));

@@ -15,19 +15,38 @@ static cattn_status expect_contiguous_rows(const char *name, const cattn_tensor 
                 name, SHAPE_VALUES(cache->stride));
 }
 
+static cattn_status expect_storage(const char *name, const cattn_tensor *cache, const char *other,
+                                   int32_t dtype) {
+    if (dtype == CATTN_F8_E4M3)
+        TRY(cattn_expect_dtype(name, cache, dtype, ", like {q}"));
+    if (cache->dtype == dtype || cache->dtype == CATTN_F8_E4M3 || has_quant_blocks(cache->dtype) ||
+        (dtype == CATTN_F32 && is_number(cache->dtype)))
+        return expect_contiguous_rows(name, cache);
+    return FAIL(CATTN_INVALID,
+                "{%s} is %s; a cache must be %s, like {%s}, or %sfp8_e4m3, q8_0 or q4_0", name,
+                cattn_dtype_name((cattn_dtype)cache->dtype), cattn_dtype_name((cattn_dtype)dtype),
+                other, dtype == CATTN_F32 ? "bf16, fp16, " : "");
+}
+
 cattn_status cattn_check_cache_rows(const cattn_tensor *k, const cattn_tensor *v, const char *name,
                                     int32_t dtype) {
-    bool is_narrower = k->dtype != CATTN_BOOL && element_bytes(k->dtype) < element_bytes(dtype);
-    if (dtype == CATTN_F8_E4M3)
-        TRY(cattn_expect_dtype("k", k, dtype, ", like {q}"));
-    if (k->dtype != dtype && !is_narrower)
-        return FAIL(CATTN_INVALID, "{k} is %s; a cache must be %s, like {%s}, or %s",
-                    cattn_dtype_name((cattn_dtype)k->dtype), cattn_dtype_name((cattn_dtype)dtype),
-                    name, dtype == CATTN_F32 ? "bf16, fp16 or fp8_e4m3" : "fp8_e4m3");
-    if (is_given(v))
-        TRY(cattn_expect_dtype("v", v, k->dtype, ", like {k}"));
-    TRY(expect_contiguous_rows("k", k));
-    return expect_contiguous_rows("v", v);
+    TRY(expect_storage("k", k, name, dtype));
+    return is_given(v) ? expect_storage("v", v, name, dtype) : CATTN_OK;
+}
+
+cattn_status cattn_refuse_quant_blocks(cattn_status status, const cattn_tensor *k,
+                                       const cattn_tensor *v, const char *reason) {
+    const cattn_tensor *tensor = has_quant_blocks(k->dtype) ? k : v;
+    if (!has_quant_blocks(tensor->dtype))
+        return CATTN_OK;
+    return FAIL(status, "{%s} is %s; %s", tensor == k ? "k" : "v",
+                cattn_dtype_name((cattn_dtype)tensor->dtype), reason);
+}
+
+cattn_status cattn_check_gpu_cache(const cattn_tensor *k, const cattn_tensor *v) {
+    TRY(cattn_refuse_quant_blocks(
+        CATTN_UNSUPPORTED, k, v, "only a CPU takes that, and a GPU's quantised cache is fp8_e4m3"));
+    return is_given(v) ? cattn_expect_dtype("v", v, k->dtype, ", like {k}, on a GPU") : CATTN_OK;
 }
 
 static cattn_status check_table(const cattn_attention *given, int32_t page_size,
@@ -60,7 +79,7 @@ cattn_status cattn_check_pages(const cattn_attention *given, const cattn_tensor 
     *pages = (Pages){.count = (int32_t)k->shape[BATCH],
                      .size = (int32_t)k->shape[TOKEN],
                      .has_scale_blocks = given->cache_scale_block != 0};
-    if (given->cache_scale_block && k->dtype != CATTN_F8_E4M3)
+    if (given->cache_scale_block && k->dtype != CATTN_F8_E4M3 && given->v.dtype != CATTN_F8_E4M3)
         return FAIL(CATTN_INVALID,
                     "{cache_scale_block} is given, and {k} is %s; only fp8_e4m3 takes scales",
                     cattn_dtype_name((cattn_dtype)k->dtype));

@@ -22,6 +22,13 @@ static inline bool is_paged(const cattn_attention *given) {
 cattn_status cattn_check_cache_rows(const cattn_tensor *k, const cattn_tensor *v, const char *name,
                                     int32_t dtype);
 
+/* Fails with this status and reason if either is in quantised blocks. */
+cattn_status cattn_refuse_quant_blocks(cattn_status status, const cattn_tensor *k,
+                                       const cattn_tensor *v, const char *reason);
+
+/* Refuses the dtypes of a checked cache that only the host takes. */
+cattn_status cattn_check_gpu_cache(const cattn_tensor *k, const cattn_tensor *v);
+
 /* Fills in `pages`, and with a table sets keys->tokens to the rows that one line of it holds. */
 cattn_status cattn_check_pages(const cattn_attention *given, const cattn_tensor *k,
                                int32_t sequences, Sequences *keys, Pages *pages);

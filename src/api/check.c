@@ -11,6 +11,7 @@
 #include <math.h>
 
 static cattn_status check_kv_dtypes(const Problem *p) {
+    TRY(cattn_refuse_quant_blocks(CATTN_INVALID, &p->k, &p->v, "that needs {has_cache}"));
     bool is_upcast = p->q.dtype == CATTN_F32 && is_number(p->k.dtype);
     if (!is_upcast)
         TRY(cattn_expect_dtype("k", &p->k, p->q.dtype,
@@ -22,8 +23,9 @@ static cattn_status check_kv_dtypes(const Problem *p) {
 
 static cattn_status check_inputs(Problem *p) {
     TRY(cattn_check_view("q", &p->q));
-    if (p->q.dtype == CATTN_BOOL)
-        return FAIL(CATTN_INVALID, "{q} is bool; it must be fp32, bf16, fp16 or fp8_e4m3");
+    if (!is_number(p->q.dtype) && !has_fp8_queries(p))
+        return FAIL(CATTN_INVALID, "{q} is %s; it must be fp32, bf16, fp16 or fp8_e4m3",
+                    cattn_dtype_name((cattn_dtype)p->q.dtype));
     TRY(cattn_expect_head_dim("q", &p->q, CATTN_MAX_CACHE_DIM));
     TRY(cattn_check_view("k", &p->k));
     TRY(cattn_check_view("v", &p->v));

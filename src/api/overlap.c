@@ -14,11 +14,15 @@ Footprint cattn_array_footprint(const void *data, int64_t bytes) {
 Footprint cattn_tensor_footprint(const cattn_tensor *tensor) {
     if (is_empty(tensor))
         return cattn_array_footprint(NULL, 0);
-    int64_t bytes = element_bytes(tensor->dtype), stride[AXES], last[AXES], below = 0,
-            reach = bytes - 1;
+    int64_t unit = unit_elements(tensor->dtype), bytes = storage_bytes(tensor->dtype, unit);
+    int64_t stride[AXES], last[AXES], below = 0, reach = bytes - 1;
     for (int axis = 0; axis < AXES; axis++) {
         stride[axis] = llabs(tensor->stride[axis]) * bytes;
         last[axis] = tensor->shape[axis] - 1;
+        if (unit > 1 && axis == DIM) /* a row is counted in blocks */
+            last[axis] /= CATTN_QUANT_BLOCK;
+        else if (unit > 1)
+            stride[axis] /= CATTN_QUANT_BLOCK;
         below += tensor->stride[axis] < 0 ? stride[axis] * last[axis] : 0;
         reach += stride[axis] * last[axis];
     }

@@ -5,7 +5,8 @@
 
 #include "base/tensor.h"
 
-/* The bytes at low + sum of stride[axis] * (0 to last[axis]). The last axis spans an element. */
+/* The bytes at low + sum of stride[axis] * (0 to last[axis]). The last axis spans an element, or
+ * a quantised block. */
 typedef struct Footprint {
     uintptr_t low;
     int64_t reach; /* the highest byte is low + reach; -1 if there is none */

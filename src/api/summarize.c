@@ -16,9 +16,9 @@ static cattn_status check_call(const cattn_tensor *tensor, const cattn_where *wh
         return FAIL(CATTN_INVALID, "{mask_or_bias} is NULL; it must point to a cattn_tensor");
     call->tensor = *tensor;
     TRY(cattn_check_view("mask_or_bias", &call->tensor));
-    if (call->tensor.dtype == CATTN_F8_E4M3)
-        return FAIL(CATTN_INVALID,
-                    "{mask_or_bias} is fp8_e4m3; it must be bool, fp32, bf16 or fp16");
+    if (call->tensor.dtype != CATTN_BOOL && !is_number(call->tensor.dtype))
+        return FAIL(CATTN_INVALID, "{mask_or_bias} is %s; it must be bool, fp32, bf16 or fp16",
+                    cattn_dtype_name((cattn_dtype)call->tensor.dtype));
     cattn_arrange_over_scores(&call->tensor);
     TRY(cattn_check_where(where, &call->where, &call->backend));
     int32_t devices;

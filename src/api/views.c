@@ -8,17 +8,34 @@
 /* Far beyond any memory, and low enough that sums and small multiples of sizes cannot overflow. */
 #define MAX_ELEMENTS 0x1p48
 
+static cattn_status expect_whole_blocks(const char *name, const cattn_tensor *tensor) {
+    const char *dtype = cattn_dtype_name((cattn_dtype)tensor->dtype);
+    const int64_t *stride = tensor->stride;
+    if (tensor->shape[DIM] % CATTN_QUANT_BLOCK)
+        return FAIL(CATTN_INVALID,
+                    "{%s} is %s with rows of %" PRId64 " elements; that must be a multiple of %d",
+                    name, dtype, tensor->shape[DIM], CATTN_QUANT_BLOCK);
+    bool splits_blocks = (stride[BATCH] | stride[TOKEN] | stride[HEAD]) % CATTN_QUANT_BLOCK;
+    if (!is_empty(tensor) && (stride[DIM] != 1 || splits_blocks))
+        return FAIL(CATTN_INVALID,
+                    "{%s} is %s with strides " SHAPE_FORMAT
+                    "; they count elements, so the last must be 1 and the others multiples of %d",
+                    name, dtype, SHAPE_VALUES(stride), CATTN_QUANT_BLOCK);
+    return CATTN_OK;
+}
+
 cattn_status cattn_check_view(const char *name, cattn_tensor *tensor) {
     if (!is_number(tensor->dtype) && !cattn_dtype_name((cattn_dtype)tensor->dtype))
         return FAIL(CATTN_INVALID,
                     "{%s}.dtype is %d; it must be CATTN_F32, CATTN_BF16, CATTN_F16 or "
-                    "CATTN_F8_E4M3, or for a mask CATTN_BOOL",
+                    "CATTN_F8_E4M3, for a cache CATTN_Q8_0 or CATTN_Q4_0, or for a mask CATTN_BOOL",
                     name, tensor->dtype);
     if (tensor->reserved)
         return FAIL(CATTN_INVALID, "{%s}.reserved is %d; it must be 0", name, tensor->reserved);
-    if ((uintptr_t)tensor->data & (uintptr_t)(element_bytes(tensor->dtype) - 1))
-        return FAIL(CATTN_INVALID, "{%s}.data is %p; it must be aligned to one %s element", name,
-                    tensor->data, cattn_dtype_name((cattn_dtype)tensor->dtype));
+    if ((uintptr_t)tensor->data & (uintptr_t)(alignment_of(tensor->dtype) - 1))
+        return FAIL(CATTN_INVALID, "{%s}.data is %p; it must be aligned to one %s %s", name,
+                    tensor->data, cattn_dtype_name((cattn_dtype)tensor->dtype),
+                    has_quant_blocks(tensor->dtype) ? "block's fp16 scale" : "element");
     double elements = 1, reach = 0;
     for (int axis = 0; axis < AXES; axis++) {
         int64_t size = tensor->shape[axis];
@@ -38,7 +55,7 @@ cattn_status cattn_check_view(const char *name, cattn_tensor *tensor) {
                     "{%s} has shape " SHAPE_FORMAT " and strides " SHAPE_FORMAT
                     "; it must hold and span at most 2^48 elements",
                     name, SHAPE_VALUES(tensor->shape), SHAPE_VALUES(tensor->stride));
-    return CATTN_OK;
+    return has_quant_blocks(tensor->dtype) ? expect_whole_blocks(name, tensor) : CATTN_OK;
 }
 
 cattn_status cattn_expect_shape(const char *name, const cattn_tensor *tensor,

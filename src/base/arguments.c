@@ -92,7 +92,9 @@ int cattn_list_arguments(const Problem *p, const void *workspace, size_t workspa
     count += list_modifiers(p, list + count);
     count += add_array(list + count, "workspace", workspace, (int64_t)workspace_bytes, true);
     count += p->has_cache ? list_cache(p, list + count) : 0;
-    count += p->k.dtype == CATTN_F8_E4M3 ? list_scales(p, list + count) : 0;
+    count += p->k.dtype == CATTN_F8_E4M3 || p->v.dtype == CATTN_F8_E4M3
+                 ? list_scales(p, list + count)
+                 : 0;
     if (has_ragged_side(p))
         count += list_sequences(&p->queries, &p->keys, p->sequences, list + count);
     return count;

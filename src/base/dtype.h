@@ -6,8 +6,33 @@
 
 #include <string.h>
 
+/* A quantised block is its scale, and then a byte or a nibble for each element. */
+enum { QUANT_SCALE_BYTES = 2, Q8_0_BYTES = CATTN_QUANT_BLOCK, Q4_0_BYTES = CATTN_QUANT_BLOCK / 2 };
+
+static inline bool has_quant_blocks(int32_t dtype) {
+    return dtype == CATTN_Q8_0 || dtype == CATTN_Q4_0;
+}
+
+/* Not of quantised blocks, whose elements have no address. */
 static inline int64_t element_bytes(int32_t dtype) {
     return dtype == CATTN_F32 ? 4 : dtype == CATTN_BF16 || dtype == CATTN_F16 ? 2 : 1;
+}
+
+/* The fewest elements that have an address. */
+static inline int64_t unit_elements(int32_t dtype) {
+    return has_quant_blocks(dtype) ? CATTN_QUANT_BLOCK : 1;
+}
+
+/* For any dtype. `elements` is a multiple of its unit, and may be negative. */
+static inline int64_t storage_bytes(int32_t dtype, int64_t elements) {
+    if (!has_quant_blocks(dtype))
+        return elements * element_bytes(dtype);
+    return elements / CATTN_QUANT_BLOCK *
+           (QUANT_SCALE_BYTES + (dtype == CATTN_Q8_0 ? Q8_0_BYTES : Q4_0_BYTES));
+}
+
+static inline int64_t alignment_of(int32_t dtype) {
+    return has_quant_blocks(dtype) ? (int64_t)QUANT_SCALE_BYTES : element_bytes(dtype);
 }
 
 /* FP8 does not count: it needs scales, and is never an output of attention. */

@@ -20,7 +20,7 @@ static inline bool is_empty(const cattn_tensor *tensor) {
 static inline void *row_at(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head) {
     const int64_t *stride = tensor->stride;
     int64_t index = batch * stride[BATCH] + token * stride[TOKEN] + head * stride[HEAD];
-    return (char *)tensor->data + index * element_bytes(tensor->dtype);
+    return (char *)tensor->data + storage_bytes(tensor->dtype, index);
 }
 
 #endif

@@ -18,8 +18,9 @@
 
 /* bf16 could not hold a cache's elements times the scales of their blocks. */
 static cattn_status find_forward_kernels(const Problem *problem, const Kernels **kernels) {
-    return cattn_current_cpu_kernels(
-        problem->pages.has_scale_blocks ? CATTN_F32 : working_dtype(problem), kernels);
+    bool needs_floats = problem->pages.has_scale_blocks || has_quant_blocks(problem->k.dtype) ||
+                        has_quant_blocks(problem->v.dtype);
+    return cattn_current_cpu_kernels(needs_floats ? CATTN_F32 : working_dtype(problem), kernels);
 }
 
 static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {

@@ -74,8 +74,9 @@ static const float zeros[MOST_BUNDLE_SPAN / sizeof(float)];
 
 static void find_block(const Split *split, Range keys, const cattn_tensor *tensor, Block *block) {
     block->tensor = tensor;
-    int64_t lead = CEIL_DIV(LEAD_BYTES, tensor->shape[DIM] * element_bytes(tensor->dtype));
+    int64_t lead = CEIL_DIV(LEAD_BYTES, storage_bytes(tensor->dtype, tensor->shape[DIM]));
     block->members = split->heads;
+    block->member_bytes = storage_bytes(tensor->dtype, tensor->stride[HEAD]);
     block->lead_tokens = lead / split->heads;
     block->lead_members = lead % split->heads;
     block->next = NULL;
@@ -95,7 +96,7 @@ static void find_block(const Split *split, Range keys, const cattn_tensor *tenso
 static void stage_block(const Worker *worker, const Block *block, int64_t member, Block *staged) {
     const cattn_tensor *tensor = block->tensor;
     int32_t width = (int32_t)staged->tensor->shape[DIM];
-    int64_t offset = member * tensor->stride[HEAD] * element_bytes(tensor->dtype);
+    int64_t offset = member * block->member_bytes;
     staged->count = block->count;
     for (int64_t first = 0; first < block->count; first += MAX_ROWS) {
         Rows rows = {.tensor = tensor, .count = (int32_t)min64(block->count - first, MAX_ROWS)};

@@ -6,9 +6,9 @@
 
 #include "cpu/tiles.h"
 
-/* No number of fp16 values adds up to the largest float. */
+/* No number of fp16 values, or of blocks with fp16 scales, adds up to the largest float. */
 static inline bool can_overflow(const Problem *problem) {
-    return problem->v.dtype != CATTN_F16;
+    return problem->v.dtype != CATTN_F16 && !has_quant_blocks(problem->v.dtype);
 }
 
 /* What to add to such a row's largest score. */

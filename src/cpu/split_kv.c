@@ -7,7 +7,10 @@ int32_t cattn_most_bundle_heads(const Problem *problem) {
     int64_t k_stride = problem->k.stride[HEAD], v_stride = problem->v.stride[HEAD];
     if (min64(k_stride, v_stride) < 0 || max64(k_stride, v_stride) > 2 * dim)
         return 1;
-    int64_t heads = BUNDLE_BYTES / (dim * element_bytes(problem->k.dtype));
+    int64_t whole =
+        ROUND_UP(dim, max64(unit_elements(problem->k.dtype), unit_elements(problem->v.dtype)));
+    int64_t heads = BUNDLE_BYTES / max64(storage_bytes(problem->k.dtype, whole),
+                                         storage_bytes(problem->v.dtype, whole));
     return clamp32((int32_t)heads, 1, min32(problem->kv_heads, MOST_BUNDLE_HEADS));
 }
 

@@ -103,7 +103,7 @@ void cattn_find_pairs(const Head *head, const QueryTile *tile, const cattn_tenso
 static void find_in_pages(const Head *head, Range keys, const cattn_tensor *cache, int32_t shift,
                           void *at[]) {
     const Pages *pages = &head->problem->pages;
-    int64_t token_bytes = cache->stride[TOKEN] * element_bytes(cache->dtype);
+    int64_t token_bytes = storage_bytes(cache->dtype, cache->stride[TOKEN]);
     for (int32_t key = keys.begin; key < keys.end;) {
         Slot slot = find_slot(pages, head->sequence, head->keys.start + key);
         char *first = row_at(cache, slot.page, 0, head->kv_head);

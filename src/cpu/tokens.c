@@ -1,5 +1,6 @@
 #include "cpu/tokens.h"
 
+#include "base/quant_blocks.h"
 #include "cpu/pool.h"
 #include "cpu/schedule.h"
 #include "cpu/system.h"
@@ -55,5 +56,8 @@ void cattn_read_row(const Kernels *kernels, FloatRow *to, const cattn_tensor *te
 void cattn_write_row(const Kernels *kernels, const cattn_tensor *tensor, void *row,
                      FloatRow *from) {
     Rows rows;
-    kernels->store_panel(one_row(&rows, tensor, row), &(Panel){.words = from->columns}, 1);
+    if (has_quant_blocks(tensor->dtype))
+        cattn_quantize_blocks(row, tensor->dtype, from->columns, tensor->shape[DIM]);
+    else
+        kernels->store_panel(one_row(&rows, tensor, row), &(Panel){.words = from->columns}, 1);
 }

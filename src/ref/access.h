@@ -4,6 +4,7 @@
 #define CATTN_REF_ACCESS_H
 
 #include "base/problem.h"
+#include "base/quant_blocks.h"
 
 static inline int64_t entry(const int32_t *array, bool is_int64, int64_t i) {
     return is_int64 ? ((const int64_t *)array)[i] : array[i];
@@ -41,6 +42,8 @@ static inline double element(const cattn_tensor *tensor, int64_t batch, int64_t 
     const uint8_t *row = row_at(tensor, batch, token, head);
     if (tensor->dtype == CATTN_BOOL)
         return row[column * tensor->stride[DIM]];
+    if (has_quant_blocks(tensor->dtype))
+        return load_quantized(row, tensor->dtype, column);
     return load_element(row, tensor->dtype, column * tensor->stride[DIM]);
 }
 

@@ -38,6 +38,14 @@ static void store_scale(const cattn_tensor *scales, Slot slot, int32_t head, con
     store_row(scales, slot.page, slot.row, head, &scale, 1);
 }
 
+static void store_blocks(const cattn_tensor *cache, Slot slot, int32_t head, const double *row) {
+    float rounded[CATTN_MAX_CACHE_DIM];
+    for (int32_t c = 0; c < cache->shape[DIM]; c++)
+        rounded[c] = (float)row[c];
+    cattn_quantize_blocks(row_at(cache, slot.page, slot.row, head), cache->dtype, rounded,
+                          cache->shape[DIM]);
+}
+
 static void store_heads(const Append *a, Token t, Slot slot, bool keys) {
     const cattn_tensor *from = keys ? &a->k : &a->v, *cache = keys ? &a->k_cache : &a->v_cache;
     const cattn_tensor *scales = keys ? &a->k_scale : &a->v_scale;
@@ -51,7 +59,10 @@ static void store_heads(const Append *a, Token t, Slot slot, bool keys) {
         double scale = scale_of_cached(scales, &a->arrivals.pages, t.sequence, slot, head);
         for (int32_t c = 0; c < from->shape[DIM]; c++)
             row[c] = cache->dtype == CATTN_F8_E4M3 && isinf(row[c]) ? NAN : row[c] / scale;
-        store_row(cache, slot.page, slot.row, head, row, 1);
+        if (has_quant_blocks(cache->dtype))
+            store_blocks(cache, slot, head, row);
+        else
+            store_row(cache, slot.page, slot.row, head, row, 1);
     }
 }
 

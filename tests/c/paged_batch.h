@@ -20,6 +20,17 @@ static inline int32_t random_cache_dtype(int32_t dtype) {
     return dtype == CATTN_F32 ? (int32_t)random_between(CATTN_F32, CATTN_F16) : dtype;
 }
 
+/* For k or for v, whatever the other has. */
+static inline int32_t random_mixable_dtype(int32_t dtype) {
+    if (!one_in(3))
+        return one_in(2) ? CATTN_Q8_0 : CATTN_Q4_0;
+    return dtype == CATTN_F32 ? (int32_t)random_between(CATTN_F32, CATTN_F16) : dtype;
+}
+
+static inline int64_t random_dim_for(int32_t dtype) {
+    return has_quant_blocks(dtype) ? CATTN_QUANT_BLOCK * random_between(1, 5) : random_dim();
+}
+
 typedef struct Batch {
     cattn_attention problem;
     int32_t offsets[MOST_SEQUENCES + 1], lengths[MOST_SEQUENCES], starts[MOST_SEQUENCES];
@@ -73,6 +84,21 @@ static inline void start_batch(Batch *batch, int32_t dtype, int32_t cache_dtype,
         batch->problem.k_scale = random_factors(sequences, sizes.kv_heads);
         batch->problem.v_scale = random_factors(1, sizes.kv_heads);
     }
+}
+
+/* With k and v in any two dtypes that may be mixed, and dimensions that suit them. */
+static inline void start_mixed_batch(Batch *batch, int32_t dtype, Sizes *sizes) {
+    int32_t k_dtype = random_mixable_dtype(dtype), v_dtype = random_mixable_dtype(dtype);
+    sizes->dim = ROUND_UP(random_dim_for(k_dtype), 2);
+    sizes->value_dim = random_dim_for(v_dtype);
+    start_batch(batch, dtype, k_dtype,
+                (Sizes){sizes->queries, sizes->keys, sizes->heads, sizes->kv_heads, sizes->dim,
+                        sizes->dim});
+    cattn_attention *p = &batch->problem;
+    p->v =
+        new_cache(v_dtype, p->k.shape[BATCH], p->k.shape[TOKEN], sizes->kv_heads, sizes->value_dim);
+    p->out = kept(new_like(
+        cattn_dense(NULL, CATTN_F32, 1, p->q.shape[TOKEN], sizes->heads, sizes->value_dim)));
 }
 
 /* Gives the key a page, in falling order. */

@@ -34,7 +34,8 @@ static void assert_count_up(const int32_t values[], size_t count) {
 TEST(enumerators_keep_their_values_and_limits_never_fall) {
     assert_from_zero(CATTN_OK, CATTN_INVALID, CATTN_UNSUPPORTED, CATTN_WORKSPACE_TOO_SMALL,
                      CATTN_DEVICE_ERROR, CATTN_OUT_OF_MEMORY);
-    assert_from_zero(CATTN_ABSENT, CATTN_F32, CATTN_BF16, CATTN_F16, CATTN_BOOL, CATTN_F8_E4M3);
+    assert_from_zero(CATTN_ABSENT, CATTN_F32, CATTN_BF16, CATTN_F16, CATTN_BOOL, CATTN_F8_E4M3,
+                     CATTN_Q8_0, CATTN_Q4_0);
     assert_from_zero(CATTN_CPU, CATTN_CUDA, CATTN_REFERENCE);
     const int arrays[] = {CATTN_Q_OFFSETS,  CATTN_K_OFFSETS, CATTN_Q_LENGTHS,
                           CATTN_K_LENGTHS,  CATTN_Q_STARTS,  CATTN_K_STARTS,

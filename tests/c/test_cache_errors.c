@@ -154,7 +154,7 @@ TEST(the_backward_ignores_invariant) {
 }
 
 TEST(a_cache_is_checked) {
-    assert_forward_refused(paged, p.k.dtype = CATTN_BF16, "v is fp32; it must be bf16, like k");
+    assert_forward_refused(paged, p.v.dtype = CATTN_BOOL, "v is bool; a cache must be fp32");
     assert_forward_refused(paged, p.k.dtype = CATTN_BOOL, "k is bool");
     assert_forward_refused(paged, p.q.dtype = CATTN_BF16, "k is fp32; a cache must be bf16");
     assert_forward_refused(paged, (p.q.dtype = CATTN_BF16, p.k.dtype = CATTN_F16), "k is fp16");

@@ -18,7 +18,7 @@ static inline int64_t elements_of(cattn_tensor tensor) {
 }
 
 static inline size_t bytes_of(cattn_tensor tensor) {
-    return (size_t)(elements_of(tensor) * element_bytes(tensor.dtype));
+    return (size_t)storage_bytes(tensor.dtype, elements_of(tensor));
 }
 
 /* Full of NaN. */

@@ -25,12 +25,15 @@ static void add_random_rotation(cattn_new_tokens *tokens, int64_t positions) {
 }
 
 TEST(appends_write_what_the_reference_does) {
-    for (int round = 0; round < 150; round++) {
+    for (int round = 0; round < 200; round++) {
         int32_t dtype = CATTN_F32 + round % 3, counts[MOST_SEQUENCES];
         int64_t most = round < 6 ? 600 : 30; /* enough for threads */
         Sizes sizes = {most, most, 6, 3, 2 * random_dim(), random_dim()};
         Batch batch;
-        start_batch(&batch, dtype, random_cache_dtype(dtype), sizes);
+        if (round % 2)
+            start_mixed_batch(&batch, dtype, &sizes);
+        else
+            start_batch(&batch, dtype, random_cache_dtype(dtype), sizes);
         cattn_attention *expected = &batch.problem;
         int64_t count = expected->q.shape[TOKEN];
         expected->q = coarse_tensor(dtype, count, sizes.heads, sizes.dim);

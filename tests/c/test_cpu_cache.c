@@ -20,8 +20,10 @@ static cattn_attention attend(cattn_attention given, const Kernels *kernels, int
 
 static void check_every_level(cattn_attention expected) {
     assert_int_equal(cattn_forward(&expected, &on_reference), CATTN_OK);
+    bool has_blocks = has_quant_blocks(expected.k.dtype) || has_quant_blocks(expected.v.dtype);
+    int32_t dtype = has_blocks ? CATTN_F32 : expected.q.dtype;
     const Kernels *kernels;
-    for (int32_t index = 0; (kernels = level_kernels(index, expected.q.dtype)); index++) {
+    for (int32_t index = 0; (kernels = level_kernels(index, dtype)); index++) {
         cattn_attention alone = attend(expected, kernels, 1), shared = attend(expected, kernels, 3);
         assert_close(alone.out, expected.out, kernels->word_elements == 1 ? 2e-6 : 0x1p-8,
                      kernels->forward_name);
@@ -36,10 +38,14 @@ static void check_every_level(cattn_attention expected) {
 /* ---- Paged batches --------------------------------------------------------------------------- */
 
 static void fill_slot(const cattn_tensor *cache, Slot slot) {
-    for (int64_t head = 0; head < cache->shape[HEAD]; head++)
+    for (int64_t head = 0; head < cache->shape[HEAD]; head++) {
+        float row[CATTN_MAX_CACHE_DIM];
         for (int64_t column = 0; column < cache->shape[DIM]; column++)
-            store_element(row_at(cache, slot.page, slot.row, head), cache->dtype, column,
-                          (float)random_between(-2000, 2000) / 1000);
+            row[column] = (float)random_between(-2000, 2000) / 1000;
+        assert_int_equal(cattn_convert(row_at(cache, slot.page, slot.row, head), cache->dtype, row,
+                                       CATTN_F32, cache->shape[DIM]),
+                         CATTN_OK);
+    }
 }
 
 /* All other rows stay NaN, and the pages of all that the rules hide stay out of range. */
@@ -107,11 +113,27 @@ TEST(long_rows_are_cut_into_splits) {
         check_random_batch(round, 2000);
 }
 
-TEST(values_may_be_the_first_columns_of_wide_keys) {
-    for (int round = 0; round < 4; round++) {
+TEST(keys_and_values_may_each_be_in_quantised_blocks) {
+    for (int round = 0; round < 100; round++) {
+        int64_t kv_heads = random_between(1, 3);
+        Sizes sizes = {40, round < 6 ? 1500 : 250, kv_heads * random_between(1, 7), kv_heads, 0, 0};
         Batch batch;
-        start_batch(&batch, CATTN_BF16, round % 2 ? CATTN_BF16 : CATTN_F8_E4M3,
-                    (Sizes){2, 240, round < 2 ? 8 : 20, 1, CATTN_MAX_CACHE_DIM, CATTN_MAX_DIM});
+        start_mixed_batch(&batch, CATTN_F32 + round % 3, &sizes);
+        add_random_options(&batch.problem);
+        if (one_in(3))
+            add_random_tree(&batch.problem);
+        fill_seen_rows(&batch);
+        check_every_level(batch.problem);
+        free_all();
+    }
+}
+
+TEST(values_may_be_the_first_columns_of_wide_keys) {
+    for (int round = 0; round < 8; round++) {
+        Batch batch;
+        start_batch(&batch, CATTN_BF16,
+                    INTEGERS(CATTN_BF16, CATTN_F8_E4M3, CATTN_Q8_0, CATTN_Q4_0)[round % 4],
+                    (Sizes){2, 240, round < 4 ? 8 : 20, 1, CATTN_MAX_CACHE_DIM, CATTN_MAX_DIM});
         batch.problem.v = batch.problem.k;
         batch.problem.v.shape[DIM] = CATTN_MAX_DIM;
         fill_seen_rows(&batch);
@@ -290,6 +312,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mixed_batches_read_only_the_rows_that_they_see),
         cmocka_unit_test(long_rows_are_cut_into_splits),
+        cmocka_unit_test(keys_and_values_may_each_be_in_quantised_blocks),
         cmocka_unit_test(values_may_be_the_first_columns_of_wide_keys),
         cmocka_unit_test(keys_and_values_may_alternate_head_by_head),
         cmocka_unit_test(every_fp8_number_is_read_exactly),

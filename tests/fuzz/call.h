@@ -7,6 +7,7 @@
 #define CATTN_FUZZ_CALL_H
 
 #include "base/freestanding.h"
+#include "base/quant_blocks.h"
 #include "base/tensor.h"
 #include "chance.h"
 #include "fields.h"
@@ -121,23 +122,39 @@ _Noreturn void found(const char *format, ...) __attribute__((format(printf, 1, 2
 /* scalars.c: the functions that take no descriptor. */
 void try_scalar_functions(void);
 
-/* Runs the statement that follows for each index `at` of a tensor that has memory. */
+/* Runs the statement that follows for each unit `at` of a tensor that has memory. A unit is an
+ * element, or a quantised block. */
 #define FOR_EACH(at, tensor)                                                                       \
-    for (int64_t at[AXES] = {0}, left = count_elements(tensor); left--; advance(at, tensor))
+    for (int64_t at[AXES] = {0}, left = count_elements(tensor) / unit_elements((tensor)->dtype);   \
+         left--; advance(at, tensor))
 
 static inline int64_t count_elements(const cattn_tensor *tensor) {
     const int64_t *shape = tensor->shape;
     return !tensor->data || is_empty(tensor) ? 0 : shape[0] * shape[1] * shape[2] * shape[3];
 }
 
+static inline bool holds_numbers(int32_t dtype) {
+    return is_number(dtype) || dtype == CATTN_F8_E4M3 || has_quant_blocks(dtype);
+}
+
+static inline int64_t unit_bytes(int32_t dtype) {
+    return storage_bytes(dtype, unit_elements(dtype));
+}
+
+static inline float load_any(const void *data, int32_t dtype, int64_t index) {
+    return has_quant_blocks(dtype) ? load_quantized(data, dtype, index)
+                                   : load_element(data, dtype, index);
+}
+
 static inline void advance(int64_t at[AXES], const cattn_tensor *tensor) {
+    at[DIM] += unit_elements(tensor->dtype) - 1;
     for (int axis = AXES - 1; axis >= 0 && ++at[axis] == tensor->shape[axis]; axis--)
         at[axis] = 0;
 }
 
 static inline char *element_at(const cattn_tensor *tensor, const int64_t at[AXES]) {
     return (char *)row_at(tensor, at[0], at[1], at[2]) +
-           at[3] * tensor->stride[3] * element_bytes(tensor->dtype);
+           storage_bytes(tensor->dtype, at[3] * tensor->stride[3]);
 }
 
 #endif

@@ -36,8 +36,14 @@ static void rearrange(cattn_tensor *tensor, Role role) {
 
 static cattn_tensor tensor(Role role, int64_t dtype, int64_t a, int64_t b, int64_t c, int64_t d) {
     cattn_tensor result = cattn_dense(OWN_MEMORY, (cattn_dtype)dtype, a, b, c, d);
-    if (one_in(3))
+    if (one_in(3)) {
+        int64_t unit = unit_elements((int32_t)dtype);
+        result.shape[DIM] /= unit;
         rearrange(&result, role);
+        result.shape[DIM] = d;
+        for (int axis = 0; axis < DIM; axis++)
+            result.stride[axis] *= unit;
+    }
     return result;
 }
 
@@ -245,7 +251,7 @@ static int64_t count_blocks(const cattn_tensor *tensor, int64_t scale_block) {
 
 /* None, one for each sequence, or one for each of so many blocks. */
 static cattn_tensor draw_scales(const cattn_tensor *of, int64_t sequences, int64_t blocks) {
-    if (one_in(4))
+    if (of->dtype != CATTN_F8_E4M3 || one_in(4))
         return (cattn_tensor){0};
     blocks = or_one(blocks);
     return tensor(READ, CATTN_F32, or_one(blocks == 1 ? sequences : of->shape[BATCH]),
@@ -262,10 +268,22 @@ static void draw_fp8_scales(cattn_attention *p, int64_t sequences) {
     p->v_scale = draw_scales(&p->v, sequences, count_blocks(&p->v, p->scale_block));
 }
 
+/* Of a cache's k or v. It raises their dimension to whole blocks. */
+static int64_t some_storage(int64_t q_dtype, int64_t *dim) {
+    if (q_dtype == CATTN_F8_E4M3 || one_in(3))
+        return CATTN_F8_E4M3;
+    if (!one_in(3))
+        return q_dtype == CATTN_F32 ? some_dtype() : q_dtype;
+    *dim = ROUND_UP(*dim, CATTN_QUANT_BLOCK);
+    return between(CATTN_Q8_0, CATTN_Q4_0);
+}
+
 /* With room for s->keys rows of each sequence, which it may raise to whole pages. */
 static void draw_cache(Call *call, int64_t q_dtype, Sizes *s) {
     cattn_attention *p = &call->problem;
-    int64_t dtype = one_in(3) ? CATTN_F8_E4M3 : q_dtype == CATTN_F32 ? some_dtype() : q_dtype;
+    int64_t dtype = some_storage(q_dtype, &s->dim);
+    int64_t v_dtype = one_in(3) ? some_storage(q_dtype, &s->value_dim) : dtype;
+    s->value_dim = ROUND_UP(s->value_dim, unit_elements((int32_t)v_dtype));
     int64_t pages = s->sequences, size = s->keys;
     if (s->keys && !one_in(3)) {
         size = some_size(min64(s->keys, 130));
@@ -277,12 +295,12 @@ static void draw_cache(Call *call, int64_t q_dtype, Sizes *s) {
     }
     p->has_cache = true;
     p->k = tensor(CACHE, dtype, pages, size, s->kv_heads, s->dim);
-    p->v = tensor(CACHE, dtype, pages, size, s->kv_heads, s->value_dim);
-    if (s->value_dim <= s->dim && one_in(4)) {
+    p->v = tensor(CACHE, v_dtype, pages, size, s->kv_heads, s->value_dim);
+    if (v_dtype == dtype && s->value_dim <= s->dim && one_in(4)) {
         memcpy(p->v.stride, p->k.stride, sizeof p->v.stride);
         call->views[0] = (View){&p->v, &p->k};
     }
-    if (dtype == CATTN_F8_E4M3) {
+    if (dtype == CATTN_F8_E4M3 || v_dtype == CATTN_F8_E4M3) {
         p->cache_scale_block = one_in(2) ? (int32_t)some_scale_block() : 0;
         int64_t first = p->cache_scale_block ? pages : s->sequences;
         int64_t blocks = p->cache_scale_block ? count_blocks(&p->k, p->cache_scale_block) : 1;
@@ -448,7 +466,7 @@ static void draw_new_tokens(Call *call, bool attends) {
     if (s.dim >= 2 && one_in(2))
         draw_rotation(call, s.keys + 1, s.kv_heads * s.group);
     call->has[PROBLEM] = call->has[TOKENS] = true;
-    if (p->cache_scale_block == 1 && one_in(2)) {
+    if (p->k.dtype == CATTN_F8_E4M3 && p->cache_scale_block == 1 && one_in(2)) {
         t->finds_k_scale = true;
         p->k_scale =
             tensor(WRITTEN, CATTN_F32, p->k.shape[BATCH], s.kv_heads, p->k.shape[TOKEN], 1);

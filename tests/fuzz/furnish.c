@@ -25,6 +25,12 @@ static char *place(Call *call, const void *wanted, int64_t bytes, int64_t alignm
 static bool is_possible(const cattn_tensor *tensor) {
     double elements = 1, reach = 0;
     for (int axis = 0; axis < AXES; axis++) {
+        int64_t step = axis == DIM               ? tensor->shape[DIM]
+                       : tensor->shape[axis] > 1 ? tensor->stride[axis]
+                                                 : 0;
+        if (has_quant_blocks(tensor->dtype) &&
+            (step % CATTN_QUANT_BLOCK || tensor->stride[DIM] != 1))
+            return false;
         double size = (double)tensor->shape[axis];
         elements *= size < 0 ? INFINITY : size;
         reach += fabs((double)tensor->stride[axis]) * fmax(size - 1, 0);
@@ -34,9 +40,12 @@ static bool is_possible(const cattn_tensor *tensor) {
 
 /* If one axis has a vast stride, each of its indices gets a block of its own. */
 static char *place_tensor(Call *call, const cattn_tensor *tensor) {
-    int64_t element = element_bytes(tensor->dtype), bytes = element, below = 0, step = 0, count = 1;
+    int64_t element = alignment_of(tensor->dtype), bytes = unit_bytes(tensor->dtype), below = 0,
+            step = 0, count = 1;
     for (int axis = 0; axis < AXES; axis++) {
-        int64_t last = tensor->shape[axis] - 1, stride = last ? tensor->stride[axis] * element : 0;
+        int64_t unit = axis == DIM ? unit_elements(tensor->dtype) : 1,
+                last = tensor->shape[axis] / unit - 1;
+        int64_t stride = last ? storage_bytes(tensor->dtype, tensor->stride[axis] * unit) : 0;
         bytes += last * llabs(stride);
         below += stride < 0 ? last * -stride : 0;
         if (llabs(stride) > step) {
@@ -76,14 +85,18 @@ static float value_at(const Call *call, const char *name, int32_t dtype, const i
 
 static void fill(const Call *call, const cattn_tensor *tensor, const char *name) {
     uint64_t salt = (uint64_t)between(0, INT32_MAX);
-    if ((uintptr_t)tensor->data % (uintptr_t)element_bytes(tensor->dtype))
+    if ((uintptr_t)tensor->data % (uintptr_t)alignment_of(tensor->dtype))
         return;
     FOR_EACH (at, tensor) {
-        float value = value_at(call, name, tensor->dtype, at, salt);
-        if (is_number(tensor->dtype) || tensor->dtype == CATTN_F8_E4M3)
-            store_element(element_at(tensor, at), tensor->dtype, 0, value);
+        float values[CATTN_QUANT_BLOCK] = {0};
+        for (int64_t i = 0; i < unit_elements(tensor->dtype); i++)
+            values[i] = value_at(call, name, tensor->dtype, at, salt);
+        if (has_quant_blocks(tensor->dtype))
+            cattn_quantize_blocks(element_at(tensor, at), tensor->dtype, values, CATTN_QUANT_BLOCK);
+        else if (holds_numbers(tensor->dtype))
+            store_element(element_at(tensor, at), tensor->dtype, 0, *values);
         else
-            *element_at(tensor, at) = (char)(int)fmaxf(value, 0);
+            *element_at(tensor, at) = (char)(int)fmaxf(*values, 0);
     }
 }
 

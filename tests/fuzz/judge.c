@@ -27,8 +27,9 @@ static Outputs gather(const Call *call) {
     Outputs outputs = {0};
     for (int i = 0; call->outputs[i]; i++) {
         const cattn_tensor *tensor = call->outputs[i];
-        size_t size = (size_t)element_bytes(tensor->dtype);
-        char *to = outputs.bytes[i] = malloc((size_t)count_elements(tensor) * size + 1);
+        size_t size = (size_t)unit_bytes(tensor->dtype);
+        char *to = outputs.bytes[i] =
+            malloc((size_t)storage_bytes(tensor->dtype, count_elements(tensor)) + 1);
         FOR_EACH (at, tensor)
             to = (char *)memcpy(to, element_at(tensor, at), size) + size;
     }
@@ -38,7 +39,7 @@ static Outputs gather(const Call *call) {
 static void scatter(const Call *call, const Outputs *outputs) {
     for (int i = 0; call->outputs[i]; i++) {
         const cattn_tensor *tensor = call->outputs[i];
-        size_t size = (size_t)element_bytes(tensor->dtype);
+        size_t size = (size_t)unit_bytes(tensor->dtype);
         const char *from = outputs->bytes[i];
         FOR_EACH (at, tensor) {
             memcpy(element_at(tensor, at), from, size);
@@ -172,12 +173,12 @@ static void compare(const Call *call, int output, const void *got, const void *e
     int64_t count = count_elements(tensor);
     double largest = size_of_terms(call);
     for (int64_t i = 0; i < count; i++)
-        if (isfinite(load_element(expected, tensor->dtype, i)))
-            largest = fmax(largest, fabsf(load_element(expected, tensor->dtype, i)));
+        if (isfinite(load_any(expected, tensor->dtype, i)))
+            largest = fmax(largest, fabsf(load_any(expected, tensor->dtype, i)));
     double limit = tolerance_of(call) * largest;
     for (int64_t i = 0; i < count; i++) {
-        double ours = load_element(got, tensor->dtype, i);
-        double theirs = load_element(expected, tensor->dtype, i);
+        double ours = load_any(got, tensor->dtype, i);
+        double theirs = load_any(expected, tensor->dtype, i);
         if (isfinite(theirs)
                 ? !(fabs(ours - theirs) <= limit + rounding_of(call, tensor->dtype) * fabs(theirs))
                 : ours != theirs && !(isnan(ours) && isnan(theirs)))
@@ -190,8 +191,7 @@ static void compare(const Call *call, int output, const void *got, const void *e
 static bool is_comparable(const Call *call, const cattn_tensor *output) {
     bool is_of_attention = output == &call->problem.out || output == &call->problem.lse;
     return !call->has_any_bytes && !(is_of_attention && call->tokens.finds_k_scale) &&
-           tolerance_of(call) < 0.05 &&
-           (is_number(output->dtype) || output->dtype == CATTN_F8_E4M3);
+           tolerance_of(call) < 0.05 && holds_numbers(output->dtype);
 }
 
 /* On one thread, and without summaries or a workspace. */
@@ -209,7 +209,7 @@ static void expect_same_bits_alone(const Call *call, const Outputs *got) {
     pass_plainly(call, call->where.backend, alone);
     bool is_same = runs(call, alone, &again);
     for (int i = 0; call->outputs[i]; i++) {
-        int64_t bytes = count_elements(call->outputs[i]) * element_bytes(call->outputs[i]->dtype);
+        int64_t bytes = storage_bytes(call->outputs[i]->dtype, count_elements(call->outputs[i]));
         is_same &= memcmp(got->bytes[i], again.bytes[i], (size_t)bytes) == 0;
     }
     if (!is_same)

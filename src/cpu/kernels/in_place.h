@@ -21,7 +21,7 @@
 #define THROUGH_BLOCK(function, dtype, bands, count, block)                                        \
     for (int64_t index_ = 0; index_ < (block)->count / STREAMS; index_++) {                        \
         for (const Band *band_ = (bands); band_ < (bands) + (count); band_++) {                    \
-            Quad quad_ = take_quad(dtype, block, index_, band_);                                   \
+            Quad quad_ = take_quad(block, index_, band_);                                          \
             if (band_->rows > 2)                                                                   \
                 function(BAND_ROWS, dtype, quad_);                                                 \
             else if (band_->rows == 2)                                                             \
@@ -39,6 +39,10 @@
             THROUGH_BLOCK(function, CATTN_BF16, bands, count, block)                               \
         else if ((block)->tensor->dtype == CATTN_F16)                                              \
             THROUGH_BLOCK(function, CATTN_F16, bands, count, block)                                \
+        else if ((block)->tensor->dtype == CATTN_Q8_0)                                             \
+            THROUGH_BLOCK(function, CATTN_Q8_0, bands, count, block)                               \
+        else if ((block)->tensor->dtype == CATTN_Q4_0)                                             \
+            THROUGH_BLOCK(function, CATTN_Q4_0, bands, count, block)                               \
         else                                                                                       \
             THROUGH_BLOCK(function, CATTN_F8_E4M3, bands, count, block)                            \
     } while (0)
@@ -53,15 +57,15 @@ typedef struct Quad {
 } Quad;
 
 /* The index-th row of each stream. */
-VECTOR_INLINE void find_in_streams(const char *rows[STREAMS], int32_t dtype, const Block *block,
-                                   int64_t index, int64_t member) {
-    int64_t offset = member * block->tensor->stride[HEAD] * element_bytes(dtype);
+VECTOR_INLINE void find_in_streams(const char *rows[STREAMS], const Block *block, int64_t index,
+                                   int64_t member) {
+    int64_t offset = member * block->member_bytes;
     UNROLL
     for (int64_t stream = 0; stream < STREAMS; stream++)
         rows[stream] = (char *)block->at[index + stream * (block->count / STREAMS)] + offset;
 }
 
-VECTOR_INLINE Quad take_quad(int32_t dtype, const Block *block, int64_t index, const Band *band) {
+VECTOR_INLINE Quad take_quad(const Block *block, int64_t index, const Band *band) {
     Quad quad = {.dim = block->tensor->shape[DIM],
                  .queries = band->queries,
                  .scores = band->scores + index * STREAMS * BAND_ROWS,
@@ -70,18 +74,30 @@ VECTOR_INLINE Quad take_quad(int32_t dtype, const Block *block, int64_t index, c
     bool wraps = member >= block->members;
     int64_t ahead = index + block->lead_tokens + wraps;
     bool is_in_next = ahead >= length && block->next;
-    find_in_streams(quad.at, dtype, block, index, band->member);
-    find_in_streams(quad.ahead, dtype, is_in_next ? block->next : block,
+    find_in_streams(quad.at, block, index, band->member);
+    find_in_streams(quad.ahead, is_in_next ? block->next : block,
                     min64(is_in_next ? ahead - length : ahead, length - 1),
                     wraps ? member - block->members : member);
     return quad;
 }
 
-/* Asking for a whole row at once is slower than asking column by column. */
-VECTOR_INLINE void prefetch_column(const char *row, int32_t dtype, int64_t column) {
-    uintptr_t address = (uintptr_t)row + column * element_bytes(dtype);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the next block's rows may be shorter
-    __builtin_prefetch((const void *)address);
+/* The loops go through a row in spans of whole cache lines or quantised blocks. */
+VECTOR_INLINE int64_t span_for(int32_t dtype, int64_t vectors) {
+    return max64(vectors * LANES, unit_elements(dtype));
+}
+
+/* A vector of a stream's row, at a constant offset in the span that begins at `column`. Asking for
+ * a whole later row at once is slower than asking for it line by line. */
+VECTOR_INLINE Vector load_from_stream(const Quad *quad, int stream, int32_t dtype, int64_t column,
+                                      int64_t offset) {
+    int64_t within = offset % unit_elements(dtype);
+    int64_t bytes = storage_bytes(dtype, offset - within), start = storage_bytes(dtype, column);
+    if (within == 0 && (has_quant_blocks(dtype) || bytes % CACHE_LINE == 0))
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): the next block's rows may be shorter
+        __builtin_prefetch((const void *)((uintptr_t)quad->ahead[stream] + start + bytes));
+    const char *from = quad->at[stream] + start + bytes;
+    return has_quant_blocks(dtype) ? load_quants(from, dtype, within)
+                                   : load_elements(from, dtype, 0);
 }
 
 /* In a band's queries or sums. */
@@ -98,18 +114,15 @@ VECTOR_INLINE Vector load_once(const float *from) {
 
 /* Adds one vector of columns to the sums of the streams from `first` on. */
 VECTOR_INLINE void score_columns(int rows, int32_t dtype, const Quad *quad, int first,
-                                 int64_t column, bool prefetches, Vector sums[]) {
+                                 int64_t column, int64_t offset, Vector sums[]) {
     const int breadth = BREADTH(rows);
     Vector k[STREAMS];
     UNROLL
-    for (int i = 0; i < breadth; i++) {
-        k[i] = load_elements(quad->at[first + i], dtype, column);
-        if (prefetches)
-            prefetch_column(quad->ahead[first + i], dtype, column);
-    }
+    for (int i = 0; i < breadth; i++)
+        k[i] = load_from_stream(quad, first + i, dtype, column, offset);
     UNROLL
     for (int r = 0; r < rows; r++) {
-        Vector q = load_once(quad->queries + place_of(r, column));
+        Vector q = load_once(quad->queries + place_of(r, column + offset));
         UNROLL
         for (int i = 0; i < breadth; i++)
             sums[i * rows + r] = multiply_add(q, k[i], sums[i * rows + r]);
@@ -121,14 +134,14 @@ VECTOR_INLINE void score_quad(int rows, int32_t dtype, Quad quad) {
     UNROLL
     for (int first = 0; first < STREAMS; first += breadth) {
         Vector sums[STREAMS * BAND_ROWS] = {0}; /* [key][row] */
-        int64_t column = 0;
-        for (; column + 2L * LANES <= quad.dim; column += 2L * LANES) {
-            score_columns(rows, dtype, &quad, first, column, true, sums);
-            score_columns(rows, dtype, &quad, first, column + LANES,
-                          LANES * element_bytes(dtype) == CACHE_LINE, sums);
+        int64_t column = 0, span = span_for(dtype, 2);
+        for (; column + span <= quad.dim; column += span) {
+            UNROLL
+            for (int64_t offset = 0; offset < span; offset += LANES)
+                score_columns(rows, dtype, &quad, first, column, offset, sums);
         }
-        if (column < quad.dim)
-            score_columns(rows, dtype, &quad, first, column, true, sums);
+        if (!has_quant_blocks(dtype) && column < quad.dim)
+            score_columns(rows, dtype, &quad, first, column, 0, sums);
 
         float dots[STREAMS * BAND_ROWS];
         UNROLL
@@ -219,20 +232,17 @@ static void softmax_in_place(const Band *band, Range block, Range kept, float to
 /* ---- P V ------------------------------------------------------------------------------------- */
 
 VECTOR_INLINE void accumulate_columns(int rows, int vectors, int32_t dtype, Quad quad,
-                                      int64_t column) {
+                                      int64_t column, int64_t offset) {
     Vector sums[BAND_ROWS * STREAMS]; /* [vector][row] */
     UNROLL
     for (int64_t i = 0; i < rows * vectors; i++)
-        sums[i] = load(quad.sums + place_of(i % rows, column + i / rows * LANES));
+        sums[i] = load(quad.sums + place_of(i % rows, column + offset + i / rows * LANES));
     UNROLL
     for (int stream = 0; stream < STREAMS; stream++) {
         Vector v[STREAMS];
         UNROLL
-        for (int64_t i = 0; i < vectors; i++) {
-            v[i] = load_elements(quad.at[stream], dtype, column + i * LANES);
-            if (i * LANES * element_bytes(dtype) % CACHE_LINE == 0)
-                prefetch_column(quad.ahead[stream], dtype, column + i * LANES);
-        }
+        for (int64_t i = 0; i < vectors; i++)
+            v[i] = load_from_stream(&quad, stream, dtype, column, offset + i * LANES);
         UNROLL
         for (int r = 0; r < rows; r++) {
             Vector weight = splat(quad.scores[stream * BAND_ROWS + r]);
@@ -243,16 +253,25 @@ VECTOR_INLINE void accumulate_columns(int rows, int vectors, int32_t dtype, Quad
     }
     UNROLL
     for (int64_t i = 0; i < rows * vectors; i++)
-        store(quad.sums + place_of(i % rows, column + i / rows * LANES), sums[i]);
+        store(quad.sums + place_of(i % rows, column + offset + i / rows * LANES), sums[i]);
+}
+
+/* Takes so many vectors at a time through whole spans, and returns the column after them. */
+VECTOR_INLINE int64_t accumulate_spans(int rows, int vectors, int32_t dtype, Quad quad,
+                                       int64_t column) {
+    const int64_t span = span_for(dtype, vectors);
+    for (; column + span <= quad.dim; column += span) {
+        UNROLL
+        for (int64_t offset = 0; offset < span; offset += (int64_t)vectors * LANES)
+            accumulate_columns(rows, vectors, dtype, quad, column, offset);
+    }
+    return column;
 }
 
 VECTOR_INLINE void accumulate_quad(int rows, int32_t dtype, Quad quad) {
-    const int breadth = BREADTH(rows);
-    int64_t column = 0, width = (int64_t)breadth * LANES;
-    for (; column + width <= quad.dim; column += width)
-        accumulate_columns(rows, breadth, dtype, quad, column);
-    for (; column < quad.dim; column += LANES)
-        accumulate_columns(rows, 1, dtype, quad, column);
+    int64_t column = accumulate_spans(rows, BREADTH(rows), dtype, quad, 0);
+    if (span_for(dtype, BREADTH(rows)) > unit_elements(dtype))
+        accumulate_spans(rows, has_quant_blocks(dtype) ? 2 : 1, dtype, quad, column);
 }
 
 /* As in products.h, a step's sums start from zero and join the output at the end. */

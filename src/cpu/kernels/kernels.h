@@ -82,11 +82,11 @@ typedef struct Band {
  * order of the keys. */
 typedef struct Block {
     const cattn_tensor *tensor;
-    int64_t count, members;
+    int64_t count, members, member_bytes;
 
     /* The products prefetch so many tokens, and so many more KV heads, ahead in each stream. */
     int64_t lead_tokens, lead_members;
-    const struct Block *next; /* or NULL: where that goes on, with the same count and dtype */
+    const struct Block *next; /* or NULL: where that goes on, with the same count */
     void *at[LONG_BLOCK_KEYS];
 } Block;
 
@@ -174,7 +174,7 @@ typedef struct Kernels {
     void (*enter)(void), (*leave)(void);
 
     /* Fill [words in a row][tile_rows] up to a whole vector of rows, or a panel up to a whole step.
-     */
+     * Only panels of floats take quantised blocks. */
     void (*pack_transposed)(Word *to, const Rows *rows, float factor);
     void (*pack_along)(const Panel *to, const Rows *rows);
     void (*pack_across)(const Panel *to, const Rows *rows);

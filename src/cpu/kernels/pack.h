@@ -168,8 +168,35 @@ VECTOR_INLINE void copy_along(RowFormat format, Panel to, const Rows *rows) {
         pack_row(to.words, format, row_or_null(rows, i), 1);
 }
 
+VECTOR_INLINE void dequantize_rows(int32_t dtype, Panel to, const Rows *rows) {
+    enum { VECTORS = CATTN_QUANT_BLOCK / LANES };
+    int64_t dim = rows->tensor->shape[DIM];
+    for (int32_t i = 0; i < ROUND_UP(rows->count, LEVEL_KEY_STEP); i++, to.words += to.stride) {
+        const char *block = row_or_null(rows, i);
+        if (!block) {
+            memset(to.words, 0, sizeof(float) * dim);
+            continue;
+        }
+        for (int64_t column = 0; column < dim; column += CATTN_QUANT_BLOCK) {
+            Vector x[VECTORS];
+            UNROLL
+            for (int64_t v = 0; v < VECTORS; v++)
+                x[v] = load_quants(block, dtype, v * LANES);
+            UNROLL
+            for (int64_t v = 0; v < VECTORS; v++)
+                store(to.words + column + v * LANES, x[v]);
+            block += storage_bytes(dtype, CATTN_QUANT_BLOCK);
+        }
+    }
+}
+
 static void pack_along(const Panel *to, const Rows *rows) {
-    WITH_FORMAT(copy_along, rows->tensor, *to, rows);
+    if (WORD_ELEMENTS == 1 && rows->tensor->dtype == CATTN_Q8_0)
+        dequantize_rows(CATTN_Q8_0, *to, rows);
+    else if (WORD_ELEMENTS == 1 && rows->tensor->dtype == CATTN_Q4_0)
+        dequantize_rows(CATTN_Q4_0, *to, rows);
+    else
+        WITH_FORMAT(copy_along, rows->tensor, *to, rows);
 }
 
 VECTOR_INLINE void copy_across(RowFormat format, Panel to, const Rows *rows) {
@@ -190,7 +217,10 @@ VECTOR_INLINE void copy_across(RowFormat format, Panel to, const Rows *rows) {
 }
 
 static void pack_across(const Panel *to, const Rows *rows) {
-    WITH_FORMAT(copy_across, rows->tensor, *to, rows);
+    if (WORD_ELEMENTS == 1) /* the two layouts are then the same */
+        pack_along(to, rows);
+    else
+        WITH_FORMAT(copy_across, rows->tensor, *to, rows);
 }
 
 VECTOR_INLINE void store_rows(RowFormat format, void *const rows[], int32_t count,

@@ -34,7 +34,7 @@ VECTOR_INLINE void prefetch_some(Upcoming *upcoming) {
             __builtin_prefetch(rows->at[i]);
     int32_t most = upcoming->can_wait ? SLOW_ROWS_PER_PATCH : ROWS_PER_PATCH;
     for (int32_t i = 0; i < most && rows->count > 0; i++)
-        prefetch_row(rows->at[--rows->count], elements * element_bytes(tensor->dtype));
+        prefetch_row(rows->at[--rows->count], storage_bytes(tensor->dtype, elements));
     upcoming->count -= rows->count == 0;
 }
 

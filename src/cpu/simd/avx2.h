@@ -98,6 +98,14 @@ VECTOR_INLINE Halves sign_extend_bytes(const void *from) {
     return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
 }
 
+VECTOR_INLINE Integers load_bytes(const void *from) {
+    return (Integers)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+}
+
+VECTOR_INLINE Vector splat_f16(const void *from) {
+    return _mm256_cvtph_ps(_mm_set1_epi16(*(const int16_t *)from));
+}
+
 VECTOR_INLINE void store_bf16(void *to, Vector x) {
     __m256i rounded = (__m256i)round_to_bf16(x);
     _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128(rounded),

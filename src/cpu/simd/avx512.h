@@ -7,6 +7,7 @@
 enum { LANES = 16, TILE_VECTORS = 4 };
 typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
 
+#define HAS_SCALE_NIBBLES
 #include "cpu/simd/vector.h"
 
 VECTOR_INLINE Vector splat(float value) {
@@ -83,6 +84,20 @@ VECTOR_INLINE Vector load_f16(const void *from) {
 
 VECTOR_INLINE Halves sign_extend_bytes(const void *from) {
     return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
+}
+
+VECTOR_INLINE Integers load_bytes(const void *from) {
+    return (Integers)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
+}
+
+VECTOR_INLINE Vector splat_f16(const void *from) {
+    return _mm512_cvtph_ps(_mm256_set1_epi16(*(const int16_t *)from));
+}
+
+/* The lanes are a table of all that the block can hold. */
+VECTOR_INLINE Vector scale_nibbles(Integers nibbles, Vector scale) {
+    const Vector quants = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+    return _mm512_permutexvar_ps((__m512i)nibbles, quants * scale);
 }
 
 VECTOR_INLINE void store_bf16(void *to, Vector x) {

@@ -76,6 +76,14 @@ VECTOR_INLINE Halves sign_extend_bytes(const void *from) {
     return (Halves)vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(bytes)));
 }
 
+VECTOR_INLINE Integers load_bytes(const void *from) {
+    return (Integers)vmovl_s16((int16x4_t)sign_extend_bytes(from));
+}
+
+VECTOR_INLINE Vector splat_f16(const void *from) {
+    return vcvt_f32_f16((float16x4_t)vdup_n_u16(*(const uint16_t *)from));
+}
+
 VECTOR_INLINE void store_bf16(void *to, Vector x) {
 #ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
     vst1_u16(to, vreinterpret_u16_bf16(vcvt_bf16_f32(x)));

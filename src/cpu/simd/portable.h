@@ -73,6 +73,15 @@ VECTOR_INLINE Halves sign_extend_bytes(const void *from) {
     return (Halves){byte[0], byte[1], byte[2], byte[3]};
 }
 
+VECTOR_INLINE Integers load_bytes(const void *from) {
+    const int8_t *byte = from;
+    return (Integers){byte[0], byte[1], byte[2], byte[3]};
+}
+
+VECTOR_INLINE Vector splat_f16(const void *from) {
+    return splat(f16_to_float(*(const uint16_t *)from));
+}
+
 VECTOR_INLINE void store_bf16(void *to, Vector x) {
     Bits rounded = round_to_bf16(x);
     for (int i = 0; i < LANES; i++)

@@ -3,7 +3,7 @@
 #ifndef CATTN_CPU_SIMD_VECTOR_H
 #define CATTN_CPU_SIMD_VECTOR_H
 
-#include "base/dtype.h"
+#include "base/quant_blocks.h"
 
 /* Arrays of vectors stay in registers only if every index is a constant. Under a sanitizer they do
  * not anyway, and inlining would make the build ten times as long. */
@@ -62,6 +62,10 @@ VECTOR_INLINE void store_f16(void *to, Vector x);
 
 /* LANES bytes, each extended with its sign. */
 VECTOR_INLINE Halves sign_extend_bytes(const void *from);
+VECTOR_INLINE Integers load_bytes(const void *from);
+
+/* One fp16 in every lane. */
+VECTOR_INLINE Vector splat_f16(const void *from);
 
 /* The rest is the same everywhere. */
 
@@ -82,6 +86,23 @@ VECTOR_INLINE Vector load_f8(const void *from) {
     Halves halves = sign_extend_bytes(from) << 7;
     halves ^= (halves + 0x80) & 0x4000;
     return load_f16(&halves) * 256;
+}
+
+/* The q4_0 elements in the lowest four bits of each lane. A header may have a shorter way. */
+VECTOR_INLINE Vector scale_nibbles(Integers nibbles, Vector scale);
+#ifndef HAS_SCALE_NIBBLES
+VECTOR_INLINE Vector scale_nibbles(Integers nibbles, Vector scale) {
+    return __builtin_convertvector((nibbles & 15) - Q4_0_ZERO, Vector) * scale;
+}
+#endif
+
+/* LANES elements of one quantised block, from `column` on, which should be a constant. */
+VECTOR_INLINE Vector load_quants(const char *block, int32_t dtype, int64_t column) {
+    const char *quants = block + QUANT_SCALE_BYTES;
+    if (dtype == CATTN_Q8_0)
+        return __builtin_convertvector(load_bytes(quants + column), Vector) * splat_f16(block);
+    Integers bytes = load_bytes(quants + column % Q4_0_BYTES);
+    return scale_nibbles(column < Q4_0_BYTES ? bytes : bytes >> 4, splat_f16(block));
 }
 
 /* Each lane of `condition` is the result of a comparison: all ones or all zeros. */
