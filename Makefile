@@ -86,7 +86,7 @@ $(pip_install) uv && \
   $(1)/bin/python -m pip install --quiet --no-compile -r $(1)/requirements.txt.new -c $(2)
 endef
 # Words in the names of the files and tests that depend on PyTorch's or transformers' version.
-integrations = transformers or routing or sdpa or compat or compil or export or checkpoint
+integrations = transformers or diffusers or routing or sdpa or compat or compil or export or checkpoint
 stress = $(built_python) -m pytest tests/python/stress.py
 sanitize = tools/sanitize.sh $(BUILD) $(python) $(JOBS)
 sanitize_gpu = tools/sanitize_gpu.sh $(BUILD) $(python) $(GPU_JOBS)
