@@ -1,5 +1,6 @@
 """The samples of Python in today's manual and in each release's run, and links lead somewhere."""
 
+import os
 import re
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from harness.manual import PAGES, ROOT, run_samples, with_samples
 @pytest.mark.parametrize("page", with_samples(needing_ranks=False))
 def test_the_samples_run(page, request):
     request.addfinalizer(lambda: cattn.set_spare_multiprocessors(0))
+    if Path(page).stem == "diffusers" and not os.environ.get("CI"):
+        pytest.importorskip("diffusers")
     if Path(page).stem == "transformers":
         gpt2.load()  # or skips, if the model cannot be had
         assert run_samples(page)["model"].config._attn_implementation == "cattn"

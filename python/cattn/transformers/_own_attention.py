@@ -2,30 +2,18 @@
 
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from cattn import scaled_dot_product_attention
+from cattn.torch.redirection import Redirection
 
 _advice: dict[type, str] = {}  # by the configuration of each model in which cattn cannot run
 
 
-class _Redirection(TorchFunctionMode):
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, arguments: Any = (), named: Any = None
-    ) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention:
-            function = scaled_dot_product_attention
-        return function(*arguments, **named or {})
-
-
 def _redirected(layer: Any) -> type:
     def forward(self: Any, *arguments: Any, **named: Any) -> Any:
-        with _Redirection():
+        with Redirection():
             return layer.forward(self, *arguments, **named)
 
     return type(layer.__name__, (layer,), {"forward": forward, "__module__": layer.__module__})
