@@ -1,6 +1,8 @@
 """Exact attention, computed in tiles, for NumPy arrays and PyTorch tensors on CPUs and GPUs."""
 
-from cattn import _native
+import os as _os
+
+from cattn import _log, _native
 from cattn._attention import (
     Plan,
     attention,
@@ -52,3 +54,6 @@ __all__ = [
 ]
 
 __version__: str = _native.version()
+
+if _os.environ.get("CATTN_LOG", "0") not in ("", "0"):
+    _log.start()
