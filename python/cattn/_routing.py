@@ -4,17 +4,30 @@ import threading
 from contextlib import ExitStack
 
 _lock = threading.Lock()
-_open: set["Routing"] = set()
+_open: tuple["Routing", ...] = ()  # replaced whole, so that any thread may go through it
 _patches = ExitStack()
 
 
 class Routing:
-    """What `route_sdpa` returns. Calls are routed for as long as any of these is open."""
+    """What `route_sdpa` returns. Calls are routed for as long as any of these is open.
+
+    It counts the calls of all threads meanwhile. Compiled code counts only while it is traced.
+    """
+
+    def __init__(self) -> None:
+        self.calls = 0
+        """How many went to cattn."""
+        self.left_to_pytorch = 0
+        """How many stayed with PyTorch."""
+
+    def __repr__(self) -> str:
+        return f"Routing(calls={self.calls}, left_to_pytorch={self.left_to_pytorch})"
 
     def close(self) -> None:
         """Ends it. Closing it again does nothing."""
+        global _open
         with _lock:
-            _open.discard(self)
+            _open = tuple(routing for routing in _open if routing is not self)
             if not _open:
                 _patches.close()
 
@@ -27,6 +40,14 @@ class Routing:
         self.close()
 
 
+def count_call(is_taken: bool) -> None:
+    for routing in _open:
+        if is_taken:
+            routing.calls += 1
+        else:
+            routing.left_to_pytorch += 1
+
+
 def route_sdpa() -> Routing:
     """Sends `torch.nn.functional.scaled_dot_product_attention` to cattn, from now on and in every
     thread, until the result is closed or its `with` block ends.
@@ -36,9 +57,10 @@ def route_sdpa() -> Routing:
     """
     from cattn.torch.routing import patch
 
+    global _open
     routing = Routing()
     with _lock:
         if not _open:
             _patches.enter_context(patch())
-        _open.add(routing)
+        _open += (routing,)
     return routing

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
@@ -270,6 +271,55 @@ def test_compiled_code_follows_the_routing(device, calls, fresh_compiler):
     assert len(calls) == 1
 
 
+def test_a_routing_counts_the_calls_of_its_time():
+    with cattn.route_sdpa() as outer:
+        attend(tokens())
+        with cattn.route_sdpa() as inner, pytest.warns(UserWarning, match="float64"):
+            attend(tokens()), attend(tokens().double())
+        attend(tokens())
+    with cattn.route_sdpa():
+        attend(tokens())
+    assert [(x.calls, x.left_to_pytorch) for x in (outer, inner)] == [(3, 1), (1, 1)]
+
+
+def second_derivative(x):
+    (gradient,) = torch.autograd.grad(attend(x).square().sum(), x, create_graph=True)
+    return torch.autograd.grad(gradient.square().sum(), x)[0]
+
+
+def test_the_math_back_end_stays_with_pytorch_and_has_a_second_derivative(device):
+    x, both = tokens(device).requires_grad_(), [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
+    with sdpa_kernel(SDPBackend.MATH):
+        wanted = second_derivative(x)
+    with cattn.route_sdpa() as routing:
+        with sdpa_kernel(SDPBackend.MATH):
+            expect_close([second_derivative(x)], [wanted])
+        with sdpa_kernel(both, set_priority=True):
+            attend(x)
+        assert (routing.calls, routing.left_to_pytorch) == (0, 2)
+        for choice in (sdpa_kernel(both), sdpa_kernel(SDPBackend.CUDNN_ATTENTION)):
+            with choice, pytest.raises(NotImplementedError, match=r"SDPBackend\.MATH"):
+                second_derivative(x)
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["math first", "math second"])
+def test_compiled_code_follows_sdpa_kernel(first, calls, fresh_compiler):
+    def twice(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            x = attend(x)
+        return attend(x)
+
+    x, compiled = tokens(), torch.compile(twice, fullgraph=True, backend="aot_eager")
+    wanted = twice(x)
+    with cattn.route_sdpa() as routing:
+        for is_math in (first, not first) * 2:
+            calls.clear()
+            with sdpa_kernel(SDPBackend.MATH) if is_math else nullcontext():
+                expect_close([compiled(x)], [wanted])
+            assert len(calls) == (0 if is_math else 1)
+    assert (routing.calls, routing.left_to_pytorch) == (1, 3)  # in two traces
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiled_multihead_attention(backend, calls, fresh_compiler):
@@ -284,6 +334,8 @@ def test_compiled_multihead_attention(backend, calls, fresh_compiler):
         wanted = step(layer, compiled, x)
         with cattn.route_sdpa():
             expect_close(step(layer, compiled, x), wanted)
+            with sdpa_kernel(SDPBackend.MATH):
+                expect_close(step(layer, compiled, x), wanted)
         step(layer, compiled, x)
     assert len(calls) == 1
 

@@ -24,6 +24,8 @@ SHAPES = {
     "no mask": ((2, 3, 2), (2, 3, 2), (2, 3, 2), None),
     "shared keys": ((2, 3), (), (1, 1), (KEYS,)),
     "shared queries": ((1,), (2, 3), (2, 1), (3, QUERIES, KEYS)),
+    "one batch of queries": ((1, 3), (4, 3), (4, 3), (4, 1, 1, KEYS)),
+    "one batch of grouped queries": ((1, 4), (3, 2), (3, 2), None),
     "values alone have heads": ((2, 1), (2, 1), (3,), (QUERIES, 1)),
     "groups": ((2, 6), (2, 2), (2, 2), (6, QUERIES, KEYS)),
     "unlike groups": ((2, 6), (2, 2), (1, 3), (1, KEYS)),
@@ -238,6 +240,59 @@ def test_it_compiles(name, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(sdpa, backend="aot_eager", fullgraph=True, dynamic=dynamic)
     expect_close(with_gradients(compiled, tensors, options), with_gradients(sdpa, tensors, options))
+
+
+def chosen(mask, axis):
+    """Indices along an axis of the mask, whose number depends on its contents."""
+    return mask.movedim(axis, 0).flatten(1)[:, 0].nonzero()[:, 0]
+
+
+def in_five_axes(q, k, mask):
+    return sdpa(q.unflatten(1, (2, 2)), k[:, :, None], k[:, :, None], mask[:, None])
+
+
+def with_sizes_from_data(q, k, mask):
+    batch, queries, keys = (chosen(mask, axis) for axis in (0, 2, 3))
+    q, k, mask = (
+        q[batch][:, :, queries],
+        k[batch][:, :, keys],
+        mask[batch][:, :, queries][..., keys],
+    )
+    return sdpa(q, k, k, mask, enable_gqa=True), sdpa(q.sum(0), k, k, enable_gqa=True)
+
+
+def with_sizes_of_the_inputs(q, k, mask):
+    across = q.transpose(1, 2).contiguous().transpose(1, 2)
+    return (
+        sdpa(q[:1], k, k, mask, enable_gqa=True),
+        sdpa(across, k, k, mask.float(), is_causal=True, enable_gqa=True),
+        sdpa(q[:, 0], k[:, 0], k[:, 0], mask[:, 0]),
+    )
+
+
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("function", [with_sizes_of_the_inputs, with_sizes_from_data, in_five_axes])
+def test_one_exported_program_serves_all_sizes(function, strict):
+    class Module(torch.nn.Module):
+        def forward(self, q, k, mask):
+            return function(q, k, mask)
+
+    def draw(batch, queries, keys):
+        q, k = torch.randn(batch, 4, queries, 8), torch.randn(batch, 2, keys, 8)
+        return q, k, torch.rand(batch, 1, queries, keys) < 0.6
+
+    torch.manual_seed(0)
+    batch, queries, keys = torch.export.dims("batch", "queries", "keys")
+    if function is in_five_axes and torch.__version__ < "2.12":  # whose flatten adds a vain guard
+        queries = torch.export.Dim.DYNAMIC
+    axes = ({0: batch, 2: queries}, {0: batch, 2: keys}, {0: batch, 2: queries, 3: keys})
+    program = torch.export.export(Module(), draw(3, 5, 7), dynamic_shapes=axes, strict=strict)
+    assert torch.ops.cattn.attention in {
+        getattr(node.target, "overloadpacket", None) for node in program.graph.nodes
+    }
+    for sizes in [(2, 9, 9), (1, 1, 4), (4, 3, 1), (5, 70, 130)]:
+        inputs = draw(*sizes)
+        torch.testing.assert_close(program.module()(*inputs), function(*inputs))
 
 
 X = torch.ones(2, 3, 4, 5, 8)

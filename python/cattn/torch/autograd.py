@@ -103,7 +103,8 @@ def record(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
 
 def _refuse_second_derivative(*_: object) -> None:
     raise NotImplementedError(
-        "cattn has no second derivative: its backward pass cannot be differentiated"
+        "cattn has no second derivative: its backward pass cannot be differentiated. Use PyTorch's "
+        "attention under sdpa_kernel(SDPBackend.MATH), which route_sdpa leaves alone"
     )
 
 

@@ -11,6 +11,10 @@ from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
     _dispatch_tls_is_dispatch_key_included,
+    _get_cudnn_sdp_enabled,
+    _get_flash_sdp_enabled,
+    _get_math_sdp_enabled,
+    _get_mem_efficient_sdp_enabled,
     _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
     _is_tracing,
@@ -29,6 +33,8 @@ from torch.utils import _python_dispatch, checkpoint
 from cattn.arrays import HOST, Allocator
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_MATH = int(torch._C._SDPBackend.MATH)
+_sdp_priority_order = getattr(torch._C, "_get_sdp_priority_order", lambda: [None])
 _guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 
 # ---- Who watches a call ----
@@ -65,6 +71,25 @@ def is_watched() -> bool:
     )
 
 
+def asks_for_math() -> bool:
+    """Whether `sdpa_kernel` has left only the math back end, or has put it first."""
+    if _get_flash_sdp_enabled() or _get_mem_efficient_sdp_enabled() or _get_cudnn_sdp_enabled():
+        return _sdp_priority_order()[0] == _MATH and _get_math_sdp_enabled()
+    return _get_math_sdp_enabled()
+
+
+def guard_on_asks_for_math() -> None:
+    """Makes the graph that Dynamo is tracing, if any, valid only for the answer that holds when
+    its function is entered. PyTorch has no guard on `sdpa_kernel`."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
+    from torch._dynamo.symbolic_convert import tls
+
+    if (tracer := getattr(tls, "current_tx", None)) is not None:
+        function = AttrSource(tracer.import_source(__name__), asks_for_math.__name__)
+        install_guard(CallFunctionNoArgsSource(function).make_guard(GuardBuilder.EQUALS_MATCH))
+
+
 def unwatched() -> AbstractContextManager[object]:
     modes: AbstractContextManager[object] = _python_dispatch._disable_current_modes()
     return modes
@@ -91,6 +116,17 @@ def is_lazy_zero(x: Tensor) -> bool:
 
 def version_of(x: Tensor) -> int:
     return x._version
+
+
+def surely(condition: bool) -> bool:
+    """For a condition on sizes. It is False where it depends on data that a compiler lacks."""
+    if type(condition) is bool and not is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental import symbolic_shapes  # which is slow to import
+
+    if hasattr(symbolic_shapes, "guard_or_false"):  # from PyTorch 2.8 on
+        return symbolic_shapes.guard_or_false(condition)
+    return bool(condition)
 
 
 # ---- Memory, streams and threads, each by the cheapest way that the version offers ----

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
-from torch.compiler import assume_constant_result
+from torch.compiler import assume_constant_result, is_dynamo_compiling
 from torch.nn import functional
 from torch.nn.attention.bias import CausalBias
 
 from cattn._attention import plan
 from cattn._errors import type_name
-from cattn._routing import route_sdpa
+from cattn._routing import count_call, route_sdpa
 from cattn.torch import private
 from cattn.torch.sdpa import attend
 
@@ -53,10 +53,21 @@ def _is_routed() -> bool:
 
 
 @assume_constant_result  # type: ignore[untyped-decorator]  # a compiler runs it while it traces
-def _warn_once(reason: str) -> None:
+def _leave(reason: str) -> None:
+    count_call(False)
     if reason not in _warned:
         _warned.add(reason)
         warnings.warn(f"cattn leaves this attention to PyTorch: {reason}", stacklevel=3)
+
+
+@assume_constant_result  # type: ignore[untyped-decorator]
+def _takes_unless_math_is_asked_for(is_traced: bool) -> bool:
+    """The math back end is how a user gets a second derivative, so it needs no warning."""
+    if is_traced:
+        private.guard_on_asks_for_math()
+    is_taken = not private.asks_for_math()
+    count_call(is_taken)
+    return is_taken
 
 
 @assume_constant_result  # type: ignore[untyped-decorator]
@@ -88,7 +99,7 @@ def _why_not(query: Any, key: Any, value: Any, mask: Any) -> str | None:
             return f"a head dimension is not from 1 to {_LARGEST_DIM}"
     if private.is_transformed() or private.is_in_forward_mode():
         return "it runs under a transform of torch.func, or in forward mode"
-    refusal: str | None = _refusal_of(str(query.device))
+    refusal: str | None = _refusal_of("cpu" if query.is_cpu else str(query.device))
     return refusal
 
 
@@ -107,9 +118,12 @@ def scaled_dot_product_attention(
     # A module that imported this by name still has it when the routing has ended.
     if functional.scaled_dot_product_attention is not _PYTORCHS and _is_routed():
         reason = _why_not(query, key, value, attn_mask)
-        if reason is None:
+        # Dynamo does not look into MultiheadAttention, but runs it on its own tensors.
+        is_traced = is_dynamo_compiling() or type(query) in private.TRACERS_TENSORS
+        if reason is not None:
+            _leave(reason)
+        elif _takes_unless_math_is_asked_for(is_traced):
             return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-        _warn_once(reason)
     grouped = {"enable_gqa": True} if enable_gqa else {}  # PyTorch 2.4 has no such argument
     return _PYTORCHS(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **grouped)
 
@@ -119,7 +133,7 @@ def _warning_of_weights(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def multi_head_attention_forward(*arguments: Any, **named: Any) -> Any:
         if arguments[place] if len(arguments) > place else named.get("need_weights", True):
-            _warn_once("MultiheadAttention is asked for its weights; pass need_weights=False")
+            _leave("MultiheadAttention is asked for its weights; pass need_weights=False")
         return original(*arguments, **named)
 
     return multi_head_attention_forward

@@ -4,7 +4,6 @@ Here tensors are [*batch, heads, tokens, dim], and masks [*batch, heads, queries
 """
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,14 +11,14 @@ from torch import Tensor
 
 from cattn import _native
 from cattn._attention import attention
-from cattn._errors import broadcasts, check_modifier, spell, type_name
+from cattn._errors import check_modifier, spell, type_name
 from cattn._fields import Problem
 from cattn._problem import is_causal_bias
 from cattn._records import Summary
 from cattn.torch import direct
 from cattn.torch.autocast import autocast
-from cattn.torch.private import escapes_a_guard
-from cattn.torch.tensors import unexpanded
+from cattn.torch.private import escapes_a_guard, surely
+from cattn.torch.tensors import merges, unexpanded
 
 if TYPE_CHECKING:
     from torch.nn.attention.bias import CausalBias
@@ -31,34 +30,42 @@ def _with_rank(x: Tensor, rank: int) -> Tensor:
     return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
 
 
+def _is_one(size: int) -> bool:
+    """A size that depends on data does not broadcast, even where it turns out to be 1."""
+    return surely(size == 1)
+
+
 def _common_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> list[int] | None:
     """[*batch, heads] for tensors of one rank, or None if they do not fit each other."""
-    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+    if surely(q.shape[-1] != k.shape[-1]) or surely(k.shape[-2] != v.shape[-2]):
         return None
-    if q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
-        return list(q.shape[:-2])
     shape = []
-    for axis in range(q.ndim - 2):
-        sizes = [x.shape[axis] for x in (q, k, v) if x.shape[axis] != 1] or [1]
-        is_grouped = enable_gqa and axis == q.ndim - 3 and q.shape[axis] != 1
-        for size in sizes[1:]:
-            if size != sizes[0] and not (is_grouped and size > 0 and sizes[0] % size == 0):
+    for axis, given in enumerate(zip(q.shape[:-2], k.shape[:-2], v.shape[:-2], strict=True)):
+        first, *others = [size for size in given if not _is_one(size)] or [1]
+        is_grouped = enable_gqa and axis == q.ndim - 3 and not _is_one(given[0])
+        for size in others:
+            if surely(size != first) and not (is_grouped and size > 0 and first % size == 0):
                 return None
-        shape.append(sizes[0])
+        shape.append(first)
     return shape
 
 
 def _spread(x: Tensor, batch: list[int], heads: int) -> Tensor:
-    if x.shape[-3] != 1 and x.shape[-3] != heads:
+    if not _is_one(x.shape[-3]) and surely(x.shape[-3] != heads):
         x = x.repeat_interleave(heads // x.shape[-3], -3)
     shape = (*batch, heads, *x.shape[-2:])
-    return x if x.shape == shape else x.expand(shape)
+    is_spread = all(surely(size == wanted) for size, wanted in zip(x.shape, shape, strict=True))
+    return x if is_spread else x.expand(shape)
 
 
-def _merges(x: Tensor, axes: list[int]) -> bool:
-    """Whether one stride can step through these axes."""
-    axes = [axis for axis in axes if x.shape[axis] != 1]
-    return x.numel() == 0 or all(x.stride(a) == x.stride(b) * x.shape[b] for a, b in pairwise(axes))
+def _check_mask(mask: Tensor, scores: tuple[int, ...], q: Tensor) -> None:
+    """The library judges the sizes that depend on data, when the call runs."""
+    is_right = mask.dtype == torch.bool or mask.is_floating_point()
+    is_right = is_right and mask.device == q.device and mask.ndim <= len(scores)
+    for size, wanted in zip(reversed(mask.shape), reversed(scores), strict=False):
+        is_right = is_right and not (surely(size != 1) and surely(size != wanted))
+    if not is_right:
+        check_modifier("attn_mask", mask, scores, "..., queries, keys", q)
 
 
 def _fold(attend: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -70,12 +77,13 @@ def _fold(attend: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) 
     if q.ndim == 4:
         return attend(q, k, v, mask)
     head, mask = q.ndim - 3, None if mask is None else _with_rank(mask, q.ndim)
-    varying = [] if mask is None else [axis for axis in range(head + 1) if mask.shape[axis] != 1]
-    inner = [a for a in range(head) if q.shape[a] != 1 and (a in varying) == (head in varying)]
+    varying = [] if mask is None else [a for a in range(head + 1) if not _is_one(mask.shape[a])]
+    wide = [axis for axis in range(head) if not _is_one(q.shape[axis])]
+    inner = [axis for axis in wide if (axis in varying) == (head in varying)]
     outer = [axis for axis in range(head) if axis not in inner]
-    if all(q.shape[axis] == 1 for axis in outer):
+    if len(inner) == len(wide):
         outer, inner = list(range(head)), []
-    if mask is not None and not (_merges(mask, outer) and _merges(mask, [*inner, head])):
+    if mask is not None and not (merges(mask, outer) and merges(mask, [*inner, head])):
         slices = zip(*[x.unbind(varying[0]) for x in (q, k, v, mask)], strict=True)
         return torch.stack([_fold(attend, *tensors) for tensors in slices], varying[0])
 
@@ -92,12 +100,15 @@ def _fold(attend: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) 
 def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     """Callers `view` PyTorch's result, so they rely on its layout. Its fused kernels, which take
     four axes with contiguous rows, keep the order of the query's axes. The rest is contiguous."""
-    if query.ndim != 4 or query.shape[:-1] != out.shape[:-1] or query.stride(3) != 1:
+    if query.ndim != 4 or out.ndim != 4 or surely(query.stride(3) != 1):
         return out.contiguous()
+    for axis in range(3):
+        if _is_one(query.shape[axis]) and not _is_one(out.shape[axis]):
+            return out.contiguous()
     strides, order = query.stride(), [0, 1, 2]
     for place in (0, 1, 0):  # a bubble sort, since a compiler cannot trace `sorted` over strides
         outer, inner = order[place], order[place + 1]
-        if 0 < strides[outer] < strides[inner]:
+        if surely(strides[outer] > 0) and surely(strides[outer] < strides[inner]):
             order[place], order[place + 1] = inner, outer
     if order == [0, 2, 1]:  # cattn's own order
         return out
@@ -180,16 +191,13 @@ def attend(
             "key and value need only divide those of query"
         )
     *batch, heads = shape
-    kv_heads = v.shape[-3] if k.shape[-3] == 1 else k.shape[-3]
-    if heads == 0 or (v.shape[-3] != 1 and v.shape[-3] != kv_heads):
+    kv_heads = v.shape[-3] if _is_one(k.shape[-3]) else k.shape[-3]
+    if surely(heads == 0) or (not _is_one(v.shape[-3]) and surely(v.shape[-3] != kv_heads)):
         kv_heads = heads
     q, k, v = _spread(q, batch, heads), _spread(k, batch, kv_heads), _spread(v, batch, kv_heads)
 
     if mask is not None:
-        scores = (*shape, q.shape[-2], k.shape[-2])[-rank:]
-        is_typed = mask.dtype == torch.bool or mask.is_floating_point()
-        if not (is_typed and mask.device == q.device and broadcasts(mask.shape, scores)):
-            check_modifier("attn_mask", mask, scores, "..., queries, keys", q)
+        _check_mask(mask, (*shape, q.shape[-2], k.shape[-2])[-rank:], q)
         if rank > 4 and mask.ndim > 3:  # the library will see another view than was summarized
             mask, summary = unexpanded(mask), None
 

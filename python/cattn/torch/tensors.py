@@ -5,6 +5,7 @@ is not the whole story: a lazy negation, a subclass, a trace being recorded. `is
 """
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import TYPE_CHECKING, Protocol, TypeGuard, TypeVar
 
 import torch
@@ -112,9 +113,18 @@ def unexpanded(x: Tensor) -> Tensor:
     if x.requires_grad and torch.is_grad_enabled():
         return x
     for axis, (size, stride) in enumerate(zip(x.shape, x.stride(), strict=True)):
-        if stride == 0 and size > 1:
+        if private.surely(stride == 0) and private.surely(size > 1):
             x = x.narrow(axis, 0, 1)
     return x
+
+
+def merges(x: Tensor, axes: list[int]) -> bool:
+    """Whether one stride can step through these axes."""
+    axes = [axis for axis in axes if not private.surely(x.shape[axis] == 1)]
+    for outer, inner in pairwise(axes):
+        if not private.surely(x.stride(outer) == x.stride(inner) * x.shape[inner]):
+            return private.surely(x.numel() == 0)
+    return True
 
 
 def to_float32(x: Tensor) -> Tensor:
