@@ -18,6 +18,10 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     cores = len(os.sched_getaffinity(0))
     os.environ.setdefault("OMP_NUM_THREADS", str(max(2, cores // int(workers))))
 
+# JAX would take most of a GPU that it shares. Its CPU devices are for the tests of sharding.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
 # glibc would map each large tensor afresh, and the references would spend a third of their time on
 # page faults.
 if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):

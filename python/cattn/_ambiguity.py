@@ -82,7 +82,8 @@ def _varies(x: object, axis: int) -> bool:
     """Along an axis that is counted from the end."""
     if len(shape(x)) < -axis or not shape(x)[axis] > 1:
         return False
-    return bool((x.stride() if hasattr(x, "stride") else x.strides)[axis])  # type: ignore[attr-defined]
+    strides = x.stride() if hasattr(x, "stride") else getattr(x, "strides", None)
+    return strides is None or bool(strides[axis])  # JAX has no strides
 
 
 def _refuse_starts(name: str, problem: Problem) -> None:

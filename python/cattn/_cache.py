@@ -29,11 +29,22 @@ def _state_lengths(problem: Problem, k_lengths: Any) -> None:
     )
 
 
+def _new_caches(problem: Problem, k_cache: object, v_cache: object) -> tuple[object, ...]:
+    """What a layer of immutable arrays has left in the record, in the forms that were given."""
+    caches = []
+    for side, given in (("k", k_cache), ("v", v_cache)):
+        new = problem.get(f"{side}_cache")
+        if isinstance(given, Quantized):
+            new = given._replace(data=new, scale=problem.get(f"found_{side}_scale", given.scale))
+        caches.append(new)
+    return tuple(caches)
+
+
 @overload
 def cache_attention(
     q: Quantized,
     k_cache: Shaped,
-    v_cache: Shaped,
+    v_cache: Shaped | int,
     k_lengths: Indices | int | None,
     *,
     return_lse: bool = ...,
@@ -43,7 +54,7 @@ def cache_attention(
 def cache_attention(
     q: Array,
     k_cache: Shaped,
-    v_cache: Shaped,
+    v_cache: Shaped | int,
     k_lengths: Indices | int | None,
     *,
     return_lse: Literal[False] = ...,
@@ -53,7 +64,7 @@ def cache_attention(
 def cache_attention(
     q: Array,
     k_cache: Shaped,
-    v_cache: Shaped,
+    v_cache: Shaped | int,
     k_lengths: Indices | int | None,
     *,
     return_lse: Literal[True],
@@ -63,7 +74,7 @@ def cache_attention(
 def cache_attention(
     q: Array,
     k_cache: Shaped,
-    v_cache: Shaped,
+    v_cache: Shaped | int,
     k_lengths: Indices | int | None,
     *,
     return_lse: bool,
@@ -72,7 +83,7 @@ def cache_attention(
 def cache_attention(
     q: Shaped,
     k_cache: Shaped,
-    v_cache: Shaped,
+    v_cache: Shaped | int,
     k_lengths: Indices | int | None,
     *,
     return_lse: bool = False,
@@ -90,14 +101,16 @@ def cache_attention(
         k_cache: [batch or pages, tokens, kv_heads, dim], in any strides but the last, which is 1.
             It is in q's dtype or float8_e4m3fn, or on a CPU in 16 bits under a float32 q. As a
             `Quantized` it brings its own scales, which may go by page or by block.
-        v_cache: Likewise, with value_dim. For latent attention it is k_cache[..., :value_dim].
+        v_cache: Likewise, with value_dim. For latent attention it is k_cache[..., :value_dim], or
+            in JAX, which has no views, the number value_dim.
         k_lengths: [sequences], or one number for all: how many rows are filled, counting the new
             tokens and any left padding. None means all, and then new tokens need slots.
         options: The pages, new tokens to append first, and the rest of `CacheOptions`, which
             describes each. Here `causal` is on by default.
 
     Returns:
-        out or (out, lse), as from `attention` or `packed_attention`.
+        out or (out, lse), as from `attention` or `packed_attention`. With JAX's arrays and new
+        tokens, the new k_cache and v_cache follow.
     """
     problem: Problem = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
     if "causal" not in options:
@@ -107,18 +120,23 @@ def cache_attention(
     CACHE_ATTENTION.state(problem, options, is_quantized)
     if return_lse:
         problem["return_lse"] = True
-    return layer_of(problem["q"]).forward(problem)
+    layer = layer_of(problem["q"])
+    results = layer.forward(problem)
+    if layer.IS_IMMUTABLE and "k" in problem:
+        return *(results if return_lse else [results]), *_new_caches(problem, k_cache, v_cache)
+    return results
 
 
 def append(
     k_cache: Shaped,
-    v_cache: Shaped | None,
+    v_cache: Shaped | int | None,
     k: Shaped,
     v: Shaped | None,
     k_lengths: Indices | int | None = None,
     **options: "Unpack[AppendOptions]",
-) -> None:
-    """Writes new tokens into a KV cache in place, and quantises them if it is FP8.
+) -> Any:
+    """Writes new tokens into a KV cache in place, and quantises them if it is FP8. JAX's arrays
+    cannot change, so with those it returns the new (k_cache, v_cache).
 
     They become the last of each sequence, so k_lengths counts them already. It may be None only
     with slots. In a `Quantized` cache with a block of 1, the new tokens' scales are found and
@@ -139,7 +157,9 @@ def append(
         problem["v"] = v
     _state_lengths(problem, k_lengths)
     APPEND.state(problem, options, type(k_cache) is Quantized or type(v_cache) is Quantized)
-    layer_of(k, "k").append(problem)
+    layer = layer_of(k, "k")
+    layer.append(problem)
+    return _new_caches(problem, k_cache, v_cache) if layer.IS_IMMUTABLE else None
 
 
 list_options(cache_attention, CacheOptions, causal=True)

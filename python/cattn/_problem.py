@@ -127,7 +127,7 @@ def _signed_word(value: object) -> int:
 def _open_seed(problem: Problem, _name: str, seed: object) -> None:
     if _is_pair(seed):
         problem["seed"], problem["seed_offset"] = _signed_word(seed[0]), _signed_word(seed[1])
-    elif not isinstance(seed, int) and hasattr(seed, "__dlpack__"):
+    elif not isinstance(seed, int) and (hasattr(seed, "__dlpack__") or hasattr(seed, "aval")):
         problem["seed_array"] = seed
     else:
         problem["seed"] = _signed_word(seed)

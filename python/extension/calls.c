@@ -88,8 +88,7 @@ static void describe_gradients(Call *call) {
     describe(&gradients->dv, problem->v.dtype, problem->v.shape);
 }
 
-/* Reads the record, and describes all that the pass will write. */
-static bool read_pass(Call *call, PyObject *record) {
+bool read_pass(Call *call, PyObject *record) {
     cattn_attention *problem = &call->problem;
     cattn_new_tokens *tokens = &call->tokens;
     if (!read_record(call, record) || !check_out_dtype(call))
@@ -107,7 +106,7 @@ static bool read_pass(Call *call, PyObject *record) {
 
 /* ---- Running it ---- */
 
-static bool make_plan(const Call *call, cattn_plan *plan) {
+bool make_plan(const Call *call, cattn_plan *plan) {
     *plan = (cattn_plan){.size = sizeof *plan};
     return succeeded(call,
                      call->is_backward
@@ -245,7 +244,7 @@ PyObject *forward_if_plain(PyObject *module, PyObject *const *arguments, Py_ssiz
     return run_if_plain(arguments, count, read_pass, run_forward);
 }
 
-static bool read_append(Call *call, PyObject *record) {
+bool read_append(Call *call, PyObject *record) {
     if (!read_record(call, record))
         return false;
     call->problem.q = call->tokens.rotated_q;

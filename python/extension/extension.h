@@ -172,6 +172,14 @@ void describe_outputs(Call *call);
 /* Allocates those two likewise, and gives out or (out, lse). */
 PyObject *provide_outputs(Call *call);
 
+/* Reads the record, and describes all that the pass will write. */
+bool read_pass(Call *call, PyObject *record);
+bool read_append(Call *call, PyObject *record);
+bool make_plan(const Call *call, cattn_plan *plan);
+
+/* From the record's q to its out and its q_scale. */
+cattn_quantization quantization_of(const Call *call, bool rotate);
+
 typedef PyObject *Function(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 Function forward, forward_if_plain, backward, append, append_if_plain, plan_forward, plan_backward;
 Function check_indices, merge, quantize, plan_summary, summarize;
@@ -183,6 +191,13 @@ Function check_indices, merge, quantize, plan_summary, summarize;
         statement;                                                                                 \
         PyEval_RestoreThread(thread);                                                              \
     } while (0)
+
+/* ---- xla.c: calls from JAX ---- */
+
+Function describe_for_xla;
+
+/* A capsule with the function that XLA calls. */
+PyObject *xla_handler(PyObject *module, PyObject *unused);
 
 /* ---- threads.c ---- */
 

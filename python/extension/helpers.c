@@ -56,7 +56,16 @@ PyObject *merge(PyObject *module, PyObject *const *arguments, Py_ssize_t count) 
     return results;
 }
 
-/* (library, record, rotate). It reads the record's q, and writes its out and its q_scale. */
+cattn_quantization quantization_of(const Call *call, bool rotate) {
+    return (cattn_quantization){.size = sizeof(cattn_quantization),
+                                .input = call->problem.q,
+                                .out = call->problem.out,
+                                .scale = call->problem.q_scale,
+                                .scale_block = call->q_block,
+                                .rotate = rotate};
+}
+
+/* (library, record, rotate) */
 PyObject *quantize(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     (void)module;
     enum { RECORD = 1, ROTATE, END };
@@ -66,12 +75,7 @@ PyObject *quantize(PyObject *module, PyObject *const *arguments, Py_ssize_t coun
     call.packing = BY_RANK;
     if (!read_record(&call, arguments[RECORD]) || !find_workers(&call))
         return NULL;
-    cattn_quantization quantization = {.size = sizeof quantization,
-                                       .input = call.problem.q,
-                                       .out = call.problem.out,
-                                       .scale = call.problem.q_scale,
-                                       .scale_block = call.q_block,
-                                       .rotate = arguments[ROTATE] == Py_True};
+    cattn_quantization quantization = quantization_of(&call, arguments[ROTATE] == Py_True);
     cattn_status status;
     WITHOUT_GIL(status = cattn_quantize(&quantization, &call.where));
     return succeeded(NULL, status) ? Py_NewRef(Py_None) : NULL;

@@ -80,6 +80,8 @@ static PyMethodDef functions[] = {
     {FAST(quantize)},
     {FAST(plan_summary)},
     {FAST(summarize)},
+    {FAST(describe_for_xla)},
+    {"xla_handler", xla_handler, METH_NOARGS, NULL},
     {"fields", fields, METH_NOARGS, NULL},
     {"get_spare_multiprocessors", get_spare, METH_NOARGS, NULL},
     {"set_spare_multiprocessors", set_spare, METH_O, NULL},

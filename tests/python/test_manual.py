@@ -16,6 +16,8 @@ def test_the_samples_run(page, request):
     request.addfinalizer(lambda: cattn.set_spare_multiprocessors(0))
     if Path(page).stem == "diffusers" and not os.environ.get("CI"):
         pytest.importorskip("diffusers")
+    if Path(page).stem == "jax":
+        pytest.importorskip("flax")
     if Path(page).stem == "transformers":
         gpt2.load()  # or skips, if the model cannot be had
         assert run_samples(page)["model"].config._attn_implementation == "cattn"

@@ -1,6 +1,7 @@
 """The array libraries. Each has a layer, which lends the extension memory and an allocator.
 
-A layer is a module with the members of `Layer`, imported on first use. PyTorch's is in cattn.torch.
+A layer is a module with the members of `Layer`, imported on first use. PyTorch's is in cattn.torch,
+and JAX's in cattn.jax.
 """
 
 import importlib
@@ -51,6 +52,7 @@ class Library(_Members, Generic[Array]):
 class Layer(Protocol[Array]):
     FLOAT32: object
     BFLOAT16: object
+    IS_IMMUTABLE: bool  # then a call replaces the arrays that it writes, in the problem's record
 
     def expect_array(self, name: str, value: object, like: str) -> Array: ...
     def forward(self, problem: Problem) -> Array | tuple[Array, Array]: ...
@@ -85,16 +87,21 @@ def on_first_use(name: str) -> ModuleType:
 
 
 _numpy = on_first_use("cattn.arrays.numpy")
+_jax = on_first_use("cattn.jax.layer")
 torch_layer = on_first_use("cattn.torch.layer")
 
 
 def layer_of(x: Array, name: str = "q") -> Layer[Array]:
-    """Imports neither library: if x belongs to one, the caller already has."""
+    """Imports no library: if x belongs to one, the caller already has."""
     if type(x).__module__ == "torch" or isinstance(x, _class("torch", "Tensor")):
         return torch_layer.module  # type: ignore[no-any-return]
     if isinstance(x, _class("numpy", "ndarray")):
         return _numpy.module  # type: ignore[no-any-return]
-    raise TypeError(f"{name} is a {type_name(x)}; it must be a NumPy array or a torch.Tensor")
+    if isinstance(x, _class("jax", "Array")):
+        return _jax.module  # type: ignore[no-any-return]
+    raise TypeError(
+        f"{name} is a {type_name(x)}; it must be a NumPy array, a torch.Tensor or a jax.Array"
+    )
 
 
 def _class(module: str, name: str) -> type | tuple[()]:

@@ -30,6 +30,7 @@ Array = NDArray[np.generic]
 # NumPy knows the name bfloat16 once ml_dtypes is imported, as it is if q has that dtype.
 LIBRARY = Library[Array]({HOST: lambda shape, _strides, dtype: np.empty(shape, dtype)}, NUMBERS)
 FLOAT32, BFLOAT16, _ = NUMBERS
+IS_IMMUTABLE = False
 
 
 def expect_array(name: str, value: object, like: str) -> Array:
@@ -90,7 +91,7 @@ def _indices(name: str, values: object, is_vector: bool, like: str) -> Array:
     return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
-def _lend(name: str, value: object, problem: Problem, is_written: bool) -> Array:
+def lend(name: str, value: object, problem: Problem, is_written: bool) -> Array:
     known, like = label(name, problem), leader_of(problem)
     if name in INDICES:
         return _indices(known, value, name in VECTORS, like)
@@ -121,7 +122,7 @@ def _lendable(given: Problem) -> Problem:
     problem, targets = dict(given), written(given)
     for name, value in given.items():
         if name in ARRAYS:
-            problem[name] = _lend(name, value, given, name in targets)
+            problem[name] = lend(name, value, given, name in targets)
         elif KINDS[name] == "dtype":
             problem[name] = _dtype_name(name, value)
     if "k_length" in problem:
@@ -165,7 +166,7 @@ def merge(outs: list[Array], lses: list[Array], results: Problem) -> tuple[Array
     if "out" not in results:
         return _native.merge(LIBRARY, _lendable(results), parts, sums)
     for name, x in results.items():
-        _lend(name, x, results, True)
+        lend(name, x, results, True)
     _native.merge(LIBRARY, results, parts, sums)
     return results["out"], results["lse"]
 

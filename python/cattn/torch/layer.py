@@ -31,6 +31,7 @@ from cattn.torch.tensors import (
 )
 
 FLOAT32, BFLOAT16 = torch.float32, torch.bfloat16
+IS_IMMUTABLE = False
 expect_array = expect_tensor
 
 _HAVE_NO_GRADIENT = frozenset(("k_cache", "dtype", "out", "alibi"))

@@ -23,5 +23,5 @@ def run_samples(page):
     names = {}
     for sample in samples_of(page):
         exec(sample, names)
-        assert "out" not in names or names["out"].isfinite().all(), sample
+        assert "out" not in names or (abs(names["out"]) < float("inf")).all(), sample
     return names
