@@ -50,7 +50,7 @@ static PyObject *provide(const Call *call, PyObject *given, Axes axes, cattn_ten
         array.view.shape[axis] = tensor->shape[first + axis];
         array.view.stride[axis] = tensor->stride[first + axis];
     }
-    if (call->heads_first)
+    if (call->heads_first && axes == PER_ELEMENT)
         swap_tokens_and_heads(&array.view);
     PyObject *object = allocate_array(&call->library, &array);
     tensor->data = array.view.data;

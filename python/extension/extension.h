@@ -80,7 +80,7 @@ typedef struct Call {
     int64_t q_block, k_block, v_block, cache_scale_block;
     int32_t dtype, out_dtype;
     bool return_lse;
-    bool heads_first; /* the caller's q, k, v and out are [batch, heads, tokens, dim] */
+    bool heads_first; /* the caller's tensors of tokens are [batch, heads, tokens, dim] */
 
     /* Borrowed from the record. */
     PyObject *out, *dq, *dk, *dv;

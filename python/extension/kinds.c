@@ -51,6 +51,8 @@ static bool read_tokens(Call *call, const Field *field, PyObject *object, const 
                                 NUMBERS_IN_WORDS " (FP8 goes in a cattn.Quantized)");
     if (!take_axes(call, field, object, array, PER_ELEMENT))
         return false;
+    if (call->heads_first)
+        swap_tokens_and_heads(&AT(cattn_tensor, field->at));
     if (field->also)
         AT(PyObject *, field->also) = object;
     if (!call->problem.has_sequences)
@@ -272,15 +274,16 @@ static bool read_flag(Call *call, const Field *field, PyObject *object, const Ar
 }
 const Kind flag_kind = {.name = "flag", .read = read_flag};
 
-/* Says that q, k and v are PyTorch's [batch, heads, tokens, dim], and is its enable_gqa. Then out
- * keeps the order that q's axes have in memory. This takes only the two usual orders, with the
- * heads or the tokens outside. */
+/* Says that all tensors of tokens are PyTorch's [batch, heads, tokens, dim], and is its enable_gqa.
+ * Then out keeps the order that q's axes have in memory. This takes only the two usual orders, with
+ * the heads or the tokens outside. */
 static bool read_sdpa(Call *call, const Field *field, PyObject *object, const Array *array) {
     (void)array;
     cattn_attention *problem = &call->problem;
     const int64_t *q = problem->q.shape, *stride = problem->q.stride, dim = problem->v.shape[3];
     bool has_heads_outside = !(0 < stride[1] && stride[1] < stride[2]);
-    if (stride[3] != 1 || (0 < stride[0] && (stride[0] < stride[1] || stride[0] < stride[2])))
+    bool has_batch_inside = 0 < stride[0] && (stride[0] < stride[1] || stride[0] < stride[2]);
+    if (!call->is_backward && (stride[3] != 1 || has_batch_inside))
         return refuse(call, PyExc_ValueError, "q", "must have its batch outside, and whole rows");
     if (object != Py_True && problem->k.shape[1] != q[1] && problem->k.shape[1] != 1)
         return refuse(call, PyExc_ValueError, "k", "must have q's heads, or 1");

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.utils.flop_counter import FlopCounterMode
 
 import cattn
 from harness.calls import watch
@@ -170,7 +171,7 @@ def test_a_summary_as_the_mask(device, name, kind):
 
 @pytest.mark.parametrize("kind", [None, "bool", "float"])
 @pytest.mark.parametrize("tokens_outside", [False, True])
-def test_inference_takes_a_short_way(device, tokens_outside, kind, monkeypatch):
+def test_four_axes_take_a_short_way(device, tokens_outside, kind, monkeypatch):
     def draw(heads, tokens, dim):
         x = torch.randn(2, heads, tokens, dim, device=device).bfloat16()
         return x.transpose(1, 2).contiguous().transpose(1, 2) if tokens_outside else x
@@ -178,11 +179,23 @@ def test_inference_takes_a_short_way(device, tokens_outside, kind, monkeypatch):
     inputs, bias = (draw(4, 5, 64), draw(2, 9, 64), draw(2, 9, 32)), torch.randn(4, 5, 9).to(device)
     mask = {None: None, "bool": bias > 0, "float": bias}[kind]
     options = {"is_causal": True, "scale": 0.3, "enable_gqa": True}
-    wanted = sdpa(inputs[0].clone().requires_grad_(), *inputs[1:], mask, **options)
-    calls = watch(monkeypatch, "forward_if_plain")
-    out = sdpa(*inputs, mask, **options)
-    assert torch.equal(out, wanted) and out.stride() == wanted.stride()
-    assert [call["q"] is inputs[0] for call in calls] == [True]
+    learned = [*inputs, bias] if kind == "float" else inputs
+
+    def run(*tensors):
+        return sdpa(*[*tensors, mask][:4], **options)
+
+    with FlopCounterMode(display=False):  # any mode sees the operators
+        wanted = with_gradients(run, learned, {})
+    calls = watch(monkeypatch, "forward_if_plain", "forward", "backward")
+    out = run(*inputs)
+    assert torch.equal(out, wanted[0]) and out.stride() == wanted[0].stride()
+    expect_close(with_gradients(run, learned, {}), wanted)
+    assert [call["q"].shape for call in calls] == [inputs[0].shape] * 3
+
+    learned = leaves(learned)
+    out = run(*learned)
+    dout = torch.arange(out.numel(), device=device).cos().half().view(out.shape).to(out.dtype)
+    expect_close(torch.autograd.grad(out, learned, dout, create_graph=True), wanted[1:])
     with pytest.raises(ValueError, match="With enable_gqa"):
         sdpa(*inputs, mask)
 

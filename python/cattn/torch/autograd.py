@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cattn import _native
-from cattn._fields import ARRAYS, LEARNED, LEARNED_ADDENDS, Problem
+from cattn._fields import ARRAYS, KINDS, LEARNED, LEARNED_ADDENDS, Problem
 from cattn.torch import direct, private
 from cattn.torch.autocast import autocast
 from cattn.torch.kernels import new_gradients
@@ -56,6 +56,13 @@ def _refuse_batched(gradient: Tensor | None) -> None:
         )
 
 
+def _transposed(fields: Problem) -> Problem:
+    return {
+        name: x.transpose(1, 2) if KINDS[name] in ("tokens", "remainder") else x
+        for name, x in fields.items()
+    }
+
+
 def _differentiate(
     ctx: _Context, dout: Tensor | None, dlse: Tensor | None
 ) -> tuple[Tensor | None, ...]:
@@ -75,7 +82,10 @@ def _differentiate(
         found["dq"], found["dk"], found["dv"] = direct.backward(problem | found)
     else:
         operator = OPERATORS["attention_backward.all" if further else "attention_backward"]
+        is_heads_first = problem.pop("sdpa_gqa", None) is not None  # which no operator takes
+        problem = _transposed(problem) if is_heads_first else problem
         found = operator(problem | {f"with_d{name}": True for name in further})
+        found = _transposed(found) if is_heads_first else found
     return tuple([found.get("d" + name) if needed[name] else None for name in needed])
 
 

@@ -33,7 +33,7 @@ from torch.utils import _python_dispatch, checkpoint
 from cattn.arrays import HOST, Allocator
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
-_MATH = int(torch._C._SDPBackend.MATH)
+_MATH = torch._C._SDPBackend.MATH.value
 _sdp_priority_order = getattr(torch._C, "_get_sdp_priority_order", lambda: [None])
 _guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 
@@ -125,7 +125,7 @@ def surely(condition: bool) -> bool:
     from torch.fx.experimental import symbolic_shapes  # which is slow to import
 
     if hasattr(symbolic_shapes, "guard_or_false"):  # from PyTorch 2.8 on
-        return symbolic_shapes.guard_or_false(condition)
+        condition = symbolic_shapes.guard_or_false(condition)
     return bool(condition)
 
 

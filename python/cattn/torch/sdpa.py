@@ -15,9 +15,9 @@ from cattn._errors import check_modifier, spell, type_name
 from cattn._fields import Problem
 from cattn._problem import is_causal_bias
 from cattn._records import Summary
-from cattn.torch import direct
+from cattn.torch import autograd, direct
 from cattn.torch.autocast import autocast
-from cattn.torch.private import escapes_a_guard, surely
+from cattn.torch.private import escapes_a_guard, is_transformed, surely
 from cattn.torch.tensors import merges, unexpanded
 
 if TYPE_CHECKING:
@@ -138,13 +138,30 @@ def _position_of_causal_bias(bias: "CausalBias", queries: int, keys: int, is_cau
     return keys - queries if bias.variant.name == "LOWER_RIGHT" else 0
 
 
-def _attend_if_plain(problem: Problem, mask: object) -> Tensor | None:
-    """Inference on four axes that need no broadcasting. Four transposes would take longer than the
-    call, so the extension reads this layout itself."""
+def _attend_if_plain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: object,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor | None:
+    """An eager call on four axes that need no broadcasting. Four transposes and their gradients
+    would take longer than a small call, so the extension reads this layout itself."""
+    if escapes_a_guard():
+        return None
+    problem: Problem = {"q": q, "k": k, "v": v, "sdpa_gqa": bool(enable_gqa)}
+    if is_causal:
+        problem["causal"], problem["query_position"] = is_causal, 0
+    if scale is not None:
+        problem["scale"] = scale
     if mask is not None:
         problem["mask" if getattr(mask, "dtype", None) is torch.bool else "bias"] = mask
     try:
         out = _native.forward_if_plain(direct.LIBRARY, problem)
+        if out is direct.NEEDS_AUTOGRAD and not is_transformed():
+            out = autograd.record(problem)
     except ValueError:
         return None  # the long way broadcasts, or names the fault as PyTorch's arguments have it
     return out if type(out) is Tensor else None
@@ -160,13 +177,9 @@ def attend(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
-    if not escapes_a_guard() and not dropout_p:
-        problem: Problem = {"q": query, "k": key, "v": value, "sdpa_gqa": bool(enable_gqa)}
-        if is_causal:
-            problem["causal"], problem["query_position"] = is_causal, 0
-        if scale is not None:
-            problem["scale"] = scale
-        if (out := _attend_if_plain(problem, attn_mask)) is not None:
+    if not dropout_p:
+        out = _attend_if_plain(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+        if out is not None:
             return out
     summary = attn_mask if isinstance(attn_mask, Summary) else None
     mask = attn_mask.tensor if isinstance(attn_mask, Summary) else attn_mask
@@ -204,6 +217,10 @@ def attend(
     def attend_folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         is_boolean = mask is not None and mask.dtype == torch.bool
         given = mask if summary is None else summary
+        if rank != 4 and not dropout_p and surely(position == 0):
+            out = _attend_if_plain(q, k, v, given, is_causal, scale, True)
+            if out is not None:
+                return out
         out = attention(
             q.transpose(1, 2),
             k.transpose(1, 2),
