@@ -9,6 +9,7 @@ set(CATTN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if n
 option(CATTN_STRICT "Fail on compiler warnings and on spills in CUDA kernels" OFF)
 option(CATTN_PYTHON "Build the Python package, importable from <build>/python" OFF)
 option(CATTN_TESTS "Build the C tests, which need cmocka" OFF)
+set(CATTN_GGML "" CACHE PATH "Build libggml-cattn.so for the ggml in this source folder")
 set(CATTN_SANITIZE "" CACHE STRING "Sanitizers for the host code, as -fsanitize takes them")
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -66,6 +67,9 @@ add_subdirectory(cli)
 
 if(SKBUILD OR CATTN_PYTHON)
   add_subdirectory(python)
+endif()
+if(CATTN_GGML)
+  add_subdirectory(integrations/ggml)
 endif()
 if(NOT SKBUILD) # a wheel holds the Python package and nothing else
   include(cmake/Install.cmake)

@@ -1,5 +1,6 @@
 # make             the libraries and the program (build/bin/cattn), with CUDA if nvcc is found
 # make demo        attention on this machine's GPU, or else on its CPU; needs no Python
+# make ggml GGML=<source of llama.cpp or whisper.cpp>   their back end, build/libggml-cattn.so
 # make test        every check that needs no GPU; installs what it needs, Python packages in .venv
 # make test-newest its last part: the integrations on the newest PyTorch, which is in .venv-newest
 # make test-gpu    the tests that need a GPU; installs nothing
@@ -10,6 +11,7 @@
 # make fuzz        new random calls and command lines, right and wrong, under the sanitizers
 # make test-faults plants faults in a copy of the code, and expects the tests to find each
 # make test-ports  the builds with clang and for macOS, and more tests on emulated Arm
+# make test-ggml   builds llama.cpp and whisper.cpp, and runs them with the back end
 # make test-install   every way to install, in clean environments; downloads several gigabytes
 # make lint        the static checks alone
 # make install     to PREFIX
@@ -61,12 +63,14 @@ together = $(MAKE) --no-print-directory --jobs --keep-going --output-sync=target
 .PHONY: all demo test test-gpu test-gpu-portable gpu-suite gpu-suite-from-ptx
 .PHONY: test-ports test-build lint install clean compiler test-tools python-packages early-build
 .PHONY: python-tests c-tests static-checks test-install sanitizers test-sanitizers fuzz test-faults
+.PHONY: ggml test-ggml
 .PHONY: test-gpu-stress test-gpu-sanitizer test-gpu-races test-newest newest-tests
 
 # $(call compile,OPTIONS): every option is set each time, so no target inherits another's. CMake's
 # own make takes none of this one's flags.
 compile = cmake -S . -B $(BUILD) --log-level=NOTICE --no-warn-unused-cli -DCATTN_CUDA=$(CUDA) \
             -DCATTN_PYTHON=OFF -DCATTN_TESTS=OFF -DCATTN_STRICT=OFF -DCATTN_RACECHECK=OFF \
+            -DCATTN_GGML= \
             '-DCATTN_CUDA_ARCHITECTURES=$(subst $() ,;,$(strip $(ARCHITECTURES)))' $(1) && \
           MAKEFLAGS=--no-print-directory cmake --build $(BUILD) -j $(JOBS)
 with_python = -DCATTN_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(python))
@@ -101,6 +105,10 @@ demo: compiler
 	@$(call compile,-DCATTN_CUDA=$(if $(no_gpu),OFF,ON))
 	@echo; echo "$(if $(no_gpu),Running on the CPU: $(no_gpu).,Running on the GPU.)"; echo
 	$(BUILD)/bin/cattn bench --causal $(if $(no_gpu),--device cpu)
+
+ggml:
+	$(if $(GGML),,$(error Say where the source is: make ggml GGML=<llama.cpp, whisper.cpp or ggml>))
+	$(call compile,-DCATTN_CUDA=OFF -DCATTN_GGML="$$(cd $(GGML) && pwd || echo $(GGML))") -t ggml-cattn
 
 test: test-build
 	+@$(together) python-tests c-tests static-checks sanitizers newest-tests
@@ -179,6 +187,12 @@ test-ports: $(environment) test-tools
 	@tools/install_packages.sh clang
 	$(if $(PYTHON),,$(pip_install) ziglang)
 	$(python) -m pytest tests/cross/test_arm.py tests/cross/ports.py
+
+test-ggml: $(environment)
+	$(if $(PYTHON),,$(pip_install) sentencepiece)
+	$(call compile,-DCATTN_CUDA=OFF)
+	CATTN_TEST_GGML_VERSIONS="1.0 0.25 0.13" $(built_python) -m pytest -rP \
+	  tests/ggml/test_ggml_backend.py tests/ggml/engines.py
 
 test-install: $(environment)
 	$(pip_install) uv

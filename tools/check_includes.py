@@ -17,6 +17,7 @@ LAYERS = {
     "bench": ["include"],
     "cli": ["include"],
     "examples": ["include"],
+    "integrations": ["include"],
     "python": ["include"],
     "src/api": ["src/cpu", "src/cuda/host", "src/ref", *BASE],
     "src/cpu": BASE,

@@ -18,7 +18,7 @@ step() {
 }
 
 sources() {
-    find bench cli examples include python src tests tools -type f \( "$@" \) | sort
+    find bench cli examples include integrations python src tests tools -type f \( "$@" \) | sort
 }
 
 format() {
@@ -46,9 +46,10 @@ tidy_built() {
     compiled yes | tidy_each -p "$build"
 }
 
+# tests/ggml checks the files that need ggml's headers.
 tidy_others() {
     cuda=$(dirname "$(realpath "$(command -v nvcc)")")/../include
-    compiled no | grep -v kernels/neon |
+    compiled no | grep -v -e kernels/neon -e /ggml/ |
         tidy_each -- -std=gnu11 -Wall -Wextra -Iinclude -Isrc -isystem "$cuda"
 }
 
