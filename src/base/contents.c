@@ -131,14 +131,18 @@ static cattn_status check_seen_rows(const Problem *p, int32_t s) {
     const cattn_tensor *of_v = unless_found(&p->v_scale, p->append && p->append->finds_v_scale);
     if (!pages->has_scale_blocks)
         TRY(check_both_scales(of_k, of_v, (Slot){s, 0}));
-    for (int32_t row = keys.start + seen.begin; queries.length && row < keys.start + seen.end;) {
-        if (pages->table)
-            TRY(check_page(pages, s, row / pages->size));
+    Range rows = {keys.start + seen.begin, keys.start + seen.end};
+    if (queries.length == 0 || rows.begin >= rows.end)
+        return CATTN_OK;
+    if (pages->table)
+        for (int32_t column = rows.begin / pages->size, last = (rows.end - 1) / pages->size;
+             column <= last; column++)
+            TRY(check_page(pages, s, column));
+    for (int32_t row = rows.begin; pages->has_scale_blocks && row < rows.end;) {
         Slot first = find_slot(pages, s, row);
-        int32_t count = min32(keys.start + seen.end - row, pages->size - first.row);
+        int32_t count = min32(rows.end - row, pages->size - first.row);
         int32_t last_block = (first.row + count - 1) >> pages->scale_block_log2;
-        for (Slot slot = slot_of_scale(pages, s, first);
-             pages->has_scale_blocks && slot.row <= last_block; slot.row++)
+        for (Slot slot = slot_of_scale(pages, s, first); slot.row <= last_block; slot.row++)
             TRY(check_both_scales(of_k, of_v, slot));
         row += count;
     }

@@ -11,7 +11,6 @@
 #include "cpu/results.h"
 #include "cpu/split_kv.h"
 #include "cpu/system.h"
-#include "cpu/tokens.h"
 
 #include <float.h>
 #include <math.h>
@@ -72,24 +71,41 @@ int32_t cattn_most_decoded_queries(const Problem *problem, const Kernels *kernel
 /* The products read these zeros in place of a row that no query sees. They span a whole bundle. */
 static const float zeros[MOST_BUNDLE_SPAN / sizeof(float)];
 
-static void find_block(const Split *split, Range keys, const cattn_tensor *tensor, Block *block) {
-    block->tensor = tensor;
-    int64_t lead = CEIL_DIV(LEAD_BYTES, storage_bytes(tensor->dtype, tensor->shape[DIM]));
-    block->members = split->heads;
-    block->member_bytes = storage_bytes(tensor->dtype, tensor->stride[HEAD]);
-    block->lead_tokens = lead / split->heads;
-    block->lead_members = lead % split->heads;
-    block->next = NULL;
-    block->count = slots_in(keys);
-    void **at = block->at;
-    for (int32_t key = keys.begin; key < keys.end; key += MAX_ROWS) {
+/* Fills the first `slots` slots of the block of these keys. */
+static void find_slots(const Split *split, const cattn_tensor *tensor, Range block, int64_t slots,
+                       void *at[]) {
+    int32_t spacing = slots_in(block) / STREAMS, length = (int32_t)slots / STREAMS;
+    for (int32_t stream = 0; stream < STREAMS; stream++) {
+        int32_t first = block.begin + stream * spacing;
         Rows rows;
-        cattn_find_keys(&split->head, (Range){key, min32(key + MAX_ROWS, keys.end)}, tensor, &rows);
-        for (int32_t i = 0; i < rows.count; i++)
-            *at++ = rows.at[i] ? rows.at[i] : (void *)zeros;
+        cattn_find_keys(&split->head, (Range){first, min32(first + length, block.end)}, tensor,
+                        &rows);
+        for (int32_t i = 0; i < length; i++)
+            at[i * STREAMS + stream] = i < rows.count && rows.at[i] ? rows.at[i] : (void *)zeros;
     }
-    while (at < block->at + block->count)
-        *at++ = (void *)zeros;
+}
+
+/* Memory is fastest with one token of each stream at a time. With more than two multiply-adds to a
+ * byte, it gains more to keep the sums in registers for longer. */
+static int64_t count_sweep_keys(const Split *split, const cattn_tensor *tensor) {
+    int64_t rows = (int64_t)split->head.queries.length * group_size(split->head.problem);
+    bool is_memory_bound =
+        rows * CATTN_QUANT_BLOCK <= 2 * storage_bytes(tensor->dtype, CATTN_QUANT_BLOCK);
+    return is_memory_bound ? STREAMS : MOST_SWEEP_KEYS;
+}
+
+/* After it, the block of `next_keys` is read in the tensor `next`. */
+static void find_block(const Split *split, const cattn_tensor *tensor, Range keys,
+                       const cattn_tensor *next, Range next_keys, Block *block) {
+    int64_t token_bytes = storage_bytes(tensor->dtype, tensor->shape[DIM]) * split->heads;
+    block->tensor = tensor;
+    block->count = slots_in(keys);
+    block->member_bytes = storage_bytes(tensor->dtype, tensor->stride[HEAD]);
+    block->sweep_keys = count_sweep_keys(split, tensor);
+    block->lead = min64(ROUND_UP(CEIL_DIV(LEAD_BYTES, token_bytes) * STREAMS, block->sweep_keys),
+                        min64(block->count, MOST_LEAD));
+    find_slots(split, tensor, keys, block->count, block->at);
+    find_slots(split, next, next_keys, block->lead, block->at + block->count);
 }
 
 /* Copies one head into whole vectors of floats. */
@@ -98,6 +114,7 @@ static void stage_block(const Worker *worker, const Block *block, int64_t member
     int32_t width = (int32_t)staged->tensor->shape[DIM];
     int64_t offset = member * block->member_bytes;
     staged->count = block->count;
+    staged->sweep_keys = MOST_SWEEP_KEYS;
     for (int64_t first = 0; first < block->count; first += MAX_ROWS) {
         Rows rows = {.tensor = tensor, .count = (int32_t)min64(block->count - first, MAX_ROWS)};
         for (int64_t i = first; i < first + rows.count; i++) {
@@ -137,19 +154,6 @@ static QueryTile *enter_member(Worker *worker, int32_t member) {
     return worker->scratch.tiles + member;
 }
 
-static void load_queries(const Kernels *kernels, float *to, const Rows *rows, int32_t first,
-                         float factor) {
-    int64_t lanes = kernels->lanes;
-    for (int32_t r = 0; r < BAND_ROWS; r++) {
-        FloatRow row;
-        cattn_read_row(kernels, &row, rows->tensor,
-                       first + r < rows->count ? rows->at[first + r] : NULL);
-        for (int64_t column = 0; column < rows->tensor->shape[DIM]; column += lanes)
-            for (int64_t i = 0; i < lanes; i++)
-                to[column * BAND_ROWS + r * lanes + i] = row.columns[column + i] * factor;
-    }
-}
-
 static void start_tile(Worker *worker, int32_t member) {
     const Head *head = &worker->head;
     const Kernels *kernels = worker->kernels;
@@ -160,7 +164,6 @@ static void start_tile(Worker *worker, int32_t member) {
         cattn_load_modifiers(worker->modifiers, tile);
     int64_t width = ROUND_UP(head->problem->dim, kernels->lanes);
     int64_t value_width = output_of(worker, tile).width;
-    memset(tile->output, 0, sizeof(float) * tile->rows * value_width);
 
     Rows rows;
     cattn_find_queries(head, tile, &head->problem->q, &rows);
@@ -176,9 +179,7 @@ static void start_tile(Worker *worker, int32_t member) {
                        .sums = worker->scratch.sums + rows_before * value_width,
                        .scores =
                            worker->scratch.scores + rows_before * decode_block_keys(head->problem)};
-        load_queries(kernels, band->queries, &rows, band->first_row,
-                     worker->scales[member].in_queries);
-        memset(band->sums, 0, sizeof(float) * BAND_ROWS * value_width);
+        kernels->start_band(band, &rows, worker->scales[member].in_queries, value_width);
     }
 }
 
@@ -302,6 +303,22 @@ static void exchange_scores(const Worker *worker, const Band bands[], const Step
     }
 }
 
+static void modify_bands(const Worker *worker, const Band bands[], const Step *step) {
+    Modifiers *modifiers = worker->modifiers;
+    cattn_prepare_changes(modifiers, bands->tile, step);
+    if (!cattn_only_scales(modifiers, bands->tile, step)) {
+        exchange_scores(worker, bands, step, true);
+        cattn_modify_scores(modifiers, bands->tile, step);
+        exchange_scores(worker, bands, step, false);
+        return;
+    }
+    float scale = modifiers->changes.scale;
+    int32_t count = scale == 1 ? 0 : slots_in(step->block) * BAND_ROWS;
+    for (const Band *band = bands; band < bands + worker->tile_bands; band++)
+        for (int32_t i = 0; i < count; i++)
+            band->scores[i] *= scale;
+}
+
 /* ---- The loops ------------------------------------------------------------------------------- */
 
 /* A cache's scales for blocks of keys go into the scores, and those for values into the weights. */
@@ -331,12 +348,8 @@ static void weigh_tile(Worker *worker, const Band bands[], Range block) {
     Step step = {.scores = worker->scratch.step_scores};
     find_step(worker, tile, block, &step);
     apply_block_scales(worker, bands, block, &worker->head.problem->k_scale);
-    if (modifiers) {
-        cattn_prepare_changes(modifiers, tile, &step);
-        exchange_scores(worker, bands, &step, true);
-        cattn_modify_scores(modifiers, tile, &step);
-        exchange_scores(worker, bands, &step, false);
-    }
+    if (modifiers)
+        modify_bands(worker, bands, &step);
     for (int32_t i = 0; i < worker->tile_bands; i++)
         kernels->softmax_in_place(bands + i, block, keys_of_step(&worker->head, tile, &step),
                                   (float)(scale.in_softmax * LOG2_E));
@@ -359,10 +372,13 @@ static void attend_block(Worker *worker, Range block) {
     if (count == 0)
         return;
 
+    const cattn_tensor *k = &split->head.problem->k, *v = &split->head.problem->v;
     Block keys, values;
-    find_block(split, block, &split->head.problem->k, &keys);
-    find_block(split, block, &split->head.problem->v, &values);
-    keys.next = &values;
+    find_block(split, k, block, v, block, &keys);
+    find_block(
+        split, v, block, k,
+        (Range){block.end, max32(min32(2 * block.end - block.begin, split->keys.end), block.end)},
+        &values);
     multiply_block(worker, worker->kernels->score_in_place, bands, count, &keys);
     for (int32_t first = 0; first < count; first += worker->tile_bands)
         weigh_tile(worker, bands + first, block);

@@ -188,11 +188,17 @@ static const Flags *gather_flags(const Modifiers *modifiers, const QueryTile *ti
     return (const Flags *)flags;
 }
 
+bool cattn_only_scales(const Modifiers *modifiers, const QueryTile *tile, const Step *step) {
+    const Head *head = modifiers->head;
+    return modifiers->block_kind == 0 && modifiers->changes.cap == 0 &&
+           !modifiers->changes.has_alibi &&
+           keys_of_step(head, tile, step).end <= drafts_of(head).begin;
+}
+
 void cattn_modify_scores(Modifiers *modifiers, QueryTile *tile, const Step *step) {
     Changes *changes = &modifiers->changes;
     changes->flags = gather_flags(modifiers, tile, step);
     changes->bias = modifiers->block_kind & MUST_READ(OF_BIAS) ? &modifiers->bias_rows : NULL;
-    if (changes->flags || changes->bias || changes->scale != 1 || changes->cap != 0 ||
-        changes->has_alibi)
+    if (changes->scale != 1 || !cattn_only_scales(modifiers, tile, step))
         modifiers->kernels->modify(tile, step, changes);
 }

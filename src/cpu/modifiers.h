@@ -42,6 +42,9 @@ void cattn_load_modifiers(const Modifiers *modifiers, QueryTile *tile);
 /* Before `score`, which then prefetches the step's rows of the mask and the bias. */
 void cattn_prepare_changes(Modifiers *modifiers, const QueryTile *tile, const Step *step);
 
+/* Whether all that the step needs is changes.scale. */
+bool cattn_only_scales(const Modifiers *modifiers, const QueryTile *tile, const Step *step);
+
 /* After `score`. */
 void cattn_modify_scores(Modifiers *modifiers, QueryTile *tile, const Step *step);
 

@@ -104,17 +104,24 @@ static void find_in_pages(const Head *head, Range keys, const cattn_tensor *cach
                           void *at[]) {
     const Pages *pages = &head->problem->pages;
     int64_t token_bytes = storage_bytes(cache->dtype, cache->stride[TOKEN]);
-    for (int32_t key = keys.begin; key < keys.end;) {
-        Slot slot = find_slot(pages, head->sequence, head->keys.start + key);
-        char *first = row_at(cache, slot.page, 0, head->kv_head);
-        int32_t count = min32(keys.end - key, pages->size - slot.row);
-        if (shift)
+    int64_t page_bytes = storage_bytes(cache->dtype, cache->stride[BATCH]);
+    char *origin = row_at(cache, 0, 0, head->kv_head);
+    int32_t first_row = head->keys.start + keys.begin;
+    Slot slot = find_slot(pages, head->sequence, first_row);
+    int64_t entry = head->sequence * pages->table_stride + first_row / pages->size;
+    for (int32_t left = keys.end - keys.begin;;) {
+        char *first = origin + slot.page * page_bytes;
+        int32_t count = min32(left, pages->size - slot.row);
+        if (shift || count == 1)
             for (int32_t i = 0; i < count; i++)
                 *at++ = first + ((slot.row + i) >> shift) * token_bytes;
         else /* this loop becomes vector code */
             for (int64_t row = slot.row; row < slot.row + count; row++)
                 *at++ = first + row * token_bytes;
-        key += count;
+        left -= count;
+        if (left == 0)
+            return;
+        slot = (Slot){low_word_at(pages->table, pages->int64_table, ++entry), 0};
     }
 }
 

@@ -1,10 +1,9 @@
 /* The steps of tiles with few rows, which read the keys and values where they lie.
  *
- * In the products the head dimension runs along the lanes, so nothing is packed or transposed. They
- * take one token from each quarter of a block, go through all its heads, and then take the next
- * four. So they read four streams of rising addresses, which a core prefetches by itself. Each load
- * also prefetches the same column of a later token, which carries a stream over the ends of pages.
- */
+ * In the products the head dimension runs along the lanes, so nothing is packed or transposed. A
+ * sweep takes a few tokens from each quarter of a block through all the heads of a bundle. So they
+ * read four streams of rising addresses, which a core prefetches by itself. Each load also
+ * prefetches the same column of a later token, which carries a stream over the ends of pages. */
 #ifndef CATTN_CPU_KERNELS_IN_PLACE_H
 #define CATTN_CPU_KERNELS_IN_PLACE_H
 
@@ -13,25 +12,28 @@
 
 #include <math.h>
 
-/* A patch is 1, 2 or 4 of a band's rows, by so many keys or vectors of a value. */
-#define BREADTH(rows) ((rows)*STREAMS <= PATCH_SUMS ? STREAMS : 2)
+/* A patch is a band's rows, by so many keys or vectors of a value. */
+enum { MOST_BREADTH = 4 };
+#define BREADTH(rows) ((rows)*MOST_BREADTH < PATCH_SUMS ? MOST_BREADTH : 2)
 
-/* Calls function(rows, dtype, quad), with the first two as constants, for each band at each of the
- * block's quads. Three rows are taken as four. */
+/* Calls function(rows, dtype, sweep), with the first two as constants, for each band in each of the
+ * block's sweeps. */
 #define THROUGH_BLOCK(function, dtype, bands, count, block)                                        \
-    for (int64_t index_ = 0; index_ < (block)->count / STREAMS; index_++) {                        \
+    for (int64_t key_ = 0; key_ < (block)->count; key_ += (block)->sweep_keys) {                   \
         for (const Band *band_ = (bands); band_ < (bands) + (count); band_++) {                    \
-            Quad quad_ = take_quad(block, index_, band_);                                          \
-            if (band_->rows > 2)                                                                   \
-                function(BAND_ROWS, dtype, quad_);                                                 \
+            Sweep sweep_ = take_sweep(block, key_, band_);                                         \
+            if (band_->rows == BAND_ROWS)                                                          \
+                function(BAND_ROWS, dtype, sweep_);                                                \
+            else if (band_->rows == 3)                                                             \
+                function(3, dtype, sweep_);                                                        \
             else if (band_->rows == 2)                                                             \
-                function(2, dtype, quad_);                                                         \
+                function(2, dtype, sweep_);                                                        \
             else                                                                                   \
-                function(1, dtype, quad_);                                                         \
+                function(1, dtype, sweep_);                                                        \
         }                                                                                          \
     }
 
-#define FOR_EACH_QUAD(function, bands, count, block)                                               \
+#define FOR_EACH_SWEEP(function, bands, count, block)                                              \
     do {                                                                                           \
         if ((block)->tensor->dtype == CATTN_F32)                                                   \
             THROUGH_BLOCK(function, CATTN_F32, bands, count, block)                                \
@@ -47,55 +49,40 @@
             THROUGH_BLOCK(function, CATTN_F8_E4M3, bands, count, block)                            \
     } while (0)
 
-/* One key or value from each of the four streams, with the band's arrays that meet them. */
-typedef struct Quad {
-    const char *at[STREAMS];
-    const char *ahead[STREAMS]; /* the later rows that are prefetched meanwhile */
-    int64_t dim;
+/* A few keys or values of each stream and of one KV head, with the band's arrays that meet them. */
+typedef struct Sweep {
+    void *const *at;
+    void *const *ahead; /* the later rows that are prefetched meanwhile */
+    int64_t keys, member_offset, dim;
     const float *queries;
     float *scores, *sums;
-} Quad;
+} Sweep;
 
-/* The index-th row of each stream. */
-VECTOR_INLINE void find_in_streams(const char *rows[STREAMS], const Block *block, int64_t index,
-                                   int64_t member) {
-    int64_t offset = member * block->member_bytes;
-    UNROLL
-    for (int64_t stream = 0; stream < STREAMS; stream++)
-        rows[stream] = (char *)block->at[index + stream * (block->count / STREAMS)] + offset;
+VECTOR_INLINE Sweep take_sweep(const Block *block, int64_t key, const Band *band) {
+    return (Sweep){.at = block->at + key,
+                   .ahead = block->at + key + block->lead,
+                   .keys = block->sweep_keys,
+                   .member_offset = band->member * block->member_bytes,
+                   .dim = block->tensor->shape[DIM],
+                   .queries = band->queries,
+                   .scores = band->scores + key * BAND_ROWS,
+                   .sums = band->sums};
 }
 
-VECTOR_INLINE Quad take_quad(const Block *block, int64_t index, const Band *band) {
-    Quad quad = {.dim = block->tensor->shape[DIM],
-                 .queries = band->queries,
-                 .scores = band->scores + index * STREAMS * BAND_ROWS,
-                 .sums = band->sums};
-    int64_t length = block->count / STREAMS, member = band->member + block->lead_members;
-    bool wraps = member >= block->members;
-    int64_t ahead = index + block->lead_tokens + wraps;
-    bool is_in_next = ahead >= length && block->next;
-    find_in_streams(quad.at, block, index, band->member);
-    find_in_streams(quad.ahead, is_in_next ? block->next : block,
-                    min64(is_in_next ? ahead - length : ahead, length - 1),
-                    wraps ? member - block->members : member);
-    return quad;
-}
-
-/* The loops go through a row in spans of whole cache lines or quantised blocks. */
+/* The loops go through a row in spans of so many vectors, or of whole quantised blocks. */
 VECTOR_INLINE int64_t span_for(int32_t dtype, int64_t vectors) {
     return max64(vectors * LANES, unit_elements(dtype));
 }
 
-/* A vector of a stream's row, at a constant offset in the span that begins at `column`. Asking for
- * a whole later row at once is slower than asking for it line by line. */
-VECTOR_INLINE Vector load_from_stream(const Quad *quad, int stream, int32_t dtype, int64_t column,
-                                      int64_t offset) {
-    int64_t within = offset % unit_elements(dtype);
-    int64_t bytes = storage_bytes(dtype, offset - within), start = storage_bytes(dtype, column);
+/* A vector at a constant offset in the span that begins `start` bytes into `row`. Asking for all of
+ * the later row at once is slower than asking for it line by line. */
+VECTOR_INLINE Vector load_in_span(const char *row, const char *later, int64_t start, int32_t dtype,
+                                  int64_t offset) {
+    int64_t within = offset % unit_elements(dtype), bytes = storage_bytes(dtype, offset - within);
     if (within == 0 && (has_quant_blocks(dtype) || bytes % CACHE_LINE == 0))
         // NOLINTNEXTLINE(performance-no-int-to-ptr): the next block's rows may be shorter
-        __builtin_prefetch((const void *)((uintptr_t)quad->ahead[stream] + start + bytes));
-    const char *from = quad->at[stream] + start + bytes;
+        __builtin_prefetch((const void *)((uintptr_t)later + start + bytes));
+    const char *from = row + start + bytes;
     return has_quant_blocks(dtype) ? load_quants(from, dtype, within)
                                    : load_elements(from, dtype, 0);
 }
@@ -105,6 +92,20 @@ VECTOR_INLINE int64_t place_of(int64_t row, int64_t column) {
     return column * BAND_ROWS + row * LANES;
 }
 
+VECTOR_INLINE void load_queries(RowFormat format, Band band, const Rows *queries, float factor) {
+    for (int32_t r = 0; r < band.rows; r++)
+        for (int32_t column = 0; column < format.dim; column += LANES)
+            store(band.queries + place_of(r, column),
+                  load_columns(format, queries->at[band.first_row + r], column) * factor);
+}
+
+static void start_band(const Band *band, const Rows *queries, float factor, int64_t value_width) {
+    WITH_FORMAT(load_queries, queries->tensor, *band, queries, factor);
+    memset(band->sums, 0, sizeof(float) * BAND_ROWS * value_width);
+    memset(band->tile->output + band->first_row * value_width, 0,
+           sizeof(float) * band->rows * value_width);
+}
+
 /* ---- K Q^T ----------------------------------------------------------------------------------- */
 
 /* Compilers would otherwise load it again for each use. */
@@ -112,49 +113,57 @@ VECTOR_INLINE Vector load_once(const float *from) {
     return *(const volatile UnalignedVector *)from;
 }
 
-/* Adds one vector of columns to the sums of the streams from `first` on. */
-VECTOR_INLINE void score_columns(int rows, int32_t dtype, const Quad *quad, int first,
-                                 int64_t column, int64_t offset, Vector sums[]) {
+/* A patch's keys, and where their next span begins. */
+typedef struct KeyPatch {
+    const char *at[MOST_BREADTH], *ahead[MOST_BREADTH];
+    int64_t start;
+    const float *queries;
+} KeyPatch;
+
+VECTOR_INLINE void score_span(int rows, int32_t dtype, int64_t span, KeyPatch *patch,
+                              Vector sums[]) {
     const int breadth = BREADTH(rows);
-    Vector k[STREAMS];
     UNROLL
-    for (int i = 0; i < breadth; i++)
-        k[i] = load_from_stream(quad, first + i, dtype, column, offset);
-    UNROLL
-    for (int r = 0; r < rows; r++) {
-        Vector q = load_once(quad->queries + place_of(r, column + offset));
+    for (int64_t offset = 0; offset < span; offset += LANES) {
+        Vector k[MOST_BREADTH];
         UNROLL
         for (int i = 0; i < breadth; i++)
-            sums[i * rows + r] = multiply_add(q, k[i], sums[i * rows + r]);
+            k[i] = load_in_span(patch->at[i], patch->ahead[i], patch->start, dtype, offset);
+        UNROLL
+        for (int r = 0; r < rows; r++) {
+            Vector q = load_once(patch->queries + place_of(r, offset));
+            UNROLL
+            for (int i = 0; i < breadth; i++)
+                sums[i * BAND_ROWS + r] = multiply_add(q, k[i], sums[i * BAND_ROWS + r]);
+        }
     }
+    patch->start += storage_bytes(dtype, span);
+    patch->queries += place_of(0, span);
 }
 
-VECTOR_INLINE void score_quad(int rows, int32_t dtype, Quad quad) {
-    const int breadth = BREADTH(rows);
-    UNROLL
-    for (int first = 0; first < STREAMS; first += breadth) {
-        Vector sums[STREAMS * BAND_ROWS] = {0}; /* [key][row] */
-        int64_t column = 0, span = span_for(dtype, 2);
-        for (; column + span <= quad.dim; column += span) {
-            UNROLL
-            for (int64_t offset = 0; offset < span; offset += LANES)
-                score_columns(rows, dtype, &quad, first, column, offset, sums);
+VECTOR_INLINE void score_sweep(int rows, int32_t dtype, Sweep sweep) {
+    const int64_t breadth = BREADTH(rows), span = span_for(dtype, 2);
+    for (int64_t key = 0; key < sweep.keys; key += breadth) {
+        KeyPatch patch = {.start = sweep.member_offset, .queries = sweep.queries};
+        UNROLL
+        for (int i = 0; i < breadth; i++) {
+            patch.at[i] = sweep.at[key + i];
+            patch.ahead[i] = sweep.ahead[key + i];
         }
-        if (!has_quant_blocks(dtype) && column < quad.dim)
-            score_columns(rows, dtype, &quad, first, column, 0, sums);
-
-        float dots[STREAMS * BAND_ROWS];
+        Vector sums[MOST_BREADTH * BAND_ROWS] = {0}; /* [key][row] */
+        int64_t left = sweep.dim;
+        for (; left >= span; left -= span)
+            score_span(rows, dtype, span, &patch, sums);
+        if (!has_quant_blocks(dtype) && left)
+            score_span(rows, dtype, LANES, &patch, sums);
         UNROLL
-        for (int i = 0; i < rows * breadth; i += LANES)
-            store(dots + i, sum_each(sums + i));
-        UNROLL
-        for (int64_t i = 0; i < breadth; i++)
-            memcpy(quad.scores + (first + i) * BAND_ROWS, dots + i * rows, rows * sizeof *dots);
+        for (int i = 0; i < breadth * BAND_ROWS; i += LANES)
+            store(sweep.scores + key * BAND_ROWS + i, sum_each(sums + i));
     }
 }
 
 static void score_in_place(const Band bands[], int32_t count, const Block *keys) {
-    FOR_EACH_QUAD(score_quad, bands, count, keys);
+    FOR_EACH_SWEEP(score_sweep, bands, count, keys);
 }
 
 /* ---- The softmax ----------------------------------------------------------------------------- */
@@ -231,47 +240,56 @@ static void softmax_in_place(const Band *band, Range block, Range kept, float to
 
 /* ---- P V ------------------------------------------------------------------------------------- */
 
-VECTOR_INLINE void accumulate_columns(int rows, int vectors, int32_t dtype, Quad quad,
+/* So many vectors of columns, from a constant offset in the span at `column` on. */
+VECTOR_INLINE void accumulate_columns(int rows, int vectors, int32_t dtype, Sweep sweep,
                                       int64_t column, int64_t offset) {
-    Vector sums[BAND_ROWS * STREAMS]; /* [vector][row] */
+    float *stored = sweep.sums + place_of(0, column + offset);
+    int64_t start = sweep.member_offset + storage_bytes(dtype, column);
+    Vector sums[MOST_BREADTH * BAND_ROWS]; /* [vector][row] */
     UNROLL
     for (int64_t i = 0; i < rows * vectors; i++)
-        sums[i] = load(quad.sums + place_of(i % rows, column + offset + i / rows * LANES));
-    UNROLL
-    for (int stream = 0; stream < STREAMS; stream++) {
-        Vector v[STREAMS];
+        sums[i] = load(stored + place_of(i % rows, i / rows * LANES));
+    int64_t key = 0;
+    do {
         UNROLL
-        for (int64_t i = 0; i < vectors; i++)
-            v[i] = load_from_stream(&quad, stream, dtype, column, offset + i * LANES);
-        UNROLL
-        for (int r = 0; r < rows; r++) {
-            Vector weight = splat(quad.scores[stream * BAND_ROWS + r]);
+        for (int stream = 0; stream < STREAMS; stream++, key++) {
+            Vector v[MOST_BREADTH];
             UNROLL
-            for (int i = 0; i < vectors; i++)
-                sums[i * rows + r] = multiply_add(weight, v[i], sums[i * rows + r]);
+            for (int64_t i = 0; i < vectors; i++)
+                v[i] =
+                    load_in_span(sweep.at[key], sweep.ahead[key], start, dtype, offset + i * LANES);
+            UNROLL
+            for (int r = 0; r < rows; r++) {
+                Vector weight = splat(sweep.scores[key * BAND_ROWS + r]);
+                UNROLL
+                for (int i = 0; i < vectors; i++)
+                    sums[i * rows + r] = multiply_add(weight, v[i], sums[i * rows + r]);
+            }
         }
-    }
+    } while (key < sweep.keys);
     UNROLL
     for (int64_t i = 0; i < rows * vectors; i++)
-        store(quad.sums + place_of(i % rows, column + offset + i / rows * LANES), sums[i]);
+        store(stored + place_of(i % rows, i / rows * LANES), sums[i]);
 }
 
 /* Takes so many vectors at a time through whole spans, and returns the column after them. */
-VECTOR_INLINE int64_t accumulate_spans(int rows, int vectors, int32_t dtype, Quad quad,
+VECTOR_INLINE int64_t accumulate_spans(int rows, int vectors, int32_t dtype, Sweep sweep,
                                        int64_t column) {
     const int64_t span = span_for(dtype, vectors);
-    for (; column + span <= quad.dim; column += span) {
+    for (; column + span <= sweep.dim; column += span) {
         UNROLL
         for (int64_t offset = 0; offset < span; offset += (int64_t)vectors * LANES)
-            accumulate_columns(rows, vectors, dtype, quad, column, offset);
+            accumulate_columns(rows, vectors, dtype, sweep, column, offset);
     }
     return column;
 }
 
-VECTOR_INLINE void accumulate_quad(int rows, int32_t dtype, Quad quad) {
-    int64_t column = accumulate_spans(rows, BREADTH(rows), dtype, quad, 0);
-    if (span_for(dtype, BREADTH(rows)) > unit_elements(dtype))
-        accumulate_spans(rows, has_quant_blocks(dtype) ? 2 : 1, dtype, quad, column);
+VECTOR_INLINE void accumulate_sweep(int rows, int32_t dtype, Sweep sweep) {
+    int64_t column = accumulate_spans(rows, BREADTH(rows), dtype, sweep, 0);
+    if (span_for(dtype, 2) < span_for(dtype, BREADTH(rows)))
+        column = accumulate_spans(rows, 2, dtype, sweep, column);
+    if (!has_quant_blocks(dtype))
+        accumulate_spans(rows, 1, dtype, sweep, column);
 }
 
 /* As in products.h, a step's sums start from zero and join the output at the end. */
@@ -288,7 +306,7 @@ static void add_sums_to_output(Band band, int64_t dim) {
 }
 
 static void accumulate_in_place(const Band bands[], int32_t count, const Block *values) {
-    FOR_EACH_QUAD(accumulate_quad, bands, count, values);
+    FOR_EACH_SWEEP(accumulate_sweep, bands, count, values);
     for (int32_t i = 0; i < count; i++)
         add_sums_to_output(bands[i], values->tensor->shape[DIM]);
 }

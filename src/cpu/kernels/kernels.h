@@ -20,6 +20,8 @@ enum {
     LONG_BLOCK_KEYS = 512,  /* of decoding, whose prefetching starts anew in each block */
     SHORT_BLOCK_KEYS = 128, /* of decoding with modifiers */
     STREAMS = 4,            /* decoding reads the quarters of a block side by side */
+    MOST_SWEEP_KEYS = 4 * STREAMS,
+    MOST_LEAD = 32 * STREAMS,
     BAND_ROWS = 4,
     KEY_STEP = 2 /* divides every level's key_step */
 };
@@ -79,23 +81,25 @@ typedef struct Band {
 } Band;
 
 /* A block of keys or values in decoding. `at` holds the rows of the bundle's first KV head, in the
- * order of the keys. */
+ * order of their slots. */
 typedef struct Block {
     const cattn_tensor *tensor;
-    int64_t count, members, member_bytes;
+    int64_t count, member_bytes;
+    int64_t sweep_keys; /* a multiple of STREAMS that divides MOST_SWEEP_KEYS; it changes no bit */
 
-    /* The products prefetch so many tokens, and so many more KV heads, ahead in each stream. */
-    int64_t lead_tokens, lead_members;
-    const struct Block *next; /* or NULL: where that goes on, with the same count */
-    void *at[LONG_BLOCK_KEYS];
+    /* The products prefetch so many slots ahead. That many of the next block's rows follow this
+     * block's in `at`. */
+    int64_t lead;
+    void *at[LONG_BLOCK_KEYS + MOST_LEAD];
 } Block;
 
-/* Decoding pads a block, so that its scores fill whole vectors several at a time. */
+/* Decoding pads a block to whole sweeps. */
 static inline int32_t slots_in(Range block) {
-    return ROUND_UP(block.end - block.begin, STREAMS * BAND_ROWS);
+    return ROUND_UP(block.end - block.begin, MOST_SWEEP_KEYS);
 }
 
-/* A band's scores lie in the order in which their keys are read: one from each stream in turn. */
+/* A block's rows and a band's scores lie in the order in which they are read: one from each stream
+ * in turn. */
 static inline int32_t slot_of(int32_t key, int32_t slots) {
     return key % (slots / STREAMS) * STREAMS + key / (slots / STREAMS);
 }
@@ -206,8 +210,12 @@ typedef struct Kernels {
     /* output = output * rescale + V^T weights. In the backward pass, dq += K^T dS. */
     void (*accumulate)(QueryTile *tile, const Step *step, const Panel *values);
 
-    /* The same three for decoding. The rows are contiguous whole vectors, and none is NULL. It is
-     * the softmax that hides keys here, and with them any that are not `kept`. */
+    /* Gives a band its rows of the tile's queries times `factor`, and sums and an output of 0. */
+    void (*start_band)(const Band *band, const Rows *queries, float factor, int64_t value_width);
+
+    /* `score`, `softmax` and `accumulate` for decoding. The rows are contiguous whole vectors, and
+     * none is NULL. It is the softmax that hides keys here, and with them any that are not `kept`.
+     */
     void (*score_in_place)(const Band bands[], int32_t count, const Block *keys);
     void (*softmax_in_place)(const Band *band, Range block, Range kept, float to_exponent);
     void (*accumulate_in_place)(const Band bands[], int32_t count, const Block *values);

@@ -22,7 +22,7 @@
 #else
 #include "cpu/kernels/in_place.h"
 #define FOR_DECODING(level)                                                                        \
-    .decode_name = level "_decode", .score_in_place = score_in_place,                              \
+    .decode_name = level "_decode", .start_band = start_band, .score_in_place = score_in_place,    \
     .softmax_in_place = softmax_in_place, .accumulate_in_place = accumulate_in_place
 #endif
 

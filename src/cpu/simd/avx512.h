@@ -60,18 +60,26 @@ VECTOR_INLINE void transpose(Vector square[LANES]) {
     }
 }
 
-/* Each round adds neighbouring lanes, and packs the sums of two vectors into one. */
+/* Each round adds the lanes whose indices differ in one bit, and keeps the sums of two vectors
+ * whose indices differ in that bit. Going from the highest bit down, vectors that are known to be
+ * zero at every fourth index cost nothing. */
 VECTOR_INLINE Vector sum_each(const Vector x[LANES]) {
-    const Integers even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-    Vector sums[2 * LANES - 1];
+    const Integers lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const __mmask16 has_bit[] = {0xaaaa, 0xcccc, 0xf0f0, 0xff00};
+    Vector sums[LANES];
     UNROLL
     for (int i = 0; i < LANES; i++)
         sums[i] = x[i];
     UNROLL
-    for (int i = 0; i < LANES - 1; i++)
-        sums[LANES + i] = _mm512_permutex2var_ps(sums[2 * i], (__m512i)even, sums[2 * i + 1]) +
-                          _mm512_permutex2var_ps(sums[2 * i], (__m512i)(even + 1), sums[2 * i + 1]);
-    return sums[2 * LANES - 2];
+    for (int round = 3; round >= 0; round--) {
+        int bit = 1 << round;
+        __m512i partners = (__m512i)((lane ^ bit) | (lane & bit) << (4 - round));
+        UNROLL
+        for (int i = 0; i < bit; i++)
+            sums[i] = _mm512_mask_blend_ps(has_bit[round], sums[i], sums[i + bit]) +
+                      _mm512_permutex2var_ps(sums[i], partners, sums[i + bit]);
+    }
+    return sums[0];
 }
 
 VECTOR_INLINE Vector load_bf16(const void *from) {
