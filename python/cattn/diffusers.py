@@ -91,7 +91,7 @@ def _switch_the_rest(model: Any, is_chosen: bool) -> None:
         if not is_chosen:
             if vars(owner).get("_attention_backend") == _BACKEND:
                 owner._attention_backend = None
-        elif _add_switch(type(owner), method):
+        elif _add_switch(owner.__class__, method):
             owner._attention_backend = _BACKEND
         elif owner is processor and not hasattr(processor, "_attention_backend"):
             left.add(type(processor).__name__)

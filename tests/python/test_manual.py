@@ -20,7 +20,9 @@ def test_the_samples_run(page, request):
         pytest.importorskip("flax")
     if Path(page).stem == "transformers":
         gpt2.load()  # or skips, if the model cannot be had
-        assert run_samples(page)["model"].config._attn_implementation == "cattn"
+        names = run_samples(page)
+        assert names["model"].config._attn_implementation == "cattn"
+        assert all(len(x.generated_tokens) == 4 for x in names.get("results", {}).values())
     else:
         assert run_samples(page)["out"].any()
 

@@ -5,7 +5,9 @@ import copy
 import pytest
 import torch
 
+import cattn
 from harness.calls import watch_forward_passes
+from harness.model_checks import examine
 from harness.models import (
     COMMON,
     FAMILIES,
@@ -89,6 +91,12 @@ def test_a_model_that_looks_its_layers_up_by_the_attentions_name(device, calls):
     assert len(calls) == 2
 
 
+@pytest.mark.parametrize("model_type", ["llava", "falcon", "whisper", "sam_hq_vision_model"])
+def test_a_sample_of_the_sweep_over_every_model(model_type):
+    report = examine(model_type)
+    assert report["calls"] and set(report["verdicts"].values()) - {"eager fails"} == {"same"}
+
+
 def test_a_model_with_attention_of_its_own_is_refused_with_advice_that_works():
     config = transformers.GPTNeoConfig(hidden_size=16, num_heads=2)
     with pytest.raises(NotImplementedError, match=r'of its own.*attn_implementation="eager"$'):
@@ -157,3 +165,81 @@ def test_one_exported_program_takes_any_length_and_packing():
     program = torch.export.export(model, (), batch(9), dynamic_shapes=shapes).module()
     for tokens in (4, 30):
         expect_same(*[[run(**batch(tokens))[0].detach()] for run in (program, model)])
+
+
+class Selecting(torch.nn.Module):
+    """Runs a model on some of the rows or tokens, whose number depends on the data."""
+
+    def __init__(self, model, axis):
+        super().__init__()
+        self.model, self.axis = model, axis
+
+    def forward(self, ids):
+        chosen = (ids.select(1 - self.axis, 0) % 3).nonzero()[:, 0]
+        torch._check(chosen.shape[0] >= 1)
+        return self.model(ids.index_select(self.axis, chosen), use_cache=False)[0]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("family", "axis"), [("llama", 1), ("bert", 0), ("bert", 1)])
+def test_an_exported_model_takes_sizes_from_data(family, axis):
+    config = transformers.AutoConfig.for_model(family, **COMMON)
+    model = Selecting(build("AutoModel", config, "cpu", attn_implementation="cattn"), axis)
+    ids = torch.arange(1, 36).view(5, 7)
+    program = torch.export.export(model, (ids,)).module()
+    for other in (ids, ids * 3 % 90 + 1):
+        expect_same([program(other).detach()], [model(other).detach()])
+
+
+def test_exported_attention_takes_sizes_from_data():
+    class Layer(torch.nn.Module):
+        def forward(self, x, rows, tokens):
+            k = x[rows][:, :, tokens]
+            mask = MAKE_MASK(k.shape[0], k.shape[2], k.shape[2])
+            positions = torch.arange(k.shape[2])[None] % 4
+            return (
+                ATTEND(None, k, k, k, mask, position_ids=positions)[0],
+                ATTEND(None, k, k, k, None, is_causal=True)[0],
+                ATTEND(None, x[:1], k, k, None, position_ids=positions)[0],
+            )
+
+    x, place = torch.randn(3, 2, 9, 8), torch.arange(9)
+    program = torch.export.export(Layer(), (x, place[:3] < 2, place < 5)).module()
+    for inputs in [(x, place[:3] > 1, place > 1), (x, place[:3] < 3, place == 4)]:
+        expect_same(program(*inputs), Layer()(*inputs))
+
+
+@pytest.mark.sweep
+def test_one_exported_program_with_a_static_cache_takes_the_prompt_and_each_step():
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+    config = transformers.AutoConfig.for_model("llama", **COMMON)
+    model = build("AutoModelForCausalLM", config, "cpu", attn_implementation="cattn")
+    model.generation_config.update(use_cache=True, cache_implementation="static")
+    stepping = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=24)
+    ids, tokens = padded_batch("none", "cpu")["input_ids"][:1], torch.export.Dim("tokens", max=23)
+    example = {"input_ids": ids[:, :5], "cache_position": torch.arange(5)}
+    shapes = {"input_ids": {1: tokens}, "cache_position": {0: tokens}}
+    with torch.no_grad():
+        program = torch.export.export(stepping, (), example, dynamic_shapes=shapes).module()
+        steps = torch.arange(21).split([17, 1, 3])
+        logits = [program(input_ids=ids[:, x], cache_position=x) for x in steps]
+        expect_same([torch.cat(logits, 1)], [model(ids).logits])
+
+
+@pytest.mark.parametrize("form", ["starts", "mask", "compiled", "added"])
+def test_decoding_a_padded_batch_splits_its_keys_like_any_other(device, form, monkeypatch):
+    q, k = (
+        torch.ones(2, n, h, 64, dtype=torch.bfloat16, device=device) for n, h in [(1, 8), (2048, 2)]
+    )
+    real = torch.arange(2048, device=device) >= torch.tensor([[0], [700]], device=device)
+    q_offset = 2047
+    if form == "mask":
+        real[1, 900] = False
+    if form == "compiled":  # which cannot look at the padding, nor at a static cache's count
+        monkeypatch.setattr(cattn.transformers._mask, "is_tracing", lambda _: True)
+        q_offset = torch.tensor(1500, device=device)
+    mask = MAKE_MASK(2, 1, 2048, q_offset, attention_mask=real, device=device, dtype=q.dtype)
+    options = {"bias": mask.tensor()} if form == "added" else mask.options
+    assert ("mask" in options) == (form in ("mask", "compiled"))
+    assert "decode" in cattn.plan(q, k, k, **options).kernel

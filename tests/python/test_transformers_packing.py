@@ -130,11 +130,16 @@ def test_one_compiled_graph_takes_packed_and_padded_rows(device, calls, fresh_co
             training_step(model, "cattn", with_padding(device, hole=True), run)
 
 
+def new_cache(kind, model):
+    sizes = {"max_cache_len": 30} if kind == "StaticCache" else {}
+    return getattr(transformers, kind)(config=model.config, **sizes)
+
+
 def test_a_prompt_for_a_static_cache(device):
     model, (inputs, offsets) = small_model("gemma2", device), packed_batch(device)
     switch(model, "cattn")
     with torch.no_grad():
-        cache = transformers.StaticCache(config=model.config, max_cache_len=30)
+        cache = new_cache("StaticCache", model)
         ours = model(**inputs, past_key_values=cache).logits
         switch(model, "eager")
         expect_same([ours], alone(model, inputs["input_ids"], offsets)())
@@ -144,8 +149,7 @@ def test_a_prompt_for_a_static_cache(device):
 def test_documents_after_a_cache_are_refused(device, kind):
     model, (inputs, _) = small_model("llama", device), packed_batch(device)
     switch(model, "cattn")
-    sizes = {"max_cache_len": 30} if kind == "StaticCache" else {}
-    cache = getattr(transformers, kind)(config=model.config, **sizes)
+    cache = new_cache(kind, model)
 
     @torch.no_grad()
     def run(tokens):
@@ -154,6 +158,66 @@ def test_documents_after_a_cache_are_refused(device, kind):
     run(slice(5)), run(slice(5, 9))
     with pytest.raises(ValueError, match="does not remember documents"):
         run(slice(9, 21))
+
+
+def check_continuing(model, way, cache, run):
+    """The last three tokens of each row come after the prompt: one, and then two together."""
+    inputs, offsets = packed_batch(model.device)
+    switch(model, "cattn")
+    logits = []
+    for tokens in (slice(18), slice(18, 19), slice(19, 21)):
+        step = {name: x[:, tokens] for name, x in inputs.items()}
+        if way == "ones":
+            step["attention_mask"] = torch.ones_like(inputs["input_ids"][:, : tokens.stop])
+        if way == "offsets" and not logits:
+            step = told(way, step, offsets.new_tensor([0, 12, 13, 18, 21, 36]))
+        logits.append(run(**step, past_key_values=cache).logits)
+    switch(model, "eager")
+    expect_same([torch.cat(logits, 1)], alone(model, inputs["input_ids"], offsets)())
+
+
+@pytest.mark.parametrize(
+    ("way", "kind"),
+    [("defaults", "DynamicCache"), ("offsets", "DynamicCache"), ("ones", "StaticCache")],
+)
+@pytest.mark.parametrize("family", ["llama", "gemma2", "llama4_text"])
+@torch.no_grad()
+def test_decoding_after_a_packed_prompt_continues_the_last_document(device, family, way, kind):
+    model = small_model(family, device)
+    check_continuing(model, way, new_cache(kind, model), model)
+
+
+@pytest.mark.sweep
+@torch.no_grad()
+def test_compiled_decoding_continues_the_last_document(fresh_compiler):
+    model = small_model("llama", "cpu")
+    check_continuing(model, "defaults", new_cache("DynamicCache", model), compiled(model))
+
+
+@pytest.mark.parametrize("change", ["no positions", "a new document", "rows swapped", "one row"])
+@torch.no_grad()
+def test_any_other_step_after_a_packed_prompt_is_refused(change):
+    model, (inputs, _) = small_model("llama", "cpu"), packed_batch("cpu")
+    switch(model, "cattn")
+    cache = model(**inputs).past_key_values
+    rows = torch.tensor({"rows swapped": [1, 0], "one row": [1]}.get(change, [0, 1]))
+    cache.batch_select_indices(rows)
+    positions = inputs["position_ids"][rows, -1:] + 1
+    positions = {"no positions": None, "a new document": positions * 0}.get(change, positions)
+    with pytest.raises(ValueError, match="only the last document of each of its rows can go on"):
+        model(inputs["input_ids"][rows, :1], position_ids=positions, past_key_values=cache)
+
+
+@torch.no_grad()
+def test_an_emptied_cache_forgets_its_documents():
+    model, (inputs, _) = small_model("llama", "cpu"), packed_batch("cpu")
+    ids, cache = inputs["input_ids"], new_cache("StaticCache", model)
+    switch(model, "cattn")
+    model(**inputs, past_key_values=cache)
+    cache.reset()
+    ours = [model(x, past_key_values=cache).logits for x in ids.split(20, 1)]
+    switch(model, "eager")
+    expect_same([torch.cat(ours, 1)], [model(ids).logits])
 
 
 @pytest.mark.parametrize("way", ["defaults", "ones", "offsets"])
@@ -190,18 +254,42 @@ def test_positions_along_several_axes_are_one_document(device):
     expect_same(training_step(model, "cattn", inputs), training_step(model, "eager", inputs))
 
 
-@pytest.mark.parametrize(("way", "keys"), [("defaults", 21), ("offsets", 30), ("offsets", 10)])
-def test_cross_attention_sees_all_of_an_encoder(device, way, keys):
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("keys", [10, 21, 30])
+@pytest.mark.parametrize("way", ["defaults", "offsets", "copied offsets"])
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+@torch.no_grad()
+def test_cross_attention_sees_all_of_an_encoder(device, family, way, keys, padded):
+    """Also one that has as many tokens as the text, whose offsets would then fit it."""
     torch.manual_seed(0)
-    config = transformers.BertConfig(**COMMON, is_decoder=True, add_cross_attention=True)
+    settings = COMMON | {"is_decoder": True, "add_cross_attention": True}
+    config = transformers.AutoConfig.for_model(family, **settings)
     model = transformers.AutoModel.from_config(config).to(device).eval()
-    (inputs, offsets), states = packed_batch(device), torch.randn(2, keys, 64).to(device)
+    inputs, offsets = packed_batch(device)
+    inputs = told(way.removeprefix("copied "), inputs, offsets)
+    if way == "copied offsets":
+        inputs["cu_seq_lens_k"] = offsets.clone()
+    encoder = {"encoder_hidden_states": torch.randn(2, keys, 64).to(device)}
+    if padded:
+        encoder["encoder_attention_mask"] = padded_batch("right", device, keys)["attention_mask"][
+            :2
+        ]
     switch(model, "cattn")
-    ours = model(**told(way, inputs, offsets), encoder_hidden_states=states)[0][1:, 3:]
+    ours = model(**inputs, **encoder)[0][1:, 3:]
     switch(model, "eager")
-    wanted = model(inputs["input_ids"][1:, 3:], encoder_hidden_states=states[1:])[0]
+    wanted = model(inputs["input_ids"][1:, 3:], **{name: x[1:] for name, x in encoder.items()})[0]
     assert offsets[-2] == 21 + 3
-    expect_same([ours.detach()], [wanted.detach()])
+    expect_same([ours], [wanted])
+
+
+def test_offsets_that_fit_both_sides_of_an_encoder_decoder_are_refused():
+    sizes = {"vocab_size": 96, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+    config = transformers.BartConfig(**sizes, encoder_ffn_dim=8, decoder_ffn_dim=8)
+    model = transformers.AutoModel.from_config(config, attn_implementation="cattn")
+    inputs, offsets = packed_batch("cpu")
+    ids = inputs["input_ids"]
+    with pytest.raises(ValueError, match="could describe either or both"):
+        model(ids, decoder_input_ids=ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
 
 
 @pytest.mark.parametrize("text_tokens", [7, 42])

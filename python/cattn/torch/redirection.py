@@ -10,9 +10,13 @@ from cattn._attention import scaled_dot_product_attention
 
 
 class Redirection(TorchFunctionMode):
+    def __init__(self, stand_in: Callable[..., Any] = scaled_dot_product_attention) -> None:
+        super().__init__()
+        self.stand_in = stand_in
+
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), named: Any = None
     ) -> Any:
         if function is torch.nn.functional.scaled_dot_product_attention:
-            function = scaled_dot_product_attention
+            function = self.stand_in
         return function(*arguments, **named or {})

@@ -9,10 +9,19 @@ from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from cattn.torch.private import assert_async
-from cattn.transformers._calls import SCORE_KEYWORDS, Options, attend_dense, attend_packed
+from cattn.torch.private import assert_async, surely
+from cattn.transformers._batching import BATCHING_KEYWORDS, attend_to_requests
+from cattn.transformers._calls import (
+    SCORE_KEYWORDS,
+    Options,
+    attend_dense,
+    attend_packed,
+    attend_under_added_mask,
+)
 from cattn.transformers._keywords import check_keywords
 from cattn.transformers._mask import CompactMask, make_mask
+from cattn.transformers._own_attention import EAGER_ONLY
+from cattn.transformers._packed_cache import is_marked, mark
 from cattn.transformers._packing import documents_of, offsets_if_they_fit, same_document
 
 _HONOURED = SCORE_KEYWORDS | {
@@ -22,6 +31,10 @@ _HONOURED = SCORE_KEYWORDS | {
 _PACKED_AND_PADDED = (
     "the batch is packed, and also has padding or a static cache; with cu_seq_lens_q it can have "
     "neither, so pack it by position_ids alone"
+)
+_PACKED_ON_EITHER_SIDE = (
+    "cu_seq_lens_q reaches the cross-attention of an encoder-decoder whose sides have equally many "
+    "tokens, so it could describe either or both; give each pair a row of its own"
 )
 
 
@@ -57,9 +70,9 @@ def _without_mask(module: Any, queries: int, given: Options) -> Options:
     """The layer's own word counts only if the model made no mask."""
     causal, size = _is_causal(module, given), given.get("sliding_window")
     options: Options = {"causal": causal}
-    if size is not None:
+    if isinstance(size, int):  # a pair is for flash attention alone
         options["window"] = (size - 1, size - 1)
-    if causal and queries > 1 and given.get("cu_seq_lens_q") is None:
+    if causal and not surely(queries <= 1) and given.get("cu_seq_lens_q") is None:
         options["query_position"] = 0
     return options
 
@@ -86,15 +99,40 @@ def _selected(indices: Tensor, heads: int, keys: int) -> Tensor:
     return mask if groups in (1, heads) else mask.repeat_interleave(heads // groups, 1)
 
 
-def _given_offsets(module: Any, q: Tensor, k: Tensor, mask: Any, given: Options) -> Options:
-    """Models pass the offsets of their text to their other towers and cross-attention too."""
+def _is_cross_attention(module: Any, mask: Any, given: Options) -> bool:
+    """The sizes cannot tell, since an encoder may have just as many tokens as the decoder."""
+    if isinstance(mask, CompactMask):
+        if mask.request.is_cross_attention:
+            return True
+        if mask.rules is not None and mask.rules.causal:
+            return False
+    return not _is_causal(module, given) and bool(
+        getattr(module, "is_cross_attention", False)
+        or getattr(module, "is_decoder", False)
+        or "Cross" in type(module).__name__
+    )
+
+
+def _offsets_of(module: Any, q: Tensor, k: Tensor, mask: Any, given: Options) -> Options | None:
+    """Models pass the offsets of their text to their other towers and cross-attention too. None if
+    these are known not to be this layer's."""
     offsets, k_offsets = given["cu_seq_lens_q"], given.get("cu_seq_lens_k")
-    is_tower = mask is None or hasattr(getattr(module, "config", None), "patch_size")
-    if not _is_causal(module, given) and q.shape[1] != k.shape[1]:
-        return offsets_if_they_fit(q, offsets, k, offsets if k_offsets is None else k_offsets)
-    if not _is_causal(module, given) and is_tower:
-        return offsets_if_they_fit(q, offsets, k, offsets)
-    return {"q_offsets": offsets, "k_offsets": k_offsets}
+    config, is_cross = getattr(module, "config", None), _is_cross_attention(module, mask, given)
+    if _is_causal(module, given) and not is_cross:
+        return {"q_offsets": offsets, "k_offsets": k_offsets}
+    if q.shape[1] == k.shape[1] and not is_cross:
+        if mask is None or hasattr(config, "patch_size"):
+            return offsets_if_they_fit(q, offsets, k, offsets)
+        return {"q_offsets": offsets, "k_offsets": k_offsets}
+    if q.shape[1] == k.shape[1] and getattr(config, "is_encoder_decoder", False):
+        raise ValueError(_PACKED_ON_EITHER_SIDE)
+    if k_offsets is None or k_offsets is offsets:
+        return None
+    # Offsets cannot be combined with such a mask, so it is worth waiting to see whose they are.
+    has_mask = isinstance(mask, Tensor) or (mask is not None and mask.real is not None)
+    if has_mask and not is_tracing(offsets) and torch.equal(offsets, k_offsets):
+        return None
+    return offsets_if_they_fit(q, offsets, k, k_offsets, must_differ=True)
 
 
 def _check_unpadded(mask: CompactMask) -> None:
@@ -134,13 +172,15 @@ def _refuse_what_cattn_lacks(mask: Any, heads: int, given: Options) -> None:
 def _with_the_layers_documents(module: Any, q: Tensor, keys: int, mask: Any, given: Options) -> Any:
     """The mask, which also keeps apart the documents of any position_ids that it has not seen."""
     position_ids = given.get("position_ids")
-    if position_ids is None or given.get("cu_seq_lens_q") is not None or q.shape[1] != keys:
+    if position_ids is None or given.get("cu_seq_lens_q") is not None:
         return mask
-    if mask is None and _is_causal(module, given):
+    if mask is None and _is_causal(module, given) and surely(q.shape[1] == keys):
         mask = _causal_mask(q, given.get("sliding_window"))
-    if isinstance(mask, CompactMask) and mask.awaits_position_ids:
-        return mask.with_position_ids(position_ids)
-    return mask
+    if not (isinstance(mask, CompactMask) and mask.awaits_position_ids):
+        return mask
+    if not surely(q.shape[1] == keys) or _is_cross_attention(module, mask, given):
+        return mask
+    return mask.with_position_ids(position_ids)
 
 
 def _has_own_pattern(given: Options) -> bool:
@@ -168,27 +208,36 @@ def _options_of(module: Any, q: Tensor, keys: int, mask: Any, given: Options) ->
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, given: Options) -> Any:
-    has_offsets = given.get("cu_seq_lens_q") is not None
+    offsets = None
+    if given.get("cu_seq_lens_q") is not None:
+        offsets = _offsets_of(module, q, k, mask, given)
+        if offsets is None:
+            given["cu_seq_lens_q"] = None
     if isinstance(mask, CompactMask):
         _check_sizes(mask, q.shape[1], k.shape[1])
-        if has_offsets:
+        if offsets is not None:
             _check_unpadded(mask)
+            cache = mask.request.cache
+            if cache is not None and not is_marked(cache) and q.shape[1] == k.shape[1]:
+                mark(cache, documents_of(offsets["q_offsets"], *q.shape[:2]))
         elif mask.packing is not None and not _has_own_pattern(given):
             return _attend_documents(q, k, v, mask, given)
         elif mask.whole is not None and not _has_own_pattern(given):
             dropped = (0, 0, 0, 0, mask.request.kv_offset, 0)  # the window hides these zeros
             k, v, mask = pad(k, dropped), pad(v, dropped), mask.whole
     options = _options_of(module, q, k.shape[1], mask, given)
-    if has_offsets:
-        offsets = _given_offsets(module, q, k, mask, given)
+    if offsets is not None:
         if "mask" not in options and "bias" not in options:
             return attend_packed(q, k, v, options | offsets, given)
         if q.shape[1] != k.shape[1]:
             raise ValueError(
                 "the batch is packed by cu_seq_lens_q, and this layer has a mask or a bias over "
-                "other keys than its queries; put the documents in that mask instead"
+                "other keys than its queries; pack it by position_ids alone"
             )
         _restrict(options, same_document(documents_of(offsets["q_offsets"], *q.shape[:2])))
+    is_added = "bias" in options and isinstance(mask, Tensor) and mask.is_floating_point()
+    if is_added and torch.is_grad_enabled():
+        return attend_under_added_mask(q, k, v, options, given)
     return attend_dense(q, k, v, options, given)
 
 
@@ -205,14 +254,19 @@ def attend(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """For transformers' AttentionInterface: [batch, queries, heads, value_dim], and no weights."""
-    check_keywords(module, given, _HONOURED)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    is_batching = "write_index" in given
+    check_keywords(module, given, BATCHING_KEYWORDS if is_batching else _HONOURED)
     _refuse_what_cattn_lacks(attention_mask, query.shape[1], given)
     given.update(dropout=dropout, scale=scaling, invariant=invariant)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if q.shape[0] != k.shape[0]:  # as where learned queries meet a batch of keys
-        batch = k.shape[0] if q.shape[0] == 1 else q.shape[0]
+    if is_batching:
+        return attend_to_requests(module, q, k, v, attention_mask, given), None
+    if not surely(q.shape[0] == k.shape[0]):  # as where learned queries meet a batch of keys
+        batch = k.shape[0] if surely(q.shape[0] == 1) else q.shape[0]
         q, k, v = [x.expand(batch, -1, -1, -1) for x in (q, k, v)]
     if isinstance(attention_mask, CompactMask):
         attention_mask = attention_mask.as_the_model_left_it()
+    elif attention_mask is None and type(getattr(module, "config", None)) in EAGER_ONLY:
+        given["is_causal"] = False
     mask = _with_the_layers_documents(module, q, k.shape[1], attention_mask, given)
     return _attend(module, q, k, v, mask, given), None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cattn import attention, packed_attention
+from cattn import append, attention, cache_attention, packed_attention
 
 Options = dict[str, Any]
 
@@ -19,12 +19,36 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     return attention(q, k, v, **options)
 
 
-def _packed(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    results: Any = packed_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
-    if not options.get("return_lse"):
+def _in_rows(results: Any, q: Tensor) -> Any:
+    if not isinstance(results, tuple):
         return results.unflatten(0, q.shape[:2])
     out, lse = results
     return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+
+
+def _packed(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+    tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    return _in_rows(packed_attention(*tokens, **options), q)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # a graph might copy the whole cache
+def _paged(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+    """Appends `k` and `v` to the cache among the options. Its two halves may be shifted views of
+    one tensor, which one call would refuse to write."""
+    places: Options = {"offsets": options["q_offsets"], "page_table": options["page_table"]}
+    append(options["k_cache"], None, k[0], None, options["k_lengths"], **places)
+    append(options["v_cache"], None, v[0], None, options["k_lengths"], **places)
+    return _in_rows(cache_attention(q[0], **options), q)
+
+
+def _dense_under_added_mask(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+    """transformers hides a key by adding the least finite number. Where that hides all of a row,
+    its LSE has lost the row's length to rounding, and the backward pass would weigh each key by 1.
+    Such a row gets no gradient, as under a boolean mask."""
+    out, lse = _dense(q, k, v, options | {"return_lse": True})
+    is_blind = lse.detach() < torch.finfo(options["bias"].dtype).min / 2
+    out = torch.where(is_blind.transpose(1, 2)[..., None], out.detach(), out)
+    return (out, lse) if options.get("return_lse") else out
 
 
 def _call(
@@ -46,3 +70,5 @@ def _call(
 
 attend_dense = functools.partial(_call, _dense)
 attend_packed = functools.partial(_call, _packed)
+attend_paged = functools.partial(_call, _paged)
+attend_under_added_mask = functools.partial(_call, _dense_under_added_mask)

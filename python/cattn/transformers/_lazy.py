@@ -11,14 +11,15 @@ _OPERATORS = (
 )  # fmt: skip
 
 
-def _built(x: Any) -> Any:
-    if isinstance(x, (list, tuple)):
-        return type(x)([_built(part) for part in x])
+def built(x: Any) -> Any:
+    """With tensors in place of the lazy ones."""
+    if type(x) in (list, tuple):
+        return type(x)([built(part) for part in x])
     return x.tensor() if isinstance(x, LazyTensor) else x
 
 
 def _operator(name: str) -> Callable[..., Any]:
-    return lambda self, *others: getattr(self.tensor(), name)(*_built(others))
+    return lambda self, *others: getattr(self.tensor(), name)(*built(others))
 
 
 class LazyTensor:
@@ -37,8 +38,8 @@ class LazyTensor:
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, arguments: Any = (), named: Any = None
     ) -> Any:
-        named = {name: _built(x) for name, x in (named or {}).items()}
-        return function(*_built(arguments), **named)
+        named = {name: built(x) for name, x in (named or {}).items()}
+        return function(*built(arguments), **named)
 
 
 for _name in _OPERATORS:

@@ -12,10 +12,11 @@ from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from cattn.torch.private import assert_async, version_of
-from cattn.transformers._lazy import LazyTensor
+from cattn.torch.private import assert_async, surely, version_of
+from cattn.transformers._lazy import LazyTensor, built
 from cattn.transformers._own_attention import advice_for
-from cattn.transformers._packing import Packing, pack, restarts, same_document
+from cattn.transformers._packed_cache import mark, refuse_if
+from cattn.transformers._packing import Packing, are_of_tokens, pack, restarts, same_document
 from cattn.transformers._padding import can_place, padding_as_spans, placement
 from cattn.transformers._rules import MaskFunction, QueryPlace, Rules, rules_of
 
@@ -23,6 +24,10 @@ _HOLE = "a packed document has padding inside it, which compiled code cannot tak
 _PACKED_AFTER_A_CACHE = (
     "position_ids begin a new document, and the cache already holds tokens; a cache does not "
     "remember documents, so pass the packed rows in one call, or give a 4-D attention_mask"
+)
+_PACKED_INTO_A_STATIC_CACHE = (
+    "position_ids begin a new document, and compiled code cannot pack a prompt into a static "
+    "cache; give each document a row of its own, or pass use_cache=False"
 )
 
 
@@ -40,6 +45,8 @@ class Request(NamedTuple):
     device: Any  # of the tensors that the function reads
     dtype: torch.dtype
     configuration: type
+    is_cross_attention: bool
+    cache: Any
 
     def evaluate(self) -> Tensor:
         mask: Tensor = masking_utils.sdpa_mask(
@@ -56,6 +63,17 @@ def _moved(x: Any, device: Any, non_blocking: bool) -> Any:
     if isinstance(x, Packing):
         return Packing(*[_moved(part, device, non_blocking) for part in x])
     return x.to(device, non_blocking=non_blocking) if isinstance(x, Tensor) else x
+
+
+def _count_last_queries(index: Any) -> int | None:
+    """n, if the index is [:, :, -n:] or [:, :, -n:, :]."""
+    if type(index) is not tuple or len(index) < 3:
+        return None
+    if not all(type(x) is slice and x.stop is None and x.step is None for x in index):
+        return None
+    batch, heads, queries, keys, *_ = [x.start for x in index] + [None]
+    is_tail = batch is None and heads is None and keys is None and type(queries) is int
+    return -queries if is_tail and queries < 0 else None
 
 
 @assume_constant_result  # type: ignore[untyped-decorator]  # a compiler runs it while it traces
@@ -132,6 +150,17 @@ class CompactMask(LazyTensor):
             self._latest = position_ids, _packed_by(replace(self, _latest=None), position_ids)
         return self._latest[1]
 
+    def __getitem__(self, index: Any) -> Any:
+        """It stays compact for a model whose later layers take only the last queries."""
+        count = _count_last_queries(index)
+        is_plain = self.rules is not None and self.documents is None and self._device is None
+        if count is None or not is_plain or self._tensor is not None:
+            return self.tensor()[built(index)]
+        dropped = max(self.request.queries - count, 0)
+        queries, q_offset = self.request.queries - dropped, self.request.q_offset + dropped
+        mask = _unpacked(self.request._replace(queries=queries, q_offset=q_offset), self.rules)
+        return replace(mask, whole=self.whole and self.whole[index])
+
     def dense_options(self) -> dict[str, Any]:
         """For one call of `cattn.attention` that keeps the documents apart too."""
         return dict(self.options) if self.documents is None else {"mask": self.visible()}
@@ -183,23 +212,20 @@ def _unpacked(request: Request, rules: Rules | None) -> CompactMask:
 
 def _refuse_documents_after_a_cache(mask: CompactMask, position_ids: Tensor) -> None:
     batch, queries, keys, q_offset, kv_offset, *_ = mask.request
-    if position_ids.shape not in ((1, queries), (batch, queries)):
+    if not are_of_tokens(position_ids, batch, queries):
         return
     real = mask.real
     if real is not None:
         own = torch.arange(queries, device=real.device) + q_offset - kv_offset
         real = real[:, own.clamp(0, keys - 1)]
-    is_refused = restarts(position_ids.expand(batch, -1), real).any() & (q_offset != 0)
-    if is_tracing(is_refused):
-        assert_async(~is_refused, _PACKED_AFTER_A_CACHE)
-    elif is_refused:
-        raise ValueError(_PACKED_AFTER_A_CACHE)
+    begins = restarts(position_ids.expand(batch, -1), real)
+    refuse_if(begins.any() & (q_offset != 0), _PACKED_AFTER_A_CACHE)
 
 
 def _packed_by(mask: CompactMask, position_ids: Tensor) -> CompactMask:
     """Only a call that begins its rows can be packed: a cache does not remember documents."""
     batch, queries, keys, q_offset, *_ = mask.request
-    if position_ids.shape not in ((1, queries), (batch, queries)):  # such as positions in an image
+    if not are_of_tokens(position_ids, batch, queries):
         return mask
     real = None if mask.real is None else mask.real[:, :queries]
     begins = restarts(position_ids.expand(batch, -1), real)
@@ -208,9 +234,14 @@ def _packed_by(mask: CompactMask, position_ids: Tensor) -> CompactMask:
     is_traced = is_tracing(begins)
     if not is_traced and not begins.any():
         return mask
+    if is_traced and getattr(mask.request.cache, "is_compileable", False):
+        # A mark would be the result of a CUDA graph, which the next step overwrites.
+        refuse_if(begins.any(), _PACKED_INTO_A_STATIC_CACHE)
+        return mask
 
     mask = replace(mask, documents=begins.cumsum(1))
     assert mask.documents is not None
+    mark(mask.request.cache, mask.documents)
     if mask.rules is not None:
         may_be_dense = is_traced and (real is not None or queries != keys)
         if may_be_dense and real is None:
@@ -242,10 +273,13 @@ def make_mask(
     attention would take for leave to see every key."""
     if isinstance(attention_mask, CompactMask):  # `generate` made it beforehand, for a static cache
         return attention_mask
-    place = q_offset if isinstance(q_offset, QueryPlace) else QueryPlace(q_offset, None, False)
+    place = (
+        q_offset if isinstance(q_offset, QueryPlace) else QueryPlace(q_offset, None, False, None)
+    )
     q_offset = place.q_offset + 0  # a static cache goes on counting in its tensor
     sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
-    request = Request(*sizes, mask_function, attention_mask, use_vmap, device, dtype, type(config))
+    context = (device, dtype, type(config), place.is_cross_attention, place.cache)
+    request = Request(*sizes, mask_function, attention_mask, use_vmap, *context)
     may_begin = isinstance(q_offset, Tensor) or q_offset == 0
 
     rules = rules_of(mask_function)
@@ -259,12 +293,15 @@ def make_mask(
     if invariant and kv_offset > 0 and rules is not None and rules.has_positions:
         mask.whole = _unpacked(request._replace(keys=kv_offset + kv_length, kv_offset=0), rules)
 
-    has_spare_keys = kv_length > q_length and rules is not None and rules.causal
-    is_self_attention = not place.is_cross_attention and (kv_length == q_length or has_spare_keys)
+    is_causal = rules is not None and rules.causal  # then a static cache's spare keys do not count
+    if surely(q_length <= 1) or place.is_cross_attention:
+        return mask
+    if not (kv_length >= q_length if is_causal else surely(kv_length == q_length)):
+        return mask
     may_continue = isinstance(q_offset, Tensor) or q_offset != 0
-    if is_self_attention and may_continue and q_length > 1 and place.position_ids is not None:
+    if may_continue and place.position_ids is not None:
         _refuse_documents_after_a_cache(mask, place.position_ids)
-    if not (is_self_attention and may_begin and kv_offset == 0 and q_length > 1):
+    if not (may_begin and kv_offset == 0):
         return mask
     if place.position_ids is None:
         return replace(mask, awaits_position_ids=True)

@@ -10,12 +10,22 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from cattn.torch.private import surely
+
 
 class Packing(NamedTuple):
     options: dict[str, Any]  # offsets and lengths
     # A trace cannot look whether a padded batch is packed. It makes a packed call for these rows,
     # bool [batch], and a dense call for the others. Each call skips the other's rows.
     rows: Tensor | None = None
+
+
+def are_of_tokens(position_ids: Tensor | None, batch: int, tokens: int) -> bool:
+    """Whether they hold one position for each token, unlike those along an image's axes."""
+    if position_ids is None or position_ids.ndim != 2:
+        return False
+    rows, columns = position_ids.shape
+    return surely(columns == tokens) and (surely(rows == batch) or surely(rows == 1))
 
 
 def restarts(position_ids: Tensor, real: Tensor | None) -> Tensor:
@@ -68,13 +78,15 @@ def pack(
 
 
 def offsets_if_they_fit(
-    q: Tensor, q_offsets: Tensor, k: Tensor, k_offsets: Tensor
+    q: Tensor, q_offsets: Tensor, k: Tensor, k_offsets: Tensor, must_differ: bool = False
 ) -> dict[str, Any]:
     """These offsets if both end at their last tokens, or else those of whole rows. It does not wait
     for the device, so the result has room for either."""
     batch = q.shape[0]
     size = max(q_offsets.shape[0], batch + 1)
     fit = (q_offsets[-1] == batch * q.shape[1]) & (k_offsets[-1] == batch * k.shape[1])
+    if must_differ:
+        fit = fit & (q_offsets != k_offsets).any()
     rows = torch.arange(size, dtype=q_offsets.dtype, device=q_offsets.device).clamp(max=batch)
 
     def chosen(offsets: Tensor, tokens: int) -> Tensor:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import masking_utils
 
+from cattn.transformers._packed_cache import is_marked, without_earlier_documents
+
 MaskFunction = Callable[..., Any]
 
 
@@ -94,6 +96,7 @@ class QueryPlace(NamedTuple):
     q_offset: Any
     position_ids: Tensor | None
     is_cross_attention: bool
+    cache: Any
 
 
 def carry_position_ids(implementations: tuple[str, ...]) -> None:
@@ -107,8 +110,14 @@ def carry_position_ids(implementations: tuple[str, ...]) -> None:
         given = dict(zip(names, arguments, strict=False)) | named
         if given["config"]._attn_implementation not in implementations:
             return results
-        *others, q_offset, kv_offset = results
+        is_finished, padding, documents, queries, keys, q_offset, kv_offset = results
         is_cross_attention = given.get("encoder_hidden_states") is not None
-        return *others, QueryPlace(q_offset, given["position_ids"], is_cross_attention), kv_offset
+        cache = None if is_cross_attention else given.get("cache", given.get("past_key_values"))
+        position_ids = given["position_ids"]
+        if is_marked(cache) and not is_finished and (padding is None or padding.ndim == 2):
+            shape = (given["inputs_embeds"].shape[0], queries, kv_offset + keys)
+            padding = without_earlier_documents(cache, padding, position_ids, shape, q_offset)
+        place = QueryPlace(q_offset, position_ids, is_cross_attention, cache)
+        return is_finished, padding, documents, queries, keys, place, kv_offset
 
     masking_utils._preprocess_mask_arguments = prepare_for_cattn
