@@ -88,7 +88,9 @@ typedef enum cattn_dtype {
      * of a row, and begins with an fp16 scale d. A block that is written from an infinity, a NaN,
      * or numbers whose scale is beyond fp16, is all NaN. */
     CATTN_Q8_0 = 6, /* then 32 signed bytes b: element i is d * b[i] */
-    CATTN_Q4_0 = 7  /* then 16 bytes: d * (b[i] % 16 - 8), and element i + 16 d * (b[i] / 16 - 8) */
+    CATTN_Q4_0 = 7, /* then 16 bytes: d * (b[i] % 16 - 8), and element i + 16 d * (b[i] / 16 - 8) */
+
+    CATTN_U8 = 8 /* plain bytes, for out_remainder */
 } cattn_dtype;
 
 #define CATTN_QUANT_BLOCK 32
@@ -347,9 +349,18 @@ typedef struct cattn_attention {
 
     /* The cattn_index_arrays whose pointers, here or in the new tokens, really lead to int64_t. */
     uint64_t int64_arrays;
+
+    /* What rounding takes from out and lse. cattn_forward writes each that is given, which needs
+     * lse too, and cattn_backward reads it, for the true gradients. Without the first, the rounding
+     * of a 16-bit out goes into dq and dk. Without the second, gradients are accurate only where
+     * the LSE is within 1e4 of 0, and so not in a row whose every key has a bias of -1e9. Their
+     * contents are private to the release, and fit only the out and lse that they were written
+     * with. */
+    cattn_tensor out_remainder; /* CATTN_U8, in the shape of an out that is not fp32 */
+    cattn_tensor lse_remainder; /* like lse */
 } cattn_attention;
 
-/* Computes problem->out, and problem->lse if it is given. Every element of both is written. */
+/* Computes problem->out, and lse and the remainders if they are given. Every element is written. */
 CATTN_API cattn_status cattn_forward(const cattn_attention *problem, const cattn_where *where);
 
 /* The derivatives of a loss with respect to the tensors of a cattn_attention, each in the shape and

@@ -31,6 +31,12 @@ ADDENDS = _of_kinds("bias slopes per_head") - frozenset(GRADIENTS)
 
 LEARNED_ADDENDS = tuple(name for name in LEARNED if name in ADDENDS)
 
+SAVED_RESULTS = ("out", "lse", "out_remainder", "lse_remainder")
+"""What the backward pass needs of the forward's, for the true gradients."""
+
+FOR_TRAINING = {"return_lse": True, "return_remainders": True}
+"""The fields that ask for those."""
+
 APPEND_NAMES = {"q_offsets": "offsets", "q_lengths": "lengths", "q_starts": "starts"}
 """An append has no queries, and so its own names for these."""
 

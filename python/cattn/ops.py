@@ -10,7 +10,7 @@ state comes in as an argument.
 
 from cattn.torch import autograd, direct, kernels
 from cattn.torch import merge as merging
-from cattn.torch.kernels import APPEND, BACKWARD, FORWARD
+from cattn.torch.kernels import APPEND, BACKWARD, FORWARD, TRAINING_FORWARD
 from cattn.torch.operator import define, register
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "attention_backward_into",
     "attention_fp8",
     "attention_into",
+    "attention_training",
     "cache_attention",
     "cache_attention_fp8",
     "cache_attention_step",
@@ -41,6 +42,7 @@ _STEP = f"""k_cache!* v_cache!* k! v found_k_scale* found_v_scale* cos sin slots
     interleaved column {_OVER_A_CACHE}"""
 _Q, _K, _V = (f"{x}! {x}_scale! {x}_block" for x in "qkv")
 _SAVED = "q! k! v! out! lse! dout!"
+_REMAINDERS = "out_remainder lse_remainder"
 _APPEND = """k_cache!* v_cache* q=rotated_q* offsets=q_offsets lengths=q_lengths k_lengths
     starts=q_starts k_starts page_table cache_rows k_scale v_scale k! v cos sin slots positions
     interleaved column | cache_scale_block found_k_scale* found_v_scale* k_length"""
@@ -48,16 +50,24 @@ _FP8_OR_CACHE = """dtype q_scale q_block k_scale k_block v_scale v_block k_cache
     cache_rows tree_mask cache_scale_block k_length"""
 
 attention = define("attention", f"q! k! v! | out_dtype {_PASS}", "out lse", FORWARD)
+attention_training = define(
+    "attention.training",
+    f"q! k! v! | out_dtype {_PASS}",
+    f"out lse {_REMAINDERS}",
+    TRAINING_FORWARD,
+)
 attention_into = define(
     "attention.into", f"q! out!* | k v out_dtype {_FP8_OR_CACHE} {_PASS}", "lse", FORWARD
 )
 attention_fp8 = define(
     "attention_fp8", f"{_Q} {_K} {_V} dtype! | out_dtype {_PASS}", "out lse", FORWARD
 )
-attention_backward = define("attention_backward", f"{_SAVED} | dlse {_PASS}", "dq dk dv", BACKWARD)
+attention_backward = define(
+    "attention_backward", f"{_SAVED} | dlse {_PASS} {_REMAINDERS}", "dq dk dv", BACKWARD
+)
 attention_backward_all = define(
     "attention_backward.all",
-    f"{_SAVED} dlse with_dbias with_dsinks | {_PASS}",
+    f"{_SAVED} dlse with_dbias with_dsinks | {_PASS} {_REMAINDERS}",
     "dq dk dv dbias dsinks",
     BACKWARD,
 )
@@ -76,7 +86,7 @@ cache_attention_fp8 = define(
     "cache_attention_fp8", f"{_Q} dtype! k_cache! v_cache! {_OVER_A_CACHE}", "out lse", FORWARD
 )
 append = define("append", _APPEND, "", APPEND)
-autograd.register("attention", "attention_backward", "attention_backward.all")
+autograd.register("attention", "attention.training", "attention_backward", "attention_backward.all")
 
 # These take no problem.
 merge = merging.operator

@@ -70,7 +70,7 @@ static int32_t dtype_of(DLDataType type) {
     if (type.lanes == 1 && type.bits == 64 && type.code == kDLInt)
         return INT64;
     if (type.lanes == 1 && type.bits == 8 && type.code == kDLUInt)
-        return UINT8;
+        return CATTN_U8;
     return type.lanes == 1 && type.bits == 8 && type.code == kDLBool ? CATTN_BOOL : CATTN_ABSENT;
 }
 
@@ -80,8 +80,6 @@ static size_t element_bytes(int32_t dtype) {
         return sizeof(int32_t);
     case INT64:
         return sizeof(int64_t);
-    case UINT8:
-        return sizeof(uint8_t);
     default:
         return cattn_dtype_bytes((cattn_dtype)dtype);
     }
@@ -239,17 +237,18 @@ static PyObject *new_tuple(const int64_t *values, int32_t count) {
 }
 
 typedef struct Request {
-    int64_t shape[MAX_RANK], stride[MAX_RANK];
+    int64_t rank, shape[MAX_RANK], stride[MAX_RANK];
     PyObject *dtype;
 } Request;
 
-/* An allocator's arguments. Calls tend to repeat them, so the latest of each rank are kept. The GIL
- * guards those. */
+/* An allocator's arguments. Calls tend to repeat them, so the latest are kept: for each rank,
+ * and for bytes. The GIL guards those. */
 static PyObject *arguments_for(const Array *array, PyObject *dtype) {
-    static Request requests[MAX_RANK];
-    static PyObject *tuples[MAX_RANK];
-    Request request = {.dtype = dtype}, *latest = &requests[array->rank - 1];
-    PyObject **kept = &tuples[array->rank - 1];
+    static Request requests[MAX_RANK + 1];
+    static PyObject *tuples[MAX_RANK + 1];
+    int place = array->view.dtype == CATTN_U8 ? 0 : array->rank;
+    Request request = {.dtype = dtype, .rank = array->rank}, *latest = &requests[place];
+    PyObject **kept = &tuples[place];
     memcpy(request.shape, array->view.shape, sizeof request.shape);
     memcpy(request.stride, array->view.stride, sizeof request.stride);
     if (*kept && memcmp(latest, &request, sizeof request) == 0)
@@ -273,7 +272,8 @@ static PyObject *find_allocator(const Library *library, PyObject *device) {
 }
 
 PyObject *allocate_array(const Library *library, Array *array) {
-    PyObject *dtype = PyTuple_GetItem(library->dtypes, array->view.dtype - CATTN_F32);
+    int32_t place = array->view.dtype == CATTN_U8 ? CATTN_F16 + 1 : array->view.dtype;
+    PyObject *dtype = PyTuple_GetItem(library->dtypes, place - CATTN_F32);
     PyObject *device = dtype ? PyLong_FromLong(array->device) : NULL;
     PyObject *allocator = device ? find_allocator(library, device) : NULL;
     PyObject *arguments = allocator ? arguments_for(array, dtype) : NULL;

@@ -38,6 +38,10 @@ void describe_outputs(Call *call) {
              (int64_t[]){q[0], q[1], q[2], problem->v.shape[3]});
     if (call->return_lse || call->is_backward)
         describe(&problem->lse, CATTN_F32, (int64_t[]){q[0], q[2], q[1], 1});
+    if (call->return_remainders)
+        describe(&problem->lse_remainder, CATTN_F32, problem->lse.shape);
+    if (call->return_remainders && problem->out.dtype != CATTN_F32)
+        describe(&problem->out_remainder, CATTN_U8, problem->out.shape);
 }
 
 /* The caller's array for a described tensor, or in place of NULL a new one. */
@@ -57,15 +61,30 @@ static PyObject *provide(const Call *call, PyObject *given, Axes axes, cattn_ten
     return object;
 }
 
+/* An output in fp32 has None for its remainder. */
+static PyObject *with_remainders(Call *call, PyObject *out, PyObject *lse) {
+    cattn_attention *problem = &call->problem;
+    PyObject *of_out = problem->out_remainder.dtype
+                           ? provide(call, NULL, PER_ELEMENT, &problem->out_remainder)
+                           : Py_NewRef(Py_None);
+    PyObject *of_lse = of_out ? provide(call, NULL, PER_QUERY, &problem->lse_remainder) : NULL;
+    PyObject *all = of_lse ? PyTuple_Pack(4, out, lse, of_out, of_lse) : NULL;
+    Py_XDECREF(of_out);
+    Py_XDECREF(of_lse);
+    return all;
+}
+
 PyObject *provide_outputs(Call *call) {
     PyObject *out = provide(call, call->out, PER_ELEMENT, &call->problem.out);
     if (!out || !call->return_lse)
         return out;
     PyObject *lse = provide(call, NULL, PER_QUERY, &call->problem.lse);
-    PyObject *both = lse ? PyTuple_Pack(2, out, lse) : NULL;
+    PyObject *all = !lse                      ? NULL
+                    : call->return_remainders ? with_remainders(call, out, lse)
+                                              : PyTuple_Pack(2, out, lse);
     Py_DECREF(out);
     Py_XDECREF(lse);
-    return both;
+    return all;
 }
 
 /* ---- Reading a pass ---- */

@@ -27,8 +27,8 @@
 /* A device is a GPU's ordinal, or this. */
 enum { HOST = -1 };
 
-/* Beside the cattn_dtypes: those of indices, of a seed, and of a summary. */
-enum { INT32 = 16, INT64, UINT8 };
+/* Beside the cattn_dtypes: those of indices and of a seed. */
+enum { INT32 = 16, INT64 };
 
 /* NumPy or PyTorch. The references are borrowed from a cattn.arrays.Library, which describes each
  * member. */
@@ -79,7 +79,7 @@ typedef struct Call {
     cattn_tensor k_cache, v_cache;
     int64_t q_block, k_block, v_block, cache_scale_block;
     int32_t dtype, out_dtype;
-    bool return_lse;
+    bool return_lse, return_remainders;
     bool heads_first; /* the caller's tensors of tokens are [batch, heads, tokens, dim] */
 
     /* Borrowed from the record. */
@@ -122,11 +122,11 @@ struct Field {
     cattn_index_array bit;
 };
 
-extern const Kind tokens_kind, cache_kind, per_query_kind, mask_kind, bias_kind, summarized_kind,
-    tree_kind, slopes_kind, per_head_kind, scale_kind, per_row_kind, angles_kind, summary_kind,
-    seed_kind, offsets_kind, per_sequence_kind, table_kind, rows_kind, per_token_kind, flag_kind,
-    gradient_kind, sdpa_kind, number_kind, rate_kind, bound_kind, size_kind, integer_kind,
-    word_kind, block_kind, dtype_kind;
+extern const Kind tokens_kind, remainder_kind, cache_kind, per_query_kind, mask_kind, bias_kind,
+    summarized_kind, tree_kind, slopes_kind, per_head_kind, scale_kind, per_row_kind, angles_kind,
+    summary_kind, seed_kind, offsets_kind, per_sequence_kind, table_kind, rows_kind, per_token_kind,
+    flag_kind, gradient_kind, sdpa_kind, number_kind, rate_kind, bound_kind, size_kind,
+    integer_kind, word_kind, block_kind, dtype_kind;
 
 bool read_field(Call *call, const Field *field, PyObject *object);
 
@@ -169,7 +169,7 @@ static inline void swap_tokens_and_heads(cattn_tensor *tensor) {
 /* Describes a contiguous out, and lse if it is asked for, unless the record has them. */
 void describe_outputs(Call *call);
 
-/* Allocates those two likewise, and gives out or (out, lse). */
+/* Allocates those two likewise, and gives out or (out, lse). The remainders may follow those. */
 PyObject *provide_outputs(Call *call);
 
 /* Reads the record, and describes all that the pass will write. */

@@ -78,9 +78,12 @@ static const Field fields[] = {
     {"invariant", &flag_kind, .at = PROBLEM(invariant)},
     {"deterministic", &flag_kind, .at = GRADIENTS(deterministic)},
     {"return_lse", &flag_kind, .at = OWN(return_lse)},
+    {"return_remainders", &flag_kind, .at = OWN(return_remainders)}, /* with the LSE */
     {"out", &tokens_kind, .at = PROBLEM(out), .also = OWN(out)},
     {"out_dtype", &dtype_kind, .at = OWN(out_dtype)},
     {"lse", &per_query_kind, .at = PROBLEM(lse)},
+    {"out_remainder", &remainder_kind, .at = PROBLEM(out_remainder)},
+    {"lse_remainder", &per_query_kind, .at = PROBLEM(lse_remainder)},
     {"dout", &tokens_kind, .at = GRADIENTS(dout)},
     {"dlse", &per_query_kind, .at = GRADIENTS(dlse)},
     {"dq", &tokens_kind, .at = GRADIENTS(dq), .also = OWN(dq)},

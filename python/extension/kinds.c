@@ -61,6 +61,7 @@ static bool read_tokens(Call *call, const Field *field, PyObject *object, const 
     return true;
 }
 const Kind tokens_kind = {"tokens", read_tokens, NUMBERS | BIT(CATTN_F8_E4M3), NUMBERS_IN_WORDS};
+const Kind remainder_kind = {"remainder", read_tokens, BIT(CATTN_U8), "uint8"};
 
 static bool read_per_query(Call *call, const Field *field, PyObject *object, const Array *array) {
     return take_axes(call, field, object, array, PER_QUERY);
@@ -172,7 +173,7 @@ static bool read_summary(Call *call, const Field *field, PyObject *object, const
     AT(size_t, field->also) = (size_t)bytes;
     return true;
 }
-const Kind summary_kind = {"summary", read_summary, BIT(UINT8), "as cattn.summarize made it"};
+const Kind summary_kind = {"summary", read_summary, BIT(CATTN_U8), "as cattn.summarize made it"};
 
 /* `also` is the address of its second element. */
 static bool read_seed(Call *call, const Field *field, PyObject *object, const Array *array) {

@@ -87,6 +87,8 @@ static void fill_unused_tokens(const Problem *p) {
     } else {
         cattn_fill_unused(&p->out, &p->queries, p->sequences, 0);
         cattn_fill_unused(&p->lse, &p->queries, p->sequences, -INFINITY);
+        cattn_fill_unused(&p->out_remainder, &p->queries, p->sequences, 0);
+        cattn_fill_unused(&p->lse_remainder, &p->queries, p->sequences, 0);
     }
 }
 

@@ -75,6 +75,27 @@ static cattn_status check_outputs(const cattn_attention *given, Problem *p) {
                                                : CATTN_OK;
 }
 
+static cattn_status check_remainders(const cattn_attention *given, Problem *p) {
+    bool of_out = take_optional(&p->out_remainder, &given->out_remainder);
+    bool of_lse = take_optional(&p->lse_remainder, &given->lse_remainder);
+    const char *name = of_out ? "out_remainder" : "lse_remainder";
+    if (!of_out && !of_lse)
+        return CATTN_OK;
+    if (p->has_cache || has_fp8_queries(p))
+        return FAIL(CATTN_INVALID, "{%s} is given; a KV cache and FP8 have no backward pass", name);
+    if (!is_given(&p->lse))
+        return FAIL(CATTN_INVALID, "{%s} is given; it needs {lse}", name);
+    if (of_lse)
+        TRY(cattn_check_per_query("lse_remainder", &p->lse_remainder, &p->q));
+    if (!of_out)
+        return CATTN_OK;
+    if (p->out.dtype == CATTN_F32)
+        return FAIL(CATTN_INVALID, "{out_remainder} is given; an {out} in fp32 has none");
+    TRY(cattn_check_view(name, &p->out_remainder));
+    TRY(cattn_expect_dtype(name, &p->out_remainder, CATTN_U8, ""));
+    return cattn_expect_shape(name, &p->out_remainder, p->out.shape, "like {out}");
+}
+
 static cattn_status check_batch(const cattn_attention *given, Problem *p) {
     TRY(cattn_check_queries(given, "q", &p->q, &p->sequences, &p->queries));
     TRY(cattn_check_keys(given, &p->k, &p->keys));
@@ -130,6 +151,7 @@ cattn_status cattn_check_problem(const cattn_attention *given, Problem *problem)
     TRY(check_inputs(problem));
     TRY(check_batch(given, problem));
     TRY(check_outputs(given, problem));
+    TRY(check_remainders(given, problem));
     TRY(check_options(given, problem));
     if (has_serving_options(given))
         TRY(cattn_check_serving_options(given, problem));

@@ -88,6 +88,8 @@ int cattn_list_arguments(const Problem *p, const void *workspace, size_t workspa
     count += add_tensor(list + count, "v", &p->v, false);
     count += add_tensor(list + count, "out", &p->out, !is_backward(p));
     count += add_tensor(list + count, "lse", &p->lse, !is_backward(p));
+    count += add_tensor(list + count, "out_remainder", &p->out_remainder, !is_backward(p));
+    count += add_tensor(list + count, "lse_remainder", &p->lse_remainder, !is_backward(p));
     count += is_backward(p) ? list_gradients(p, list + count) : 0;
     count += list_modifiers(p, list + count);
     count += add_array(list + count, "workspace", workspace, (int64_t)workspace_bytes, true);

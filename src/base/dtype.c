@@ -20,6 +20,8 @@ const char *cattn_dtype_name(cattn_dtype dtype) {
         return "q8_0";
     case CATTN_Q4_0:
         return "q4_0";
+    case CATTN_U8:
+        return "u8";
     default:
         return NULL;
     }
@@ -31,7 +33,7 @@ size_t cattn_dtype_bytes(cattn_dtype dtype) {
 
 static cattn_status check_array(const char *name, const void *data, cattn_dtype dtype,
                                 size_t count) {
-    if (!cattn_dtype_name(dtype) || dtype == CATTN_BOOL)
+    if (!holds_numbers(dtype))
         return FAIL(CATTN_INVALID,
                     "{%s_dtype} is %d; it must be CATTN_F32, CATTN_BF16, CATTN_F16, CATTN_F8_E4M3, "
                     "CATTN_Q8_0 or CATTN_Q4_0",

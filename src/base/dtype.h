@@ -40,6 +40,11 @@ static inline bool is_number(int32_t dtype) {
     return dtype == CATTN_F32 || dtype == CATTN_BF16 || dtype == CATTN_F16;
 }
 
+/* Those, or codes for them. */
+static inline bool holds_numbers(int32_t dtype) {
+    return is_number(dtype) || dtype == CATTN_F8_E4M3 || has_quant_blocks(dtype);
+}
+
 static inline uint32_t bits_of_float(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);

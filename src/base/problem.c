@@ -3,8 +3,12 @@
 static void fill_token(const cattn_tensor *tensor, int32_t batch, int32_t token, float value) {
     for (int32_t head = 0; head < tensor->shape[HEAD]; head++) {
         void *row = row_at(tensor, batch, token, head);
-        for (int32_t c = 0; c < tensor->shape[DIM]; c++)
-            store_element(row, tensor->dtype, c * tensor->stride[DIM], value);
+        for (int32_t c = 0; c < tensor->shape[DIM]; c++) {
+            if (tensor->dtype == CATTN_U8)
+                ((uint8_t *)row)[c * tensor->stride[DIM]] = (uint8_t)value;
+            else
+                store_element(row, tensor->dtype, c * tensor->stride[DIM], value);
+        }
     }
 }
 

@@ -26,6 +26,7 @@ typedef struct Problem {
     /* All are [batch, token, head, dim], the LSE too (with a dim of 1; its dtype is CATTN_ABSENT
      * if it is not wanted). An axis of size 1 has a stride of 0, except that DIM has 1. */
     cattn_tensor q, k, v, out, lse;
+    cattn_tensor out_remainder, lse_remainder; /* either may be absent; see remainders.h */
     Sequences queries, keys;
     int32_t sequences, heads, kv_heads, dim, value_dim;
     Visibility rules;

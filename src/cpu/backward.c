@@ -10,12 +10,14 @@
  */
 #include "cpu/backward.h"
 
+#include "base/remainders.h"
 #include "cpu/bias_sums.h"
 #include "cpu/dsinks.h"
 #include "cpu/key_sums.h"
 #include "cpu/modifiers.h"
 #include "cpu/partition.h"
 #include "cpu/pool.h"
+#include "cpu/results.h"
 #include "cpu/scratch.h"
 #include "cpu/summarize.h"
 #include "cpu/system.h"
@@ -45,11 +47,21 @@ typedef struct Worker {
 static void load_lse(const Worker *worker, GradientTile *tile) {
     const Head *head = &worker->slice.head;
     QueryTile *base = &tile->base;
-    Rows rows;
+    Rows rows, remainders;
     cattn_find_queries(head, base, &head->problem->lse, &rows);
+    bool has_remainders = is_given(&head->problem->lse_remainder);
+    if (has_remainders)
+        cattn_find_queries(head, base, &head->problem->lse_remainder, &remainders);
+    tile->has_large_lse = false;
     for (int32_t i = 0; i < base->vectors * worker->kernels->lanes; i++) {
         float lse = i < rows.count ? *(float *)rows.at[i] : -INFINITY;
         bool is_live = lse != -INFINITY && base->begin[i] < base->end[i];
+        tile->large_lse[i] = 0;
+        if (is_live && is_large_lse(lse)) {
+            tile->has_large_lse = true;
+            tile->large_lse[i] = lse;
+            lse = has_remainders ? *(float *)remainders.at[i] : 0;
+        }
         float rounded = is_live ? (float)(lse / worker->scale.in_softmax) : INFINITY;
         tile->lse[i] = rounded;
         tile->lse_remainder[i] =
@@ -72,7 +84,7 @@ static void load_tile(const Worker *worker, GradientTile *tile) {
     const Kernels *kernels = worker->kernels;
     const Head *head = &worker->slice.head;
     const Problem *problem = head->problem;
-    Rows rows, douts;
+    Rows rows, douts, remainders;
     load_lse(worker, tile);
 
     find_live_rows(head, tile, &problem->q, &rows);
@@ -84,7 +96,8 @@ static void load_tile(const Worker *worker, GradientTile *tile) {
     kernels->pack_across(&tile->dout_rows, &douts);
 
     find_live_rows(head, tile, &problem->out, &rows);
-    kernels->dot_rows(tile->delta, &douts, &rows);
+    kernels->dot_rows(tile->delta, &douts, &rows,
+                      cattn_find_out_remainders(head, &tile->base, &remainders));
     if (is_given(&problem->dlse)) {
         find_live_rows(head, tile, &problem->dlse, &rows);
         for (int32_t i = 0; i < rows.count; i++)
@@ -111,7 +124,7 @@ static void store_dq(const Worker *worker, const GradientTile *tile) {
     const Head *head = &worker->slice.head;
     Rows rows;
     cattn_find_queries(head, &tile->base, &head->problem->dq, &rows);
-    worker->kernels->store_output(&rows, &tile->base, (float)head->problem->scale);
+    worker->kernels->store_output(&rows, NULL, &tile->base, (float)head->problem->scale);
 }
 
 /* Chooses what to prefetch during a tile's step. */
@@ -133,6 +146,19 @@ static void look_ahead(const Worker *worker, const GradientTile *tile, const Gra
     }
 }
 
+/* A large LSE is subtracted on its own, and leaves only its remainder to the kernels: see
+ * base/remainders.h. */
+static void subtract_large_lse(const Worker *worker, const GradientTile *tile, const Step *step) {
+    int64_t tile_rows = worker->kernels->tile_rows;
+    double unscale = 1 / worker->scale.in_softmax;
+    for (int32_t i = 0; i < tile->base.rows; i++) {
+        float lse = tile->large_lse[i], *score = step->scores + i;
+        int32_t keys = lse == 0 ? 0 : step->keys[i / worker->kernels->lanes];
+        for (int32_t key = 0; key < keys; key++, score += tile_rows)
+            *score = (float)((rounded_score(worker->scale, *score) - lse) * unscale);
+    }
+}
+
 static void differentiate_step(Worker *worker, GradientTile *tile, const GradientStep *step,
                                bool owns_tile, bool owns_block) {
     const Kernels *kernels = worker->kernels;
@@ -146,6 +172,8 @@ static void differentiate_step(Worker *worker, GradientTile *tile, const Gradien
     kernels->score(&tile->base, &step->base, &scratch->keys);
     if (modifiers)
         cattn_modify_scores(modifiers, &tile->base, &step->base);
+    if (tile->has_large_lse)
+        subtract_large_lse(worker, tile, &step->base);
     kernels->differentiate_weights(tile, step, &scratch->values);
     kernels->differentiate_scores(tile, step, (float)(worker->scale.in_softmax * LOG2_E),
                                   modifiers ? &modifiers->changes : NULL);

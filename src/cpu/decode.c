@@ -199,6 +199,8 @@ static void store_results(const Worker *worker, QueryTile *tile, Scale scale) {
     Rows rows;
     cattn_find_queries(head, tile, &head->problem->out, &rows);
     worker->kernels->store_panel(&rows, &output, 1);
+    if (cattn_find_out_remainders(head, tile, &rows))
+        worker->kernels->store_remainders(&rows, &output, head->problem->out.dtype);
 }
 
 static Partial *partial_at(const Decode *call, int32_t index) {

@@ -20,21 +20,28 @@ static void find_tokens(const cattn_tensor *tensor, Span tokens, int32_t head, R
         rows->at[i] = row_at(tensor, tokens.batch, tokens.start + i, head);
 }
 
+static double optional_float(const cattn_tensor *tensor, int32_t batch, int32_t token,
+                             int32_t head) {
+    return is_given(tensor) ? *(float *)row_at(tensor, batch, token, head) : 0;
+}
+
 /* The sum of the sink's weight times -delta, over at most MAX_TILE_ROWS tokens. */
 static double sum_over_tokens(const SinkGradients *call, Span tokens, int32_t head) {
     const Problem *p = call->problem;
-    Rows douts, outs;
+    Rows douts, outs, remainders;
     float dots[MAX_TILE_ROWS];
     find_tokens(&p->dout, tokens, head, &douts);
     find_tokens(&p->out, tokens, head, &outs);
-    call->kernels->dot_rows(dots, &douts, &outs);
+    if (is_given(&p->out_remainder))
+        find_tokens(&p->out_remainder, tokens, head, &remainders);
+    call->kernels->dot_rows(dots, &douts, &outs, is_given(&p->out_remainder) ? &remainders : NULL);
     double sink = load_element(row_at(&p->sinks, 0, 0, head), p->sinks.dtype, 0), sum = 0;
     for (int32_t i = 0; i < tokens.length; i++) {
         int32_t token = tokens.start + i;
         double lse = *(float *)row_at(&p->lse, tokens.batch, token, head);
-        double dlse =
-            is_given(&p->dlse) ? *(float *)row_at(&p->dlse, tokens.batch, token, head) : 0;
-        double exponent = sink - lse;
+        double dlse = optional_float(&p->dlse, tokens.batch, token, head);
+        double exponent =
+            (sink - lse) - optional_float(&p->lse_remainder, tokens.batch, token, head);
         if (lse != -INFINITY)
             sum += (exponent > 0 ? 1 : exp(exponent)) * (dlse - dots[i]);
     }

@@ -71,9 +71,10 @@ static void load_block(const Worker *worker, Range block) {
 static void store_results(const Worker *worker, QueryTile *tile) {
     const Head *head = &worker->strip.head;
     cattn_finish_rows(head, worker->scale, tile);
-    Rows rows;
+    Rows rows, remainders;
     cattn_find_queries(head, tile, &head->problem->out, &rows);
-    worker->kernels->store_output(&rows, tile, cattn_output_factor(head));
+    worker->kernels->store_output(&rows, cattn_find_out_remainders(head, tile, &remainders), tile,
+                                  cattn_output_factor(head));
     tile->is_stored = true;
 }
 

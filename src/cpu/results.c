@@ -1,45 +1,60 @@
 #include "cpu/results.h"
 
-#include <math.h>
+#include "base/remainders.h"
 
-static void find_lse(Scale scale, const QueryTile *tile, float lse[]) {
-    for (int32_t i = 0; i < tile->rows; i++) {
-        float sum = tile->row_sum[i];
-        lse[i] = sum == 0 ? -INFINITY : (float)(tile->row_max[i] * scale.in_softmax + logf(sum));
-    }
+static Lse lse_of_row(Scale scale, float row_max, float row_sum) {
+    float log_sum = logf(row_sum);
+    return lse_of((float)(row_max * scale.in_softmax + log_sum), rounded_score(scale, row_max),
+                  log_sum);
+}
+
+static void find_lse(Scale scale, const QueryTile *tile, Lse lse[]) {
+    for (int32_t i = 0; i < tile->rows; i++)
+        lse[i] = tile->row_sum[i] == 0 ? (Lse){-INFINITY, 0}
+                                       : lse_of_row(scale, tile->row_max[i], tile->row_sum[i]);
 }
 
 /* A sink touches no score and no weight, only a finished row's sum, so no kernel knows of it. */
-static void add_sinks(const Head *head, Scale scale, QueryTile *tile, float lse[]) {
+static void add_sinks(const Head *head, Scale scale, QueryTile *tile, Lse lse[]) {
     const cattn_tensor *sinks = &head->problem->sinks;
     Row row = first_row_of(head, tile);
     for (int32_t i = 0; i < tile->rows; i++, row = next_row(head, row)) {
-        double sink = load_element(row_at(sinks, 0, 0, row.head), sinks->dtype, 0);
-        if (tile->row_sum[i] == 0) { /* it stays 0, which gives an output of 0 */
-            lse[i] = (float)sink;
+        float sink = load_element(row_at(sinks, 0, 0, row.head), sinks->dtype, 0);
+        lse[i] = (Lse){sink, 0};
+        if (tile->row_sum[i] == 0) /* it stays 0, which gives an output of 0 */
             continue;
-        }
         /* Where the sum overflows, the keys have no weight that a float can hold. */
-        double row_max = tile->row_max[i] * scale.in_softmax;
-        float sum = tile->row_sum[i] + expf((float)(sink - row_max));
-        lse[i] = (float)(isinf(sum) ? sink : row_max + logf(sum));
-        tile->row_sum[i] = sum;
+        tile->row_sum[i] += expf((float)(sink - tile->row_max[i] * scale.in_softmax));
+        if (!isinf(tile->row_sum[i]))
+            lse[i] = lse_of_row(scale, tile->row_max[i], tile->row_sum[i]);
     }
 }
 
 void cattn_finish_rows(const Head *head, Scale scale, QueryTile *tile) {
     const Problem *problem = head->problem;
-    float lse[MAX_TILE_ROWS] = {0};
+    Lse lse[MAX_TILE_ROWS];
     if (is_given(&problem->sinks))
         add_sinks(head, scale, tile, lse);
     else if (is_given(&problem->lse))
         find_lse(scale, tile, lse);
-    if (is_given(&problem->lse)) {
-        Rows rows;
-        cattn_find_queries(head, tile, &problem->lse, &rows);
-        for (int32_t i = 0; i < tile->rows; i++)
-            *(float *)rows.at[i] = lse[i];
-    }
+    if (!is_given(&problem->lse))
+        return;
+    Rows rows;
+    cattn_find_queries(head, tile, &problem->lse, &rows);
+    for (int32_t i = 0; i < tile->rows; i++)
+        *(float *)rows.at[i] = lse[i].value;
+    if (!is_given(&problem->lse_remainder))
+        return;
+    cattn_find_queries(head, tile, &problem->lse_remainder, &rows);
+    for (int32_t i = 0; i < tile->rows; i++)
+        *(float *)rows.at[i] = lse[i].remainder;
+}
+
+const Rows *cattn_find_out_remainders(const Head *head, const QueryTile *tile, Rows *rows) {
+    if (!is_given(&head->problem->out_remainder))
+        return NULL;
+    cattn_find_queries(head, tile, &head->problem->out_remainder, rows);
+    return rows;
 }
 
 float cattn_output_factor(const Head *head) {

@@ -19,6 +19,11 @@ typedef struct Scale {
 
 Scale cattn_split_scale(double scale);
 
+/* As both passes take a score in a row with a large LSE: see base/remainders.h. */
+static inline float rounded_score(Scale scale, float unscaled) {
+    return (float)(unscaled * scale.in_softmax);
+}
+
 /* One KV head of one sequence, and the rows that read it. */
 typedef struct Head {
     const Problem *problem;

@@ -141,7 +141,7 @@ function(add_helpers source)
   endforeach()
 endfunction()
 
-foreach(helper scheduler fill copy summarize append merge quantize dsinks add_splits)
+foreach(helper scheduler fill copy summarize append merge quantize dsinks add_splits dscore_scale)
   add_kernel(${helper} helpers/${helper}.cu)
 endforeach()
 foreach(helper helpers/prepare helpers/gather helpers/combine sm80/dbias)
@@ -157,7 +157,7 @@ get_property(images DIRECTORY PROPERTY images)
 add_library(cattn_cuda OBJECT
   host/attention.c host/backend.c host/cache.c host/choose.c host/decode.c host/driver.c host/enqueue.c
   host/features.c host/fill.c host/fp8.c host/forced.c host/job.c host/kernels.c host/launch.c host/merge.c
-  host/modifier_gradients.c host/modifiers.c host/tensor_map.c host/validate.c
+  host/modifier_gradients.c host/modifiers.c host/row_stats.c host/tensor_map.c host/validate.c
   ${images})
 target_include_directories(cattn_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src
   ${CMAKE_CURRENT_BINARY_DIR})

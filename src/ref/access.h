@@ -40,7 +40,7 @@ static inline Slot locate_row(const Pages *pages, int32_t sequence, int32_t row)
 static inline double element(const cattn_tensor *tensor, int64_t batch, int64_t token, int64_t head,
                              int64_t column) {
     const uint8_t *row = row_at(tensor, batch, token, head);
-    if (tensor->dtype == CATTN_BOOL)
+    if (tensor->dtype == CATTN_BOOL || tensor->dtype == CATTN_U8)
         return row[column * tensor->stride[DIM]];
     if (has_quant_blocks(tensor->dtype))
         return load_quantized(row, tensor->dtype, column);

@@ -3,6 +3,7 @@
  */
 #include "ref/reference.h"
 
+#include "base/remainders.h"
 #include "ref/access.h"
 
 #include <math.h>
@@ -102,6 +103,15 @@ static double dropout_factor(const Head *h, int32_t i, int32_t j) {
 
 /* ---- Forward --------------------------------------------------------------------------------- */
 
+/* Of a query's output, which is `total` times `factor`. */
+static void store_out_remainder(const Head *h, int32_t i, const double *total, double factor) {
+    const cattn_tensor *tensor = &h->problem->out_remainder;
+    uint8_t *row = row_at(tensor, h->queries.batch, h->queries.start + i, h->head);
+    for (int32_t c = 0; c < tensor->shape[DIM]; c++)
+        row[c * tensor->stride[DIM]] = (uint8_t)remainder_of(
+            bits_of_float((float)(total[c] * factor)), h->problem->out.dtype == CATTN_F16);
+}
+
 /* `scores` has room for [keys.length]. */
 static void attend(const Head *h, int32_t i, double *scores) {
     const Problem *p = h->problem;
@@ -125,10 +135,15 @@ static void attend(const Head *h, int32_t i, double *scores) {
     }
 
     int64_t batch = h->queries.batch, token = h->queries.start + i;
-    double lse = row_max + log(row_sum);
-    store_row(&p->out, batch, token, h->head, total, row_sum == 0 ? 0 : 1 / row_sum);
+    double lse = row_max + log(row_sum), factor = row_sum == 0 ? 0 : 1 / row_sum;
+    double remainder = is_large_lse((float)lse) ? (row_max - (float)lse) + log(row_sum) : 0;
+    store_row(&p->out, batch, token, h->head, total, factor);
     if (is_given(&p->lse))
         store_row(&p->lse, batch, token, h->head, &lse, 1);
+    if (is_given(&p->out_remainder))
+        store_out_remainder(h, i, total, factor);
+    if (is_given(&p->lse_remainder))
+        store_row(&p->lse_remainder, batch, token, h->head, &remainder, 1);
 }
 
 cattn_status cattn_reference_forward(const Problem *p, const cattn_where *where) {
@@ -144,9 +159,21 @@ cattn_status cattn_reference_forward(const Problem *p, const cattn_where *where)
 
 /* ---- Backward -------------------------------------------------------------------------------- */
 
-/* A weight is at most 1, though the rounding of a huge LSE could say otherwise. */
-static double weight_of(double score, double lse) {
-    return score - lse > 0 ? 1 : exp(score - lse);
+/* A weight is at most 1, though a remainder that is lost could say otherwise. */
+static double weight_of(const Head *h, int32_t i, double score) {
+    const Problem *p = h->problem;
+    double exponent = score - of_query(h, &p->lse, i, 0);
+    exponent -= is_given(&p->lse_remainder) ? of_query(h, &p->lse_remainder, i, 0) : 0;
+    return exponent > 0 ? 1 : exp(exponent);
+}
+
+static double unrounded_out(const Head *h, int32_t i, int32_t column) {
+    const Problem *p = h->problem;
+    float out = (float)of_query(h, &p->out, i, column);
+    if (!is_given(&p->out_remainder))
+        return out;
+    uint32_t remainder = (uint32_t)of_query(h, &p->out_remainder, i, column);
+    return float_of_bits(with_remainder(bits_of_float(out), remainder, p->out.dtype == CATTN_F16));
 }
 
 /* dP - delta, where dP = kept * dout . v and delta = dout . out - dlse. `kept` is dropout's factor
@@ -156,7 +183,7 @@ static double dp_minus_delta(const Head *h, int32_t i, int32_t j, double kept) {
     double sum = is_given(&p->dlse) ? of_query(h, &p->dlse, i, 0) : 0;
     for (int32_t c = 0; c < p->value_dim; c++) {
         double value = kept == 0 ? 0 : kept * of_key(h, &p->v, j, c);
-        sum += of_query(h, &p->dout, i, c) * (value - of_query(h, &p->out, i, c));
+        sum += of_query(h, &p->dout, i, c) * (value - unrounded_out(h, i, c));
     }
     return sum;
 }
@@ -169,10 +196,9 @@ typedef struct Pair {
 
 static Pair differentiate(const Head *h, int32_t i, int32_t j) {
     const Problem *p = h->problem;
-    double lse = of_query(h, &p->lse, i, 0);
-    if (lse == -INFINITY)
+    if (of_query(h, &p->lse, i, 0) == -INFINITY)
         return (Pair){0, 0, 0};
-    double weight = weight_of(score(h, i, j), lse), kept = dropout_factor(h, i, j);
+    double weight = weight_of(h, i, score(h, i, j)), kept = dropout_factor(h, i, j);
     double dscore = weight * dp_minus_delta(h, i, j, kept);
     double saturation = p->softcap != 0 ? capped_dot(h, i, j) / p->softcap : 0;
     return (Pair){weight * kept, dscore, dscore * (1 - saturation * saturation)};
@@ -249,12 +275,10 @@ static void sink_gradient(const Problem *p, int32_t head) {
     double sum = 0;
     for (int32_t sequence = 0; sequence < p->sequences; sequence++) {
         Head h = head_of(p, sequence, head);
-        for (int32_t i = 0; i < h.queries.length; i++) {
-            double lse = of_query(&h, &p->lse, i, 0);
-            if (lse != -INFINITY)
-                sum +=
-                    weight_of(of_pair(&h, &p->sinks, 0, 0, 0), lse) * dp_minus_delta(&h, i, 0, 0);
-        }
+        double sink = of_pair(&h, &p->sinks, 0, 0, 0);
+        for (int32_t i = 0; i < h.queries.length; i++)
+            if (of_query(&h, &p->lse, i, 0) != -INFINITY)
+                sum += weight_of(&h, i, sink) * dp_minus_delta(&h, i, 0, 0);
     }
     store_row(&p->dsinks, 0, 0, head, &sum, 1);
 }

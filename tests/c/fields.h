@@ -100,6 +100,8 @@ static const Field attention_fields[] = {
     FIELD(int32_t, cache_scale_block),
     FIELD(const cattn_new_tokens *, new_tokens),
     FIELD(uint64_t, int64_arrays),
+    FIELD(cattn_tensor, out_remainder),
+    FIELD(cattn_tensor, lse_remainder),
     {0},
 };
 #undef STRUCT

@@ -16,7 +16,7 @@ static void assert_layout(const Field *field, size_t bytes, size_t expected_byte
 TEST(structs_have_no_padding_and_keep_their_order) {
     assert_layout(tensor_fields, sizeof(cattn_tensor), 80);
     assert_layout(where_fields, sizeof(cattn_where), 72);
-    assert_layout(attention_fields, sizeof(cattn_attention), 1392);
+    assert_layout(attention_fields, sizeof(cattn_attention), 1552);
     assert_layout(gradients_fields, sizeof(cattn_gradients), 576);
     assert_layout(plan_fields, sizeof(cattn_plan), 40);
     assert_layout(new_tokens_fields, sizeof(cattn_new_tokens), 440);
@@ -35,7 +35,7 @@ TEST(enumerators_keep_their_values_and_limits_never_fall) {
     assert_from_zero(CATTN_OK, CATTN_INVALID, CATTN_UNSUPPORTED, CATTN_WORKSPACE_TOO_SMALL,
                      CATTN_DEVICE_ERROR, CATTN_OUT_OF_MEMORY);
     assert_from_zero(CATTN_ABSENT, CATTN_F32, CATTN_BF16, CATTN_F16, CATTN_BOOL, CATTN_F8_E4M3,
-                     CATTN_Q8_0, CATTN_Q4_0);
+                     CATTN_Q8_0, CATTN_Q4_0, CATTN_U8);
     assert_from_zero(CATTN_CPU, CATTN_CUDA, CATTN_REFERENCE);
     const int arrays[] = {CATTN_Q_OFFSETS,  CATTN_K_OFFSETS, CATTN_Q_LENGTHS,
                           CATTN_K_LENGTHS,  CATTN_Q_STARTS,  CATTN_K_STARTS,

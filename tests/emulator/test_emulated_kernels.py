@@ -5,12 +5,13 @@ import torch
 
 import test_cache_guarantees as guarantees
 import test_cache_kernels as cache_kernels
+import test_true_gradients as true_gradients
 from harness.accuracy import expect_same_bits
 from harness.busy import PROBLEMS, busy_case
 from harness.c_call import Call
 from harness.caches import BATCHES, FP8, Step, check_step, left_padding
 from harness.cases import KINDS, Case, packing
-from harness.kernels import EVERY, name_of
+from harness.kernels import BUILT, EVERY, name_of
 from harness.layouts import LAYOUTS, lay_out
 from harness.modifiers import Pattern
 from harness.passes import check_forward, check_passes
@@ -51,6 +52,22 @@ def test_the_portable_kernels(emulated_gpu):
 def test_fp32_gradients_where_most_rows_see_one_key(emulated_gpu):
     case = Case("cpu", torch.float32, heads=1, kv_heads=1, dim=158, value_dim=158)
     check_passes(case.but(**packing([119, 1], [1, 225])))
+
+
+def test_true_gradients(emulated_gpu):
+    target = "cpu", torch.float16
+    true_gradients.test_huge_products_that_tie(target, None, "split keys")
+    true_gradients.test_large_dscores_in_fp16("cpu", 20, 1000, deterministic=True)
+    true_gradients.check_remainders(Case(*target, dim=96, **KINDS["packed"]))
+    assert emulated_gpu.has_run("combine", "dscore_scale", "sm90_backward_dkv", "sm90_forward")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kernel", BUILT, ids=name_of)
+def test_true_gradients_of_every_kernel(emulated_gpu, kernel, monkeypatch):
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
+    true_gradients.check_kernel(kernel, "cpu")
+    assert kernel.name in emulated_gpu.launched
 
 
 def test_a_paged_cache(emulated_gpu):

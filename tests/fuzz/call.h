@@ -133,10 +133,6 @@ static inline int64_t count_elements(const cattn_tensor *tensor) {
     return !tensor->data || is_empty(tensor) ? 0 : shape[0] * shape[1] * shape[2] * shape[3];
 }
 
-static inline bool holds_numbers(int32_t dtype) {
-    return is_number(dtype) || dtype == CATTN_F8_E4M3 || has_quant_blocks(dtype);
-}
-
 static inline int64_t unit_bytes(int32_t dtype) {
     return storage_bytes(dtype, unit_elements(dtype));
 }

@@ -323,6 +323,12 @@ static void draw_outputs_and_options(Call *call, Sizes s, Side queries, Side key
         p->wide_dtype = p->out.dtype == CATTN_F32 ? CATTN_F16 : p->out.dtype;
     if (of_outputs == READ || !one_in(4))
         p->lse = tensor(WRITTEN, CATTN_F32, queries.batch, heads, queries.tokens, 1);
+    if (is_given(&p->lse) && !p->has_cache && dtype != CATTN_F8_E4M3) {
+        if (p->out.dtype != CATTN_F32 && one_in(2))
+            p->out_remainder = like(WRITTEN, CATTN_U8, &p->out);
+        if (one_in(2))
+            p->lse_remainder = like(WRITTEN, CATTN_F32, &p->lse);
+    }
     draw_rules(p, &s);
     if (one_in(2))
         draw_terms(p, &s);
@@ -362,7 +368,8 @@ static void set_outputs(Call *call, cattn_tensor *const outputs[MOST_OUTPUTS]) {
 void draw_forward(Call *call) {
     int64_t dtype = one_in(4) ? CATTN_F8_E4M3 : some_dtype();
     draw_problem(call, dtype, one_in(3), WRITTEN);
-    SET_OUTPUTS(call, &call->problem.out, &call->problem.lse);
+    cattn_attention *p = &call->problem;
+    SET_OUTPUTS(call, &p->out, &p->lse, &p->out_remainder, &p->lse_remainder);
 }
 
 void draw_backward(Call *call) {

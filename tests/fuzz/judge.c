@@ -187,9 +187,12 @@ static void compare(const Call *call, int output, const void *got, const void *e
     }
 }
 
-/* Attention over keys whose ties may have fallen either way has no one right result. */
+/* Attention over keys whose ties may have fallen either way has no one right result. Nor has
+ * a remainder, which goes with its own back end's rounding. */
 static bool is_comparable(const Call *call, const cattn_tensor *output) {
     bool is_of_attention = output == &call->problem.out || output == &call->problem.lse;
+    if (output == &call->problem.lse_remainder)
+        return false;
     return !call->has_any_bytes && !(is_of_attention && call->tokens.finds_k_scale) &&
            tolerance_of(call) < 0.05 && holds_numbers(output->dtype);
 }

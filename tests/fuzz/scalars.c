@@ -5,7 +5,7 @@
 #include <math.h>
 
 static int32_t some_enumerator(void) {
-    return (int32_t)(one_in(4) ? awkward_integer() : between(0, CATTN_Q4_0));
+    return (int32_t)(one_in(4) ? awkward_integer() : between(0, CATTN_U8));
 }
 
 /* Eighths are exact in every dtype but the quantised blocks, where a step of q4_0 is a quarter. */

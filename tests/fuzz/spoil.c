@@ -16,7 +16,7 @@ static void spoil_tensor(cattn_tensor *tensor, const Slot slots[], int count) {
     Slot other = slots[between(0, count - 1)];
     switch (between(0, 9)) {
     case 0:
-        tensor->dtype = (int32_t)between(-1, CATTN_Q4_0 + 2);
+        tensor->dtype = (int32_t)between(-1, CATTN_U8 + 2);
         break;
     case 1:
         tensor->data = another_pointer();

@@ -1,8 +1,11 @@
 """One small call with every modifier, for the tests of the interface."""
 
+from unittest import mock
+
 import torch
 
 import cattn
+from cattn import _native
 from harness.training import leaves
 
 BATCH, HEADS, QUERIES, KEYS = 2, 4, 70, 130
@@ -45,8 +48,24 @@ def explicitly(inputs, options):
     ]
 
 
+def with_remainders(inputs, options):
+    """`explicitly`, with the remainders passed from one call of the extension to the other."""
+    forward, backward, kept = _native.forward, _native.backward, {}
+
+    def keep(library, problem):
+        out, lse, *remainders = forward(library, problem | {"return_remainders": True})
+        kept.update(zip(("out_remainder", "lse_remainder"), remainders, strict=True))
+        return out, lse
+
+    def use(library, problem):
+        return backward(library, problem | kept)
+
+    with mock.patch.multiple(_native, forward=keep, forward_if_plain=keep, backward=use):
+        return explicitly(inputs, options)
+
+
 def by_autograd(inputs, options, run=cattn.attention):
-    """The same as `explicitly`."""
+    """The same as `with_remainders`."""
     *inputs, bias, sinks = learned = leaves([*inputs, options["bias"], options["sinks"]])
     out = run(*inputs, **options | {"bias": bias, "sinks": sinks})
     return [out.detach(), *torch.autograd.grad(out, learned, out.detach())]

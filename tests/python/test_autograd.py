@@ -12,9 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cattn
 import cattn.ops
-from harness.accuracy import check_gradients, expect_same_bits
+from harness.accuracy import check, expect_same_bits
 from harness.calls import watch
 from harness.cases import KINDS, Case, packing
+from harness.passes import check_true_gradients, train
 from harness.reference import tile_of
 from harness.training import Block, expect_close, keeping, leaves, step, through_autograd
 
@@ -49,7 +50,7 @@ def test_autograd_gives_the_explicit_gradients(device, kind, route):
     case = Case(device, torch.bfloat16, deterministic=True, **KINDS[kind])
     rules = {"scale": -0.2, "chunk": 90, "query_position": 7}
     for each in (case, case.but(with_dlse=True, **rules), case.but(out_dtype=torch.float32)):
-        expect_same_bits(through_autograd(each, each.inputs()), each.backward(*each.tensors()))
+        expect_same_bits(through_autograd(each, each.inputs()), train(each))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -92,8 +93,7 @@ def test_any_upstream_gradient(small, loss, route):
     dout, dlse = (
         torch.zeros_like(x).add_(y.detach()) for x, y in zip(results, upstream, strict=True)
     )
-    with torch.no_grad():
-        wanted = small.backward(*inputs, out, lse, dout, dlse)
+    wanted = train(small, inputs, (dout, dlse))
     assert all(map(torch.equal, got, wanted)) and got[0].any()
 
 
@@ -103,7 +103,7 @@ def test_only_one_input_needs_a_gradient(small, index, route):
     inputs[index] = torch.nn.Parameter(inputs[index])
     out, _ = small.run(*inputs)
     out.backward(small.upstream()[0])
-    expect_same_bits([inputs[index].grad], [small.backward(*small.tensors())[index]])
+    expect_same_bits([inputs[index].grad], [train(small)[index]])
     with torch.no_grad():
         assert not small.run(*inputs)[0].requires_grad
 
@@ -112,7 +112,7 @@ def test_offsets_in_any_form_last_until_the_backward(device, route):
     case = Case(device, torch.bfloat16, deterministic=True, **KINDS["packed"])
     forms = {"q_offsets": case.q_offsets, "k_offsets": torch.tensor(case.k_offsets, device=device)}
     got = through_autograd(case, case.inputs(), functools.partial(case.run, **forms))
-    expect_same_bits(got, case.backward(*case.tensors()))
+    expect_same_bits(got, train(case))
 
 
 @pytest.mark.parametrize("changed", ["q", "out", "k_lengths", "into"])
@@ -133,7 +133,7 @@ def test_only_linear_memory_is_saved_and_none_is_kept(small, route):
     saved, inputs = [], leaves(small.inputs())
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape), lambda x: x):
         out, lse = small.run(*inputs)
-    assert saved == [x.shape for x in (*inputs, out, lse)]
+    assert saved == [x.shape for x in (*inputs, out, lse, out, lse)]  # each with its remainder
     gc.disable()
     try:
         references = [weakref.ref(x) for x in (*inputs, *small.run(*inputs))]
@@ -148,8 +148,9 @@ def test_a_second_derivative_is_refused(small, route):
     out, lse = small.run(*inputs)
     dout, _ = small.upstream()
     implicit = torch.autograd.grad(out, inputs, dout, create_graph=True)
-    for gradients in (implicit, small.backward(*inputs, out, lse, dout, None)):
-        expect_same_bits([x.detach() for x in gradients], small.backward(*small.tensors()))
+    explicit = small.backward(*inputs, out, lse, dout, None)
+    for gradients, wanted in (implicit, train(small)), (explicit, small.backward(*small.tensors())):
+        expect_same_bits([x.detach() for x in gradients], wanted)
         with pytest.raises(NotImplementedError, match="cattn has no second derivative"):
             gradients[0].sum().backward()
 
@@ -189,7 +190,7 @@ def test_autocast(small, dtype, route):
         expect_same_bits(cattn.ops.attention(*mixed, causal=True), tensors[3:5])
         gradients = through_autograd(case, mixed)
         assert case.but(out_dtype=torch.float32).run(*mixed)[0].dtype == torch.float32
-    wanted = [x.to(y.dtype) for x, y in zip(case.backward(*tensors), mixed, strict=True)]
+    wanted = [x.to(y.dtype) for x, y in zip(train(case, tensors[:3]), mixed, strict=True)]
     expect_same_bits(gradients, wanted)
 
 
@@ -209,14 +210,14 @@ def test_checkpointing(device, reentrant):
     assert all(map(torch.equal, (p.grad for p in block.parameters()), wanted))
 
 
-@pytest.mark.parametrize(("kept", "forwards"), [([torch.ops.cattn.attention.default], 1), ([], 2)])
+@pytest.mark.parametrize(("kept", "forwards"), [([torch.ops.cattn.attention.training], 1), ([], 2)])
 def test_selective_checkpointing_by_the_operators_name(device, kept, forwards):
     block, x, offsets = block_on(device)
     contexts = keeping(kept)
     run = functools.partial(checkpoint.checkpoint, block, use_reentrant=False, context_fn=contexts)
     with Watching() as watching:
         results = step(block, run, x, offsets)
-    assert watching.seen == ["cattn::attention"] * forwards + ["cattn::attention_backward"]
+    assert watching.seen == ["cattn::attention.training"] * forwards + ["cattn::attention_backward"]
     assert all(map(torch.equal, results, step(block, block, x, offsets)))
 
 
@@ -224,7 +225,7 @@ def test_selective_checkpointing_by_the_operators_name(device, kept, forwards):
 def test_the_backward_follows_the_forwards_stream(lending):
     case = Case("cuda", torch.bfloat16, deterministic=True, **KINDS["packed"])
     tensors, sequences, stream = case.tensors(), case.sequences(), torch.cuda.Stream()
-    wanted = case.backward(*tensors)
+    wanted = train(case)
     for cycles in (1, 20_000_000):  # a stream's first allocations may wait for the device
         inputs, late = leaves(tensors[:3]), torch.full_like(tensors[5], torch.nan)
         torch.cuda.synchronize()
@@ -260,7 +261,8 @@ def test_graph_replays_follow_the_inputs_and_offsets(deterministic):
         for x, values in zip((*held, *sequences.values()), fresh, strict=True):
             x.copy_(values)
         graph.replay()
-        check_gradients(case, [*held[:3], out, lse, held[3], None], gradients)
+        check(case, held[:3], (out, lse))
+        check_true_gradients(case, gradients, held[:3], (held[3], None))
 
 
 def capture(work):
@@ -279,21 +281,21 @@ def trainer(x, offsets):
     block = Block().to(x.device)
     optimizer = torch.optim.SGD(block.parameters(), lr=1.0)
 
-    def train():
+    def take_step():
         optimizer.zero_grad()
         with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
             block(x, offsets).float().square().mean().backward()
         optimizer.step()
 
-    return block, train
+    return block, take_step
 
 
 @pytest.mark.gpu
 def test_a_whole_training_step_in_a_graph():
     x = torch.randn(600, Block.WIDTH, device="cuda")
     offsets = torch.tensor([0, 100, 600], dtype=torch.int32, device="cuda")
-    (eager, train_eagerly), (graphed, train) = trainer(x, offsets), trainer(x, offsets)
-    graph, _ = capture(train)
+    (eager, train_eagerly), (graphed, take_step) = trainer(x, offsets), trainer(x, offsets)
+    graph, _ = capture(take_step)
     train_eagerly()
     for middle in (0, 333, 599):
         offsets[1] = middle

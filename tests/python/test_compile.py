@@ -9,10 +9,11 @@ from torch.utils import checkpoint
 
 import cattn
 import cattn.ops
-from every_modifier import by_autograd, explicitly, make, summarized
+from every_modifier import by_autograd, make, summarized, with_remainders
 from harness.accuracy import expect_same_bits
 from harness.calls import watch
 from harness.cases import KINDS, Case
+from harness.passes import train
 from harness.process import run_python
 from harness.training import (
     Block,
@@ -80,9 +81,7 @@ def test_every_option_compiles(kind):
         return attend(q, k, v, **options)
 
     compiled = torch.compile(run, backend="aot_eager", fullgraph=True, dynamic=kind == "window")
-    expect_same_bits(
-        through_autograd(case, case.inputs(), compiled), case.backward(*case.tensors())
-    )
+    expect_same_bits(through_autograd(case, case.inputs(), compiled), train(case))
 
 
 def test_the_explicit_backward_compiles():
@@ -98,7 +97,7 @@ def test_the_explicit_backward_compiles():
     expect_same_bits(compiled(dout, torch.stack([q, k, v]), out, lse), case.backward(*tensors))
 
 
-@pytest.mark.parametrize(("kept", "forwards"), [([cattn.ops.attention], 1), ([], 2)])
+@pytest.mark.parametrize(("kept", "forwards"), [([cattn.ops.attention_training], 1), ([], 2)])
 def test_compiled_checkpointing_under_autocast(kept, forwards, monkeypatch):
     block, x = Block(), torch.randn(2, 30, Block.WIDTH)
     contexts = keeping(kept)
@@ -225,7 +224,9 @@ def test_every_modifier_compiles_for_any_length():
             mask, bias = (options[name][..., :queries, :].clone() for name in ("mask", "bias"))
             changed = options | {"mask": cattn.summarize(mask), "bias": bias, "seed": seed}
             shorter = [inputs[0][:, :queries].clone(), *inputs[1:]]
-            expect_same_bits(by_autograd(shorter, changed, compiled), explicitly(shorter, changed))
+            expect_same_bits(
+                by_autograd(shorter, changed, compiled), with_remainders(shorter, changed)
+            )
         mask.zero_()
         with pytest.raises(ValueError, match="mask was changed in place"):
             by_autograd(shorter, changed, compiled)

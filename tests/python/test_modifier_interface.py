@@ -14,7 +14,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import cattn
 import cattn.ops
 from cattn.arrays import numpy as numpy_layer
-from every_modifier import HEADS, KEYS, QUERIES, by_autograd, explicitly, make, summarized
+from every_modifier import (
+    HEADS,
+    KEYS,
+    QUERIES,
+    by_autograd,
+    explicitly,
+    make,
+    summarized,
+    with_remainders,
+)
 from harness.accuracy import expect_same_bits
 from harness.calls import watch
 from harness.training import expect_close, keeping, leaves
@@ -45,7 +54,7 @@ def to_numpy(x):
 
 def test_autograd_gives_the_explicit_gradients(device, route):
     inputs, options = make(device)
-    expect_same_bits(by_autograd(inputs, options), explicitly(inputs, options))
+    expect_same_bits(by_autograd(inputs, options), with_remainders(inputs, options))
 
 
 def test_summaries_change_nothing(device, route, lending):
@@ -72,7 +81,7 @@ def test_numpy_keeps_a_byte_swapped_bias_broadcast():
 @pytest.mark.parametrize("learned", ["q", "bias", "sinks"])
 def test_only_the_gradients_that_are_needed_are_computed(device, learned, route, monkeypatch):
     (q, k, v), options = make(device)
-    wanted = explicitly((q, k, v), options)[{"q": 1, "bias": 4, "sinks": 5}[learned]]
+    wanted = with_remainders((q, k, v), options)[{"q": 1, "bias": 4, "sinks": 5}[learned]]
     calls = watch(monkeypatch, "backward")
     leaf = options.get(learned, q).requires_grad_()
     out = cattn.attention(q, k, v, **summarized(options))
@@ -137,7 +146,8 @@ def test_autocast_never_rounds_a_bias(device, dtype, route):
         results = by_autograd(inputs, options)
         from_summaries = cattn.attention(*inputs, **summarized(options))
     bias = options["bias"].float() if dtype == torch.float16 else options["bias"]
-    out, *gradients, dsinks = explicitly([x.bfloat16() for x in inputs], options | {"bias": bias})
+    rounded = [x.bfloat16() for x in inputs]
+    out, *gradients, dsinks = with_remainders(rounded, options | {"bias": bias})
     wanted = [out, out, *(x.to(dtype) for x in gradients), dsinks]
     expect_same_bits([from_summaries, *results], wanted)
 

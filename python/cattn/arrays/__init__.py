@@ -27,7 +27,7 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], object]
 
 class _Members(NamedTuple):
     allocators: dict[int, Allocator]  # by device
-    dtypes: tuple[object, object, object]  # fp32, bf16 and fp16, as the allocators take them
+    dtypes: tuple[object, ...]  # fp32, bf16, fp16 and for training uint8, as allocators take them
     to_dlpack: Callable[..., object] | None = None  # None: NumPy's array interface
     current_stream: Callable[[int], int] | None = None
     count_threads: Callable[[], int] | None = None  # None: every core

@@ -1,19 +1,28 @@
 """The gradients of attention, for its operator and for plain tensors alike."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from cattn import _native
-from cattn._fields import ARRAYS, KINDS, LEARNED, LEARNED_ADDENDS, Problem
+from cattn._fields import (
+    ARRAYS,
+    FOR_TRAINING,
+    KINDS,
+    LEARNED,
+    LEARNED_ADDENDS,
+    SAVED_RESULTS,
+    Problem,
+)
 from cattn.torch import direct, private
 from cattn.torch.autocast import autocast
 from cattn.torch.kernels import new_gradients
 from cattn.torch.operator import OPERATORS, library
 from cattn.torch.tensors import Context, is_plain
 
-_FORWARDS_OWN = ("out_dtype", "return_lse")
+_FORWARDS_OWN = ("out_dtype", *FOR_TRAINING)
 
 # The names of the inputs, those of the saved tensors, and the fields that are no tensors.
 _Context = Context[tuple[Sequence[str], list[str], Problem]]
@@ -27,9 +36,9 @@ def refuse_learned_slopes(problem: Problem) -> None:
 
 
 def _save(
-    ctx: _Context, problem: Problem, inputs: Sequence[str], results: Iterable[Tensor]
+    ctx: _Context, problem: Problem, inputs: Sequence[str], results: Sequence[Tensor]
 ) -> None:
-    """`inputs` names the arguments that autograd sees."""
+    """`inputs` names the arguments that autograd sees, and `results` are the SAVED_RESULTS."""
     names, tensors, rest = [], [], {}
     for name, x in problem.items():
         if name in ARRAYS:
@@ -37,8 +46,12 @@ def _save(
             tensors.append(x)
         elif name not in _FORWARDS_OWN:
             rest[name] = x
-    ctx.save_for_backward(*tensors, *results)
-    ctx.kept = inputs, [*names, "out", "lse"], rest
+    names += SAVED_RESULTS
+    tensors += results
+    if results[0].dtype is torch.float32:  # then the output has no remainder
+        del names[-2], tensors[-2]
+    ctx.save_for_backward(*tensors)
+    ctx.kept = inputs, names, rest
     ctx.set_materialize_grads(False)
 
 
@@ -64,7 +77,7 @@ def _transposed(fields: Problem) -> Problem:
 
 
 def _differentiate(
-    ctx: _Context, dout: Tensor | None, dlse: Tensor | None
+    ctx: _Context, dout: Tensor | None, dlse: Tensor | None, *_of_remainders: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     _refuse_batched(dout)
     _refuse_batched(dlse)
@@ -94,9 +107,9 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: _Context, problem: Problem, *_learned: Tensor | None) -> object:
-        results = _native.forward(direct.LIBRARY, problem)
+        results = cast("tuple[Tensor, ...]", _native.forward(direct.LIBRARY, problem))
         _save(ctx, problem, ("problem", *LEARNED), results)
-        return results
+        return results[:2]
 
     backward = staticmethod(_differentiate)
 
@@ -107,7 +120,7 @@ _apply: Callable[..., tuple[Tensor, Tensor]] = super(torch.autograd.Function, At
 
 def record(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
     """The forward pass of a problem that the extension can read."""
-    results = _apply(problem | {"return_lse": True}, *map(problem.get, LEARNED))
+    results = _apply(problem | FOR_TRAINING, *map(problem.get, LEARNED))
     return results if "return_lse" in problem else results[0]
 
 
@@ -118,14 +131,22 @@ def _refuse_second_derivative(*_: object) -> None:
     )
 
 
-def register(name: str, *backwards: str) -> None:
-    """Gives the operators their autograd, and the first its autocast."""
-    forward = OPERATORS[name]
+def register(name: str, for_training: str, *backwards: str) -> None:
+    """Gives the operators their autograd, and the first its autocast. Where that one is recorded
+    it becomes the second, so a program that was exported for inference trains as well as any."""
+    forward, training = OPERATORS[name], OPERATORS[for_training]
 
-    def save(ctx: _Context, inputs: tuple[object, ...], output: tuple[Tensor, Tensor]) -> None:
-        problem = forward.problem(inputs)
+    def save(ctx: _Context, inputs: tuple[object, ...], output: tuple[Tensor, ...]) -> None:
+        problem = training.problem(inputs)
         refuse_learned_slopes(problem)
-        _save(ctx, problem, forward.fields, output)
+        ctx.mark_non_differentiable(*output[2:])
+        _save(ctx, problem, training.fields, output)
+
+    def in_autograd(keys: object, *values: object) -> object:
+        is_learned = any(isinstance(x, Tensor) and x.requires_grad for x in values)
+        if is_learned and torch.is_grad_enabled():
+            return training.overload(*values)[:2]
+        return private.below_autograd(forward.overload, keys, values)
 
     def in_autocast(*values: object) -> tuple[Tensor, ...]:
         problem = forward.problem(values)
@@ -136,8 +157,9 @@ def register(name: str, *backwards: str) -> None:
 
     for key in ("AutocastCPU", "AutocastCUDA"):
         library.impl(forward.name, in_autocast, key)  # type: ignore[no-untyped-call]
+    library.impl(name, in_autograd, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
     torch.library.register_autograd(
-        forward.overload, _differentiate, setup_context=save, lib=library
+        training.overload, _differentiate, setup_context=save, lib=library
     )
     for backward in backwards:
         torch.library.register_autograd(

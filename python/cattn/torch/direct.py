@@ -76,7 +76,7 @@ def note_writes(problem: Problem) -> None:
 
 LIBRARY = Library[Tensor](
     allocators=_Allocators(),
-    dtypes=NUMBERS,
+    dtypes=(*NUMBERS, torch.uint8),
     to_dlpack=private.to_dlpack,
     current_stream=private.current_stream,
     count_threads=torch.get_num_threads,

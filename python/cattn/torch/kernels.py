@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cattn._ambiguity import refuse_masks_of_all_tokens
 from cattn._errors import check_modifiers, spell
-from cattn._fields import GRADIENTS, LEARNED, Problem, leader_of
+from cattn._fields import FOR_TRAINING, GRADIENTS, LEARNED, SAVED_RESULTS, Problem, leader_of
 from cattn.torch import direct
 from cattn.torch.operator import Kernels, Results
 from cattn.torch.tensors import tensors_of
@@ -49,6 +49,20 @@ def _forward_shapes(problem: Problem) -> Results:
     }
 
 
+def _training_forward(problem: Problem) -> Results:
+    refuse_masks_of_all_tokens(problem)
+    results = zip(SAVED_RESULTS, direct.forward(problem | FOR_TRAINING), strict=True)
+    return {name: x for name, x in results if x is not None}
+
+
+def _training_forward_shapes(problem: Problem) -> Results:
+    results = _forward_shapes(problem)
+    out, lse = results.values()
+    if out.dtype is not torch.float32:
+        results["out_remainder"] = out.new_empty(out.shape, dtype=torch.uint8)
+    return results | {"lse_remainder": lse.new_empty(lse.shape)}
+
+
 def new_gradients(problem: Problem, names: list[str]) -> Results:
     """Uninitialised, for the fields of those names."""
     for name in names:
@@ -84,6 +98,7 @@ def _append_shapes(problem: Problem) -> Results:
 
 
 FORWARD = Kernels(_forward, _forward_shapes)
+TRAINING_FORWARD = Kernels(_training_forward, _training_forward_shapes)
 BACKWARD = Kernels(_backward, _backward_shapes)
 APPEND = Kernels(_append, _append_shapes)
 

@@ -95,6 +95,12 @@ def unwatched() -> AbstractContextManager[object]:
     return modes
 
 
+def below_autograd(operator: OpOverload, keys: Any, values: tuple[object, ...]) -> object:
+    """Passes a call on from an autograd kernel, which got those dispatch keys."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, *values)
+
+
 def make_guard(tensors: tuple[Tensor, ...]) -> Callable[..., bool] | None:
     """It compares each tensor's type, dtype, device and need of a gradient, and its dispatch keys
     as the thread's state changes them. It aborts the process on a tensor that has no strides."""

@@ -14,7 +14,7 @@ VECTOR_INLINE void differentiate_keys(int count, const GradientTile *tile, Gradi
     UNROLL
     for (int i = 0; i < count; i++) {
         Vector score = load(step.base.scores + (key + i) * TILE_ROWS + lane);
-        /* A weight is at most 1, though the rounding of a huge LSE could say otherwise. */
+        /* A weight is at most 1, though a remainder that is lost could say otherwise. */
         x[i] = minimum(splat(0), multiply_add(score - lse, splat(to_exponent), remainder));
     }
     raise_two(count, x);

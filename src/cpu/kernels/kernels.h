@@ -152,7 +152,9 @@ typedef struct GradientTile {
      * scores exactly. What that division rounded away is kept as a base-2 exponent. */
     _Alignas(CACHE_LINE) float lse[MAX_TILE_ROWS];
     float lse_remainder[MAX_TILE_ROWS];
-    float delta[MAX_TILE_ROWS];  /* dout . out - dlse */
+    float delta[MAX_TILE_ROWS];     /* dout . out - dlse */
+    float large_lse[MAX_TILE_ROWS]; /* or 0. Where it is not, `lse` is of its remainder. */
+    bool has_large_lse;
     Word *douts;                 /* transposed, like the queries */
     Panel query_rows, dout_rows; /* packed across, for dk and dv */
 } GradientTile;
@@ -184,9 +186,12 @@ typedef struct Kernels {
     void (*pack_across)(const Panel *to, const Rows *rows);
     void (*pack_values)(const Panel *to, const Rows *rows); /* across, as `accumulate` reads it */
 
-    /* Write output * factor / row_sum, or a panel of floats times factor. */
-    void (*store_output)(const Rows *to, const QueryTile *tile, float factor);
+    /* Write output * factor / row_sum, with its remainders unless they are NULL; a panel of floats
+     * times factor; or the remainders of a panel that is stored in `dtype`. */
+    void (*store_output)(const Rows *to, const Rows *remainders, const QueryTile *tile,
+                         float factor);
     void (*store_panel)(const Rows *to, const Panel *from, float factor);
+    void (*store_remainders)(const Rows *to, const Panel *from, int32_t dtype);
 
     /* Whether the sum of so many vectors, `stride` floats apart, is finite in every lane. */
     bool (*has_finite_sum)(const float *from, int64_t vectors, int64_t stride);
@@ -220,8 +225,9 @@ typedef struct Kernels {
     void (*softmax_in_place)(const Band *band, Range block, Range kept, float to_exponent);
     void (*accumulate_in_place)(const Band bands[], int32_t count, const Block *values);
 
-    /* dots[i] = row i of a . row i of b, up to a whole vector of rows. */
-    void (*dot_rows)(float *dots, const Rows *a, const Rows *b);
+    /* dots[i] = row i of a . row i of b, up to a whole vector of rows. b's remainders may be NULL.
+     */
+    void (*dot_rows)(float *dots, const Rows *a, const Rows *b, const Rows *remainders);
 
     /* dP = V dout^T. */
     void (*differentiate_weights)(const GradientTile *tile, const GradientStep *step,

@@ -2,6 +2,7 @@
 #ifndef CATTN_CPU_KERNELS_PACK_H
 #define CATTN_CPU_KERNELS_PACK_H
 
+#include "base/remainders.h"
 #include "cpu/kernels/words.h"
 
 /* How the elements of a tensor's rows lie. It is passed by value, so stores cannot alias it. */
@@ -141,13 +142,44 @@ static void pack_transposed(Word *to, const Rows *rows, float factor) {
     }
 }
 
+/* To the rows of floats that were staged from `first` on. The compiler vectorises this loop, and
+ * that of the next function, for contiguous rows. */
+static void add_remainders(Staged staged, const Rows *rows, int32_t first, int32_t dtype) {
+    int64_t dim = rows->tensor->shape[DIM], stride = rows->tensor->stride[DIM];
+    for (int32_t i = 0; i < min32(LANES, rows->count - first); i++) {
+        const uint8_t *restrict from = rows->at[first + i];
+        float *restrict to = staged[i];
+        for (int64_t c = 0; c < dim; c++)
+            to[c] = float_of_bits(
+                with_remainder(bits_of_float(to[c]), from[c * stride], dtype == CATTN_F16));
+    }
+}
+
+/* For `count` rows from `first` on. */
+static void store_some_remainders(const Rows *rows, int32_t first, int32_t count, Panel floats,
+                                  int32_t dtype) {
+    int64_t dim = rows->tensor->shape[DIM], stride = rows->tensor->stride[DIM];
+    for (int64_t i = 0; i < count; i++) {
+        const float *restrict from = floats.words + i * floats.stride;
+        uint8_t *restrict to = rows->at[first + i];
+        for (int64_t c = 0; c < dim; c++)
+            to[c * stride] = (uint8_t)remainder_of(bits_of_float(from[c]), dtype == CATTN_F16);
+    }
+}
+
+static void store_remainders(const Rows *to, const Panel *from, int32_t dtype) {
+    store_some_remainders(to, 0, to->count, *from, dtype);
+}
+
 /* It adds column by column, as the products do. So where a row's output is one key's value, its
  * delta has the same rounding errors as that key's dP, and they cancel. */
-static void dot_rows(float *dots, const Rows *a, const Rows *b) {
+static void dot_rows(float *dots, const Rows *a, const Rows *b, const Rows *remainders) {
     _Alignas(CACHE_LINE) Staged staged_a, staged_b;
     for (int32_t lane = 0; lane < a->count; lane += LANES) {
         WITH_FORMAT(stage_floats, a->tensor, staged_a, a, lane);
         WITH_FORMAT(stage_floats, b->tensor, staged_b, b, lane);
+        if (remainders)
+            add_remainders(staged_b, remainders, lane, b->tensor->dtype);
         Vector sum = splat(0);
         for (int64_t column = 0; column < a->tensor->shape[DIM]; column += LANES) {
             Vector x[LANES], y[LANES];
@@ -236,7 +268,8 @@ static void store_panel(const Rows *to, const Panel *from, float factor) {
     WITH_FORMAT(store_rows, to->tensor, to->at, to->count, from->words, from->stride, factor);
 }
 
-static void store_output(const Rows *to, const QueryTile *tile, float factor) {
+static void store_output(const Rows *to, const Rows *remainders, const QueryTile *tile,
+                         float factor) {
     _Alignas(CACHE_LINE) Staged staged;
     for (int32_t lane = 0; lane < to->count; lane += LANES) {
         /* A row that sees nothing is zero whatever its output holds: that may never have been
@@ -253,8 +286,11 @@ static void store_output(const Rows *to, const QueryTile *tile, float factor) {
                            multiply_add(load(output + (column + i) * TILE_ROWS), ratio, splat(0)));
             store_transposed(staged[0] + column, STAGED_STRIDE, square);
         }
-        WITH_FORMAT(store_rows, to->tensor, to->at + lane, min32(LANES, to->count - lane),
-                    staged[0], STAGED_STRIDE, 1);
+        int32_t count = min32(LANES, to->count - lane);
+        WITH_FORMAT(store_rows, to->tensor, to->at + lane, count, staged[0], STAGED_STRIDE, 1);
+        if (remainders)
+            store_some_remainders(remainders, lane, count,
+                                  (Panel){staged[0], .stride = STAGED_STRIDE}, to->tensor->dtype);
     }
 }
 

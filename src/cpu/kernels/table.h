@@ -33,8 +33,9 @@
         .backward_block_keys = BACKWARD_BLOCK_KEYS, .word_elements = WORD_ELEMENTS,                \
         .key_step = LEVEL_KEY_STEP, .pack_transposed = pack_transposed, .pack_along = pack_along,  \
         .pack_across = pack_across, .store_output = store_output, .store_panel = store_panel,      \
-        .has_finite_sum = has_finite_sum, .score = score, .modify = modify, .softmax = softmax,    \
-        .draw_words = draw_words, .drop = drop, .accumulate = accumulate, .dot_rows = dot_rows,    \
+        .store_remainders = store_remainders, .has_finite_sum = has_finite_sum, .score = score,    \
+        .modify = modify, .softmax = softmax, .draw_words = draw_words, .drop = drop,              \
+        .accumulate = accumulate, .dot_rows = dot_rows,                                            \
         .differentiate_weights = differentiate_weights,                                            \
         .differentiate_scores = differentiate_scores, .add_transposed = add_transposed,            \
         .add_to_keys = add_to_keys, .for_backward = FOR_BACKWARD, FOR_PRODUCTS,                    \

@@ -26,10 +26,11 @@ typedef struct Modifiers {
     uint32_t has;
 } Modifiers;
 
-/* What the forward pass needs to finish a row. The data of either may be NULL. */
+/* What the forward pass needs to finish a row. The data of any may be NULL. */
 typedef struct Epilogue {
     Elements sinks;
-    View lse;
+    View lse, lse_remainder;
+    View out_remainder; /* with whole, aligned pieces */
 } Epilogue;
 
 #define SUMMARIZE_THREADS 256

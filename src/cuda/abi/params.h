@@ -113,19 +113,31 @@ INLINE int64_t interleaved_offset(uint32_t piece, uint32_t token) {
            (piece * INTERLEAVED_TOKENS + place) * PIECE_BYTES;
 }
 
+/* In the backward pass a score is scale * x, where x is q.k or what the modifiers have made of it.
+ */
+typedef struct LastFactor {
+    float scale, scale_log2, inverse;
+} LastFactor;
+
+typedef struct BackwardParams {
+    View row_stats, dq_sums;
+    LastFactor factor;
+    float gradient_scale; /* the problem's own scale, for dQ and dK */
+} BackwardParams;
+
 typedef struct AttentionParams {
     Schedule schedule;
     View outputs_fp32[2]; /* if the first one's data is not NULL, they replace `outputs` */
     int32_t input_dims[2], output_dims[2];
-    View dq_sums;
-    View row_stats; /* backward: LSE_LOG2 and DELTA */
-    float *aside;   /* [blocks][ASIDE_FLOATS]; NULL if no sum can pass LONGEST_SUM */
+    float *aside; /* [blocks][ASIDE_FLOATS]; NULL if no sum can pass LONGEST_SUM */
     int32_t overlap;
-    /* A score is sign * scale * x, where x is q.k or what the modifiers have made of it. Forward,
-     * the sign is 1, -1 or 0 and the scale above 0. Backward, the sign is 1, and `scale` is instead
-     * the problem's own, for dQ and dK. */
+    /* In the forward pass a score is sign * scale * x, with a sign of 1, -1 or 0 and a scale above
+     * 0. In the backward pass the sign is 1. */
     float sign, scale, scale_log2;
-    Epilogue epilogue; /* forward */
+    union {
+        Epilogue epilogue;
+        BackwardParams backward;
+    };
 } AttentionParams;
 
 /* Each family of kernels adds the tensors, in the form that its loads take. */
@@ -224,8 +236,10 @@ typedef struct DsinksParams {
     int32_t sequences, batch;
 } DsinksParams;
 
-/* The two floats that the backward pass needs of each query, as the last axis of a View. */
-enum { LSE_LOG2, DELTA };
+/* The floats that the backward pass keeps for each query, as the last axis of a View. Its loops
+ * load the first two. The next two are set only for a large LSE, and only fp16 has the last two. */
+enum { LSE_LOG2, DELTA, LARGE_LSE, LSE_REMAINDER, DSCORE_SCALE, DOUT_NORM, ROW_STATS };
+#define ROW_STATS_OF(is_fp16) ((is_fp16) ? ROW_STATS : DSCORE_SCALE)
 
 /* How the backward's kernels find dout.v in fp32, which the kernel that prepares must follow. A
  * warp sums so many columns of a variant's `dim`. Rounding the high parts of both operands halves
@@ -238,9 +252,12 @@ enum { LSE_LOG2, DELTA };
 #define MOST_LAUNCHES 3
 
 typedef struct PrepareParams {
-    View out, dout; /* with contiguous, aligned rows */
-    View lse, dlse; /* dlse.data may be NULL */
+    View out, out_remainder, dout; /* with contiguous, aligned rows */
+    View lse, lse_remainder, dlse; /* the data of dlse and of the remainders may be NULL */
     View row_stats;
+    Elements v;
+    View value_norms; /* these two are for fp16 */
+    Extent of_values;
     char *dq_sums; /* to clear */
     int64_t dq_sums_bytes;
     TileQueue *queues[MOST_LAUNCHES]; /* to reset; some may be NULL */
@@ -248,7 +265,18 @@ typedef struct PrepareParams {
     int32_t out_dtype;
     int32_t share; /* these two are for fp32 */
     bool rounds_dout;
+    bool has_inverse; /* or no score is large, whatever a sink makes of the LSE */
 } PrepareParams;
+
+#define DSCORE_SCALE_THREADS 1024
+
+typedef struct DscoreScaleParams {
+    View row_stats, value_norms;
+    Sequences queries, keys;
+    int32_t sequences, kv_heads, group;
+    int32_t team; /* the threads for one KV head of one sequence: a warp, or a whole block */
+    float dropout_factor;
+} DscoreScaleParams;
 
 #define SCHEDULER_THREADS 256
 
@@ -259,6 +287,7 @@ typedef struct SchedulerParams {
 } SchedulerParams;
 
 #define FILL_THREADS 256
+#define MOST_FILLINGS 4 /* the output, the LSE, and their remainders */
 
 /* A result whose rows are contiguous and aligned to 4 bytes, and what its unused ones get. */
 typedef struct Filling {
@@ -270,7 +299,7 @@ typedef struct Filling {
 /* The queries or the keys, with the results that have a row for each of them. */
 typedef struct FilledSide {
     Sequences sequences;
-    Filling results[2];
+    Filling results[MOST_FILLINGS];
     int32_t batch; /* the results' first axis; 0 if none has unused rows */
 } FilledSide;
 
@@ -301,8 +330,9 @@ typedef struct CopyParams {
 
 /* to[batch, token, head] = scale * the sum of from[batch, token, head * splits + s], rounded. */
 typedef struct GatherParams {
-    View to, from; /* in DTYPE, and in fp32 by panels; both have whole pieces */
-    Extent extent; /* of `to`; if INTERLEAVED, with each eight tokens as one */
+    View to, from;  /* in DTYPE, and in fp32 by panels; both have whole pieces */
+    View row_stats; /* whose DSCORE_SCALE is undone; the data may be NULL */
+    Extent extent;  /* of `to`; if INTERLEAVED, with each eight tokens as one */
     int32_t tokens, splits;
     float scale;
     int32_t order; /* IN_ORDER, SWIZZLED or INTERLEAVED */

@@ -23,13 +23,19 @@ static int32_t value_dim_of(const Launch *launch) {
 static void describe_launch(const Job *job, const Launch *launch, AttentionParams *params) {
     const Problem *p = &job->staged;
     *params = (AttentionParams){.schedule = launch->choice.schedule,
-                                .row_stats = job->row_stats,
                                 .input_dims = {stored_dim(&p->q), value_dim_of(launch)},
-                                .dq_sums = job->dq_sums,
                                 .aside = launch->aside,
-                                .overlap = overlap_of(job, launch),
-                                .epilogue = cattn_describe_epilogue(p)};
-    cattn_split_last_factor(p, &params->sign, &params->scale, &params->scale_log2);
+                                .overlap = overlap_of(job, launch)};
+    if (is_backward(p)) {
+        params->backward =
+            (BackwardParams){job->row_stats, job->dq_sums, cattn_last_factor(p), (float)p->scale};
+        params->sign = 1;
+    } else {
+        cattn_split_last_factor(p, &params->sign, &params->scale, &params->scale_log2);
+        params->epilogue = cattn_describe_epilogue(p);
+        if (params->epilogue.out_remainder.data)
+            params->epilogue.out_remainder.data += launch->first_column;
+    }
     for (int which = 0; which < OUTPUTS_OF(part_of(launch)); which++) {
         const cattn_tensor *output = &launch->outputs[which];
         params->output_dims[which] = (int32_t)output->shape[DIM];

@@ -8,6 +8,7 @@
 #include "cuda/host/launch.h"
 #include "cuda/host/modifier_gradients.h"
 #include "cuda/host/modifiers.h"
+#include "cuda/host/row_stats.h"
 #include "cuda/host/tensor_map.h"
 
 /* Between a caller's tensor and its stand-in, if it has one. A stand-in gets whole pieces. */
@@ -35,12 +36,15 @@ static cattn_status copy_inputs(const Problem *p, const Job *job, CUstream strea
     if (!is_backward(p))
         return CATTN_OK;
     TRY(copy(&job->staged.out, &p->out, true, job->gpu, stream));
+    TRY(copy(&job->staged.out_remainder, &p->out_remainder, true, job->gpu, stream));
     return copy(&job->staged.dout, &p->dout, true, job->gpu, stream);
 }
 
 static cattn_status copy_results(const Problem *p, const Job *job, CUstream stream) {
-    if (!is_backward(p))
-        return copy(&p->out, &job->staged.out, false, job->gpu, stream);
+    if (!is_backward(p)) {
+        TRY(copy(&p->out, &job->staged.out, false, job->gpu, stream));
+        return copy(&p->out_remainder, &job->staged.out_remainder, false, job->gpu, stream);
+    }
     TRY(copy(&p->dq, &job->staged.dq, false, job->gpu, stream));
     TRY(copy(&p->dk, &job->staged.dk, false, job->gpu, stream));
     return copy(&p->dv, &job->staged.dv, false, job->gpu, stream);
@@ -51,30 +55,6 @@ static cattn_status launch_scheduler(const Job *job, const Launch *launch, CUstr
                               .tile_rows = tile_rows(&launch->choice.kernel->variant),
                               .rows_left_out = job->decoding.most_queries};
     return cattn_launch(&cattn_helper_kernels[SCHEDULER], job->gpu, stream, 1, &params);
-}
-
-static cattn_status launch_prepare(const Job *job, CUstream stream) {
-    const Problem *p = &job->staged;
-    PrepareParams params = {.out = cattn_view(&p->out),
-                            .dout = cattn_view(&p->dout),
-                            .lse = cattn_view(&p->lse),
-                            .dlse = cattn_view(&p->dlse),
-                            .row_stats = job->row_stats,
-                            .dq_sums = job->dq_sums.data,
-                            .dq_sums_bytes = p->q.shape[BATCH] * job->dq_sums.batch_stride,
-                            .extent = cattn_extent(&p->out),
-                            .out_dtype = p->out.dtype,
-                            .share = FP32_SHARE(0)};
-    for (int i = 0; i < job->launch_count; i++) {
-        const Choice *choice = &job->launches[i].choice;
-        const Variant *variant = &choice->kernel->variant;
-        params.queues[i] = choice->schedule.queue;
-        params.share = FP32_SHARE(variant->dim);
-        params.rounds_dout = ROUNDS_BOTH_SIDES(variant->part, variant->features);
-    }
-    int64_t threads = params.extent.rows * PREPARE_LANES(element_bytes(p->q.dtype));
-    int64_t blocks = max64(CEIL_DIV(threads, PREPARE_THREADS), 1);
-    return cattn_launch(helper_for(PREPARE, p->q.dtype), job->gpu, stream, blocks, &params);
 }
 
 /* `params` says where the sums are. */
@@ -107,6 +87,7 @@ static cattn_status launch_gathers(const Job *job, const Launch *launch, CUstrea
     if (part_of(launch) != BACKWARD_DQKV)
         return CATTN_OK;
     GatherParams params = {.from = job->dq_sums,
+                           .row_stats = job->row_stats,
                            .splits = 1,
                            .scale = (float)job->staged.scale,
                            .order = job->family == SM90 ? SWIZZLED : INTERLEAVED};
@@ -134,7 +115,7 @@ cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream
         if (has_ragged_side(p) || (launch->choice.needs_queue && !is_backward(p)))
             TRY(launch_scheduler(job, launch, stream));
     if (is_backward(p))
-        TRY(launch_prepare(job, stream));
+        TRY(cattn_launch_row_stats(job, stream));
     if (!is_empty(&p->dsinks))
         TRY(cattn_launch_dsinks(job, stream));
     for (const Launch *launch = launches; launch < end; launch++)

@@ -10,10 +10,25 @@ static Filling filling_of(const cattn_tensor *result, float unused) {
     return (Filling){cattn_view(result), (int32_t)result->shape[HEAD], (int32_t)words, unused};
 }
 
-static FilledSide side_of(const Sequences *side, const cattn_tensor *first,
-                          const cattn_tensor *second, float unused_of_second) {
+static FilledSide side_of(const Sequences *side, const cattn_tensor *first) {
     int32_t batch = is_ragged(side) ? (int32_t)first->shape[BATCH] : 0;
-    return (FilledSide){*side, {filling_of(first, 0), filling_of(second, unused_of_second)}, batch};
+    return (FilledSide){*side, {filling_of(first, 0)}, batch};
+}
+
+static FilledSide side_of_queries(const Problem *p) {
+    if (is_backward(p))
+        return side_of(&p->queries, &p->dq);
+    FilledSide side = side_of(&p->queries, &p->out);
+    side.results[1] = filling_of(&p->lse, -INFINITY);
+    side.results[2] = filling_of(&p->out_remainder, 0);
+    side.results[3] = filling_of(&p->lse_remainder, 0);
+    return side;
+}
+
+static FilledSide side_of_keys(const Problem *p) {
+    FilledSide side = side_of(&p->keys, &p->dk);
+    side.results[1] = filling_of(&p->dv, 0);
+    return side;
 }
 
 cattn_status cattn_launch_fill(const Job *job, CUstream stream) {
@@ -24,17 +39,16 @@ cattn_status cattn_launch_fill(const Job *job, CUstream stream) {
         return CATTN_OK;
     int64_t most_blocks = 2 * (int64_t)job->gpu->multiprocessors;
     int64_t checks = CEIL_DIV((int64_t)p->sequences, CHECKED_TOGETHER(p->pages));
-    FillParams params = {
-        .queries = is_backward(p) ? side_of(&p->queries, &p->dq, &(cattn_tensor){0}, 0)
-                                  : side_of(&p->queries, &p->out, &p->lse, -INFINITY),
-        .keys = side_of(&p->keys, &p->dk, &p->dv, 0),
-        .rules = p->rules,
-        .pages = p->pages,
-        .lost_token = has_keys_to_check ? job->lost_token : NULL,
-        .sequences = p->sequences,
-        .checkers = (int32_t)min64(checks, 3 * most_blocks),
-        .decoded_queries = job->decoding.most_queries,
-        .inputs_are_ready = job->launch_count > 0 ? has_ragged_side(p) : p->append != NULL};
+    FillParams params = {.queries = side_of_queries(p),
+                         .keys = side_of_keys(p),
+                         .rules = p->rules,
+                         .pages = p->pages,
+                         .lost_token = has_keys_to_check ? job->lost_token : NULL,
+                         .sequences = p->sequences,
+                         .checkers = (int32_t)min64(checks, 3 * most_blocks),
+                         .decoded_queries = job->decoding.most_queries,
+                         .inputs_are_ready =
+                             job->launch_count > 0 ? has_ragged_side(p) : p->append != NULL};
     int64_t tokens = max64((int64_t)params.queries.batch * p->queries.tokens,
                            (int64_t)params.keys.batch * p->keys.tokens);
     int64_t blocks = params.checkers + min64(CEIL_DIV(tokens, FILL_THREADS), most_blocks);

@@ -54,6 +54,8 @@ static void stage_tensors(Arena *arena, Problem *p, Family family) {
         stage(arena, &p->v, family != SM90);
     }
     stage(arena, &p->out, true);
+    if (!is_empty(&p->out_remainder) && !cattn_elements(&p->out_remainder).has_whole_pieces)
+        move_to_workspace(arena, &p->out_remainder);
     if (!is_backward(p))
         return;
     stage(arena, &p->dout, true);
@@ -100,6 +102,7 @@ static cattn_status add_launch(int32_t part, const Resources *resources, Job *jo
     Launch *launch = &job->launches[job->launch_count++];
     TRY(cattn_choose(part, p, resources, &launch->choice));
     assign_tensors(part, p, launch);
+    launch->first_column = 0;
 
     Schedule *schedule = &launch->choice.schedule;
     if (launch->choice.needs_queue)
@@ -157,8 +160,9 @@ static cattn_status add_forward_launches(const Resources *resources, Job *job) {
         Launch *launch = &job->launches[half];
         launch->half_of_v = job->staged.v;
         launch->streamed[1] = &launch->half_of_v;
-        keep_columns(&launch->half_of_v, half * width, width);
-        keep_columns(&launch->outputs[0], half * width, width);
+        launch->first_column = half * width;
+        keep_columns(&launch->half_of_v, launch->first_column, width);
+        keep_columns(&launch->outputs[0], launch->first_column, width);
     }
     return CATTN_OK;
 }
@@ -178,6 +182,13 @@ static bool one_kernel_is_faster(const Problem *p, const Resources *resources) {
         return false;
     double elements = (double)cattn_extent(&p->q).rows * all.kernel->variant.dim;
     return all.time + elements * 10 / 3000 < keys.time + queries.time;
+}
+
+/* So many for each row of a tensor, as [count, batch, heads, tokens]. */
+static View take_floats_of_rows(Arena *arena, const cattn_tensor *tensor, int64_t count) {
+    int64_t line = tensor->shape[TOKEN] * (int64_t)sizeof(float), all = tensor->shape[HEAD] * line;
+    int64_t plane = tensor->shape[BATCH] * all;
+    return (View){take(arena, count * plane), all, sizeof(float), line, plane};
 }
 
 /* The keys' parts go first: their tiles are the longer, and dQ's fill the gaps that they leave. */
@@ -204,10 +215,9 @@ static cattn_status add_backward_launches(const Resources *resources, Job *job) 
         TRY(add_launch(BACKWARD_DQ, resources, job));
     }
 
-    /* [2, batch, heads, tokens] */
-    int64_t line = p->queries.tokens * (int64_t)sizeof(float);
-    int64_t plane = p->q.shape[BATCH] * p->heads * line;
-    job->row_stats = (View){take(arena, 2 * plane), p->heads * line, sizeof(float), line, plane};
+    bool is_fp16 = p->q.dtype == CATTN_F16;
+    job->row_stats = take_floats_of_rows(arena, &p->q, ROW_STATS_OF(is_fp16));
+    job->value_norms = is_fp16 ? take_floats_of_rows(arena, &p->v, 1) : (View){0};
 
     TRY(cattn_split_dbias(p, job->gpu->multiprocessors, &job->dbias_splits));
     int64_t copy = cattn_extent(&p->dbias).rows * p->dbias.shape[DIM] * (int64_t)sizeof(float);

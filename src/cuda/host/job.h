@@ -11,6 +11,7 @@ typedef struct Launch {
     const cattn_tensor *resident[2], *streamed[2], *results[2];
     cattn_tensor outputs[2]; /* the results, or fp32 sums for them if head groups are split */
     cattn_tensor half_of_v;  /* in a forward that takes V in two halves */
+    int64_t first_column;    /* of that half */
     float *aside;
 } Launch;
 
@@ -34,6 +35,7 @@ typedef struct Job {
     Decoding decoding;
     bool *lost_token; /* [sequence], if the problem has an append */
     View row_stats;   /* in the backward pass */
+    View value_norms; /* likewise, in fp16 */
     View dq_sums;     /* for BACKWARD_DQKV; otherwise zero */
     int32_t dbias_splits;
     float *dbias_sums;       /* of the splits, if there are several */

@@ -31,6 +31,7 @@ Kernel cattn_helper_kernels[HELPERS] = {
     [QUANTIZE] = {IMAGE(quantize), .threads = QUANTIZE_THREADS},
     [DSINKS] = {IMAGE(dsinks), .threads = DSINKS_THREADS},
     [ADD_SPLITS] = {IMAGE(add_splits), .threads = ADD_SPLITS_THREADS},
+    [SCALE_DSCORES] = {IMAGE(dscore_scale), .threads = DSCORE_SCALE_THREADS},
     BOTH(DEQUANTIZE, dequantize, .threads = DEQUANTIZE_THREADS),
     EACH(COMBINE, combine, .threads = COMBINE_THREADS),
     EACH(PREPARE, prepare, .threads = PREPARE_THREADS),

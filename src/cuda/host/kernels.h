@@ -71,6 +71,7 @@ enum {
     QUANTIZE,
     DSINKS,
     ADD_SPLITS,
+    SCALE_DSCORES,
     PREPARE,
     GATHER = PREPARE + 3,
     COMBINE = GATHER + 3,

@@ -89,16 +89,22 @@ static double last_factor(const Problem *p) {
 void cattn_split_last_factor(const Problem *p, float *sign, float *scale, float *scale_log2) {
     double factor = last_factor(p);
     *sign = 1;
-    if (!is_backward(p) && (float)factor <= 0) {
+    if ((float)factor <= 0) {
         *sign = (float)factor < 0 ? -1 : 0;
         factor = (float)factor < 0 ? -factor : 1;
     }
-    *scale = (float)(is_backward(p) ? p->scale : factor);
+    *scale = (float)factor;
     *scale_log2 = (float)(factor * LOG2_E);
 }
 
+LastFactor cattn_last_factor(const Problem *p) {
+    double factor = last_factor(p);
+    return (LastFactor){(float)factor, (float)(factor * LOG2_E), 1 / (float)factor};
+}
+
 Epilogue cattn_describe_epilogue(const Problem *p) {
-    return (Epilogue){cattn_elements(&p->sinks), cattn_view(&p->lse)};
+    return (Epilogue){cattn_elements(&p->sinks), cattn_view(&p->lse), cattn_view(&p->lse_remainder),
+                      cattn_view(&p->out_remainder)};
 }
 
 cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, TensorMap *map) {

@@ -17,8 +17,11 @@ uint32_t cattn_modifier_features(const Problem *problem);
 Modifiers cattn_describe_modifiers(const Problem *problem);
 
 /* What the scores have yet to be multiplied by when a kernel's modifiers are done with them, in the
- * form of AttentionParams. */
+ * forward's form. */
 void cattn_split_last_factor(const Problem *problem, float *sign, float *scale, float *scale_log2);
+
+/* The same for the backward pass. */
+LastFactor cattn_last_factor(const Problem *problem);
 
 Epilogue cattn_describe_epilogue(const Problem *problem);
 

@@ -115,6 +115,10 @@ INLINE void find_weights(float *block, Fetched *fetched, const DbiasParams *para
     const Site *site = &step->info.site;
     const WarpBlock warp = {&params->modifiers, &step->info, fetched->block_kind, row, loaded_bias};
     score_mod(block, warp, Gradient{});
+    if (has_large_lse(&fetched->row_stats))
+        subtract_large_lse(
+            block, LastFactor{1, (float)M_LOG2E, 1}, &fetched->row_stats, &params->row_stats,
+            Place{step->queries.batch, step->queries.start + site->row + row, site->head});
     scores_to_weights(block, (float)M_LOG2E, &fetched->row_stats);
     mask_mod(block, 0, warp, &fetched->bits,
              Edge{(bool)uniform(step->meets_edge), &params->rules, site->grid, site->row + row,

@@ -11,6 +11,7 @@
 #ifndef CATTN_CUDA_KERNELS_GRADIENTS_CUH
 #define CATTN_CUDA_KERNELS_GRADIENTS_CUH
 
+#include "cuda/kernels/row_stats.cuh"
 #include "cuda/kernels/score/dropout.cuh"
 
 enum { FOR_SCORES, FOR_DWEIGHTS }; /* the first and the second tensor of a pair */
@@ -62,6 +63,41 @@ INLINE float2 row_stats_pair(const RowStats *row_stats, int which, int i) {
                        row_stats->of_rows[which][side_of(i)]);
 }
 
+/* For any of the warp's queries. The mark is the least of all integers. */
+INLINE bool has_large_lse(const RowStats *row_stats) {
+    if (!ROWS_ARE_KEYS(PART))
+        return any_lane(marks_large_lse(row_stats->of_rows[LSE_LOG2][0]) ||
+                        marks_large_lse(row_stats->of_rows[LSE_LOG2][1]));
+    uint4 four = ((const uint4 *)row_stats->of_columns)[min32(lane_index(), WARP_COLUMNS / 4 - 1)];
+    return any_lane(min32(min32(four.x, four.y), min32(four.z, four.w)) == MARK_OF_LARGE_LSE);
+}
+
+/* The first of a lane's elements that has the same query as element i. */
+INLINE int first_of_query(int i) {
+    return ROWS_ARE_KEYS(PART) ? i & ~2 : i & 2;
+}
+
+/* Leaves those queries' scores so that scores_to_weights has nothing more to subtract. That is
+ * rare, so it reads global memory, where `place` is that of the warp's first query. */
+INLINE void subtract_large_lse(float *block, LastFactor factor, const RowStats *row_stats,
+                               const View *all, Place place) {
+    place.token += ROWS_ARE_KEYS(PART) ? lane_column() : row_of_side(0);
+    const float *lses = row_stat(all, place, LARGE_LSE);
+    const float *remainders = row_stat(all, place, LSE_REMAINDER);
+    UNROLLED_FOR (int first = 0; first < WARP_COLUMNS / 2; first++) {
+        if (first != first_of_query(first))
+            continue;
+        float2 pair = row_stats_pair(row_stats, LSE_LOG2, first / 2 * 2);
+        bool is_large = marks_large_lse(first % 2 ? pair.y : pair.x);
+        int query = ROWS_ARE_KEYS(PART) ? column_of(first) : 8 * side_of(first);
+        float lse = is_large ? lses[query] : 0, remainder = is_large ? remainders[query] : 0;
+        UNROLLED_FOR (int i = first; i < WARP_COLUMNS / 2; i++)
+            if (first_of_query(i) == first && is_large)
+                block[i] = less_large_lse(__fmul_rn(block[i], factor.scale), lse, remainder) *
+                           factor.inverse;
+    }
+}
+
 INLINE void scores_to_weights(float *block, float scale_log2, const RowStats *row_stats) {
     UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i += 2) {
         float2 lse = row_stats_pair(row_stats, LSE_LOG2, i);
@@ -90,6 +126,21 @@ INLINE void subtract_delta(float *block, uint32_t kept[KEPT_WORDS], const RowSta
         block[i] = fmaf(block[i], dropout_factor(modifiers), -delta.x);
         block[i + 1] = fmaf(block[i + 1], dropout_factor(modifiers), -delta.y);
     }
+}
+
+/* A dscore can overflow fp16 though dQ and dK do not. Where helpers/dscore_scale.cu sees that
+ * danger, the dscores are scaled down before they are rounded, and their sums up at the end. */
+INLINE void scale_dscores(float *dp_minus_delta, float dscore_scale) {
+    if (DTYPE_IS_FP16 && dscore_scale != 1) {
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+            dp_minus_delta[i] *= dscore_scale;
+    }
+}
+
+/* What the sums for dQ or dK are multiplied by at the end. */
+INLINE float scale_of_sums(const AttentionParams *params, float dscore_scale) {
+    float scale = params->backward.gradient_scale;
+    return DTYPE_IS_FP16 ? without_dscore_scale(scale, dscore_scale) : scale;
 }
 
 /* The left operands of the sums. */

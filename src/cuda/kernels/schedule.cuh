@@ -2,6 +2,7 @@
 #ifndef CATTN_CUDA_KERNELS_SCHEDULE_CUH
 #define CATTN_CUDA_KERNELS_SCHEDULE_CUH
 
+#include "cuda/kernels/row_stats.cuh"
 #include "cuda/kernels/score/block_info.cuh"
 
 #define ROW_UNIT (TILE_ROWS / GROUPS) /* a tile starts on a multiple of this */
@@ -19,6 +20,15 @@ typedef struct Tile {
     int32_t blocks, first_column;
     Range runs[GROUPS];
 } Tile;
+
+/* In a backward pass in fp16, all of a tile's queries have the same. NULL if there are none. */
+INLINE const float *find_dscore_scale(const AttentionParams *params, const Tile *tile) {
+    Span queries = ROWS_ARE_KEYS(PART) ? tile->columns : tile->rows;
+    if (PART == FORWARD || !DTYPE_IS_FP16 || tile->head < 0 || queries.length <= 0)
+        return NULL;
+    const Place first = {queries.batch, queries.start, tile->head * repeats_of(&params->schedule)};
+    return row_stat(&params->backward.row_stats, first, DSCORE_SCALE);
+}
 
 /* The last entry that starts at or before `tile`. It is not before the `latest` that this block
  * found, and each entry has a tile, which bounds the search. */

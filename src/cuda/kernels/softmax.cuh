@@ -10,6 +10,7 @@
 #ifndef CATTN_CUDA_KERNELS_SOFTMAX_CUH
 #define CATTN_CUDA_KERNELS_SOFTMAX_CUH
 
+#include "base/remainders.h"
 #include "cuda/kernels/sums.cuh"
 #include "cuda/kernels/weights.cuh"
 
@@ -151,24 +152,24 @@ INLINE void softmax_add_back(const Softmax *softmax, float *output, const float 
 /* Gives each row's factor for the output, and its LSE: 0 and the sink if it saw no key. A sink is
  * one more step of the softmax, with one score and no value. No sink is one of -infinity. */
 INLINE void softmax_finish(const Softmax *softmax, float scale, float sink, float normalizer[2],
-                           float lse[2]) {
-    float sum[2];
+                           Lse lse[2]) {
+    float sum[2], score[2];
     UNROLLED_FOR (int side = 0; side < 2; side++) {
+        float row_max = softmax->row_max[side],
+              factor = natural_scale_of_side(softmax, side, scale);
         sum[side] = quad_sum(softmax->row_sum[side]);
+        score[side] = __fmul_rn(row_max, factor);
         normalizer[side] = sum[side] == 0 ? 0 : fast_reciprocal(sum[side]);
-        lse[side] = fmaf(softmax->row_max[side], natural_scale_of_side(softmax, side, scale),
-                         __logf(sum[side]));
+        float log_sum = __logf(sum[side]);
+        lse[side] = lse_of(fmaf(row_max, factor, log_sum), score[side], log_sum);
     }
     if (sink == -INFINITY)
         return;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float score =
-                  __fmul_rn(softmax->row_max[side], natural_scale_of_side(softmax, side, scale)),
-              largest = fmaxf(score, sink);
-        float shrink = __expf(score - largest);
-        float total = fmaf(sum[side], shrink, __expf(sink - largest));
+        float largest = fmaxf(score[side], sink), shrink = __expf(score[side] - largest);
+        float total = fmaf(sum[side], shrink, __expf(sink - largest)), log_sum = __logf(total);
         normalizer[side] = shrink * fast_reciprocal(total);
-        lse[side] = largest + __logf(total);
+        lse[side] = lse_of(largest + log_sum, largest, log_sum);
     }
 }
 

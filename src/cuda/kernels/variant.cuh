@@ -32,6 +32,9 @@
  * something must be done to the scores between the two. */
 #define FOLDS_SCALES (PROVIDES(HAS_FP8_QK | HAS_FP8_CACHE) && !IS_MODIFIED)
 
+/* Caches and FP8 have no backward pass, so a kernel for those alone writes no remainders. */
+#define MAY_TRAIN (!IS_FP8 && (!IS_PAGED || PROVIDES(HAS_LOOSE_ROWS)))
+
 /* Of each pair of tensors the first is as wide as Q and K, and the second as V. */
 #define INPUT_DIM(which) ((which) == 0 ? QK_DIM : VALUE_DIM)
 #define OUTPUT_DIM(which) ((which) == 0 && RESIDENTS == 2 ? QK_DIM : VALUE_DIM)

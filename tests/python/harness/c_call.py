@@ -13,7 +13,7 @@ from harness.layouts import LAYOUTS, expect_untouched, poisoned, take
 
 LIBRARY = ctypes.CDLL(str(next(pathlib.Path(cattn._native.__file__).parent.glob("libcattn.so*"))))
 LIBRARY.cattn_last_error.restype = ctypes.c_char_p
-DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 4}
+DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 4, torch.uint8: 8}
 CUDA, REFERENCE = 1, 2
 STATUSES = ["ok", "invalid", "unsupported", "workspace too small", "device error", "out of memory"]
 
@@ -55,6 +55,23 @@ class Problem(ctypes.Structure):
     )
 
 
+class TrainingProblem(Problem):
+    """With the fields after those, up to the remainders."""
+
+    _fields_ = (
+        *fields(c_void_p, "q_starts k_starts"),
+        *fields(c_bool, "has_cache invariant"),
+        ("page_table", c_void_p),
+        *fields(c_int64, "pages_per_sequence page_table_stride"),
+        *fields(Tensor, "k_scale v_scale tree_mask q_scale"),
+        ("scale_block", c_int64),
+        *fields(c_int32, "wide_dtype cache_scale_block"),
+        ("new_tokens", c_void_p),
+        ("int64_arrays", c_uint64),
+        *fields(Tensor, "out_remainder lse_remainder"),
+    )
+
+
 class Gradients(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
@@ -93,8 +110,11 @@ def view_of(tensor):
     return Tensor(tensor.data_ptr(), DTYPES[tensor.dtype], 0, tuple(tensor.shape), tensor.stride())
 
 
-def describe_problem(case, tensors, sequences):
-    problem = Problem(sizeof(Problem), *map(view_of, tensors))
+def describe_problem(case, tensors, sequences, remainders=None):
+    kind = TrainingProblem if remainders else Problem
+    problem = kind(sizeof(kind), *map(view_of, tensors))
+    for name, tensor in (remainders or {}).items():
+        setattr(problem, name, view_of(tensor))
     problem.sequences = len(case.q_offsets) - 1 if case.packed else case.batch
     problem.has_sequences = True
     problem.causal, problem.chunk = case.causal, case.chunk or 0
@@ -122,10 +142,11 @@ class Guarded:
     Its structs may be changed before `run`.
     """
 
-    def __init__(self, name, case, tensors, outputs, *gradients):
+    def __init__(self, name, case, tensors, outputs, *gradients, remainders=None):
         self.name, self.tensors, self.outputs = name, tensors, outputs
+        self.remainders = remainders
         self.device, self.sequences = tensors[0].device, case.sequences()
-        self.problem = describe_problem(case, tensors[:5], self.sequences)
+        self.problem = describe_problem(case, tensors[:5], self.sequences, remainders)
         self.where = Where(sizeof(Where), REFERENCE if case.on_reference else 0)
         if self.device.type == "cuda":
             self.where.backend, self.where.device = CUDA, self.device.index
@@ -171,20 +192,27 @@ class Guarded:
 
 
 class Call(Guarded):
-    def __init__(self, case, inputs, layout=LAYOUTS["dense"]):
+    def __init__(self, case, inputs, layout=LAYOUTS["dense"], for_training=False):
         batch, queries, heads, _ = case.out_shape
         self.inputs = inputs
         out = poisoned(case.out_shape, case.out_dtype or case.dtype, case.device, layout)
         lse = poisoned((batch, heads, queries, 1), torch.float32, case.device, layout)
-        super().__init__("forward", case, (*inputs, out, lse), {"out": out, "lse": lse})
+        remainders = {}
+        if for_training:
+            remainders["lse_remainder"] = poisoned(lse.shape, lse.dtype, case.device, layout)
+        if for_training and out.dtype != torch.float32:
+            remainders["out_remainder"] = poisoned(out.shape, torch.uint8, case.device, layout)
+        outputs = {"out": out, "lse": lse} | remainders
+        super().__init__("forward", case, (*inputs, out, lse), outputs, remainders=remainders)
 
     def results(self):
-        out, lse = super().results()
-        return out, lse[..., 0]
+        """out and lse, and for training the remainders by name."""
+        out, lse, *rest = super().results()
+        return out, lse[..., 0], *([dict(zip(self.remainders, rest, strict=True))] if rest else [])
 
 
 class BackwardCall(Guarded):
-    def __init__(self, case, tensors, layout=LAYOUTS["dense"]):
+    def __init__(self, case, tensors, layout=LAYOUTS["dense"], remainders=None):
         tensors = [x if x is None or x.dim() == 4 else x[..., None] for x in tensors]
         sources = dict(zip(GRADIENTS, tensors, strict=False)) | case.differentiated()
         outputs = {
@@ -196,7 +224,7 @@ class BackwardCall(Guarded):
             deterministic=case.deterministic,
             **{name: view_of(x) for name, x in outputs.items()},
         )
-        super().__init__("backward", case, tensors, outputs, self.gradients)
+        super().__init__("backward", case, tensors, outputs, self.gradients, remainders=remainders)
 
     def results(self):
         named = zip(self.outputs, super().results(), strict=True)

@@ -2,7 +2,7 @@
 
 from harness.accuracy import check, check_gradients, expect_same_bits, gathering, naming
 from harness.c_call import BackwardCall, Call
-from harness.layouts import LAYOUTS
+from harness.layouts import LAYOUTS, lay_out
 from harness.reference import Reference
 
 
@@ -12,6 +12,24 @@ def run_passes(case, inputs=None, layout=LAYOUTS["dense"]):
     with naming(case):
         results = Call(case, inputs).results()
         return results, BackwardCall(case, [*inputs, *results, *case.upstream()], layout).results()
+
+
+def train(case, inputs=None, upstream=None, layout=LAYOUTS["dense"]):
+    """The gradients that the C calls give with the remainders, as under autograd."""
+    inputs = inputs or case.inputs()
+    with naming(case):
+        *results, remainders = Call(case, inputs, layout, for_training=True).results()
+        remainders = {name: lay_out(x, layout) for name, x in remainders.items()}
+        tensors = [*inputs, *results, *(upstream or case.upstream())]
+        return BackwardCall(case, tensors, layout, remainders).results()
+
+
+def check_true_gradients(case, gradients, inputs=None, upstream=None):
+    """Beside those of the exact output, where other checks take cattn's own as given."""
+    inputs = inputs or case.inputs()
+    reference = Reference(case, *inputs)
+    tensors = [*inputs, reference.out, reference.lse, *(upstream or case.upstream())]
+    return check_gradients(case, tensors, gradients)
 
 
 def expect_same_passes(case, passes, wanted):

@@ -14,8 +14,12 @@ INLINE Query query_of_row(const DecodeOutputs *outputs, const DecodeTile *tile, 
     return Query{token, head, token < tile->tokens && head < tile->heads};
 }
 
+INLINE Place place_of_query(const DecodeTile *tile, Query query) {
+    return Place{tile->batch, tile->token + query.token, tile->head + query.head};
+}
+
 INLINE char *row_of_query(const View *view, const DecodeTile *tile, Query query) {
-    return view_row(view, tile->batch, tile->token + query.token, tile->head + query.head);
+    return view_place(view, place_of_query(tile, query));
 }
 
 INLINE uint32_t offset_of_partial(const DecodeOutputs *outputs, uint32_t partial, uint32_t row) {

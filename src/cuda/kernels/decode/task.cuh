@@ -129,7 +129,8 @@ INLINE void write_outputs(const Task *t, const Row rows[2], const Softmax *softm
     const DecodeOutputs *outputs = &t->params->outputs;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         Query query = rows[side].query;
-        float sink = sink_of(&outputs->epilogue, rows[side].own.head), factor[2], lse[2];
+        float sink = sink_of(&outputs->epilogue, rows[side].own.head), factor[2];
+        Lse lse[2];
         softmax_finish(softmax, t->params->scale, sink, factor, lse);
         factor[side] *= value_scale;
         int first = t->partner * OWN_VALUES,
@@ -139,8 +140,14 @@ INLINE void write_outputs(const Task *t, const Row rows[2], const Softmax *softm
             write_fp32_row((float *)out + first, columns, sums, OWN_VALUES, side, factor[side]);
         else
             write_rounded_row((uint16_t *)out + first, columns, sums, OWN_VALUES, side, factor);
-        if (outputs->epilogue.lse.data && query.exists && lane_column() == 0 && t->partner == 0)
-            *(float *)row_of_query(&outputs->epilogue.lse, &t->tile, query) = lse[side];
+        if (!outputs->epilogue.lse.data)
+            continue;
+        Place place = place_of_query(&t->tile, query);
+        if (query.exists && lane_column() == 0 && t->partner == 0)
+            write_lse(&outputs->epilogue, place, lse[side], MAY_TRAIN);
+        if (MAY_TRAIN)
+            write_out_remainder(&outputs->epilogue, place, first, columns, sums, OWN_VALUES, side,
+                                factor[side]);
     }
 }
 

@@ -89,9 +89,16 @@ INLINE void write_total(const DecodeOutputs *outputs, const DecodeTile *tile, Qu
     else
         ((uint2 *)row)[column / 4] =
             make_uint2(pack_mean(sums[0], sums[1]), pack_mean(sums[2], sums[3]));
-    if (outputs->epilogue.lse.data && column == 0)
-        *(float *)row_of_query(&outputs->epilogue.lse, tile, query) =
-            total.largest + __logf(total.weight);
+    const Epilogue *epilogue = &outputs->epilogue;
+    if (!epilogue->lse.data)
+        return;
+    float log_sum = __logf(total.weight);
+    if (column == 0)
+        write_lse(epilogue, place_of_query(tile, query),
+                  lse_of(total.largest + log_sum, total.largest, log_sum), true);
+    if (epilogue->out_remainder.data)
+        ((uint32_t *)row_of_query(&epilogue->out_remainder, tile, query))[column / 4] =
+            pack_remainders(sums[0], sums[1], sums[2], sums[3]);
 }
 
 /* This warp's part of the tile that thread block `block` has a partial of. Rows are a power of two

@@ -19,8 +19,10 @@ extern "C" __global__ void __launch_bounds__(COPY_THREADS)
             const char *from = from_row + column * params.from.dim_stride;
             if (params.element_bytes == 4)
                 *(uint32_t *)to = exists ? *(const uint32_t *)from : 0;
-            else
+            else if (params.element_bytes == 2)
                 *(uint16_t *)to = exists ? *(const uint16_t *)from : 0;
+            else
+                *to = exists ? *from : 0;
         }
     }
 }

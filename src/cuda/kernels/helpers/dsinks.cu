@@ -1,20 +1,23 @@
 /* The gradient of the sinks. A sink is a score with no value, so for each query its dscore is
  * -weight * delta. One thread block adds those up for a head, in a fixed order. */
-#include "cuda/abi/params.h"
 #include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/row_stats.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 #include <math.h>
 
 INLINE float dscore_of_sink(const DsinksParams *params, float sink, int batch, int token) {
     const View *row_stats = &params->row_stats;
-    float lse = *(const float *)view_row(&params->lse, batch, token, blockIdx.x);
-    float delta = *(const float *)(view_row(row_stats, batch, token, blockIdx.x) +
-                                   DELTA * row_stats->dim_stride);
+    const Place query = {batch, token, blockIdx.x};
+    float lse = *(const float *)view_place(&params->lse, query);
+    float exponent = marks_large_lse(*row_stat(row_stats, query, LSE_LOG2))
+                         ? less_large_lse(sink, lse, *row_stat(row_stats, query, LSE_REMAINDER))
+                         : sink - lse;
+    float delta = *row_stat(row_stats, query, DELTA);
     bool counts =
         lse != -INFINITY && (!is_ragged(&params->queries) ||
                              token_is_used(&params->queries, params->sequences, batch, token));
-    return counts ? -(sink > lse ? 1 : __expf(sink - lse)) * delta : 0;
+    return counts ? -(exponent > 0 ? 1 : __expf(exponent)) * delta : 0;
 }
 
 extern "C" __global__ void __launch_bounds__(DSINKS_THREADS)

@@ -14,7 +14,7 @@
 /* By one warp. */
 INLINE void fill_token(const FilledSide *side, int batch, int token, bool with_nan) {
     await_previous_kernel();
-    UNROLLED_FOR (int i = 0; i < 2; i++) {
+    UNROLLED_FOR (int i = 0; i < MOST_FILLINGS; i++) {
         const Filling *result = &side->results[i];
         uint32_t bits = with_nan ? NAN_IN_ANY_DTYPE : __float_as_uint(result->unused);
         for (int head = 0; head < result->heads; head++)

@@ -1,7 +1,7 @@
 /* Adds up the fp32 parts of a gradient in a fixed order, and rounds the sum to DTYPE. A thread
  * takes one piece. */
-#include "cuda/abi/params.h"
 #include "cuda/kernels/fragment.cuh"
+#include "cuda/kernels/row_stats.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/warp.cuh"
 
@@ -32,7 +32,9 @@ extern "C" __global__ void __launch_bounds__(GATHER_THREADS)
         return;
     const char *from = find_piece(&params, place, piece);
 
-    float sums[PIECE_COLUMNS] = {};
+    float scale = params.scale, sums[PIECE_COLUMNS] = {};
+    if (DTYPE_IS_FP16 && params.row_stats.data)
+        scale = without_dscore_scale(scale, *row_stat(&params.row_stats, place, DSCORE_SCALE));
     for (int split = 0; split < params.splits; split++, from += params.from.head_stride) {
         UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i += 4) {
             float4 four = ((const float4 *)from)[i / 4];
@@ -41,13 +43,12 @@ extern "C" __global__ void __launch_bounds__(GATHER_THREADS)
     }
     if (DTYPE_IS_FP32) {
         UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
-            ((float *)view_place(&params.to, place))[piece * PIECE_COLUMNS + i] =
-                sums[i] * params.scale;
+            ((float *)view_place(&params.to, place))[piece * PIECE_COLUMNS + i] = sums[i] * scale;
         return;
     }
     uint32_t pairs[PIECE_COLUMNS / 2];
     UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i += 2)
-        pairs[i / 2] = pack_pair(sums[i] * params.scale, sums[i + 1] * params.scale);
+        pairs[i / 2] = pack_pair(sums[i] * scale, sums[i + 1] * scale);
     ((uint4 *)view_place(&params.to, place))[piece] =
         make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
 }

@@ -1,8 +1,11 @@
-/* Runs before the backward's attention kernels. It leaves two numbers for each query, so that
- * weight = exp2(q.k * scale_log2 - lse_log2) and dscore = weight * (dout.v - delta). */
+/* Runs before the backward's attention kernels. It leaves each query's row statistics, so that
+ * weight = exp2(q.k * scale_log2 - lse_log2) and dscore = weight * (dout.v - delta). In fp16 it
+ * also leaves the norms of dout and V, for dscore_scale.cu. */
 #define PART BACKWARD_DKV /* out takes the place of V, on the left */
 
+#include "base/remainders.h"
 #include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/row_stats.cuh"
 #include "cuda/kernels/sm80/multiply.cuh"
 #include "cuda/ptx/barrier.cuh"
 
@@ -11,8 +14,23 @@
 #define LANES PREPARE_LANES(ELEMENT_BYTES)
 #define MOST_SHARES 8
 
+INLINE float sum_of_lanes(float x) {
+    UNROLLED_FOR (int distance = 1; distance < LANES; distance *= 2)
+        x += __shfl_xor_sync(ALL_LANES, x, distance);
+    return x;
+}
+
+INLINE void add_remainders(float out[PIECE_COLUMNS], uint2 piece) {
+    UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++) {
+        uint32_t remainder = (i < 4 ? piece.x : piece.y) >> i % 4 * 8;
+        out[i] = __uint_as_float(with_remainder(__float_as_uint(out[i]), remainder, DTYPE_IS_FP16));
+    }
+}
+
 /* out.dout of this lane's query. Rows are padded to whole pieces, with anything. */
-INLINE float dot_of_halves(const PrepareParams *params, const char *out, const char *dout) {
+INLINE float dot_of_halves(const PrepareParams *params, Place query) {
+    const char *out = view_place(&params->out, query), *dout = view_place(&params->dout, query);
+    const char *remainders = view_place(&params->out_remainder, query);
     const Elements outs = {params->out, params->out_dtype, true};
     const Elements douts = {params->dout, DTYPE_IS_FP16 ? IS_F16 : IS_BF16, true};
     int dim = params->extent.dim;
@@ -22,12 +40,24 @@ INLINE float dot_of_halves(const PrepareParams *params, const char *out, const c
         float a[PIECE_COLUMNS], b[PIECE_COLUMNS];
         read_elements(&douts, dout, column, PIECE_COLUMNS, a);
         read_elements(&outs, out, column, PIECE_COLUMNS, b);
+        if (params->out_remainder.data)
+            add_remainders(b, *(const uint2 *)(remainders + column));
         UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
             dot = column + i < dim ? fmaf(a[i], b[i], dot) : dot;
     }
-    UNROLLED_FOR (int distance = 1; distance < LANES; distance *= 2)
-        dot += __shfl_xor_sync(ALL_LANES, dot, distance);
-    return dot;
+    return sum_of_lanes(dot);
+}
+
+INLINE float norm_of(const Elements *tensor, Place place, int dim) {
+    float squares = 0;
+    for (int column = threadIdx.x % LANES * PIECE_COLUMNS; column < dim;
+         column += LANES * PIECE_COLUMNS) {
+        float x[PIECE_COLUMNS];
+        read_elements(tensor, view_place(&tensor->view, place), column, dim - column, x);
+        UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
+            squares = column + i < dim ? fmaf(x[i], x[i], squares) : squares;
+    }
+    return sqrtf(sum_of_lanes(squares));
 }
 
 /* The warp multiplies its eight outs by its eight douts, and each quad keeps its own of the
@@ -50,7 +80,8 @@ INLINE float share_of_dot(const PrepareParams *params, const uint32_t *out, cons
 
 /* In fp32, with the very roundings of dout.v: by shares, which are added in pairs. Where a query's
  * output is one key's value, the two then cancel exactly, as they should. */
-INLINE float dot_of_floats(const PrepareParams *params, const char *out, const char *dout) {
+INLINE float dot_of_floats(const PrepareParams *params, Place query) {
+    const char *out = view_place(&params->out, query), *dout = view_place(&params->dout, query);
     float dots[MOST_SHARES];
     UNROLLED_FOR (int i = 0; i < MOST_SHARES; i++)
         dots[i] =
@@ -61,13 +92,53 @@ INLINE float dot_of_floats(const PrepareParams *params, const char *out, const c
     return dots[0];
 }
 
-/* A query that saw no key must give weights of 0. And where the LSE is so large that its rounding
- * could make a weight overflow, it is raised past all such errors. */
-INLINE float to_log2(float lse) {
-    float lse_log2 = lse * (float)M_LOG2E;
-    if (lse_log2 == -INFINITY)
-        return INFINITY;
-    return fabsf(lse_log2) > 0x1p20F ? fmaf(fabsf(lse_log2), 0x1p-21F, lse_log2) : lse_log2;
+/* A warp stays whole, so the last one may repeat the last row. */
+INLINE bool warp_has_rows(const Extent *extent, int64_t row) {
+    return row - lane_index() / LANES < extent->rows;
+}
+
+INLINE Place place_or_last(const Extent *extent, int64_t row) {
+    return place_of_row(extent, min64(row, extent->rows - 1));
+}
+
+INLINE float optional_float(const View *view, Place query) {
+    return view->data ? *(const float *)view_place(view, query) : 0;
+}
+
+/* A query that saw no key must give weights of 0, and its dout and dlse may be anything. */
+INLINE void find_row_stats(const PrepareParams *params, int64_t row) {
+    Place query = place_or_last(&params->extent, row);
+    float lse = *(const float *)view_place(&params->lse, query);
+    float dlse = optional_float(&params->dlse, query);
+    float dot = DTYPE_IS_FP32 ? dot_of_floats(params, query) : dot_of_halves(params, query);
+    const Elements douts = {params->dout, IS_F16, true};
+    float norm = DTYPE_IS_FP16 ? norm_of(&douts, query, params->extent.dim) : 0;
+
+    bool is_large = is_large_lse(lse) && params->has_inverse, saw_keys = lse != -INFINITY;
+    const float stats[ROW_STATS] = {is_large   ? __uint_as_float(MARK_OF_LARGE_LSE)
+                                    : saw_keys ? fmaf(lse, (float)M_LOG2E, 0)
+                                               : INFINITY,
+                                    saw_keys ? dot - dlse : 0,
+                                    lse,
+                                    is_large ? optional_float(&params->lse_remainder, query) : 0,
+                                    1,
+                                    saw_keys ? norm : 0};
+
+    /* A query's lanes write one each. */
+    int which = threadIdx.x % LANES;
+    float own = stats[0];
+    UNROLLED_FOR (int i = 1; i < ROW_STATS_OF(DTYPE_IS_FP16); i++)
+        own = which == i ? stats[i] : own;
+    bool is_needed = is_large || (which != LARGE_LSE && which != LSE_REMAINDER);
+    if (row < params->extent.rows && which < ROW_STATS_OF(DTYPE_IS_FP16) && is_needed)
+        *row_stat(&params->row_stats, query, which) = own;
+}
+
+INLINE void find_value_norm(const PrepareParams *params, int64_t row) {
+    Place key = place_or_last(&params->of_values, row);
+    float norm = norm_of(&params->v, key, params->of_values.dim);
+    if (row < params->of_values.rows && threadIdx.x % LANES == 0)
+        *(float *)view_place(&params->value_norms, key) = norm;
 }
 
 extern "C" __global__ void __launch_bounds__(PREPARE_THREADS)
@@ -81,20 +152,8 @@ extern "C" __global__ void __launch_bounds__(PREPARE_THREADS)
     for (int64_t i = thread; i < params.dq_sums_bytes / sizeof(float4);
          i += (int64_t)gridDim.x * PREPARE_THREADS)
         ((float4 *)params.dq_sums)[i] = make_float4(0, 0, 0, 0);
-    if (row - lane_index() / LANES >= params.extent.rows)
-        return;
-
-    /* A warp stays whole, so the last one may repeat the last query. */
-    Place place = place_of_row(&params.extent, min64(row, params.extent.rows - 1));
-    const char *out = view_place(&params.out, place), *dout = view_place(&params.dout, place);
-    float lse = *(const float *)view_place(&params.lse, place);
-    float dlse = params.dlse.data ? *(const float *)view_place(&params.dlse, place) : 0;
-    float dot =
-        DTYPE_IS_FP32 ? dot_of_floats(&params, out, dout) : dot_of_halves(&params, out, dout);
-
-    int which = threadIdx.x % LANES;
-    float delta = lse == -INFINITY ? 0 : dot - dlse; /* such a query's dlse may be anything */
-    if (row < params.extent.rows && (which == LSE_LOG2 || which == DELTA))
-        *(float *)(view_place(&params.row_stats, place) + which * params.row_stats.dim_stride) =
-            which == DELTA ? delta : to_log2(lse);
+    if (warp_has_rows(&params.extent, row))
+        find_row_stats(&params, row);
+    if (DTYPE_IS_FP16 && warp_has_rows(&params.of_values, row))
+        find_value_norm(&params, row);
 }

@@ -12,12 +12,15 @@ typedef struct State {
     float sums[STRIPS][SUMS];
     RowStats row_stats[STRIPS];
     const float *streamed_row_stats; /* the first that this thread loads */
+    float dscore_scale;
 } State;
 
 INLINE void count_block(Warp *w, State *s, uint32_t column);
 
 INLINE void begin(const Warp *w, State *s) {
-    const View *row_stats = &w->params->attention.row_stats;
+    const View *row_stats = &w->params->attention.backward.row_stats;
+    const float *dscore_scale = find_dscore_scale(&w->params->attention, w->tile);
+    s->dscore_scale = dscore_scale ? *dscore_scale : 1;
     EACH_STRIP {
         clear_sums(s->sums[strip]);
         UNROLLED_FOR (int side = 0; side < 2 && !ROWS_ARE_KEYS(PART); side++)
@@ -37,7 +40,7 @@ INLINE void load_next(const Warp *w, const State *s, Walk *walk, int stage) {
 }
 
 INLINE void begin_head(Warp *w, State *s, Walk *walk) {
-    const View *row_stats = &w->params->attention.row_stats;
+    const View *row_stats = &w->params->attention.backward.row_stats;
     const Span *queries = &w->tile->columns;
     s->streamed_row_stats =
         (const float *)(view_row(row_stats, queries->batch,
@@ -52,15 +55,28 @@ INLINE float *as_they_are(void *dp_minus_delta) {
     return (float *)dp_minus_delta;
 }
 
+/* Among a strip's rows, or the warp's columns. */
+INLINE Place first_query(const Warp *w, int strip) {
+    const Site *site = &w->info.site;
+    const Span *queries = ROWS_ARE_KEYS(PART) ? &w->tile->columns : &w->tile->rows;
+    int first = ROWS_ARE_KEYS(PART) ? w->info.column : site->row + row_of_strip(w, strip);
+    return Place{queries->batch, queries->start + first, site->head};
+}
+
 /* From q.k and dout.v, to weights and dP - delta. */
 INLINE void differentiate(const Warp *w, State *s, int strip, float *weights, float *dp_minus_delta,
                           uint32_t *kept) {
+    const BackwardParams *params = &w->params->attention.backward;
     const Modifiers *modifiers = modifiers_of(w);
     RowStats *row_stats = &s->row_stats[strip];
     row_stats->of_columns = w->shared->floats[w->stage][0] + column_in_block(w);
     subtract_delta(dp_minus_delta, kept, row_stats, modifiers, &w->info, row_of_strip(w, strip));
     score_mod(weights, block_of_strip(w, strip), Gradient{as_they_are, dp_minus_delta});
-    scores_to_weights(weights, w->params->attention.scale_log2, row_stats);
+    scale_dscores(dp_minus_delta, s->dscore_scale);
+    if (has_large_lse(row_stats))
+        subtract_large_lse(weights, params->factor, row_stats, &params->row_stats,
+                           first_query(w, strip));
+    scores_to_weights(weights, params->factor.scale_log2, row_stats);
 }
 
 INLINE void find_block(const Warp *w, State *s, Factors factors[STRIPS]) {
@@ -138,10 +154,11 @@ INLINE void add_back(const Warp *w, State *s) {
 }
 
 INLINE void finish(const Warp *w, const State *s) {
+    float scale = scale_of_sums(&w->params->attention, s->dscore_scale);
     if (SHARES_DSCORES)
-        write_kept(w, s->sums[0]);
+        write_kept(w, s->sums[0], scale);
     UNROLLED_FOR (int which = 0; which < OUTPUTS && !SHARES_DSCORES; which++) {
-        float factor = which == 0 ? w->params->attention.scale : dropout_factor(modifiers_of(w));
+        float factor = which == 0 ? scale : dropout_factor(modifiers_of(w));
         const float of_sides[2] = {factor, factor};
         EACH_STRIP write_output(w, which, row_of_strip(w, strip), w->partner * OWN_DIM,
                                 s->sums[strip] + SUMS_AT(which), OWN_DIM, of_sides);

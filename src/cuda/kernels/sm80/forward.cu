@@ -107,17 +107,22 @@ INLINE void add_back(const Warp *w, State *s) {
 INLINE void finish(const Warp *w, const State *s) {
     const AttentionParams *params = &w->params->attention;
     float sink = sink_of(&params->epilogue, w->tile->head);
+    int first = w->partner * OWN_DIM;
     EACH_STRIP {
-        float normalizer[2], lse[2];
+        float normalizer[2];
+        Lse lse[2];
         softmax_finish(&s->softmax[strip], params->scale, sink, normalizer, lse);
         UNROLLED_FOR (int side = 0; side < 2; side++) {
             normalizer[side] *= dropout_factor(modifiers_of(w)) * cache_scale(w, VALUES);
-            float *to = (float *)own_row(w, &params->epilogue.lse, row_of_strip(w, strip), side);
-            if (params->epilogue.lse.data && to && lane_column() == 0 && w->partner == 0)
-                *to = lse[side];
+            Place query = own_place(w, row_of_strip(w, strip), side);
+            bool exists = has_own_row(w, row_of_strip(w, strip), side);
+            if (params->epilogue.lse.data && exists && lane_column() == 0 && w->partner == 0)
+                write_lse(&params->epilogue, query, lse[side], true);
+            write_out_remainder(&params->epilogue, query, first,
+                                exists ? params->output_dims[0] - first : 0, s->sums[strip],
+                                OWN_DIM, side, normalizer[side]);
         }
-        write_output(w, 0, row_of_strip(w, strip), w->partner * OWN_DIM, s->sums[strip], OWN_DIM,
-                     normalizer);
+        write_output(w, 0, row_of_strip(w, strip), first, s->sums[strip], OWN_DIM, normalizer);
     }
 }
 

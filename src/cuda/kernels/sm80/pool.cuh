@@ -100,9 +100,9 @@ INLINE Kept kept_patch(const Warp *w) {
     return Kept{index / across % 2, index / KEPT_ACROSS * KEPT_ROWS, index % across * KEPT_DIM};
 }
 
-INLINE void write_kept(const Warp *w, const float *sums) {
+INLINE void write_kept(const Warp *w, const float *sums, float scale) {
     Kept kept = kept_patch(w);
-    float factor = kept.which == 0 ? w->params->attention.scale : 1;
+    float factor = kept.which == 0 ? scale : 1;
     const float of_sides[2] = {factor, factor};
     UNROLLED_FOR (int row = 0; row < KEPT_ROWS; row += 16)
         write_output(w, kept.which, kept.row + row, kept.column, sums + row / 16 * KEPT_DIM / 2,
@@ -125,7 +125,7 @@ INLINE void find_dq(const Warp *w, Outgoing *found, int row, int rows, const Out
     UNROLLED_FOR (int i = 0; i < DQ_FLOATS(rows); i++)
         found->terms[i] = column_of(i % DQ_FLOATS(16)) < count ? found->terms[i] : 0;
 
-    const View *sums = &w->params->attention.dq_sums;
+    const View *sums = &w->params->attention.backward.dq_sums;
     const Span *queries = &w->tile->columns;
     char *strip = view_row(sums, queries->batch, 0, w->info.site.head) +
                   dim / PANEL_COLUMNS * sums->dim_stride + row_of_side(0) * sizeof(float);

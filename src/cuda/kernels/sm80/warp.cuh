@@ -74,13 +74,21 @@ INLINE uint32_t block_address(const Warp *w, int which) {
            share_of_dim(w) * TILE_BYTES(TILE_COLUMNS, UNITS(OWN_DIM));
 }
 
-/* The address in a view of one of this lane's rows, for the strip at `row` of the tile. NULL if the
- * sequence has no such row. */
-INLINE char *own_row(const Warp *w, const View *view, int row, int side) {
+/* One of this lane's rows, for the strip at `row` of the tile. */
+INLINE Place own_place(const Warp *w, int row, int side) {
     const Tile *tile = w->tile;
-    row += tile->row + row_of_side(side);
-    char *address = view_row(view, tile->rows.batch, tile->rows.start + row, tile->head);
-    return (uint32_t)row < (uint32_t)tile->rows.length ? address : NULL;
+    return Place{tile->rows.batch, tile->rows.start + (row + tile->row + row_of_side(side)),
+                 tile->head};
+}
+
+INLINE bool has_own_row(const Warp *w, int row, int side) {
+    return (uint32_t)(row + w->tile->row + row_of_side(side)) < (uint32_t)w->tile->rows.length;
+}
+
+/* Its address in a view, or NULL if the sequence has no such row. */
+INLINE char *own_row(const Warp *w, const View *view, int row, int side) {
+    char *address = view_place(view, own_place(w, row, side));
+    return has_own_row(w, row, side) ? address : NULL;
 }
 
 INLINE void load_residents(Warp *w) {

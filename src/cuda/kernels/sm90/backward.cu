@@ -17,11 +17,12 @@ typedef struct State {
     Factors factors;
     uint32_t held[2][QK_DIM / 4]; /* of the resident rows */
     RowStats row_stats;
+    bool has_large_lse;
     uint32_t kept[KEPT_WORDS];
 } State;
 
 INLINE void begin(const Consumer *c, State *s) {
-    const View *row_stats = &c->params->attention.row_stats;
+    const View *row_stats = &c->params->attention.backward.row_stats;
     UNROLLED_FOR (int side = 0; side < 2 && !ROWS_ARE_KEYS(PART); side++)
         fetch_row_stats(&s->row_stats, side, row_stats, own_row(c, row_stats, side));
     UNROLLED_FOR (int which = 0; which < RESIDENTS; which++)
@@ -30,6 +31,8 @@ INLINE void begin(const Consumer *c, State *s) {
 
 INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
     start_dots(c, s->weights, FOR_SCORES, s->held[0], HELD_COLUMNS(0), step);
+    s->row_stats.of_columns = c->shared->floats[step % STREAM_STAGES];
+    s->has_large_lse = has_large_lse(&s->row_stats);
 }
 
 INLINE void start_dweights(const Consumer *c, State *s) {
@@ -70,11 +73,14 @@ INLINE float *await_dp_minus_delta(void *context) {
 
 /* Returns whether dP - delta have been found too. */
 INLINE bool find_weights(Consumer *c, State *s) {
-    s->row_stats.of_columns = c->shared->floats[c->step % STREAM_STAGES];
     Pending pending = {c, s};
     bool has_subtracted = score_mod(s->weights, block_of(c),
                                     Gradient{SUMS_DSCORES ? await_dp_minus_delta : NULL, &pending});
-    scores_to_weights(s->weights, c->params->attention.scale_log2, &s->row_stats);
+    const BackwardParams *params = &c->params->attention.backward;
+    if (s->has_large_lse)
+        subtract_large_lse(s->weights, params->factor, &s->row_stats, &params->row_stats,
+                           first_query(c));
+    scores_to_weights(s->weights, params->factor.scale_log2, &s->row_stats);
     if (needs_mask(c))
         mask(c, s->weights, 0);
     return has_subtracted;
@@ -82,6 +88,7 @@ INLINE bool find_weights(Consumer *c, State *s) {
 
 /* Rounds what the sums need, and lets go of a streamed tensor that they do not. */
 INLINE void find_dscores(const Consumer *c, State *s, bool has_subtracted) {
+    float dscore_scale = c->task->dscore_scale;
     if (SUMS_DSCORES) {
         await_dweights(s);
     } else {
@@ -92,6 +99,8 @@ INLINE void find_dscores(const Consumer *c, State *s, bool has_subtracted) {
         release_block(c, FOR_DWEIGHTS, c->step);
     if (SUMS_DSCORES && !has_subtracted)
         find_dp_minus_delta(c, s);
+    if (SUMS_DSCORES)
+        scale_dscores(s->dweights, dscore_scale);
     find_factors(&s->factors, s->weights, s->dweights);
     if (has_dropout(c) && !SUMS_DSCORES)
         drop_weights(s->factors.weights, modifiers_of(c->params), info_of(c), row_in_tile(c));
@@ -164,9 +173,9 @@ INLINE void add_back(const Consumer *c, State *s) {
 }
 
 INLINE void finish(const Consumer *c, const State *s) {
-    const float scaled[2] = {c->params->attention.scale, c->params->attention.scale};
+    float scale = scale_of_sums(&c->params->attention, c->task->dscore_scale);
     float factor = dropout_factor(modifiers_of(c->params));
-    const float undropped[2] = {factor, factor};
+    const float scaled[2] = {scale, scale}, undropped[2] = {factor, factor};
     if (SUMS_DSCORES)
         write_output(c, 0, s->sums, scaled);
     if (SUMS_WEIGHTS)

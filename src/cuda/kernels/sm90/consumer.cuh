@@ -73,6 +73,15 @@ INLINE int row_in_tile(const Consumer *c) {
     return c->group * GROUP_ROWS + c->row;
 }
 
+/* Among the warp's rows, or the block's columns. */
+INLINE Place first_query(const Consumer *c) {
+    const Task *task = c->task;
+    if (!ROWS_ARE_KEYS(PART))
+        return Place{task->rows.batch, task->rows.token + c->row, task->rows.head};
+    return Place{task->first_batch, task->first_token + c->column,
+                 task->rows.head * c->params->attention.schedule.repeats + c->repeat};
+}
+
 /* Plain blocks follow one another. Others may not, and say in their block infos where they are. */
 #define COLUMNS_TO_NEXT_BLOCK (IS_MODIFIED ? 0 : TILE_COLUMNS)
 

@@ -89,28 +89,37 @@ INLINE void add_back(const Consumer *c, State *s) {
     softmax_add_back(&s->softmax, s->sums, aside_of(c), c->params->attention.scale_log2);
 }
 
-INLINE void write_results(const Consumer *c, const State *s, float sink) {
-    float normalizer[2], lse[2];
+INLINE void write_results(const Consumer *c, const State *s, float sink, bool may_train) {
+    const Epilogue *epilogue = &c->params->attention.epilogue;
+    float normalizer[2];
+    Lse lse[2];
     softmax_finish(&s->softmax, c->params->attention.scale, sink, normalizer, lse);
     UNROLLED_FOR (int side = 0; side < 2; side++)
         normalizer[side] *=
             HAS_SCALES ? c->task->scales[VALUES] : dropout_factor(modifiers_of(c->params));
     write_output(c, 0, s->sums, normalizer);
-    if (!c->params->attention.epilogue.lse.data)
+    if (!epilogue->lse.data)
         return;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float *to = own_row(c, &c->params->attention.epilogue.lse, side);
-        if (to && lane_column() == 0)
-            *to = lse[side];
+        Rows rows = c->task->rows;
+        int row = c->row + row_of_side(side);
+        Place query = {rows.batch, rows.token + row, rows.head};
+        if (row < rows.count && lane_column() == 0)
+            write_lse(epilogue, query, lse[side], may_train);
+        if (may_train)
+            write_out_remainder(epilogue, query, 0,
+                                row < rows.count ? c->params->attention.output_dims[0] : 0, s->sums,
+                                VALUE_DIM, side, normalizer[side]);
     }
 }
 
-/* Short tiles gain 1% from a copy of that code which knows of no sink. */
+/* Short tiles gain 1% from a copy of that code which knows of no sink and no training. */
 INLINE void finish(const Consumer *c, const State *s) {
-    if (!has_sink(&c->params->attention.epilogue))
-        write_results(c, s, -INFINITY);
+    const Epilogue *epilogue = &c->params->attention.epilogue;
+    if (!has_sink(epilogue) && !(MAY_TRAIN && has_remainders(epilogue)))
+        write_results(c, s, -INFINITY, false);
     else
-        write_results(c, s, c->task->sink);
+        write_results(c, s, c->task->sink, MAY_TRAIN);
 }
 
 #include "cuda/kernels/sm90/kernel.cuh"

@@ -77,7 +77,8 @@ INLINE void load_key_scales(const Sm90Params *params, float *floats, Rows keys) 
 INLINE void load_floats(const Sm90Params *params, Shared *shared, Rows block, uint32_t step,
                         uint32_t barrier) {
     if (ROWS_ARE_KEYS(PART))
-        load_row_stats(&params->attention.row_stats, shared->floats[step % STREAM_STAGES], block);
+        load_row_stats(&params->attention.backward.row_stats, shared->floats[step % STREAM_STAGES],
+                       block);
     if (IS_FP8 && !DEQUANTIZES)
         load_key_scales(params, shared->floats[step % STREAM_STAGES], block);
     if (FOR_RACECHECK) {

@@ -38,8 +38,11 @@ INLINE float4 *handed_weights(const Consumer *c, int i) {
     return (float4 *)c->shared->exchange + i / 4 * GROUP_THREADS + threadIdx.x % GROUP_THREADS;
 }
 
-INLINE void give_weights(Consumer *c, float *block, const RowStats *row_stats) {
-    scores_to_weights(block, c->params->attention.scale_log2, row_stats);
+INLINE void give_weights(Consumer *c, float *block, const RowStats *row_stats, bool has_large_lse) {
+    const BackwardParams *params = &c->params->attention.backward;
+    if (has_large_lse)
+        subtract_large_lse(block, params->factor, row_stats, &params->row_stats, first_query(c));
+    scores_to_weights(block, params->factor.scale_log2, row_stats);
     if (needs_mask(c))
         mask(c, block, 0);
     UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4)
@@ -50,6 +53,7 @@ INLINE void give_weights(Consumer *c, float *block, const RowStats *row_stats) {
 INLINE void take_weights(const Consumer *c, float *block, const RowStats *row_stats) {
     uint32_t kept[KEPT_WORDS];
     subtract_delta(block, kept, row_stats, modifiers_of(c->params), info_of(c), c->row);
+    scale_dscores(block, c->task->dscore_scale);
     named_barrier_wait(WEIGHTS_GIVEN, GROUPS * GROUP_THREADS);
     UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4) {
         float4 weights = *handed_weights(c, i);
@@ -63,10 +67,11 @@ INLINE void find_own_factors(Consumer *c, State *s) {
     RowStats row_stats = {.of_columns = c->shared->floats[c->step % STREAM_STAGES]};
     await_block(c, 1 - c->group, c->step);
     fetch_early(&row_stats, c->group == FOR_SCORES ? LSE_LOG2 : DELTA);
+    bool is_large = has_large_lse(&row_stats);
     await_products(0);
     pin_floats(s->dots, TILE_COLUMNS / 2);
     if (c->group == FOR_SCORES)
-        give_weights(c, s->dots, &row_stats);
+        give_weights(c, s->dots, &row_stats, is_large);
     else
         take_weights(c, s->dots, &row_stats);
     UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 2)
@@ -111,7 +116,8 @@ INLINE void add_back(const Consumer *c, State *s) {
 }
 
 INLINE void finish(const Consumer *c, const State *s) {
-    float scale = c->group == FOR_SCORES ? 1 : c->params->attention.scale;
+    float scale =
+        c->group == FOR_SCORES ? 1 : scale_of_sums(&c->params->attention, c->task->dscore_scale);
     const float factor[2] = {scale, scale};
     write_output(c, 0, s->sums, factor);
 }

@@ -62,12 +62,15 @@ INLINE Task task_of_group(const Sm90Params *params, const Tile *tile, int group)
     }
     if (SHARES_DSCORES && tile->head >= 0) {
         task.dq_sums =
-            view_row(&params->attention.dq_sums, tile->columns.batch, tile->columns.start,
+            view_row(&params->attention.backward.dq_sums, tile->columns.batch, tile->columns.start,
                      tile->head * params->attention.schedule.repeats);
-        task.first_token = tile->columns.start;
         task.skipped_before = 0;
         task.first_column = tile->seen.begin;
         task.blocks = blocks_between(tile->seen.begin, tile->seen.end);
+    }
+    if (ROWS_ARE_KEYS(PART)) {
+        task.first_batch = tile->columns.batch;
+        task.first_token = tile->columns.start;
     }
     if (HAS_SCALES)
         task.sequence = tile->sequence;
@@ -99,12 +102,15 @@ INLINE void store_outputs(const Sm90Params *params, Shared *shared, int group, u
 INLINE bool start_task(const Sm90Params *params, Shared *shared, int group, uint32_t round) {
     await_full(RING(shared->tile_mbarriers), round);
     Task task = task_of_group(params, &shared->tile, group);
+    const float *dscore_scale = find_dscore_scale(&params->attention, &shared->tile);
     release(RING(shared->tile_mbarriers), round);
     Rows rows = task.rows;
     rows.head /= ROWS_ARE_KEYS(PART) ? params->attention.schedule.splits : 1;
     await_inputs(params);
     if (PART == FORWARD && task.blocks >= 0)
         task.sink = sink_of(&params->attention.epilogue, rows.head);
+    if (PART != FORWARD && DTYPE_IS_FP16)
+        task.dscore_scale = dscore_scale ? *dscore_scale : 1;
     if (HAS_SCALES) {
         task.scales[0] = scale_of_sequence(params, &task, &params->extras->scales.k);
         task.scales[1] = scale_of_sequence(params, &task, &params->extras->scales.v);

@@ -70,16 +70,19 @@ typedef struct __align__(16) Task {
     Grid grid;
     Rows rows;   /* of the outputs; the count may be 0 or less */
     int32_t row; /* the first, within the sequence */
-    float sink;
-
     union {
-        int32_t sequence;    /* for the scales of FP8 */
-        int32_t first_token; /* of the sequence's queries, for SHARES_DSCORES */
+        float sink;
+        float dscore_scale; /* of a backward pass in fp16 */
     };
     union {
-        char *dq_sums;   /* of the first of those, in the first streamed head */
+        int32_t first_token; /* of the sequence's queries, if they are the columns */
+        int32_t sequence;    /* for the scales of FP8 */
+    };
+    union {
+        char *dq_sums;   /* of the first query, in the first streamed head */
         float scales[2]; /* of FP8 keys and values, if all have the same; or 1 */
     };
+    int32_t first_batch; /* goes with first_token */
 }
 Task;
 

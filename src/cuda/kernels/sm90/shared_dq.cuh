@@ -71,7 +71,7 @@ INLINE void stage_square(const Consumer *c, float *square, int query) {
 
 /* Adds those rows to dQ, up to the sequence's end. Its fence also serves the pooled dscores. */
 INLINE void add_square(const Consumer *c, int query, bool exists) {
-    const View *sums = &c->params->attention.dq_sums;
+    const View *sums = &c->params->attention.backward.dq_sums;
     query += c->group / SQUARES_ACROSS * 64 + c->row;
     char *to = c->task->dq_sums + c->repeat * sums->head_stride +
                c->group % SQUARES_ACROSS * sums->dim_stride + (int64_t)query * PANEL_ROW_BYTES;
