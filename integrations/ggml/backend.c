@@ -13,6 +13,9 @@
 #define NAME "cattn"
 #define DESCRIPTION "FlashAttention on the CPU"
 
+/* Each new instance clears it, since llama.cpp hides the log of the dry run that it makes first. */
+static atomic_flag has_warned = ATOMIC_FLAG_INIT;
+
 /* ---- An instance ----------------------------------------------------------------------------- */
 
 typedef struct Instance {
@@ -64,6 +67,7 @@ static enum ggml_status compute_graph(ggml_backend_t backend, struct ggml_cgraph
 static ggml_backend_t start_backend(ggml_backend_dev_t device, const char *options) {
     (void)options;
     static ggml_guid guid = "cattn attention";
+    atomic_flag_clear(&has_warned);
     Instance *instance = malloc(sizeof *instance);
     if (!instance)
         return NULL;
@@ -129,7 +133,6 @@ static bool supports_op(ggml_backend_dev_t device, const struct ggml_tensor *nod
     (void)device;
     if (node->op != GGML_OP_FLASH_ATTN_EXT)
         return ggml_op_is_empty(node->op);
-    static atomic_flag has_warned = ATOMIC_FLAG_INIT;
     const char *reason = reason_to_decline(node);
     if (reason && !atomic_flag_test_and_set(&has_warned))
         GGML_LOG_WARN(NAME ": leaves attention to ggml, since %s\n", reason);

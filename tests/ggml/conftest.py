@@ -7,6 +7,7 @@ folder that CATTN_TEST_GGML names.
 import fcntl
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -28,13 +29,13 @@ def store(build):
 
 
 @pytest.fixture(scope="session")
-def alone(store, execute):
-    """Runs a command while no other test process changes the store."""
+def alone(store):
+    """Runs a command while no other test process changes the store. A build may take long."""
 
     def alone(*command):
         with open(store / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            execute(*command, cwd=store)
+            subprocess.run([str(word) for word in command], cwd=store, check=True)
 
     return alone
 
