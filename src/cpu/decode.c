@@ -20,6 +20,10 @@ enum { MOST_DECODED_ROWS = 16, MOST_BANDS = MOST_BUNDLE_HEADS * MOST_DECODED_ROW
 /* How far ahead each stream is prefetched. Half or twice as far is up to a tenth slower. */
 enum { LEAD_BYTES = 2048 };
 
+/* A core's prefetcher follows the bands' scores from one to the next, and on past the last. Without
+ * a gap of so many bands, it would keep taking the next thread's scores out of that one's cache. */
+enum { GAP_BANDS = 16 };
+
 /* What the threads of a call share. */
 typedef struct Decode {
     const Kernels *kernels;
@@ -73,7 +77,7 @@ static const float zeros[MOST_BUNDLE_SPAN / sizeof(float)];
 
 /* Fills the first `slots` slots of the block of these keys. */
 static void find_slots(const Split *split, const cattn_tensor *tensor, Range block, int64_t slots,
-                       void *at[]) {
+                       void *unseen, void *at[]) {
     int32_t spacing = slots_in(block) / STREAMS, length = (int32_t)slots / STREAMS;
     for (int32_t stream = 0; stream < STREAMS; stream++) {
         int32_t first = block.begin + stream * spacing;
@@ -81,7 +85,7 @@ static void find_slots(const Split *split, const cattn_tensor *tensor, Range blo
         cattn_find_keys(&split->head, (Range){first, min32(first + length, block.end)}, tensor,
                         &rows);
         for (int32_t i = 0; i < length; i++)
-            at[i * STREAMS + stream] = i < rows.count && rows.at[i] ? rows.at[i] : (void *)zeros;
+            at[i * STREAMS + stream] = i < rows.count && rows.at[i] ? rows.at[i] : unseen;
     }
 }
 
@@ -95,51 +99,20 @@ static int64_t count_sweep_keys(const Split *split, const cattn_tensor *tensor) 
 }
 
 /* After it, the block of `next_keys` is read in the tensor `next`. */
-static void find_block(const Split *split, const cattn_tensor *tensor, Range keys,
+static void find_block(const Worker *worker, const cattn_tensor *tensor, Range keys,
                        const cattn_tensor *next, Range next_keys, Block *block) {
+    const Split *split = &worker->split;
     int64_t token_bytes = storage_bytes(tensor->dtype, tensor->shape[DIM]) * split->heads;
     block->tensor = tensor;
     block->count = slots_in(keys);
     block->member_bytes = storage_bytes(tensor->dtype, tensor->stride[HEAD]);
-    block->sweep_keys = count_sweep_keys(split, tensor);
+    block->staged = must_stage(tensor, worker->kernels) ? worker->scratch.staged : NULL;
+    block->sweep_keys = block->staged ? MOST_SWEEP_KEYS : count_sweep_keys(split, tensor);
     block->lead = min64(ROUND_UP(CEIL_DIV(LEAD_BYTES, token_bytes) * STREAMS, block->sweep_keys),
                         min64(block->count, MOST_LEAD));
-    find_slots(split, tensor, keys, block->count, block->at);
-    find_slots(split, next, next_keys, block->lead, block->at + block->count);
-}
-
-/* Copies one head into whole vectors of floats. */
-static void stage_block(const Worker *worker, const Block *block, int64_t member, Block *staged) {
-    const cattn_tensor *tensor = block->tensor;
-    int32_t width = (int32_t)staged->tensor->shape[DIM];
-    int64_t offset = member * block->member_bytes;
-    staged->count = block->count;
-    staged->sweep_keys = MOST_SWEEP_KEYS;
-    for (int64_t first = 0; first < block->count; first += MAX_ROWS) {
-        Rows rows = {.tensor = tensor, .count = (int32_t)min64(block->count - first, MAX_ROWS)};
-        for (int64_t i = first; i < first + rows.count; i++) {
-            rows.at[i - first] = block->at[i] == zeros ? NULL : (char *)block->at[i] + offset;
-            staged->at[i] = worker->scratch.staged + i * width;
-        }
-        worker->kernels->pack_along(&(Panel){staged->at[first], width, width}, &rows);
-    }
-}
-
-typedef void Multiply(const Band bands[], int32_t count, const Block *block);
-
-/* `bands` are those of whole tiles. */
-static void multiply_block(const Worker *worker, Multiply *multiply, const Band bands[],
-                           int32_t count, const Block *block) {
-    if (!must_stage(block->tensor, worker->kernels)) {
-        multiply(bands, count, block);
-        return;
-    }
-    int64_t width = ROUND_UP(block->tensor->shape[DIM], worker->kernels->lanes);
-    Block staged = {.tensor = &(cattn_tensor){.dtype = CATTN_F32, .shape[DIM] = width}};
-    for (const Band *band = bands; band < bands + count; band += worker->tile_bands) {
-        stage_block(worker, block, band->member, &staged);
-        multiply(band, worker->tile_bands, &staged);
-    }
+    void *unseen = block->staged ? NULL : (void *)zeros;
+    find_slots(split, tensor, keys, block->count, unseen, block->at);
+    find_slots(split, next, next_keys, block->lead, unseen, block->at + block->count);
 }
 
 /* ---- A tile's start and end ------------------------------------------------------------------ */
@@ -376,15 +349,15 @@ static void attend_block(Worker *worker, Range block) {
 
     const cattn_tensor *k = &split->head.problem->k, *v = &split->head.problem->v;
     Block keys, values;
-    find_block(split, k, block, v, block, &keys);
+    find_block(worker, k, block, v, block, &keys);
     find_block(
-        split, v, block, k,
+        worker, v, block, k,
         (Range){block.end, max32(min32(2 * block.end - block.begin, split->keys.end), block.end)},
         &values);
-    multiply_block(worker, worker->kernels->score_in_place, bands, count, &keys);
+    worker->kernels->score_in_place(bands, count, &keys);
     for (int32_t first = 0; first < count; first += worker->tile_bands)
         weigh_tile(worker, bands + first, block);
-    multiply_block(worker, worker->kernels->accumulate_in_place, bands, count, &values);
+    worker->kernels->accumulate_in_place(bands, count, &values);
 }
 
 static void attend_keys(Worker *worker) {
@@ -469,6 +442,8 @@ static size_t measure(Decode *call, const Problem *problem, const Kernels *kerne
     call->split_kv.problem = problem;
     call->split_kv.most_queries = queries;
     call->split_kv.threads = cattn_most_decoding_threads(problem, queries, threads);
+    if (call->split_kv.threads > 1)
+        call->scratch_bytes += sizeof(float[GAP_BANDS][BAND_ROWS]) * decode_block_keys(problem);
     return cattn_most_partials(problem) * call->partial_bytes;
 }
 

@@ -122,7 +122,8 @@ DecodeScratch cattn_lay_out_decode(const Problem *problem, const Kernels *kernel
     scratch.sums = take_rows(&arena, tiles * rows, problem->value_dim);
     scratch.queries = take_rows(&arena, tiles * rows, problem->dim);
     if (must_stage(&problem->k, kernels) || must_stage(&problem->v, kernels))
-        scratch.staged = take_rows(&arena, keys, max32(problem->dim, problem->value_dim));
+        scratch.staged =
+            take_rows(&arena, MOST_SWEEP_KEYS, max32(problem->dim, problem->value_dim));
     if (changes_scores(problem))
         scratch.step_scores = take_lanes(&arena, keys);
     scratch.modifiers = take_modifiers(&arena, problem, keys);

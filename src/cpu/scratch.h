@@ -32,7 +32,7 @@ static inline bool must_stage(const cattn_tensor *tensor, const Kernels *kernels
 typedef struct DecodeScratch {
     QueryTile *tiles;               /* one for each head of a bundle */
     float *queries, *scores, *sums; /* of one band after another */
-    float *staged;                  /* one head's block of keys or values */
+    float *staged;                  /* one head's sweep of keys or values */
     float *step_scores;             /* one tile's, as the modifiers need them */
     ModifierScratch modifiers;
     size_t bytes;

@@ -50,6 +50,13 @@ static int32_t count_splits(const SplitKv *split_kv, int32_t sequence, Head *hea
     return max32((int32_t)CEIL_DIV(blocks.end - blocks.begin, split_kv->most_blocks), 1);
 }
 
+/* `blocks` are those of one head in all sequences. */
+static int64_t choose_split_blocks(int64_t blocks, int32_t kv_heads) {
+    int64_t for_enough = min64(blocks * kv_heads / ENOUGH_SPLITS, AMPLE_SPLIT_BLOCKS);
+    int64_t for_target = CEIL_DIV(blocks, max32(TARGET_SPLITS / kv_heads, 1));
+    return max64(max64(for_enough, for_target), LEAST_SPLIT_BLOCKS);
+}
+
 void cattn_plan_splits(SplitKv *split_kv) {
     const Problem *problem = split_kv->problem;
     Head head;
@@ -62,8 +69,7 @@ void cattn_plan_splits(SplitKv *split_kv) {
             cost += cost_of(problem, head.queries.length, head.seen.end - head.seen.begin);
         }
     }
-    int64_t splits_per_head = max32(TARGET_SPLITS / problem->kv_heads, 1);
-    split_kv->most_blocks = max64(CEIL_DIV(blocks, splits_per_head), LEAST_SPLIT_BLOCKS);
+    split_kv->most_blocks = choose_split_blocks(blocks, problem->kv_heads);
     for (int32_t sequence = 0; sequence < problem->sequences; sequence++)
         count += count_splits(split_kv, sequence, &head);
     split_kv->threads = useful_threads(split_kv->threads, (double)count * problem->kv_heads, cost);

@@ -18,9 +18,13 @@ enum {
     MOST_BUNDLE_SPAN = 2 * BUNDLE_BYTES,
     MOST_BUNDLE_HEADS = 16,
 
-    /* A call is cut into about so many splits of one head, if each still has enough keys. */
+    /* A call is cut into about so many splits of one head, if each still has enough keys. Saving
+     * and combining a split costs as much as about 50 keys, so beyond ENOUGH_SPLITS they first
+     * grow. */
     TARGET_SPLITS = 256,
+    ENOUGH_SPLITS = 64,
     LEAST_SPLIT_BLOCKS = LONG_BLOCK_KEYS / SHORT_BLOCK_KEYS,
+    AMPLE_SPLIT_BLOCKS = 4 * LEAST_SPLIT_BLOCKS,
 
     /* Each head of each split of a cut sequence leaves a partial result. */
     MOST_PARTIALS = 2 * TARGET_SPLITS

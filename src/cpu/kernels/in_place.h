@@ -8,6 +8,7 @@
 #define CATTN_CPU_KERNELS_IN_PLACE_H
 
 #include "cpu/kernels/pack.h"
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/softmax.h"
 
 #include <math.h>
@@ -22,6 +23,8 @@ enum { MOST_BREADTH = 4 };
     for (int64_t key_ = 0; key_ < (block)->count; key_ += (block)->sweep_keys) {                   \
         for (const Band *band_ = (bands); band_ < (bands) + (count); band_++) {                    \
             Sweep sweep_ = take_sweep(block, key_, band_);                                         \
+            if ((dtype) == CATTN_F32 && (block)->staged)                                           \
+                sweep_ = stage_sweep(block, band_, sweep_, staged_);                               \
             if (band_->rows == BAND_ROWS)                                                          \
                 function(BAND_ROWS, dtype, sweep_);                                                \
             else if (band_->rows == 3)                                                             \
@@ -35,7 +38,8 @@ enum { MOST_BREADTH = 4 };
 
 #define FOR_EACH_SWEEP(function, bands, count, block)                                              \
     do {                                                                                           \
-        if ((block)->tensor->dtype == CATTN_F32)                                                   \
+        void *staged_[MOST_SWEEP_KEYS];                                                            \
+        if ((block)->tensor->dtype == CATTN_F32 || (block)->staged)                                \
             THROUGH_BLOCK(function, CATTN_F32, bands, count, block)                                \
         else if ((block)->tensor->dtype == CATTN_BF16)                                             \
             THROUGH_BLOCK(function, CATTN_BF16, bands, count, block)                               \
@@ -67,6 +71,34 @@ VECTOR_INLINE Sweep take_sweep(const Block *block, int64_t key, const Band *band
                    .queries = band->queries,
                    .scores = band->scores + key * BAND_ROWS,
                    .sums = band->sums};
+}
+
+/* Copies a sweep's rows into whole vectors of floats, and sets `staged` to those. */
+static void stage_rows(const Block *block, void *const at[], int64_t member_offset,
+                       void *staged[]) {
+    const cattn_tensor *tensor = block->tensor;
+    int32_t width = ROUND_UP((int32_t)tensor->shape[DIM], LANES);
+    int64_t bytes = storage_bytes(tensor->dtype, tensor->stride[DIM] == 1 ? tensor->shape[DIM] : 1);
+    Rows rows;
+    rows.tensor = tensor;
+    rows.count = MOST_SWEEP_KEYS;
+    for (int64_t i = 0; i < MOST_SWEEP_KEYS; i++) {
+        rows.at[i] = at[i] ? (char *)at[i] + member_offset : NULL;
+        staged[i] = block->staged + i * width;
+        if (at[i + block->lead])
+            prefetch_row((char *)at[i + block->lead] + member_offset, bytes);
+    }
+    pack_along(&(Panel){block->staged, width, width}, &rows);
+}
+
+/* A tile's first band makes the copy, for all of them. */
+VECTOR_INLINE Sweep stage_sweep(const Block *block, const Band *band, Sweep sweep, void *staged[]) {
+    if (band->first_row == 0)
+        stage_rows(block, sweep.at, sweep.member_offset, staged);
+    sweep.at = sweep.ahead = staged;
+    sweep.member_offset = 0;
+    sweep.dim = ROUND_UP(sweep.dim, LANES);
+    return sweep;
 }
 
 /* The loops go through a row in spans of so many vectors, or of whole quantised blocks. */
@@ -308,7 +340,7 @@ static void add_sums_to_output(Band band, int64_t dim) {
 static void accumulate_in_place(const Band bands[], int32_t count, const Block *values) {
     FOR_EACH_SWEEP(accumulate_sweep, bands, count, values);
     for (int32_t i = 0; i < count; i++)
-        add_sums_to_output(bands[i], values->tensor->shape[DIM]);
+        add_sums_to_output(bands[i], ROUND_UP(values->tensor->shape[DIM], LANES));
 }
 
 #endif

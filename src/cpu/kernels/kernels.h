@@ -86,6 +86,7 @@ typedef struct Block {
     const cattn_tensor *tensor;
     int64_t count, member_bytes;
     int64_t sweep_keys; /* a multiple of STREAMS that divides MOST_SWEEP_KEYS; it changes no bit */
+    float *staged; /* NULL, or room to copy each sweep into floats; only then may a row be NULL */
 
     /* The products prefetch so many slots ahead. That many of the next block's rows follow this
      * block's in `at`. */
@@ -218,9 +219,8 @@ typedef struct Kernels {
     /* Gives a band its rows of the tile's queries times `factor`, and sums and an output of 0. */
     void (*start_band)(const Band *band, const Rows *queries, float factor, int64_t value_width);
 
-    /* `score`, `softmax` and `accumulate` for decoding. The rows are contiguous whole vectors, and
-     * none is NULL. It is the softmax that hides keys here, and with them any that are not `kept`.
-     */
+    /* `score`, `softmax` and `accumulate` for decoding. It is the softmax that hides keys here,
+     * and with them any that are not `kept`. */
     void (*score_in_place)(const Band bands[], int32_t count, const Block *keys);
     void (*softmax_in_place)(const Band *band, Range block, Range kept, float to_exponent);
     void (*accumulate_in_place)(const Band bands[], int32_t count, const Block *values);
