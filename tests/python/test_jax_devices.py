@@ -5,11 +5,12 @@ import pytest
 import torch
 
 import cattn
-from harness.accuracy import bits, check, check_gradients
+from harness.accuracy import bits, check, expect_same_bits
 from harness.caches import BATCHES, FP8, Served, Step
 from harness.cases import KINDS, Case
 from harness.in_jax import arrays_and_rest, jax, to_jax, to_torch
 from harness.modifiers import Pattern
+from harness.passes import check_true_gradients, train
 
 # XLA decides by itself whether to put a program into a CUDA graph.
 NO_GRAPH = {"xla_gpu_enable_command_buffer": ""}
@@ -55,7 +56,7 @@ def judge(case, tensors, found):
     inputs, _, *upstream = tensors
     results, gradients = to_torch(found, case.device)
     check(case, inputs, results)
-    check_gradients(case, [*inputs, *results, *upstream], gradients)
+    check_true_gradients(case, gradients, inputs, upstream)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,19 @@ def test_both_passes(device, fields, graph):
         tensors = (case.but(seed=seed).inputs(), *tensors[1:])
         kept.append(to_jax(tensors, device))
         judge(case, tensors, compiled(*kept[-1]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_backward_pass_gets_the_remainders(device, dtype):
+    """The LSE's shows in rows whose every key has a large bias, and the output's in the bits."""
+    bias = torch.zeros(1, 1, 70, 24, device=device)
+    bias[:, :, ::3] = -1e9
+    case = Case(device, dtype, queries=70, keys=24, bias=bias, deterministic=True)
+    run, tensors = both_passes(case)
+    _, gradients = to_torch(
+        jax.jit(run, compiler_options=NO_GRAPH)(*to_jax(tensors, device)), device
+    )
+    expect_same_bits(gradients, train(case))
 
 
 def test_a_vmap_that_repeats_the_call(device):

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
-from cattn._fields import LEARNED, LEARNED_ADDENDS, Problem, written
+from cattn._fields import LEARNED, LEARNED_ADDENDS, SAVED_RESULTS, Problem, written
 from cattn._folding import Shape
 from cattn._fp8 import shape_of_scales
 from cattn.arrays import HOST
@@ -45,14 +45,19 @@ def _written_in_place(options: Options, arrays: Arrays) -> Results:
     return {name: _like(arrays[name]) for name in written(dict(options) | arrays) if name in arrays}
 
 
-def _forward(options: Options, arrays: Arrays, with_lse: bool = False) -> Arrays:
+def _forward(options: Options, arrays: Arrays, for_training: bool = False) -> Arrays:
     problem: Problem = dict(options) | arrays
     q, values = problem["q"], problem["v_cache" if "k_cache" in problem else "v"]
     *batch, queries, heads, _ = q.shape
     shape = (*batch, queries, heads, values if isinstance(values, int) else values.shape[-1])
-    results: Results = {"out": (shape, problem.get("out_dtype", problem.get("dtype", q.dtype)))}
-    if with_lse or "return_lse" in problem:
+    dtype = jnp.dtype(problem.get("out_dtype", problem.get("dtype", q.dtype)))
+    results: Results = {"out": (shape, dtype)}
+    if for_training or "return_lse" in problem:
         results["lse"] = (*batch, heads, queries), np.float32
+    if for_training:
+        results["lse_remainder"] = results["lse"]
+        if dtype != np.float32:
+            results["out_remainder"] = shape, np.uint8
     if "cos" in problem:
         results["rotated_q"] = _like(q)
     found = _run(Pass.FORWARD, options, arrays, results | _written_in_place(options, arrays))
@@ -83,7 +88,7 @@ def _attend_and_save(options: Options, primals: dict[str, Any]) -> tuple[Arrays,
             "jax.lax.stop_gradient, or learn a bias"
         )
     arrays = {name: x.value for name, x in primals.items()}
-    found = checkpoint_name(_forward(options, arrays, with_lse=True), "cattn")
+    found = checkpoint_name(_forward(options, arrays, for_training=True), "cattn")
     asked_for = ("out", "lse") if "return_lse" in dict(options) else ("out",)
     further = [name for name in LEARNED_ADDENDS if name in primals and primals[name].perturbed]
     return {name: found[name] for name in asked_for}, (arrays | found, dict.fromkeys(further))
@@ -95,7 +100,7 @@ def _differentiate(options: Options, saved: _Saved, upstream: dict[str, Any]) ->
     dout = given["dout"] if "dout" in given else jnp.zeros_like(arrays["out"])
     given["dout"] = dout.astype(arrays["q"].dtype)
     found = _backward(options, arrays | given, further)
-    inputs = [name for name in arrays if name not in ("out", "lse")]
+    inputs = [name for name in arrays if name not in SAVED_RESULTS]
     return ({name: found.get(f"d{name}") if name in LEARNED else None for name in inputs},)
 
 

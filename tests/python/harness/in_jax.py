@@ -13,6 +13,8 @@ from harness.accuracy import bits  # noqa: E402
 
 def to_jax(tree, device="cpu"):
     """Nothing is compiled for this."""
+    if device != "cpu" and jax.default_backend() == "cpu":
+        pytest.skip("this JAX has no plugin for CUDA")
 
     def convert(x):
         if not isinstance(x, torch.Tensor):
