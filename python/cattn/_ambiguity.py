@@ -30,9 +30,9 @@ def refuse_two_readings(problem: Problem) -> None:
         _refuse_tree(problem)
 
 
-def refuse_masks_of_all_tokens(problem: Problem) -> None:
+def refuse_masks_of_all_tokens(problem: Problem, names: tuple[str, ...] = ("mask", "bias")) -> None:
     """The one refusal of the operators: exported programs count on it when their batch changes."""
-    for name in ("mask", "bias"):
+    for name in names:
         if name in problem and "q_offsets" in problem and "k_cache" not in problem:
             _refuse_packed_axes(name, problem, takes_larger=True)
 

@@ -8,7 +8,7 @@ change, and one that writes nothing stays so: another result, or a write, is ano
 state comes in as an argument.
 """
 
-from cattn.torch import autograd, direct, kernels
+from cattn.torch import autograd, direct, kernels, vmap
 from cattn.torch import merge as merging
 from cattn.torch.kernels import APPEND, BACKWARD, FORWARD, TRAINING_FORWARD
 from cattn.torch.operator import define, register
@@ -86,7 +86,14 @@ cache_attention_fp8 = define(
     "cache_attention_fp8", f"{_Q} dtype! k_cache! v_cache! {_OVER_A_CACHE}", "out lse", FORWARD
 )
 append = define("append", _APPEND, "", APPEND)
-autograd.register("attention", "attention.training", "attention_backward", "attention_backward.all")
+_DIFFERENTIABLE = (
+    "attention",
+    "attention.training",
+    "attention_backward",
+    "attention_backward.all",
+)
+autograd.register(*_DIFFERENTIABLE)
+vmap.register(*_DIFFERENTIABLE)
 
 # These take no problem.
 merge = merging.operator

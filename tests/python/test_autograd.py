@@ -155,17 +155,6 @@ def test_a_second_derivative_is_refused(small, route):
             gradients[0].sum().backward()
 
 
-@pytest.mark.parametrize("result", ["out", "lse"])
-def test_batched_gradients_are_refused(small, result, route):
-    inputs = leaves(small.inputs())
-    y = small.run(*inputs)[result == "lse"]
-    differentiate = functools.partial(torch.autograd.grad, y, inputs, retain_graph=True)
-    by_autograd = functools.partial(differentiate, is_grads_batched=True)
-    for batched in (by_autograd, torch.vmap(differentiate)):
-        with pytest.raises(NotImplementedError, match="cattn has no batched gradients"):
-            batched(y.new_ones(2, *y.shape))
-
-
 @pytest.mark.parametrize(("asked", "globally"), [(False, False), (True, False), (False, True)])
 def test_determinism_reaches_the_library(small, asked, globally, route, monkeypatch):
     calls = watch(monkeypatch, "backward")

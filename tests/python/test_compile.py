@@ -182,16 +182,6 @@ def test_tracers_of_real_tensors_record_the_call(trace):
 
 
 @pytest.mark.parametrize(
-    "transform",
-    [lambda f: lambda x: torch.vmap(f)(x[None]), torch.func.functionalize, torch.func.grad],
-    ids=["vmap", "functionalize", "grad"],
-)
-def test_torch_func_is_refused(transform):
-    with pytest.raises(NotImplementedError, match="cannot run under vmap"):
-        transform(lambda x: cattn.attention(x[1:], x[1:], x[1:]).sum())(SMALL.inputs()[0])
-
-
-@pytest.mark.parametrize(
     "flag",
     [{"window": (True, 0)}, {"window": (0, False)}, {"chunk": True}, {"query_position": True}],
 )

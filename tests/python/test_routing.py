@@ -229,7 +229,8 @@ LEFT_TO_PYTORCH = {
     "the device is meta": lambda: torch.tensor(attend(tokens("meta")).shape),
     "a head dimension": lambda: attend(tokens(shape=(1, 1, 2, 513))),
     "nested": lambda: attend(torch.nested.nested_tensor(list(tokens()))).unbind()[0],
-    "torch.func": lambda: torch.func.grad(lambda x: attend(x).sum())(tokens()),
+    "forward mode": lambda: torch.func.jacfwd(attend)(tokens(shape=(5, 8))),
+    "second derivative": lambda: torch.func.jacrev(torch.func.jacrev(attend))(tokens(shape=(2, 3))),
     "need_weights=False": with_weights,
 }
 

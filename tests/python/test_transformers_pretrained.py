@@ -7,7 +7,13 @@ import pytest
 import torch
 
 from harness import gpt2
-from harness.models import expect_same, generation, training_step, transformers
+from harness.models import (
+    expect_same,
+    generation,
+    per_sample_gradients,
+    training_step,
+    transformers,
+)
 
 TEXTS = ["Exact attention needs no matrix of scores, if the softmax is kept in pieces.", "It is"]
 
@@ -51,6 +57,13 @@ def test_language_models(name):
     for cache in ("dynamic", "static"):
         check(generation, model, texts(name, "left"), cache_implementation=cache)
     check(generation, model, texts(name, "left"), num_beams=2)
+
+
+@pytest.mark.sweep
+def test_per_sample_gradients():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = load_model("AutoModelForCausalLM", name)
+    check(per_sample_gradients, model, {"input_ids": texts(name, "right")["input_ids"]})
 
 
 @pytest.mark.sweep

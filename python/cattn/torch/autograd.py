@@ -19,8 +19,8 @@ from cattn._fields import (
 from cattn.torch import direct, private
 from cattn.torch.autocast import autocast
 from cattn.torch.kernels import new_gradients
-from cattn.torch.operator import OPERATORS, library
-from cattn.torch.tensors import Context, is_plain
+from cattn.torch.operator import OPERATORS, Operator, library
+from cattn.torch.tensors import Context, is_plain, refuse_tangents, tensors_of
 
 _FORWARDS_OWN = ("out_dtype", *FOR_TRAINING)
 
@@ -61,14 +61,6 @@ def can_skip_operator(tensors: list[Tensor]) -> bool:
     return not is_recorded and is_plain(tensors)
 
 
-def _refuse_batched(gradient: Tensor | None) -> None:
-    if gradient is not None and private.is_batched(gradient):
-        raise NotImplementedError(
-            "cattn has no batched gradients (is_grads_batched, vectorize=True, or a backward "
-            "pass under vmap); take them one at a time"
-        )
-
-
 def _transposed(fields: Problem) -> Problem:
     return {
         name: x.transpose(1, 2) if KINDS[name] in ("tokens", "remainder") else x
@@ -79,8 +71,6 @@ def _transposed(fields: Problem) -> Problem:
 def _differentiate(
     ctx: _Context, dout: Tensor | None, dlse: Tensor | None, *_of_remainders: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    _refuse_batched(dout)
-    _refuse_batched(dlse)
     (inputs, names, rest), saved = ctx.kept, [*ctx.saved_tensors]
     problem: Problem = dict(zip(names, saved, strict=True), **rest)
     problem["dout"] = problem["q"].new_zeros(problem["out"].shape) if dout is None else dout
@@ -114,7 +104,7 @@ class Attention(torch.autograd.Function):
     backward = staticmethod(_differentiate)
 
 
-# Function.apply wraps this in slow preparations for torch.func, which the caller has refused.
+# Function.apply wraps this in slow preparations for torch.func, which takes the operators.
 _apply: Callable[..., tuple[Tensor, Tensor]] = super(torch.autograd.Function, Attention).apply
 
 
@@ -131,6 +121,20 @@ def _refuse_second_derivative(*_: object) -> None:
     )
 
 
+def _register_kernel(operator: Operator, record: Callable[..., object]) -> None:
+    """`record` takes the dispatch keys and the arguments of a call that needs a gradient."""
+
+    def in_autograd(keys: object, *values: object) -> object:
+        if private.is_in_forward_mode():
+            refuse_tangents(tensors_of(operator.problem(values)))
+        is_learned = any(isinstance(x, Tensor) and x.requires_grad for x in values)
+        if is_learned and torch.is_grad_enabled():
+            return record(keys, *values)
+        return private.below_autograd(operator.overload, keys, values)
+
+    library.impl(operator.name, in_autograd, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
+
+
 def register(name: str, for_training: str, *backwards: str) -> None:
     """Gives the operators their autograd, and the first its autocast. Where that one is recorded
     it becomes the second, so a program that was exported for inference trains as well as any."""
@@ -140,13 +144,7 @@ def register(name: str, for_training: str, *backwards: str) -> None:
         problem = training.problem(inputs)
         refuse_learned_slopes(problem)
         ctx.mark_non_differentiable(*output[2:])
-        _save(ctx, problem, training.fields, output)
-
-    def in_autograd(keys: object, *values: object) -> object:
-        is_learned = any(isinstance(x, Tensor) and x.requires_grad for x in values)
-        if is_learned and torch.is_grad_enabled():
-            return training.overload(*values)[:2]
-        return private.below_autograd(forward.overload, keys, values)
+        _save(ctx, problem, ("keys", *training.fields), output)
 
     def in_autocast(*values: object) -> tuple[Tensor, ...]:
         problem = forward.problem(values)
@@ -157,11 +155,10 @@ def register(name: str, for_training: str, *backwards: str) -> None:
 
     for key in ("AutocastCPU", "AutocastCUDA"):
         library.impl(forward.name, in_autocast, key)  # type: ignore[no-untyped-call]
-    library.impl(name, in_autograd, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
-    torch.library.register_autograd(
-        training.overload, _differentiate, setup_context=save, lib=library
-    )
-    for backward in backwards:
-        torch.library.register_autograd(
-            OPERATORS[backward].overload, _refuse_second_derivative, lib=library
+    _register_kernel(forward, lambda _keys, *values: training.overload(*values)[:2])
+    _register_kernel(training, private.make_recorder(training.overload, save, _differentiate))
+    for backward in map(OPERATORS.__getitem__, backwards):
+        refuse = private.make_recorder(
+            backward.overload, lambda *_: None, _refuse_second_derivative
         )
+        _register_kernel(backward, refuse)

@@ -42,7 +42,7 @@ def forward(problem: Problem) -> object:
     if not escapes_a_guard():
         results = _native.forward_if_plain(direct.LIBRARY, problem)
         if results is NEEDS_AUTOGRAD:
-            if _HAVE_NO_GRADIENT.isdisjoint(problem) and not private.is_transformed():
+            if _HAVE_NO_GRADIENT.isdisjoint(problem):
                 return autograd.record(problem)
         elif results is not None:
             return results
@@ -74,11 +74,9 @@ def forward_any(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
         expect_no_gradients(tensors, "FP8", "16-bit inputs")
     elif "out" in problem:
         expect_no_gradients(tensors, "a call with out", "leave that out")
-    else:
-        refuse_transforms(tensors)
-        if torch.is_grad_enabled():
-            autograd.refuse_learned_slopes(problem)
-            is_learned = any(x.requires_grad for x in tensors.values())
+    elif torch.is_grad_enabled():
+        autograd.refuse_learned_slopes(problem)
+        is_learned = any(x.requires_grad for x in tensors.values())
     if is_dynamo_compiling() or private.is_any_autocast_enabled():
         autocast(problem)
         tensors = tensors_of(problem)
@@ -89,6 +87,7 @@ def forward_any(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
     if is_sharded(problem["q"]):
         from cattn.torch.sharded import forward_on_shards
 
+        refuse_transforms(tensors)
         out, lse = forward_on_shards(forward_any, problem)
     else:
         for name, x in tensors.items():
@@ -118,7 +117,8 @@ def backward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         with torch.no_grad():  # a write in place is not recorded
             return backward(problem)
     given = to_tensors(problem)
-    refuse_transforms(given)
+    if targets:
+        refuse_transforms(given)
     refuse_sharded(given)
     autocast(problem)
     for name in targets:
@@ -162,8 +162,7 @@ def quantize(name: str, x: Tensor, block: int, rotate: bool) -> tuple[Tensor, Te
 def summarize(mask_or_bias: Tensor) -> Summary:
     if is_sharded(mask_or_bias):
         raise NotImplementedError("mask_or_bias is a DTensor; pass it to attention as it is")
-    refuse_transforms({"mask_or_bias": mask_or_bias})
-    if mask_or_bias.is_meta or mask_or_bias.dtype != torch.bool:
+    if mask_or_bias.is_meta or mask_or_bias.dtype != torch.bool or private.is_transformed():
         return Summary(mask_or_bias, None)
     snapshot = unexpanded(mask_or_bias).clone().expand(mask_or_bias.shape)
     data = (direct.summarize if is_plain([snapshot]) else ops.summarize)(snapshot)

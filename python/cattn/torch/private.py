@@ -1,8 +1,8 @@
 """All that cattn takes from PyTorch's private APIs, under names that say what it is for."""
 
 import ctypes
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -20,13 +20,21 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
-from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
+from torch._C._functorch import (
+    TransformType,
+    get_interpreter_stack,
+    get_unwrapped,
+    is_functorch_wrapped_tensor,
+    is_legacy_batchedtensor,
+)
 from torch._compile import _disable_dynamo
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._higher_order_ops import auto_functionalize
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch, checkpoint
 
@@ -62,8 +70,10 @@ def escapes_a_guard() -> bool:
 
 
 def is_watched() -> bool:
-    """By a compiler, a tracer or a dispatch mode."""
+    """By a compiler, a tracer, a dispatch mode, a transform or forward mode."""
     if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+        return True
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
     # An export's tracer of real tensors is on a stack of its own, behind a slower test.
     return _is_torch_function_mode_enabled() and _dispatch_tls_is_dispatch_key_included(
@@ -90,9 +100,10 @@ def guard_on_asks_for_math() -> None:
         install_guard(CallFunctionNoArgsSource(function).make_guard(GuardBuilder.EQUALS_MATCH))
 
 
-def unwatched() -> AbstractContextManager[object]:
-    modes: AbstractContextManager[object] = _python_dispatch._disable_current_modes()
-    return modes
+@contextmanager
+def unwatched() -> Iterator[None]:
+    with _python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
+        yield
 
 
 def below_autograd(operator: OpOverload, keys: Any, values: tuple[object, ...]) -> object:
@@ -109,15 +120,69 @@ def make_guard(tensors: tuple[Tensor, ...]) -> Callable[..., bool] | None:
     return guards and guards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
 
 
+# ---- Transforms ----
+
+is_wrapper = is_functorch_wrapped_tensor  # which may outlive its transform, as under vjp
+is_batched_gradient = is_legacy_batchedtensor  # of is_grads_batched, which has an older vmap
+LEVELS_OF_BATCHED_GRADIENTS = range(1, 64)
+
+
+def count_reverse_modes() -> int:
+    """How many of grad, vjp and jacrev enclose the call."""
+    return sum(x.key() == TransformType.Grad for x in get_interpreter_stack() or ())
+
+
+def may_get_gradient(x: Tensor) -> bool:
+    """A wrapper's requires_grad tells only of the innermost transform."""
+    if is_dynamo_compiling():
+        return x.requires_grad or (is_transformed() and x.is_floating_point())
+    while not x.requires_grad and is_wrapper(x):
+        x = get_unwrapped(x)
+    return x.requires_grad
+
+
+def make_recorder(
+    operator: OpOverload, save: Callable[..., None], differentiate: Callable[..., object]
+) -> Callable[..., object]:
+    """For an autograd kernel, whose arguments it takes. It records the operator as PyTorch's own
+    are recorded, once for each level of torch.func, which `register_autograd` cannot do."""
+
+    def forward(ctx: object, keys: object, *values: object) -> object:
+        if is_transformed():  # apply has turned both modes off, for the outer levels too
+            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+                results = below_autograd(operator, keys, values)
+        else:
+            results = below_autograd(operator, keys, values)
+        save(ctx, values, results)
+        return results
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+    function: Any = type(f"cattn_{operator._opname}", (_SingleLevelFunction,), methods)
+
+    def record(*arguments: object) -> object:
+        with enable_single_level_autograd_function():
+            return function.apply(*arguments)
+
+    return record
+
+
+def unbatch_gradient(x: Tensor, level: int) -> Tensor | None:
+    """With that level's batch in front, or None if it has none. In that case PyTorch would make up
+    a batch of any size that it is offered."""
+    if not is_batched_gradient(x):
+        return None
+    first, second = (torch._remove_batch_dim(x, level, size, 0) for size in (1, 2))
+    return first if len(first) == len(second) else None
+
+
+def batch_gradient(x: Tensor, level: int) -> Tensor:
+    return torch._add_batch_dim(x, 0, level)
+
+
 # ---- Tensors ----
 
 
-def is_batched(x: Tensor) -> bool:
-    return is_legacy_batchedtensor(x) or is_batchedtensor(x)
-
-
-def is_lazy_zero(x: Tensor) -> bool:
-    return x._is_zerotensor()
+is_lazy_zero = Tensor._is_zerotensor
 
 
 def version_of(x: Tensor) -> int:

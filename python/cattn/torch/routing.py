@@ -74,7 +74,7 @@ def _takes_unless_math_is_asked_for(is_traced: bool) -> bool:
 def _refusal_of(device: str) -> str | None:
     """Why the library can run nothing there, such as a missing kernel or too old a driver."""
     if device not in _refusals:
-        with private.unwatched():  # a tracer's
+        with private.unwatched():  # a tracer's, or a transform's
             x = torch.empty(1, 1, 1, 64, dtype=torch.float16, device=device)
             try:
                 plan(x, x, x)
@@ -82,6 +82,11 @@ def _refusal_of(device: str) -> str | None:
             except RuntimeError as error:
                 _refusals[device] = str(error)
     return _refusals[device]
+
+
+@assume_constant_result  # type: ignore[untyped-decorator]
+def _is_differentiated_twice() -> bool:
+    return private.count_reverse_modes() > 1
 
 
 def _why_not(query: Any, key: Any, value: Any, mask: Any) -> str | None:
@@ -97,8 +102,10 @@ def _why_not(query: Any, key: Any, value: Any, mask: Any) -> str | None:
     for x in (query, value):
         if x.ndim > 0 and not 1 <= x.shape[-1] <= _LARGEST_DIM:
             return f"a head dimension is not from 1 to {_LARGEST_DIM}"
-    if private.is_transformed() or private.is_in_forward_mode():
-        return "it runs under a transform of torch.func, or in forward mode"
+    if private.is_in_forward_mode():
+        return "it runs in forward mode"
+    if private.is_transformed() and _is_differentiated_twice():
+        return "torch.func takes a second derivative of it"
     refusal: str | None = _refusal_of("cpu" if query.is_cpu else str(query.device))
     return refusal
 

@@ -4,7 +4,7 @@ Here tensors are [*batch, heads, tokens, dim], and masks [*batch, heads, queries
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from cattn._problem import is_causal_bias
 from cattn._records import Summary
 from cattn.torch import autograd, direct
 from cattn.torch.autocast import autocast
-from cattn.torch.private import escapes_a_guard, is_transformed, surely
+from cattn.torch.private import escapes_a_guard, is_watched, surely
 from cattn.torch.tensors import merges, unexpanded
 
 if TYPE_CHECKING:
@@ -160,11 +160,27 @@ def _attend_if_plain(
         problem["mask" if getattr(mask, "dtype", None) is torch.bool else "bias"] = mask
     try:
         out = _native.forward_if_plain(direct.LIBRARY, problem)
-        if out is direct.NEEDS_AUTOGRAD and not is_transformed():
+        if out is direct.NEEDS_AUTOGRAD:
             out = autograd.record(problem)
     except ValueError:
         return None  # the long way broadcasts, or names the fault as PyTorch's arguments have it
     return out if type(out) is Tensor else None
+
+
+def _attend_on_other_axes(
+    q: Tensor, k: Tensor, v: Tensor, mask: object, *rest: Any
+) -> Tensor | None:
+    """Likewise on any other number, if the batch axes are alike and the mask has none."""
+    rank, batch = q.ndim, q.shape[:-3]
+    if rank == 4 or not rank == k.ndim == v.ndim or not batch == k.shape[:-3] == v.shape[:-3]:
+        return None
+    inner = min(rank, 3)
+    if getattr(mask, "ndim", 0) > inner:
+        return None
+    added = (None,) * (4 - rank)
+    q, k, v = [x[added] if added else x.flatten(0, -4) for x in (q, k, v)]
+    out = _attend_if_plain(q, k, v, mask, *rest)
+    return None if out is None else out.contiguous().view(batch + out.shape[-inner:])
 
 
 def attend(
@@ -184,6 +200,10 @@ def attend(
     summary = attn_mask if isinstance(attn_mask, Summary) else None
     mask = attn_mask.tensor if isinstance(attn_mask, Summary) else attn_mask
     _check_tensors(query, key, value, mask)
+    if not dropout_p and summary is None and not is_watched():
+        out = _attend_on_other_axes(query, key, value, mask, is_causal, scale, enable_gqa)
+        if out is not None:
+            return out
     if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:
         scale = scale.item()  # as PyTorch does
     position = 0

@@ -56,6 +56,8 @@ def is_plain(tensors: Iterable[Tensor]) -> bool:
     for x in tensors:
         if type(x) not in PLAIN_TYPES or x.is_neg() or x.is_meta or private.is_lazy_zero(x):
             return False
+        if private.is_wrapper(x) or private.is_batched_gradient(x):
+            return False
     return True
 
 
@@ -70,15 +72,23 @@ def refuse_sharded(tensors: Named) -> None:
             raise NotImplementedError(f"{name} is a DTensor; pass its local shard")
 
 
+def refuse_tangents(tensors: Named) -> None:
+    for name, x in tensors.items():
+        if forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
+            raise NotImplementedError(f"{name} has a tangent, and cattn has no forward mode")
+
+
 def refuse_transforms(tensors: Named) -> None:
+    """For a call whose operator has no rules for them."""
     if is_dynamo_compiling():
         return
     if private.is_transformed():
-        raise NotImplementedError("cattn cannot run under vmap or another transform of torch.func")
+        raise NotImplementedError(
+            "this call cannot run under vmap or another transform of torch.func, which take only "
+            "dense and packed attention, without FP8, DTensors or arrays to overwrite"
+        )
     if private.is_in_forward_mode():
-        for name, x in tensors.items():
-            if forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
-                raise NotImplementedError(f"{name} has a tangent, and cattn has no forward mode")
+        refuse_tangents(tensors)
 
 
 def expect_no_gradients(tensors: Named, what: str, instead: str) -> None:
@@ -111,7 +121,7 @@ def with_own_data(name: str, value: object) -> Tensor:
 
 def unexpanded(x: Tensor) -> Tensor:
     """With a size of 1 where the stride is 0, unless the gradient must tell those entries apart."""
-    if x.requires_grad and torch.is_grad_enabled():
+    if torch.is_grad_enabled() and private.may_get_gradient(x):
         return x
     for axis, (size, stride) in enumerate(zip(x.shape, x.stride(), strict=True)):
         if private.surely(stride == 0) and private.surely(size > 1):

@@ -122,3 +122,17 @@ def expect_same(results, wanted):
     """For two computations in fp32 through a whole model."""
     for got, other in zip(results, wanted, strict=True):
         assert got.shape == other.shape and relative_l2(got, other.double()) < 1e-4
+
+
+def per_sample_gradients(model, attention, inputs):
+    """Of each row's loss, by torch.func, for the parameters that require one."""
+
+    def loss(parameters, row):
+        row = {name: x[None] for name, x in row.items()}
+        logits = torch.func.functional_call(model, parameters, kwargs=row).logits[0]
+        losses = torch.nn.functional.cross_entropy(logits, row["input_ids"][0], reduction="none")
+        return (losses * row["attention_mask"][0]).sum() if len(row) > 1 else losses.sum()
+
+    switch(model, attention)
+    parameters = {name: x.detach() for name, x in model.named_parameters() if x.requires_grad}
+    return list(torch.func.vmap(torch.func.grad(loss), (None, 0))(parameters, inputs).values())
