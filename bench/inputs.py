@@ -9,6 +9,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from oracle import quant_blocks
+
 from .problem import Problem
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -91,7 +93,8 @@ def _scattered(rows: Tensor, shape: tuple[int, int], places: tuple[Tensor, Tenso
 
 
 class Inputs:
-    """q, k, v and dout are packed. In an FP8 cache, k and v stand for themselves times `scales`."""
+    """q, k, v and dout are packed. In an FP8 cache, k and v stand for themselves times `scales`.
+    In q8_0 and q4_0 they are bytes."""
 
     def __init__(self, problem: Problem, device: str) -> None:
         self.problem, self.device = problem, device
@@ -136,6 +139,8 @@ class Inputs:
         dtype = self.problem.kv_dtype
         if not dtype or self.problem.fp8_queries:  # there the contender quantises
             return values
+        if dtype in quant_blocks.BLOCK_BYTES:
+            return quant_blocks.quantize(values, dtype)
         return (values * 32).to(torch.float8_e4m3fn) if dtype == "fp8" else values.to(DTYPES[dtype])
 
     def caches(self, layout: Layout) -> list[tuple[Tensor, Tensor]]:

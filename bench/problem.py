@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Literal
 
-DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
+DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "q8_0": 34 / 32, "q4_0": 18 / 32}
 BLOCK = 128  # the side of a block in the pattern "blocks"
 
 
@@ -131,7 +131,7 @@ class Problem:
 
     def _kv_bytes(self, tokens: int) -> int:
         columns = self.dim + (0 if self.latent else self.v_dim)
-        return tokens * self.kv_heads * columns * DTYPE_BYTES[self.kv_dtype or self.dtype]
+        return int(tokens * self.kv_heads * columns * DTYPE_BYTES[self.kv_dtype or self.dtype])
 
     @property
     def cache_bytes(self) -> int:
@@ -141,7 +141,7 @@ class Problem:
     @property
     def bytes(self) -> int:
         """The least that must move: each tensor that matters once, and its gradient once."""
-        size, tokens = DTYPE_BYTES[self.dtype], sum(queries for queries, _ in self.lengths)
+        size, tokens = int(DTYPE_BYTES[self.dtype]), sum(queries for queries, _ in self.lengths)
         rows = (
             tokens * self.heads * (self.dim * (1 if self.fp8_queries else size) + self.v_dim * size)
         )

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import cattn
 import oracle
+from oracle.quant_blocks import dequantize
 
 from . import masks
 from .call import per_race
@@ -35,6 +37,8 @@ def _packed(inputs: Inputs) -> list[Any]:
             cattn.Quantized(x.data.flatten(0, 1), y, x.block)
             for x, y in zip(parts, scales, strict=True)
         ]
+    if inputs.k.dtype == torch.uint8:
+        return [inputs.q, *(dequantize(x, inputs.problem.kv_dtype) for x in (inputs.k, inputs.v))]
     if not inputs.scales:
         return [inputs.q, inputs.k, inputs.v]
     pairs = zip((inputs.k, inputs.v), inputs.scales, strict=True)

@@ -574,6 +574,15 @@ _SERVER = Suite(
     **_ON_CPU,
 )
 _CPU_DECODE = _decode(1, 32 * K)
+_CPU_HEADS = _varied(
+    _decode(1, 16 * K, dtype="fp16"),
+    {
+        f"{heads} on {kv_heads}/d{dim}": {"heads": heads, "kv_heads": kv_heads, "dim": dim}
+        for heads, kv_heads, dim in (
+            (16, 16, 128), (16, 8, 128), (9, 3, 64), (32, 8, 64), (32, 8, 128), (28, 4, 128)
+        )
+    },
+)  # fmt: skip
 
 _CPU = [
     _CPU_GRID,
@@ -607,16 +616,25 @@ _CPU = [
                 _CPU_DECODE,
                 {f"fp32 queries/{x}": {"dtype": "fp32", "kv_dtype": x} for x in _DTYPES[1:]},
             ),
+            **_CPU_HEADS,
         },
         ("memory", "pytorch"),
         [
-            Target("memory", 0.75, "(fp32|bf16|fp16)/", aim="0.9x"),
-            Target("memory", None, "heads|pages|fp32 queries"),
+            Target("memory", 0.8, "(fp32|bf16|fp16)/", aim="0.9x"),
+            Target("memory", None, "heads|pages|fp32 queries|\\d+ on"),
             Target("pytorch", None, "(fp32|bf16|fp16)/"),
         ],
         method="alternate",
         unit="GB/s",
         only={"pytorch": "^(fp32|bf16|fp16)/"},
+    ),
+    _serving(
+        "blocks",
+        "Decoding from q8_0 and q4_0, beside fp16",
+        _varied(_CPU_HEADS, {x: {"kv_dtype": x} for x in ("q8_0", "q4_0")}),
+        ("16-bit",),
+        [Target("16-bit", 1.4, "q8_0"), Target("16-bit", None, "q4_0")],
+        method="alternate",
     ),
     _serving(
         "invariant",

@@ -152,6 +152,11 @@ const Case conformance_cases[] = {
     {"cache-latent",
      .shape = {DECODE(576), .value_dim = 512, .batch = 2, .heads = 16, .kv_heads = 1},
      .k = {PADDED, {450, 65}}, .page_size = 64, .latent = true},
+    {"cache-q8_0", .shape = {.batch = 3, .heads = 8, .kv_heads = 2, .dim = 128, CAUSAL},
+     .q = {PACKED, {1, 70, 2}}, .k = {PADDED, {900, 200, 31}}, .page_size = 16,
+     .blocks = CATTN_Q8_0},
+    {"cache-q4_0", .shape = {.batch = 2, .heads = 3, .kv_heads = 1, .dim = 96, CAUSAL},
+     .q = {PACKED, {40, 1}}, .k = {PADDED, {130, 700}}, .page_size = 7, .blocks = CATTN_Q4_0},
     {"merge", .shape = {SIZES(70, 300, 128), .heads = 3}, .merged = true},
 
     {"fp8", .shape = {SIZES(400, 520, 128), .batch = 2, .heads = 4, .kv_heads = 2, CAUSAL},

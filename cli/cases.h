@@ -67,10 +67,11 @@ typedef struct Case {
 
     /* These have no backward pass. A cache needs PADDED keys, and a merge one sequence whose
      * queries see an even number of keys. */
-    int32_t page_size; /* if not 0, K and V are appended to a cache and read from there */
-    bool fp8, latent;  /* of that cache; in a latent one, V is K's first columns */
-    bool merged;       /* from the two halves of the keys */
-    bool quantized;    /* Q, and outside a cache K and V, go through cattn_quantize */
+    int32_t page_size;  /* if not 0, K and V are appended to a cache and read from there */
+    cattn_dtype blocks; /* q8_0 or q4_0 for that cache, which only a CPU takes */
+    bool fp8, latent;   /* of that cache; in a latent one, V is K's first columns */
+    bool merged;        /* from the two halves of the keys */
+    bool quantized;     /* Q, and outside a cache K and V, go through cattn_quantize */
 } Case;
 
 /* Their shapes have no dtype, and zeros for complete_shape. */

@@ -116,9 +116,11 @@ static void check_case(const Case *spec, const Device *device, const Settings *s
     end_trial(&trial);
 }
 
-/* FP8 queries are only as accurate as 16 bits. Under fp32 queries, a GPU reads neither an FP8 cache
- * nor the widest keys. */
+/* FP8 queries are only as accurate as 16 bits. A GPU reads no quantised blocks, and under fp32
+ * queries no FP8 cache. */
 static bool applies(const Case *spec, cattn_dtype dtype, const Device *device) {
+    if (spec->blocks && is_gpu(device))
+        return false;
     bool is_for_16_bits = spec->quantized || (is_gpu(device) && spec->fp8);
     return dtype != CATTN_F32 || !is_for_16_bits;
 }

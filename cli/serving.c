@@ -43,8 +43,13 @@ static cattn_tensor add_pages(Trial *trial, int which, int64_t dim) {
     const Case *spec = &trial->spec;
     cattn_dtype dtype = spec->fp8 ? CATTN_F8_E4M3 : spec->shape.dtype;
     int64_t pages = spec->shape.batch * trial->placed.pages_per_sequence;
-    return add_poisoned(
-        trial, which, cattn_dense(NULL, dtype, pages, spec->page_size, spec->shape.kv_heads, dim));
+    int64_t size = spec->page_size, heads = spec->shape.kv_heads;
+    if (!spec->blocks)
+        return add_poisoned(trial, which, cattn_dense(NULL, dtype, pages, size, heads, dim));
+    int64_t bytes = dim / CATTN_QUANT_BLOCK * (int64_t)cattn_dtype_bytes(spec->blocks);
+    void *data =
+        add_poisoned(trial, which, cattn_dense(NULL, CATTN_U8, pages, size, heads, bytes)).data;
+    return cattn_dense(data, spec->blocks, pages, size, heads, dim);
 }
 
 static cattn_tensor first_columns(cattn_tensor tensor, int64_t columns) {
@@ -73,26 +78,43 @@ void add_cache(Trial *trial) {
     }
 }
 
-static void round_as_cached(const cattn_tensor *tensor, int which) {
+/* Makes each block small integers times a power of two, with a first element that decides its
+ * scale. Every dtype and the format then hold it exactly. */
+static void fit_to_blocks(float *row, int64_t dim, cattn_dtype format, int64_t token) {
+    float peak = format == CATTN_Q8_0 ? 127 : 8;
+    for (int64_t c = 0; c < dim; c++) {
+        float quant = fmaxf(fminf(rintf(row[c] * peak / 3), peak - 1), 1 - peak);
+        float scale = ldexpf(1, 1 - ilogbf(peak) - (int)((token + c / CATTN_QUANT_BLOCK) % 3));
+        row[c] = (c % CATTN_QUANT_BLOCK ? quant : -peak) * scale;
+    }
+}
+
+static void round_as_cached(const Trial *trial, int which) {
+    const cattn_tensor *tensor = which == K ? &trial->host.k : &trial->host.v;
     float row[CATTN_MAX_CACHE_DIM];
     for (int64_t batch = 0; batch < tensor->shape[BATCH]; batch++)
-        for (int64_t token = 0; token < tensor->shape[TOKEN]; token++)
+        for (int64_t token = 0; token < keys_of(trial, batch).length; token++)
             for (int64_t head = 0; head < tensor->shape[HEAD]; head++) {
                 load_row(tensor, batch, token, head, row);
-                round_to_fp8(row, tensor->shape[DIM], fp8_scale(which, head));
+                if (trial->spec.blocks)
+                    fit_to_blocks(row, tensor->shape[DIM], trial->spec.blocks, token);
+                else
+                    round_to_fp8(row, tensor->shape[DIM], fp8_scale(which, head));
                 store_row(tensor, batch, token, head, row);
             }
 }
 
+/* Rounding to FP8 is left to the append. Blocks are fitted first, or q's dtype could not hold what
+ * they stand for. */
 cattn_status fill_cache(const Trial *trial) {
     cattn_attention all_new = trial->placed;
     all_new.q_offsets = NULL;
     all_new.q_lengths = all_new.k_lengths;
+    for (int which = K; which <= V && trial->spec.blocks; which++)
+        round_as_cached(trial, which);
     cattn_status status = cattn_append(&all_new, &trial->new_tokens, &trial->where);
-    if (trial->spec.fp8) {
-        round_as_cached(&trial->host.k, K);
-        round_as_cached(&trial->host.v, V);
-    }
+    for (int which = K; which <= V && trial->spec.fp8; which++)
+        round_as_cached(trial, which);
     return status;
 }
 

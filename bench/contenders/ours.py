@@ -60,6 +60,13 @@ def _over_cache(inputs: Inputs, options: dict[str, Any]) -> Attention:
     if inputs.scales and not problem.token_scales:
         options["k_scale"], options["v_scale"] = (x.flatten() for x in inputs.scales)
     attend = partial(cattn.cache_attention, **options)
+
+    def in_blocks(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        format = problem.kv_dtype
+        return attend(q, cattn.QuantBlocks(k, format), cattn.QuantBlocks(v, format))
+
+    if inputs.k.dtype == torch.uint8:
+        return Attention(in_blocks, q_layout, kv_layout)
     if not (inputs.scales and problem.token_scales):
         return Attention(attend, q_layout, kv_layout)
     k_scale, v_scale = (keys.arrange(x, kv_layout)[..., 0].mT.contiguous() for x in inputs.scales)

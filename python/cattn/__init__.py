@@ -23,13 +23,14 @@ from cattn._devices import (
 )
 from cattn._fp8 import quantize
 from cattn._merge import merge
-from cattn._records import BlockMask, Quantized, Rotary, Summary
+from cattn._records import BlockMask, QuantBlocks, Quantized, Rotary, Summary
 from cattn._routing import Routing, route_sdpa
 
 __all__ = [
     "BlockMask",
     "Device",
     "Plan",
+    "QuantBlocks",
     "Quantized",
     "Rotary",
     "Routing",

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from cattn._fields import Problem
 from cattn._options import AppendOptions, CacheOptions, Indices, list_options
 from cattn._problem import Call
-from cattn._records import Array, Quantized, Shaped
+from cattn._records import Array, QuantBlocks, Quantized, Shaped
 from cattn.arrays import layer_of
 
 if TYPE_CHECKING:
@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 CACHE_ATTENTION = Call("cache_attention", CacheOptions)
 APPEND = Call("append", AppendOptions)
+
+Cache = Shaped | QuantBlocks
+_RECORDS = (Quantized, QuantBlocks)
 
 
 def _state_lengths(problem: Problem, k_lengths: Any) -> None:
@@ -36,6 +39,8 @@ def _new_caches(problem: Problem, k_cache: object, v_cache: object) -> tuple[obj
         new = problem.get(f"{side}_cache")
         if isinstance(given, Quantized):
             new = given._replace(data=new, scale=problem.get(f"found_{side}_scale", given.scale))
+        elif isinstance(given, QuantBlocks):
+            new = given._replace(data=new)
         caches.append(new)
     return tuple(caches)
 
@@ -43,8 +48,8 @@ def _new_caches(problem: Problem, k_cache: object, v_cache: object) -> tuple[obj
 @overload
 def cache_attention(
     q: Quantized,
-    k_cache: Shaped,
-    v_cache: Shaped | int,
+    k_cache: Cache,
+    v_cache: Cache | int,
     k_lengths: Indices | int | None,
     *,
     return_lse: bool = ...,
@@ -53,8 +58,8 @@ def cache_attention(
 @overload
 def cache_attention(
     q: Array,
-    k_cache: Shaped,
-    v_cache: Shaped | int,
+    k_cache: Cache,
+    v_cache: Cache | int,
     k_lengths: Indices | int | None,
     *,
     return_lse: Literal[False] = ...,
@@ -63,8 +68,8 @@ def cache_attention(
 @overload
 def cache_attention(
     q: Array,
-    k_cache: Shaped,
-    v_cache: Shaped | int,
+    k_cache: Cache,
+    v_cache: Cache | int,
     k_lengths: Indices | int | None,
     *,
     return_lse: Literal[True],
@@ -73,8 +78,8 @@ def cache_attention(
 @overload
 def cache_attention(
     q: Array,
-    k_cache: Shaped,
-    v_cache: Shaped | int,
+    k_cache: Cache,
+    v_cache: Cache | int,
     k_lengths: Indices | int | None,
     *,
     return_lse: bool,
@@ -82,8 +87,8 @@ def cache_attention(
 ) -> Array | tuple[Array, Array]: ...
 def cache_attention(
     q: Shaped,
-    k_cache: Shaped,
-    v_cache: Shaped | int,
+    k_cache: Cache,
+    v_cache: Cache | int,
     k_lengths: Indices | int | None,
     *,
     return_lse: bool = False,
@@ -100,7 +105,8 @@ def cache_attention(
             it may be `Quantized`.
         k_cache: [batch or pages, tokens, kv_heads, dim], in any strides but the last, which is 1.
             It is in q's dtype or float8_e4m3fn, or on a CPU in 16 bits under a float32 q. As a
-            `Quantized` it brings its own scales, which may go by page or by block.
+            `Quantized` it brings its own scales, which may go by page or by block. On a CPU it
+            may be `QuantBlocks`, and the two caches need not be alike.
         v_cache: Likewise, with value_dim. For latent attention it is k_cache[..., :value_dim], or
             in JAX, which has no views, the number value_dim.
         k_lengths: [sequences], or one number for all: how many rows are filled, counting the new
@@ -116,7 +122,7 @@ def cache_attention(
     if "causal" not in options:
         problem["causal"] = True
     _state_lengths(problem, k_lengths)
-    is_quantized = type(q) is Quantized or type(k_cache) is Quantized or type(v_cache) is Quantized
+    is_quantized = type(q) is Quantized or type(k_cache) in _RECORDS or type(v_cache) in _RECORDS
     CACHE_ATTENTION.state(problem, options, is_quantized)
     if return_lse:
         problem["return_lse"] = True
@@ -128,15 +134,15 @@ def cache_attention(
 
 
 def append(
-    k_cache: Shaped,
-    v_cache: Shaped | int | None,
+    k_cache: Cache,
+    v_cache: Cache | int | None,
     k: Shaped,
     v: Shaped | None,
     k_lengths: Indices | int | None = None,
     **options: "Unpack[AppendOptions]",
 ) -> Any:
-    """Writes new tokens into a KV cache in place, and quantises them if it is FP8. JAX's arrays
-    cannot change, so with those it returns the new (k_cache, v_cache).
+    """Writes new tokens into a KV cache in place, and quantises them if it is quantised. JAX's
+    arrays cannot change, so with those it returns the new (k_cache, v_cache).
 
     They become the last of each sequence, so k_lengths counts them already. It may be None only
     with slots. In a `Quantized` cache with a block of 1, the new tokens' scales are found and
@@ -156,7 +162,7 @@ def append(
     if v is not None:
         problem["v"] = v
     _state_lengths(problem, k_lengths)
-    APPEND.state(problem, options, type(k_cache) is Quantized or type(v_cache) is Quantized)
+    APPEND.state(problem, options, type(k_cache) in _RECORDS or type(v_cache) in _RECORDS)
     layer = layer_of(k, "k")
     layer.append(problem)
     return _new_caches(problem, k_cache, v_cache) if layer.IS_IMMUTABLE else None

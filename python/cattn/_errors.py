@@ -18,6 +18,8 @@ _LABELS = {
     "bias_summary": "bias's summary",
     "found_k_scale": "k_cache.scale",
     "found_v_scale": "v_cache.scale",
+    "k_format": "k_cache.format",
+    "v_format": "v_cache.format",
     "k_length": "k_lengths",
 }
 _BESIDE_A_CACHE = {"k": "k_cache", "v": "v_cache", "tokens->k": "k", "tokens->v": "v"}

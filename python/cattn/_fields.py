@@ -16,7 +16,7 @@ def _of_kinds(kinds: str) -> frozenset[str]:
     return frozenset(name for name, kind in KINDS.items() if kind in kinds.split())
 
 
-SCALARS = _of_kinds("flag number rate bound size integer word block dtype")
+SCALARS = _of_kinds("flag number rate bound size integer word block dtype format")
 ARRAYS = frozenset(KINDS) - SCALARS
 VECTORS = _of_kinds("offsets per_sequence")
 INDICES = VECTORS | _of_kinds("table rows per_token")

@@ -8,6 +8,7 @@ from cattn._ambiguity import refuse_two_readings
 from cattn._errors import type_name
 from cattn._fields import APPEND_NAMES, Problem
 from cattn._fp8 import open_quantized
+from cattn._quant_blocks import open_quant_blocks
 from cattn._records import BlockMask, Rotary, Summary
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class Call:
         self.fields = self.options - _NEED_A_LOOK - frozenset(_OPENERS)  # just as they stand
 
     def state(self, problem: Problem, options: Mapping[str, object], is_quantized: bool) -> None:
-        """Adds the options to a record of the other arguments, of which some may be `Quantized`.
+        """Adds the options to a record of the other arguments, of which some may be quantised.
         A small call is mostly host time, so the usual options take only the loop."""
         needs_a_look = is_quantized
         for name in options:
@@ -46,6 +47,7 @@ class Call:
                 refuse_two_readings(problem)
             if is_quantized:
                 open_quantized(problem)
+                open_quant_blocks(problem)
 
 
 def _take(problem: Problem, name: str, value: object) -> None:

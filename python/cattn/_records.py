@@ -46,6 +46,17 @@ class Rotary(NamedTuple):
     column: int = 0  # the first of the 2 * pairs columns that are turned
 
 
+class QuantBlocks(NamedTuple):
+    """A KV cache on the CPU in one of ggml's formats. Pass it as k_cache or v_cache.
+
+    Each 32 elements of a row are one block: an fp16 scale, and then 8 or 4 bits for each. Bytes of
+    0 stand for zeros, and an append quantises its tokens.
+    """
+
+    data: Any  # uint8 [batch or pages, tokens, kv_heads, dim // 32 * 34], or for q4_0 * 18
+    format: str  # "q8_0" or "q4_0"
+
+
 class Quantized(NamedTuple):
     """What `quantize` returns. Pass such as q, k and v, or as an FP8 cache and its q.
 

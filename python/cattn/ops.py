@@ -37,7 +37,7 @@ _PASS = """q_offsets k_offsets q_lengths k_lengths q_starts k_starts causal scal
 _OVER_A_CACHE = """out_dtype q_offsets q_lengths k_lengths q_starts k_starts page_table cache_rows
     k_scale v_scale tree_mask sinks alibi softcap causal scale window_left window_right chunk
     invariant | cache_scale_block k_length mask mask_summary bias block_mask block_queries
-    block_keys"""
+    block_keys k_format v_format"""
 _STEP = f"""k_cache!* v_cache!* k! v found_k_scale* found_v_scale* cos sin slots positions
     interleaved column {_OVER_A_CACHE}"""
 _Q, _K, _V = (f"{x}! {x}_scale! {x}_block" for x in "qkv")
@@ -45,7 +45,8 @@ _SAVED = "q! k! v! out! lse! dout!"
 _REMAINDERS = "out_remainder lse_remainder"
 _APPEND = """k_cache!* v_cache* q=rotated_q* offsets=q_offsets lengths=q_lengths k_lengths
     starts=q_starts k_starts page_table cache_rows k_scale v_scale k! v cos sin slots positions
-    interleaved column | cache_scale_block found_k_scale* found_v_scale* k_length"""
+    interleaved column | cache_scale_block found_k_scale* found_v_scale* k_length k_format
+    v_format"""
 _FP8_OR_CACHE = """dtype q_scale q_block k_scale k_block v_scale v_block k_cache v_cache page_table
     cache_rows tree_mask cache_scale_block k_length"""
 
@@ -57,7 +58,10 @@ attention_training = define(
     TRAINING_FORWARD,
 )
 attention_into = define(
-    "attention.into", f"q! out!* | k v out_dtype {_FP8_OR_CACHE} {_PASS}", "lse", FORWARD
+    "attention.into",
+    f"q! out!* | k v out_dtype {_FP8_OR_CACHE} {_PASS} k_format v_format",
+    "lse",
+    FORWARD,
 )
 attention_fp8 = define(
     "attention_fp8", f"{_Q} {_K} {_V} dtype! | out_dtype {_PASS}", "out lse", FORWARD

@@ -78,7 +78,7 @@ typedef struct Call {
     /* The fields that have no member of their own in a descriptor. */
     cattn_tensor k_cache, v_cache;
     int64_t q_block, k_block, v_block, cache_scale_block;
-    int32_t dtype, out_dtype;
+    int32_t dtype, out_dtype, k_format, v_format;
     bool return_lse, return_remainders;
     bool heads_first; /* the caller's tensors of tokens are [batch, heads, tokens, dim] */
 
@@ -126,7 +126,7 @@ extern const Kind tokens_kind, remainder_kind, cache_kind, per_query_kind, mask_
     summarized_kind, tree_kind, slopes_kind, per_head_kind, scale_kind, per_row_kind, angles_kind,
     summary_kind, seed_kind, offsets_kind, per_sequence_kind, table_kind, rows_kind, per_token_kind,
     flag_kind, gradient_kind, sdpa_kind, number_kind, rate_kind, bound_kind, size_kind,
-    integer_kind, word_kind, block_kind, dtype_kind;
+    integer_kind, word_kind, block_kind, dtype_kind, format_kind;
 
 bool read_field(Call *call, const Field *field, PyObject *object);
 

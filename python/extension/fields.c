@@ -18,8 +18,10 @@ static const Field fields[] = {
     {"k", &tokens_kind, .at = PROBLEM(k)},
     {"v", &tokens_kind, .at = PROBLEM(v)},
     {"sdpa_gqa", &sdpa_kind, .at = OWN(heads_first)},
-    {"k_cache", &cache_kind, .at = OWN(k_cache)},
-    {"v_cache", &cache_kind, .at = OWN(v_cache)},
+    {"k_format", &format_kind, .at = OWN(k_format)},
+    {"v_format", &format_kind, .at = OWN(v_format)},
+    {"k_cache", &cache_kind, .at = OWN(k_cache), .also = OWN(k_format)},
+    {"v_cache", &cache_kind, .at = OWN(v_cache), .also = OWN(v_format)},
 
     {"q_offsets", &offsets_kind, .at = PROBLEM(q_offsets), .bit = CATTN_Q_OFFSETS},
     {"k_offsets", &offsets_kind, .at = PROBLEM(k_offsets), .bit = CATTN_K_OFFSETS},

@@ -68,13 +68,41 @@ static bool read_per_query(Call *call, const Field *field, PyObject *object, con
 }
 const Kind per_query_kind = {"per_query", read_per_query, NUMBERS, "float32"};
 
-static bool read_cache(Call *call, const Field *field, PyObject *object, const Array *array) {
-    AT(cattn_tensor, field->at) = array->view;
-    return array->rank == 4 ||
-           refuse_shape(call, field, object, "[batch or pages, tokens, kv_heads, dim]");
+#define CACHES_IN_WORDS                                                                            \
+    "float32, bfloat16, float16 or float8_e4m3fn (q8_0 and q4_0 go in a cattn.QuantBlocks)"
+
+/* From a view of the bytes of quantised blocks to one of their elements. */
+static bool count_elements(const Call *call, const Field *field, cattn_dtype format,
+                           cattn_tensor *view) {
+    int64_t block = (int64_t)cattn_dtype_bytes(format);
+    bool is_whole = view->shape[3] % block == 0 && view->stride[3] == 1;
+    for (int axis = 0; axis < 3; axis++) {
+        is_whole &= view->shape[axis] <= 1 || view->stride[axis] % block == 0;
+        view->stride[axis] = view->stride[axis] / block * CATTN_QUANT_BLOCK;
+    }
+    view->dtype = format;
+    view->shape[3] = view->shape[3] / block * CATTN_QUANT_BLOCK;
+    bool is_empty = !(view->shape[0] && view->shape[1] && view->shape[2]);
+    return is_whole || is_empty ||
+           refuse(call, PyExc_ValueError, field->name,
+                  "is %s; its rows must be contiguous, and their size and the other strides "
+                  "multiples of %d bytes",
+                  cattn_dtype_name(format), (int)block);
 }
-const Kind cache_kind = {"cache", read_cache, NUMBERS | BIT(CATTN_F8_E4M3),
-                         "float32, bfloat16, float16 or float8_e4m3fn"};
+
+/* `also` is the format of its quantised blocks, if it has those. */
+static bool read_cache(Call *call, const Field *field, PyObject *object, const Array *array) {
+    cattn_dtype format = (cattn_dtype)AT(int32_t, field->also);
+    if ((array->view.dtype == CATTN_U8) != (format != CATTN_ABSENT))
+        return refuse_attribute(call, PyExc_TypeError, field->name, object, "dtype",
+                                format ? "uint8, in a cattn.QuantBlocks" : CACHES_IN_WORDS);
+    if (array->rank != 4)
+        return refuse_shape(call, field, object, "[batch or pages, tokens, kv_heads, dim]");
+    AT(cattn_tensor, field->at) = array->view;
+    return !format || count_elements(call, field, format, &AT(cattn_tensor, field->at));
+}
+const Kind cache_kind = {"cache", read_cache, NUMBERS | BIT(CATTN_F8_E4M3) | BIT(CATTN_U8),
+                         CACHES_IN_WORDS};
 
 static bool read_angles(Call *call, const Field *field, PyObject *object, const Array *array) {
     const cattn_tensor *view = &array->view;
@@ -382,6 +410,16 @@ static bool read_dtype(Call *call, const Field *field, PyObject *object, const A
                                 "is %R; it must be " NUMBERS_IN_WORDS, object);
 }
 const Kind dtype_kind = {.name = "dtype", .read = read_dtype};
+
+static bool read_format(Call *call, const Field *field, PyObject *object, const Array *array) {
+    (void)array;
+    for (cattn_dtype format = CATTN_Q8_0; PyUnicode_Check(object) && format <= CATTN_Q4_0; format++)
+        if (PyUnicode_CompareWithASCIIString(object, cattn_dtype_name(format)) == 0)
+            AT(int32_t, field->at) = format;
+    return AT(int32_t, field->at) || refuse(call, PyExc_ValueError, field->name,
+                                            "is %R; it must be 'q8_0' or 'q4_0'", object);
+}
+const Kind format_kind = {.name = "format", .read = read_format};
 
 /* ---- Any field ---- */
 

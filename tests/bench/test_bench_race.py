@@ -191,6 +191,7 @@ def test_spoiling_an_option_is_caught(statuses, alter, changes, option, spoil, b
         (DECODE, "page_table", lambda table: table.roll(1, 0)),
         (replace(DECODE, keys=8, tree=4), "tree_mask", torch.ones_like),
         (replace(DECODE, kv_dtype="fp8"), "v_scale", lambda scales: scales * 1.1),
+        (replace(DECODE, dim=32, kv_dtype="q4_0"), "page_table", lambda table: table.roll(1, 0)),
     ],
 )
 def test_spoiling_a_cache_is_caught(statuses, alter, problem, option, spoil):

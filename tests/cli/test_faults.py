@@ -64,6 +64,8 @@ def on_fake_gpu(build, faulty, need):
         ("scale", "bf16", "cache-latent", "lse is"),
         ("appends-no-values", "fp16", "cache-decode", "nan, not a number"),
         ("one-v-scale", "bf16", "cache-fp8", "; out is"),
+        ("appends-no-values", "fp32", "cache-q4_0", "nan, not a number"),
+        ("scale", "bf16", "cache-q8_0", "lse is"),
         ("merges-one-part", "fp32", "merge", "lse is"),
         ("rotates", "bf16", "fp8-packed", "; out is"),
         ("one-q-scale", "fp16", "fp8", "lse is"),

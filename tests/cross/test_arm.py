@@ -4,6 +4,8 @@ CHECKS = [
     ("neon", "fp32", "dim-7"),
     ("neon", "fp16", "one-token"),
     ("neon", "bf16", "one-token"),
+    ("neon", "fp16", "cache-q4_0"),
+    ("neon-bf16", "bf16", "cache-q8_0"),
     ("neon-bf16", "bf16", "one-token"),
     ("neon-bf16", "bf16", "dim-7"),
     ("neon-bf16", "bf16", "all-modifiers"),

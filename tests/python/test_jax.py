@@ -276,3 +276,21 @@ def test_the_declared_abi_is_that_of_jaxlibs_header(repository, tool, execute, t
     source.write_text("\n".join([*lines, *(f"static_assert({x});" for x in claims)]))
     folders = [f"-I{repository}/python/extension", f"-isystem{jax.ffi.include_dir()}"]
     execute(tool("c++"), "-std=c++17", "-fsyntax-only", "-fpermissive", "-w", *folders, source)
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_quantised_blocks_come_back_as_numpy_writes_them(latent):
+    q, k, v = (np.random.default_rng(i).normal(size=(2, 3, 1, 64)).astype("f4") for i in range(3))
+    k_cache, v_cache = (cattn.QuantBlocks(np.zeros((2, 8, 1, 68), "u1"), "q8_0") for _ in "kv")
+    arrays = jax.tree.map(jnp.array, (q, k_cache, v_cache, k, None if latent else v))
+
+    @jax.jit
+    def step(q, k_cache, v_cache, k, v):
+        return cattn.cache_attention(q, k_cache, 32 if latent else v_cache, 4, k=k, v=v)[:2]
+
+    out, new = step(*arrays)
+    if latent:
+        v_cache, v = cattn.QuantBlocks(k_cache.data[..., :34], "q8_0"), None
+    np.testing.assert_array_equal(out, cattn.cache_attention(q, k_cache, v_cache, 4, k=k, v=v))
+    np.testing.assert_array_equal(new.data, k_cache.data)
+    assert new.format == "q8_0"

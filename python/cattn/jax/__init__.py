@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from cattn._records import BlockMask, Quantized, Rotary
+from cattn._records import BlockMask, QuantBlocks, Quantized, Rotary
 from cattn.jax import primitive  # noqa: F401
 from cattn.jax.stand_in import dot_product_attention
 
@@ -26,5 +26,6 @@ def _register(record: Any, arrays: int) -> None:
 
 
 _register(BlockMask, 1)
+_register(QuantBlocks, 1)
 _register(Quantized, 2)
 _register(Rotary, 2)

@@ -14,6 +14,7 @@ from jax.interpreters import ad
 from cattn._fields import LEARNED, LEARNED_ADDENDS, SAVED_RESULTS, Problem, written
 from cattn._folding import Shape
 from cattn._fp8 import shape_of_scales
+from cattn._quant_blocks import count_value_columns
 from cattn.arrays import HOST
 from cattn.jax import program, vmap  # noqa: F401 (vmap registers its rule)
 from cattn.jax.arguments import Constants
@@ -47,9 +48,9 @@ def _written_in_place(options: Options, arrays: Arrays) -> Results:
 
 def _forward(options: Options, arrays: Arrays, for_training: bool = False) -> Arrays:
     problem: Problem = dict(options) | arrays
-    q, values = problem["q"], problem["v_cache" if "k_cache" in problem else "v"]
+    q = problem["q"]
     *batch, queries, heads, _ = q.shape
-    shape = (*batch, queries, heads, values if isinstance(values, int) else values.shape[-1])
+    shape = (*batch, queries, heads, count_value_columns(problem))
     dtype = jnp.dtype(problem.get("out_dtype", problem.get("dtype", q.dtype)))
     results: Results = {"out": (shape, dtype)}
     if for_training or "return_lse" in problem:

@@ -14,7 +14,7 @@ def autocast_dtype(q: Tensor) -> torch.dtype | None:
 
 def autocast(problem: Problem) -> None:
     """Like PyTorch's attention, cattn runs in autocast's lower precision. All that is added to the
-    scores stays as it is. So does a cache, whose dtype the tokens then take unless it is FP8."""
+    scores stays as it is. So does a cache, whose dtype the tokens then take unless quantised."""
     dtype = autocast_dtype(problem["q"])
     if dtype is None:
         return

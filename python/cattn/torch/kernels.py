@@ -6,6 +6,7 @@ from torch import Tensor
 from cattn._ambiguity import refuse_masks_of_all_tokens
 from cattn._errors import check_modifiers, spell
 from cattn._fields import FOR_TRAINING, GRADIENTS, LEARNED, SAVED_RESULTS, Problem, leader_of
+from cattn._quant_blocks import count_value_columns
 from cattn.torch import direct
 from cattn.torch.operator import Kernels, Results
 from cattn.torch.tensors import tensors_of
@@ -40,11 +41,11 @@ def _forward_shapes(problem: Problem) -> Results:
             axes = "[tokens, heads, dim]" if packed else "[batch, tokens, heads, dim]"
             raise ValueError(f"{name} has shape {spell(problem[name].shape)}; it must be {axes}")
     _check_devices(problem)
-    q, values = problem["q"], problem["v_cache" if "v_cache" in problem else "v"]
+    q = problem["q"]
     *batch, queries, heads, _ = q.shape
     dtype = problem.get("out_dtype", problem.get("dtype"))
     return {
-        "out": q.new_empty((*batch, queries, heads, values.shape[-1]), dtype=dtype),
+        "out": q.new_empty((*batch, queries, heads, count_value_columns(problem)), dtype=dtype),
         "lse": q.new_empty((*batch, heads, queries), dtype=torch.float32),
     }
 

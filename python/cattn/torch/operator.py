@@ -24,6 +24,7 @@ _TYPES: dict[str, tuple[str, object]] = {
     "word": ("SymInt", 0),
     "block": ("int?", None),
     "dtype": ("ScalarType?", None),
+    "format": ("str?", None),
 }
 """For each kind of field that is no array, its type in a schema and the value that is off."""
 
