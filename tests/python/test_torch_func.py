@@ -192,6 +192,14 @@ def test_few_examples(size):
     torch.testing.assert_close(found, [x[None][:size] for x in by_autograd(examples[0])])
 
 
+def test_an_inner_vmap_that_maps_nothing_of_the_call():
+    def run(x):
+        return func.vmap(lambda factor: factor * total(x))(torch.ones(2))
+
+    examples = torch.randn(SIZE, 1, 3, 2, 8)
+    expect_close(func.vmap(run)(examples), [total(x).expand(2) for x in examples])
+
+
 def test_an_expanded_mask_stays_so(calls):
     tensors = draw(dense(2), 0)
     masks = torch.rand(20, 33, SIZE) < 0.7
@@ -285,6 +293,14 @@ def test_batched_gradients(device, name, way, calls):
         found = func.vmap(differentiate)(upstream)
     assert len(calls) == 1
     expect_close(found, wanted)
+
+
+def test_batched_gradients_of_the_lse_alone():
+    def lse(x):
+        return cattn.attention(x, x, x, return_lse=True)[1]
+
+    jacobian = functools.partial(torch.autograd.functional.jacobian, lse, torch.randn(1, 3, 2, 8))
+    expect_close([jacobian(vectorize=True)], [jacobian()])
 
 
 def test_a_vjp_outlives_its_transform(device):

@@ -55,10 +55,13 @@ def _save(
     ctx.set_materialize_grads(False)
 
 
-def can_skip_operator(tensors: list[Tensor]) -> bool:
+def can_skip_operator(problem: Problem, tensors: list[Tensor]) -> bool:
     """For a backward pass. Where it is itself recorded, the operator refuses its derivative."""
     is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    return not is_recorded and is_plain(tensors)
+    if is_recorded or not is_plain(tensors) or private.is_wrapper(problem["out"]):
+        return False
+    is_batched = "dlse" in problem and private.is_batched_gradient(problem["dlse"])
+    return not (is_batched or private.is_batched_gradient(problem["dout"]))
 
 
 def _transposed(fields: Problem) -> Problem:
@@ -80,7 +83,7 @@ def _differentiate(
         saved.append(dlse)
     needed = dict(zip(inputs, ctx.needs_input_grad, strict=False))
     further = [name for name in LEARNED_ADDENDS if needed.get(name)]
-    if can_skip_operator(saved):
+    if can_skip_operator(problem, saved):
         found = new_gradients(problem, further) if further else {}
         found["dq"], found["dk"], found["dv"] = direct.backward(problem | found)
     else:

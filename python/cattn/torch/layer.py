@@ -132,7 +132,7 @@ def backward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
             )
         elif not is_dynamo_compiling() and target.is_neg():
             problem[name] = target.resolve_neg()
-    if autograd.can_skip_operator(list(tensors_of(problem).values())):
+    if autograd.can_skip_operator(problem, list(tensors_of(problem).values())):
         dq, dk, dv = direct.backward(problem)
     elif targets:
         problem |= new_gradients(problem, [name for name in "qkv" if f"d{name}" not in problem])

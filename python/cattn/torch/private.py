@@ -1,6 +1,7 @@
 """All that cattn takes from PyTorch's private APIs, under names that say what it is for."""
 
 import ctypes
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -21,11 +22,15 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch._C._functorch import (
+    CVmapInterpreterPtr,
     TransformType,
+    _add_batch_dim,
+    _unwrap_batched,
     get_interpreter_stack,
     get_unwrapped,
     is_functorch_wrapped_tensor,
     is_legacy_batchedtensor,
+    peek_interpreter_stack,
 )
 from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -41,6 +46,7 @@ from torch.utils import _python_dispatch, checkpoint
 from cattn.arrays import HOST, Allocator
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_VMAP = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
 _MATH = torch._C._SDPBackend.MATH.value
 _sdp_priority_order = getattr(torch._C, "_get_sdp_priority_order", lambda: [None])
 _guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
@@ -60,10 +66,12 @@ def is_in_forward_mode() -> bool:
 
 
 def escapes_a_guard() -> bool:
-    """Whether something may watch the call that `make_guard`'s guards do not see. The last flag is
-    set for a mode on any thread, but for an export's too."""
+    """Whether something may watch the call that `make_guard`'s guards do not see, or see too late:
+    PyTorch takes half a millisecond to refuse to lend a transform's tensor. The last flag is set
+    for a mode on any thread, but for an export's too."""
     return (
         is_dynamo_compiling()
+        or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _python_dispatch._is_in_torch_dispatch_mode
     )
@@ -124,7 +132,10 @@ def make_guard(tensors: tuple[Tensor, ...]) -> Callable[..., bool] | None:
 
 is_wrapper = is_functorch_wrapped_tensor  # which may outlive its transform, as under vjp
 is_batched_gradient = is_legacy_batchedtensor  # of is_grads_batched, which has an older vmap
-LEVELS_OF_BATCHED_GRADIENTS = range(1, 64)
+
+Rule = Callable[[int, list[int | None], tuple[object, ...]], tuple[Tensor, ...]]
+"""For vmap: from the number of examples, the arguments' mapped axes and the arguments, to results
+that have the mapped axis in front."""
 
 
 def count_reverse_modes() -> int:
@@ -166,17 +177,40 @@ def make_recorder(
     return record
 
 
-def unbatch_gradient(x: Tensor, level: int) -> Tensor | None:
-    """With that level's batch in front, or None if it has none. In that case PyTorch would make up
-    a batch of any size that it is offered."""
-    if not is_batched_gradient(x):
+def under_vmap(operator: OpOverload, rule: Rule, *values: object) -> object:
+    """A kernel for the key FuncTorchBatched. That of `register_vmap` walks the arguments as trees,
+    which for so many takes longer than all the rest."""
+    interpreter = peek_interpreter_stack()
+    level = interpreter.level()
+    pairs = [_unwrap_batched(x, level) if isinstance(x, Tensor) else (x, None) for x in values]
+    axes = [axis for _, axis in pairs]
+    with torch._C._ExcludeDispatchKeyGuard(_VMAP):
+        if axes.count(None) == len(axes):  # only an outer vmap maps any
+            return operator(*values)
+        results = rule(
+            CVmapInterpreterPtr(interpreter).batchSize(), axes, tuple(x for x, _ in pairs)
+        )
+    return tuple(_add_batch_dim(x, 0, level) for x in results)
+
+
+def _batch_of_gradient(x: object, level: int) -> Tensor | None:
+    """For a level that the tensor lacks, PyTorch makes up a batch of the size offered."""
+    if not (isinstance(x, Tensor) and is_batched_gradient(x)):
         return None
     first, second = (torch._remove_batch_dim(x, level, size, 0) for size in (1, 2))
     return first if len(first) == len(second) else None
 
 
-def batch_gradient(x: Tensor, level: int) -> Tensor:
-    return torch._add_batch_dim(x, 0, level)
+def under_older_vmap(rule: Rule, *values: object) -> object:
+    """A kernel for the key Batched. That vmap counts its levels for each thread, and a GPU's
+    backward pass runs on another, so only the tensors can tell the level."""
+    for level in itertools.count(1):
+        batches = [_batch_of_gradient(x, level) for x in values]
+        if sizes := [len(x) for x in batches if x is not None]:
+            break
+    axes = [None if x is None else 0 for x in batches]
+    values = tuple(x if batch is None else batch for x, batch in zip(values, batches, strict=True))
+    return tuple(torch._add_batch_dim(x, 0, level) for x in rule(sizes[0], axes, values))
 
 
 # ---- Tensors ----

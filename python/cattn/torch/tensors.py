@@ -56,8 +56,6 @@ def is_plain(tensors: Iterable[Tensor]) -> bool:
     for x in tensors:
         if type(x) not in PLAIN_TYPES or x.is_neg() or x.is_meta or private.is_lazy_zero(x):
             return False
-        if private.is_wrapper(x) or private.is_batched_gradient(x):
-            return False
     return True
 
 

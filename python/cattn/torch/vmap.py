@@ -6,7 +6,7 @@ result or expand a mask is there a call for each example.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -177,26 +177,11 @@ def _map(
     return tuple(found[x] if x in found else q.new_empty(size, 0) for x in operator.results)
 
 
-def _under_vmap(operator: Operator, info: Any, axes: Sequence[int | None], *values: object) -> Any:
-    return _map(operator, info.batch_size, axes, values), (0,) * len(operator.results)
-
-
-def _of_batched_gradients(operator: Operator, *values: object) -> tuple[Tensor, ...]:
-    """`is_grads_batched` has an older vmap, which tells an operator nothing of its levels."""
-    for level in private.LEVELS_OF_BATCHED_GRADIENTS:
-        batches = [
-            private.unbatch_gradient(x, level) if isinstance(x, Tensor) else None for x in values
-        ]
-        if sizes := [len(x) for x in batches if x is not None]:
-            break
-    axes = [None if x is None else 0 for x in batches]
-    values = tuple(x if batch is None else batch for x, batch in zip(values, batches, strict=True))
-    return tuple(private.batch_gradient(x, level) for x in _map(operator, sizes[0], axes, values))
-
-
 def register(*names: str) -> None:
     for operator in map(OPERATORS.__getitem__, names):
-        library.impl(operator.name, functools.partial(_of_batched_gradients, operator), "Batched")  # type: ignore[no-untyped-call]
-        if hasattr(torch.library, "register_vmap"):  # before PyTorch 2.5, vmap loops by itself
-            rule = functools.partial(_under_vmap, operator)
-            torch.library.register_vmap(operator.overload, rule, lib=library)
+        rule = functools.partial(_map, operator)
+        for key, kernel in (
+            ("FuncTorchBatched", functools.partial(private.under_vmap, operator.overload, rule)),
+            ("Batched", functools.partial(private.under_older_vmap, rule)),
+        ):
+            library.impl(operator.name, kernel, key)  # type: ignore[no-untyped-call]
