@@ -382,6 +382,11 @@ typedef struct cattn_gradients {
      * of size 1, always in a fixed order. */
     cattn_tensor dbias;
     cattn_tensor dsinks;
+
+    /* CPU: the most keys that a sequence has, if you know it. A plan reads no offsets, so the
+     * workspace otherwise has room for one sequence with all the tokens. A number that is too low
+     * costs time, and changes no bit. */
+    int64_t longest_keys;
 } cattn_gradients;
 
 /* Computes dq, dk and dv. Here problem->out and problem->lse are both inputs, and the weights are

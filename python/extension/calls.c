@@ -123,6 +123,25 @@ bool read_pass(Call *call, PyObject *record) {
            refuse(call, PyExc_TypeError, "k", "is None; v and rotary need new keys");
 }
 
+static int64_t index_at(const int32_t *array, bool is_int64, int64_t i) {
+    return is_int64 ? ((const int64_t *)(const void *)array)[i] : array[i];
+}
+
+/* So that the workspace of a packed backward pass follows its longest sequence. The library judges
+ * the offsets later. */
+static void find_longest_keys(Call *call) {
+    const cattn_attention *problem = &call->problem;
+    if (call->device != HOST || !problem->k_offsets)
+        return;
+    bool is_int64 = problem->int64_arrays & CATTN_K_OFFSETS;
+    for (int64_t s = 0; s < problem->sequences; s++) {
+        int64_t begin = index_at(problem->k_offsets, is_int64, s);
+        int64_t end = index_at(problem->k_offsets, is_int64, s + 1);
+        if (0 <= begin && begin < end && end - begin > call->gradients.longest_keys)
+            call->gradients.longest_keys = end - begin;
+    }
+}
+
 /* ---- Running it ---- */
 
 bool make_plan(const Call *call, cattn_plan *plan) {
@@ -298,6 +317,7 @@ PyObject *backward(PyObject *module, PyObject *const *arguments, Py_ssize_t coun
     call.is_backward = true;
     if (!read_pass(&call, arguments[1]))
         return NULL;
+    find_longest_keys(&call);
     PyObject *dq = provide(&call, call.dq, PER_ELEMENT, &call.gradients.dq);
     PyObject *dk = dq ? provide(&call, call.dk, PER_ELEMENT, &call.gradients.dk) : NULL;
     PyObject *dv = dk ? provide(&call, call.dv, PER_ELEMENT, &call.gradients.dv) : NULL;
@@ -331,6 +351,7 @@ static PyObject *plan_pass(PyObject *const *arguments, Py_ssize_t count, bool is
     call.is_backward = is_backward;
     if (!read_pass(&call, arguments[1]))
         return NULL;
+    find_longest_keys(&call);
     if ((call.device == HOST && !find_workers(&call)) || !make_plan(&call, &plan))
         return NULL;
     return Py_BuildValue("sKii", plan.kernel, (unsigned long long)plan.workspace_bytes,

@@ -179,6 +179,10 @@ cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *p
                     "{q} is fp8_e4m3; the backward pass takes fp32, bf16 or fp16");
     if (!is_given(&p->lse))
         return FAIL(CATTN_INVALID, "{lse} is absent; the backward pass needs the forward's");
+    if (given.longest_keys < 0)
+        return FAIL(CATTN_INVALID, "{longest_keys} is %" PRId64 "; it must not be negative",
+                    given.longest_keys);
+    p->longest_keys = (int32_t)min64(given.longest_keys, CATTN_MAX_TOKENS);
     p->dout = given.dout;
     p->dlse = given.dlse;
     p->dq = given.dq;

@@ -58,6 +58,7 @@ typedef struct Problem {
      * dlse, dbias and dsinks may be absent. */
     cattn_tensor dout, dlse, dq, dk, dv, dbias, dsinks;
     bool deterministic;
+    int32_t longest_keys; /* only a hint; or 0 */
 } Problem;
 
 static inline bool has_ragged_side(const Problem *problem) {

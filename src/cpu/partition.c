@@ -61,7 +61,12 @@ void cattn_plan_partition(Partition *partition, const Problem *problem, const Ke
     partition->threads = useful_threads(threads, claims, heads * grid.cost);
 
     partition->most_keys = share_of_keys(partition, keys, stored_heads);
-    if (!is_empty(&problem->dbias) && !sums_dbias_over(problem, DIM))
+    if (sums_dbias_over(problem, DIM))
+        return;
+    if (problem->longest_keys)
+        partition->most_keys = min32(partition->most_keys,
+                                     ROUND_UP(problem->longest_keys, kernels->backward_block_keys));
+    if (!is_empty(&problem->dbias))
         partition->most_keys =
             min32(partition->most_keys,
                   share_of_keys(partition, min64(keys, problem->dbias.shape[DIM]), bias_groups));

@@ -12,6 +12,8 @@ enum { NOT_HIDDEN = 1, NOT_FULL = 2 };
 /* What the threads of a call share. They claim rows of cells. */
 typedef struct BlockScan {
     const cattn_tensor *tensor;
+    const Visibility *rules;           /* or NULL. The cells that these hide are not read. */
+    int32_t least_origin, most_origin; /* of the sequences' first queries */
     uint8_t *kinds;
     int64_t rows_of_cells;
     _Atomic int64_t claimed;
@@ -72,6 +74,18 @@ static int64_t distinct_along(const cattn_tensor *tensor, int axis) {
     return tensor->stride[axis] ? tensor->shape[axis] : 1;
 }
 
+/* The keys, in whole cells, that any tile which meets this row of cells may see. So every step
+ * finds the kinds that a whole scan would give it. */
+static Range find_band(const BlockScan *scan, int32_t query, int32_t keys) {
+    if (!scan->rules || !scan->tensor->stride[TOKEN] || !scan->tensor->stride[DIM])
+        return (Range){0, keys};
+    int32_t first = scan->least_origin + query - MAX_TILE_ROWS;
+    int32_t last = scan->most_origin + query + SUMMARY_CELL + MAX_TILE_ROWS;
+    int32_t begin = visible_keys(scan->rules, first, keys).begin;
+    int32_t end = visible_keys(scan->rules, last, keys).end;
+    return (Range){begin - begin % SUMMARY_CELL, min32(ROUND_UP(end, SUMMARY_CELL), keys)};
+}
+
 static void scan_rows(void *argument, int32_t thread) {
     (void)thread;
     BlockScan *scan = argument;
@@ -84,22 +98,44 @@ static void scan_rows(void *argument, int32_t thread) {
         int64_t rows = min64(distinct_along(tensor, TOKEN) - query, SUMMARY_CELL);
         const char *row = row_at(tensor, head / heads, query, head % heads);
         uint8_t *kinds = scan->kinds + index * cattn_cells_along(tensor, DIM);
-        for (int64_t key = 0; key < keys; key += SCANNED_KEYS)
-            scan_cells(tensor, row + key * key_bytes, rows, min64(keys - key, SCANNED_KEYS),
+        Range band = find_band(scan, (int32_t)query, (int32_t)keys);
+        memset(kinds, HIDDEN, (size_t)cattn_cells_along(tensor, DIM));
+        for (int64_t key = band.begin; key < band.end; key += SCANNED_KEYS)
+            scan_cells(tensor, row + key * key_bytes, rows, min64(band.end - key, SCANNED_KEYS),
                        kinds + key / SUMMARY_CELL);
     }
 }
 
-void cattn_cpu_summarize(const cattn_tensor *tensor, void *summary, const cattn_where *where) {
-    BlockScan scan = {.tensor = tensor,
-                      .kinds = summary,
-                      .rows_of_cells = cattn_count_cells(tensor) / cattn_cells_along(tensor, DIM)};
+static void scan_blocks(BlockScan *scan, const cattn_where *where) {
+    const cattn_tensor *tensor = scan->tensor;
+    scan->rows_of_cells = cattn_count_cells(tensor) / cattn_cells_along(tensor, DIM);
     double cost = 4; /* a byte takes about as long as so many multiply-adds */
     for (int axis = 0; axis < AXES; axis++)
         cost *= (double)distinct_along(tensor, axis);
-    int32_t threads = useful_threads(cattn_count_threads(where), (double)scan.rows_of_cells,
+    int32_t threads = useful_threads(cattn_count_threads(where), (double)scan->rows_of_cells,
                                      cost * (double)element_bytes(tensor->dtype));
-    cattn_run_in_parallel(where, threads, scan_rows, &scan);
+    cattn_run_in_parallel(where, threads, scan_rows, scan);
+}
+
+void cattn_cpu_summarize(const cattn_tensor *tensor, void *summary, const cattn_where *where) {
+    scan_blocks(&(BlockScan){.tensor = tensor, .kinds = summary}, where);
+}
+
+/* Such a summary serves only this problem. */
+static void summarize_band(const Problem *p, const cattn_tensor *tensor, void *summary,
+                           const cattn_where *where) {
+    BlockScan scan = {.tensor = tensor,
+                      .rules = &p->rules,
+                      .least_origin = CATTN_MAX_TOKENS,
+                      .most_origin = -CATTN_MAX_TOKENS,
+                      .kinds = summary};
+    for (int32_t s = 0; s < p->sequences; s++) {
+        int32_t origin = first_position(&p->rules, sequence_span(&p->queries, s).length,
+                                        sequence_span(&p->keys, s).length);
+        scan.least_origin = min32(scan.least_origin, origin);
+        scan.most_origin = max32(scan.most_origin, origin);
+    }
+    scan_blocks(&scan, where);
 }
 
 static size_t bytes_to_make(const cattn_tensor *tensor, Summary given) {
@@ -113,11 +149,11 @@ size_t cattn_missing_summary_bytes(const Problem *p) {
 }
 
 /* Returns the bytes that it took. */
-static size_t make_if_missing(const cattn_tensor *tensor, Summary *summary, char *memory,
-                              const cattn_where *where) {
+static size_t make_if_missing(const Problem *p, const cattn_tensor *tensor, Summary *summary,
+                              char *memory, const cattn_where *where) {
     size_t bytes = bytes_to_make(tensor, *summary);
     if (bytes) {
-        cattn_cpu_summarize(tensor, memory, where);
+        summarize_band(p, tensor, memory, where);
         *summary = (Summary){memory, bytes};
     }
     return bytes;
@@ -126,7 +162,7 @@ static size_t make_if_missing(const cattn_tensor *tensor, Summary *summary, char
 void cattn_prepare_cells(const Problem *problem, const cattn_where *where, Cells cells[SOURCES]) {
     Problem p = *problem;
     char *memory = where->workspace;
-    memory += make_if_missing(&p.mask, &p.mask_summary, memory, where);
-    make_if_missing(&p.bias, &p.bias_summary, memory, where);
+    memory += make_if_missing(problem, &p.mask, &p.mask_summary, memory, where);
+    make_if_missing(problem, &p.bias, &p.bias_summary, memory, where);
     cattn_find_cells(&p, cells);
 }

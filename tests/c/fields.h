@@ -108,17 +108,10 @@ static const Field attention_fields[] = {
 
 #define STRUCT cattn_gradients
 static const Field gradients_fields[] = {
-    FIELD(size_t, size),
-    FIELD(cattn_tensor, dout),
-    FIELD(cattn_tensor, dlse),
-    FIELD(cattn_tensor, dq),
-    FIELD(cattn_tensor, dk),
-    FIELD(cattn_tensor, dv),
-    FIELD(bool, deterministic),
-    FIELD(uint8_t[7], reserved),
-    FIELD(cattn_tensor, dbias),
-    FIELD(cattn_tensor, dsinks),
-    {0},
+    FIELD(size_t, size),         FIELD(cattn_tensor, dout),    FIELD(cattn_tensor, dlse),
+    FIELD(cattn_tensor, dq),     FIELD(cattn_tensor, dk),      FIELD(cattn_tensor, dv),
+    FIELD(bool, deterministic),  FIELD(uint8_t[7], reserved),  FIELD(cattn_tensor, dbias),
+    FIELD(cattn_tensor, dsinks), FIELD(int64_t, longest_keys), {0},
 };
 #undef STRUCT
 

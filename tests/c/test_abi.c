@@ -17,7 +17,7 @@ TEST(structs_have_no_padding_and_keep_their_order) {
     assert_layout(tensor_fields, sizeof(cattn_tensor), 80);
     assert_layout(where_fields, sizeof(cattn_where), 72);
     assert_layout(attention_fields, sizeof(cattn_attention), 1552);
-    assert_layout(gradients_fields, sizeof(cattn_gradients), 576);
+    assert_layout(gradients_fields, sizeof(cattn_gradients), 584);
     assert_layout(plan_fields, sizeof(cattn_plan), 40);
     assert_layout(new_tokens_fields, sizeof(cattn_new_tokens), 440);
     assert_layout(quantization_fields, sizeof(cattn_quantization), 264);

@@ -1,7 +1,10 @@
 /* Masks and the other modifiers, in both passes, at each level that this processor runs. */
+#define _DEFAULT_SOURCE
 #include "modified_problem.h"
 
 #include <float.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 static double rounding_of(int32_t dtype) {
     return dtype == CATTN_F32 ? 0 : dtype == CATTN_BF16 ? 0x1p-7 : 0x1p-11;
@@ -88,6 +91,9 @@ TEST(the_thread_count_changes_no_bit) {
             Case alone = run_both(c, kernels, 1);
             for (size_t i = 0; i < COUNT(counts); i++)
                 assert_same_results(alone, run_both(c, kernels, counts[i]));
+            Case cramped = c; /* nor does a wrong hint, which cuts the heads */
+            cramped.g.longest_keys = 1 + round;
+            assert_same_results(alone, run_both(cramped, kernels, 2));
         }
         release_all();
     }
@@ -176,6 +182,27 @@ TEST(a_prepared_summary_changes_no_bit) {
 }
 
 /* Attention that multiplied them by weights of 0 would give NaN. */
+/* A row of the mask takes two pages, and only its first may be touched. */
+TEST(a_window_reads_only_its_band_of_a_mask) {
+    enum { QUERIES = 200 };
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), row = 2 * page;
+    Case c = plain_case(CATTN_F32, 1, (Sizes){QUERIES, (int64_t)row, 1, 1, 4, 4});
+    c.p.has_query_position = true;
+    c.p.window_left = c.p.window_right = 70;
+    char *mask =
+        mmap(NULL, QUERIES * row, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_true(mask != MAP_FAILED);
+    c.p.mask = cattn_dense(mask, CATTN_BOOL, 1, 1, QUERIES, (int64_t)row);
+    draw_pattern(&c.p.mask, 0);
+    Case expected = run_backward(run_forward(c, NULL, 0), NULL, 0);
+    for (size_t query = 0; query < QUERIES; query++)
+        assert_int_equal(mprotect(mask + query * row + page, page, PROT_NONE), 0);
+    check_forward(expected, level_kernels(0, CATTN_F32));
+    check_backward(expected, level_kernels(0, CATTN_F32));
+    munmap(mask, QUERIES * row);
+    release_all();
+}
+
 TEST(the_keys_of_hidden_cells_are_not_used) {
     for (int source = 0; source < 3; source++) {
         Case c = plain_case(CATTN_F32, 1, (Sizes){70, 448, 1, 1, 8, 8});
@@ -337,6 +364,7 @@ int main(void) {
         cmocka_unit_test(q_and_k_may_have_576_columns_in_both_passes),
         cmocka_unit_test(keys_in_16_bits_under_fp32_queries_give_the_bits_of_their_upcast_copies),
         cmocka_unit_test(a_prepared_summary_changes_no_bit),
+        cmocka_unit_test(a_window_reads_only_its_band_of_a_mask),
         cmocka_unit_test(the_keys_of_hidden_cells_are_not_used),
         cmocka_unit_test(a_bias_of_the_least_number_hides_only_beside_larger_ones),
         cmocka_unit_test(a_bias_has_no_effect_where_another_rule_hides_the_key),

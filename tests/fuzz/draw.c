@@ -385,6 +385,7 @@ void draw_backward(Call *call) {
     g->dk = like(WRITTEN, p->k.dtype, &p->k);
     g->dv = like(WRITTEN, p->v.dtype, &p->v);
     g->deterministic = one_in(2);
+    g->longest_keys = one_in(3);
     if (is_given(&p->bias) && !one_in(4))
         g->dbias = like(WRITTEN, p->bias.dtype, &p->bias);
     if (is_given(&p->sinks) && !one_in(4))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import cattn
 from harness.accuracy import (
     GRADIENTS,
     check_gradients,
@@ -60,6 +61,13 @@ def test_overlap_is_refused(device, output, other):
     with pytest.raises(Refused, match=f"invalid: {output} overlaps"):
         call.run()
     call.expect_nothing_written()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_a_packed_workspace_on_a_cpu_follows_the_longest_sequence(dtype):
+    x, offsets = torch.empty(1, 2, 64).expand(10**6, 2, 64), torch.arange(0, 10**6 + 1, 100)
+    plan = cattn.plan(x, x, x, offsets.to(dtype), backward=True)
+    assert plan.workspace_bytes < 2**21 * torch.get_num_threads()
 
 
 def test_a_small_workspace_is_refused(device):

@@ -78,6 +78,7 @@ class Gradients(ctypes.Structure):
         *fields(Tensor, "dout dlse dq dk dv"),
         ("deterministic", c_bool),
         *fields(Tensor, "dbias dsinks"),
+        ("longest_keys", c_int64),
     )
 
 
