@@ -17,9 +17,6 @@
     } while (0)
 
 enum {
-    /* With more rows for each KV head, cattn multiplies whole tiles, in the queries' dtype. */
-    MOST_DECODED_ROWS = 16,
-
     /* ALiBi's bias is made for all heads at once if it then has no more rows than this. */
     MOST_SLOPED_ROWS = 1024,
 
@@ -136,12 +133,19 @@ static bool is_finer_than_bf16(enum ggml_type type) {
 
 /* Queries in bf16 let cattn use a processor's bf16 instructions. That would waste the precision of
  * an f16 cache, but beside the rounding of any coarser one it costs little. */
+static bool gains_from_rounding(const Op *op, View rounded) {
+    if (is_finer_than_bf16(op->k.type) || is_finer_than_bf16(op->v.type))
+        return false;
+    Op other = *op;
+    other.q = rounded;
+    const char *before = kernel_for(op), *after = kernel_for(&other);
+    return before && after && strcmp(before, after) != 0;
+}
+
 static cattn_status round_queries(Runner *runner, Op *op) {
-    int64_t rows = op->q.shape[TOKEN] * op->q.shape[HEAD] / op->k.shape[HEAD];
-    if (is_finer_than_bf16(op->k.type) || is_finer_than_bf16(op->v.type) ||
-        rows <= MOST_DECODED_ROWS)
-        return CATTN_OK;
     View rounded = dense_like(op->q, GGML_TYPE_BF16);
+    if (!gains_from_rounding(op, rounded))
+        return CATTN_OK;
     rounded.data = reserve(runner, ROUNDED_QUERIES, dense_bytes(&rounded));
     if (!rounded.data)
         return CATTN_OUT_OF_MEMORY;

@@ -70,8 +70,7 @@ Op read_op(const struct ggml_tensor *node) {
                 .is_sparse = node->op_params[MOST_SEEN_KEYS] > 0};
 }
 
-/* cattn lists axes slowest first, and counts strides in elements, even those of quantised blocks.
- */
+/* cattn lists axes slowest first, and counts strides in elements, even in quantised blocks. */
 static cattn_tensor tensor_of(View view) {
     cattn_tensor tensor = {.data = view.data, .dtype = dtype_of(view.type)};
     size_t block_bytes = ggml_type_size(view.type);
@@ -115,6 +114,16 @@ void set_bias(cattn_attention *problem, const View *bias) {
     problem->bias = tensor_of(*bias);
 }
 
+const char *kernel_for(const Op *op) {
+    static const int32_t unallocated_rows;
+    cattn_attention problem = describe(op);
+    if (is_present(&op->rows))
+        problem.page_table = &unallocated_rows;
+    cattn_plan plan = {.size = sizeof plan};
+    cattn_where where = {.size = sizeof where, .threads = 1};
+    return cattn_plan_forward(&problem, &where, &plan) == CATTN_OK ? plan.kernel : NULL;
+}
+
 static bool has_whole_strides(const View *view) {
     for (int axis = COLUMN; axis < AXES; axis++)
         if (view->stride[axis] % ggml_type_size(view->type))
@@ -147,12 +156,5 @@ const char *reason_to_decline(const struct ggml_tensor *node) {
     if (mask && (mask->type != GGML_TYPE_F16 || !ggml_is_contiguous(mask) ||
                  mask->ne[COLUMN] != keys || mask->ne[TOKEN] < op.q.shape[TOKEN]))
         return "the mask is not a contiguous f16 tensor with a number for each query and key";
-
-    static const int32_t unallocated_rows;
-    cattn_attention problem = describe(&op);
-    if (is_present(&op.rows))
-        problem.page_table = &unallocated_rows;
-    cattn_plan plan = {.size = sizeof plan};
-    cattn_where where = {.size = sizeof where, .threads = 1};
-    return cattn_plan_forward(&problem, &where, &plan) == CATTN_OK ? NULL : cattn_last_error();
+    return kernel_for(&op) ? NULL : cattn_last_error();
 }

@@ -65,6 +65,9 @@ cattn_attention describe(const Op *op);
 /* Has the problem take a view as its bias. */
 void set_bias(cattn_attention *problem, const View *bias);
 
+/* The name of the kernel that cattn would choose, or NULL if it refuses. It reads no data. */
+const char *kernel_for(const Op *op);
+
 /* Why ggml must keep this node, or NULL. It reads no tensor's data. */
 const char *reason_to_decline(const struct ggml_tensor *node);
 

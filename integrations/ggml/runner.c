@@ -20,8 +20,7 @@ void release_buffers(Runner *runner) {
         free(runner->buffers[use].data);
 }
 
-/* The team always has ggml's size, since libgomp ends the threads that a smaller team leaves out.
- */
+/* The team always has ggml's size: libgomp ends the threads that a smaller team leaves out. */
 static void run_on_team(void *runner, int32_t count, cattn_task *task, void *argument) {
     (void)runner;
 #ifdef _OPENMP

@@ -5,8 +5,6 @@ import os
 
 import pytest
 
-IN_BF16 = {"bf16 prompt", "q8_0 prompt", "q4_0 prompt"}
-
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("version", os.environ.get("CATTN_TEST_GGML_VERSIONS", "1.0").split())
@@ -22,7 +20,7 @@ def test_it_agrees_with_ggml(backend_for, execute, calls_in, version, threads):
     assert calls_in(run.stderr) == 2 * len(cases) > 60
     for name, case in cases.items():
         assert case["backend"] == "cattn", name
-        assert float(case["error"]) < (3e-3 if name in IN_BF16 else 5e-6), name
+        assert float(case["error"]) < (3e-3 if name == "bf16 prompt" else 5e-6), name
         assert case["allocations"] == "0", name
 
 
