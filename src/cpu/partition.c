@@ -4,6 +4,8 @@
 
 #include <math.h>
 
+#define COST_PER_CLAIM (16 * COST_PER_THREAD)
+
 /* The steps of one head. */
 typedef struct Grid {
     int64_t tiles, blocks;
@@ -74,15 +76,21 @@ void cattn_plan_partition(Partition *partition, const Problem *problem, const Ke
 
 void cattn_start_partition(Partition *partition) {
     const Problem *problem = partition->problem;
-    double slices = 0;
+    double slices = 0, costliest = 1;
     for (int32_t sequence = 0; sequence < problem->sequences; sequence++) {
         Grid grid = measure_grid(partition, sequence_span(&problem->queries, sequence).length,
                                  sequence_span(&problem->keys, sequence).length);
         slices += (double)most_slices(grid) * problem->kv_heads;
         partition->cost += grid.cost * problem->kv_heads;
+        costliest = fmax(costliest, grid.cost * (double)bias_group_size(partition));
     }
     slices /= (double)bias_group_size(partition);
     partition->threads = useful_threads(partition->threads, slices, partition->cost);
+
+    /* Threads that took tiny heads in turn would pass the counter and the heads' cache lines back
+     * and forth. */
+    double share = partition->cost / (8.0 * partition->threads);
+    partition->slices_per_claim = max64((int64_t)(fmin(share, COST_PER_CLAIM) / costliest), 1);
 }
 
 /* The number of slices that would finish soonest if all bias groups were like this one. */
@@ -126,7 +134,11 @@ static void pass_sequences(const Partition *partition, Slice *slice) {
 }
 
 static bool claim_bias_group(Partition *partition, Slice *slice) {
-    int64_t claim = partition->claimed++;
+    if (slice->next_slice == slice->end_slice) {
+        slice->next_slice = atomic_fetch_add(&partition->claimed, partition->slices_per_claim);
+        slice->end_slice = slice->next_slice + partition->slices_per_claim;
+    }
+    int64_t claim = slice->next_slice++;
     while (claim >= slice->slices_before_next) {
         if (slice->next_sequence == partition->problem->sequences)
             return false;

@@ -29,6 +29,7 @@ typedef struct Partition {
     int32_t most_keys; /* that a slice may own: a thread holds their gradients in fp32 */
     int32_t bias_group_sequences, bias_group_kv_heads;
     double cost;
+    int64_t slices_per_claim;
     _Atomic int64_t claimed;
 } Partition;
 
@@ -46,6 +47,7 @@ typedef struct Slice {
     /* Claims only move forward, so the search for the next one's sequence resumes here. */
     int32_t next_sequence, longest_keys;
     int64_t slices_per_head, slices_before_next;
+    int64_t next_slice, end_slice; /* what is left of the claim, among all slices */
 } Slice;
 
 /* Settles, by the shapes alone, what the workspace's size depends on. */
@@ -55,7 +57,7 @@ void cattn_plan_partition(Partition *partition, const Problem *problem, const Ke
 /* Lowers partition->threads to what the actual lengths are worth. */
 void cattn_start_partition(Partition *partition);
 
-/* Moves on to the next head of the bias group, or else claims another slice. False once none is
+/* Moves on to the next head of the bias group, or else to another slice. False once none is
  * left. */
 bool cattn_claim_slice(Partition *partition, Slice *slice);
 
