@@ -12,6 +12,8 @@
 # make test-faults plants faults in a copy of the code, and expects the tests to find each
 # make test-ports  the builds with clang and for macOS, and more tests on emulated Arm
 # make test-ggml   builds llama.cpp and whisper.cpp, and runs them with the back end
+# make test-models every model type of transformers, in both environments; it resumes
+# make test-serve  `transformers serve` on cattn
 # make test-install   every way to install, in clean environments; downloads several gigabytes
 # make lint        the static checks alone
 # make install     to PREFIX
@@ -63,6 +65,7 @@ together = $(MAKE) --no-print-directory --jobs --keep-going --output-sync=target
 .PHONY: all demo test test-gpu test-gpu-portable gpu-suite gpu-suite-from-ptx
 .PHONY: test-ports test-build lint install clean compiler test-tools python-packages early-build
 .PHONY: python-tests c-tests static-checks test-install sanitizers test-sanitizers fuzz test-faults
+.PHONY: test-models test-serve
 .PHONY: ggml test-ggml
 .PHONY: test-gpu-stress test-gpu-sanitizer test-gpu-races test-newest newest-tests
 
@@ -193,6 +196,16 @@ test-ggml: $(environment)
 	$(call compile,-DCATTN_CUDA=OFF)
 	CATTN_TEST_GGML_VERSIONS="1.0 0.25 0.13" $(built_python) -m pytest -rP \
 	  tests/ggml/test_ggml_backend.py tests/ggml/engines.py
+
+test-models: export HF_HUB_OFFLINE = 1
+test-models: test-build $(newest_environment)
+	status=0; for python in $(python) $(NEWEST_PYTHON); do \
+	  $(built) $$python tests/python/every_model.py $(BUILD) $(MODELS) || status=1; \
+	done; exit $$status
+
+test-serve: test-build
+	$(if $(PYTHON),,$(pip_install) 'transformers[serving]')
+	$(built_python) -m pytest tests/python/served.py
 
 test-install: $(environment)
 	$(pip_install) uv

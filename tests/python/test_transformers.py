@@ -377,7 +377,7 @@ def test_a_layer_with_no_mask_and_no_word_on_causality_sees_every_key(device, ke
     torch.manual_seed(0)
     q, k, v = (torch.randn(2, 2, n, 8).to(device) for n in (5, keys, keys))
     wanted = (q @ k.mT / 8**0.5).softmax(-1) @ v
-    expect_same([ATTEND(Layer(), q, k, v, None)[0]], [wanted.transpose(1, 2)])
+    expect_same([ATTEND(Layer(), q, k, v, None, sliding_window=2)[0]], [wanted.transpose(1, 2)])
 
 
 @pytest.mark.parametrize("form", ["padded", "packed"])

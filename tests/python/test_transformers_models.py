@@ -135,6 +135,32 @@ def test_describing_or_copying_the_mask_builds_nothing():
     assert mask and not hasattr(mask, "keys")
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_taking_the_last_queries_builds_nothing(count):
+    q, k, v = torch.randn(3, 2, 2, 5, 8)
+    real = torch.arange(5) >= torch.tensor([[0], [1]])
+    mask = MAKE_MASK(2, 5, 5, attention_mask=real)
+    ours, _ = ATTEND(None, q[:, :, -count:], k, v, mask[:, :, -count:, :])
+    expect_same([ours], [ATTEND(None, q, k, v, mask)[0][:, -count:]])
+
+
+def test_keys_that_were_selected_from_several_documents_are_refused():
+    x, mask = torch.ones(1, 2, 4, 8), torch.ones(1, 2, 4, 4, dtype=torch.bool)
+    layer = torch.nn.ModuleDict({"indexer": torch.nn.Identity()})
+    with pytest.raises(ValueError, match="indexer selects keys from other documents"):
+        ATTEND(layer, x, x, x, mask, cu_seq_lens_q=torch.tensor([0, 1, 4]))
+
+
+def test_a_row_that_an_added_mask_hides_gives_no_gradient():
+    q, k, v = leaves = torch.randn(3, 1, 2, 4, 8).requires_grad_().unbind()
+    visible = torch.ones(1, 1, 4, 4).tril(-1).bool()
+    added = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+    expect_same(
+        *[torch.autograd.grad(ATTEND(None, q, k, v, x)[0].sum(), leaves) for x in (added, visible)]
+    )
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_write_to_the_mask_counts(mode):
     q, k, v = torch.randn(3, 1, 2, 4, 8)

@@ -21,7 +21,7 @@ from cattn.transformers._calls import (
 from cattn.transformers._keywords import check_keywords
 from cattn.transformers._mask import CompactMask, make_mask
 from cattn.transformers._own_attention import EAGER_ONLY
-from cattn.transformers._packed_cache import is_marked, mark
+from cattn.transformers._packed_cache import is_marked, mark, refuse_if
 from cattn.transformers._packing import documents_of, offsets_if_they_fit, same_document
 
 _HONOURED = SCORE_KEYWORDS | {
@@ -35,6 +35,10 @@ _PACKED_AND_PADDED = (
 _PACKED_ON_EITHER_SIDE = (
     "cu_seq_lens_q reaches the cross-attention of an encoder-decoder whose sides have equally many "
     "tokens, so it could describe either or both; give each pair a row of its own"
+)
+_SELECTED_ACROSS_DOCUMENTS = (
+    "the batch is packed by cu_seq_lens_q, and this model's indexer selects keys from other "
+    "documents than a query's own; give each document a row of its own"
 )
 
 
@@ -67,11 +71,12 @@ def _causal_mask(q: Tensor, size: int | None) -> CompactMask:
 
 
 def _without_mask(module: Any, queries: int, given: Options) -> Options:
-    """The layer's own word counts only if the model made no mask."""
+    """The layer's own word counts only if the model made no mask. One that is not causal then sees
+    every key, as in eager attention, whatever window it names."""
     causal, size = _is_causal(module, given), given.get("sliding_window")
     options: Options = {"causal": causal}
-    if isinstance(size, int):  # a pair is for flash attention alone
-        options["window"] = (size - 1, size - 1)
+    if causal and size is not None:
+        options["window"] = (size - 1, 0)
     if causal and not surely(queries <= 1) and given.get("cu_seq_lens_q") is None:
         options["query_position"] = 0
     return options
@@ -157,13 +162,14 @@ def _attend_documents(q: Tensor, k: Tensor, v: Tensor, mask: CompactMask, given:
     return torch.where(rows, out, attend_dense(q, k, v, options, given))
 
 
-def _refuse_what_cattn_lacks(mask: Any, heads: int, given: Options) -> None:
+def _refuse_what_cattn_lacks(q: Tensor, mask: Any, given: Options) -> None:
     if given.get("output_attentions"):
         raise NotImplementedError(
             'output_attentions is set, and cattn never forms the weights; use "eager" attention'
         )
-    is_by_head = isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] == heads
-    if given.get("block_indices") is not None and not is_by_head:
+    if given.get("block_indices") is None:
+        return
+    if not (isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] == q.shape[2]):
         raise NotImplementedError(
             'this model gives its attention block_indices and no mask that holds them; use "eager"'
         )
@@ -234,7 +240,11 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, given: Opti
                 "the batch is packed by cu_seq_lens_q, and this layer has a mask or a bias over "
                 "other keys than its queries; pack it by position_ids alone"
             )
-        _restrict(options, same_document(documents_of(offsets["q_offsets"], *q.shape[:2])))
+        together = same_document(documents_of(offsets["q_offsets"], *q.shape[:2]))
+        if isinstance(mask, Tensor) and getattr(module, "indexer", None) is not None:
+            selected = mask if mask.dtype == torch.bool else mask == 0
+            refuse_if((selected & ~together).any(), _SELECTED_ACROSS_DOCUMENTS)
+        _restrict(options, together)
     is_added = "bias" in options and isinstance(mask, Tensor) and mask.is_floating_point()
     if is_added and torch.is_grad_enabled():
         return attend_under_added_mask(q, k, v, options, given)
@@ -257,7 +267,7 @@ def attend(
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     is_batching = "write_index" in given
     check_keywords(module, given, BATCHING_KEYWORDS if is_batching else _HONOURED)
-    _refuse_what_cattn_lacks(attention_mask, query.shape[1], given)
+    _refuse_what_cattn_lacks(q, attention_mask, given)
     given.update(dropout=dropout, scale=scaling, invariant=invariant)
     if is_batching:
         return attend_to_requests(module, q, k, v, attention_mask, given), None

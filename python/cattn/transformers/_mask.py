@@ -66,14 +66,14 @@ def _moved(x: Any, device: Any, non_blocking: bool) -> Any:
 
 
 def _count_last_queries(index: Any) -> int | None:
-    """n, if the index is [:, :, -n:] or [:, :, -n:, :]."""
+    """n, if the index is [:, :, -n:] or [:, :, -n:, :]. With 0, that takes them all."""
     if type(index) is not tuple or len(index) < 3:
         return None
     if not all(type(x) is slice and x.stop is None and x.step is None for x in index):
         return None
     batch, heads, queries, keys, *_ = [x.start for x in index] + [None]
     is_tail = batch is None and heads is None and keys is None and type(queries) is int
-    return -queries if is_tail and queries < 0 else None
+    return -queries if is_tail and queries <= 0 else None
 
 
 @assume_constant_result  # type: ignore[untyped-decorator]  # a compiler runs it while it traces
@@ -153,6 +153,8 @@ class CompactMask(LazyTensor):
     def __getitem__(self, index: Any) -> Any:
         """It stays compact for a model whose later layers take only the last queries."""
         count = _count_last_queries(index)
+        if count == 0:
+            return self
         is_plain = self.rules is not None and self.documents is None and self._device is None
         if count is None or not is_plain or self._tensor is not None:
             return self.tensor()[built(index)]

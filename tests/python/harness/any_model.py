@@ -32,9 +32,9 @@ _NO_WIDTH = re.compile(r"image|patch|frame|kernel|window|chunk|mel|position|code
 _FEW = {
     r"vocab": VOCABULARY,
     r"index_topk": 4,
-    r"mm_tokens_per_image|num_query_tokens": 4,
+    r"mm_tokens_per_image|num_query_tokens|num_queries": 4,
+    r"(n_?groups?|topk_group|expert_group|kv_shared_layers|first_k_dense|num_dense_layers)$": 1,
     r"(experts?_per_tok|top_?k|moe_k$|selected_experts)": 2,
-    r"(n_?groups?|topk_group|num_kv_shared_layers|first_k_dense|num_dense_layers)$": 1,
     r"experts$": 4,
     r"(sliding_window(_size)?|attention_chunk_size|local_attention)$": 6,
     r"max_(target_|source_)?position|n_positions": 128,
@@ -47,21 +47,27 @@ _NEEDED = {
     "n_shared_experts": 1, "top_k_experts": 2, "moe_intermediate_size": 64, "head_dim": 16,
     "num_key_value_heads": 2, "sliding_window": 6, "prediction_length": 4, "pad_token_id": 0,
     "vocabulary_map": {"<image>": 101, "<|extra_200|>": 102}, "default_language": "en_XX",
+    "image_token_index": 101, "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16,
+    "indexer_budget": 4, "indexer_compress_ratio": 2,
 }  # fmt: skip
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_chunk_size": 4, "mamba_d_state": 8}
 _SPARSE = {"layer_types": ["full_attention", "minimax_m3_sparse"], "index_block_size": 2}
+_SPARSE |= {"index_n_heads": 2}
 # What no rule finds, and what turns on a kind of attention that the defaults leave off.
 _SPECIAL = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
     "gemma4_text": {"num_kv_shared_layers": 2},
+    "glm5_next_text": {"index_kpool": 2},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mimi": {"upsample_groups": 64},
     "minimax_m3_vl_text": _SPARSE,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "sam_hq_prompt_encoder": {"image_size": 64, "image_embedding_size": 4},
     "sam_prompt_encoder": {"image_size": 64, "image_embedding_size": 4},
 }
 
@@ -154,6 +160,8 @@ def _changes(config, sizes):
             changes[name] = _NEEDED[name]
         elif name.endswith("token_id") and isinstance(value, list):
             changes[name] = 2
+        elif name == "decoder_in_channels" and sizes.width:
+            changes[name] = [min(x, sizes.width) for x in value]
         elif name == "depths" and value and _is_number(value[0]):
             changes[name] = [min(x, 2) for x in value]
     if sizes.is_shallow:
@@ -164,6 +172,9 @@ def _changes(config, sizes):
 
 
 def _smaller_config(config, sizes):
+    if config.model_type == "timm_backbone":  # which needs another package
+        stages = {"depths": [1] * 4, "hidden_sizes": [16] * 4, "out_indices": config.out_indices}
+        return transformers.ResNetConfig(embedding_size=16, **stages)
     changes = _changes(config, sizes)
     try:
         return type(config)(**config.to_dict() | changes)
@@ -190,7 +201,8 @@ def build(kind, config, attention):
             if x.ndim > 1 and x.is_floating_point():
                 x.normal_(0, max(math.prod(x.shape[1:]), 16) ** -0.5)
             elif x.is_floating_point():
-                x.add_(torch.rand_like(x), alpha=0.3)  # gates begin closed
+                size = min(float(x.abs().mean()), 1) or 1  # gates begin closed
+                x.add_(torch.rand_like(x), alpha=0.3 * size)
     return model.eval()
 
 
@@ -233,7 +245,8 @@ def _pictures(config, names):
         if "image_sizes" in names:
             yield {"pixel_values": pixels, "image_sizes": torch.tensor([[side, side]] * ROWS)}
         frames = _field(config, "num_frames", default=1)
-        yield {"pixel_values": torch.randn(ROWS, frames, colours, side, side)}
+        seen = {x: torch.ones(ROWS, TOKENS, 1) for x in names if x == "image_attention_mask"}
+        yield {"pixel_values": torch.randn(ROWS, frames, colours, side, side)} | seen
     elif "pixel_values_videos" in names:
         yield {"pixel_values_videos": torch.randn(ROWS, 2, colours, 64, 64)}
 

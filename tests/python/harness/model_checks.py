@@ -105,6 +105,15 @@ def _with_documents_in_the_mask(check, model):
         return check(model)
 
 
+def _with_each_document_alone(check, model):
+    ids = check.keywords["inputs"]["input_ids"]
+    alone = [
+        {"input_ids": x, "position_ids": torch.arange(x.shape[1])[None], "use_cache": False}
+        for x in ids.split(_DOCUMENTS, 1)
+    ]
+    return [torch.cat([_inference(model, inputs)[0] for inputs in alone], 1)]
+
+
 def _checks(model, inputs):
     """By name, functions of a model that give the tensors to compare."""
     names, bind = inspect.signature(model.forward).parameters, functools.partial
@@ -195,9 +204,9 @@ class _Trial:
         if _distance(ours, wanted) < TOLERANCE:
             return "same"
         if name.startswith("packed"):
-            apart = self.run(functools.partial(_with_documents_in_the_mask, check), "eager")
-            if _distance(ours, apart) < TOLERANCE:
-                return "same"
+            for apart in (_with_documents_in_the_mask, _with_each_document_alone):
+                if _distance(ours, self.run(functools.partial(apart, check), "eager")) < TOLERANCE:
+                    return "same"
         sdpa = self.run(check, "sdpa")
         if not isinstance(ours, Exception):
             if isinstance(sdpa, Exception) and hasattr(self.config, "text_config"):
@@ -205,6 +214,11 @@ class _Trial:
             if _distance(ours, sdpa) < TOLERANCE:
                 return "as sdpa"
             fault = f"off by {_distance(ours, wanted):.1e}"
+        elif name.startswith("packed") and "a row of its own" in str(ours):
+            alone = self.run(functools.partial(_with_each_document_alone, check), "eager")
+            if _distance(sdpa, alone) > TOLERANCE:  # it only runs by mixing the documents
+                return "refused"
+            fault = describe(ours)
         elif isinstance(sdpa, Exception) and self.advice_works(check, ours, wanted):
             return "refused"
         else:
