@@ -11,7 +11,12 @@ from harness.models import expect_same, padded_batch, per_sample_gradients, smal
 
 @pytest.mark.parametrize(
     ("family", "attention", "padding"),
-    [("llama", "cattn", None), ("llama", "sdpa", None), ("gemma2", "cattn", None)],
+    [
+        ("llama", "cattn", None),
+        ("llama", "sdpa", None),
+        ("gemma2", "cattn", "right"),
+        ("llama", "cattn", "left"),
+    ],
 )
 def test_per_sample_gradients(device, family, attention, padding, monkeypatch):
     model, inputs = small_model(family, device), padded_batch(padding, device)
@@ -21,4 +26,5 @@ def test_per_sample_gradients(device, family, attention, padding, monkeypatch):
     calls = watch(monkeypatch, "forward", "backward")
     with cattn.route_sdpa() if attention == "sdpa" else contextlib.nullcontext():
         expect_same(per_sample_gradients(model, attention, inputs), wanted)
-    assert [len(call["q"]) for call in calls] == [3] * 4  # both passes of two layers
+    # Both passes of two layers. With padding, a packed and a dense call share the rows.
+    assert len(calls) == (4 if padding is None else 8)

@@ -63,7 +63,7 @@ def test_language_models(name):
 def test_per_sample_gradients():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = load_model("AutoModelForCausalLM", name)
-    check(per_sample_gradients, model, {"input_ids": texts(name, "right")["input_ids"]})
+    check(per_sample_gradients, model, texts(name, "right"))
 
 
 @pytest.mark.sweep

@@ -28,6 +28,7 @@ from torch._C._functorch import (
     _unwrap_batched,
     get_interpreter_stack,
     get_unwrapped,
+    is_batchedtensor,
     is_functorch_wrapped_tensor,
     is_legacy_batchedtensor,
     peek_interpreter_stack,
@@ -58,7 +59,6 @@ FUNCTIONALIZATION = FunctionalTensorMode
 is_any_autocast_enabled = _is_any_autocast_enabled
 is_transformed = _are_functorch_transforms_active  # by torch.func
 hidden_from_dynamo = _disable_dynamo
-assert_async = torch._assert_async  # of a condition on a device, without waiting for it
 
 
 def is_in_forward_mode() -> bool:
@@ -150,6 +150,22 @@ def may_get_gradient(x: Tensor) -> bool:
     while not x.requires_grad and is_wrapper(x):
         x = get_unwrapped(x)
     return x.requires_grad
+
+
+def is_mapped(x: Tensor) -> bool:
+    """By any vmap. It is not for a compiler to trace."""
+    while is_wrapper(x) and not is_batchedtensor(x):
+        x = get_unwrapped(x)
+    return is_batchedtensor(x)
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """Without waiting for its device. Under vmap it must hold for every example."""
+    if not is_dynamo_compiling() and is_mapped(condition):
+        while is_wrapper(condition):
+            condition = get_unwrapped(condition)
+        condition = condition.all()
+    torch._assert_async(condition, message)
 
 
 def make_recorder(

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
 from cattn.torch.private import assert_async, surely
 from cattn.transformers._batching import BATCHING_KEYWORDS, attend_to_requests
@@ -23,6 +22,7 @@ from cattn.transformers._mask import CompactMask, make_mask
 from cattn.transformers._own_attention import EAGER_ONLY
 from cattn.transformers._packed_cache import is_marked, mark, refuse_if
 from cattn.transformers._packing import documents_of, offsets_if_they_fit, same_document
+from cattn.transformers._tracing import is_tracing
 
 _HONOURED = SCORE_KEYWORDS | {
     "block_indices", "cu_seq_lens_k", "cu_seq_lens_q", "indices", "is_causal", "output_attentions",

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.compiler import assume_constant_result
 from torch.nn.functional import pad
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
 from cattn.torch.private import assert_async, surely, version_of
 from cattn.transformers._lazy import LazyTensor, built
@@ -19,6 +18,7 @@ from cattn.transformers._packed_cache import mark, refuse_if
 from cattn.transformers._packing import Packing, are_of_tokens, pack, restarts, same_document
 from cattn.transformers._padding import can_place, padding_as_spans, placement
 from cattn.transformers._rules import MaskFunction, QueryPlace, Rules, rules_of
+from cattn.transformers._tracing import is_tracing
 
 _HOLE = "a packed document has padding inside it, which compiled code cannot take; remove it"
 _PACKED_AFTER_A_CACHE = (

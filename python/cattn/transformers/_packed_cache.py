@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
 from cattn.torch.private import assert_async
 from cattn.transformers._packing import are_of_tokens
+from cattn.transformers._tracing import is_tracing
 
 _STARTS = "_cattn_document_starts"  # [batch, 1]
 _NOT_CONTINUED = (

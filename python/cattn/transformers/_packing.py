@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
 from cattn.torch.private import surely
+from cattn.transformers._tracing import is_tracing
 
 
 class Packing(NamedTuple):
