@@ -14,6 +14,7 @@
 # make test-ggml   builds llama.cpp and whisper.cpp, and runs them with the back end
 # make test-models every model type of transformers, in both environments; it resumes
 # make test-serve  `transformers serve` on cattn
+# make test-vllm   downloads vLLM, and runs small models in it with the back end, on the CPU
 # make test-install   every way to install, in clean environments; downloads several gigabytes
 # make lint        the static checks alone
 # make install     to PREFIX
@@ -31,6 +32,7 @@ CUDA ?= $(if $(CI),ON,AUTO)
 ARCHITECTURES ?= $(if $(filter test lint,$(MAKECMDGOALS)),90,80 90 120)
 ACTED ?= sm_80 sm_86
 PYTHONS ?= python3.10 python3.13
+VLLMS ?= 0.26.0 0.36.0
 FUZZ_FROM ?= $(shell date +%s)000
 FUZZ_ROUNDS ?= 20000
 
@@ -66,7 +68,7 @@ together = $(MAKE) --no-print-directory --jobs --keep-going --output-sync=target
 .PHONY: test-ports test-build lint install clean compiler test-tools python-packages early-build
 .PHONY: python-tests c-tests static-checks test-install sanitizers test-sanitizers fuzz test-faults
 .PHONY: test-models test-serve
-.PHONY: ggml test-ggml
+.PHONY: ggml test-ggml test-vllm
 .PHONY: test-gpu-stress test-gpu-sanitizer test-gpu-races test-newest newest-tests
 
 # $(call compile,OPTIONS): every option is set each time, so no target inherits another's. CMake's
@@ -206,6 +208,13 @@ test-models: test-build $(newest_environment)
 test-serve: test-build
 	$(if $(PYTHON),,$(pip_install) 'transformers[serving]')
 	$(built_python) -m pytest tests/python/served.py
+
+test-vllm: folder = $(abspath $(BUILD))/vllm
+test-vllm: $(environment)
+	$(call compile,$(with_python) -DCATTN_CUDA=OFF)
+	$(python) tests/in_vllm/install.py $(folder) $(VLLMS)
+	for version in $(VLLMS); do $(built):$(folder)/$$version:$(folder)/packages $(python) -m pytest \
+	  $(addprefix tests/in_vllm/,interface.py serve.py server.py) || exit; done
 
 test-install: $(environment)
 	$(pip_install) uv
