@@ -94,7 +94,8 @@ def ratios(
     if problem.dtype == torch.float32 != stored:  # the gradient of a 16-bit tensor
         rounding = _rounding(exact, stored)
         got, plain = (x - (x - exact).clamp(-rounding, rounding) for x in (got, plain))
-        estimate = estimate._replace(plain=plain)
+        if name not in ("dk", "dv"):  # of which plain's stay in fp32, with no rounding to forgive
+            estimate = estimate._replace(plain=plain)
     error = (got - exact).abs()
     if not error.any():
         return error

@@ -26,6 +26,13 @@ def test_fp32_queries_over_16_bit_keys_and_values(problem, kv_dtype):
     check_passes(Case("cpu", torch.float32, kv_dtype=kv_dtype, **PROBLEMS[problem]))
 
 
+def test_a_16_bit_gradient_that_cancels_keeps_its_fp32_bound():
+    """One element of dV is small enough for its error in fp32 to pass a rounding to bf16."""
+    shape = {"batch": 1, "queries": 191, "keys": 1, "heads": 6, "kv_heads": 1, "dim": 570}
+    rules = {"scale": 0.2, "chunk": 1, "query_position": 0, "kv_dtype": torch.bfloat16}
+    check_both_passes(Case("cpu", torch.float32, value_dim=512, seed=61, **shape, **rules))
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("axes", ["bhqk", "hk"])
 def test_modifiers_in_any_float_dtype(target, axes, dtype):
