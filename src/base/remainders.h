@@ -39,9 +39,11 @@ INLINE int bits_after_remainder(bool is_fp16) {
     return is_fp16 ? 6 : 9;
 }
 
-/* In the low byte of the result. */
+/* In the low byte of the result. It must not shift left: CUDA 13.0's ptxas takes that for a
+ * multiplication, and merges it with the floating-point one that gave `unrounded`. */
 INLINE uint32_t remainder_of(uint32_t unrounded, bool is_fp16) {
-    return ((unrounded << (16 - bits_after_remainder(is_fp16))) + 0x8000) >> 16;
+    int after = bits_after_remainder(is_fp16);
+    return (unrounded + (1U << (after - 1))) >> after;
 }
 
 /* Zeros, infinities and NaNs stay as they are. Only the remainder's low byte counts. */
