@@ -55,22 +55,16 @@ def test_requests_get_their_own_tokens(family, calls):
 
 @pytest.mark.parametrize("attention", ["cattn", "cattn_invariant"])
 def test_decoding_reads_the_pages_in_place(device, attention, calls):
-    """On a GPU, transformers pads the steps and replays them as CUDA graphs."""
     check_batching(small_model("llama", device), attention)
     assert {name for name, _ in calls} == {"forward", "cache_forward"}
 
 
-def test_a_model_on_the_cpu_gets_no_cuda_graphs_beside_a_gpu(monkeypatch):
-    model, module = small_model("llama", "cpu"), transformers.generation.continuous_batching
-    decide, asked = module.initialization.decide_use_cuda_graphs, []
-
-    def watched(**named):
-        asked.append(named["is_attn_mask_needed"])  # or it would turn them on
-        decide(**named)
-
-    monkeypatch.setattr(module.initialization, "decide_use_cuda_graphs", watched)
-    check_batching(model, "cattn")
-    assert asked == [True]
+@pytest.mark.gpu
+@pytest.mark.parametrize("overlapped", [False, True])
+@pytest.mark.parametrize("attention", ["cattn", "cattn_invariant"])
+def test_steps_as_cuda_graphs(attention, overlapped):
+    model = small_model("llama", "cuda")
+    check_batching(model, attention, use_cuda_graph=True, use_async_batching=overlapped)
 
 
 @pytest.mark.sweep

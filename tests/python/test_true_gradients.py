@@ -165,6 +165,7 @@ CASES = [
     *KINDS.values(),
     *SHAPES.values(),
     {"queries": 2, "keys": 600, "batch": 40, "dim": 40},
+    {"queries": 1, "keys": 512, "batch": 300, "dim": 8},  # most rows are not split
     {"dim": 7, "dropout": 0.2, "sinks": Pattern(axes="h")},
     {"dim": 72, "value_dim": 328, "queries": 20},
     packing([3, 0, 90], [700, 9, 800], lead=2, tail=9),

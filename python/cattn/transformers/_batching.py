@@ -21,6 +21,7 @@ BATCHING_KEYWORDS = SCORE_KEYWORDS | {
     # Bounds, and what is meant for sampling
     "logits_indices", "logits_processor_args", "max_seqlen_k", "max_seqlen_q",
 }  # fmt: skip
+_TABLE_CHECKS = {"ensure_decode_fast_path_is_available", "ensure_block_table_is_available"}
 # In 5.17 an attention named so updates the cache. In later releases the model does.
 _PAGED = "paged|"
 _ATTENTION_UPDATES = f"{_PAGED}sdpa" in AttentionInterface()
@@ -93,40 +94,29 @@ def _all_layers_take_tables(config: Any) -> bool:
 
 
 def admit_to_batching(attentions: dict[str, Callable[..., Any]]) -> None:
-    """transformers refuses a name that it does not know, and keeps tables of pages, CUDA graphs and
-    overlapped steps for flash attention. If a function below is gone, cattn gets gathered keys."""
+    """transformers refuses a name that it does not know, and keeps tables of pages for flash
+    attention. If a function below is gone, cattn gets gathered keys."""
     manager = continuous_api.ContinuousBatchingManager
     switch_others = manager.switch_to_cb_friendly_attn
-    is_on_gpu = False  # the model of the manager that is being set up
 
     def is_ours(config: Any) -> bool:
         return str(config._attn_implementation).removeprefix(_PAGED) in attentions
 
     def switch(self: Any, model: Any, *arguments: Any, **named: Any) -> None:
-        nonlocal is_on_gpu
-        name, is_on_gpu = model.config._attn_implementation, model.device.type == "cuda"
+        name = model.config._attn_implementation
         if not is_ours(model.config):
             switch_others(self, model, *arguments, **named)
         elif _ATTENTION_UPDATES and name in attentions:
             model.set_attn_implementation(_PAGED + name)
             self._original_attn_impl = name
 
-    def needs_no_mask(original: Any, config: Any = None, **named: Any) -> bool:
-        # That turns on CUDA graphs wherever there is a GPU, even if the model is not on it.
-        return (is_on_gpu and not named and is_ours(config)) or bool(original(config, **named))
-
     def ensure_table(original: Any, config: Any, *arguments: Any, **named: Any) -> None:
         if not (is_ours(config) and _all_layers_take_tables(config)):
             original(config, *arguments, **named)
 
     manager.switch_to_cb_friendly_attn = switch
-    wrappers: dict[str, Callable[..., Any]] = {
-        "is_flash_attention_requested": needs_no_mask,
-        "ensure_decode_fast_path_is_available": ensure_table,
-        "ensure_block_table_is_available": ensure_table,
-    }
-    for name in wrappers.keys() & vars(initialization).keys():
-        setattr(initialization, name, functools.partial(wrappers[name], vars(initialization)[name]))
+    for name in _TABLE_CHECKS & vars(initialization).keys():
+        setattr(initialization, name, functools.partial(ensure_table, vars(initialization)[name]))
     if _ATTENTION_UPDATES:
         for name, attend in attentions.items():
             AttentionInterface.register(
