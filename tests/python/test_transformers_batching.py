@@ -59,6 +59,19 @@ def test_decoding_reads_the_pages_in_place(device, attention, calls):
     assert {name for name, _ in calls} == {"forward", "cache_forward"}
 
 
+def test_cuda_graphs_are_off_by_default(device, monkeypatch):
+    model, module = small_model("llama", device), transformers.generation.continuous_batching
+    decide, asked = module.initialization.decide_use_cuda_graphs, []
+
+    def watched(**named):
+        asked.append(named["is_attn_mask_needed"])  # or it would turn them on
+        decide(**named)
+
+    monkeypatch.setattr(module.initialization, "decide_use_cuda_graphs", watched)
+    check_batching(model, "cattn")
+    assert asked == [True]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("overlapped", [False, True])
 @pytest.mark.parametrize("attention", ["cattn", "cattn_invariant"])
