@@ -33,6 +33,10 @@ INLINE Slot find_slot(const Pages *pages, int32_t sequence, int32_t row) {
     return slot;
 }
 
+INLINE int32_t row_in_page(const Pages *pages, int32_t row) {
+    return pages->table ? (int32_t)((uint32_t)row % (uint32_t)pages->size) : row;
+}
+
 INLINE bool page_exists(const Pages *pages, int32_t page) {
     return page >= 0 && page < pages->count;
 }

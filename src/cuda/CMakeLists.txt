@@ -156,8 +156,8 @@ get_property(images DIRECTORY PROPERTY images)
 
 add_library(cattn_cuda OBJECT
   host/attention.c host/backend.c host/cache.c host/choose.c host/decode.c host/driver.c host/enqueue.c
-  host/features.c host/fill.c host/fp8.c host/forced.c host/job.c host/kernels.c host/launch.c host/merge.c
-  host/modifier_gradients.c host/modifiers.c host/row_stats.c host/tensor_map.c host/validate.c
+  host/estimate.c host/features.c host/fill.c host/fp8.c host/forced.c host/job.c host/kernels.c host/launch.c host/merge.c
+  host/modifier_gradients.c host/modifiers.c host/row_stats.c host/split_kv.c host/tensor_map.c host/validate.c
   ${images})
 target_include_directories(cattn_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src
   ${CMAKE_CURRENT_BINARY_DIR})

@@ -5,6 +5,7 @@ import torch
 
 import test_cache_guarantees as guarantees
 import test_cache_kernels as cache_kernels
+import test_packed_and_split as packed_and_split
 import test_true_gradients as true_gradients
 from harness.accuracy import expect_same_bits
 from harness.busy import PROBLEMS, busy_case
@@ -52,6 +53,37 @@ def test_the_portable_kernels(emulated_gpu):
 def test_fp32_gradients_where_most_rows_see_one_key(emulated_gpu):
     case = Case("cpu", torch.float32, heads=1, kv_heads=1, dim=158, value_dim=158)
     check_passes(case.but(**packing([119, 1], [1, 225])))
+
+
+def mostly_in_a_sweep(problems, *always):
+    return [pytest.param(x, marks=() if x in always else pytest.mark.sweep) for x in problems]
+
+
+DTYPES = [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.sweep)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "problem", mostly_in_a_sweep(packed_and_split.FORWARD, "unused rows", "a bias", "packed")
+)
+def test_packed_heads_and_split_keys(emulated_gpu, problem, dtype):
+    case = packed_and_split.few("cpu", dtype, **packed_and_split.FORWARD[problem])
+    check_forward(case)
+    is_long = problem not in ("a short window", "no key for some")
+    assert emulated_gpu.has_run("combine") == is_long or dtype == torch.float32
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("problem", mostly_in_a_sweep(packed_and_split.BACKWARD, "many queries"))
+def test_a_backward_with_split_columns(emulated_gpu, problem, dtype):
+    check_passes(packed_and_split.few("cpu", dtype, **packed_and_split.BACKWARD[problem]))
+    assert emulated_gpu.has_run("gather")
+
+
+@pytest.mark.parametrize("problem", mostly_in_a_sweep(packed_and_split.STEPS, "pages of 3"))
+def test_a_chunk_on_a_long_cache(emulated_gpu, problem):
+    check_step(packed_and_split.chat("cpu", torch.bfloat16, **packed_and_split.STEPS[problem]))
+    assert emulated_gpu.has_run("sm.*_forward", "combine")
 
 
 def test_true_gradients(emulated_gpu):

@@ -4,7 +4,7 @@
 
 #include "base/pages.h"
 #include "base/visible.h"
-#include "cuda/abi/modifiers.h"
+#include "cuda/abi/split_kv.h"
 
 /* A cache is in the queries' dtype, in FP8 with scales by sequence, or so with scales by block. */
 typedef enum Storage { UNQUANTIZED, FP8_SCALED, FP8_BLOCK_SCALED } Storage;
@@ -18,9 +18,11 @@ typedef struct Cache {
 } Cache;
 
 /* Hopper's TMA brings a paged block in page boxes: runs of rows that lie within one page.
- * Their size is a power of two, and at least that of the swizzle's pattern. */
+ * Their size is a power of two, and at least that of the swizzle's pattern. Where no such size
+ * fits, the size is LOOSE_ROWS, and threads copy the block row by row. */
 #define SMALLEST_PAGE_BOX 8
 #define LARGEST_PAGE_BOX 64
+#define LOOSE_ROWS 1
 
 /* What it costs a decode kernel to start and finish a tile, in blocks of keys. */
 #define COST_OF_TILE(rows, columns) (2 * (rows) / (columns))
@@ -29,41 +31,9 @@ typedef struct Cache {
     ((stages) * (columns) * ((dim) * (element_bytes) + 4) +                                        \
      ((partners) > 1) * (partners)*16 * (columns)*4)
 
-/* A decode kernel packs the heads of a GQA group into a tile's rows, for one token or a few. Row r
- * is q[batch, token + r / heads_in_tile, head + r % heads_in_tile], if that is among the first
- * `tokens` and `heads`. */
-typedef struct DecodeTile {
-    int32_t batch, token, tokens, head, heads;
-} DecodeTile;
-
-/* Split-KV: what a thread block found for its part of a tile's keys. Each has room for two: one
- * that it goes on with, and one that it begins. */
-enum { CONTINUED, BEGUN };
-
-typedef struct __attribute__((aligned(16))) Heading {
-    DecodeTile tile;
-    int32_t index, count; /* among that tile's partials; a count of 0 means that there is none */
-    float value_scale;
-} Heading;
-
-/* A partial's row begins with a score and a weight, repeated to fill a sector of memory. Its LSE is
- * score + ln(weight), but as one float that could lose the weight. */
-#define PREFACE 8
-
-typedef struct DecodeOutputs {
-    Elements out;
-    Epilogue epilogue;
-    Heading *headings; /* [partial] */
-    float *partials;   /* [partial][rows_in_tile][PREFACE + partial_dim] */
-    int32_t heads_in_tile, rows_in_tile, partial_dim, padded_dim;
-    int32_t team; /* how many neighbouring thread blocks take the same keys, each for other heads */
-    int32_t blocks,
-        combiners_log2; /* of the decode kernel; the combining kernel's warps for each */
-} DecodeOutputs;
-
 typedef struct DecodeParams {
     View q, streamed[2];
-    DecodeOutputs outputs;
+    CombineParams outputs; /* a team of thread blocks takes the same keys, each for other heads */
     Sequences queries, keys;
     Visibility rules;
     Cache cache;
@@ -88,8 +58,6 @@ typedef struct Sm90DecodeParams {
     DecodeParams common;
     DecodeMaps maps;
 } Sm90DecodeParams;
-
-#define COMBINE_THREADS 128
 
 #define APPEND_THREADS 256
 

@@ -16,14 +16,13 @@
 #define HAS_DROPOUT (1 << 6)
 
 /* How keys and values are loaded. */
-#define HAS_PAGES (1 << 7)      /* a page at a time, and no row that is not seen */
-#define HAS_LOOSE_ROWS (1 << 8) /* a row at a time, since page boxes do not fit the blocks */
+#define HAS_PAGES (1 << 7) /* through a table, and no row that is not seen */
 
 /* How they are stored. */
-#define HAS_FP8_CACHE (1 << 9)
-#define HAS_FP8_QK (1 << 10) /* q k^T is multiplied in FP8 */
+#define HAS_FP8_CACHE (1 << 8)
+#define HAS_FP8_QK (1 << 9) /* q k^T is multiplied in FP8 */
 
-#define HAS_INVARIANCE (1 << 11)
+#define HAS_INVARIANCE (1 << 10)
 
 /* The sets that variants.cmake builds variants from. */
 #define PLAIN 0
@@ -33,6 +32,9 @@
 #define PAGED HAS_PAGES
 #define DEQUANT HAS_FP8_CACHE
 #define FP8 HAS_FP8_QK
-#define SERVING (HAS_PAGES | HAS_LOOSE_ROWS | HAS_FP8_CACHE | HAS_INVARIANCE)
+#define SERVING (HAS_PAGES | HAS_FP8_CACHE | HAS_INVARIANCE)
+
+/* Of a variant with pages. The invariant mode must serve training too. */
+#define TAKES_ONLY_CACHES(features) (((features) & (HAS_PAGES | HAS_INVARIANCE)) == HAS_PAGES)
 
 #endif

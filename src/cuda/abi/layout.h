@@ -8,7 +8,9 @@
 #define GROUP_THREADS 128
 #define GROUP_ROWS 64
 
-#define LARGEST_TILE 256 /* along either side, which is the most rows of a box */
+/* Along either side. The larger is the most rows of a box. */
+#define SMALLEST_TILE 16
+#define LARGEST_TILE 256
 
 /* A tile lies in shared memory as boxes whose rows have 128 bytes, one after another. Columns are
  * counted here in units of 16 bits. */

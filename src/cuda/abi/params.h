@@ -42,9 +42,11 @@
 /* A TileQueue lies in the workspace. For a varlen batch the scheduler puts one Entry after it for
  * each sequence that has rows, longest first. */
 typedef struct __attribute__((aligned(16))) Entry {
-    int32_t first_tile; /* the tiles of all earlier entries, for one head */
     int32_t sequence;
     Span rows, columns;
+    int32_t column_splits;
+    int32_t first_tile;    /* the tiles of all earlier entries, for one head, with their splits */
+    int32_t first_partial; /* of those, the ones that are split */
 } Entry;
 
 typedef struct __attribute__((aligned(16))) TileQueue {
@@ -52,15 +54,26 @@ typedef struct __attribute__((aligned(16))) TileQueue {
     int32_t entries, tiles; /* of a ragged batch; tiles for one head */
 } TileQueue;
 
-/* The work of one kernel. Output head h has the resident head h / splits. It streams `repeats`
- * heads, one after another, from h * repeats / sharers on. In GQA, a group's size is
- * `sharers` where rows are queries, and `splits * repeats` where they are keys. */
+/* Pack-GQA: a forward kernel's rows may be a few tokens in several heads that share their keys.
+ * Each unit of a tile, which is GROUP_ROWS or else all of it, has `tokens` rows of one head, then
+ * as many of the next, and so on. Any rows after those are unused. */
+typedef struct Packing {
+    int32_t heads, tokens;
+    uint32_t reciprocal; /* 2^16 / tokens, rounded up */
+} Packing;
+
+/* The work of one kernel, in `heads` lines of tiles for each sequence. Where rows are queries, line
+ * h has the heads from h * packing.heads on, and `sharers` heads stream the same KV head. Where
+ * they are keys, it has KV head h / group_splits, and streams `repeats` heads, one after another,
+ * from h * repeats on. */
 typedef struct Schedule {
     Sequences rows, columns;
     TileQueue *queue; /* NULL if the tiles are dealt out in a fixed order */
     Visibility rules;
     int32_t sequences, heads;
-    int32_t splits, repeats, sharers;
+    int32_t group_splits, repeats, sharers;
+    Packing packing;
+    int32_t column_splits;   /* of each tile, unless the scheduler finds them for each sequence */
     int32_t most_tiles;      /* for one head: exact for a dense batch, a bound for a ragged one */
     int32_t section_columns; /* how many, over all heads, to keep in the L2 cache at once */
     bool head_by_head;       /* through a dense batch, whose sequences share each head's bias */
@@ -138,6 +151,7 @@ typedef struct AttentionParams {
         Epilogue epilogue;
         BackwardParams backward;
     };
+    Partials partials; /* of the forward pass */
 } AttentionParams;
 
 /* Each family of kernels adds the tensors, in the form that its loads take. */
@@ -150,6 +164,7 @@ typedef struct Sm80Params {
 
 typedef struct PagedLoader {
     TensorMap late[2]; /* the streamed tensors again, for page boxes that begin late */
+    View loose[2];     /* and for LOOSE_ROWS */
     Pages pages;
     int32_t box_rows;
 } PagedLoader;
@@ -280,10 +295,22 @@ typedef struct DscoreScaleParams {
 
 #define SCHEDULER_THREADS 256
 
+/* A thread block's nanoseconds for a block of columns, and for the rest of a tile. */
+typedef struct Costs {
+    float block, tile;
+} Costs;
+
+#define SPLIT_TILE_COST 1.5F /* times that of a whole tile, since it also leaves sums in fp32 */
+
 typedef struct SchedulerParams {
     Schedule schedule;
-    int32_t tile_rows;
+    int32_t tile_tokens;
     int32_t rows_left_out; /* a sequence with no more than this is not the kernel's */
+
+    /* In a forward pass with room for partials, the scheduler chooses the splits. */
+    Heading *headings; /* to clear; or NULL */
+    int32_t slots, tile_columns, places;
+    Costs costs;
 } SchedulerParams;
 
 #define FILL_THREADS 256

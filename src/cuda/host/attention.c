@@ -6,6 +6,7 @@
 #include "cuda/host/fp8.h"
 #include "cuda/host/launch.h"
 #include "cuda/host/modifiers.h"
+#include "cuda/host/split_kv.h"
 #include "cuda/host/tensor_map.h"
 
 static int32_t overlap_of(const Job *job, const Launch *launch) {
@@ -20,6 +21,13 @@ static int32_t value_dim_of(const Launch *launch) {
     return (int32_t)launch->streamed[1]->shape[DIM];
 }
 
+static Epilogue epilogue_of(const Problem *p, const Launch *launch) {
+    Epilogue epilogue = cattn_describe_epilogue(p);
+    if (epilogue.out_remainder.data)
+        epilogue.out_remainder.data += launch->first_column;
+    return epilogue;
+}
+
 static void describe_launch(const Job *job, const Launch *launch, AttentionParams *params) {
     const Problem *p = &job->staged;
     *params = (AttentionParams){.schedule = launch->choice.schedule,
@@ -32,9 +40,8 @@ static void describe_launch(const Job *job, const Launch *launch, AttentionParam
         params->sign = 1;
     } else {
         cattn_split_last_factor(p, &params->sign, &params->scale, &params->scale_log2);
-        params->epilogue = cattn_describe_epilogue(p);
-        if (params->epilogue.out_remainder.data)
-            params->epilogue.out_remainder.data += launch->first_column;
+        params->epilogue = epilogue_of(p, launch);
+        params->partials = launch->partials;
     }
     for (int which = 0; which < OUTPUTS_OF(part_of(launch)); which++) {
         const cattn_tensor *output = &launch->outputs[which];
@@ -68,16 +75,19 @@ static bool may_load_empty_boxes(const Launch *launch, const Problem *p) {
 
 static cattn_status map_tensors(const Problem *p, const Launch *launch, Sm90Params *params) {
     const Variant *variant = &launch->choice.kernel->variant;
+    const Packing *packing = &launch->choice.schedule.packing;
     if (may_load_empty_boxes(launch, p))
         TRY(cattn_map_blank(&p->q, &params->blank));
     for (int which = 0; which < RESIDENTS_OF(variant->part); which++)
-        TRY(cattn_map_tensor(launch->resident[which], GROUP_ROWS, &params->resident[which]));
+        TRY(cattn_map_packed(launch->resident[which], packing->tokens, packing->heads,
+                             &params->resident[which]));
     int32_t streamed_rows = is_paged(variant) ? cattn_page_box_rows(p) : tile_columns(variant);
     for (int which = 0; which < 2; which++)
         TRY(cattn_map_tensor(launch->streamed[which], streamed_rows, &params->streamed[which]));
     for (int which = 0; which < OUTPUTS_OF(variant->part); which++)
         if (launch->outputs[which].dtype != CATTN_F32)
-            TRY(cattn_map_tensor(&launch->outputs[which], GROUP_ROWS, &params->outputs[which]));
+            TRY(cattn_map_packed(&launch->outputs[which], packing->tokens, packing->heads,
+                                 &params->outputs[which]));
     return CATTN_OK;
 }
 
@@ -85,18 +95,22 @@ static cattn_status describe_paged_loader(const Problem *p, const Launch *launch
                                           PagedLoader *paged) {
     paged->pages = cattn_describe_cache(p).pages;
     paged->box_rows = cattn_page_box_rows(p);
-    for (int which = 0; which < 2; which++)
+    for (int which = 0; which < 2; which++) {
+        paged->loose[which] = cattn_view(launch->streamed[which]);
         TRY(cattn_map_late_rows(launch->streamed[which], paged->box_rows, &paged->late[which]));
+    }
     return CATTN_OK;
 }
 
 static cattn_status describe_extras(const Problem *p, const Launch *launch, Sm90Extras *extras) {
     const Variant *variant = &launch->choice.kernel->variant;
+    const Packing *packing = &launch->choice.schedule.packing;
     if (variant->features & MODIFIED)
         extras->modifiers = cattn_describe_modifiers(p);
     if (variant->features & HAS_TMA_BIAS)
-        TRY(cattn_map_bias(p, ROWS_ARE_KEYS(variant->part) ? variant->tile_queries : GROUP_ROWS,
-                           &extras->bias));
+        TRY(cattn_map_bias(p,
+                           ROWS_ARE_KEYS(variant->part) ? variant->tile_queries : packing->tokens,
+                           packing->heads, &extras->bias));
     if (variant->features & (HAS_FP8_QK | HAS_FP8_CACHE))
         extras->scales = cattn_describe_scales(p);
     return is_paged(variant) ? describe_paged_loader(p, launch, &extras->paged) : CATTN_OK;
@@ -114,4 +128,19 @@ static cattn_status launch_sm90(const Job *job, const Launch *launch, CUstream s
 cattn_status cattn_launch_attention(const Job *job, const Launch *launch, CUstream stream) {
     return job->family == SM90 ? launch_sm90(job, launch, stream)
                                : launch_sm80(job, launch, stream);
+}
+
+cattn_status cattn_combine_splits(const Job *job, const Launch *launch, CUstream stream) {
+    enum { WARPS = 64 }; /* of a ragged batch's slots, most are unused */
+    const Variant *variant = &launch->choice.kernel->variant;
+    const cattn_tensor *out = &launch->outputs[0];
+    CombineParams params = {.out = cattn_elements(out),
+                            .epilogue = epilogue_of(&job->staged, launch),
+                            .partials = launch->partials,
+                            .padded_dim = (int32_t)ROUND_UP(out->shape[DIM], PIECE_COLUMNS),
+                            .slots = launch->choice.slots,
+                            .partials_in_slot = 1,
+                            .team = units_of_tile(variant)};
+    return cattn_launch_combine(variant, params, launch->partials.rows_in_tile, WARPS, job->gpu,
+                                stream);
 }

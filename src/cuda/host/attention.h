@@ -6,4 +6,7 @@
 
 cattn_status cattn_launch_attention(const Job *job, const Launch *launch, CUstream stream);
 
+/* After a forward kernel that left partials. */
+cattn_status cattn_combine_splits(const Job *job, const Launch *launch, CUstream stream);
+
 #endif

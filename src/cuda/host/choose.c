@@ -7,18 +7,6 @@
 #include <inttypes.h>
 #include <math.h>
 
-enum { SAMPLES = 5 }; /* odd, so that they do not all fall alike against the blocks */
-enum { LIKELY_LENGTH = 2048 };
-
-/* What the cost of a part depends on. A ragged batch is classified by its mean sequence. */
-typedef struct Load {
-    int64_t lines;                 /* sequences * heads */
-    int32_t groups;                /* of 64 rows, in a sequence */
-    int32_t columns_seen[SAMPLES]; /* by groups spread evenly over the sequence */
-    int32_t repeats;
-    bool uneven; /* tiles differ in length */
-} Load;
-
 /* What a kernel must provide. */
 typedef struct Needs {
     int32_t dtype, dim, value_dim;
@@ -35,6 +23,7 @@ typedef struct Question {
     Resources resources;
     Needs needs;
     int32_t part;
+    bool has_cells_by_head;
 } Question;
 
 static void ask(int32_t part, const Problem *p, const Resources *resources, Question *question) {
@@ -47,40 +36,15 @@ static void ask(int32_t part, const Problem *p, const Resources *resources, Ques
     schedule->rules = p->rules;
     schedule->sequences = p->sequences;
     schedule->heads = keys ? p->kv_heads : p->heads;
-    schedule->splits = 1;
+    schedule->group_splits = schedule->column_splits = 1;
     schedule->repeats = keys ? group : 1;
     schedule->sharers = keys ? 1 : group;
     schedule->head_by_head = !has_ragged_side(p) && !p->bias.stride[BATCH] && p->bias.stride[HEAD];
     question->resources = *resources;
     question->needs = needs_of(p);
     question->part = part;
-}
-
-/* As many packed sequences as tokens on both sides are room for a count that only the device knows,
- * and most of them are empty. */
-static int32_t likely_sequences(const Schedule *schedule) {
-    int32_t tokens = max32(schedule->rows.tokens, schedule->columns.tokens);
-    bool is_room =
-        schedule->rows.offsets && schedule->columns.offsets && schedule->sequences >= tokens;
-    return is_room ? CEIL_DIV(tokens, LIKELY_LENGTH) : schedule->sequences;
-}
-
-static Load load_of(int32_t part, const Schedule *schedule, bool sparse) {
-    const Visibility *rules = &schedule->rules;
-    int32_t sequences = likely_sequences(schedule), rows = mean_length(&schedule->rows, sequences);
-    Grid grid = grid_of(part, rules, rows, mean_length(&schedule->columns, sequences));
-    bool masked = rules->left != UNBOUNDED || rules->right != UNBOUNDED || rules->chunk;
-    Load load = {.lines = (int64_t)sequences * schedule->heads,
-                 .groups = CEIL_DIV(rows, GROUP_ROWS),
-                 .repeats = schedule->repeats,
-                 .uneven = masked || sparse || schedule_is_ragged(schedule)};
-    for (int i = 0; i < SAMPLES; i++) {
-        int32_t first = (2 * i + 1) * load.groups / (2 * SAMPLES) * GROUP_ROWS;
-        int32_t last = min32(first + GROUP_ROWS, rows) - 1;
-        load.columns_seen[i] = visible_columns(part, rules, grid, last).end -
-                               visible_columns(part, rules, grid, first).begin;
-    }
-    return load;
+    question->has_cells_by_head =
+        p->mask.stride[HEAD] || p->bias.stride[HEAD] || p->block_mask.stride[HEAD];
 }
 
 /* How many thread blocks run at once. The GPU deals them out evenly, so only by having no more
@@ -88,32 +52,6 @@ static Load load_of(int32_t part, const Schedule *schedule, bool sparse) {
 static int32_t places_for(const Kernel *kernel, const Resources *resources) {
     bool has_all = resources->multiprocessors == resources->gpu->multiprocessors;
     return resources->multiprocessors * (has_all ? resident_blocks(resources->gpu, kernel) : 1);
-}
-
-/* In nanoseconds: all tiles shared out perfectly, the longest tile, and the likely time. */
-typedef struct Estimate {
-    double shared_out, longest, time;
-} Estimate;
-
-/* Large tiles are cheaper by the score, but waste more at the edges and fill the chip worse. */
-static Estimate estimate(const Kernel *kernel, const Load *load, const Resources *resources) {
-    const Variant *variant = &kernel->variant;
-    int32_t places = places_for(kernel, resources), rows = load->groups * GROUP_ROWS;
-    int32_t tiles = CEIL_DIV(rows, tile_rows(variant)), all_blocks = 0, most_blocks = 0;
-    for (int i = 0; i < SAMPLES; i++) {
-        int32_t blocks = CEIL_DIV(load->columns_seen[i], tile_columns(variant));
-        all_blocks += blocks;
-        most_blocks = max32(most_blocks, blocks);
-    }
-    /* An idle group saves only about a third of its share: the others still wait for themselves. */
-    double busy = (2 + (double)rows / tiles / tile_rows(variant)) / 3;
-    double block = busy * variant->block_cost * load->repeats;
-    double mean = variant->tile_cost + block * all_blocks / SAMPLES;
-    int64_t all_tiles = load->lines * tiles, waves = CEIL_DIV(all_tiles, places);
-    double shared_out = mean * (double)all_tiles / places;
-    double longest = variant->tile_cost + block * most_blocks;
-    double time = shared_out > longest ? shared_out : longest;
-    return (Estimate){shared_out, longest, load->uneven ? time : mean * (double)waves};
 }
 
 /* A forward whose sums are too narrow for the widest heads takes V in two halves. Hopper's kernels
@@ -170,38 +108,105 @@ Family cattn_choose_family(const Problem *p, const Resources *resources) {
     return cattn_has_kernel(is_backward(p) ? BACKWARD_DQ : FORWARD, p, &hopper) ? SM90 : SM80;
 }
 
-/* Of the kernels with the fewest features and smallest dimensions that hold the problem. */
-static Kernel *cheapest_kernel(const Question *q, const Load *load) {
-    Kernel *best = first_kernel(q->part, q->needs, &q->resources);
-    double least = INFINITY;
-    for (Kernel *kernel = best; kernel;
-         kernel = next_kernel(kernel + 1, q->part, without_tma_bias(q->needs), &q->resources)) {
-        if (kernel->variant.dim != best->variant.dim ||
-            kernel->variant.value_dim != best->variant.value_dim ||
-            kernel->variant.features != best->variant.features)
-            break;
-        double time = estimate(kernel, load, &q->resources).time;
-        if (time < least) {
-            least = time;
-            best = kernel;
-        }
+/* One way to run a part. */
+typedef struct Way {
+    Kernel *kernel;
+    Schedule schedule;
+    Load load;
+    Estimate cost;
+} Way;
+
+static int64_t rows_of_all_lines(const Schedule *schedule) {
+    int64_t tokens =
+        (int64_t)(schedule->rows.offsets ? 1 : schedule->sequences) * schedule->rows.tokens;
+    return max64(tokens * schedule->heads, 1);
+}
+
+/* The invariant mode never splits a row. */
+static int32_t most_column_splits(const Question *q, const Schedule *schedule) {
+    if (q->part == FORWARD)
+        return q->needs.features & HAS_INVARIANCE ? 1 : INT32_MAX;
+    return (int32_t)(MOST_COLUMN_SPLIT_ROWS / rows_of_all_lines(schedule));
+}
+
+static void weigh(const Question *q, int32_t most_splits, Way *way) {
+    way->load = cattn_load_of(q->part, &way->schedule, q->needs.features & HAS_CELLS);
+    way->cost = cattn_estimate(&way->kernel->variant, &way->load,
+                               places_for(way->kernel, &q->resources), most_splits);
+}
+
+/* Packed heads must gain a little, since the costs were fitted without them; and much, if each has
+ * cells of its own, since they then skip no blocks. */
+static double rank_of(const Question *q, const Way *way) {
+    double margin = q->has_cells_by_head ? 2 : 1.02;
+    return way->cost.time * (way->schedule.packing.heads > 1 ? margin : 1);
+}
+
+/* Tries each number of heads that can be packed into the kernel's rows. */
+static void try_kernel(const Question *q, Kernel *kernel, Way *best) {
+    int32_t unit = unit_rows(&kernel->variant),
+            group = q->part == FORWARD ? q->schedule.sharers : 1;
+    for (int32_t heads = 1; heads <= clamp32(group, 1, unit); heads++) {
+        if (!cattn_may_pack(heads, group, q->needs.features))
+            continue;
+        Way way = {.kernel = kernel, .schedule = q->schedule};
+        way.schedule.heads /= heads;
+        way.schedule.packing = (Packing){heads, unit / heads, CEIL_DIV(1 << 16, unit / heads)};
+        weigh(q, most_column_splits(q, &way.schedule), &way);
+        if (!best->kernel || rank_of(q, &way) < rank_of(q, best))
+            *best = way;
     }
+}
+
+static bool are_rivals(const Variant *a, const Variant *b) {
+    return a->dim == b->dim && a->value_dim == b->value_dim && a->features == b->features;
+}
+
+/* Among the kernels with the fewest features and smallest dimensions that hold the problem. */
+static Way fastest_way(const Question *q) {
+    Kernel *forced = q->resources.forced;
+    Way best = {0};
+    if (forced && forced->variant.part == q->part) {
+        try_kernel(q, forced, &best);
+        return best;
+    }
+    for (Kernel *first = first_kernel(q->part, q->needs, &q->resources), *kernel = first;
+         kernel && are_rivals(&kernel->variant, &first->variant);
+         kernel = next_kernel(kernel + 1, q->part, without_tma_bias(q->needs), &q->resources))
+        try_kernel(q, kernel, &best);
     return best;
 }
 
 /* A tile of keys that goes through a whole group of query heads may outlast all the rest of the
  * backward pass, dQ included. Then the group is split among tiles, whose sums are added later. */
-static void split_groups(int32_t part, const Estimate *cost, Schedule *schedule) {
-    double room = (part == BACKWARD_DQKV ? 0.7 : 1.4) * cost->shared_out;
-    int64_t rows = (int64_t)(schedule->rows.offsets ? 1 : schedule->sequences) *
-                   schedule->rows.tokens * schedule->heads;
-    int64_t most = min64(schedule->repeats, MOST_SPLIT_ROWS / max64(rows, 1));
+static void split_groups(const Question *q, Way *way) {
+    Schedule *schedule = &way->schedule;
+    weigh(q, 1, way);
+    double room = (q->part == BACKWARD_DQKV ? 0.7 : 1.4) * way->cost.shared_out;
+    int64_t most = min64(schedule->repeats, MOST_SPLIT_ROWS / rows_of_all_lines(schedule));
     int32_t splits = 1;
-    for (int32_t more = 2; more <= most && cost->longest > splits * room; more++)
+    for (int32_t more = 2; more <= most && way->cost.longest > splits * room; more++)
         splits = schedule->repeats % more ? splits : more;
-    schedule->splits = splits;
+    schedule->group_splits = splits;
     schedule->heads *= splits;
     schedule->repeats /= splits;
+    weigh(q, most_column_splits(q, schedule), way);
+}
+
+/* The lengths of a ragged batch are known only to the scheduler. It gets room for partials if the
+ * mean sequence would be split, or has far more keys than queries. Returns for how many tiles. */
+static int32_t room_for_pieces(const Question *q, const Way *way, int64_t all_tiles) {
+    const Schedule *schedule = &way->schedule;
+    Range seen =
+        visible_keys(&schedule->rules, schedule->columns.tokens / 2, schedule->columns.tokens);
+    int32_t blocks =
+        CEIL_DIV(2 * (int64_t)(seen.end - seen.begin), tile_columns(&way->kernel->variant));
+    bool has_long_keys = mean_length(&schedule->columns, schedule->sequences) / 2 >=
+                             mean_length(&schedule->rows, schedule->sequences) &&
+                         blocks >= 8 * FEWEST_BLOCKS;
+    bool may_split =
+        way->cost.column_splits > 1 || (has_long_keys && most_column_splits(q, schedule) > 1);
+    return may_split && all_tiles ? MOST_WAVES * places_for(way->kernel, &q->resources) : 0;
 }
 
 static bool are_coprime(int32_t a, int32_t b) {
@@ -232,27 +237,31 @@ static int32_t fair_blocks(int32_t blocks, int64_t all_tiles, int32_t tiles_of_h
 static cattn_status choose(const Question *q, Choice *choice) {
     const Resources *resources = &q->resources;
     int32_t part = q->part;
-    bool is_sparse = q->needs.features & HAS_CELLS;
-    Schedule *schedule = &choice->schedule;
-    *schedule = q->schedule;
-    Load load = load_of(part, schedule, is_sparse);
-    bool forced = resources->forced && resources->forced->variant.part == part;
-    choice->kernel = forced ? resources->forced : cheapest_kernel(q, &load);
-    if (!choice->kernel)
+    Way way = fastest_way(q);
+    if (!way.kernel)
         return FAIL(CATTN_UNSUPPORTED,
                     "GPU %d gives a thread block %d bytes of shared memory; cattn needs 99 KiB",
                     resources->gpu->ordinal, resources->gpu->shared_bytes);
-    Estimate cost = estimate(choice->kernel, &load, resources);
-    if (schedule->repeats > 1) {
-        split_groups(part, &cost, schedule);
-        load = load_of(part, schedule, is_sparse);
-        cost = estimate(choice->kernel, &load, resources);
-    }
-    choice->time = part == BACKWARD_DQKV ? cost.time : cost.shared_out;
+    if (way.schedule.repeats > 1)
+        split_groups(q, &way);
+    *choice = (Choice){way.kernel, way.schedule,
+                       .time = part == BACKWARD_DQKV ? way.cost.time : way.cost.shared_out};
 
-    int32_t rows = tile_rows(&choice->kernel->variant), tokens = schedule->rows.tokens;
-    int64_t tiles = schedule->rows.offsets ? (int64_t)tokens / rows + schedule->sequences
-                                           : (int64_t)schedule->sequences * CEIL_DIV(tokens, rows);
+    Schedule *schedule = &choice->schedule;
+    int32_t units = units_of_tile(&way.kernel->variant), tokens = schedule->rows.tokens;
+    int32_t tile_tokens = units * schedule->packing.tokens;
+    int64_t tiles = schedule->rows.offsets
+                        ? (int64_t)tokens / tile_tokens + schedule->sequences
+                        : (int64_t)schedule->sequences * CEIL_DIV(tokens, tile_tokens);
+    if (part == FORWARD && schedule_is_ragged(schedule)) {
+        int32_t pieces = room_for_pieces(q, &way, tiles * schedule->heads);
+        tiles += pieces ? pieces / schedule->heads : 0;
+        choice->slots = pieces * units;
+    } else if (way.cost.column_splits > 1) {
+        schedule->column_splits = way.cost.column_splits;
+        tiles *= schedule->column_splits;
+        choice->slots = part == FORWARD ? (int32_t)tiles * schedule->heads * units : 0;
+    }
     if (tiles > INT32_MAX / max32(schedule->heads, 1))
         return FAIL(CATTN_UNSUPPORTED,
                     "there are %d heads of up to %" PRId64
@@ -267,19 +276,20 @@ static cattn_status choose(const Question *q, Choice *choice) {
     int32_t column_bytes =
         (int32_t)element_bytes(q->needs.dtype) * (q->needs.dim + q->needs.value_dim) +
         (part == BACKWARD_DQKV ? 4 * q->needs.dim : 0);
-    if (load.uneven)
+    if (way.load.uneven)
         schedule->section_columns =
             resources->gpu->cache_bytes / 3 / column_bytes / schedule->repeats;
     /* A mask may put long tiles anywhere. With enough heads in a section, few come last. */
-    if (is_sparse)
+    if (q->needs.features & HAS_CELLS)
         schedule->section_columns = (int32_t)min64(
             max64(schedule->section_columns, SPARSE_SECTION * (int64_t)schedule->columns.tokens),
             INT32_MAX);
-    choice->blocks = (int32_t)max64(min64(tiles, places_for(choice->kernel, resources)), 1);
+    choice->places = places_for(choice->kernel, resources);
+    choice->blocks = (int32_t)max64(min64(tiles, choice->places), 1);
     choice->needs_queue = part != FORWARD || schedule_is_ragged(schedule) ||
-                          (tiles > choice->blocks && (load.uneven || cost.time > LONG_RUN));
-    if (!choice->needs_queue && load.groups * GROUP_ROWS % rows)
-        choice->blocks = fair_blocks(choice->blocks, tiles, CEIL_DIV(tokens, rows));
+                          (tiles > choice->blocks && (way.load.uneven || way.cost.time > LONG_RUN));
+    if (!choice->needs_queue && way.load.units % units)
+        choice->blocks = fair_blocks(choice->blocks, tiles, CEIL_DIV(tokens, tile_tokens));
     return CATTN_OK;
 }
 

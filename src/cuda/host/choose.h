@@ -3,7 +3,7 @@
 #define CATTN_CUDA_HOST_CHOOSE_H
 
 #include "base/problem.h"
-#include "cuda/host/kernels.h"
+#include "cuda/host/estimate.h"
 
 /* What a call may use. */
 typedef struct Resources {
@@ -15,17 +15,23 @@ typedef struct Resources {
 
 /* Split head groups need this many rows of fp32 sums at most. More would fill the chip anyway. */
 #define MOST_SPLIT_ROWS (1 << 18)
+#define MOST_COLUMN_SPLIT_ROWS (1 << 16) /* likewise, where the backward splits columns */
 
 typedef struct Choice {
     Kernel *kernel;
     Schedule schedule; /* but for the tile queue's address */
     bool needs_queue;
-    int32_t blocks;
-    double time; /* an estimate, in nanoseconds */
+    int32_t blocks, places; /* thread blocks: to launch, and that can run at once */
+    int32_t slots;          /* for the partials of a forward pass; or 0 */
+    double time;            /* an estimate, in nanoseconds */
 } Choice;
 
-static inline int32_t mean_length(const Sequences *side, int32_t sequences) {
-    return max32(side->offsets ? CEIL_DIV(side->tokens, max32(sequences, 1)) : side->tokens, 1);
+/* Into how many parts each output of a backward kernel is split. */
+static inline int32_t output_splits(const Choice *choice) {
+    const Schedule *schedule = &choice->schedule;
+    return is_of_backward(&choice->kernel->variant)
+               ? schedule->group_splits * schedule->column_splits
+               : 1;
 }
 
 /* Whether a kernel takes this dtype, these head dimensions and these modifiers. */

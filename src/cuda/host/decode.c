@@ -5,18 +5,15 @@
 #include "cuda/host/features.h"
 #include "cuda/host/launch.h"
 #include "cuda/host/modifiers.h"
+#include "cuda/host/split_kv.h"
 #include "cuda/host/tensor_map.h"
 
-/* Each further tile reads the keys again. Beyond these, a forward kernel's larger tiles are faster.
- */
-#define MOST_TILES 2
-#define LEAST_QUERIES 8
+#define MOST_QUERIES 32
 #define LEAST_KEYS 512 /* outside a cache */
 
 #define LARGEST_TEAM 16
 
-#define NARROW_ROWS 16       /* of the portable kernels' tile */
-#define COMBINED_AT_ONCE 512 /* floats, by one warp */
+#define NARROW_ROWS 16 /* of the portable kernels' tile */
 
 static int32_t group_of(const Problem *p) {
     return max32(p->heads / max32(p->kv_heads, 1), 1);
@@ -31,7 +28,7 @@ static bool is_view_of(const cattn_tensor *v, const cattn_tensor *k) {
  * a copy of that must give the same bits. */
 bool cattn_can_decode(const Kernel *kernel, const Problem *p) {
     bool is_latent = p->has_cache && p->dim > CATTN_MAX_DIM && is_view_of(&p->v, &p->k);
-    if (kernel->family == SM90 && !(is_latent && cattn_page_box_rows(p)))
+    if (kernel->family == SM90 && !is_latent)
         return false;
     return !p->dropout.threshold && cattn_kernel_holds(kernel, p);
 }
@@ -51,16 +48,13 @@ static int32_t places_of(const Kernel *kernel, const Gpu *gpu) {
     return gpu->multiprocessors * resident_blocks(gpu, kernel);
 }
 
-static void take_room(const Problem *p, int32_t rows, Arena *arena, Decoding *d) {
+static void take_room(const Problem *p, int32_t heads, int32_t rows, Arena *arena, Decoding *d) {
     const Variant *variant = &d->kernel->variant;
-    DecodeOutputs *outputs = &d->outputs;
-    int64_t blocks = d->blocks, float_bytes = sizeof(float);
-    outputs->rows_in_tile = rows;
+    CombineParams *outputs = &d->outputs;
+    int64_t blocks = outputs->slots, float_bytes = sizeof(float);
     outputs->padded_dim = ROUND_UP(p->value_dim, PIECE_COLUMNS);
-    outputs->partial_dim = variant->value_dim;
-    outputs->headings = take(arena, 2 * blocks * (int64_t)sizeof(Heading));
-    outputs->partials =
-        take(arena, 2 * blocks * rows * (PREFACE + variant->value_dim) * float_bytes);
+    outputs->partials_in_slot = 2;
+    outputs->partials = cattn_take_partials(arena, variant, 2 * blocks, heads, rows);
     if (p->keys.tokens > LONGEST_SUM(element_bytes(p->q.dtype)))
         d->aside = take(arena, blocks * float_bytes *
                                    ASIDE_FLOATS(variant->tile_queries, variant->value_dim));
@@ -92,17 +86,31 @@ static void form_teams(const Problem *p, const Gpu *gpu, Decoding *d) {
     double most_shares =
         (double)p->q.shape[BATCH] * p->queries.tokens * (double)(tiles_of_token / team) * longest;
     d->outputs.team = team;
-    d->blocks =
+    d->outputs.slots =
         team * (most_shares < places / team ? max32((int32_t)most_shares, 1) : places / team);
     // NOLINTEND(bugprone-integer-division)
 }
 
-/* Whether it pays to launch a decode kernel for the sequences with so few queries. A cache's batch
- * often mixes those with prompts. Elsewhere the mean sequence decides, and it needs keys enough to
- * pay for the combine's launch. A decode kernel reads whole pieces and spares no multiprocessor. */
+/* A sequence is decoded if that takes no more tiles than a forward kernel would, each of which
+ * reads the keys again. The portable forward kernel is slower at that, so its tiles count twice. */
+static int32_t most_decoded_queries(const Problem *p, const Resources *resources, int32_t rows) {
+    int32_t group = group_of(p), packed = min32(group, GROUP_ROWS);
+    uint32_t features = cattn_features_of(p);
+    while (!cattn_may_pack(packed, group, features))
+        packed--;
+    int64_t tiles = (int64_t)(resources->family == SM90 ? 1 : 2) * (group / packed);
+    return (int32_t)min64(tiles / CEIL_DIV(group, rows) * (rows / min32(group, rows)),
+                          MOST_QUERIES);
+}
+
+/* Whether it pays to launch a decode kernel for the sequences with so few queries. The mean
+ * sequence decides, but a cache's batch often mixes those with prompts, and only Hopper's forward
+ * kernel serves both well. Outside a cache it needs keys enough to pay for the combine's launch. A
+ * decode kernel reads whole pieces and spares no multiprocessor. */
 static bool pays(const Problem *p, const Resources *resources, int32_t most_queries) {
     if (p->has_cache)
-        return is_ragged(&p->queries) || p->queries.tokens <= most_queries;
+        return mean_length(&p->queries, p->sequences) <= most_queries || p->queries.lengths ||
+               p->queries.starts || (p->queries.offsets && resources->family != SM90);
     return mean_length(&p->queries, p->sequences) <= most_queries &&
            mean_length(&p->keys, p->sequences) >= LEAST_KEYS &&
            (p->dim | p->value_dim) % PIECE_COLUMNS == 0 &&
@@ -116,8 +124,7 @@ cattn_status cattn_arrange_decoding(const Problem *p, const Resources *resources
     bool is_forced = resources->forced && resources->forced->variant.part == DECODE;
     bool takes_all = is_forced || (!resources->forced && p->dim > CATTN_MAX_DIM &&
                                    (p->has_cache || p->invariant));
-    if (!takes_all &&
-        (resources->forced || p->invariant || !pays(p, resources, MOST_TILES * NARROW_ROWS)))
+    if (!takes_all && (resources->forced || p->invariant || !pays(p, resources, MOST_QUERIES)))
         return CATTN_OK;
     int32_t group = group_of(p);
     bool has_many_rows = (int64_t)group * p->queries.tokens >
@@ -126,23 +133,22 @@ cattn_status cattn_arrange_decoding(const Problem *p, const Resources *resources
     if (!kernel)
         return CATTN_OK;
     int32_t rows = kernel->variant.tile_queries, heads = min32(group, rows), tokens = rows / heads;
-    int32_t most_queries = takes_all ? INT32_MAX : max32(MOST_TILES * tokens, LEAST_QUERIES);
-    if (!takes_all && !pays(p, resources, most_queries))
+    int32_t most_queries = takes_all ? INT32_MAX : most_decoded_queries(p, resources, rows);
+    if (!takes_all && !(most_queries && pays(p, resources, most_queries)))
         return CATTN_OK;
 
     *d = (Decoding){.kernel = kernel,
                     .most_queries = most_queries,
                     .tokens_in_tile = tokens,
-                    .tiles_of_group = CEIL_DIV(group, rows),
-                    .outputs.heads_in_tile = heads};
+                    .tiles_of_group = CEIL_DIV(group, rows)};
     if ((double)p->kv_heads * d->tiles_of_group * min32(p->queries.tokens, most_queries) >
         INT32_MAX)
         return FAIL(CATTN_UNSUPPORTED,
                     "there are %d heads of %d queries; a GPU takes 2^31 - 1 tiles for a sequence",
                     p->heads, p->queries.tokens);
     form_teams(p, resources->gpu, d);
-    take_room(p, kernel->family == SM90 ? rows : heads * min32(tokens, p->queries.tokens), arena,
-              d);
+    take_room(p, heads, kernel->family == SM90 ? rows : heads * min32(tokens, p->queries.tokens),
+              arena, d);
     return CATTN_OK;
 }
 
@@ -150,8 +156,8 @@ int64_t cattn_decoding_bound(const Problem *p, const Gpu *gpu) {
     Decoding d = {.kernel = find_kernel(p, gpu, true)}; /* the widest takes the most */
     Arena arena = {0};
     if (d.kernel) {
-        d.blocks = places_of(d.kernel, gpu);
-        take_room(p, d.kernel->variant.tile_queries, &arena, &d);
+        d.outputs.slots = places_of(d.kernel, gpu);
+        take_room(p, 1, d.kernel->variant.tile_queries, &arena, &d);
     }
     return (int64_t)arena.used;
 }
@@ -162,22 +168,16 @@ static cattn_status launch_sm90(const Problem *p, const Decoding *d, const Decod
     TRY(cattn_map_tensor(&p->k, common->box_rows, &params.maps.keys));
     TRY(cattn_map_late_rows(&p->k, common->box_rows, &params.maps.late_keys));
     TRY(cattn_map_blank(&p->q, &params.maps.blank));
-    return cattn_launch(d->kernel, gpu, stream, d->blocks, &params);
+    return cattn_launch(d->kernel, gpu, stream, d->outputs.slots, &params);
 }
 
 /* Beside the portable kernel, a multiprocessor has registers for 8 warps that combine. More would
  * keep the next call from starting early. Hopper's kernel leaves none, and has more to combine. */
-static cattn_status launch_combine(const Problem *p, const Decoding *d, DecodeOutputs *outputs,
-                                   const Gpu *gpu, CUstream stream) {
-    int32_t rows = outputs->heads_in_tile * min32(d->tokens_in_tile, p->queries.tokens);
-    int32_t most = gpu->multiprocessors * (d->kernel->family == SM90 ? 32 : 8), warps = d->blocks;
-    outputs->blocks = d->blocks;
-    for (; COMBINED_AT_ONCE << outputs->combiners_log2 < rows * outputs->partial_dim &&
-           2 * warps <= most;
-         warps *= 2)
-        outputs->combiners_log2++;
-    return cattn_launch(helper_for(COMBINE, p->q.dtype), gpu, stream,
-                        CEIL_DIV(warps, COMBINE_THREADS / 32), outputs);
+static cattn_status launch_combine(const Problem *p, const Decoding *d,
+                                   const CombineParams *outputs, const Gpu *gpu, CUstream stream) {
+    int32_t rows = outputs->partials.heads_in_tile * min32(d->tokens_in_tile, p->queries.tokens);
+    return cattn_launch_combine(&d->kernel->variant, *outputs, rows,
+                                d->kernel->family == SM90 ? 32 : 8, gpu, stream);
 }
 
 cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const bool *lost_token,
@@ -207,8 +207,9 @@ cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const bo
     params.outputs.out = cattn_elements(&p->out);
     params.outputs.epilogue = cattn_describe_epilogue(p);
     cattn_split_last_factor(p, &params.sign, &params.scale, &params.scale_log2);
-    TRY(d->kernel->family == SM90 ? launch_sm90(p, d, &params, gpu, stream)
-                                  : cattn_launch(d->kernel, gpu, stream, d->blocks, &params));
+    TRY(d->kernel->family == SM90
+            ? launch_sm90(p, d, &params, gpu, stream)
+            : cattn_launch(d->kernel, gpu, stream, d->outputs.slots, &params));
     if (p->invariant) /* then nothing was split */
         return CATTN_OK;
     return launch_combine(p, d, &params.outputs, gpu, stream);

@@ -8,8 +8,8 @@
 typedef struct Decoding {
     Kernel *kernel;       /* or NULL */
     int32_t most_queries; /* of a sequence that it takes */
-    int32_t blocks, tokens_in_tile, tiles_of_group;
-    DecodeOutputs outputs; /* but for the tensors */
+    int32_t tokens_in_tile, tiles_of_group;
+    CombineParams outputs; /* but for the tensors */
     float *aside;
 } Decoding;
 

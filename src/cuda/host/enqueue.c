@@ -51,9 +51,17 @@ static cattn_status copy_results(const Problem *p, const Job *job, CUstream stre
 }
 
 static cattn_status launch_scheduler(const Job *job, const Launch *launch, CUstream stream) {
-    SchedulerParams params = {.schedule = launch->choice.schedule,
-                              .tile_rows = tile_rows(&launch->choice.kernel->variant),
-                              .rows_left_out = job->decoding.most_queries};
+    const Choice *choice = &launch->choice;
+    const Variant *variant = &choice->kernel->variant;
+    SchedulerParams params = {.schedule = choice->schedule,
+                              .tile_tokens =
+                                  units_of_tile(variant) * choice->schedule.packing.tokens,
+                              .rows_left_out = job->decoding.most_queries,
+                              .headings = launch->partials.headings,
+                              .slots = choice->slots,
+                              .tile_columns = tile_columns(variant),
+                              .places = choice->places,
+                              .costs = {(float)variant->block_cost, (float)variant->tile_cost}};
     return cattn_launch(&cattn_helper_kernels[SCHEDULER], job->gpu, stream, 1, &params);
 }
 
@@ -77,7 +85,7 @@ static cattn_status launch_gather(const cattn_tensor *to, GatherParams params, c
 }
 
 static cattn_status launch_gathers(const Job *job, const Launch *launch, CUstream stream) {
-    int32_t splits = launch->choice.schedule.splits;
+    int32_t splits = output_splits(&launch->choice);
     for (int which = 0; splits > 1 && which < OUTPUTS_OF(part_of(launch)); which++) {
         GatherParams params = {
             .from = cattn_view(&launch->outputs[which]), .splits = splits, .scale = 1};
@@ -121,7 +129,7 @@ cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream
     for (const Launch *launch = launches; launch < end; launch++)
         TRY(cattn_launch_attention(job, launch, stream));
     for (const Launch *launch = launches; launch < end; launch++)
-        TRY(launch_gathers(job, launch, stream));
+        TRY((launch->choice.slots ? cattn_combine_splits : launch_gathers)(job, launch, stream));
     if (job->decoding.kernel && p->sequences)
         TRY(cattn_launch_decoding(job->decoded, &job->decoding, job->lost_token, job->gpu, stream));
     TRY(cattn_launch_fill(job, stream));

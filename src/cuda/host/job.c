@@ -6,6 +6,7 @@
 #include "cuda/host/fp8.h"
 #include "cuda/host/modifier_gradients.h"
 #include "cuda/host/modifiers.h"
+#include "cuda/host/split_kv.h"
 #include "cuda/host/tensor_map.h"
 
 #include <math.h>
@@ -115,12 +116,19 @@ static cattn_status add_launch(int32_t part, const Resources *resources, Job *jo
     launch->aside =
         sums_are_long ? take(arena, launch->choice.blocks * aside_bytes(variant)) : NULL;
 
+    const Packing *packing = &schedule->packing;
+    launch->partials =
+        launch->choice.slots
+            ? cattn_take_partials(arena, variant, launch->choice.slots, packing->heads,
+                                  packing->heads * min32(packing->tokens, p->queries.tokens))
+            : (Partials){0};
+
     for (int which = 0; which < OUTPUTS_OF(part); which++) {
         cattn_tensor *output = &launch->outputs[which];
         *output = *launch->results[which];
-        if (schedule->splits > 1) {
+        if (output_splits(&launch->choice) > 1) {
             output->dtype = CATTN_F32;
-            output->shape[HEAD] = schedule->heads;
+            output->shape[HEAD] *= output_splits(&launch->choice);
             move_to_workspace(arena, output);
         }
     }
@@ -271,6 +279,23 @@ bool cattn_move_job(const Problem *p, Job *job) {
     return true;
 }
 
+static int64_t partials_bound(const Kernel *kernel, const Gpu *gpu) {
+    const Variant *variant = &kernel->variant;
+    int64_t tiles = (int64_t)MOST_WAVES * gpu->multiprocessors * kernel->blocks;
+    Arena arena = {0};
+    if (variant->part == FORWARD)
+        cattn_take_partials(&arena, variant, tiles * units_of_tile(variant), 1, unit_rows(variant));
+    return (int64_t)arena.used;
+}
+
+/* The most rows of fp32 sums for a gradient with so many rows, which sums over so many columns. */
+static int64_t split_rows_bound(int64_t rows, int64_t group, int64_t columns) {
+    int64_t by_groups = group > 1 ? min64(group * rows, MOST_SPLIT_ROWS) : 0;
+    int64_t splits = min64(columns / SMALLEST_TILE, MOST_COLUMN_SPLIT_ROWS);
+    return max64(by_groups,
+                 min64(min64(group * rows, MOST_SPLIT_ROWS) * splits, MOST_COLUMN_SPLIT_ROWS));
+}
+
 /* What a job takes shrinks with its problem. But a smaller one may get other kernels or another
  * schedule, so this adds the most that any of those choices can take. */
 size_t cattn_workspace_bound(const Job *job) {
@@ -278,7 +303,7 @@ size_t cattn_workspace_bound(const Job *job) {
     int64_t launches = is_backward(p)      ? MOST_LAUNCHES
                        : job->launch_count ? job->launch_count
                                            : 2,
-            aside = 0, dq_columns = 0;
+            aside = 0, partials = 0, dq_columns = 0;
     for (int i = cattn_attention_kernel_count - 1; i >= 0; i--) {
         const Kernel *kernel = &cattn_attention_kernels[i];
         if (kernel->family != job->family || kernel->variant.part == DECODE ||
@@ -287,26 +312,30 @@ size_t cattn_workspace_bound(const Job *job) {
             !cattn_kernel_holds(kernel, p))
             continue;
         aside = max64(aside, kernel->blocks * aside_bytes(&kernel->variant));
+        partials = max64(partials, partials_bound(kernel, job->gpu));
         if (kernel->variant.part == BACKWARD_DQKV && !p->deterministic &&
             !job->dq_sums.batch_stride)
             dq_columns = kernel->variant.dim;
     }
     int64_t group = is_backward(p) ? p->heads / max32(p->kv_heads, 1) : 0;
     int64_t longest = max64(p->keys.tokens, group * (p->queries.tokens + LARGEST_TILE));
-    int64_t split_rows = group > 1 ? min64(group * cattn_extent(&p->k).rows, MOST_SPLIT_ROWS) : 0;
+    int64_t key_rows = split_rows_bound(cattn_extent(&p->k).rows, group, p->queries.tokens);
+    int64_t query_rows = split_rows_bound(cattn_extent(&p->q).rows, is_backward(p), p->keys.tokens);
 
     Arena arena = {.used = job->workspace.used};
     if (may_decode(p))
         take(&arena, cattn_decoding_bound(job->decoded, job->gpu));
     for (int launch = 0; launch < launches; launch++) {
         take(&arena, queue_bytes(p));
+        take(&arena, p->keys.tokens > SMALLEST_TILE ? partials : 0);
         take(&arena,
              longest > longest_sum(p) - LARGEST_TILE ? job->gpu->multiprocessors * aside : 0);
     }
     take(&arena, p->q.shape[BATCH] * p->heads * (dq_columns / PANEL_COLUMNS) * panel_bytes(p) +
                      DQ_SLACK_BYTES);
-    take(&arena, split_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
-    take(&arena, split_rows * ROUND_UP(p->value_dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
+    take(&arena, query_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
+    take(&arena, key_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
+    take(&arena, key_rows * ROUND_UP(p->value_dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
     if (is_given(&p->dbias))
         take(&arena, (int64_t)sizeof(float[DBIAS_TILE][DBIAS_TILE]) * job->gpu->multiprocessors);
     return arena.used;

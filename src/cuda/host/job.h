@@ -9,10 +9,11 @@
 typedef struct Launch {
     Choice choice;
     const cattn_tensor *resident[2], *streamed[2], *results[2];
-    cattn_tensor outputs[2]; /* the results, or fp32 sums for them if head groups are split */
+    cattn_tensor outputs[2]; /* the results, or fp32 sums for them if a backward is split */
     cattn_tensor half_of_v;  /* in a forward that takes V in two halves */
     int64_t first_column;    /* of that half */
     float *aside;
+    Partials partials;
 } Launch;
 
 static inline int32_t part_of(const Launch *launch) {

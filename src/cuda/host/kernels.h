@@ -17,9 +17,9 @@ static inline bool is_of_backward(const Variant *variant) {
     return variant->part > FORWARD;
 }
 
-/* Whether it loads keys in page boxes and in no other way. */
+/* Whether it is one of Hopper's that load keys through the paged loader. */
 static inline bool is_paged(const Variant *variant) {
-    return (variant->features & (HAS_PAGES | HAS_LOOSE_ROWS)) == HAS_PAGES;
+    return TAKES_ONLY_CACHES(variant->features);
 }
 
 static inline int32_t tile_rows(const Variant *variant) {
@@ -28,6 +28,15 @@ static inline int32_t tile_rows(const Variant *variant) {
 
 static inline int32_t tile_columns(const Variant *variant) {
     return ROWS_ARE_KEYS(variant->part) ? variant->tile_queries : variant->tile_keys;
+}
+
+/* See Packing in abi/params.h. */
+static inline int32_t units_of_tile(const Variant *variant) {
+    return CEIL_DIV(tile_rows(variant), GROUP_ROWS);
+}
+
+static inline int32_t unit_rows(const Variant *variant) {
+    return tile_rows(variant) / units_of_tile(variant);
 }
 
 /* Hopper's kernels, the portable ones, and those that serve both: the helpers, and decode. */

@@ -107,12 +107,14 @@ Epilogue cattn_describe_epilogue(const Problem *p) {
                       cattn_view(&p->out_remainder)};
 }
 
-cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, TensorMap *map) {
+cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, int32_t heads,
+                            TensorMap *map) {
     cattn_tensor whole = p->bias; /* a map has no size that means "broadcast" */
     whole.shape[BATCH] = p->sequences;
     whole.shape[HEAD] = p->heads;
     if (whole.shape[TOKEN] == 1)
         whole.shape[TOKEN] = p->queries.tokens;
-    return cattn_modifier_features(p) & HAS_TMA_BIAS ? cattn_map_tensor(&whole, block_queries, map)
-                                                     : CATTN_OK;
+    return cattn_modifier_features(p) & HAS_TMA_BIAS
+               ? cattn_map_packed(&whole, block_queries, heads, map)
+               : CATTN_OK;
 }

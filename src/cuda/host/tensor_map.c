@@ -28,11 +28,12 @@ bool cattn_is_mappable(const cattn_tensor *tensor) {
 
 /* The dimensions are column, row of the tile, token, head and batch. */
 typedef struct Layout {
-    cuuint64_t sizes[5], strides[4];
+    cuuint64_t sizes[5], strides[4], heads_in_box;
 } Layout;
 
 static cattn_status encode(void *start, const Layout *layout, TensorMap *map) {
-    cuuint32_t box[] = {BOX_COLUMNS, (cuuint32_t)layout->sizes[1], 1, 1, 1},
+    cuuint32_t box[] = {BOX_COLUMNS, (cuuint32_t)layout->sizes[1], 1,
+                        (cuuint32_t)layout->heads_in_box, 1},
                steps[] = {1, 1, 1, 1, 1};
     return cattn_driver_status(
         cattn_driver.cuTensorMapEncodeTiled(
@@ -92,29 +93,38 @@ static cattn_status find_map(void *start, const Layout *layout, TensorMap *map) 
     return CATTN_OK;
 }
 
-/* Row and token have the same stride: kernels/sm90/rows.cuh tells how that cuts a tile anywhere. */
-static cattn_status map_rows(const cattn_tensor *tensor, int32_t tile_rows, bool cuts_ends,
-                             TensorMap *map) {
+/* Row and token have the same stride: kernels/load/tma_rows.cuh tells how that cuts a tile
+ * anywhere. */
+static cattn_status map_rows(const cattn_tensor *tensor, int32_t tile_rows, int32_t heads,
+                             bool cuts_ends, TensorMap *map) {
     if (is_empty(tensor))
         return CATTN_OK;
     View view = cattn_view(tensor);
     const int64_t *shape = tensor->shape;
     Layout layout = {{stored_dim(tensor), tile_rows, shape[TOKEN] + 1, shape[HEAD], shape[BATCH]},
-                     {view.token_stride, view.token_stride, view.head_stride, view.batch_stride}};
+                     {view.token_stride, view.token_stride, view.head_stride, view.batch_stride},
+                     heads};
     return find_map(view.data - (cuts_ends ? tile_rows * view.token_stride : 0), &layout, map);
 }
 
 cattn_status cattn_map_tensor(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map) {
-    return map_rows(tensor, tile_rows, true, map);
+    return map_rows(tensor, tile_rows, 1, true, map);
+}
+
+cattn_status cattn_map_packed(const cattn_tensor *tensor, int32_t tokens, int32_t heads,
+                              TensorMap *map) {
+    return map_rows(tensor, tokens, heads, true, map);
 }
 
 cattn_status cattn_map_late_rows(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map) {
-    return map_rows(tensor, tile_rows, false, map);
+    return map_rows(tensor, tile_rows, 1, false, map);
 }
 
 cattn_status cattn_map_blank(const cattn_tensor *some, TensorMap *map) {
-    return is_empty(some) ? CATTN_OK
-                          : find_map(some->data, &(Layout){.sizes = {1, BLANK_ROWS, 1, 1, 1}}, map);
+    return is_empty(some)
+               ? CATTN_OK
+               : find_map(some->data,
+                          &(Layout){.sizes = {1, BLANK_ROWS, 1, 1, 1}, .heads_in_box = 1}, map);
 }
 
 View cattn_view(const cattn_tensor *tensor) {

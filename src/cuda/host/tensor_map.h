@@ -17,7 +17,11 @@ static inline int32_t stored_dim(const cattn_tensor *tensor) {
  */
 cattn_status cattn_map_tensor(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map);
 
-/* The same for tiles that leave out their first rows, not their last. */
+/* The same for tiles of so many tokens in so many heads, which lie head after head. */
+cattn_status cattn_map_packed(const cattn_tensor *tensor, int32_t tokens, int32_t heads,
+                              TensorMap *map);
+
+/* For tiles of one head that leave out their first rows, not their last. */
 cattn_status cattn_map_late_rows(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map);
 
 /* A map of one element of `some` mappable tensor, to load zeros from beside it. */

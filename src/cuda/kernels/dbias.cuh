@@ -83,7 +83,8 @@ INLINE bool find_step(const DbiasParams *params, const int32_t corner[4], uint32
     BlockInfo *info = &step->info;
     info->site = Site{at[SEQUENCE_AXIS], at[HEAD_AXIS], row, step->queries.length, grid};
     info->column = column;
-    info->block_kinds = classify_block(&params->modifiers, &info->site, 1, column);
+    info->block_kinds =
+        classify_block(&params->modifiers, &info->site, Groups{GROUP_ROWS, 1}, column);
     complete_block_info(&params->modifiers, info);
     return info->block_kinds != ALL_HIDDEN;
 }
@@ -121,8 +122,12 @@ INLINE void find_weights(float *block, Fetched *fetched, const DbiasParams *para
             Place{step->queries.batch, step->queries.start + site->row + row, site->head});
     scores_to_weights(block, (float)M_LOG2E, &fetched->row_stats);
     mask_mod(block, 0, warp, &fetched->bits,
-             Edge{(bool)uniform(step->meets_edge), &params->rules, site->grid, site->row + row,
-                  step->info.column, site->rows - site->row - row});
+             Edge{(bool)uniform(step->meets_edge),
+                  &params->rules,
+                  site->grid,
+                  {own_row_of(warp, 0).index, own_row_of(warp, 1).index},
+                  step->info.column,
+                  site->rows - site->row - row});
 }
 
 INLINE void add_dscores(float *sums, const float *weights, float *dweights, const Fetched *fetched,

@@ -5,18 +5,23 @@
 #include "cuda/kernels/row_stats.cuh"
 #include "cuda/kernels/score/block_info.cuh"
 
-#define ROW_UNIT (TILE_ROWS / GROUPS) /* a tile starts on a multiple of this */
+/* A tile's columns may be split among thread blocks. */
+typedef struct ColumnSplit {
+    int32_t index, count;
+    int32_t partial; /* in the forward pass, the slot of the first unit's partial result */
+} ColumnSplit;
 
-/* TILE_ROWS consecutive rows of one head. */
+/* TILE_ROWS rows: consecutive tokens of one head, or fewer of several packed heads. */
 typedef struct Tile {
     Span rows, columns; /* the whole sequence */
-    int32_t head;       /* negative when the work is done */
-    int32_t row;        /* the first, within the sequence; see place_tile */
+    int32_t head;       /* the first; negative when the work is done */
+    int32_t row;        /* the first token, within the sequence; see place_tile */
     Range seen;         /* the columns that any of the rows sees */
     int32_t sequence;
+    ColumnSplit split;
 
-    /* Of a sparse tile: its blocks that are not hidden, where the first of those begins, and the
-     * run of them that each group needs. */
+    /* Its blocks, but for any that a mask hides, and where the first begins. With a mask, each
+     * group needs a run of them. */
     int32_t blocks, first_column;
     Range runs[GROUPS];
 } Tile;
@@ -53,10 +58,18 @@ INLINE const Entry *find_entry(const TileQueue *queue, int32_t *latest, int32_t 
  * With heads a to e of two tiles, in sections of two, the order is e1 e0, d1 c1 d0 c0, b1 a1 b0 a0.
  * Returns the line, and sets the tile's first row. */
 INLINE uint32_t place_tile(const Schedule *schedule, uint32_t index, uint32_t lines, Tile *tile) {
-    uint32_t groups = CEIL_DIV(tile->rows.length, ROW_UNIT);
-    uint32_t tiles = CEIL_DIV(groups, GROUPS);
+    uint32_t unit = tokens_in(&schedule->packing, ROW_UNIT);
+    uint32_t groups = CEIL_DIV(tile->rows.length, unit), tiles = CEIL_DIV(groups, GROUPS);
+    if (tile->split.count > 1) { /* tiles that stream the same columns stay together */
+        tile->split.index = index / (lines * tiles);
+        index %= lines * tiles;
+        tile->split.partial =
+            (tile->split.partial + index * tile->split.count + tile->split.index) * GROUPS;
+    }
     uint32_t streams = max(schedule->section_columns / (uint32_t)max(tile->columns.length, 1), 1U);
-    uint32_t section = min((uint64_t)streams * schedule->sharers, (uint64_t)lines);
+    uint32_t section =
+        min((uint64_t)streams * (schedule->sharers / packed_heads(&schedule->packing)),
+            (uint64_t)lines);
 
     /* Counting from the end makes the odd section the first, where its size matters least. */
     uint32_t left = lines * tiles - 1 - min(index, lines * tiles - 1);
@@ -66,8 +79,7 @@ INLINE uint32_t place_tile(const Schedule *schedule, uint32_t index, uint32_t li
     /* Likewise the tile with idle warpgroups is the shortest: of queries, one that starts below 0.
      */
     uint32_t longer = tiles - 1 - place / width;
-    tile->row =
-        ROWS_ARE_KEYS(PART) ? longer * TILE_ROWS : groups * ROW_UNIT - (longer + 1) * TILE_ROWS;
+    tile->row = ROWS_ARE_KEYS(PART) ? longer * TILE_ROWS : (groups - (longer + 1) * GROUPS) * unit;
     return first_line + place % width;
 }
 
@@ -80,6 +92,7 @@ INLINE Tile next_tile(const Schedule *schedule, uint32_t round, int32_t *latest_
         index = given + atomicAdd(&schedule->queue->claimed, 1);
 
     Tile tile = {{0, 0, schedule->rows.tokens}, {0, 0, schedule->columns.tokens}, -1};
+    tile.split.count = schedule->column_splits;
     uint32_t heads = schedule->heads;
     bool ragged = schedule_is_ragged(schedule);
     if (index >= (ragged ? schedule->queue->tiles : schedule->most_tiles) * heads)
@@ -89,22 +102,53 @@ INLINE Tile next_tile(const Schedule *schedule, uint32_t round, int32_t *latest_
         tile.sequence = entry->sequence;
         tile.rows = entry->rows;
         tile.columns = entry->columns;
+        tile.split = ColumnSplit{0, entry->column_splits, (int32_t)(entry->first_partial * heads)};
         index -= entry->first_tile * heads;
     }
     uint32_t line =
         place_tile(schedule, index, ragged ? heads : schedule->sequences * heads, &tile);
     if (IS_MODIFIED && schedule->head_by_head)
         line = line % schedule->sequences * heads + line / schedule->sequences;
-    tile.head = line % heads;
+    tile.head = line % heads * packed_heads(&schedule->packing);
     tile.sequence += line / heads;
     tile.rows.batch += line / heads;
     tile.columns.batch += line / heads;
 
     Grid grid = grid_of(PART, &schedule->rules, tile.rows.length, tile.columns.length);
-    int32_t last = min32(tile.row + TILE_ROWS, tile.rows.length) - 1;
+    int32_t last = min32(tile.row + tokens_in(&schedule->packing, TILE_ROWS), tile.rows.length) - 1;
     tile.seen.begin = visible_columns(PART, &schedule->rules, grid, max32(tile.row, 0)).begin;
     tile.seen.end = visible_columns(PART, &schedule->rules, grid, last).end;
     return tile;
+}
+
+INLINE int blocks_between(int begin, int end) {
+    return CEIL_DIV((uint32_t)(end - begin), TILE_COLUMNS);
+}
+
+/* Cuts what the tile sees into blocks from `origin` on, and keeps those of its split. A cut lies
+ * between two blocks, so it needs no mask. */
+INLINE void find_blocks(Tile *tile, int origin) {
+    Range *seen = &tile->seen;
+    tile->first_column = origin;
+    tile->blocks = blocks_between(origin, seen->end);
+    if (tile->split.count == 1)
+        return;
+    int each = CEIL_DIV((uint32_t)tile->blocks, tile->split.count);
+    int first = min32(tile->split.index * each, tile->blocks);
+    tile->first_column += first * TILE_COLUMNS;
+    tile->blocks = min32(each, tile->blocks - first);
+    seen->end = min32(seen->end, tile->first_column + tile->blocks * TILE_COLUMNS);
+    seen->begin = min32(max32(seen->begin, tile->first_column), seen->end);
+}
+
+/* The backward's splits each have a head of their own in the outputs, which gather.cu adds up. */
+INLINE int output_head(const Tile *tile) {
+    return PART == FORWARD ? tile->head : tile->head * tile->split.count + tile->split.index;
+}
+
+/* Of a unit of a forward tile, which may have no tokens. */
+INLINE Heading heading_of(PackedTile unit, ColumnSplit split, float value_scale) {
+    return Heading{unit, split.index, unit.tokens > 0 ? split.count : 0, value_scale};
 }
 
 /* With the first of the tile's query heads. */

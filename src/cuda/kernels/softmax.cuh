@@ -11,6 +11,7 @@
 #define CATTN_CUDA_KERNELS_SOFTMAX_CUH
 
 #include "base/remainders.h"
+#include "cuda/kernels/partials.cuh"
 #include "cuda/kernels/sums.cuh"
 #include "cuda/kernels/weights.cuh"
 
@@ -151,8 +152,8 @@ INLINE void softmax_add_back(const Softmax *softmax, float *output, const float 
 
 /* Gives each row's factor for the output, and its LSE: 0 and the sink if it saw no key. A sink is
  * one more step of the softmax, with one score and no value. No sink is one of -infinity. */
-INLINE void softmax_finish(const Softmax *softmax, float scale, float sink, float normalizer[2],
-                           Lse lse[2]) {
+INLINE void softmax_finish(const Softmax *softmax, float scale, const float sinks[2],
+                           float normalizer[2], Lse lse[2]) {
     float sum[2], score[2];
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         float row_max = softmax->row_max[side],
@@ -163,14 +164,32 @@ INLINE void softmax_finish(const Softmax *softmax, float scale, float sink, floa
         float log_sum = __logf(sum[side]);
         lse[side] = lse_of(fmaf(row_max, factor, log_sum), score[side], log_sum);
     }
-    if (sink == -INFINITY)
-        return;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
+        float sink = sinks[side];
+        if (sink == -INFINITY)
+            continue;
         float largest = fmaxf(score[side], sink), shrink = __expf(score[side] - largest);
         float total = fmaf(sum[side], shrink, __expf(sink - largest)), log_sum = __logf(total);
         normalizer[side] = shrink * fast_reciprocal(total);
         lse[side] = lse_of(largest + log_sum, largest, log_sum);
     }
+}
+
+/* With split-KV, in place of softmax_finish: leaves one of the lane's rows for helpers/combine.cu.
+ * The warp has the output's columns from `first` on. */
+INLINE void softmax_leave_partial(const Softmax *softmax, float scale, const float *output,
+                                  int side, const Partials *partials, int partial, Query query,
+                                  int first) {
+    float weight = quad_sum(softmax->row_sum[side]);
+    if (!query.exists)
+        return;
+    float *row =
+        partials->rows +
+        offset_of_partial(partials, partial, query.token * partials->heads_in_tile + query.head);
+    if (first == 0)
+        *(float2 *)(row + lane_column()) = {
+            softmax->row_max[side] * natural_scale_of_side(softmax, side, scale), weight};
+    write_fp32_row(row + PREFACE + first, INT16_MAX, output, 2 * SUMS, side, 1);
 }
 
 #endif

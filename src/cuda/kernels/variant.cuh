@@ -11,9 +11,9 @@
 #define IS_PAIRED 0
 #endif
 
-/* Whether a tile's rows are the heads of a GQA group for a few tokens, as in the decode kernels. */
-#ifndef PACKS_HEADS
-#define PACKS_HEADS 0
+/* A decode kernel compiles as a FORWARD, but finds its own rows and has no summaries. */
+#ifndef IS_DECODE
+#define IS_DECODE 0
 #endif
 
 #define RESIDENTS (IS_PAIRED ? 1 : RESIDENTS_OF(PART))
@@ -33,7 +33,7 @@
 #define FOLDS_SCALES (PROVIDES(HAS_FP8_QK | HAS_FP8_CACHE) && !IS_MODIFIED)
 
 /* Caches and FP8 have no backward pass, so a kernel for those alone writes no remainders. */
-#define MAY_TRAIN (!IS_FP8 && (!IS_PAGED || PROVIDES(HAS_LOOSE_ROWS)))
+#define MAY_TRAIN (!IS_FP8 && !TAKES_ONLY_CACHES(FEATURES))
 
 /* Of each pair of tensors the first is as wide as Q and K, and the second as V. */
 #define INPUT_DIM(which) ((which) == 0 ? QK_DIM : VALUE_DIM)

@@ -182,12 +182,12 @@ TEST(light_tiles_are_shared_among_all_blocks) {
 #endif
 
 TEST(head_groups_are_split_only_if_tiles_are_few) {
-    assert_int_equal(choose(BACKWARD_DKV, dense(16, 4096, 32, 8, 128)).schedule.splits, 1);
+    assert_int_equal(choose(BACKWARD_DKV, dense(16, 4096, 32, 8, 128)).schedule.group_splits, 1);
     for (int32_t group = 8; group <= 40; group++) {
         Schedule schedule = choose(BACKWARD_DKV, dense(1, 1024, group, 1, 128)).schedule;
-        assert_true(schedule.splits >= 8);
-        assert_int_equal(schedule.heads, schedule.splits);
-        assert_int_equal(schedule.splits * schedule.repeats, group);
+        assert_true(schedule.group_splits >= 8);
+        assert_int_equal(schedule.heads, schedule.group_splits);
+        assert_int_equal(schedule.group_splits * schedule.repeats, group);
     }
 }
 

@@ -6,6 +6,7 @@
 #ifndef CATTN_CUDA_KERNELS_DECODE_SPLIT_KV_CUH
 #define CATTN_CUDA_KERNELS_DECODE_SPLIT_KV_CUH
 
+#include "cuda/abi/cache.h"
 #include "cuda/kernels/fragment.cuh"
 
 #include <string.h>

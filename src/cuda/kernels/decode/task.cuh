@@ -3,7 +3,6 @@
 #ifndef CATTN_CUDA_KERNELS_DECODE_TASK_CUH
 #define CATTN_CUDA_KERNELS_DECODE_TASK_CUH
 
-#include "cuda/kernels/decode/rows.cuh"
 #include "cuda/kernels/decode/snapshot.cuh"
 #include "cuda/kernels/decode/split_kv.cuh"
 #include "cuda/kernels/epilogue.cuh"
@@ -25,7 +24,7 @@ typedef struct Task {
     Segment segment;
     Stretch stretch;
     Split split;
-    DecodeTile tile;
+    PackedTile tile;
     int kv_head;
 } Task;
 
@@ -40,7 +39,7 @@ typedef struct Row {
 INLINE Row find_row(const Task *t, int side) {
     const DecodeParams *params = t->params;
     const Stretch *s = &t->stretch;
-    Row row = {query_of_row(&params->outputs, &t->tile, t->row + row_of_side(side))};
+    Row row = {query_of_row(&params->outputs.partials, &t->tile, t->row + row_of_side(side))};
     row.own.index = t->tile.token - s->queries.start + min32(row.query.token, t->tile.tokens - 1);
     row.own.head = t->tile.head + min32(row.query.head, t->tile.heads - 1);
     if (has(&params->modifiers, HAS_ALIBI))
@@ -77,7 +76,8 @@ INLINE void modify_and_mask(const Task *t, const Row rows[2], float *scores, int
     const WarpBlock block = {&params->modifiers, &info, params->block_kind};
     score_mod(scores, block, Gradient{});
     apply_sign(scores, params->sign);
-    mask_mod(scores, -INFINITY, block, NULL, Edge{true, &params->rules, grid, 0, column, 16});
+    mask_mod(scores, -INFINITY, block, NULL,
+             Edge{true, &params->rules, grid, {first.index, second.index}, column, 16});
 }
 
 /* ---- Its sums -------------------------------------------------------------------------------- */
@@ -126,12 +126,14 @@ INLINE void make_room(const Task *t, Sums *sums, int column) {
 
 INLINE void write_outputs(const Task *t, const Row rows[2], const Softmax *softmax,
                           const float *sums, float value_scale) {
-    const DecodeOutputs *outputs = &t->params->outputs;
+    const CombineParams *outputs = &t->params->outputs;
+    const float sinks[2] = {sink_of(&outputs->epilogue, rows[0].own.head),
+                            sink_of(&outputs->epilogue, rows[1].own.head)};
+    float factor[2];
+    Lse lse[2];
+    softmax_finish(softmax, t->params->scale, sinks, factor, lse);
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         Query query = rows[side].query;
-        float sink = sink_of(&outputs->epilogue, rows[side].own.head), factor[2];
-        Lse lse[2];
-        softmax_finish(softmax, t->params->scale, sink, factor, lse);
         factor[side] *= value_scale;
         int first = t->partner * OWN_VALUES,
             columns = query.exists ? outputs->padded_dim - first : 0;
@@ -151,24 +153,15 @@ INLINE void write_outputs(const Task *t, const Row rows[2], const Softmax *softm
     }
 }
 
-/* For helpers/combine.cu, which divides by the sum of the weights. */
 INLINE void write_partial(const Task *t, const Row rows[2], const Softmax *softmax,
                           const float *sums, float value_scale) {
-    const DecodeOutputs *outputs = &t->params->outputs;
+    const Partials *partials = &t->params->outputs.partials;
     uint32_t index = 2 * blockIdx.x + (t->split.index == 0 ? BEGUN : CONTINUED);
     if (threadIdx.x == 0)
-        outputs->headings[index] = Heading{t->tile, t->split.index, t->split.count, value_scale};
-    UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float *row =
-            outputs->partials + offset_of_partial(outputs, index, t->row + row_of_side(side));
-        float weight = quad_sum(softmax->row_sum[side]);
-        if (!rows[side].query.exists)
-            continue;
-        if (t->partner == 0)
-            *(float2 *)(row + lane_column()) = {softmax->row_max[side] * t->params->scale, weight};
-        write_fp32_row(row + PREFACE + t->partner * OWN_VALUES, INT16_MAX, sums, OWN_VALUES, side,
-                       1);
-    }
+        partials->headings[index] = Heading{t->tile, t->split.index, t->split.count, value_scale};
+    UNROLLED_FOR (int side = 0; side < 2; side++)
+        softmax_leave_partial(softmax, t->params->scale, sums, side, partials, index,
+                              rows[side].query, t->partner * OWN_VALUES);
 }
 
 INLINE void write_results(const Task *t, const Row rows[2], Sums *sums, float value_scale) {
@@ -190,7 +183,7 @@ INLINE void place_tile(Task *t) {
     uint32_t of_token = t->split.tile % params->teams_of_token * team + blockIdx.x % team;
     int head = of_token % params->tiles_of_group * TILE_ROWS;
     t->kv_head = of_token / params->tiles_of_group;
-    t->tile = DecodeTile{queries->batch, (int)(queries->start + token),
+    t->tile = PackedTile{queries->batch, (int)(queries->start + token),
                          min32(queries->length - token, params->tokens_in_tile),
                          t->kv_head * params->group + head, min32(params->group - head, TILE_ROWS)};
 }
@@ -273,7 +266,7 @@ INLINE void work_through_segment(Task *t, void *unused) {
     let_next_kernel_start();
     bool found = first_task(t, &batch, (Snapshot *)unused);
     if (threadIdx.x == 0) {
-        Heading *own = &t->params->outputs.headings[2 * blockIdx.x];
+        Heading *own = &t->params->outputs.partials.headings[2 * blockIdx.x];
         own[CONTINUED] = own[BEGUN] = Heading{};
     }
     for (; found; found = next_task(t, &batch))

@@ -1,8 +1,8 @@
-/* Combines the partial results of a decode kernel. Each of a tile's partials has a warp or a few
+/* Combines the partial results of split-KV. Each of a tile's partials has a warp or a few
  * here, and those share out the tile's elements. So all have the same to read, whether one tile was
  * split a hundred ways or a hundred were split in two. */
-#include "cuda/kernels/decode/rows.cuh"
 #include "cuda/kernels/epilogue.cuh"
+#include "cuda/kernels/partials.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/warp.cuh"
 
@@ -25,14 +25,15 @@ INLINE void raise_to(Total *total, float largest) {
         total->columns[i] *= share;
 }
 
-/* Every `step`-th of a tile's partials, from `index` on. Its first is that of thread block `block`.
- */
-INLINE Total add_up(const DecodeOutputs *outputs, uint32_t block, int index, int step, int count,
+/* Every `step`-th of a tile's partials, from `index` on. Its first is in `slot`. */
+INLINE Total add_up(const CombineParams *outputs, uint32_t slot, int index, int step, int count,
                     int row, int column) {
     enum { AT_ONCE = 6 }; /* loads in flight */
-    uint32_t stride = offset_of_partial(outputs, 2 * outputs->team, 0);
-    uint32_t continued = offset_of_partial(outputs, 2 * block + CONTINUED, row);
-    uint32_t begun = offset_of_partial(outputs, 2 * block + BEGUN, row);
+    const Partials *partials = &outputs->partials;
+    uint32_t in_slot = outputs->partials_in_slot;
+    uint32_t stride = offset_of_partial(partials, in_slot * outputs->team, 0);
+    uint32_t continued = offset_of_partial(partials, in_slot * slot, row);
+    uint32_t begun = offset_of_partial(partials, in_slot * (slot + 1) - 1, row);
     Total total = {-INFINITY};
     ROLLED_FOR (; index < count; index += AT_ONCE * step) {
         float2 weighed[AT_ONCE];
@@ -40,7 +41,7 @@ INLINE Total add_up(const DecodeOutputs *outputs, uint32_t block, int index, int
         UNROLLED_FOR (int i = 0; i < AT_ONCE; i++) {
             int own = index + i * step;
             const float *from =
-                outputs->partials + (i == 0 && own == 0 ? begun : continued + own * stride);
+                partials->rows + (i == 0 && own == 0 ? begun : continued + own * stride);
             four[i] = own < count ? *(const float4 *)(from + PREFACE + column) : float4{};
             weighed[i] = own < count ? *(const float2 *)from : float2{-INFINITY};
         }
@@ -72,7 +73,7 @@ INLINE void add_lanes(Total *total, uint32_t lanes) {
     }
 }
 
-INLINE void write_total(const DecodeOutputs *outputs, const DecodeTile *tile, Query query,
+INLINE void write_total(const CombineParams *outputs, const PackedTile *tile, Query query,
                         int column, Total total, float value_scale) {
     char *row = row_of_query(&outputs->out.view, tile, query);
     if (has_sink(&outputs->epilogue)) {
@@ -101,12 +102,12 @@ INLINE void write_total(const DecodeOutputs *outputs, const DecodeTile *tile, Qu
             pack_remainders(sums[0], sums[1], sums[2], sums[3]);
 }
 
-/* This warp's part of the tile that thread block `block` has a partial of. Rows are a power of two
+/* This warp's part of the tile that `slot` has a partial of. Rows are a power of two
  * long. */
-INLINE void combine(const DecodeOutputs *outputs, uint32_t block, uint32_t combiner,
+INLINE void combine(const CombineParams *outputs, uint32_t slot, uint32_t combiner,
                     const Heading *own) {
-    uint32_t row_log2 = __ffs(outputs->partial_dim / 4) - 1;
-    uint32_t all = own->tile.tokens * outputs->heads_in_tile << row_log2;
+    uint32_t row_log2 = __ffs(outputs->partials.dim / 4) - 1;
+    uint32_t all = own->tile.tokens * outputs->partials.heads_in_tile << row_log2;
     uint32_t share = CEIL_DIV(all, own->count << outputs->combiners_log2);
     uint32_t begin = ((own->index << outputs->combiners_log2) + combiner) * share,
              end = min(all, begin + share);
@@ -115,9 +116,9 @@ INLINE void combine(const DecodeOutputs *outputs, uint32_t block, uint32_t combi
     ROLLED_FOR (uint32_t first = begin; first < end; first += 32 >> lanes_log2) {
         uint32_t four = first + (lane_index() >> lanes_log2), row = four >> row_log2;
         uint32_t column = 4 * (four - (row << row_log2)), member = lane_index() & (lanes - 1);
-        Query query = query_of_row(outputs, &own->tile, row);
+        Query query = query_of_row(&outputs->partials, &own->tile, row);
         bool exists = four < end && query.exists && column < outputs->padded_dim;
-        Total total = add_up(outputs, block - own->index * outputs->team, member, lanes,
+        Total total = add_up(outputs, slot - own->index * outputs->team, member, lanes,
                              exists ? own->count : 0, row, column);
         add_lanes(&total, lanes);
         if (exists && member == 0)
@@ -125,15 +126,15 @@ INLINE void combine(const DecodeOutputs *outputs, uint32_t block, uint32_t combi
     }
 }
 
-extern "C" __global__ void __maxnreg__(64) KERNEL(const __grid_constant__ DecodeOutputs outputs) {
+extern "C" __global__ void __maxnreg__(64) KERNEL(const __grid_constant__ CombineParams outputs) {
     uint32_t warp = uniform((blockIdx.x * COMBINE_THREADS + threadIdx.x) / 32),
-             block = warp >> outputs.combiners_log2;
+             slot = warp >> outputs.combiners_log2;
     let_next_kernel_start();
     await_previous_kernel();
-    if (block >= outputs.blocks)
+    if (slot >= outputs.slots)
         return;
-    const Heading *own = &outputs.headings[2 * block];
-    for (uint32_t left = uniform((own[0].count > 0) | (own[1].count > 0) << 1); left;
-         left &= left - 1)
-        combine(&outputs, block, warp - (block << outputs.combiners_log2), &own[__ffs(left) - 1]);
+    const Heading *own = &outputs.partials.headings[outputs.partials_in_slot * slot];
+    bool has_second = outputs.partials_in_slot > 1 && own[1].count > 0;
+    for (uint32_t left = uniform((own[0].count > 0) | has_second << 1); left; left &= left - 1)
+        combine(&outputs, slot, warp - (slot << outputs.combiners_log2), &own[__ffs(left) - 1]);
 }

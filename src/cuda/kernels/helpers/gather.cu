@@ -35,6 +35,7 @@ extern "C" __global__ void __launch_bounds__(GATHER_THREADS)
     float scale = params.scale, sums[PIECE_COLUMNS] = {};
     if (DTYPE_IS_FP16 && params.row_stats.data)
         scale = without_dscore_scale(scale, *row_stat(&params.row_stats, place, DSCORE_SCALE));
+#pragma unroll 4
     for (int split = 0; split < params.splits; split++, from += params.from.head_stride) {
         UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i += 4) {
             float4 four = ((const float4 *)from)[i / 4];

@@ -55,29 +55,40 @@ INLINE Piece own_piece(int tile_rows) {
                  threadIdx.x % 8 * PIECE_UNITS};
 }
 
+INLINE int own_byte(int tile_rows) {
+    Piece own = own_piece(tile_rows);
+    return 2 * (own.box * BOX_COLUMNS + own.unit);
+}
+
 /* The same rows, seen from there. */
 INLINE Rows own_part(Rows rows, int tile_rows) {
     Piece own = own_piece(tile_rows);
-    int byte = 2 * (own.box * BOX_COLUMNS + own.unit);
+    int byte = own_byte(tile_rows);
     return Rows{rows.first + own.row * rows.stride + byte, rows.stride,
                 Range{rows.exist.begin - (int)own.row, rows.exist.end - (int)own.row},
                 rows.width - byte};
 }
 
-/* Starts this thread's copies, from its own part of the rows. With `all_exist` it does not look. */
-INLINE void load_rows(uint32_t tile, int tile_rows, int units, Rows rows, bool all_exist) {
-    if (!is_loader())
-        return;
+/* Starts this thread's copies of the row that is `row` below its first. `from` and `width` are
+ * those of its own part. With `all_exist` it does not look. */
+INLINE void load_row(uint32_t tile, int tile_rows, int units, int row, const char *from, int width,
+                     bool exists, bool all_exist) {
     Piece own = own_piece(tile_rows);
     const int units_at_once = LOADERS / 8 / rows_at_once(tile_rows) * BOX_COLUMNS;
     tile += own.box * tile_rows * BOX_ROW_BYTES;
+    UNROLLED_FOR (int unit = 0; unit < units; unit += units_at_once)
+        if (unit + units_at_once <= units || unit + own.box * BOX_COLUMNS < units)
+            copy_piece_async(tile + element_offset(tile_rows, row, unit, own.row, own.unit),
+                             from + 2 * unit, all_exist || (exists && 2 * unit < width));
+}
+
+/* Likewise for all of its own part of the rows. */
+INLINE void load_rows(uint32_t tile, int tile_rows, int units, Rows rows, bool all_exist) {
+    if (!is_loader())
+        return;
     UNROLLED_FOR (int row = 0; row < tile_rows; row += rows_at_once(tile_rows)) {
-        bool exists = row >= rows.exist.begin && row < rows.exist.end;
-        UNROLLED_FOR (int unit = 0; unit < units; unit += units_at_once)
-            if (unit + units_at_once <= units || unit + own.box * BOX_COLUMNS < units)
-                copy_piece_async(tile + element_offset(tile_rows, row, unit, own.row, own.unit),
-                                 rows.first + 2 * unit,
-                                 all_exist || (exists && 2 * unit < rows.width));
+        load_row(tile, tile_rows, units, row, rows.first, rows.width,
+                 row >= rows.exist.begin && row < rows.exist.end, all_exist);
         rows.first += rows_at_once(tile_rows) * rows.stride;
     }
 }
@@ -89,19 +100,13 @@ INLINE void await_loads(void) {
     __syncthreads();
 }
 
-/* Gives the strip that starts at `row` the words that load_matrix would, for so many `units` of its
- * rows from `unit` on. */
-INLINE void hold_rows(uint32_t *held, int units, Rows rows, int row, int unit) {
-    int own_byte = 2 * (unit + lane_column());
-    UNROLLED_FOR (int side = 0; side < 2; side++) {
-        int own_row = row + row_of_side(side);
-        const char *from = rows.first + own_row * rows.stride;
-        bool exists = own_row >= rows.exist.begin && own_row < rows.exist.end;
-        UNROLLED_FOR (int piece = 0; piece < units / PIECE_UNITS; piece++)
-            held[2 * piece + side] = exists && 16 * piece < rows.width - own_byte
-                                         ? __ldg((const uint32_t *)(from + own_byte + 16 * piece))
-                                         : 0;
-    }
+/* Gives one of a lane's rows of a strip the words that load_matrix would, for so many `units` from
+ * `unit` on. The row has `width` bytes, which may be 0. */
+INLINE void hold_row(uint32_t *held, int side, int units, const char *row, int width, int unit) {
+    int byte = 2 * (unit + lane_column());
+    UNROLLED_FOR (int piece = 0; piece < units / PIECE_UNITS; piece++)
+        held[2 * piece + side] =
+            16 * piece < width - byte ? __ldg((const uint32_t *)(row + byte + 16 * piece)) : 0;
 }
 
 #endif

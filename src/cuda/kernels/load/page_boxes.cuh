@@ -49,13 +49,14 @@ INLINE void load_page_boxes(uint32_t tile, int columns, const TensorMap *map, co
     bool is_late = page_box.skipped > 0 && rows.count > 0;
     bool is_usual = rows.count > 0 && !is_late && width > columns - BOX_COLUMNS;
     if (is_own && is_usual) /* with nothing left to test, since this warp is short of time */
-        load_boxes(tile, TILE_COLUMNS, box_rows, columns, map, rows, columns, blank, barrier);
+        load_boxes(tile, TILE_COLUMNS, BoxShape{box_rows, box_rows}, columns, map, rows, columns,
+                   blank, barrier);
     if (any_lane(is_own && !is_usual)) {
         rows.token -= is_late ? box_rows : 0;
         rows.count += is_late ? page_box.skipped : 0;
         if (is_own && !is_usual)
-            load_boxes(tile, TILE_COLUMNS, box_rows, columns, is_late ? late : map, rows, width,
-                       blank, barrier);
+            load_boxes(tile, TILE_COLUMNS, BoxShape{box_rows, box_rows}, columns,
+                       is_late ? late : map, rows, width, blank, barrier);
     }
     __syncwarp();
 }

@@ -61,17 +61,17 @@ INLINE void load_found_rows(uint32_t tile, const char *found, bool exists, int b
         return;
     Piece own = own_piece(TILE_COLUMNS);
     const int units_at_once = LOADERS / 8 / rows_at_once(TILE_COLUMNS) * BOX_COLUMNS;
-    int own_byte = 2 * (own.box * BOX_COLUMNS + own.unit), finder = lane_index() / 8;
+    int byte = own_byte(TILE_COLUMNS), finder = lane_index() / 8;
     uint32_t existing = __ballot_sync(ALL_LANES, exists) >> finder;
     const char *rows[8];
     UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
         rows[pass] =
-            (const char *)__shfl_sync(ALL_LANES, (uint64_t)found, 4 * pass + finder) + own_byte;
+            (const char *)__shfl_sync(ALL_LANES, (uint64_t)found, 4 * pass + finder) + byte;
     if (are_fp8) {
-        tile += own_fp8_offset(own_byte);
+        tile += own_fp8_offset(byte);
         tile = once ? in_one_register(tile) : as_it_is(tile);
         UNROLLED_FOR (int column = 0; column < QK_DIM; column += 2 * BOX_COLUMNS) {
-            uint32_t wanted = column < bytes - own_byte ? existing : 0;
+            uint32_t wanted = column < bytes - byte ? existing : 0;
             UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
                 copy_piece(tile + corner_of_pass(pass, column), rows[pass] + column,
                            wanted & 1 << 4 * pass, once);
@@ -85,7 +85,7 @@ INLINE void load_found_rows(uint32_t tile, const char *found, bool exists, int b
         to[odd] = once ? in_one_register(to[odd]) : to[odd];
     }
     UNROLLED_FOR (int unit = 0; unit < UNITS(QK_DIM); unit += units_at_once) {
-        uint32_t wanted = 2 * unit < bytes - own_byte ? existing : 0;
+        uint32_t wanted = 2 * unit < bytes - byte ? existing : 0;
         UNROLLED_FOR (int pass = 0; pass < PASSES; pass++)
             copy_piece(to[pass % 2] + corner_of_pass(pass - pass % 2, unit), rows[pass] + 2 * unit,
                        wanted & 1 << 4 * pass, once);

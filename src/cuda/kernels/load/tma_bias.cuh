@@ -5,11 +5,16 @@
 #include "cuda/kernels/load/tma_rows.cuh"
 #include "cuda/kernels/score/score_mod.cuh"
 
-/* Loads the block at (query, key), of which only what lies before `queries` and `keys` is used. */
-INLINE void load_bias(uint32_t to, const TensorMap *map, const TensorMap *blank, int sequence,
-                      int head, int query, int key, int queries, int keys, uint32_t barrier) {
-    Rows rows = {sequence, query, head, min32(queries - query, BIAS_QUERIES), key};
-    load_rows(to, BIAS_QUERIES, BIAS_KEYS, map, rows, keys - key, blank, barrier);
+/* Loads the block at (query, key), of which only what lies before `queries` and `keys` is used.
+ * Beside a bias, packed heads leave no row unused. */
+INLINE void load_bias(uint32_t to, const TensorMap *map, const TensorMap *blank,
+                      const Packing *packing, int sequence, int head, int query, int key,
+                      int queries, int keys, uint32_t barrier) {
+    const int tokens = tokens_in(packing, BIAS_QUERIES);
+    Rows rows = {sequence, query, head, min32(queries - query, tokens), key};
+    barrier_arrive_expecting(barrier, BIAS_BYTES);
+    load_boxes(to, BIAS_QUERIES, BoxShape{tokens, BIAS_QUERIES}, BIAS_KEYS, map, rows, keys - key,
+               blank, barrier);
 }
 
 #endif

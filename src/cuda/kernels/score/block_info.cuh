@@ -4,11 +4,10 @@
 #define CATTN_CUDA_KERNELS_SCORE_BLOCK_INFO_CUH
 
 #include "cuda/kernels/elements.cuh"
-#include "cuda/kernels/variant.cuh"
+#include "cuda/kernels/packing.cuh"
 
 /* Only a cache has a tree mask, and it has neither dropout nor a backward pass. */
-#define NEVER_MET                                                                                  \
-    ((PART != FORWARD) * HAS_TREE | (IS_PAGED && !PROVIDES(HAS_LOOSE_ROWS)) * HAS_DROPOUT)
+#define NEVER_MET ((PART != FORWARD) * HAS_TREE | TAKES_ONLY_CACHES(FEATURES) * HAS_DROPOUT)
 
 /* Whether the problem has any of these, which is known to be false if the kernel has not. */
 INLINE bool has(const Modifiers *modifiers, uint32_t features) {
@@ -32,7 +31,7 @@ typedef struct BlockInfo {
     uint32_t block_kinds; /* see score/block_kinds.cuh */
     float slope;          /* of ALiBi */
     uint64_t dropout_sources[2];
-#if PACKS_HEADS
+#if IS_DECODE
     /* Each lane has a block info of its own, and its second row may be of another token or head. */
     int32_t second_row, second_head;
     float second_slope;
@@ -56,8 +55,9 @@ typedef struct WarpBlock {
     const Modifiers *modifiers;
     const BlockInfo *info;
     uint32_t block_kind;
-    int row;              /* the warp's first, in the tile */
-    uint32_t loaded_bias; /* its address in shared memory, with HAS_TMA_BIAS */
+    int row;                /* the warp's first, in the tile */
+    uint32_t loaded_bias;   /* its address in shared memory, with HAS_TMA_BIAS */
+    const Packing *packing; /* if MAY_PACK */
 } WarpBlock;
 
 /* One of a lane's two rows. `index` counts in the sequence, and may be past its end. */
@@ -68,11 +68,16 @@ typedef struct OwnRow {
 
 INLINE OwnRow own_row_of(WarpBlock block, int side) {
     const BlockInfo *info = block.info;
-#if PACKS_HEADS
+#if IS_DECODE
     return side ? OwnRow{info->second_row, info->second_head, info->second_slope}
                 : OwnRow{info->site.row, info->site.head, info->slope};
 #else
-    return OwnRow{info->site.row + block.row + row_of_side(side), info->site.head, info->slope};
+    Offset offset = offset_of_row(block.packing, block.row + row_of_side(side));
+    int heads = packed_heads(block.packing), head = info->site.head + min32(offset.head, heads - 1);
+    bool has_own_slope = heads > 1 && has(block.modifiers, HAS_ALIBI);
+    return OwnRow{info->site.row + offset.token, head,
+                  has_own_slope ? number_of_head(&block.modifiers->alibi, info->site.sequence, head)
+                                : info->slope};
 #endif
 }
 

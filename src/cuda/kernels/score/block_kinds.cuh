@@ -27,6 +27,13 @@ INLINE Plane plane_of(const Cells *cells, const Site *site) {
                : Plane{start, cells->query_stride, cells->key_stride, queries, keys};
 }
 
+/* A tile's groups, each of so many tokens. A tile of keys may serve several `heads`, from the
+ * site's on. They are classified together, so that all take the same blocks. */
+typedef struct Groups {
+    int tokens, heads;
+    bool are_packed; /* with too many heads to look at, so cells that differ by head are partial */
+} Groups;
+
 /* Each group's digit is 1 if any of its scores in the block is so. */
 typedef struct Findings {
     uint32_t not_hidden, not_full;
@@ -34,17 +41,17 @@ typedef struct Findings {
 
 /* Cells that are multiples of 64 both ways meet a group's block once, or twice if it is wider. So a
  * few loads, all in flight together, do the work of kind_of_box. */
-INLINE Findings sample_cells(const Cells *cells, Plane plane, const Site *site, int heads,
+INLINE Findings sample_cells(const Cells *cells, Plane plane, const Site *site, Groups groups,
                              int column) {
     const uint8_t *of_head = cells->kinds + plane.start;
     int last_column = min32(column + TILE_COLUMNS, site->grid.columns) - 1;
     int64_t left = column / plane.columns * plane.column_stride;
     int64_t right = last_column / plane.columns * plane.column_stride;
     Findings found = {};
-    ROLLED_FOR (int head = 0; head < (cells->head_stride ? heads : 1);
+    ROLLED_FOR (int head = 0; head < (cells->head_stride ? groups.heads : 1);
                 head++, of_head += cells->head_stride) {
         UNROLLED_FOR (int group = 0; group < GROUPS; group++) {
-            int row = clamp32(site->row + group * GROUP_ROWS, 0, site->rows - 1);
+            int row = clamp32(site->row + group * groups.tokens, 0, site->rows - 1);
             const uint8_t *of_row = of_head + row / plane.rows * plane.row_stride;
             uint32_t first = kind_of_cell(cells, of_row[left]);
             uint32_t last =
@@ -56,14 +63,14 @@ INLINE Findings sample_cells(const Cells *cells, Plane plane, const Site *site, 
     return found;
 }
 
-INLINE Findings scan_cells(const Cells *cells, const Site *site, int heads, int column) {
+INLINE Findings scan_cells(const Cells *cells, const Site *site, Groups groups, int column) {
     Range columns = {column, min32(column + TILE_COLUMNS, site->grid.columns)};
     Findings found = {};
     ROLLED_FOR (int group = 0; group < GROUPS; group++) {
-        int row = clamp32(site->row + group * GROUP_ROWS, 0, site->rows - 1);
-        Range rows = {row, min32(row + GROUP_ROWS, site->rows)};
+        int row = clamp32(site->row + group * groups.tokens, 0, site->rows - 1);
+        Range rows = {row, min32(row + groups.tokens, site->rows)};
         int kind = kind_of_box(cells, Box{site->sequence,
-                                          {site->head, site->head + heads},
+                                          {site->head, site->head + groups.heads},
                                           ROWS_ARE_KEYS(PART) ? columns : rows,
                                           ROWS_ARE_KEYS(PART) ? rows : columns});
         found.not_hidden |= (kind != HIDDEN) << 4 * group;
@@ -72,23 +79,26 @@ INLINE Findings scan_cells(const Cells *cells, const Site *site, int heads, int 
     return found;
 }
 
-/* A group with no rows counts as hidden. A tile of keys may serve several `heads`, from the site's
- * on. They are classified together, so that all take the same blocks. */
-INLINE uint32_t classify_block(const Modifiers *modifiers, const Site *site, int heads,
+/* A group with no rows counts as hidden. */
+INLINE uint32_t classify_block(const Modifiers *modifiers, const Site *site, Groups groups,
                                int column) {
     uint32_t live = 0, block_kinds = 0;
     UNROLLED_FOR (int group = 0; group < GROUPS; group++)
-        live |= ((uint32_t)(site->row + group * GROUP_ROWS) < (uint32_t)site->rows) << 4 * group;
+        live |= ((uint32_t)(site->row + group * groups.tokens) < (uint32_t)site->rows) << 4 * group;
     UNROLLED_FOR (int source = 0; source < SOURCES; source++) {
         const Cells *cells = &modifiers->cells[source];
         if (!cells->kinds || (source == OF_BIAS && !has(modifiers, HAS_BIAS)))
             continue;
+        if (groups.are_packed && cells->head_stride) {
+            block_kinds |= EACH_GROUP * MUST_READ(source);
+            continue;
+        }
         Plane plane = plane_of(cells, site);
         if (source != OF_BLOCK_MASK)
             plane.rows = plane.columns = SUMMARY_CELL; /* as they are, but known when compiling */
         Findings found = (plane.rows | plane.columns) % SUMMARY_CELL == 0
-                             ? sample_cells(cells, plane, site, heads, column)
-                             : scan_cells(cells, site, heads, column);
+                             ? sample_cells(cells, plane, site, groups, column)
+                             : scan_cells(cells, site, groups, column);
         live &= found.not_hidden;
         block_kinds |= found.not_full * MUST_READ(source);
     }

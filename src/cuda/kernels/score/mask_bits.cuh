@@ -17,7 +17,7 @@ typedef struct Bits {
 INLINE void apply_booleans(uint32_t words[BLOCK_WORDS], const char *row, int64_t stride, int before,
                            int size) {
     const int loads_in_flight =
-        PACKS_HEADS ? 8 : 1; /* the other kernels have no registers to spare */
+        IS_DECODE ? 8 : 1; /* the other kernels have no registers to spare */
     UNROLLED_FOR (int word = 0; word < BLOCK_WORDS; word++) {
 #pragma unroll loads_in_flight
         for (int i = 0; i < min32(WARP_COLUMNS, 32) / 4; i++) {
@@ -41,18 +41,24 @@ INLINE void read_mask(Bits *bits, WarpBlock block) {
 INLINE void read_summary(Bits *bits, WarpBlock block) {
     const BlockInfo *info = block.info;
     Plane plane = plane_of(&block.modifiers->cells[OF_MASK], &info->site);
-    uint32_t own_row = own_row_of(block, 0).index; /* in a cell that exists */
-    const uint32_t *of_row =
+    const OwnRow rows[2] = {own_row_of(block, 0),
+                            own_row_of(block, 1)}; /* in one cell that exists */
+    const int64_t head_words = block.modifiers->cells[OF_MASK].head_stride * CELL_WORDS;
+    const uint32_t *of_cell =
         block.modifiers->mask_bits +
-        (plane.start + own_row / SUMMARY_CELL * plane.row_stride) * CELL_WORDS +
-        ROWS_ARE_KEYS(PART) * CELL_WORDS / 2 + own_row % SUMMARY_CELL;
+        (plane.start + (uint32_t)rows[0].index / SUMMARY_CELL * plane.row_stride) * CELL_WORDS +
+        ROWS_ARE_KEYS(PART) * CELL_WORDS / 2;
+    const uint32_t *of_row = of_cell + (rows[0].head - info->site.head) * head_words +
+                             (uint32_t)rows[0].index % SUMMARY_CELL;
+    int64_t to_second_row =
+        (rows[1].head - rows[0].head) * head_words + (rows[1].index - rows[0].index);
     UNROLLED_FOR (int word = 0; word < BLOCK_WORDS; word++) {
         uint32_t column = min32(info->column + 32 * word, info->site.grid.columns - 1);
         const uint32_t *from = of_row + column / SUMMARY_CELL * plane.column_stride * CELL_WORDS +
                                column % SUMMARY_CELL / 32 * SUMMARY_CELL;
         UNROLLED_FOR (int side = 0; side < 2; side++)
             bits->words[side][word] =
-                __ldg(from + 8 * side) >> (WARP_COLUMNS < 32 ? column % 32 : 0);
+                __ldg(from + side * to_second_row) >> (WARP_COLUMNS < 32 ? column % 32 : 0);
     }
 }
 
@@ -63,7 +69,7 @@ INLINE void fetch_bits(Bits *bits, WarpBlock block) {
         bits->words[i % 2][i / 2] = block.block_kind & BOX_IS_HIDDEN ? 0 : ~0U;
     if (!(block.block_kind & MUST_READ(OF_MASK)))
         return;
-    if (PACKS_HEADS)
+    if (IS_DECODE)
         read_mask(bits, block);
     else
         read_summary(bits, block);

@@ -11,8 +11,8 @@ typedef struct Edge {
     bool is_met; /* the block reaches outside the columns that unmasked_columns gave */
     const Visibility *rules;
     Grid grid;
-    int row, column; /* of its corner, in the sequence */
-    int rows;        /* all but the first so many are hidden too */
+    int own_rows[2], column; /* in the sequence: the lane's two, and the block's first */
+    int rows;                /* of the warp's, all but the first so many are hidden too */
 } Edge;
 
 /* The column from which a tree mask has a say in a sequence. */
@@ -42,15 +42,14 @@ INLINE void hide_by_bits(float *scores, float hidden, const Bits *bits) {
     }
 }
 
-INLINE void hide_by_ranges(float *scores, float hidden, WarpBlock block, Edge edge) {
+INLINE void hide_by_ranges(float *scores, float hidden, Edge edge) {
     int begin[2], end[2]; /* counted from this lane's first column */
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        int row = PACKS_HEADS ? own_row_of(block, side).index : edge.row + row_of_side(side);
-        Range seen = visible_columns(PART, edge.rules, edge.grid, row);
+        Range seen = visible_columns(PART, edge.rules, edge.grid, edge.own_rows[side]);
         begin[side] = seen.begin - edge.column - lane_column();
         end[side] = row_of_side(side) < edge.rows ? seen.end - edge.column - lane_column() : 0;
     }
-    if (any_lane(begin[1] > 0)) {
+    if (any_lane(max(begin[0], begin[1]) > 0)) {
         UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
             scores[i] = column_of(i) < begin[side_of(i)] ? hidden : scores[i];
     }
@@ -79,7 +78,7 @@ INLINE void mask_mod(float *scores, float hidden, WarpBlock block, const Bits *f
         hide_by_bits(scores, hidden, &bits);
     }
     if (!IS_MODIFIED || edge.is_met)
-        hide_by_ranges(scores, hidden, block, edge);
+        hide_by_ranges(scores, hidden, edge);
 }
 
 #endif

@@ -25,7 +25,7 @@ INLINE void begin(const Warp *w, State *s) {
         clear_sums(s->sums[strip]);
         UNROLLED_FOR (int side = 0; side < 2 && !ROWS_ARE_KEYS(PART); side++)
             fetch_row_stats(&s->row_stats[strip], side, row_stats,
-                            own_row(w, row_stats, row_of_strip(w, strip), side));
+                            address_in(row_stats, own_place(w, row_of_strip(w, strip), side)));
     }
 }
 

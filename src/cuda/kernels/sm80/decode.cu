@@ -6,7 +6,7 @@
  * own, so that nothing but memory makes it wait. decode/task.cuh has the frame around it. */
 #undef PART
 #define PART FORWARD
-#define PACKS_HEADS 1
+#define IS_DECODE 1
 
 #include "cuda/kernels/decode/task.cuh"
 #include "cuda/kernels/sm80/products.cuh"
@@ -88,7 +88,7 @@ INLINE Ring start_ring(const Task *t, Storage storage) {
     const DecodeParams *params = t->params;
     Ring ring = {storage, (uint32_t)uniform(shared_address(shared->stages)), t->split.keys.begin};
     look_ahead(t, &ring);
-    Query query = query_of_row(&params->outputs, &t->tile, row_to_find());
+    Query query = query_of_row(&params->outputs.partials, &t->tile, row_to_find());
     __syncthreads();
     load_found_rows(stage_of(&ring, STAGES - 1), row_of_query(&params->q, &t->tile, query),
                     query.exists, params->input_dims[KEYS] * ELEMENT_BYTES, false, false);

@@ -104,25 +104,55 @@ INLINE void add_back(const Warp *w, State *s) {
                                 w->params->attention.scale_log2);
 }
 
-INLINE void finish(const Warp *w, const State *s) {
+INLINE void write_results(const Warp *w, const State *s, int strip, float value_scale) {
     const AttentionParams *params = &w->params->attention;
-    float sink = sink_of(&params->epilogue, w->tile->head);
-    int first = w->partner * OWN_DIM;
+    const int row = row_of_strip(w, strip), first = w->partner * OWN_DIM;
+    const RowPlace own[2] = {own_place(w, row, 0), own_place(w, row, 1)};
+    const float sinks[2] = {sink_of(&params->epilogue, own[0].place.head),
+                            sink_of(&params->epilogue, own[1].place.head)};
+    float normalizer[2];
+    Lse lse[2];
+    softmax_finish(&s->softmax[strip], params->scale, sinks, normalizer, lse);
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+        normalizer[side] *= value_scale;
+        if (params->epilogue.lse.data && own[side].exists && lane_column() == 0 && w->partner == 0)
+            write_lse(&params->epilogue, own[side].place, lse[side], true);
+        write_out_remainder(&params->epilogue, own[side].place, first,
+                            own[side].exists ? params->output_dims[0] - first : 0, s->sums[strip],
+                            OWN_DIM, side, normalizer[side]);
+    }
+    write_output(w, 0, row, first, s->sums[strip], OWN_DIM, normalizer);
+}
+
+/* Each unit of the tile has a partial of its own. */
+INLINE void write_partial(const Warp *w, const State *s, int strip, float value_scale) {
+    const AttentionParams *params = &w->params->attention;
+    const Packing *packing = packing_of(w);
+    const Tile *tile = w->tile;
+    const int row = row_of_strip(w, strip), partial = tile->split.partial + row / ROW_UNIT;
+    if (row % ROW_UNIT == 0 && w->partner == 0 && lane_index() == 0) {
+        int first = tile->row + tokens_in(packing, row);
+        int tokens = first < 0 ? 0 : min32(tile->rows.length - first, packing->tokens);
+        params->partials.headings[partial] =
+            heading_of(PackedTile{tile->rows.batch, tile->rows.start + first, tokens, tile->head,
+                                  packing->heads},
+                       tile->split, value_scale);
+    }
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+        Offset own = offset_of_row(packing, row % ROW_UNIT + row_of_side(side));
+        softmax_leave_partial(
+            &s->softmax[strip], params->scale, s->sums[strip], side, &params->partials, partial,
+            Query{own.token, own.head, own_place(w, row, side).exists}, w->partner * OWN_DIM);
+    }
+}
+
+INLINE void finish(const Warp *w, const State *s) {
+    float value_scale = dropout_factor(modifiers_of(w)) * cache_scale(w, VALUES);
     EACH_STRIP {
-        float normalizer[2];
-        Lse lse[2];
-        softmax_finish(&s->softmax[strip], params->scale, sink, normalizer, lse);
-        UNROLLED_FOR (int side = 0; side < 2; side++) {
-            normalizer[side] *= dropout_factor(modifiers_of(w)) * cache_scale(w, VALUES);
-            Place query = own_place(w, row_of_strip(w, strip), side);
-            bool exists = has_own_row(w, row_of_strip(w, strip), side);
-            if (params->epilogue.lse.data && exists && lane_column() == 0 && w->partner == 0)
-                write_lse(&params->epilogue, query, lse[side], true);
-            write_out_remainder(&params->epilogue, query, first,
-                                exists ? params->output_dims[0] - first : 0, s->sums[strip],
-                                OWN_DIM, side, normalizer[side]);
-        }
-        write_output(w, 0, row_of_strip(w, strip), first, s->sums[strip], OWN_DIM, normalizer);
+        if (w->tile->split.count > 1)
+            write_partial(w, s, strip, value_scale);
+        else
+            write_results(w, s, strip, value_scale);
     }
 }
 

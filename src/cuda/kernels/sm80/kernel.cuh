@@ -40,7 +40,11 @@ INLINE void enter_tile(Warp *w, const Tile *tile) {
     w->info.site = site_of(&params->schedule, tile);
     w->summed = 0;
     w->seen = w->unmasked = Range{0, 0};
-    int row = site->row + w->row, count = min32(site->rows - row, WARP_ROWS);
+    /* With packed heads, a warp may have any of its unit's tokens. */
+    bool is_packed = packed_heads(packing_of(w)) > 1;
+    int row =
+        site->row + (is_packed ? tokens_in(packing_of(w), w->row - w->row % ROW_UNIT) : w->row);
+    int count = min32(site->rows - row, is_packed ? tokens_in(packing_of(w), ROW_UNIT) : WARP_ROWS);
     if (row < 0 || count <= 0)
         return;
     Range first = visible_columns(PART, &params->schedule.rules, site->grid, row);
@@ -54,7 +58,8 @@ INLINE void enter_tile(Warp *w, const Tile *tile) {
 
 INLINE void attend_tile(Warp *w) {
     State state;
-    load_residents(w);
+    UNROLLED_FOR (int which = 0; which < RESIDENTS; which++)
+        load_resident(w, which);
     begin(w, &state);
     ROLLED_FOR (int left = repeats_of(&w->params->attention.schedule); left > 0; left--) {
         complete_block_info(modifiers_of(w), &w->info);
@@ -76,8 +81,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     int32_t entry = 0;
     for (uint32_t round = 0;; round++) {
         Tile *tile = &w->shared->tiles[round % 2];
-        if (threadIdx.x == 0)
+        if (threadIdx.x == 0) {
             *tile = next_tile(&params.attention.schedule, round, &entry);
+            find_blocks(tile, origin_of(w, tile->seen));
+        }
         await_loads();
         if (tile->head < 0)
             return;

@@ -14,8 +14,11 @@ INLINE void write_output(const Warp *w, int which, int row, int column, const fl
                          int width, const float factor[2]) {
     const AttentionParams *params = &w->params->attention;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        char *to = own_row(w, &w->params->outputs[which], row, side);
-        int columns = to ? params->output_dims[which] - column : 0;
+        RowPlace own = own_place(w, row, side);
+        if (PART != FORWARD)
+            own.place.head = output_head(w->tile);
+        char *to = view_place(&w->params->outputs[which], own.place);
+        int columns = own.exists ? params->output_dims[which] - column : 0;
         if (DTYPE_IS_FP32 || params->outputs_fp32[0].data)
             write_fp32_row((float *)to + column, columns, sums, width, side, factor[side]);
         else

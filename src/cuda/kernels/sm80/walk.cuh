@@ -23,10 +23,11 @@ INLINE bool has_next(const Walk *walk) {
 
 INLINE uint32_t classify_block_of_tile(const Warp *w, int column, int end) {
     const Site *site = &w->info.site;
-    Range rows = {max32(site->row, 0), min32(site->row + TILE_ROWS, site->rows)};
+    Range rows = {max32(site->row, 0),
+                  min32(site->row + tokens_in(packing_of(w), TILE_ROWS), site->rows)};
     Range columns = {column, min32(column + TILE_COLUMNS, end)};
     Box box = {site->sequence,
-               {site->head, site->head + 1},
+               {site->head, site->head + packed_heads(packing_of(w))},
                ROWS_ARE_KEYS(PART) ? columns : rows,
                ROWS_ARE_KEYS(PART) ? rows : columns};
     return column < end ? classify_box(modifiers_of(w)->cells, box) : BOX_IS_HIDDEN;
@@ -54,18 +55,22 @@ INLINE void advance(const Warp *w, Walk *walk) {
 
 /* With cells, blocks begin on multiples of their size, as the cells do. So they do where a row's
  * bits must not depend on the tile that it is in. */
+INLINE int origin_of(const Warp *w, Range seen) {
+    bool is_aligned = is_serving(w) || has(modifiers_of(w), HAS_CELLS);
+    return seen.begin - (is_aligned ? seen.begin % TILE_COLUMNS : 0);
+}
+
 INLINE Walk start_walk(const Warp *w) {
     Range seen = w->tile->seen;
-    Walk walk = {{}, seen.begin - TILE_COLUMNS, seen.begin < seen.end ? seen.end : 0};
-    if (is_serving(w))
-        walk.column -= seen.begin % TILE_COLUMNS;
+    int first = w->tile->first_column;
+    Walk walk = {{}, first - TILE_COLUMNS, seen.begin < seen.end ? seen.end : 0};
     int head = streamed_head(w);
     UNROLLED_FOR (int which = 0; which < 2; which++)
         walk.firsts[which] =
             own_part(rows_of(&w->params->streamed[which], w->tile->columns, head, 0, 0, 0),
                      TILE_COLUMNS)
                 .first;
-    walk.first_classified = seen.begin - seen.begin % TILE_COLUMNS - 32 * TILE_COLUMNS;
+    walk.first_classified = first - 32 * TILE_COLUMNS;
     advance(w, &walk);
     return walk;
 }

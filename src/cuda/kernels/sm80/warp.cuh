@@ -48,6 +48,10 @@ INLINE Storage served_as(const Warp *w) {
     return CAN_SERVE ? storage_of(cache_of(w)) : UNQUANTIZED;
 }
 
+INLINE const Packing *packing_of(const Warp *w) {
+    return &w->params->attention.schedule.packing;
+}
+
 INLINE int streamed_head(const Warp *w) {
     return w->info.site.head / (ROWS_ARE_KEYS(PART) ? 1 : w->params->attention.schedule.sharers);
 }
@@ -74,36 +78,37 @@ INLINE uint32_t block_address(const Warp *w, int which) {
            share_of_dim(w) * TILE_BYTES(TILE_COLUMNS, UNITS(OWN_DIM));
 }
 
+INLINE RowPlace place_in_tile(const Warp *w, int row) {
+    const Tile *tile = w->tile;
+    return place_of(
+        packing_of(w), Place{tile->rows.batch, tile->rows.start + tile->row, tile->head},
+        Range{-tile->row, tile->rows.length - tile->row}, offset_of_row(packing_of(w), row));
+}
+
 /* One of this lane's rows, for the strip at `row` of the tile. */
-INLINE Place own_place(const Warp *w, int row, int side) {
-    const Tile *tile = w->tile;
-    return Place{tile->rows.batch, tile->rows.start + (row + tile->row + row_of_side(side)),
-                 tile->head};
+INLINE RowPlace own_place(const Warp *w, int row, int side) {
+    return place_in_tile(w, row + row_of_side(side));
 }
 
-INLINE bool has_own_row(const Warp *w, int row, int side) {
-    return (uint32_t)(row + w->tile->row + row_of_side(side)) < (uint32_t)w->tile->rows.length;
-}
-
-/* Its address in a view, or NULL if the sequence has no such row. */
-INLINE char *own_row(const Warp *w, const View *view, int row, int side) {
-    char *address = view_place(view, own_place(w, row, side));
-    return has_own_row(w, row, side) ? address : NULL;
-}
-
-INLINE void load_residents(Warp *w) {
+INLINE void load_resident(Warp *w, int which) {
     const AttentionParams *params = &w->params->attention;
-    const Tile *tile = w->tile;
-    int head = ROWS_ARE_KEYS(PART) ? tile->head / params->schedule.splits : tile->head;
-    UNROLLED_FOR (int which = 0; which < RESIDENTS; which++) {
-        Rows rows = rows_of(&w->params->resident[which], tile->rows, head, tile->row,
-                            tile->rows.length, params->input_dims[which]);
-        if (!IS_HELD(which))
-            load_rows(boxes_of(w) + RESIDENT_AT(which), TILE_ROWS, ROW_UNITS,
-                      own_part(rows, TILE_ROWS), false);
-        else
-            EACH_STRIP hold_rows(w->held[which] + strip * HELD_WORDS / STRIPS, UNITS(OWN_DIM), rows,
-                                 row_of_strip(w, strip), share_of_dim(w) * UNITS(OWN_DIM));
+    const View *view = &w->params->resident[which];
+    int width = params->input_dims[which] * ELEMENT_BYTES;
+    int head = w->tile->head / (ROWS_ARE_KEYS(PART) ? params->schedule.group_splits : 1);
+    const int count = IS_HELD(which) ? 2 * STRIPS : TILE_ROWS / rows_at_once(TILE_ROWS);
+    UNROLLED_FOR (int i = 0; i < count; i++) {
+        const int row = i * rows_at_once(TILE_ROWS), byte = own_byte(TILE_ROWS);
+        RowPlace own = IS_HELD(which) ? own_place(w, row_of_strip(w, i / 2), i % 2)
+                                      : place_in_tile(w, row + own_piece(TILE_ROWS).row);
+        if (ROWS_ARE_KEYS(PART))
+            own.place.head = head;
+        const char *from = view_place(view, own.place);
+        if (IS_HELD(which))
+            hold_row(w->held[which] + i / 2 * HELD_WORDS / STRIPS, i % 2, UNITS(OWN_DIM), from,
+                     own.exists ? width : 0, share_of_dim(w) * UNITS(OWN_DIM));
+        else if (is_loader())
+            load_row(boxes_of(w) + RESIDENT_AT(which), TILE_ROWS, ROW_UNITS, row, from + byte,
+                     width - byte, own.exists, false);
     }
 }
 
@@ -130,7 +135,8 @@ INLINE void complete_dots(const Warp *w, float *dots) {
 }
 
 INLINE WarpBlock block_of_strip(const Warp *w, int strip) {
-    return WarpBlock{modifiers_of(w), &w->info, w->info.block_kinds, row_of_strip(w, strip)};
+    return WarpBlock{modifiers_of(w),        &w->info, w->info.block_kinds,
+                     row_of_strip(w, strip), 0,        packing_of(w)};
 }
 
 INLINE bool needs_mask(const Warp *w) {
@@ -140,9 +146,14 @@ INLINE bool needs_mask(const Warp *w) {
 INLINE void mask(const Warp *w, int strip, float *block, float hidden) {
     const Site *site = &w->info.site;
     int row = site->row + row_of_strip(w, strip), column = w->info.column;
-    mask_mod(block, hidden, block_of_strip(w, strip), NULL,
-             Edge{reaches_outside(w->unmasked, column), &w->params->attention.schedule.rules,
-                  site->grid, row, column, SHARES_DSCORES ? site->rows - row : 16});
+    const WarpBlock own = block_of_strip(w, strip);
+    mask_mod(block, hidden, own, NULL,
+             Edge{reaches_outside(w->unmasked, column),
+                  &w->params->attention.schedule.rules,
+                  site->grid,
+                  {own_row_of(own, 0).index, own_row_of(own, 1).index},
+                  column,
+                  SHARES_DSCORES ? site->rows - row : 16});
 }
 
 #endif

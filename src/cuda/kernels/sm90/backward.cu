@@ -24,7 +24,7 @@ typedef struct State {
 INLINE void begin(const Consumer *c, State *s) {
     const View *row_stats = &c->params->attention.backward.row_stats;
     UNROLLED_FOR (int side = 0; side < 2 && !ROWS_ARE_KEYS(PART); side++)
-        fetch_row_stats(&s->row_stats, side, row_stats, own_row(c, row_stats, side));
+        fetch_row_stats(&s->row_stats, side, row_stats, address_in(row_stats, own_place(c, side)));
     UNROLLED_FOR (int which = 0; which < RESIDENTS; which++)
         hold_rows(c, which, s->held[which], HELD_COLUMNS(which));
 }

@@ -3,40 +3,21 @@
 #ifndef CATTN_CUDA_KERNELS_SM90_BLOCK_SCAN_CUH
 #define CATTN_CUDA_KERNELS_SM90_BLOCK_SCAN_CUH
 
-#include "cuda/kernels/load/page_boxes.cuh"
 #include "cuda/kernels/sm90/shared.cuh"
-
-INLINE int blocks_between(int begin, int end) {
-    return CEIL_DIV((uint32_t)(end - begin), TILE_COLUMNS);
-}
-
-/* Where a tile's first block begins. With pages that may be before the sequence does. */
-INLINE int first_column_of(const Sm90Params *params, const Tile *tile) {
-    if (is_sparse(params))
-        return tile->first_column;
-    const PagedLoader *paged = &params->extras->paged;
-    return tile->seen.begin -
-           (IS_PAGED ? rows_before(&paged->pages, paged->box_rows, tile->columns, tile->seen) : 0);
-}
-
-/* How many blocks are streamed for each head. */
-INLINE int blocks_of(const Sm90Params *params, const Tile *tile) {
-    return is_sparse(params) ? tile->blocks
-                             : blocks_between(first_column_of(params, tile), tile->seen.end);
-}
 
 /* Each lane gives the block kinds on one of the 32 blocks from column `first` on. */
 INLINE uint32_t classify_blocks(const Sm90Params *params, const Site *site, int first, int end) {
     int column = first + lane_index() * TILE_COLUMNS;
-    return column < end ? classify_block(modifiers_of(params), site,
-                                         repeats_of(&params->attention.schedule), column)
-                        : ALL_HIDDEN;
+    const Groups groups = {tokens_of_group(params), repeats_of(&params->attention.schedule),
+                           packed_heads(packing_of(params)) > 1};
+    return column < end ? classify_block(modifiers_of(params), site, groups, column) : ALL_HIDDEN;
 }
 
 /* The columns that the rules of visibility let a group's rows see. */
-INLINE Range columns_of_group(const Visibility *rules, const Site *site, int group) {
-    int first = clamp32(site->row + group * GROUP_ROWS, 0, site->rows - 1);
-    int last = min32(first + GROUP_ROWS, site->rows) - 1;
+INLINE Range columns_of_group(const Sm90Params *params, const Site *site, int group) {
+    const Visibility *rules = &params->attention.schedule.rules;
+    int first = clamp32(site->row + group * tokens_of_group(params), 0, site->rows - 1);
+    int last = min32(first + tokens_of_group(params), site->rows) - 1;
     return Range{visible_columns(PART, rules, site->grid, first).begin,
                  visible_columns(PART, rules, site->grid, last).end};
 }
@@ -71,13 +52,15 @@ INLINE void scan_blocks(const Sm90Params *params, BlockScan *scan, int first) {
  * They begin on multiples of their size, where the cells do. */
 INLINE void scan_tile(const Sm90Params *params, BlockScan *scan) {
     Tile *tile = &scan->tile;
-    int begin = tile->seen.begin;
-    if (lane_index() == 0)
+    if (lane_index() == 0) {
         scan->site = site_of(&params->attention.schedule, tile);
+        find_blocks(tile, tile->seen.begin - tile->seen.begin % TILE_COLUMNS);
+        tile->blocks = 0;
+    }
     __syncwarp();
+    int begin = tile->seen.begin;
     if (lane_index() < GROUPS) {
-        scan->columns[lane_index()] =
-            columns_of_group(&params->attention.schedule.rules, &scan->site, lane_index());
+        scan->columns[lane_index()] = columns_of_group(params, &scan->site, lane_index());
         tile->runs[lane_index()] = Range{INT32_MAX, 0};
     }
     __syncwarp();

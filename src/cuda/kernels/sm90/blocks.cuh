@@ -25,8 +25,8 @@ INLINE Blocks start_blocks(const Sm90Params *params, const Tile *tile, Streamer 
         }
         __syncwarp();
     }
-    int first = first_column_of(params, tile);
-    return Blocks{blocks_of(params, tile), first - TILE_COLUMNS, first - 32 * TILE_COLUMNS};
+    int first = tile->first_column;
+    return Blocks{tile->blocks, first - TILE_COLUMNS, first - 32 * TILE_COLUMNS};
 }
 
 /* Also puts the block's place and kind into the streamer's next_info. */

@@ -34,6 +34,8 @@ typedef struct Consumer {
 
 INLINE void await_block(const Consumer *c, int which, uint32_t step) {
     await_full(RING(c->shared->stream_mbarriers[which]), step);
+    if (has_loose_rows(c->params) && !IS_DEQUANTIZED(which))
+        fence_async_proxy();
 }
 
 INLINE void release_block(const Consumer *c, int which, uint32_t step) {
@@ -73,6 +75,18 @@ INLINE int row_in_tile(const Consumer *c) {
     return c->group * GROUP_ROWS + c->row;
 }
 
+/* Of one of the lane's two rows, from the task's first token and head. */
+INLINE Offset own_offset(const Consumer *c, int side) {
+    return offset_of_row(packing_of(c->params),
+                         (uint32_t)(c->row + row_of_side(side)) % GROUP_ROWS);
+}
+
+INLINE RowPlace own_place(const Consumer *c, int side) {
+    Rows rows = c->task->rows;
+    return place_of(packing_of(c->params), Place{rows.batch, rows.token, rows.head},
+                    Range{0, rows.count}, own_offset(c, side));
+}
+
 /* Among the warp's rows, or the block's columns. */
 INLINE Place first_query(const Consumer *c) {
     const Task *task = c->task;
@@ -89,8 +103,12 @@ INLINE Place first_query(const Consumer *c) {
 #define FETCHES_EARLY (PROVIDES(HAS_CELLS) && !PROVIDES(HAS_BIAS))
 
 INLINE WarpBlock block_of(const Consumer *c) {
-    return WarpBlock{modifiers_of(c->params), info_of(c), c->block_kind, row_in_tile(c),
-                     bias_address(c->shared, c->group, c->step)};
+    return WarpBlock{modifiers_of(c->params),
+                     info_of(c),
+                     c->block_kind,
+                     row_in_tile(c),
+                     bias_address(c->shared, c->group, c->step),
+                     packing_of(c->params)};
 }
 
 /* While the block's scores are being computed. */
@@ -114,8 +132,11 @@ INLINE bool needs_mask(const Consumer *c) {
 INLINE void mask(const Consumer *c, float *block, float hidden) {
     const Task *task = c->task;
     mask_mod(block, hidden, block_of(c), FETCHES_EARLY ? &c->bits : NULL,
-             Edge{reaches_outside(c->unmasked, c->column), &c->params->attention.schedule.rules,
-                  task->grid, task->row + c->row, c->column,
+             Edge{reaches_outside(c->unmasked, c->column),
+                  &c->params->attention.schedule.rules,
+                  task->grid,
+                  {task->row + own_offset(c, 0).token, task->row + own_offset(c, 1).token},
+                  c->column,
                   SHARES_DSCORES ? task->rows.count - c->row : 16});
 }
 

@@ -70,7 +70,7 @@ INLINE void load_tile_of_bias(const Sm90DbiasParams *params, Shared *shared, uin
                                                             : params->common.shape[QUERY_AXIS];
     await_free(RING(shared->bias_mbarriers), use);
     ROLLED_FOR (int group = 0; group < GROUPS; group++)
-        load_bias(shared_address(shared->bias[group]), &params->bias, &params->blank,
+        load_bias(shared_address(shared->bias[group]), &params->bias, &params->blank, NULL,
                   corner[SEQUENCE_AXIS], corner[HEAD_AXIS], corner[QUERY_AXIS] + group * GROUP_ROWS,
                   corner[KEY_AXIS], queries, params->common.shape[KEY_AXIS],
                   full_barrier(RING(shared->bias_mbarriers), use));

@@ -6,10 +6,11 @@
  * left to load the keys. decode/task.cuh has the frame around them. */
 #undef PART
 #define PART FORWARD
-#define PACKS_HEADS 1
+#define IS_DECODE 1
 #define PARTNERS 2
 
 #include "cuda/kernels/decode/task.cuh"
+#include "cuda/kernels/load/loose_rows.cuh"
 #include "cuda/kernels/load/page_boxes.cuh"
 #include "cuda/kernels/sm90/ring.cuh"
 #include "cuda/ptx/copy.cuh"
@@ -34,6 +35,10 @@ enum { QUERIES_LANDED = 1 }; /* a named barrier */
 
 INLINE int first_column(const DecodeParams *params, Span keys, Range seen) {
     return seen.begin - rows_before(&params->cache.pages, params->box_rows, keys, seen);
+}
+
+INLINE bool has_loose_rows(const DecodeParams *params) {
+    return params->box_rows == LOOSE_ROWS;
 }
 
 INLINE uint32_t keys_address(uint32_t step) {
@@ -86,13 +91,16 @@ INLINE void offer_weights(uint32_t step, const uint32_t *weights, const Softmax 
 
 /* ---- The second ------------------------------------------------------------------------------ */
 
-/* The four warps share a block's page boxes. */
+/* The four warps share a block's page boxes. Of loose rows, each takes 16. */
 INLINE int own_page_box(const Task *t) {
     return lane_index() * 4 + t->row / 16;
 }
 
 INLINE PageBox look_up_keys(const Task *t, int column) {
     Range wanted = {t->stretch.seen.begin, min32(column + TILE_COLUMNS, t->split.keys.end)};
+    if (has_loose_rows(t->params))
+        return PageBox{find_loose_row(&t->params->cache.pages, t->stretch.sequence, t->stretch.keys,
+                                      column + t->row + lane_index() % 16, wanted)};
     return find_page_box(&t->params->cache.pages, t->params->box_rows, own_page_box(t),
                          t->stretch.sequence, t->stretch.keys, column, wanted);
 }
@@ -102,6 +110,11 @@ INLINE void load_keys(const Task *t, PageBox page_box, int column, uint32_t step
     if (column >= t->split.keys.end)
         return;
     await_free(RING(shared->mbarriers), step);
+    if (has_loose_rows(params)) {
+        load_loose_rows(keys_address(step), t->row, 16, QK_DIM, &params->streamed[0],
+                        &params->cache.pages, page_box.slot, t->kv_head, params->input_dims[0]);
+        return announce_copies(full_barrier(RING(shared->mbarriers), step));
+    }
     load_page_boxes(keys_address(step), QK_DIM, &t->maps->keys, &t->maps->late_keys,
                     &params->cache.pages, page_box, params->box_rows, t->kv_head, QK_DIM,
                     &t->maps->blank, full_barrier(RING(shared->mbarriers), step));
@@ -163,6 +176,8 @@ INLINE void attend(Task *t) {
         uint32_t weights[WEIGHT_WORDS];
         make_room(t, &sums, column);
         await_full(RING(shared->mbarriers), t->step);
+        if (has_loose_rows(t->params))
+            fence_async_proxy();
         if (is_first) {
             float scores[TILE_COLUMNS / 2];
             find_scores(t, scores, column);
@@ -184,7 +199,8 @@ INLINE void attend(Task *t) {
 extern "C" __global__ void __launch_bounds__(SM90_DECODE_THREADS, 1)
     KERNEL(const __grid_constant__ Sm90DecodeParams params) {
     if (threadIdx.x == 0) {
-        ring_init(RING(shared->mbarriers), 1, SM90_DECODE_THREADS / 32 * WARP_ARRIVALS);
+        ring_init(RING(shared->mbarriers), has_loose_rows(&params.common) ? GROUP_THREADS : 1,
+                  SM90_DECODE_THREADS / 32 * WARP_ARRIVALS);
         ring_init(RING(shared->handover), GROUP_ARRIVALS, GROUP_ARRIVALS);
         fence_async_proxy();
         tma_prefetch_map(&params.maps.keys);

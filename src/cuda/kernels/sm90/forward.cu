@@ -89,37 +89,55 @@ INLINE void add_back(const Consumer *c, State *s) {
     softmax_add_back(&s->softmax, s->sums, aside_of(c), c->params->attention.scale_log2);
 }
 
-INLINE void write_results(const Consumer *c, const State *s, float sink, bool may_train) {
+INLINE void write_results(const Consumer *c, const State *s, bool is_usual) {
+    const bool may_train = MAY_TRAIN && !is_usual;
     const Epilogue *epilogue = &c->params->attention.epilogue;
-    float normalizer[2];
+    float sinks[2], normalizer[2];
     Lse lse[2];
-    softmax_finish(&s->softmax, c->params->attention.scale, sink, normalizer, lse);
     UNROLLED_FOR (int side = 0; side < 2; side++)
-        normalizer[side] *=
-            HAS_SCALES ? c->task->scales[VALUES] : dropout_factor(modifiers_of(c->params));
-    write_output(c, 0, s->sums, normalizer);
+        sinks[side] = is_usual ? -INFINITY : sink_of(epilogue, own_place(c, side).place.head);
+    softmax_finish(&s->softmax, c->params->attention.scale, sinks, normalizer, lse);
+    UNROLLED_FOR (int side = 0; side < 2; side++)
+        normalizer[side] *= value_scale_of(c->params, c->task);
+    if (is_usual)
+        write_to_buffer(c, 0, s->sums, normalizer);
+    else
+        write_output(c, 0, s->sums, normalizer);
     if (!epilogue->lse.data)
         return;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        Rows rows = c->task->rows;
-        int row = c->row + row_of_side(side);
-        Place query = {rows.batch, rows.token + row, rows.head};
-        if (row < rows.count && lane_column() == 0)
-            write_lse(epilogue, query, lse[side], may_train);
+        RowPlace row = own_place(c, side);
+        if (row.exists && lane_column() == 0)
+            write_lse(epilogue, row.place, lse[side], may_train);
         if (may_train)
-            write_out_remainder(epilogue, query, 0,
-                                row < rows.count ? c->params->attention.output_dims[0] : 0, s->sums,
+            write_out_remainder(epilogue, row.place, 0,
+                                row.exists ? c->params->attention.output_dims[0] : 0, s->sums,
                                 VALUE_DIM, side, normalizer[side]);
     }
 }
 
-/* Short tiles gain 1% from a copy of that code which knows of no sink and no training. */
+INLINE void write_partial(const Consumer *c, const State *s) {
+    const AttentionParams *params = &c->params->attention;
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+        Offset own = own_offset(c, side);
+        softmax_leave_partial(&s->softmax, params->scale, s->sums, side, &params->partials,
+                              c->task->partial,
+                              Query{own.token, own.head, own_place(c, side).exists}, 0);
+    }
+}
+
+/* Short tiles gain 1% from a copy of write_results that knows of no sink, no training and no fp32.
+ * A modified kernel's tiles take too long for that to show. */
 INLINE void finish(const Consumer *c, const State *s) {
-    const Epilogue *epilogue = &c->params->attention.epilogue;
-    if (!has_sink(epilogue) && !(MAY_TRAIN && has_remainders(epilogue)))
-        write_results(c, s, -INFINITY, false);
+    const AttentionParams *params = &c->params->attention;
+    bool is_usual = !IS_MODIFIED && !has_sink(&params->epilogue) && !params->outputs_fp32[0].data &&
+                    !(MAY_TRAIN && has_remainders(&params->epilogue));
+    if (leaves_partial(c->task))
+        write_partial(c, s);
+    else if (is_usual)
+        write_results(c, s, true);
     else
-        write_results(c, s, c->task->sink, MAY_TRAIN);
+        write_results(c, s, false);
 }
 
 #include "cuda/kernels/sm90/kernel.cuh"

@@ -59,7 +59,7 @@ INLINE void consume(const Sm90Params *params, Shared *shared, int warp) {
         pass_ping_pong(c);
     for (uint32_t round = 0;; round++) {
         await_full(RING(shared->task_mbarriers[c->group]), round);
-        const Task *task = c->task = &shared->tasks[c->group][round % RESIDENT_STAGES];
+        const Task *task = c->task = &shared->tasks[c->group][round % 2];
         int blocks = uniform(task->blocks), first_column = uniform(task->first_column);
         int before = uniform(task->skipped_before), after = uniform(task->skipped_after);
         c->unmasked = Range{uniform(task->unmasked.begin), uniform(task->unmasked.end)};
@@ -102,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(SM90_WARPGROUPS(FEATURES, TILE_ROWS
     Shared *shared = (Shared *)__cvta_shared_to_generic(uniform(shared_address(memory)));
     int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0)
-        init_barriers(shared);
+        init_barriers(params, shared);
     if (threadIdx.x == 32) {
         UNROLLED_FOR (int which = 0; which < 2; which++) {
             tma_prefetch_map(&params->resident[which % RESIDENTS_OF(PART)]);

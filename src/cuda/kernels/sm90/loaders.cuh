@@ -1,11 +1,11 @@
 /* The loaders, which start a block's copies into shared memory: one box of a dense tensor, or the
- * page boxes of a paged one. What comes along with a block is loaded here too. */
+ * page boxes or loose rows of a paged one. What comes along with a block is loaded here too. */
 #ifndef CATTN_CUDA_KERNELS_SM90_LOADERS_CUH
 #define CATTN_CUDA_KERNELS_SM90_LOADERS_CUH
 
+#include "cuda/kernels/load/loose_rows.cuh"
 #include "cuda/kernels/load/page_boxes.cuh"
 #include "cuda/kernels/sm90/shared.cuh"
-#include "cuda/ptx/copy.cuh"
 
 static_assert(!IS_PAGED || 32 * SMALLEST_PAGE_BOX % TILE_COLUMNS == 0,
               "the page boxes that the lanes look up together must make whole blocks");
@@ -31,17 +31,49 @@ INLINE void seek(const Sm90Params *params, const Tile *tile, Loader *loader, int
     const PagedLoader *paged = &params->extras->paged;
     loader->page_box.offset -= column - loader->column;
     loader->column = column;
-    if (!any_lane(loader->page_box.offset >= 0))
+    if (has_loose_rows(params))
+        loader->page_box = PageBox{}; /* which frees its registers */
+    else if (!any_lane(loader->page_box.offset >= 0))
         loader->page_box = find_page_box(&paged->pages, paged->box_rows, lane_index(),
                                          tile->sequence, tile->columns, column, tile->seen);
 }
 
-INLINE void load_tensor(const Sm90Params *params, const Loader *loader, int which, uint32_t to,
-                        uint32_t barrier) {
+/* TMA counts 16-bit columns, so an FP8 row has half as many. */
+#define LANDING_COLUMNS(which) (STORED_DIM(which) >> IS_DEQUANTIZED(which))
+
+INLINE int landing_width(const Sm90Params *params, int which) {
+    return params->attention.input_dims[which] >> IS_DEQUANTIZED(which);
+}
+
+/* The table is read before the wait for a free stage, which hides its latency. */
+INLINE void load_loosely(const Sm90Params *params, const Tile *tile, const Loader *loader,
+                         int which, uint32_t to, Ring ring, uint32_t step) {
     const PagedLoader *paged = &params->extras->paged;
-    /* TMA counts 16-bit columns, so an FP8 row has half as many. */
-    const int columns = STORED_DIM(which) >> IS_DEQUANTIZED(which);
-    int width = params->attention.input_dims[which] >> IS_DEQUANTIZED(which);
+    int pages[TILE_COLUMNS / 32 + 1];
+    UNROLLED_FOR (int row = 0; row < TILE_COLUMNS; row += 32)
+        pages[row / 32] = find_loose_row(&paged->pages, tile->sequence, tile->columns,
+                                         loader->column + row + lane_index(), tile->seen)
+                              .page;
+    await_free(ring, step);
+    ROLLED_FOR (int row = 0; row < TILE_COLUMNS; row += 32) {
+        int key = tile->columns.start + loader->column + row + lane_index();
+        load_loose_rows(to, row, 32, LANDING_COLUMNS(which), &paged->loose[which], &paged->pages,
+                        Slot{pages[0], row_in_page(&paged->pages, key)}, loader->block.head,
+                        landing_width(params, which));
+        UNROLLED_FOR (int i = 1; i < TILE_COLUMNS / 32; i++)
+            pages[i - 1] = pages[i];
+    }
+    announce_copies(full_barrier(ring, step));
+}
+
+INLINE void load_tensor(const Sm90Params *params, const Tile *tile, const Loader *loader, int which,
+                        uint32_t to, Ring ring, uint32_t step) {
+    if (has_loose_rows(params))
+        return load_loosely(params, tile, loader, which, to, ring, step);
+    const PagedLoader *paged = &params->extras->paged;
+    const int columns = LANDING_COLUMNS(which), width = landing_width(params, which);
+    uint32_t barrier = full_barrier(ring, step);
+    await_free(ring, step);
     if (IS_PAGED)
         load_page_boxes(to, columns, &params->streamed[which], &paged->late[which], &paged->pages,
                         loader->page_box, paged->box_rows, loader->block.head, width,
@@ -81,12 +113,7 @@ INLINE void load_floats(const Sm90Params *params, Shared *shared, Rows block, ui
                        block);
     if (IS_FP8 && !DEQUANTIZES)
         load_key_scales(params, shared->floats[step % STREAM_STAGES], block);
-    if (FOR_RACECHECK) {
-        await_own_copies();
-        barrier_arrive(barrier);
-    } else {
-        arrive_after_copies(barrier);
-    }
+    announce_copies(barrier);
 }
 
 /* By one lane, for each group whose block kind asks for it. They go with a block's second tensor.
@@ -96,16 +123,18 @@ INLINE void load_biases(const Sm90Params *params, Shared *shared, const BlockInf
     const Site *site = &info->site;
     const TensorMap *map = &params->extras->bias;
     ROLLED_FOR (int group = 0; group < BIAS_LOADS; group++) {
-        int row = site->row + group * GROUP_ROWS;
+        int row = site->row + group * tokens_of_group(params);
         uint32_t block_kind = kind_of_group(info->block_kinds, group);
         if (!has(modifiers_of(params), HAS_TMA_BIAS) || !(block_kind & MUST_READ(OF_BIAS)))
             barrier_arrive(barrier);
         else if (ROWS_ARE_KEYS(PART))
-            load_bias(bias_address(shared, group, step), map, &params->blank, site->sequence,
-                      site->head, info->column, row, site->grid.columns, site->rows, barrier);
+            load_bias(bias_address(shared, group, step), map, &params->blank, packing_of(params),
+                      site->sequence, site->head, info->column, row, site->grid.columns, site->rows,
+                      barrier);
         else
-            load_bias(bias_address(shared, group, step), map, &params->blank, site->sequence,
-                      site->head, row, info->column, site->rows, site->grid.columns, barrier);
+            load_bias(bias_address(shared, group, step), map, &params->blank, packing_of(params),
+                      site->sequence, site->head, row, info->column, site->rows, site->grid.columns,
+                      barrier);
     }
 }
 

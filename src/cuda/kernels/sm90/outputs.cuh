@@ -21,20 +21,15 @@ INLINE void write_to_buffer(const Consumer *c, int which, const float *sums,
     }
 }
 
-/* The address in a view of one of this lane's two rows, or NULL if the task has no such row. */
-INLINE float *own_row(const Consumer *c, const View *view, int side) {
-    Rows rows = c->task->rows;
-    int row = c->row + row_of_side(side);
-    return row < rows.count ? (float *)view_row(view, rows.batch, rows.token + row, rows.head)
-                            : NULL;
-}
-
 /* An fp32 output would not fit there. */
 INLINE void write_fp32(const Consumer *c, int which, const float *sums, const float factor[2]) {
     int output = output_of(c->group, which);
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float *row = own_row(c, &c->params->attention.outputs_fp32[output], side);
-        write_fp32_row(row, row ? c->params->attention.output_dims[output] : 0, sums,
+        RowPlace own = own_place(c, side);
+        if (PART != FORWARD)
+            own.place.head = c->task->output_head;
+        write_fp32_row((float *)view_place(&c->params->attention.outputs_fp32[output], own.place),
+                       own.exists ? c->params->attention.output_dims[output] : 0, sums,
                        OUTPUT_DIM(which), side, factor[side]);
     }
 }

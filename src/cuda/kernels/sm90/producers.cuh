@@ -4,9 +4,15 @@
 #ifndef CATTN_CUDA_KERNELS_SM90_PRODUCERS_CUH
 #define CATTN_CUDA_KERNELS_SM90_PRODUCERS_CUH
 
-#include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/score/mask_mod.cuh"
 #include "cuda/kernels/sm90/stream.cuh"
+
+/* Where a tile's first block begins. With pages that may be before the sequence does. */
+INLINE int origin_of(const Sm90Params *params, const Tile *tile) {
+    const PagedLoader *paged = &params->extras->paged;
+    return tile->seen.begin -
+           (IS_PAGED ? rows_before(&paged->pages, paged->box_rows, tile->columns, tile->seen) : 0);
+}
 
 INLINE void pick_tile(const Sm90Params *params, Shared *shared, uint32_t round, int32_t *entry) {
     await_free(RING(shared->tile_mbarriers), round);
@@ -14,7 +20,9 @@ INLINE void pick_tile(const Sm90Params *params, Shared *shared, uint32_t round, 
         schedule_is_ragged(
             &params->attention.schedule)) /* then even round 0 reads the tile queue */
         await_inputs(params);
-    shared->tile = next_tile(&params->attention.schedule, round, entry);
+    Tile tile = next_tile(&params->attention.schedule, round, entry);
+    find_blocks(&tile, origin_of(params, &tile));
+    shared->tile = tile;
     barrier_arrive(full_barrier(RING(shared->tile_mbarriers), round));
 }
 
@@ -38,15 +46,16 @@ INLINE void pick_sparse_tile(const Sm90Params *params, Shared *shared, uint32_t 
 INLINE Task task_of_group(const Sm90Params *params, const Tile *tile, int group) {
     const Visibility *rules = &params->attention.schedule.rules;
     Task task = {tile->head < 0 ? -1 : 0};
-    task.row = tile->row + (IS_PAIRED ? 0 : group * GROUP_ROWS);
+    const int tokens = tokens_of_group(params);
+    task.row = tile->row + (IS_PAIRED ? 0 : group * tokens);
     task.rows =
         Rows{tile->rows.batch, tile->rows.start + task.row, tile->head,
-             task.row < 0 || tile->head < 0 ? 0 : min32(tile->rows.length - task.row, GROUP_ROWS)};
+             task.row < 0 || tile->head < 0 ? 0 : min32(tile->rows.length - task.row, tokens)};
     task.grid = grid_of(PART, rules, tile->rows.length, tile->columns.length);
-    int origin = first_column_of(params, tile);
     if (task.rows.count > 0) {
         Range first = visible_columns(PART, rules, task.grid, task.row);
         Range last = visible_columns(PART, rules, task.grid, task.row + task.rows.count - 1);
+        Range own = {max32(first.begin, tile->seen.begin), min32(last.end, tile->seen.end)};
         /* The other signs are applied along with the mask. */
         if (params->attention.sign == 1 && (!SHARES_DSCORES || task.rows.count == GROUP_ROWS))
             task.unmasked = unmasked_columns(modifiers_of(params), first, last, tile->rows.length,
@@ -54,10 +63,10 @@ INLINE Task task_of_group(const Sm90Params *params, const Tile *tile, int group)
         if (is_sparse(params)) {
             task.skipped_before = min32(tile->runs[group].begin, tile->runs[group].end);
             task.blocks = tile->runs[group].end - task.skipped_before;
-        } else if (first.begin < last.end) {
-            task.skipped_before = (uint32_t)(first.begin - origin) / TILE_COLUMNS;
-            task.first_column = origin + task.skipped_before * TILE_COLUMNS;
-            task.blocks = blocks_between(task.first_column, last.end);
+        } else if (own.begin < own.end) {
+            task.skipped_before = (uint32_t)(own.begin - tile->first_column) / TILE_COLUMNS;
+            task.first_column = tile->first_column + task.skipped_before * TILE_COLUMNS;
+            task.blocks = blocks_between(task.first_column, own.end);
         }
     }
     if (SHARES_DSCORES && tile->head >= 0) {
@@ -65,8 +74,8 @@ INLINE Task task_of_group(const Sm90Params *params, const Tile *tile, int group)
             view_row(&params->attention.backward.dq_sums, tile->columns.batch, tile->columns.start,
                      tile->head * params->attention.schedule.repeats);
         task.skipped_before = 0;
-        task.first_column = tile->seen.begin;
-        task.blocks = blocks_between(tile->seen.begin, tile->seen.end);
+        task.first_column = tile->first_column;
+        task.blocks = tile->blocks;
     }
     if (ROWS_ARE_KEYS(PART)) {
         task.first_batch = tile->columns.batch;
@@ -74,7 +83,11 @@ INLINE Task task_of_group(const Sm90Params *params, const Tile *tile, int group)
     }
     if (HAS_SCALES)
         task.sequence = tile->sequence;
-    task.skipped_after = blocks_of(params, tile) - task.skipped_before - task.blocks;
+    if (PART == FORWARD)
+        task.partial = tile->split.count > 1 && tile->head >= 0 ? tile->split.partial + group : -1;
+    else
+        task.output_head = output_head(tile);
+    task.skipped_after = tile->blocks - task.skipped_before - task.blocks;
     return task;
 }
 
@@ -89,51 +102,71 @@ INLINE float scale_of_sequence(const Sm90Params *params, const Task *task, const
 /* Waits until the group has finished a task, and sends off its outputs. */
 INLINE void store_outputs(const Sm90Params *params, Shared *shared, int group, uint32_t round) {
     await_free(RING(shared->task_mbarriers[group]), round + RESIDENT_STAGES);
-    Rows rows = shared->tasks[group][round % RESIDENT_STAGES].rows;
-    if (rows.count <= 0 || params->attention.outputs_fp32[0].data)
+    const Task *task = &shared->tasks[group][round % 2];
+    Rows rows = task->rows;
+    if (rows.count <= 0 || leaves_partial(task) || params->attention.outputs_fp32[0].data)
         return;
     UNROLLED_FOR (int which = 0; which < OUTPUTS; which++)
-        store_rows(resident_address(shared, group, round) + RESIDENT_AT(which), GROUP_ROWS,
-                   OUTPUT_DIM(which), &params->outputs[output_of(group, which)], rows);
+        store_rows(resident_address(shared, group, round) + RESIDENT_AT(which),
+                   tokens_of_group(params), OUTPUT_DIM(which),
+                   &params->outputs[output_of(group, which)], rows);
     tma_await_stores();
+}
+
+/* What a task needs from global memory, or leaves there. */
+INLINE void complete_task(const Sm90Params *params, Task *task, const float *dscore_scale,
+                          ColumnSplit split) {
+    if (PART != FORWARD && DTYPE_IS_FP16)
+        task->dscore_scale = dscore_scale ? *dscore_scale : 1;
+    if (HAS_SCALES) {
+        task->scales[0] = scale_of_sequence(params, task, &params->extras->scales.k);
+        task->scales[1] = scale_of_sequence(params, task, &params->extras->scales.v);
+    }
+    Rows rows = task->rows;
+    if (leaves_partial(task))
+        params->attention.partials.headings[task->partial] = heading_of(
+            PackedTile{rows.batch, rows.token, rows.count, rows.head, packing_of(params)->heads},
+            split, value_scale_of(params, task));
+}
+
+INLINE Rows resident_rows_of(const Sm90Params *params, const Task *task) {
+    Rows rows = task->rows;
+    rows.head /= ROWS_ARE_KEYS(PART) ? params->attention.schedule.group_splits : 1;
+    return rows;
 }
 
 /* By one lane. False when the work is done. */
 INLINE bool start_task(const Sm90Params *params, Shared *shared, int group, uint32_t round) {
+    Task *task = &shared->tasks[group][round % 2];
     await_full(RING(shared->tile_mbarriers), round);
-    Task task = task_of_group(params, &shared->tile, group);
+    *task = task_of_group(params, &shared->tile, group);
     const float *dscore_scale = find_dscore_scale(&params->attention, &shared->tile);
+    const ColumnSplit split = shared->tile.split;
     release(RING(shared->tile_mbarriers), round);
-    Rows rows = task.rows;
-    rows.head /= ROWS_ARE_KEYS(PART) ? params->attention.schedule.splits : 1;
     await_inputs(params);
-    if (PART == FORWARD && task.blocks >= 0)
-        task.sink = sink_of(&params->attention.epilogue, rows.head);
-    if (PART != FORWARD && DTYPE_IS_FP16)
-        task.dscore_scale = dscore_scale ? *dscore_scale : 1;
-    if (HAS_SCALES) {
-        task.scales[0] = scale_of_sequence(params, &task, &params->extras->scales.k);
-        task.scales[1] = scale_of_sequence(params, &task, &params->extras->scales.v);
-    }
+    complete_task(params, task, dscore_scale, split);
 
     if (RESIDENT_STAGES == 1 && round > 0) { /* the one buffer is still in use */
-        UNROLLED_FOR (int which = 0; which < RESIDENTS && task.blocks > 0; which++)
-            prefetch_rows(GROUP_ROWS, STORED_DIM(which),
-                          &params->resident[resident_of(group, which)], rows);
+        UNROLLED_FOR (int which = 0; which < RESIDENTS && task->blocks > 0; which++)
+            prefetch_rows(tokens_of_group(params), STORED_DIM(which),
+                          &params->resident[resident_of(group, which)],
+                          resident_rows_of(params, task));
         store_outputs(params, shared, group, round - 1);
     }
-    shared->tasks[group][round % RESIDENT_STAGES] = task;
+    const Rows rows = resident_rows_of(params, task);
+    const int blocks = task->blocks;
     UNROLLED_FOR (int which = 0; which < RESIDENTS; which++) {
         uint32_t full = full_barrier(RING(shared->task_mbarriers[group]), round);
-        if (task.blocks > 0)
-            load_rows(resident_address(shared, group, round) + RESIDENT_AT(which), GROUP_ROWS,
-                      STORED_DIM(which), &params->resident[resident_of(group, which)], rows,
-                      params->attention.input_dims[resident_of(group, which)], &params->blank,
-                      full);
+        if (blocks > 0)
+            load_packed_rows(resident_address(shared, group, round) + RESIDENT_AT(which),
+                             tokens_of_group(params), packed_heads(packing_of(params)),
+                             STORED_DIM(which), &params->resident[resident_of(group, which)], rows,
+                             params->attention.input_dims[resident_of(group, which)],
+                             &params->blank, full);
         else
             barrier_arrive(full);
     }
-    return task.blocks >= 0;
+    return blocks >= 0;
 }
 
 /* A warp serves its own group, and the third too if that one's warp streams. Lanes other than the

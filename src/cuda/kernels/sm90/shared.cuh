@@ -68,10 +68,10 @@ typedef struct __align__(16) Task {
     Range unmasked; /* blocks within these columns need no mask */
     int32_t skipped_before, skipped_after;
     Grid grid;
-    Rows rows;   /* of the outputs; the count may be 0 or less */
-    int32_t row; /* the first, within the sequence */
+    Rows rows;   /* its tokens, whose count may be 0 or less, and its first head */
+    int32_t row; /* the first token, within the sequence */
     union {
-        float sink;
+        int32_t partial;    /* its slot, if a forward tile is split; or -1 */
         float dscore_scale; /* of a backward pass in fp16 */
     };
     union {
@@ -83,6 +83,7 @@ typedef struct __align__(16) Task {
         float scales[2]; /* of FP8 keys and values, if all have the same; or 1 */
     };
     int32_t first_batch; /* goes with first_token */
+    int32_t output_head;
 }
 Task;
 
@@ -111,7 +112,7 @@ typedef struct Shared {
     char fp8[FP8_STAGES][FP8_BYTES];
     char exchange[EXCHANGE_BYTES + 16]; /* laid out in shared_dq.cuh or paired.cu */
     float floats[STREAM_STAGES][FLOATS_OF_COLUMN * TILE_COLUMNS];
-    Task tasks[GROUPS][RESIDENT_STAGES];
+    Task tasks[GROUPS][2]; /* this round's and the next's */
     Tile tile;
     BlockInfo infos[BLOCK_INFOS];
     /* What the producers of a modified kernel have no registers for. */
@@ -133,6 +134,18 @@ INLINE const Modifiers *modifiers_of(const Sm90Params *params) {
     return &params->extras->modifiers;
 }
 
+INLINE const Packing *packing_of(const Sm90Params *params) {
+    return &params->attention.schedule.packing;
+}
+
+INLINE int tokens_of_group(const Sm90Params *params) {
+    return tokens_in(packing_of(params), GROUP_ROWS);
+}
+
+INLINE bool has_loose_rows(const Sm90Params *params) {
+    return IS_PAGED && params->extras->paged.box_rows == LOOSE_ROWS;
+}
+
 /* Whether k's or v's scales differ among a sequence's keys. */
 INLINE bool has_block_scales(const Sm90Params *params, const View *scales) {
     return IS_PAGED ? params->extras->paged.pages.has_scale_blocks && scales->data
@@ -142,6 +155,15 @@ INLINE bool has_block_scales(const Sm90Params *params, const View *scales) {
 /* Whether a tile leaves out some of the blocks that the rules of visibility give it. */
 INLINE bool is_sparse(const Sm90Params *params) {
     return has(modifiers_of(params), HAS_CELLS);
+}
+
+/* What a forward task's output is multiplied by, beside the softmax's normalizer. */
+INLINE float value_scale_of(const Sm90Params *params, const Task *task) {
+    return HAS_SCALES ? task->scales[1] : dropout_factor(modifiers_of(params));
+}
+
+INLINE bool leaves_partial(const Task *task) {
+    return PART == FORWARD && task->partial >= 0;
 }
 
 /* Which of the kernel's tensors a group's is. Of a pair, one has K and dV, the other V and dK. */
@@ -180,11 +202,12 @@ INLINE uint32_t bias_address(Shared *shared, int group, uint32_t step) {
     return streamed_address(shared, 0, step) + BIAS_AT(group);
 }
 
-INLINE void init_barriers(Shared *shared) {
+INLINE void init_barriers(const Sm90Params *params, Shared *shared) {
     ring_init(RING(shared->tile_mbarriers), 1,
               STREAMERS * WARP_ARRIVALS + GROUPS + DEQUANTIZES * GROUP_ARRIVALS);
     UNROLLED_FOR (int which = 0; which < 2; which++) {
-        int loaders = 1 + (which == 0 ? 32 * STREAMING_LANES_ARRIVE : BIAS_LOADS);
+        int loaders = (has_loose_rows(params) ? 32 : 1) +
+                      (which == 0 ? 32 * STREAMING_LANES_ARRIVE : BIAS_LOADS);
         ring_init(RING(shared->stream_mbarriers[which]),
                   IS_DEQUANTIZED(which) ? GROUP_ARRIVALS : loaders, GROUPS * GROUP_ARRIVALS);
         if (IS_DEQUANTIZED(which))

@@ -44,8 +44,8 @@ INLINE void publish_block_info(Shared *shared, const BlockInfo *next_info, uint3
     __syncwarp();
 }
 
-INLINE void load_block(const Sm90Params *params, Shared *shared, const Loader *loader,
-                       const Stream *stream) {
+INLINE void load_block(const Sm90Params *params, Shared *shared, const Tile *tile,
+                       const Loader *loader, const Stream *stream) {
     const BlockInfo *next_info = &shared->streamers[stream->index].next_info;
     if (IS_MODIFIED && stream->index == 0)
         publish_block_info(shared, next_info, stream->step);
@@ -54,8 +54,8 @@ INLINE void load_block(const Sm90Params *params, Shared *shared, const Loader *l
             continue;
         Ring ring = landing_ring(shared, which);
         uint32_t full = full_barrier(ring, stream->step);
-        await_free(ring, stream->step);
-        load_tensor(params, loader, which, landing_address(shared, which, stream->step), full);
+        load_tensor(params, tile, loader, which, landing_address(shared, which, stream->step), ring,
+                    stream->step);
         if (STREAMING_LANES_ARRIVE && which == 0)
             load_floats(params, shared, loader->block, stream->step, full);
         if (BIAS_LOADS && which == 1 && lane_index() == 0)
@@ -96,7 +96,7 @@ INLINE void stream_tile(const Sm90Params *params, Shared *shared, Stream *stream
                 break;
             next_block(params, tile, own, &blocks);
             seek(params, tile, &loader, blocks.column);
-            load_block(params, shared, &loader, stream);
+            load_block(params, shared, tile, &loader, stream);
         }
     }
     __syncwarp();

@@ -4,7 +4,7 @@
 #ifndef CATTN_CUDA_KERNELS_STORAGE_DEQUANTIZER_CUH
 #define CATTN_CUDA_KERNELS_STORAGE_DEQUANTIZER_CUH
 
-#include "cuda/kernels/sm90/block_scan.cuh"
+#include "cuda/kernels/sm90/shared.cuh"
 #include "cuda/kernels/storage/e4m3.cuh"
 
 /* A thread has a row in each GROUP_ROWS of a block. Neighbouring lanes have neighbouring rows,
@@ -93,7 +93,7 @@ INLINE void dequantize_stream(const Sm90Params *params, Shared *shared) {
         const Tile *tile = &shared->tile;
         if (tile->head < 0)
             return;
-        int blocks = blocks_of(params, tile), column = first_column_of(params, tile);
+        int blocks = tile->blocks, column = tile->first_column;
         const ScaleSite site = {tile->sequence, tile->head / params->attention.schedule.sharers,
                                 tile->columns.start, tile->seen};
         __syncwarp();

@@ -36,13 +36,14 @@ INLINE float convert_row_to_fp16(uint32_t *queries, int side) {
 /* All that a row's scores share costs the softmax nothing. It needs that to be above 0. */
 INLINE void find_row_scales(const Consumer *c, uint32_t *queries, float scale_log2[2]) {
     const Fp8Scales *scales = &c->params->extras->scales;
-    Rows rows = c->task->rows;
     float common = c->params->attention.scale_log2 * c->task->scales[KEYS];
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        int row = c->row + row_of_side(side), block = (rows.token + row) >> scales->block_log2;
-        float own = IS_FP8 && scales->q.data && row < rows.count
-                        ? *(const float *)view_row(&scales->q, c->task->sequence, block, rows.head)
-                        : 1;
+        RowPlace row = own_place(c, side);
+        float own =
+            IS_FP8 && scales->q.data && row.exists
+                ? *(const float *)view_row(&scales->q, c->task->sequence,
+                                           row.place.token >> scales->block_log2, row.place.head)
+                : 1;
         if (MULTIPLIES_IN_FP16)
             own = convert_row_to_fp16(queries, side);
         scale_log2[side] = common * own >= 0 ? fmaxf(common * own, FLT_MIN) : NAN;

@@ -1,0 +1,80 @@
+#include "cuda/host/estimate.h"
+
+#include "cuda/abi/grid.h"
+
+#include <math.h>
+
+enum { LIKELY_LENGTH = 2048 };
+
+#define LAUNCH_COST 3000 /* nanoseconds, of the kernel that puts split tiles together */
+
+/* As many packed sequences as tokens on both sides are room for a count that only the device knows,
+ * and most of them are empty. */
+static int32_t likely_sequences(const Schedule *schedule) {
+    int32_t tokens = max32(schedule->rows.tokens, schedule->columns.tokens);
+    bool is_room =
+        schedule->rows.offsets && schedule->columns.offsets && schedule->sequences >= tokens;
+    return is_room ? CEIL_DIV(tokens, LIKELY_LENGTH) : schedule->sequences;
+}
+
+Load cattn_load_of(int32_t part, const Schedule *schedule, bool is_sparse) {
+    const Visibility *rules = &schedule->rules;
+    int32_t sequences = likely_sequences(schedule), rows = mean_length(&schedule->rows, sequences);
+    int32_t tokens = schedule->packing.tokens;
+    Grid grid = grid_of(part, rules, rows, mean_length(&schedule->columns, sequences));
+    bool masked = rules->left != UNBOUNDED || rules->right != UNBOUNDED || rules->chunk;
+    bool is_unknown = is_sparse || schedule_is_ragged(schedule);
+    Load load = {.lines = (int64_t)sequences * schedule->heads,
+                 .units = CEIL_DIV(rows, tokens),
+                 .repeats = schedule->repeats,
+                 .uneven = masked || is_unknown,
+                 .is_unknown = is_unknown};
+    for (int i = 0; i < SAMPLES; i++) {
+        int32_t first =
+            (int32_t)((2 * i + 1) * (int64_t)load.units / (2 * (int64_t)SAMPLES)) * tokens;
+        int32_t last = min32(first + tokens, rows) - 1;
+        load.columns_seen[i] = visible_columns(part, rules, grid, last).end -
+                               visible_columns(part, rules, grid, first).begin;
+    }
+    return load;
+}
+
+/* Large tiles are cheaper by the score, but waste more at the edges and fill the chip worse. */
+static Estimate estimate(const Variant *variant, const Load *load, int32_t places, int32_t splits) {
+    int32_t tiles = CEIL_DIV(load->units, units_of_tile(variant));
+    int32_t all_blocks = 0, fewest_blocks = INT32_MAX, most_blocks = 0;
+    for (int i = 0; i < SAMPLES; i++) {
+        int32_t blocks = CEIL_DIV(CEIL_DIV(load->columns_seen[i], tile_columns(variant)), splits);
+        all_blocks += blocks;
+        fewest_blocks = min32(fewest_blocks, blocks);
+        most_blocks = max32(most_blocks, blocks);
+    }
+    /* An idle group saves only about a third of its share: the others still wait for themselves. */
+    double busy = (2 + (double)load->units / tiles / units_of_tile(variant)) / 3;
+    double block = busy * variant->block_cost * load->repeats;
+    double tile = variant->tile_cost * (splits > 1 ? (double)SPLIT_TILE_COST : 1);
+    double all_tiles = (double)load->lines * tiles * splits, launch = splits > 1 ? LAUNCH_COST : 0;
+    double shared_out = (tile + block * all_blocks / SAMPLES) * all_tiles / places;
+    double longest = tile + block * most_blocks;
+    double in_waves =
+        load->is_unknown ? 0 : (tile + block * fewest_blocks) * ceil(all_tiles / places);
+    return (Estimate){shared_out + launch, longest + launch,
+                      fmax(fmax(shared_out, longest), in_waves) + launch, splits};
+}
+
+/* The backward's two kernels fill each other's gaps, so one wave is enough for those. */
+Estimate cattn_estimate(const Variant *variant, const Load *load, int32_t places,
+                        int32_t most_splits) {
+    Estimate best = estimate(variant, load, places, 1);
+    int32_t blocks = CEIL_DIV(load->columns_seen[SAMPLES / 2], tile_columns(variant));
+    int64_t tiles = max64(load->lines * CEIL_DIV(load->units, units_of_tile(variant)), 1);
+    bool runs_alone = variant->part == FORWARD || variant->part == BACKWARD_DQKV;
+    for (int waves = 1; waves <= (runs_alone ? MOST_WAVES : 1); waves++) {
+        int32_t splits = count_splits(blocks, (double)tiles * blocks, waves * places);
+        splits = min32(splits, most_splits);
+        Estimate split =
+            splits > best.column_splits ? estimate(variant, load, places, splits) : best;
+        best = split.time < best.time ? split : best;
+    }
+    return best;
+}
