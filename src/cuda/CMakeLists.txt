@@ -31,7 +31,7 @@ if(CATTN_RACECHECK)
   set(for_racecheck -DFOR_RACECHECK=1 -lineinfo)
 endif()
 
-# Every GPU runs the portable family from the same PTX. Only Hopper's own family, and the short
+# Every GPU runs the portable family from the same PTX. Only Hopper's own family, and the brief
 # kernels that overlap their neighbours there, need more.
 set(for_hopper -gencode=arch=compute_90a,code=sm_90a)
 set(for_portable -gencode=arch=compute_80,code=compute_80)
@@ -55,7 +55,7 @@ function(add_kernel name source)
     return()
   elseif(name MATCHES "^sm90")
     set(targets ${for_hopper})
-  elseif(name MATCHES "^sm80" AND NOT name MATCHES decode)
+  elseif(name MATCHES "^sm80" AND NOT name MATCHES "decode|short")
     set(targets ${for_portable})
   else()
     set(targets ${for_helpers})
@@ -86,6 +86,10 @@ function(add_variants family dtypes part)
   if(NOT the_SOURCE)
     string(REGEX MATCH "^[a-z]+" the_SOURCE ${part})
   endif()
+  set(source ${family}/${the_SOURCE}.cu)
+  if(part MATCHES "^short_(.*)")
+    set(source short/${CMAKE_MATCH_1}.cu)
+  endif()
   list(JOIN the_DIMS _v dims)
   list(JOIN the_TILE _k tile)
   string(JOIN _ shape d${dims} q${tile} ${the_WITH})
@@ -94,7 +98,7 @@ function(add_variants family dtypes part)
   list(POP_FRONT upper PART FEATURES FAMILY)
 
   set(sides TILE_ROWS TILE_COLUMNS)
-  if(NOT part MATCHES "forward|decode|dq$")
+  if(NOT part MATCHES "forward|decode|short|dq$")
     list(REVERSE sides)
   endif()
   set(names QK_DIM VALUE_DIM ${sides} STRIPS PARTNERS HELD STAGES BLOCKS)
@@ -114,7 +118,7 @@ function(add_variants family dtypes part)
     set(name ${family}_${part}_${dtype}_${shape})
     string(REPLACE fp f ptx_dtype ${dtype})
     string(TOUPPER CATTN_${ptx_dtype} DTYPE)
-    add_kernel(${name} ${family}/${the_SOURCE}.cu ${settings} -DDTYPE=${ptx_dtype})
+    add_kernel(${name} ${source} ${settings} -DDTYPE=${ptx_dtype})
     set_property(DIRECTORY APPEND_STRING PROPERTY table
       "VARIANT_${FAMILY}(${name}, ${PART}, (${FEATURES}), ${DTYPE}, ${numbers})\n")
   endforeach()
@@ -157,7 +161,8 @@ get_property(images DIRECTORY PROPERTY images)
 add_library(cattn_cuda OBJECT
   host/attention.c host/backend.c host/cache.c host/choose.c host/decode.c host/driver.c host/enqueue.c
   host/estimate.c host/features.c host/fill.c host/fp8.c host/forced.c host/job.c host/kernels.c host/launch.c host/merge.c
-  host/modifier_gradients.c host/modifiers.c host/row_stats.c host/split_kv.c host/tensor_map.c host/validate.c
+  host/modifier_gradients.c host/modifiers.c host/row_stats.c host/short.c host/split_kv.c
+  host/tensor_map.c host/validate.c
   ${images})
 target_include_directories(cattn_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src
   ${CMAKE_CURRENT_BINARY_DIR})

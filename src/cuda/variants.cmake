@@ -118,6 +118,13 @@ sm80(decode        DIMS 128 128 TILE  16  16 WARPS 1 1 1 4 8 WITH modified servi
 sm80(decode        DIMS 256 256 TILE  16  16 WARPS 1 2 1 4 4 WITH modified serving)
 sm80(decode        DIMS 576 512 TILE  16  16 WARPS 1 4 1 4 2 WITH modified serving)
 
+sm80(short_forward  DIMS  32  32 TILE 64 32 WARPS 1 1 0 1 6 WITH modified)
+sm80(short_forward  DIMS  64  64 TILE 64 32 WARPS 1 1 0 1 5 WITH modified)
+sm80(short_forward  DIMS 128 128 TILE 64 32 WARPS 1 1 0 1 3 WITH modified)
+sm80(short_backward DIMS  32  32 TILE 64 32 WARPS 1 1 0 1 4 WITH modified)
+sm80(short_backward DIMS  64  64 TILE 64 32 WARPS 1 1 0 1 3 WITH modified)
+sm80(short_backward DIMS 128 128 TILE 64 32 WARPS 1 1 0 1 2 WITH modified)
+
 sm80(backward_dqkv DIMS  64  64 TILE  32 128 COSTS 2320 5000 WARPS 2 1 0 2 2)
 sm80(backward_dqkv DIMS 128 128 TILE  64 128 COSTS 4070 5000 WARPS 2 2 0 2 1)
 sm80(backward_dqkv DIMS 128 128 TILE  64  64 COSTS 4280 5000 WARPS 2 2 0 1 2)

@@ -6,13 +6,14 @@ import torch
 import test_cache_guarantees as guarantees
 import test_cache_kernels as cache_kernels
 import test_packed_and_split as packed_and_split
+import test_short_sequences as short_sequences
 import test_true_gradients as true_gradients
 from harness.accuracy import expect_same_bits
 from harness.busy import PROBLEMS, busy_case
 from harness.c_call import Call
 from harness.caches import BATCHES, FP8, Step, check_step, left_padding
 from harness.cases import KINDS, Case, packing
-from harness.kernels import BUILT, EVERY, name_of
+from harness.kernels import BUILT, EVERY, FOR_SHORT, name_of, with_problems
 from harness.layouts import LAYOUTS, lay_out
 from harness.modifiers import Pattern
 from harness.passes import check_forward, check_passes
@@ -84,6 +85,21 @@ def test_a_backward_with_split_columns(emulated_gpu, problem, dtype):
 def test_a_chunk_on_a_long_cache(emulated_gpu, problem):
     check_step(packed_and_split.chat("cpu", torch.bfloat16, **packed_and_split.STEPS[problem]))
     assert emulated_gpu.has_run("sm.*_forward", "combine")
+
+
+@pytest.mark.parametrize("problem", ["a shared bias", "packed with long ones"])
+def test_short_sequences(emulated_gpu, problem):
+    check_passes(short_sequences.short_case(CASE, problem))
+    assert emulated_gpu.has_run("sm80_short_forward", "sm80_short_backward")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("kernel", "problem"), with_problems(FOR_SHORT, [*short_sequences.PROBLEMS]), ids=name_of
+)
+def test_every_kernel_for_short_sequences(emulated_gpu, kernel, problem, monkeypatch):
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
+    short_sequences.check_kernel(kernel, problem, "cpu")
 
 
 def test_true_gradients(emulated_gpu):

@@ -30,8 +30,8 @@ PROBLEMS = {
 
 # What a kernel must provide for each of the further problems, and their fields.
 BY_FEATURES = {
-    "pages of 1": ({"serving"}, {"page": 1}),
-    "pages of 3": ({"serving"}, {"page": 3, "poison": True}),
+    "pages of 1": (set(), {"page": 1}),
+    "pages of 3": (set(), {"page": 3, "poison": True}),
     "contiguous": (set(), {"page": None}),
     "cache rows": (set(), {"page": None, "cache_rows": True}),
     "tree": ({"masked"}, {"tree": 40}),
@@ -46,7 +46,7 @@ BY_FEATURES = {
         {"mask": Pattern("tiles"), "page": None, "chunk": 128, **PROBLEMS["left padding"]},
     ),
     "a mask over padded pages": (
-        {"serving"},
+        {"masked"},
         {"mask": Pattern("tiles"), **PROBLEMS["left padding"]},
     ),
     "a bias": ({"modified"}, {"bias": Pattern("tiles", "hqk", spare=4), "page": 8, "poison": True}),
@@ -108,7 +108,7 @@ def test_each_takes_what_it_has_the_features_for(kernel, problem, monkeypatch):
 @pytest.mark.parametrize("kernel", OF_HOPPER, ids=name_of)
 def test_hoppers_kernels_refuse_the_rest(kernel, monkeypatch):
     force(kernel, monkeypatch)
-    for problem in ("pages of 3", "fp8", "modifiers"):
+    for problem in ("fp8", "modifiers"):
         if not takes(kernel, problem):
             with pytest.raises(NotImplementedError, match=kernel.name):
                 Served(step_for(kernel, **BY_FEATURES[problem][1])).call()

@@ -29,6 +29,7 @@ FORCING = {
     "test_kernels.py": ["test_every_gpu_kernel"],
     "test_gradient_kernels.py": ["test_every_gpu_kernel"],
     "test_cache_kernels.py": ["test_every_kernel_that_takes_pages"],
+    "test_short_sequences.py": ["test_every_kernel"],
     "test_fp8.py": ["test_every_fp8_kernel"],
 }
 

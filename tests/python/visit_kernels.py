@@ -24,8 +24,8 @@ def draw(dtype, *shape):
     return torch.randn(shape).to(dtype).cuda()
 
 
-def modifiers_of(kernel):
-    mask, bias = (torch.rand(QUERIES, KEYS) < 0.5).cuda(), draw(kernel.case.dtype, QUERIES, KEYS)
+def modifiers_of(kernel, queries=QUERIES, keys=KEYS):
+    mask, bias = (torch.rand(queries, keys) < 0.5).cuda(), draw(kernel.case.dtype, queries, keys)
     return {
         "masked": {"mask": mask},
         "biased": {"bias": bias},
@@ -34,11 +34,12 @@ def modifiers_of(kernel):
 
 
 def attend(kernel):
-    case, options = kernel.case, {"causal": True, **modifiers_of(kernel)}
-    q, dout = (draw(case.dtype, 1, QUERIES, 2, dim) for dim in (case.dim, case.value_dim))
-    k, v = (draw(case.dtype, 1, KEYS, 1, dim) for dim in (case.dim, case.value_dim))
+    queries, keys = (41, 56) if kernel.part.startswith("short") else (QUERIES, KEYS)
+    case, options = kernel.case, {"causal": True, **modifiers_of(kernel, queries, keys)}
+    q, dout = (draw(case.dtype, 1, queries, 2, dim) for dim in (case.dim, case.value_dim))
+    k, v = (draw(case.dtype, 1, keys, 1, dim) for dim in (case.dim, case.value_dim))
     if kernel.is_backward:
-        lse = torch.full((1, 2, QUERIES), 6.0).cuda()
+        lse = torch.full((1, 2, queries), 6.0).cuda()
         cattn.attention_backward(dout, q, k, v, dout, lse, **options)
     elif "fp8" in kernel.features:
         for block in (1, None):

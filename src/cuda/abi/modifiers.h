@@ -16,7 +16,7 @@
 typedef struct Modifiers {
     Cells cells[SOURCES];
     const uint32_t *mask_bits;
-    View mask;         /* for the decode kernels, which have no summary */
+    View mask;         /* for the kernels that take no summary */
     View tree;         /* [sequence, query, 1, draft] */
     int32_t tree_size; /* or 0 */
     Elements bias, alibi;

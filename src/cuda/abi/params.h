@@ -17,14 +17,17 @@
 #include "cuda/abi/cache.h"
 
 /* Macros, so that a kernel can test its -DPART with the preprocessor. */
-#define DECODE (-1) /* a forward for few queries, with parameters of its own */
+#define SHORT_FORWARD (-2) /* see abi/short.h */
+#define DECODE (-1)        /* a forward for few queries, with parameters of its own */
 #define FORWARD 0
 #define BACKWARD_DQ 1
 #define BACKWARD_DKV 2
 #define BACKWARD_DK 3
 #define BACKWARD_DV 4
 #define BACKWARD_DQKV 5
-#define ROWS_ARE_KEYS(part) ((part) >= BACKWARD_DKV)
+#define SHORT_BACKWARD 6
+#define IS_FOR_SHORT(part) ((part) == SHORT_FORWARD || (part) == SHORT_BACKWARD)
+#define ROWS_ARE_KEYS(part) ((part) >= BACKWARD_DKV && (part) <= BACKWARD_DQKV)
 #define RESIDENTS_OF(part) ((part) == FORWARD || (part) == BACKWARD_DV ? 1 : 2)
 #define OUTPUTS_OF(part) ((part) == BACKWARD_DKV || (part) == BACKWARD_DQKV ? 2 : 1)
 
@@ -305,7 +308,7 @@ typedef struct Costs {
 typedef struct SchedulerParams {
     Schedule schedule;
     int32_t tile_tokens;
-    int32_t rows_left_out; /* a sequence with no more than this is not the kernel's */
+    int32_t rows_left_out, columns_left_out; /* a sequence within both is another kernel's */
 
     /* In a forward pass with room for partials, the scheduler chooses the splits. */
     Heading *headings; /* to clear; or NULL */

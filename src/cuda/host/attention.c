@@ -5,6 +5,7 @@
 #include "cuda/host/features.h"
 #include "cuda/host/fp8.h"
 #include "cuda/host/launch.h"
+#include "cuda/host/modifier_gradients.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/split_kv.h"
 #include "cuda/host/tensor_map.h"
@@ -28,21 +29,28 @@ static Epilogue epilogue_of(const Problem *p, const Launch *launch) {
     return epilogue;
 }
 
-static void describe_launch(const Job *job, const Launch *launch, AttentionParams *params) {
+/* What all of a job's kernels are told. */
+static void describe_pass(const Job *job, AttentionParams *params) {
     const Problem *p = &job->staged;
-    *params = (AttentionParams){.schedule = launch->choice.schedule,
-                                .input_dims = {stored_dim(&p->q), value_dim_of(launch)},
-                                .aside = launch->aside,
-                                .overlap = overlap_of(job, launch)};
+    *params = (AttentionParams){.input_dims = {stored_dim(&p->q), p->value_dim}, .sign = 1};
     if (is_backward(p)) {
         params->backward =
             (BackwardParams){job->row_stats, job->dq_sums, cattn_last_factor(p), (float)p->scale};
-        params->sign = 1;
     } else {
         cattn_split_last_factor(p, &params->sign, &params->scale, &params->scale_log2);
-        params->epilogue = epilogue_of(p, launch);
-        params->partials = launch->partials;
+        params->epilogue = cattn_describe_epilogue(p);
     }
+}
+
+static void describe_launch(const Job *job, const Launch *launch, AttentionParams *params) {
+    describe_pass(job, params);
+    params->schedule = launch->choice.schedule;
+    params->input_dims[1] = value_dim_of(launch);
+    params->aside = launch->aside;
+    params->overlap = overlap_of(job, launch);
+    params->partials = launch->partials;
+    if (launch->first_column)
+        params->epilogue = epilogue_of(&job->staged, launch);
     for (int which = 0; which < OUTPUTS_OF(part_of(launch)); which++) {
         const cattn_tensor *output = &launch->outputs[which];
         params->output_dims[which] = (int32_t)output->shape[DIM];
@@ -128,6 +136,13 @@ static cattn_status launch_sm90(const Job *job, const Launch *launch, CUstream s
 cattn_status cattn_launch_attention(const Job *job, const Launch *launch, CUstream stream) {
     return job->family == SM90 ? launch_sm90(job, launch, stream)
                                : launch_sm80(job, launch, stream);
+}
+
+cattn_status cattn_launch_short_sequences(const Job *job, CUstream stream) {
+    AttentionParams params;
+    describe_pass(job, &params);
+    cattn_tensor dbias = cattn_dbias_or_sums(job);
+    return cattn_launch_short(&job->staged, &job->of_short, &params, &dbias, job->gpu, stream);
 }
 
 cattn_status cattn_combine_splits(const Job *job, const Launch *launch, CUstream stream) {

@@ -6,6 +6,8 @@
 
 cattn_status cattn_launch_attention(const Job *job, const Launch *launch, CUstream stream);
 
+cattn_status cattn_launch_short_sequences(const Job *job, CUstream stream);
+
 /* After a forward kernel that left partials. */
 cattn_status cattn_combine_splits(const Job *job, const Launch *launch, CUstream stream);
 

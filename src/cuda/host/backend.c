@@ -20,8 +20,9 @@ static cattn_status plan(const Problem *problem, const cattn_where *where, cattn
     TRY(cattn_find_gpu(where->device, &planned.gpu));
     TRY(cattn_check_architecture(planned.gpu));
     TRY(cattn_arrange_job(problem, where->spare_multiprocessors, NULL, &planned));
-    const Kernel *kernel =
-        planned.decoding.kernel ? planned.decoding.kernel : planned.launches[0].choice.kernel;
+    const Kernel *kernel = planned.decoding.kernel   ? planned.decoding.kernel
+                           : planned.of_short.kernel ? planned.of_short.kernel
+                                                     : planned.launches[0].choice.kernel;
     plan->workspace_bytes = planned.workspace.used;
     plan->kernel = kernel->name;
     plan->tile_queries = kernel->variant.tile_queries;

@@ -101,7 +101,7 @@ double cattn_cost_of_score(int32_t part, const Problem *p, const Resources *reso
 }
 
 Family cattn_choose_family(const Problem *p, const Resources *resources) {
-    if (resources->forced)
+    if (resources->forced && !IS_FOR_SHORT(resources->forced->variant.part))
         return resources->forced->family == SM90 ? SM90 : SM80;
     Resources hopper = *resources;
     hopper.family = SM90;

@@ -198,9 +198,7 @@ cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const bo
                            .tokens_in_tile = d->tokens_in_tile,
                            .tiles_of_group = d->tiles_of_group,
                            .teams_of_token = p->kv_heads * d->tiles_of_group / d->outputs.team,
-                           .block_kind = is_given(&p->mask) * MUST_READ(OF_MASK) |
-                                         is_given(&p->bias) * MUST_READ(OF_BIAS) |
-                                         is_given(&p->block_mask) * MUST_READ(OF_BLOCK_MASK),
+                           .block_kind = cattn_unknown_block_kind(p),
                            .box_rows = cattn_page_box_rows(p),
                            .v_is_k = is_view_of(&p->v, &p->k) && !p->pages.has_scale_blocks};
     params.cache.lost_token = lost_token;

@@ -53,15 +53,16 @@ static cattn_status copy_results(const Problem *p, const Job *job, CUstream stre
 static cattn_status launch_scheduler(const Job *job, const Launch *launch, CUstream stream) {
     const Choice *choice = &launch->choice;
     const Variant *variant = &choice->kernel->variant;
-    SchedulerParams params = {.schedule = choice->schedule,
-                              .tile_tokens =
-                                  units_of_tile(variant) * choice->schedule.packing.tokens,
-                              .rows_left_out = job->decoding.most_queries,
-                              .headings = launch->partials.headings,
-                              .slots = choice->slots,
-                              .tile_columns = tile_columns(variant),
-                              .places = choice->places,
-                              .costs = {(float)variant->block_cost, (float)variant->tile_cost}};
+    SchedulerParams params = {
+        .schedule = choice->schedule,
+        .tile_tokens = units_of_tile(variant) * choice->schedule.packing.tokens,
+        .rows_left_out = job->of_short.kernel ? LONGEST_SHORT : job->decoding.most_queries,
+        .columns_left_out = job->of_short.kernel ? LONGEST_SHORT : INT32_MAX,
+        .headings = launch->partials.headings,
+        .slots = choice->slots,
+        .tile_columns = tile_columns(variant),
+        .places = choice->places,
+        .costs = {(float)variant->block_cost, (float)variant->tile_cost}};
     return cattn_launch(&cattn_helper_kernels[SCHEDULER], job->gpu, stream, 1, &params);
 }
 
@@ -116,7 +117,7 @@ cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream
     if (p->append)
         TRY(cattn_launch_append(p->append, job->lost_token, job->gpu, stream));
     TRY(copy_inputs(p, job, stream));
-    if (job->launch_count > 0)
+    if (job->launch_count > 0 || needs_dbias_kernel(job))
         TRY(make_summaries(job, stream));
     /* A dense batch's tile queue is only a counter, which the backward resets as it prepares. */
     for (const Launch *launch = launches; launch < end; launch++)
@@ -130,6 +131,8 @@ cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream
         TRY(cattn_launch_attention(job, launch, stream));
     for (const Launch *launch = launches; launch < end; launch++)
         TRY((launch->choice.slots ? cattn_combine_splits : launch_gathers)(job, launch, stream));
+    if (job->of_short.kernel) /* after the gathers, which write its rows too */
+        TRY(cattn_launch_short_sequences(job, stream));
     if (job->decoding.kernel && p->sequences)
         TRY(cattn_launch_decoding(job->decoded, &job->decoding, job->lost_token, job->gpu, stream));
     TRY(cattn_launch_fill(job, stream));

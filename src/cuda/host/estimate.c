@@ -8,18 +8,17 @@ enum { LIKELY_LENGTH = 2048 };
 
 #define LAUNCH_COST 3000 /* nanoseconds, of the kernel that puts split tiles together */
 
-/* As many packed sequences as tokens on both sides are room for a count that only the device knows,
- * and most of them are empty. */
-static int32_t likely_sequences(const Schedule *schedule) {
-    int32_t tokens = max32(schedule->rows.tokens, schedule->columns.tokens);
-    bool is_room =
-        schedule->rows.offsets && schedule->columns.offsets && schedule->sequences >= tokens;
-    return is_room ? CEIL_DIV(tokens, LIKELY_LENGTH) : schedule->sequences;
+int32_t cattn_likely_sequences(const Sequences *rows, const Sequences *columns, int32_t sequences) {
+    int32_t tokens = max32(rows->tokens, columns->tokens);
+    bool is_room = rows->offsets && columns->offsets && sequences >= tokens;
+    return is_room ? CEIL_DIV(tokens, LIKELY_LENGTH) : sequences;
 }
 
 Load cattn_load_of(int32_t part, const Schedule *schedule, bool is_sparse) {
     const Visibility *rules = &schedule->rules;
-    int32_t sequences = likely_sequences(schedule), rows = mean_length(&schedule->rows, sequences);
+    int32_t sequences =
+        cattn_likely_sequences(&schedule->rows, &schedule->columns, schedule->sequences);
+    int32_t rows = mean_length(&schedule->rows, sequences);
     int32_t tokens = schedule->packing.tokens;
     Grid grid = grid_of(part, rules, rows, mean_length(&schedule->columns, sequences));
     bool masked = rules->left != UNBOUNDED || rules->right != UNBOUNDED || rules->chunk;

@@ -26,6 +26,10 @@ static inline int32_t mean_length(const Sequences *side, int32_t sequences) {
     return max32(side->offsets ? CEIL_DIV(side->tokens, max32(sequences, 1)) : side->tokens, 1);
 }
 
+/* As many packed sequences as tokens on both sides are room for a count that only the device knows,
+ * and most of them are empty. */
+int32_t cattn_likely_sequences(const Sequences *rows, const Sequences *columns, int32_t sequences);
+
 Load cattn_load_of(int32_t part, const Schedule *schedule, bool is_sparse);
 
 /* With so many thread blocks at once, and with whichever split of the columns is fastest, up to

@@ -33,8 +33,9 @@ static FilledSide side_of_keys(const Problem *p) {
 
 cattn_status cattn_launch_fill(const Job *job, CUstream stream) {
     const Problem *p = &job->staged;
-    bool has_keys_to_check = job->launch_count > 0 && (is_ragged(&p->keys) || p->keys.longest ||
-                                                       p->pages.table || p->append);
+    bool has_keys_to_check =
+        (job->launch_count > 0 || job->of_short.kernel) &&
+        (is_ragged(&p->keys) || p->keys.longest || p->pages.table || p->append);
     if (!is_ragged(&p->queries) && !has_keys_to_check)
         return CATTN_OK;
     int64_t most_blocks = 2 * (int64_t)job->gpu->multiprocessors;

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "cuda/host/decode.h"
+#include "cuda/host/short.h"
 
 #include <stdlib.h>
 
@@ -44,7 +45,14 @@ cattn_status cattn_check_forced_kernel(const Kernel *kernel, const Problem *p, c
             CATTN_UNSUPPORTED,
             "CATTN_CUDA_KERNEL is %s, which takes only FP8 queries and keys, in aligned rows",
             kernel->name);
-    if (decodes ? cattn_can_decode(kernel, p) : cattn_kernel_holds(kernel, p))
+    bool is_short = IS_FOR_SHORT(kernel->variant.part);
+    if (is_short && !has_ragged_side(p) && max32(p->queries.tokens, p->keys.tokens) > LONGEST_SHORT)
+        return FAIL(CATTN_UNSUPPORTED,
+                    "CATTN_CUDA_KERNEL is %s, which takes at most %d queries and keys",
+                    kernel->name, LONGEST_SHORT);
+    if ((decodes    ? cattn_can_decode
+         : is_short ? cattn_can_take_short
+                    : cattn_kernel_holds)(kernel, p))
         return CATTN_OK;
     return FAIL(CATTN_UNSUPPORTED,
                 "CATTN_CUDA_KERNEL is %s, which cannot take %s with head dimensions %d and %d%s",

@@ -149,7 +149,9 @@ static bool may_decode(const Problem *p) {
 /* Where V is wider than the kernel's sums, the weights are found once for each half of it. */
 static cattn_status add_forward_launches(const Resources *resources, Job *job) {
     const Problem *p = &job->staged;
-    if (may_decode(p)) {
+    if (job->of_short.takes_all)
+        return CATTN_OK;
+    if (may_decode(p) && !job->of_short.kernel) {
         if (has_fp8_queries(p)) {
             job->with_wide_queries = *p;
             job->decoded = &job->with_wide_queries;
@@ -207,7 +209,8 @@ static cattn_status add_backward_launches(const Resources *resources, Job *job) 
     if (forced == BACKWARD_DQKV && p->deterministic)
         return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which is not deterministic",
                     resources->forced->name);
-    if (forced == BACKWARD_DQKV || (forced == FORWARD && one_kernel_is_faster(p, resources))) {
+    if (forced == BACKWARD_DQKV ||
+        (forced == FORWARD && !job->of_short.kernel && one_kernel_is_faster(p, resources))) {
         TRY(add_launch(BACKWARD_DQKV, resources, job));
         int64_t panel = panel_bytes(p);
         int64_t head = job->launches[0].choice.kernel->variant.dim / PANEL_COLUMNS * panel;
@@ -222,12 +225,21 @@ static cattn_status add_backward_launches(const Resources *resources, Job *job) 
         TRY(add_launch(BACKWARD_DV, resources, job));
         TRY(add_launch(BACKWARD_DQ, resources, job));
     }
+    return CATTN_OK;
+}
 
+static cattn_status arrange_backward(const Resources *resources, Job *job) {
+    const Problem *p = &job->staged;
+    Arena *arena = &job->workspace;
+    if (!job->of_short.takes_all)
+        TRY(add_backward_launches(resources, job));
     bool is_fp16 = p->q.dtype == CATTN_F16;
     job->row_stats = take_floats_of_rows(arena, &p->q, ROW_STATS_OF(is_fp16));
     job->value_norms = is_fp16 ? take_floats_of_rows(arena, &p->v, 1) : (View){0};
 
-    TRY(cattn_split_dbias(p, job->gpu->multiprocessors, &job->dbias_splits));
+    job->dbias_splits = job->of_short.dbias_splits;
+    if (!job->dbias_splits)
+        TRY(cattn_split_dbias(p, job->gpu->multiprocessors, &job->dbias_splits));
     int64_t copy = cattn_extent(&p->dbias).rows * p->dbias.shape[DIM] * (int64_t)sizeof(float);
     job->dbias_sums = job->dbias_splits > 1 ? take(arena, job->dbias_splits * copy) : NULL;
     return CATTN_OK;
@@ -254,12 +266,14 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     job->launch_count = 0;
     job->decoding = (Decoding){0};
     job->dq_sums = (View){0};
+    job->dbias_sums = NULL;
     job->multiprocessors = resources.multiprocessors;
     job->lost_token = problem->append ? take(&job->workspace, problem->sequences) : NULL;
     stage_tensors(&job->workspace, &job->staged, job->family);
     find_room_for_summary(&job->workspace, &problem->mask, &job->staged.mask_summary);
     find_room_for_summary(&job->workspace, &problem->bias, &job->staged.bias_summary);
-    return is_backward(problem) ? add_backward_launches(&resources, job)
+    job->of_short = cattn_arrange_short(&job->staged, &resources);
+    return is_backward(problem) ? arrange_backward(&resources, job)
                                 : add_forward_launches(&resources, job);
 }
 
@@ -268,8 +282,9 @@ static bool can_stay(const cattn_tensor *tensor) {
 }
 
 bool cattn_move_job(const Problem *p, Job *job) {
-    if (p->has_cache || job->launch_count != 1 || job->is_forced || cattn_forced_name() ||
-        !can_stay(&p->q) || !can_stay(&p->k) || !can_stay(&p->v) || !can_stay(&p->out))
+    if (p->has_cache || job->launch_count + job->of_short.takes_all != 1 || job->is_forced ||
+        cattn_forced_name() || !can_stay(&p->q) || !can_stay(&p->k) || !can_stay(&p->v) ||
+        !can_stay(&p->out))
         return false;
     job->staged.q.data = p->q.data;
     job->staged.k.data = p->k.data;

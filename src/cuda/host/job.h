@@ -4,6 +4,7 @@
 
 #include "cuda/host/choose.h"
 #include "cuda/host/decode.h"
+#include "cuda/host/short.h"
 
 /* One launch of an attention kernel. The pointers lead into the job's `staged`. */
 typedef struct Launch {
@@ -34,6 +35,7 @@ typedef struct Job {
     Launch launches[MOST_LAUNCHES];
     int launch_count;
     Decoding decoding;
+    ShortLaunch of_short;
     bool *lost_token; /* [sequence], if the problem has an append */
     View row_stats;   /* in the backward pass */
     View value_norms; /* likewise, in fp16 */
@@ -42,6 +44,11 @@ typedef struct Job {
     float *dbias_sums;       /* of the splits, if there are several */
     int32_t multiprocessors; /* that it may use */
 } Job;
+
+/* Whether the kernel that does nothing else must find it. */
+static inline bool needs_dbias_kernel(const Job *job) {
+    return !is_empty(&job->staged.dbias) && !job->of_short.dbias_splits;
+}
 
 /* Fills in a job whose `gpu` is set. With a NULL workspace it only counts the bytes. */
 cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiprocessors,

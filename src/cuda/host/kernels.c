@@ -1,6 +1,7 @@
 #include "cuda/host/kernels.h"
 
 #include "cuda/abi/fp8.h"
+#include "cuda/abi/short.h"
 
 /* The build writes kernels.def from variants.cmake: an EMBED for each kernel, and a VARIANT_SM80 or
  * VARIANT_SM90 for each attention kernel. The assembler reads each image into cattn_image_<name>.
@@ -60,10 +61,12 @@ Kernel cattn_helper_kernels[HELPERS] = {
 #define VARIANT_SM80(name, part, features, dtype, dim, value_dim, queries, keys, block_cost,       \
                      tile_cost, strips, partners, held, stages, most_blocks)                       \
     {IMAGE(name),                                                                                  \
-     .family = (part) == DECODE ? EITHER : SM80,                                                   \
+     .family = (part) == DECODE || IS_FOR_SHORT(part) ? EITHER : SM80,                             \
      .threads = ROWS(part, queries, keys) / (16 * (strips)) * (partners)*32,                       \
      .shared_bytes = (part) == DECODE                                                              \
                          ? DECODE_SHARED_BYTES(BYTES(dtype), dim, keys, partners, stages)          \
+                     : IS_FOR_SHORT(part)                                                          \
+                         ? SHORT_SHARED_BYTES(part, dim)                                           \
                          : SM80_SHARED_BYTES(part, BYTES(dtype), dim, ROWS(part, queries, keys),   \
                                              ROWS(part, keys, queries), partners, held, stages),   \
      .blocks = (most_blocks),                                                                      \

@@ -39,7 +39,8 @@ static inline int32_t unit_rows(const Variant *variant) {
     return tile_rows(variant) / units_of_tile(variant);
 }
 
-/* Hopper's kernels, the portable ones, and those that serve both: the helpers, and decode. */
+/* Hopper's kernels, the portable ones, and those that serve both: the helpers, decode, and
+ * those for short sequences. */
 typedef enum Family { EITHER, SM80, SM90 } Family;
 
 typedef struct Kernel {

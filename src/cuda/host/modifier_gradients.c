@@ -64,12 +64,19 @@ static cattn_status launch_sm90(const Job *job, const DbiasParams *common, int64
     return cattn_launch(helper_for(SM90_DBIAS, p->q.dtype), job->gpu, stream, blocks, &params);
 }
 
-cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {
+cattn_tensor cattn_dbias_or_sums(const Job *job) {
+    const int64_t *shape = job->staged.dbias.shape;
+    if (!job->dbias_sums)
+        return job->staged.dbias;
+    return cattn_dense(job->dbias_sums, CATTN_F32, job->dbias_splits * shape[BATCH], shape[TOKEN],
+                       shape[HEAD], shape[DIM]);
+}
+
+static cattn_status launch_dbias_kernel(const Job *job, CUstream stream) {
     const Problem *p = &job->staged;
     const int64_t *shape = p->dbias.shape;
     int32_t splits = job->dbias_splits;
-    cattn_tensor sums = cattn_dense(job->dbias_sums, CATTN_F32, splits * shape[BATCH], shape[TOKEN],
-                                    shape[HEAD], shape[DIM]);
+    cattn_tensor to = cattn_dbias_or_sums(job);
     DbiasParams params = {.modifiers = cattn_describe_modifiers(p),
                           .queries = p->queries,
                           .keys = p->keys,
@@ -79,7 +86,7 @@ cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {
                           .group = p->heads / max32(p->kv_heads, 1),
                           .input_dims = {p->dim, p->value_dim},
                           .row_stats = job->row_stats,
-                          .dbias = cattn_elements(splits > 1 ? &sums : &p->dbias),
+                          .dbias = cattn_elements(&to),
                           .tiles = 1,
                           .splits = (uint32_t)splits};
     for (int axis = 0; axis < AXES; axis++) {
@@ -88,8 +95,13 @@ cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {
         params.tiles *= (uint32_t)steps_along(axis, shape[axis]);
     }
     int64_t blocks = min64((int64_t)params.tiles * splits, job->multiprocessors);
-    TRY((job->family == SM90 ? launch_sm90 : launch_sm80)(job, &params, blocks, stream));
-    return splits > 1 ? add_splits(job, stream) : CATTN_OK;
+    return (job->family == SM90 ? launch_sm90 : launch_sm80)(job, &params, blocks, stream);
+}
+
+cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {
+    if (needs_dbias_kernel(job))
+        TRY(launch_dbias_kernel(job, stream));
+    return job->dbias_sums ? add_splits(job, stream) : CATTN_OK;
 }
 
 cattn_status cattn_launch_dsinks(const Job *job, CUstream stream) {

@@ -9,6 +9,10 @@
  * they have at most one tile for each multiprocessor. */
 cattn_status cattn_split_dbias(const Problem *problem, int32_t multiprocessors, int32_t *splits);
 
+/* Where a kernel leaves dbias: in place, or as fp32 sums, one split after another. */
+cattn_tensor cattn_dbias_or_sums(const Job *job);
+
+/* Whatever the kernel for short sequences has left to do of it. */
 cattn_status cattn_launch_dbias(const Job *job, CUstream stream);
 cattn_status cattn_launch_dsinks(const Job *job, CUstream stream);
 

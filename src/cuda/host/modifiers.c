@@ -118,3 +118,8 @@ cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, int32_t hea
                ? cattn_map_packed(&whole, block_queries, heads, map)
                : CATTN_OK;
 }
+
+uint32_t cattn_unknown_block_kind(const Problem *p) {
+    return is_given(&p->mask) * MUST_READ(OF_MASK) | is_given(&p->bias) * MUST_READ(OF_BIAS) |
+           is_given(&p->block_mask) * MUST_READ(OF_BLOCK_MASK);
+}

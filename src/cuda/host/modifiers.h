@@ -29,4 +29,7 @@ Epilogue cattn_describe_epilogue(const Problem *problem);
 cattn_status cattn_map_bias(const Problem *problem, int32_t block_queries, int32_t heads,
                             TensorMap *map);
 
+/* For a kernel with no summaries: each mask or bias that there is must be read. */
+uint32_t cattn_unknown_block_kind(const Problem *problem);
+
 #endif

@@ -16,8 +16,8 @@
 
 enum { FOR_SCORES, FOR_DWEIGHTS }; /* the first and the second tensor of a pair */
 
-#define SUMS_DSCORES (PART != BACKWARD_DV)                 /* for dQ or dK */
-#define SUMS_WEIGHTS (PART == BACKWARD_DV || OUTPUTS == 2) /* for dV */
+#define SUMS_DSCORES (PART != BACKWARD_DV)                             /* for dQ or dK */
+#define SUMS_WEIGHTS (PART == BACKWARD_DV || OUTPUTS == 2 || IS_SHORT) /* for dV */
 
 #define KEPT_WORDS CEIL_DIV(WARP_COLUMNS / 2, 32) /* by dropout; a bit for each element */
 
@@ -135,6 +135,11 @@ INLINE void scale_dscores(float *dp_minus_delta, float dscore_scale) {
         UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
             dp_minus_delta[i] *= dscore_scale;
     }
+}
+
+/* For score_mod's Gradient, where dP - delta are there already. */
+INLINE float *as_they_are(void *dp_minus_delta) {
+    return (float *)dp_minus_delta;
 }
 
 /* What the sums for dQ or dK are multiplied by at the end. */

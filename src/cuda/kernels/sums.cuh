@@ -3,8 +3,7 @@
 #ifndef CATTN_CUDA_KERNELS_SUMS_CUH
 #define CATTN_CUDA_KERNELS_SUMS_CUH
 
-#include "cuda/kernels/fragment.cuh"
-#include "cuda/kernels/variant.cuh"
+#include "cuda/kernels/packing.cuh"
 
 /* A lane's sums for both outputs lie in one array. */
 #define SUMS_OF(which) (OUTPUT_DIM(which) / PARTNERS / 2)
@@ -63,6 +62,20 @@ INLINE void write_rounded_row(uint16_t *row, int columns, const float *sums, int
         if (column < columns - own_column)
             *(uint2 *)(row + own_column + column) =
                 odd ? make_uint2(traded, right) : make_uint2(left, traded);
+    }
+}
+
+/* Writes sums [16, width] to the lane's two rows of a tensor that is `dim` wide, from column
+ * `first` on. */
+INLINE void write_rows(const View *view, bool is_fp32, int dim, const RowPlace rows[2], int first,
+                       const float *sums, int width, const float factor[2]) {
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+        char *to = view_place(view, rows[side].place);
+        int columns = rows[side].exists ? dim - first : 0;
+        if (DTYPE_IS_FP32 || is_fp32)
+            write_fp32_row((float *)to + first, columns, sums, width, side, factor[side]);
+        else
+            write_rounded_row((uint16_t *)to + first, columns, sums, width, side, factor);
     }
 }
 

@@ -11,10 +11,15 @@
 #define IS_PAIRED 0
 #endif
 
-/* A decode kernel compiles as a FORWARD, but finds its own rows and has no summaries. */
+/* The decode kernels and those for short sequences compile as one of the other parts. They find
+ * their own rows, and read masks with no summary. */
 #ifndef IS_DECODE
 #define IS_DECODE 0
 #endif
+#ifndef IS_SHORT
+#define IS_SHORT 0
+#endif
+#define HAS_SUMMARIES (!IS_DECODE && !IS_SHORT)
 
 #define RESIDENTS (IS_PAIRED ? 1 : RESIDENTS_OF(PART))
 #define OUTPUTS (IS_PAIRED ? 1 : OUTPUTS_OF(PART))

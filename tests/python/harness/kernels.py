@@ -37,7 +37,7 @@ class Kernel(NamedTuple):
 
     @property
     def is_backward(self):
-        return self.part.startswith("backward")
+        return "backward" in self.part
 
     @property
     def takes_only_caches(self):
@@ -70,8 +70,10 @@ def describe_gpu():
 
 
 ARCHITECTURE, WHY_NO_GPU = describe_gpu()
-FOR_FP8 = [Kernel.named(name) for name in cattn.kernels("cuda") if "_fp8" in name]
-EVERY = [Kernel.named(name) for name in cattn.kernels("cuda") if "_fp8" not in name]  # other
+_ALL = [Kernel.named(name) for name in cattn.kernels("cuda")]
+FOR_FP8 = [kernel for kernel in _ALL if "fp8" in kernel.features]
+FOR_SHORT = [kernel for kernel in _ALL if kernel.part.startswith("short")]
+EVERY = [kernel for kernel in _ALL if kernel not in FOR_FP8 + FOR_SHORT]  # other
 BUILT = [kernel for kernel in EVERY if not kernel.takes_only_caches]
 USABLE = [kernel for kernel in BUILT if kernel.is_usable]
 NOT_FP16 = [kernel for kernel in USABLE if kernel.case.dtype != torch.float16]

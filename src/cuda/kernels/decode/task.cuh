@@ -5,11 +5,10 @@
 
 #include "cuda/kernels/decode/snapshot.cuh"
 #include "cuda/kernels/decode/split_kv.cuh"
-#include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/range_check.cuh"
+#include "cuda/kernels/results.cuh"
 #include "cuda/kernels/score/mask_mod.cuh"
 #include "cuda/kernels/score/score_mod.cuh"
-#include "cuda/kernels/softmax.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
 
@@ -127,30 +126,16 @@ INLINE void make_room(const Task *t, Sums *sums, int column) {
 INLINE void write_outputs(const Task *t, const Row rows[2], const Softmax *softmax,
                           const float *sums, float value_scale) {
     const CombineParams *outputs = &t->params->outputs;
-    const float sinks[2] = {sink_of(&outputs->epilogue, rows[0].own.head),
-                            sink_of(&outputs->epilogue, rows[1].own.head)};
-    float factor[2];
-    Lse lse[2];
-    softmax_finish(softmax, t->params->scale, sinks, factor, lse);
+    Finished own = {{}, sums, t->partner * OWN_VALUES, outputs->padded_dim, value_scale};
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        Query query = rows[side].query;
-        factor[side] *= value_scale;
-        int first = t->partner * OWN_VALUES,
-            columns = query.exists ? outputs->padded_dim - first : 0;
-        char *out = row_of_query(&outputs->out.view, &t->tile, query);
-        if (DTYPE_IS_FP32 || outputs->out.dtype == IS_F32)
-            write_fp32_row((float *)out + first, columns, sums, OWN_VALUES, side, factor[side]);
-        else
-            write_rounded_row((uint16_t *)out + first, columns, sums, OWN_VALUES, side, factor);
-        if (!outputs->epilogue.lse.data)
-            continue;
-        Place place = place_of_query(&t->tile, query);
-        if (query.exists && lane_column() == 0 && t->partner == 0)
-            write_lse(&outputs->epilogue, place, lse[side], MAY_TRAIN);
-        if (MAY_TRAIN)
-            write_out_remainder(&outputs->epilogue, place, first, columns, sums, OWN_VALUES, side,
-                                factor[side]);
+        own.rows[side] =
+            RowPlace{place_of_query(&t->tile, rows[side].query), rows[side].query.exists};
+        own.rows[side].place.head = rows[side].own.head;
     }
+    float normalizer[2];
+    finish_rows(&outputs->epilogue, softmax, t->params->scale, &own, false, normalizer);
+    write_rows(&outputs->out.view, outputs->out.dtype == IS_F32, own.dim, own.rows, own.first, sums,
+               OWN_VALUES, normalizer);
 }
 
 INLINE void write_partial(const Task *t, const Row rows[2], const Softmax *softmax,

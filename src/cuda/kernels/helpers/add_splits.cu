@@ -12,6 +12,7 @@ extern "C" __global__ void __launch_bounds__(ADD_SPLITS_THREADS)
     if (element >= elements)
         return;
     float sum = 0;
+#pragma unroll 16
     for (int split = 0; split < params.splits; split++)
         sum += params.from[split * elements + element];
     char *row = view_place(&params.to.view, place_of_row(&params.extent, element / dim));

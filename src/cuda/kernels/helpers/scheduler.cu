@@ -31,9 +31,15 @@ INLINE Entry entry_of(const SchedulerParams *params, int sequence) {
                  sequence_span(&schedule->columns, sequence), schedule->column_splits};
 }
 
-INLINE int tiles_of(const SchedulerParams *params, const Entry *entry) {
+INLINE bool is_left_out(const SchedulerParams *params, const Entry *entry) {
     int rows = entry->rows.length;
-    return rows > params->rows_left_out ? CEIL_DIV((uint32_t)rows, params->tile_tokens) : 0;
+    return rows == 0 ||
+           (rows <= params->rows_left_out && entry->columns.length <= params->columns_left_out);
+}
+
+INLINE int tiles_of(const SchedulerParams *params, const Entry *entry) {
+    return is_left_out(params, entry) ? 0
+                                      : CEIL_DIV((uint32_t)entry->rows.length, params->tile_tokens);
 }
 
 /* ---- Split-KV -------------------------------------------------------------------------------- */
@@ -157,16 +163,17 @@ INLINE int sort_sequences(const SchedulerParams *params, Entry *entries) {
     __syncthreads();
     for (int sequence = threadIdx.x; sequence < sequences; sequence += SCHEDULER_THREADS) {
         Entry entry = split_entry(params, sequence, target);
-        if (entry.rows.length > params->rows_left_out)
+        if (!is_left_out(params, &entry))
             atomicAdd(&next_slot[class_of(&entry)], 1);
     }
     __syncthreads();
     int64_t count;
     next_slot[threadIdx.x] = sum_before(next_slot[threadIdx.x], &count);
     __syncthreads();
-    for (int sequence = threadIdx.x; sequence < sequences; sequence += SCHEDULER_THREADS) {
+    for (int sequence = threadIdx.x; sequence < sequences && count > 0;
+         sequence += SCHEDULER_THREADS) {
         Entry entry = split_entry(params, sequence, target);
-        if (entry.rows.length > params->rows_left_out)
+        if (!is_left_out(params, &entry))
             entries[atomicAdd(&next_slot[class_of(&entry)], 1)] = entry;
     }
     __syncthreads();

@@ -7,7 +7,8 @@
 #include "cuda/kernels/packing.cuh"
 
 /* Only a cache has a tree mask, and it has neither dropout nor a backward pass. */
-#define NEVER_MET ((PART != FORWARD) * HAS_TREE | TAKES_ONLY_CACHES(FEATURES) * HAS_DROPOUT)
+#define NEVER_MET                                                                                  \
+    ((PART != FORWARD || IS_SHORT) * HAS_TREE | TAKES_ONLY_CACHES(FEATURES) * HAS_DROPOUT)
 
 /* Whether the problem has any of these, which is known to be false if the kernel has not. */
 INLINE bool has(const Modifiers *modifiers, uint32_t features) {

@@ -17,7 +17,7 @@ typedef struct Bits {
 INLINE void apply_booleans(uint32_t words[BLOCK_WORDS], const char *row, int64_t stride, int before,
                            int size) {
     const int loads_in_flight =
-        IS_DECODE ? 8 : 1; /* the other kernels have no registers to spare */
+        HAS_SUMMARIES ? 1 : 8; /* those kernels have no registers to spare */
     UNROLLED_FOR (int word = 0; word < BLOCK_WORDS; word++) {
 #pragma unroll loads_in_flight
         for (int i = 0; i < min32(WARP_COLUMNS, 32) / 4; i++) {
@@ -33,7 +33,8 @@ INLINE void read_mask(Bits *bits, WarpBlock block) {
     const Site *site = &block.info->site;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         OwnRow row = own_row_of(block, side);
-        apply_booleans(bits->words[side], view_row(mask, site->sequence, row.index, row.head),
+        apply_booleans(bits->words[side],
+                       view_row(mask, site->sequence, row_to_read(block, side), row.head),
                        mask->dim_stride, block.info->column, site->grid.columns);
     }
 }
@@ -69,10 +70,10 @@ INLINE void fetch_bits(Bits *bits, WarpBlock block) {
         bits->words[i % 2][i / 2] = block.block_kind & BOX_IS_HIDDEN ? 0 : ~0U;
     if (!(block.block_kind & MUST_READ(OF_MASK)))
         return;
-    if (IS_DECODE)
-        read_mask(bits, block);
-    else
+    if (HAS_SUMMARIES)
         read_summary(bits, block);
+    else
+        read_mask(bits, block);
 }
 
 /* The bits of a word from `bit` on, which may lie outside it. */

@@ -48,7 +48,7 @@ INLINE void add_alibi(float *scores, float factor, WarpBlock block) {
     const OwnRow rows[2] = {own_row_of(block, 0), own_row_of(block, 1)};
     int origin = ROWS_ARE_KEYS(PART) ? -info->site.grid.origin : info->site.grid.origin;
     float first = rows[0].index - info->column - lane_column() + origin;
-    float to_second_row = PART == FORWARD ? rows[1].index - rows[0].index : 8;
+    float to_second_row = MAY_PACK || IS_DECODE ? rows[1].index - rows[0].index : 8;
     UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) {
         float distance = first + ((side_of(i) ? to_second_row : 0) - column_of(i));
         scores[i] = fmaf(scores[i], factor, -rows[side_of(i)].slope * fabsf(distance));

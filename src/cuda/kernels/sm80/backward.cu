@@ -51,10 +51,6 @@ INLINE void begin_head(Warp *w, State *s, Walk *walk) {
     await_loads();
 }
 
-INLINE float *as_they_are(void *dp_minus_delta) {
-    return (float *)dp_minus_delta;
-}
-
 /* Among a strip's rows, or the warp's columns. */
 INLINE Place first_query(const Warp *w, int strip) {
     const Site *site = &w->info.site;

@@ -1,9 +1,8 @@
 /* The forward pass on any GPU: rows are queries, and columns are keys. This is one warp's
  * arithmetic; kernel.cuh has the frame around it. Compiled once for each variant and DTYPE. */
-#include "cuda/kernels/epilogue.cuh"
+#include "cuda/kernels/results.cuh"
 #include "cuda/kernels/sm80/outputs.cuh"
 #include "cuda/kernels/sm80/walk.cuh"
-#include "cuda/kernels/softmax.cuh"
 
 static_assert(STAGES == 1, "the values load while the keys are read, and the other way round");
 
@@ -107,20 +106,13 @@ INLINE void add_back(const Warp *w, State *s) {
 INLINE void write_results(const Warp *w, const State *s, int strip, float value_scale) {
     const AttentionParams *params = &w->params->attention;
     const int row = row_of_strip(w, strip), first = w->partner * OWN_DIM;
-    const RowPlace own[2] = {own_place(w, row, 0), own_place(w, row, 1)};
-    const float sinks[2] = {sink_of(&params->epilogue, own[0].place.head),
-                            sink_of(&params->epilogue, own[1].place.head)};
+    const Finished own = {{own_place(w, row, 0), own_place(w, row, 1)},
+                          s->sums[strip],
+                          first,
+                          params->output_dims[0],
+                          value_scale};
     float normalizer[2];
-    Lse lse[2];
-    softmax_finish(&s->softmax[strip], params->scale, sinks, normalizer, lse);
-    UNROLLED_FOR (int side = 0; side < 2; side++) {
-        normalizer[side] *= value_scale;
-        if (params->epilogue.lse.data && own[side].exists && lane_column() == 0 && w->partner == 0)
-            write_lse(&params->epilogue, own[side].place, lse[side], true);
-        write_out_remainder(&params->epilogue, own[side].place, first,
-                            own[side].exists ? params->output_dims[0] - first : 0, s->sums[strip],
-                            OWN_DIM, side, normalizer[side]);
-    }
+    finish_rows(&params->epilogue, &s->softmax[strip], params->scale, &own, false, normalizer);
     write_output(w, 0, row, first, s->sums[strip], OWN_DIM, normalizer);
 }
 

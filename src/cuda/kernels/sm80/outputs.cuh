@@ -13,17 +13,11 @@ INLINE float *aside_of(const Warp *w, int strip) {
 INLINE void write_output(const Warp *w, int which, int row, int column, const float *sums,
                          int width, const float factor[2]) {
     const AttentionParams *params = &w->params->attention;
-    UNROLLED_FOR (int side = 0; side < 2; side++) {
-        RowPlace own = own_place(w, row, side);
-        if (PART != FORWARD)
-            own.place.head = output_head(w->tile);
-        char *to = view_place(&w->params->outputs[which], own.place);
-        int columns = own.exists ? params->output_dims[which] - column : 0;
-        if (DTYPE_IS_FP32 || params->outputs_fp32[0].data)
-            write_fp32_row((float *)to + column, columns, sums, width, side, factor[side]);
-        else
-            write_rounded_row((uint16_t *)to + column, columns, sums, width, side, factor);
-    }
+    RowPlace rows[2] = {own_place(w, row, 0), own_place(w, row, 1)};
+    if (PART != FORWARD)
+        rows[0].place.head = rows[1].place.head = output_head(w->tile);
+    write_rows(&w->params->outputs[which], params->outputs_fp32[0].data, params->output_dims[which],
+               rows, column, sums, width, factor);
 }
 
 #endif

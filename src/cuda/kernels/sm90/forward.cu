@@ -1,8 +1,7 @@
 /* The forward pass on Hopper: rows are queries, and columns are keys. This is one warpgroup's
  * arithmetic; kernel.cuh has the frame around it. Compiled once for each variant and DTYPE. */
-#include "cuda/kernels/epilogue.cuh"
+#include "cuda/kernels/results.cuh"
 #include "cuda/kernels/sm90/outputs.cuh"
-#include "cuda/kernels/softmax.cuh"
 #include "cuda/kernels/storage/scales.cuh"
 
 #define HELD_COLUMNS ROOM_TO_HOLD(TILE_COLUMNS * 3 / 4 + SUMS)
@@ -90,30 +89,18 @@ INLINE void add_back(const Consumer *c, State *s) {
 }
 
 INLINE void write_results(const Consumer *c, const State *s, bool is_usual) {
-    const bool may_train = MAY_TRAIN && !is_usual;
-    const Epilogue *epilogue = &c->params->attention.epilogue;
-    float sinks[2], normalizer[2];
-    Lse lse[2];
-    UNROLLED_FOR (int side = 0; side < 2; side++)
-        sinks[side] = is_usual ? -INFINITY : sink_of(epilogue, own_place(c, side).place.head);
-    softmax_finish(&s->softmax, c->params->attention.scale, sinks, normalizer, lse);
-    UNROLLED_FOR (int side = 0; side < 2; side++)
-        normalizer[side] *= value_scale_of(c->params, c->task);
+    const AttentionParams *params = &c->params->attention;
+    const Finished own = {{own_place(c, 0), own_place(c, 1)},
+                          s->sums,
+                          0,
+                          params->output_dims[0],
+                          value_scale_of(c->params, c->task)};
+    float normalizer[2];
+    finish_rows(&params->epilogue, &s->softmax, params->scale, &own, is_usual, normalizer);
     if (is_usual)
         write_to_buffer(c, 0, s->sums, normalizer);
     else
         write_output(c, 0, s->sums, normalizer);
-    if (!epilogue->lse.data)
-        return;
-    UNROLLED_FOR (int side = 0; side < 2; side++) {
-        RowPlace row = own_place(c, side);
-        if (row.exists && lane_column() == 0)
-            write_lse(epilogue, row.place, lse[side], may_train);
-        if (may_train)
-            write_out_remainder(epilogue, row.place, 0,
-                                row.exists ? c->params->attention.output_dims[0] : 0, s->sums,
-                                VALUE_DIM, side, normalizer[side]);
-    }
 }
 
 INLINE void write_partial(const Consumer *c, const State *s) {
