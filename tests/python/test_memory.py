@@ -122,6 +122,6 @@ def test_workspace_is_linear(target, step, packed):
 
 @pytest.mark.parametrize("layout", ["dense", "heads_first", "tokens_first", "sliced"])
 def test_usual_layouts_are_read_in_place(gpu_dtype, layout):
-    case = Case("cuda", gpu_dtype, queries=2000, keys=2000)
+    case = Case("cuda", gpu_dtype, batch=16, queries=2000, keys=2000)  # too many tiles to split
     inputs = [lay_out(x, LAYOUTS[layout]) for x in case.inputs()]
     assert case.plan(*inputs).workspace_bytes < inputs[1].nbytes / 8

@@ -173,6 +173,48 @@ TEST(only_uneven_or_long_work_needs_a_tile_queue) {
     assert_true(choose(FORWARD, few).needs_queue);
 }
 
+static Problem few_queries(int32_t batch, int32_t queries, int32_t keys, int32_t heads,
+                           int32_t kv_heads) {
+    Problem p = dense(batch, keys, heads, kv_heads, 128);
+    p.queries.tokens = queries;
+    p.rules.right = 0;
+    return p;
+}
+
+TEST(few_queries_are_packed_and_their_keys_split) {
+    for (int gpu = H100; gpu < GPUS; gpu++) {
+        Choice chat = choose_on(gpu, FORWARD, few_queries(1, 40, 60000, 32, 8));
+        assert_int_equal(chat.schedule.packing.heads, 4);
+        assert_true(chat.schedule.column_splits >= 4 && chat.blocks > 120);
+        assert_int_equal(
+            choose_on(gpu, FORWARD, few_queries(1, 9, 9000, 28, 4)).schedule.packing.heads, 7);
+    }
+    Choice prompt = choose(FORWARD, few_queries(4, 4096, 4096, 32, 8));
+    assert_true(prompt.schedule.packing.heads == 1 && prompt.slots == 0);
+
+    Problem p = few_queries(1, 9, 9000, 28, 4);
+    p.dropout.threshold = 1;
+    assert_int_equal(choose(FORWARD, p).schedule.packing.heads, 1);
+    p.invariant = true;
+    assert_int_equal(choose(FORWARD, p).slots, 0);
+}
+
+TEST(a_ragged_batch_gets_room_for_partials_only_if_its_keys_may_be_long) {
+    Problem chat = few_queries(64, 40, 60000, 32, 8), prompts = few_queries(8, 4096, 4096, 32, 8);
+    chat.keys.lengths = prompts.keys.lengths = INTEGERS(5);
+    assert_true(choose(FORWARD, chat).slots > 0);
+    assert_int_equal(choose(FORWARD, prompts).slots, 0);
+}
+
+TEST(the_backward_splits_its_long_side) {
+    Problem many_keys = few_queries(2, 64, 50000, 8, 8),
+            many_queries = few_queries(2, 50000, 64, 8, 8);
+    many_queries.rules.right = UNBOUNDED;
+    assert_int_equal(choose(BACKWARD_DQ, many_keys).schedule.column_splits, 8);
+    assert_int_equal(choose(BACKWARD_DKV, many_keys).schedule.column_splits, 1);
+    assert_int_equal(choose(BACKWARD_DKV, many_queries).schedule.column_splits, 8);
+}
+
 TEST(light_tiles_are_shared_among_all_blocks) {
     /* Six tiles a head, the first with one group: 132 blocks would leave those to every sixth. */
     assert_int_equal(choose(FORWARD, dense(8, 1024, 16, 16, 64)).blocks, 131);
@@ -195,7 +237,7 @@ TEST(the_bound_serves_every_smaller_problem) {
     int larger = 0;
     for (int trial = 0; trial < 3000; trial++) {
         int32_t kv_heads = any_size(16), batch = any_size(16);
-        int32_t queries = any_size(100000), keys = any_size(100000);
+        int32_t queries = any_size(1 << trial % 17), keys = any_size(1 << trial / 17 % 17);
         Problem p = dense(0, 0, kv_heads * any_size(32), kv_heads, any_size(512));
         int gpu = (int)random_between(H100, SMALL);
         p.q.dtype = random_between(0, 3) ? CATTN_BF16 : CATTN_F32;
@@ -225,6 +267,9 @@ int main(void) {
         cmocka_unit_test(a_problem_gets_the_fewest_features_that_serve),
         cmocka_unit_test(every_head_dimension_takes_every_modifier),
         cmocka_unit_test(only_uneven_or_long_work_needs_a_tile_queue),
+        cmocka_unit_test(few_queries_are_packed_and_their_keys_split),
+        cmocka_unit_test(a_ragged_batch_gets_room_for_partials_only_if_its_keys_may_be_long),
+        cmocka_unit_test(the_backward_splits_its_long_side),
         cmocka_unit_test(light_tiles_are_shared_among_all_blocks),
 #endif
         cmocka_unit_test(head_groups_are_split_only_if_tiles_are_few),
