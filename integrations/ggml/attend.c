@@ -20,8 +20,11 @@ enum {
     /* ALiBi's bias is made for all heads at once if it then has no more rows than this. */
     MOST_SLOPED_ROWS = 1024,
 
-    /* So many keys are worth a call of their own. */
+    /* Queries get calls of their own if each sees this many keys, and no more than one in
+     * SHARING of all that are seen. Outside a sparse model they must also be few, as in decoding.
+     */
     KEYS_PER_CALL = 256,
+    SHARING = 4,
     MOST_SEPARATE_QUERIES = 64
 };
 
@@ -97,7 +100,7 @@ static cattn_status attend_seen_keys(Runner *runner, Op op, const SeenKeys *seen
  * server that decodes several sequences over one cache without lists of rows. */
 static bool has_separate_queries(const Op *op, const SeenKeys *seen) {
     int64_t queries = op->q.shape[TOKEN], rows = count_rows(&op->mask);
-    bool shares_little = 4 * seen->pairs <= rows * seen->count;
+    bool shares_little = SHARING * seen->pairs <= rows * seen->count;
     return shares_little && seen->pairs >= rows * KEYS_PER_CALL &&
            (op->is_sparse || queries <= MOST_SEPARATE_QUERIES);
 }
@@ -131,7 +134,8 @@ static bool is_finer_than_bf16(enum ggml_type type) {
     return type == GGML_TYPE_F32 || type == GGML_TYPE_F16;
 }
 
-/* Queries in bf16 let cattn use a processor's bf16 instructions. That would waste the precision of
+/* Queries in bf16 let cattn use a processor's bf16 instructions, which shows in its plan as another
+ * kernel. That would waste the precision of
  * an f16 cache, but beside the rounding of any coarser one it costs little. */
 static bool gains_from_rounding(const Op *op, View rounded) {
     if (is_finer_than_bf16(op->k.type) || is_finer_than_bf16(op->v.type))

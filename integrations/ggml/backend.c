@@ -16,11 +16,15 @@
 /* Each new instance clears it, since llama.cpp hides the log of the dry run that it makes first. */
 static atomic_flag has_warned = ATOMIC_FLAG_INIT;
 
+/* For an instance that is told no count, such as that of a multimodal model's projector. */
+static atomic_int latest_threads = GGML_DEFAULT_N_THREADS;
+
 /* ---- An instance ----------------------------------------------------------------------------- */
 
 typedef struct Instance {
     struct ggml_backend backend;
     Runner runner;
+    int32_t own_threads; /* or 0 */
     int64_t calls;
 } Instance;
 
@@ -38,11 +42,12 @@ static void free_backend(ggml_backend_t backend) {
 }
 
 static void set_threads(ggml_backend_t backend, int threads) {
-    ((Instance *)backend->context)->runner.threads = threads > 1 ? threads : 1;
+    latest_threads = ((Instance *)backend->context)->own_threads = threads > 1 ? threads : 1;
 }
 
 static enum ggml_status compute_graph(ggml_backend_t backend, struct ggml_cgraph *graph) {
     Instance *instance = backend->context;
+    instance->runner.threads = instance->own_threads ? instance->own_threads : latest_threads;
     for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
         const struct ggml_tensor *node = ggml_graph_node(graph, i);
         if (ggml_op_is_empty(node->op) || ggml_is_empty(node) ||
@@ -76,8 +81,7 @@ static ggml_backend_t start_backend(ggml_backend_dev_t device, const char *optio
                                                  .free = free_backend,
                                                  .graph_compute = compute_graph},
                                        .device = device,
-                                       .context = instance},
-                           .runner.threads = GGML_DEFAULT_N_THREADS};
+                                       .context = instance}};
     return &instance->backend;
 }
 
@@ -135,7 +139,9 @@ static bool supports_op(ggml_backend_dev_t device, const struct ggml_tensor *nod
         return ggml_op_is_empty(node->op);
     const char *reason = reason_to_decline(node);
     if (reason && !atomic_flag_test_and_set(&has_warned))
-        GGML_LOG_WARN(NAME ": leaves attention to ggml, since %s\n", reason);
+        GGML_LOG_WARN(NAME ": leaves attention to ggml, since %s. Run without cattn, or "
+                           "llama.cpp may turn its own flash attention off.\n",
+                      reason);
     return !reason;
 }
 

@@ -32,7 +32,7 @@ static void run_on_team(void *runner, int32_t count, cattn_task *task, void *arg
 
 void for_each_row(const Runner *runner, int64_t rows, int64_t row_elements, cattn_task *task,
                   void *argument) {
-    if (rows > 1 && rows * row_elements > ELEMENTS_PER_FORK)
+    if (runner->threads > 1 && rows > 1 && rows * row_elements > ELEMENTS_PER_FORK)
         run_on_team((void *)runner, (int32_t)rows, task, argument);
     else
         for (int32_t row = 0; row < rows; row++)

@@ -69,7 +69,8 @@ static bool read_per_query(Call *call, const Field *field, PyObject *object, con
 const Kind per_query_kind = {"per_query", read_per_query, NUMBERS, "float32"};
 
 #define CACHES_IN_WORDS                                                                            \
-    "float32, bfloat16, float16 or float8_e4m3fn (q8_0 and q4_0 go in a cattn.QuantBlocks)"
+    "float32, bfloat16, float16 or float8_e4m3fn (for q8_0 and q4_0, uint8 in a "                  \
+    "cattn.QuantBlocks)"
 
 /* From a view of the bytes of quantised blocks to one of their elements. */
 static bool count_elements(const Call *call, const Field *field, cattn_dtype format,

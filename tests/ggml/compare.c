@@ -4,6 +4,8 @@
 #include <ggml-backend.h>
 #include <ggml-cpu.h>
 #include <ggml.h>
+#include <glob.h>
+#include <malloc.h>
 #include <math.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -13,11 +15,18 @@
 /* Every allocation in the process passes through here, on its way to glibc. */
 static atomic_int allocations;
 
-void *__libc_malloc(size_t size); // NOLINT(bugprone-reserved-identifier)
+void *__libc_malloc(size_t size);                     // NOLINT(bugprone-reserved-identifier)
+void *__libc_memalign(size_t alignment, size_t size); // NOLINT(bugprone-reserved-identifier)
 
 __attribute__((visibility("default"))) void *malloc(size_t size) {
     allocations++;
     return __libc_malloc(size);
+}
+
+/* libgomp takes its teams from here. */
+__attribute__((visibility("default"))) void *memalign(size_t alignment, size_t size) {
+    allocations++;
+    return __libc_memalign(alignment, size);
 }
 
 /* ---- The cases ------------------------------------------------------------------------------- */
@@ -313,12 +322,18 @@ int main(int count, char **arguments) {
     ggml_backend_t backends[] = {ggml_backend_init_by_name("cattn", NULL), ggml_backend_cpu_init()};
     int threads = (int)strtol(arguments[2], NULL, 10);
     void *set_threads = ggml_backend_reg_get_proc_address(entry, "ggml_backend_set_n_threads");
-    ((ggml_backend_set_n_threads_t)(uintptr_t)set_threads)(backends[0], threads);
+    /* llama.cpp tells a model's instance, but not that of its projector. */
+    ggml_backend_t told = ggml_backend_init_by_name("cattn", NULL);
+    ((ggml_backend_set_n_threads_t)(uintptr_t)set_threads)(told, threads);
     ggml_backend_cpu_set_n_threads(backends[1], threads);
 
     puts("case,backend,error,allocations");
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
         run_case(with_defaults(cases[i]), backends);
+    glob_t tasks;
+    GGML_ASSERT(glob("/proc/self/task/*", 0, NULL, &tasks) == 0 && (int)tasks.gl_pathc == threads);
+    globfree(&tasks);
+    ggml_backend_free(told);
     ggml_backend_free(backends[0]);
     ggml_backend_free(backends[1]);
     return 0;

@@ -145,7 +145,7 @@ def shifted(data):
 
 
 WRONG = [
-    (TypeError, r"has dtype .*uint8; .* go in a cattn.QuantBlocks", lambda cache: cache.data),
+    (TypeError, r"has dtype .*uint8; .* uint8 in a cattn.QuantBlocks", lambda cache: cache.data),
     (TypeError, "has dtype .*float32; it must be uint8", with_data(torch.Tensor.float)),
     (TypeError, "is a list", with_data(lambda _: [0])),
     (ValueError, "format is 'q5_0'", lambda cache: cache._replace(format="q5_0")),
