@@ -18,6 +18,13 @@ INLINE bool is_large_lse(float lse) {
     return fabsf(lse) > 256 && fabsf(lse) <= FLT_MAX;
 }
 
+/* A GPU's forward pass subtracts the maximum before it scales, and so rounds no score. Its backward
+ * pass does not either, and the remainder has the maximum's last bits too, up to a size at which
+ * those would drown ln(row_sum). */
+INLINE bool has_exact_scores(float lse) {
+    return fabsf(lse) < 0x1p20F;
+}
+
 typedef struct Lse {
     float value, remainder;
 } Lse;

@@ -74,7 +74,7 @@ sm90(backward_dkv  DIMS 128 128 TILE  64 128 COSTS 1750 2300 WITH biased)
 
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1250 1700 WITH paged)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1300 2600 WITH paged)
-sm90(forward       DIMS 128 128 TILE 192  64 COSTS 1150 3100 WITH paged)
+sm90(forward       DIMS 128 128 TILE 192  64 COSTS 1050 3100 WITH paged)
 sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1350 4250 WITH paged)
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1330 1700 WITH masked paged)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1370 2600 WITH masked paged)

@@ -55,7 +55,12 @@ typedef struct __attribute__((aligned(16))) Entry {
 typedef struct __attribute__((aligned(16))) TileQueue {
     uint32_t claimed;       /* tiles handed out */
     int32_t entries, tiles; /* of a ragged batch; tiles for one head */
+    uint32_t large_lse;
 } TileQueue;
+
+/* The kernel that prepares a backward pass writes this there if any query has a large LSE. Nothing
+ * clears it: where the workspace happens to hold it, the kernels only look more closely. */
+#define LARGE_LSE_SEEN 0x7fa5e15eU
 
 /* Pack-GQA: a forward kernel's rows may be a few tokens in several heads that share their keys.
  * Each unit of a tile, which is GROUP_ROWS or else all of it, has `tokens` rows of one head, then

@@ -231,6 +231,7 @@ static int32_t fair_blocks(int32_t blocks, int64_t all_tiles, int32_t tiles_of_h
 /* Over this many nanoseconds, blocks in a fixed order drift so far apart that they stop sharing K
  * and V in the cache, and the launch that a tile queue costs no longer shows. */
 #define LONG_RUN 300e3
+#define BRIEF_TILE 6e3 /* which has little to share, and no time to wait for the queue */
 
 #define SPARSE_SECTION 16 /* heads */
 
@@ -286,8 +287,10 @@ static cattn_status choose(const Question *q, Choice *choice) {
             INT32_MAX);
     choice->places = places_for(choice->kernel, resources);
     choice->blocks = (int32_t)max64(min64(tiles, choice->places), 1);
-    choice->needs_queue = part != FORWARD || schedule_is_ragged(schedule) ||
-                          (tiles > choice->blocks && (way.load.uneven || way.cost.time > LONG_RUN));
+    choice->needs_queue =
+        part != FORWARD || schedule_is_ragged(schedule) ||
+        (tiles > choice->blocks &&
+         (way.load.uneven || (way.cost.time > LONG_RUN && way.cost.longest > BRIEF_TILE)));
     if (!choice->needs_queue && way.load.units % units)
         choice->blocks = fair_blocks(choice->blocks, tiles, CEIL_DIV(tokens, tile_tokens));
     return CATTN_OK;

@@ -8,7 +8,11 @@
 #include "cuda/host/split_kv.h"
 #include "cuda/host/tensor_map.h"
 
+#include <math.h>
+
 #define MOST_QUERIES 32
+#define SMALL_CACHE_BYTES 300e6 /* times the square of how often they are read */
+#define MOST_LEEWAY 4
 #define LEAST_KEYS 512 /* outside a cache */
 
 #define LARGEST_TEAM 16
@@ -92,27 +96,34 @@ static void form_teams(const Problem *p, const Gpu *gpu, Decoding *d) {
 }
 
 /* A sequence is decoded if that takes no more tiles than a forward kernel would, each of which
- * reads the keys again. The portable forward kernel is slower at that, so its tiles count twice. */
+ * reads the keys again. The portable forward kernel is slower at that, so its tiles count twice.
+ * And a forward kernel starts some microseconds later, in which a small cache is read a few times.
+ */
 static int32_t most_decoded_queries(const Problem *p, const Resources *resources, int32_t rows) {
     int32_t group = group_of(p), packed = min32(group, GROUP_ROWS);
     uint32_t features = cattn_features_of(p);
     while (!cattn_may_pack(packed, group, features))
         packed--;
-    int64_t tiles = (int64_t)(resources->family == SM90 ? 1 : 2) * (group / packed);
+    double bytes = (double)p->sequences * mean_length(&p->keys, p->sequences) * p->kv_heads *
+                   (p->dim + p->value_dim) * (double)element_bytes(p->k.dtype);
+    double leeway =
+        fmax(resources->family == SM90 ? 1 : 2, sqrt(SMALL_CACHE_BYTES / fmax(bytes, 1)));
+    int64_t tiles = (int64_t)fmin(leeway, MOST_LEEWAY) * (group / packed);
     return (int32_t)min64(tiles / CEIL_DIV(group, rows) * (rows / min32(group, rows)),
                           MOST_QUERIES);
 }
 
-/* Whether it pays to launch a decode kernel for the sequences with so few queries. The mean
- * sequence decides, but a cache's batch often mixes those with prompts, and only Hopper's forward
- * kernel serves both well. Outside a cache it needs keys enough to pay for the combine's launch. A
- * decode kernel reads whole pieces and spares no multiprocessor. */
+/* Whether it pays to launch a decode kernel for the sequences with so few queries. Where there may
+ * be longer ones, Hopper's forward kernel is launched anyway, and serves a mixed batch better
+ * alone. Outside a cache there must be keys enough to pay for the combine's launch. A decode kernel
+ * reads whole pieces and spares no multiprocessor. */
 static bool pays(const Problem *p, const Resources *resources, int32_t most_queries) {
+    int32_t mean = mean_length(&p->queries, p->sequences);
+    bool is_portable = resources->family != SM90;
+    bool has_few = p->queries.tokens <= most_queries || mean <= (is_portable ? most_queries : 1);
     if (p->has_cache)
-        return mean_length(&p->queries, p->sequences) <= most_queries || p->queries.lengths ||
-               p->queries.starts || (p->queries.offsets && resources->family != SM90);
-    return mean_length(&p->queries, p->sequences) <= most_queries &&
-           mean_length(&p->keys, p->sequences) >= LEAST_KEYS &&
+        return has_few || (is_portable && is_ragged(&p->queries));
+    return has_few && mean_length(&p->keys, p->sequences) >= LEAST_KEYS &&
            (p->dim | p->value_dim) % PIECE_COLUMNS == 0 &&
            resources->multiprocessors == resources->gpu->multiprocessors;
 }

@@ -21,7 +21,11 @@ Load cattn_load_of(int32_t part, const Schedule *schedule, bool is_sparse) {
     int32_t rows = mean_length(&schedule->rows, sequences);
     int32_t tokens = schedule->packing.tokens;
     Grid grid = grid_of(part, rules, rows, mean_length(&schedule->columns, sequences));
-    bool masked = rules->left != UNBOUNDED || rules->right != UNBOUNDED || rules->chunk;
+    /* A short window leaves all tiles alike, but for a few at the ends. */
+    bool is_band = (int64_t)rules->left + rules->right < min32(rows, grid.columns) / 8 &&
+                   rows <= grid.columns && !rules->has_position;
+    bool masked =
+        ((rules->left != UNBOUNDED || rules->right != UNBOUNDED) && !is_band) || rules->chunk;
     bool is_unknown = is_sparse || schedule_is_ragged(schedule);
     Load load = {.lines = (int64_t)sequences * schedule->heads,
                  .units = CEIL_DIV(rows, tokens),

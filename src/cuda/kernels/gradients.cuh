@@ -93,8 +93,7 @@ INLINE void subtract_large_lse(float *block, LastFactor factor, const RowStats *
         float lse = is_large ? lses[query] : 0, remainder = is_large ? remainders[query] : 0;
         UNROLLED_FOR (int i = first; i < WARP_COLUMNS / 2; i++)
             if (first_of_query(i) == first && is_large)
-                block[i] = less_large_lse(__fmul_rn(block[i], factor.scale), lse, remainder) *
-                           factor.inverse;
+                block[i] = less_large_lse(block[i], factor.scale, lse, remainder) * factor.inverse;
     }
 }
 

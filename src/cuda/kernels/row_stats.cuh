@@ -2,6 +2,7 @@
 #ifndef CATTN_CUDA_KERNELS_ROW_STATS_CUH
 #define CATTN_CUDA_KERNELS_ROW_STATS_CUH
 
+#include "base/remainders.h"
 #include "cuda/abi/params.h"
 
 #include <math.h>
@@ -17,10 +18,12 @@ INLINE bool marks_large_lse(float lse_log2) {
     return (int32_t)__float_as_uint(lse_log2) == MARK_OF_LARGE_LSE;
 }
 
-/* ln(weight) for such a query. A weight is at most 1, though another kernel's rounding of the
- * score, or a remainder that was not given, could say otherwise. */
-INLINE float less_large_lse(float score, float lse, float remainder) {
-    return fminf((score - lse) - remainder, 0);
+/* ln(weight) of such a query's score, x * scale. A weight is at most 1, though another kernel's
+ * rounding of the score, or a remainder that was not given, could say otherwise. */
+INLINE float less_large_lse(float x, float scale, float lse, float remainder) {
+    bool is_exact = has_exact_scores(lse);
+    float above = fmaf(__fmul_rn(x, is_exact ? 1 : scale), is_exact ? scale : 1, -lse);
+    return fminf(above - remainder, 0);
 }
 
 /* x divided by a DSCORE_SCALE, which is a power of two. */

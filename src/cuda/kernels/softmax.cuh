@@ -150,25 +150,32 @@ INLINE void softmax_add_back(const Softmax *softmax, float *output, const float 
     add_sums_back(output, aside, shrink[0], shrink[1]);
 }
 
+/* What `score` lacks of row_max * factor: see base/remainders.h. */
+INLINE float lost_in_rounding(float row_max, float factor, float score) {
+    return has_exact_scores(score) ? fmaf(row_max, factor, -score) : 0;
+}
+
 /* Gives each row's factor for the output, and its LSE: 0 and the sink if it saw no key. A sink is
  * one more step of the softmax, with one score and no value. No sink is one of -infinity. */
 INLINE void softmax_finish(const Softmax *softmax, float scale, const float sinks[2],
                            float normalizer[2], Lse lse[2]) {
-    float sum[2], score[2];
+    float sum[2], score[2], lost[2];
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         float row_max = softmax->row_max[side],
               factor = natural_scale_of_side(softmax, side, scale);
         sum[side] = quad_sum(softmax->row_sum[side]);
         score[side] = __fmul_rn(row_max, factor);
+        lost[side] = lost_in_rounding(row_max, factor, score[side]);
         normalizer[side] = sum[side] == 0 ? 0 : fast_reciprocal(sum[side]);
         float log_sum = __logf(sum[side]);
-        lse[side] = lse_of(fmaf(row_max, factor, log_sum), score[side], log_sum);
+        lse[side] = lse_of(fmaf(row_max, factor, log_sum), score[side], log_sum + lost[side]);
     }
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         float sink = sinks[side];
         if (sink == -INFINITY)
             continue;
-        float largest = fmaxf(score[side], sink), shrink = __expf(score[side] - largest);
+        float largest = fmaxf(score[side], sink),
+              shrink = __expf(score[side] - largest + lost[side]);
         float total = fmaf(sum[side], shrink, __expf(sink - largest)), log_sum = __logf(total);
         normalizer[side] = shrink * fast_reciprocal(total);
         lse[side] = lse_of(largest + log_sum, largest, log_sum);
@@ -186,10 +193,12 @@ INLINE void softmax_leave_partial(const Softmax *softmax, float scale, const flo
     float *row =
         partials->rows +
         offset_of_partial(partials, partial, query.token * partials->heads_in_tile + query.head);
+    float row_max = softmax->row_max[side], factor = natural_scale_of_side(softmax, side, scale);
+    float score = __fmul_rn(row_max, factor), lost = lost_in_rounding(row_max, factor, score);
+    float growth = is_large_lse(score) ? __expf(lost) : 1;
     if (first == 0)
-        *(float2 *)(row + lane_column()) = {
-            softmax->row_max[side] * natural_scale_of_side(softmax, side, scale), weight};
-    write_fp32_row(row + PREFACE + first, INT16_MAX, output, 2 * SUMS, side, 1);
+        *(float2 *)(row + lane_column()) = {score, weight * growth};
+    write_fp32_row(row + PREFACE + first, INT16_MAX, output, 2 * SUMS, side, growth);
 }
 
 #endif

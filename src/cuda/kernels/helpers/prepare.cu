@@ -126,6 +126,8 @@ INLINE void find_row_stats(const PrepareParams *params, int64_t row) {
 
     /* A query's lanes write one each. */
     int which = threadIdx.x % LANES;
+    if (is_large && which < MOST_LAUNCHES && params->queues[which])
+        params->queues[which]->large_lse = LARGE_LSE_SEEN;
     float own = stats[0];
     UNROLLED_FOR (int i = 1; i < ROW_STATS_OF(DTYPE_IS_FP16); i++)
         own = which == i ? stats[i] : own;

@@ -9,6 +9,10 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
 
+#ifndef LOOSE_AT_ONCE
+#define LOOSE_AT_ONCE 16 /* rows */
+#endif
+
 /* A key that is not `wanted` gets a page of -1. */
 INLINE Slot find_loose_row(const Pages *pages, int sequence, Span keys, int key, Range wanted) {
     if (key < wanted.begin || key >= wanted.end)
@@ -24,16 +28,18 @@ INLINE void load_loose_rows(uint32_t tile, int first_row, int rows, int columns,
     int own_row = lane_index() / 8, own_column = lane_index() % 8 * PIECE_COLUMNS;
     uint32_t existing = __ballot_sync(ALL_LANES, page_exists(pages, slot.page)) >> own_row;
     tile += first_row * BOX_ROW_BYTES;
-    ROLLED_FOR (int eight = 0; eight < rows; eight += 8, existing >>= 8) {
-        UNROLLED_FOR (int row = 0; row < 8; row += 4) {
-            const char *from =
-                (const char *)__shfl_sync(ALL_LANES, (uint64_t)found, eight + row + own_row);
+    ROLLED_FOR (int first = 0; first < rows; first += LOOSE_AT_ONCE, existing >>= LOOSE_AT_ONCE) {
+        const char *from[LOOSE_AT_ONCE / 4];
+        UNROLLED_FOR (int row = 0; row < LOOSE_AT_ONCE; row += 4)
+            from[row / 4] =
+                (const char *)__shfl_sync(ALL_LANES, (uint64_t)found, first + row + own_row) +
+                2 * own_column;
+        UNROLLED_FOR (int row = 0; row < LOOSE_AT_ONCE; row += 4)
             UNROLLED_FOR (int column = 0; column < columns; column += BOX_COLUMNS)
-                copy_piece_async(
-                    tile + element_offset(TILE_COLUMNS, eight, column, row + own_row, own_column),
-                    from + 2 * (own_column + column),
-                    column < width - own_column ? existing & 1 << row : 0);
-        }
+                copy_piece_async(tile + element_offset(TILE_COLUMNS, first + row - row % 8, column,
+                                                       row % 8 + own_row, own_column),
+                                 from[row / 4] + 2 * column,
+                                 column < width - own_column ? existing & 1 << row : 0);
     }
 }
 

@@ -17,7 +17,6 @@ typedef struct State {
     Factors factors;
     uint32_t held[2][QK_DIM / 4]; /* of the resident rows */
     RowStats row_stats;
-    bool has_large_lse;
     uint32_t kept[KEPT_WORDS];
 } State;
 
@@ -27,8 +26,6 @@ INLINE void begin(const Consumer *c, State *s) {
         fetch_row_stats(&s->row_stats, side, row_stats, address_in(row_stats, own_place(c, side)));
     UNROLLED_FOR (int which = 0; which < RESIDENTS; which++)
         hold_rows(c, which, s->held[which], HELD_COLUMNS(which));
-    if (!ROWS_ARE_KEYS(PART))
-        s->has_large_lse = has_large_lse(&s->row_stats);
 }
 
 INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
@@ -46,8 +43,6 @@ INLINE void start_dweights(const Consumer *c, State *s) {
 /* The product for dweights runs on, under the exponentials. */
 INLINE void await_scores(Consumer *c, State *s) {
     read_block_info(c);
-    if (ROWS_ARE_KEYS(PART))
-        s->has_large_lse = has_large_lse(&s->row_stats);
     await_products(SUMS_DSCORES);
     pin_floats(s->weights, TILE_COLUMNS / 2);
 }
@@ -80,7 +75,7 @@ INLINE bool find_weights(Consumer *c, State *s) {
     bool has_subtracted = score_mod(s->weights, block_of(c),
                                     Gradient{SUMS_DSCORES ? await_dp_minus_delta : NULL, &pending});
     const BackwardParams *params = &c->params->attention.backward;
-    if (__builtin_expect(s->has_large_lse, false))
+    if (may_have_large_lse(c) && has_large_lse(&s->row_stats))
         subtract_large_lse(s->weights, params->factor, &s->row_stats, &params->row_stats,
                            first_query(c));
     scores_to_weights(s->weights, params->factor.scale_log2, &s->row_stats);

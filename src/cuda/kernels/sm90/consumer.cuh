@@ -129,6 +129,11 @@ INLINE bool needs_mask(const Consumer *c) {
     return needs_mask_mod(c->block_kind, reaches_outside(c->unmasked, c->column));
 }
 
+/* So that most blocks of the backward pass need not look. */
+INLINE bool may_have_large_lse(const Consumer *c) {
+    return __builtin_expect(reaches_outside(c->unmasked, c->column), false);
+}
+
 INLINE void mask(const Consumer *c, float *block, float hidden) {
     const Task *task = c->task;
     mask_mod(block, hidden, block_of(c), FETCHES_EARLY ? &c->bits : NULL,

@@ -59,7 +59,7 @@ INLINE void consume(const Sm90Params *params, Shared *shared, int warp) {
         pass_ping_pong(c);
     for (uint32_t round = 0;; round++) {
         await_full(RING(shared->task_mbarriers[c->group]), round);
-        const Task *task = c->task = &shared->tasks[c->group][round % 2];
+        const Task *task = c->task = &shared->tasks[c->group][round % RESIDENT_STAGES];
         int blocks = uniform(task->blocks), first_column = uniform(task->first_column);
         int before = uniform(task->skipped_before), after = uniform(task->skipped_after);
         c->unmasked = Range{uniform(task->unmasked.begin), uniform(task->unmasked.end)};

@@ -10,14 +10,34 @@
 static_assert(!IS_PAGED || 32 * SMALLEST_PAGE_BOX % TILE_COLUMNS == 0,
               "the page boxes that the lanes look up together must make whole blocks");
 
+/* Those of the lane's own rows of a block, which are 32 apart. */
+typedef struct LoosePages {
+    int of_row[CEIL_DIV(TILE_COLUMNS, 32)];
+} LoosePages;
+
+#define LOOKS_AHEAD (GROUPS == 2 || !IS_MODIFIED) /* or the producers lack the registers */
+
 typedef struct Loader {
-    Rows block;       /* of a dense tensor; for a paged one, only the head is set */
-    PageBox page_box; /* the lane's own */
-    int column;       /* the block's first */
+    Rows block; /* of a dense tensor; for a paged one, only the head is set */
+    union {
+        PageBox page_box; /* the lane's own */
+        LoosePages ahead; /* of the block that follows */
+    };
+    int column; /* the block's first */
 } Loader;
 
 INLINE Loader start_loader(const Tile *tile, int head) {
-    return Loader{{tile->columns.batch, 0, head}, {{}, -1}, -LARGEST_TILE};
+    return Loader{{tile->columns.batch, 0, head}, {{{}, -1}}, -2 * LARGEST_TILE};
+}
+
+INLINE LoosePages find_loose_pages(const Sm90Params *params, const Tile *tile, int column) {
+    LoosePages pages;
+    UNROLLED_FOR (int row = 0; row < TILE_COLUMNS; row += 32)
+        pages.of_row[row / 32] =
+            find_loose_row(&params->extras->paged.pages, tile->sequence, tile->columns,
+                           column + row + lane_index(), tile->seen)
+                .page;
+    return pages;
 }
 
 /* Columns only rise. The lanes look up 32 page boxes at a time, which may serve for several blocks.
@@ -29,11 +49,15 @@ INLINE void seek(const Sm90Params *params, const Tile *tile, Loader *loader, int
         return;
     }
     const PagedLoader *paged = &params->extras->paged;
-    loader->page_box.offset -= column - loader->column;
+    int step = column - loader->column;
     loader->column = column;
-    if (has_loose_rows(params))
-        loader->page_box = PageBox{}; /* which frees its registers */
-    else if (!any_lane(loader->page_box.offset >= 0))
+    if (has_loose_rows(params)) {
+        if (step != TILE_COLUMNS || !LOOKS_AHEAD)
+            loader->ahead = find_loose_pages(params, tile, column);
+        return;
+    }
+    loader->page_box.offset -= step;
+    if (!any_lane(loader->page_box.offset >= 0))
         loader->page_box = find_page_box(&paged->pages, paged->box_rows, lane_index(),
                                          tile->sequence, tile->columns, column, tile->seen);
 }
@@ -45,28 +69,27 @@ INLINE int landing_width(const Sm90Params *params, int which) {
     return params->attention.input_dims[which] >> IS_DEQUANTIZED(which);
 }
 
-/* The table is read before the wait for a free stage, which hides its latency. */
-INLINE void load_loosely(const Sm90Params *params, const Tile *tile, const Loader *loader,
-                         int which, uint32_t to, Ring ring, uint32_t step) {
+/* Loads return in order. So the next block's pages are asked for first, or their look-up would wait
+ * for this block's rows. */
+INLINE void load_loosely(const Sm90Params *params, const Tile *tile, Loader *loader, int which,
+                         uint32_t to, Ring ring, uint32_t step) {
     const PagedLoader *paged = &params->extras->paged;
-    int pages[TILE_COLUMNS / 32 + 1];
-    UNROLLED_FOR (int row = 0; row < TILE_COLUMNS; row += 32)
-        pages[row / 32] = find_loose_row(&paged->pages, tile->sequence, tile->columns,
-                                         loader->column + row + lane_index(), tile->seen)
-                              .page;
+    LoosePages pages = loader->ahead;
+    if (LOOKS_AHEAD && (STREAMERS == 2 || which == 1))
+        loader->ahead = find_loose_pages(params, tile, loader->column + TILE_COLUMNS);
     await_free(ring, step);
     ROLLED_FOR (int row = 0; row < TILE_COLUMNS; row += 32) {
         int key = tile->columns.start + loader->column + row + lane_index();
         load_loose_rows(to, row, 32, LANDING_COLUMNS(which), &paged->loose[which], &paged->pages,
-                        Slot{pages[0], row_in_page(&paged->pages, key)}, loader->block.head,
+                        Slot{pages.of_row[0], row_in_page(&paged->pages, key)}, loader->block.head,
                         landing_width(params, which));
         UNROLLED_FOR (int i = 1; i < TILE_COLUMNS / 32; i++)
-            pages[i - 1] = pages[i];
+            pages.of_row[i - 1] = pages.of_row[i];
     }
     announce_copies(full_barrier(ring, step));
 }
 
-INLINE void load_tensor(const Sm90Params *params, const Tile *tile, const Loader *loader, int which,
+INLINE void load_tensor(const Sm90Params *params, const Tile *tile, Loader *loader, int which,
                         uint32_t to, Ring ring, uint32_t step) {
     if (has_loose_rows(params))
         return load_loosely(params, tile, loader, which, to, ring, step);

@@ -38,9 +38,9 @@ INLINE float4 *handed_weights(const Consumer *c, int i) {
     return (float4 *)c->shared->exchange + i / 4 * GROUP_THREADS + threadIdx.x % GROUP_THREADS;
 }
 
-INLINE void give_weights(Consumer *c, float *block, const RowStats *row_stats, bool has_large_lse) {
+INLINE void give_weights(Consumer *c, float *block, const RowStats *row_stats) {
     const BackwardParams *params = &c->params->attention.backward;
-    if (__builtin_expect(has_large_lse, false))
+    if (may_have_large_lse(c) && has_large_lse(row_stats))
         subtract_large_lse(block, params->factor, row_stats, &params->row_stats, first_query(c));
     scores_to_weights(block, params->factor.scale_log2, row_stats);
     if (needs_mask(c))
@@ -67,11 +67,10 @@ INLINE void find_own_factors(Consumer *c, State *s) {
     RowStats row_stats = {.of_columns = c->shared->floats[c->step % STREAM_STAGES]};
     await_block(c, 1 - c->group, c->step);
     fetch_early(&row_stats, c->group == FOR_SCORES ? LSE_LOG2 : DELTA);
-    bool is_large = c->group == FOR_SCORES && has_large_lse(&row_stats);
     await_products(0);
     pin_floats(s->dots, TILE_COLUMNS / 2);
     if (c->group == FOR_SCORES)
-        give_weights(c, s->dots, &row_stats, is_large);
+        give_weights(c, s->dots, &row_stats);
     else
         take_weights(c, s->dots, &row_stats);
     UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 2)

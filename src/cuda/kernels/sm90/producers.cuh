@@ -32,13 +32,13 @@ INLINE void pick_sparse_tile(const Sm90Params *params, Shared *shared, uint32_t 
                              int32_t *entry) {
     await_inputs(params);
     if (lane_index() == 0)
-        shared->scan.tile = next_tile(&params->attention.schedule, round, entry);
+        shared->scan->tile = next_tile(&params->attention.schedule, round, entry);
     __syncwarp();
-    if (shared->scan.tile.head >= 0)
-        scan_tile(params, &shared->scan);
+    if (shared->scan->tile.head >= 0)
+        scan_tile(params, shared->scan);
     if (lane_index() == 0) {
         await_free(RING(shared->tile_mbarriers), round);
-        shared->tile = shared->scan.tile;
+        shared->tile = shared->scan->tile;
         barrier_arrive(full_barrier(RING(shared->tile_mbarriers), round));
     }
 }
@@ -91,9 +91,11 @@ INLINE Task task_of_group(const Sm90Params *params, const Tile *tile, int group)
     return task;
 }
 
-/* Of k_scale or v_scale, if the task's keys all have the same. */
+/* Of k_scale or v_scale, if the task's keys all have the same. All of a tile's partials must agree
+ * on it, even one with no blocks. */
 INLINE float scale_of_sequence(const Sm90Params *params, const Task *task, const View *scales) {
-    if (!scales->data || has_block_scales(params, scales) || task->blocks <= 0)
+    if (!scales->data || has_block_scales(params, scales) ||
+        (task->blocks <= 0 && !leaves_partial(task)))
         return 1;
     return *(const float *)view_row(scales, task->sequence, 0,
                                     task->rows.head / params->attention.schedule.sharers);
@@ -102,7 +104,7 @@ INLINE float scale_of_sequence(const Sm90Params *params, const Task *task, const
 /* Waits until the group has finished a task, and sends off its outputs. */
 INLINE void store_outputs(const Sm90Params *params, Shared *shared, int group, uint32_t round) {
     await_free(RING(shared->task_mbarriers[group]), round + RESIDENT_STAGES);
-    const Task *task = &shared->tasks[group][round % 2];
+    const Task *task = &shared->tasks[group][round % RESIDENT_STAGES];
     Rows rows = task->rows;
     if (rows.count <= 0 || leaves_partial(task) || params->attention.outputs_fp32[0].data)
         return;
@@ -118,6 +120,8 @@ INLINE void complete_task(const Sm90Params *params, Task *task, const float *dsc
                           ColumnSplit split) {
     if (PART != FORWARD && DTYPE_IS_FP16)
         task->dscore_scale = dscore_scale ? *dscore_scale : 1;
+    if (PART != FORWARD && params->attention.schedule.queue->large_lse == LARGE_LSE_SEEN)
+        task->unmasked = Range{};
     if (HAS_SCALES) {
         task->scales[0] = scale_of_sequence(params, task, &params->extras->scales.k);
         task->scales[1] = scale_of_sequence(params, task, &params->extras->scales.v);
@@ -135,9 +139,11 @@ INLINE Rows resident_rows_of(const Sm90Params *params, const Task *task) {
     return rows;
 }
 
-/* By one lane. False when the work is done. */
-INLINE bool start_task(const Sm90Params *params, Shared *shared, int group, uint32_t round) {
-    Task *task = &shared->tasks[group][round % 2];
+/* By one lane. The buffer may still be `occupied` by an earlier task. Returns the tile's blocks, or
+ * -1 when the work is done. */
+INLINE int start_task(const Sm90Params *params, Shared *shared, int group, uint32_t round,
+                      bool occupied) {
+    Task *task = &shared->next_tasks[group];
     await_full(RING(shared->tile_mbarriers), round);
     *task = task_of_group(params, &shared->tile, group);
     const float *dscore_scale = find_dscore_scale(&params->attention, &shared->tile);
@@ -146,13 +152,14 @@ INLINE bool start_task(const Sm90Params *params, Shared *shared, int group, uint
     await_inputs(params);
     complete_task(params, task, dscore_scale, split);
 
-    if (RESIDENT_STAGES == 1 && round > 0) { /* the one buffer is still in use */
+    if (occupied) {
         UNROLLED_FOR (int which = 0; which < RESIDENTS && task->blocks > 0; which++)
             prefetch_rows(tokens_of_group(params), STORED_DIM(which),
                           &params->resident[resident_of(group, which)],
                           resident_rows_of(params, task));
-        store_outputs(params, shared, group, round - 1);
+        store_outputs(params, shared, group, round - RESIDENT_STAGES);
     }
+    shared->tasks[group][round % RESIDENT_STAGES] = *task;
     const Rows rows = resident_rows_of(params, task);
     const int blocks = task->blocks;
     UNROLLED_FOR (int which = 0; which < RESIDENTS; which++) {
@@ -166,29 +173,37 @@ INLINE bool start_task(const Sm90Params *params, Shared *shared, int group, uint
         else
             barrier_arrive(full);
     }
-    return blocks >= 0;
+    return blocks < 0 ? -1 : task->skipped_before + blocks + task->skipped_after;
 }
+
+/* A tile with so few blocks takes less time than it does to pick the next and fetch its rows. So
+ * then the picking goes first, and the previous outputs wait until their buffer is needed. */
+#ifndef BRIEF_COLUMNS
+#define BRIEF_COLUMNS 512
+#endif
+#define BRIEF_BLOCKS (BRIEF_COLUMNS / TILE_COLUMNS)
 
 /* A warp serves its own group, and the third too if that one's warp streams. Lanes other than the
  * first stay only for block scans. */
 INLINE void serve_groups(const Sm90Params *params, Shared *shared, int own) {
-    bool scans = own == 0 && is_sparse(params), more = scans || lane_index() == 0;
+    const bool scans = own == 0 && is_sparse(params);
     const int last = own + (GROUPS == 3 && STREAMERS == 2 && own == 1);
     int32_t entry = 0;
-    for (uint32_t round = 0; more; round++) {
+    bool occupied = false;
+    for (int round = 0, blocks = scans || lane_index() == 0 ? 0 : -1; blocks >= 0; round++) {
         if (scans)
             pick_sparse_tile(params, shared, round, &entry);
         else if (own == 0)
             pick_tile(params, shared, round, &entry);
         if (!scans || lane_index() == 0) {
             ROLLED_FOR (int group = own; group <= last; group++)
-                more = start_task(params, shared, group, round);
-            ROLLED_FOR (int group = own; group <= last && RESIDENT_STAGES == 2 && round > 0;
-                        group++)
+                blocks = start_task(params, shared, group, round, occupied);
+            occupied = RESIDENT_STAGES == 1 || (round > 0 && blocks >= 0 && blocks < BRIEF_BLOCKS);
+            ROLLED_FOR (int group = own; group <= last && !occupied && round > 0; group++)
                 store_outputs(params, shared, group, round - 1);
         }
         if (scans)
-            more = uniform(more);
+            blocks = uniform(blocks);
     }
 }
 

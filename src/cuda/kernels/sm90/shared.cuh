@@ -65,7 +65,7 @@
 typedef struct __align__(16) Task {
     int32_t blocks; /* negative when the work is done */
     int32_t first_column;
-    Range unmasked; /* blocks within these columns need no mask */
+    Range unmasked; /* blocks within these columns need no mask, and have no large LSE */
     int32_t skipped_before, skipped_after;
     Grid grid;
     Rows rows;   /* its tokens, whose count may be 0 or less, and its first head */
@@ -112,11 +112,12 @@ typedef struct Shared {
     char fp8[FP8_STAGES][FP8_BYTES];
     char exchange[EXCHANGE_BYTES + 16]; /* laid out in shared_dq.cuh or paired.cu */
     float floats[STREAM_STAGES][FLOATS_OF_COLUMN * TILE_COLUMNS];
-    Task tasks[GROUPS][2]; /* this round's and the next's */
+    Task tasks[GROUPS][RESIDENT_STAGES];
+    Task next_tasks[GROUPS]; /* which are worked out before they have a buffer */
     Tile tile;
     BlockInfo infos[BLOCK_INFOS];
     /* What the producers of a modified kernel have no registers for. */
-    BlockScan scan;
+    BlockScan scan[IS_MODIFIED];
     Streamer streamers[STREAMERS];
     Mbarriers tile_mbarriers[1], task_mbarriers[GROUPS][RESIDENT_STAGES],
         stream_mbarriers[2][STREAM_STAGES], fp8_mbarriers[2][FP8_STAGES];

@@ -44,8 +44,8 @@ INLINE void publish_block_info(Shared *shared, const BlockInfo *next_info, uint3
     __syncwarp();
 }
 
-INLINE void load_block(const Sm90Params *params, Shared *shared, const Tile *tile,
-                       const Loader *loader, const Stream *stream) {
+INLINE void load_block(const Sm90Params *params, Shared *shared, const Tile *tile, Loader *loader,
+                       const Stream *stream) {
     const BlockInfo *next_info = &shared->streamers[stream->index].next_info;
     if (IS_MODIFIED && stream->index == 0)
         publish_block_info(shared, next_info, stream->step);
