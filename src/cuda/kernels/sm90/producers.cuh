@@ -133,6 +133,13 @@ INLINE void complete_task(const Sm90Params *params, Task *task, const float *dsc
             split, value_scale_of(params, task));
 }
 
+/* In pieces, since the producers have no registers for all of it. */
+INLINE void copy_task(Task *to, const Task *from) {
+    ROLLED_FOR (int i = 0; i < sizeof(Task) / sizeof(uint4); i++)
+        store_piece(shared_address(to) + i * sizeof(uint4),
+                    load_piece(shared_address(from) + i * sizeof(uint4)));
+}
+
 INLINE Rows resident_rows_of(const Sm90Params *params, const Task *task) {
     Rows rows = task->rows;
     rows.head /= ROWS_ARE_KEYS(PART) ? params->attention.schedule.group_splits : 1;
@@ -159,7 +166,7 @@ INLINE int start_task(const Sm90Params *params, Shared *shared, int group, uint3
                           resident_rows_of(params, task));
         store_outputs(params, shared, group, round - RESIDENT_STAGES);
     }
-    shared->tasks[group][round % RESIDENT_STAGES] = *task;
+    copy_task(&shared->tasks[group][round % RESIDENT_STAGES], task);
     const Rows rows = resident_rows_of(params, task);
     const int blocks = task->blocks;
     UNROLLED_FOR (int which = 0; which < RESIDENTS; which++) {
