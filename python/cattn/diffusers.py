@@ -13,8 +13,8 @@ from diffusers import ModelMixin
 from diffusers.models import attention_dispatch, attention_processor
 from torch import Tensor
 
-from cattn import scaled_dot_product_attention
 from cattn.torch.redirection import Redirection
+from cattn.torch.routing import attend_unless_too_wide
 
 __all__: list[str] = []
 
@@ -56,7 +56,7 @@ def _attend(
     if attn_mask is not None and attn_mask.shape == (query.shape[0], key.shape[1]):
         attn_mask = attn_mask[:, None, None]  # diffusers reads this as the padding of the keys
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = scaled_dot_product_attention(
+    out = attend_unless_too_wide(
         q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
     return out.transpose(1, 2)
@@ -74,7 +74,7 @@ def _add_switch(kind: type, method: str) -> bool:
     def switched(self: Any, *arguments: Any, **named: Any) -> Any:
         if (getattr(self, "_attention_backend", None) or _REGISTRY._active_backend) != _BACKEND:
             return original(self, *arguments, **named)
-        with Redirection():
+        with Redirection(attend_unless_too_wide):
             return original(self, *arguments, **named)
 
     vars(switched)["obeys_cattn"] = True

@@ -114,6 +114,14 @@ def test_only_a_backward_pass_that_is_run_is_refused(device):
         out.sum().backward()
 
 
+def test_a_descale_may_require_a_gradient(device):
+    q, k, v = (x.to(FP8) for x in Case(device, BF16, **DENSE).inputs())
+    descale = torch.ones(k.shape[0], k.shape[2], device=device, requires_grad=True)
+    assert torch.equal(
+        fa3.flash_attn_func(q, k, v, q_descale=descale), fa3.flash_attn_func(q, k, v)
+    )
+
+
 def test_qv_is_refused():
     x = torch.ones(1, 4, 2, 16).to(FP8)
     with pytest.raises(NotImplementedError, match="qv is not supported together with FP8"):

@@ -146,6 +146,14 @@ def test_masks_are_read_as_the_native_back_end_reads_them(shape, calls):
     assert len(calls) == 1
 
 
+def test_heads_that_are_too_wide_are_left_to_pytorch(calls, monkeypatch):
+    monkeypatch.setattr("cattn.torch.routing._warned", set())
+    q, k, v = torch.randn(3, 1, 5, 1, 640)
+    with pytest.warns(UserWarning, match="leaves this attention to PyTorch: a head dimension"):
+        out = dispatch_attention_fn(q, k, v, backend="cattn")
+    assert not calls and torch.equal(out, dispatch_attention_fn(q, k, v, backend="native"))
+
+
 def test_context_parallelism_is_refused():
     x = torch.ones(1, 4, 2, 8)
     with pytest.raises(NotImplementedError, match="context parallelism"):

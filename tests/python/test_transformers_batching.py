@@ -59,8 +59,15 @@ def test_decoding_reads_the_pages_in_place(device, attention, calls):
     assert {name for name, _ in calls} == {"forward", "cache_forward"}
 
 
-def test_cuda_graphs_are_off_by_default(device, monkeypatch):
-    model, module = small_model("llama", device), transformers.generation.continuous_batching
+def test_a_model_that_changes_its_cached_values_gets_gathered_keys(calls):
+    if "paged|sdpa" in transformers.AttentionInterface():
+        pytest.skip("this transformers cannot batch such a model")
+    check_batching(small_model("diffllama", "cpu"), "cattn")
+    assert {name for name, _ in calls} == {"forward"}
+
+
+def test_a_model_on_the_cpu_gets_no_cuda_graphs_beside_a_gpu(monkeypatch):
+    model, module = small_model("llama", "cpu"), transformers.generation.continuous_batching
     decide, asked = module.initialization.decide_use_cuda_graphs, []
 
     def watched(**named):
@@ -78,6 +85,19 @@ def test_cuda_graphs_are_off_by_default(device, monkeypatch):
 def test_steps_as_cuda_graphs(attention, overlapped):
     model = small_model("llama", "cuda")
     check_batching(model, attention, use_cuda_graph=True, use_async_batching=overlapped)
+
+
+@pytest.mark.gpu
+def test_the_first_step_waits_until_its_inputs_have_been_cleared(monkeypatch):
+    inputs = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs
+    reset = inputs.reset
+
+    def late_reset(self):
+        torch.cuda._sleep(10**8)
+        reset(self)
+
+    monkeypatch.setattr(inputs, "reset", late_reset)
+    check_batching(small_model("llama", "cuda"), "cattn", use_async_batching=True)
 
 
 @pytest.mark.sweep

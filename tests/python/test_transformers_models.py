@@ -1,6 +1,7 @@
 """One small model of each kind that does more with its attention than call it."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from harness.models import (
     expect_same,
     generation,
     padded_batch,
+    small_model,
+    switch,
     training_step,
     transformers,
 )
@@ -152,13 +155,13 @@ def test_keys_that_were_selected_from_several_documents_are_refused():
         ATTEND(layer, x, x, x, mask, cu_seq_lens_q=torch.tensor([0, 1, 4]))
 
 
-def test_a_row_that_an_added_mask_hides_gives_no_gradient():
+def test_a_row_that_an_added_mask_hides_gets_eager_attentions_gradient():
     q, k, v = leaves = torch.randn(3, 1, 2, 4, 8).requires_grad_().unbind()
     visible = torch.ones(1, 1, 4, 4).tril(-1).bool()
     added = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
-    expect_same(
-        *[torch.autograd.grad(ATTEND(None, q, k, v, x)[0].sum(), leaves) for x in (added, visible)]
-    )
+    eager = ((q @ k.mT / 8**0.5 + added).softmax(-1) @ v).transpose(1, 2)
+    outs = ATTEND(None, q, k, v, added)[0], eager
+    expect_same(*[torch.autograd.grad(out.sum(), leaves) for out in outs])
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -169,6 +172,41 @@ def test_a_write_to_the_mask_counts(mode):
         mask[0, 0].fill_(0)
         ours, _ = ATTEND(None, q, k, v, mask)
     expect_same([ours], [((q @ k.mT / 8**0.5).softmax(-1) @ v).transpose(1, 2)])
+
+
+def test_a_model_with_redirected_layers_is_pickled(monkeypatch):
+    sizes = {"hidden_size": 16, "output_channels": 8, "num_attention_heads": 2, "mlp_dim": 8}
+    config = transformers.SamVisionConfig(**sizes, num_hidden_layers=1, image_size=32)
+    model = transformers.SamVisionModel._from_config(config, attn_implementation="cattn")
+    image = torch.randn(1, 3, 32, 32)
+    wanted, calls = model(image)[0], watch_forward_passes(monkeypatch)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(image)[0], wanted) and calls
+
+
+@pytest.mark.filterwarnings("error")
+def test_routing_leaves_a_redirected_layer_to_cattn(monkeypatch):
+    config = transformers.FalconConfig(vocab_size=9, hidden_size=32, num_attention_heads=4)
+    model = transformers.AutoModel.from_config(config, attn_implementation="cattn")
+    calls = watch_forward_passes(monkeypatch)
+    with cattn.route_sdpa():
+        model(torch.ones(1, 5, dtype=torch.long))
+    assert len(calls) == config.num_hidden_layers
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_under_jit_trace():
+    model = copy.deepcopy(small_model("llama", "cpu")).requires_grad_(False)
+    switch(model, "cattn")
+    first, second = torch.randint(1, 90, (2, 2, 9))
+    traced = torch.jit.trace(lambda x: model(x, use_cache=False).logits, first, check_trace=False)
+    expect_same([traced(second)], [model(second).logits])
+
+
+def test_a_model_on_the_meta_device():
+    model = copy.deepcopy(small_model("llama", "cpu")).to("meta")
+    switch(model, "cattn")
+    ids = torch.ones(2, 5, dtype=torch.long, device="meta")
+    assert model(ids, attention_mask=ids).logits.shape == (2, 5, COMMON["vocab_size"])
 
 
 def test_one_set_of_queries_for_a_batch_of_keys(device):

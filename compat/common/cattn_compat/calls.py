@@ -107,9 +107,9 @@ class _WithoutBackward(torch.autograd.Function):
         raise NotImplementedError(f"there is no backward pass {ctx.reason}, as in the original")
 
 
-def without_backward(reason: str, compute: Callable[[], Any], *inputs: Tensor) -> Any:
+def without_backward(reason: str, compute: Callable[[], Any], *inputs: Tensor | None) -> Any:
     """The originals take inputs that require a gradient. Only a backward pass that is run fails."""
-    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
         return _WithoutBackward.apply(reason, compute, *inputs)  # type: ignore[no-untyped-call]
     return compute()
 

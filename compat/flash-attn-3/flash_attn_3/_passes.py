@@ -74,7 +74,7 @@ def forward(
         def compute() -> Any:
             return attend(*with_descales(q, k, v, descales), options, return_lse)
 
-        return without_backward("in FP8", compute, q, k, v)
+        return without_backward("in FP8", compute, q, k, v, *descales)
     if qv is not None:  # q . k + qv . v is one longer product, whose default scale is the right one
         _check_qv(qv, q, v)
         q, k = torch.cat((qv, q), -1), torch.cat((v, k), -1)

@@ -120,7 +120,8 @@ def record(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
 def _refuse_second_derivative(*_: object) -> None:
     raise NotImplementedError(
         "cattn has no second derivative: its backward pass cannot be differentiated. Use PyTorch's "
-        "attention under sdpa_kernel(SDPBackend.MATH), which route_sdpa leaves alone"
+        "attention under sdpa_kernel(SDPBackend.MATH), which route_sdpa leaves alone; in "
+        'transformers, with attn_implementation="sdpa"'
     )
 
 

@@ -241,8 +241,8 @@ def version_of(x: Tensor) -> int:
 
 def surely(condition: bool) -> bool:
     """For a condition on sizes. It is False where it depends on data that a compiler lacks."""
-    if type(condition) is bool and not is_dynamo_compiling():
-        return condition
+    if not is_dynamo_compiling() and not isinstance(condition, torch.SymBool):
+        return bool(condition)  # under torch.jit.trace it is a tensor
     from torch.fx.experimental import symbolic_shapes  # which is slow to import
 
     if hasattr(symbolic_shapes, "guard_or_false"):  # from PyTorch 2.8 on

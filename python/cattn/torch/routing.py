@@ -22,15 +22,17 @@ from torch.nn import functional
 from torch.nn.attention.bias import CausalBias
 
 from cattn._attention import plan
+from cattn._attention import scaled_dot_product_attention as stand_in
 from cattn._errors import type_name
 from cattn._routing import count_call, route_sdpa
 from cattn.torch import private
 from cattn.torch.sdpa import attend
 
-_PYTORCHS = functional.scaled_dot_product_attention
+PYTORCHS = functional.scaled_dot_product_attention
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _TYPES = (Tensor, torch.nn.Parameter, CausalBias, *private.TRACERS_TENSORS)
 _LARGEST_DIM = 512
+_TOO_WIDE = f"a head dimension is not from 1 to {_LARGEST_DIM}"
 
 _warned: set[str] = set()
 _refusals: dict[str, str | None] = {}  # by device
@@ -89,6 +91,20 @@ def _is_differentiated_twice() -> bool:
     return private.count_reverse_modes() > 1
 
 
+def _fits(x: Tensor) -> bool:
+    return x.ndim == 0 or 1 <= x.shape[-1] <= _LARGEST_DIM
+
+
+def attend_unless_too_wide(
+    query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **named: Any
+) -> Tensor:
+    """The stand-in, but for heads that it would refuse. Those go to PyTorch, with a warning."""
+    if _fits(query) and _fits(value):
+        return stand_in(query, key, value, *arguments, **named)
+    _leave(_TOO_WIDE)
+    return PYTORCHS(query, key, value, *arguments, **named)
+
+
 def _why_not(query: Any, key: Any, value: Any, mask: Any) -> str | None:
     for x in (query, key, value) if mask is None else (query, key, value, mask):
         if type(x) not in _TYPES:
@@ -99,9 +115,8 @@ def _why_not(query: Any, key: Any, value: Any, mask: Any) -> str | None:
         return f"the dtype is {query.dtype}"
     if not (query.is_cpu or query.is_cuda):
         return f"the device is {query.device.type}"
-    for x in (query, value):
-        if x.ndim > 0 and not 1 <= x.shape[-1] <= _LARGEST_DIM:
-            return f"a head dimension is not from 1 to {_LARGEST_DIM}"
+    if not _fits(query) or not _fits(value):
+        return _TOO_WIDE
     if private.is_in_forward_mode():
         return "it runs in forward mode"
     if private.is_transformed() and _is_differentiated_twice():
@@ -123,7 +138,8 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """PyTorch's function of this name, as `cattn.route_sdpa` has replaced it."""
     # A module that imported this by name still has it when the routing has ended.
-    if functional.scaled_dot_product_attention is not _PYTORCHS and _is_routed():
+    is_on = functional.scaled_dot_product_attention is not PYTORCHS and _is_routed()
+    if is_on and not hasattr(attn_mask, "is_for_cattn"):  # then a Redirection takes the call
         reason = _why_not(query, key, value, attn_mask)
         # Dynamo does not look into MultiheadAttention, but runs it on its own tensors.
         is_traced = is_dynamo_compiling() or type(query) in private.TRACERS_TENSORS
@@ -132,7 +148,7 @@ def scaled_dot_product_attention(
         elif _takes_unless_math_is_asked_for(is_traced):
             return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     grouped = {"enable_gqa": True} if enable_gqa else {}  # PyTorch 2.4 has no such argument
-    return _PYTORCHS(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **grouped)
+    return PYTORCHS(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **grouped)
 
 
 def _warning_of_weights(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -151,7 +167,7 @@ def _knowing_both_names(original: Any) -> Any:
     memory that holds no mask."""
 
     def __torch_function__(_: Any, function: Any, *arguments: Any, **named: Any) -> Any:
-        known = functional.scaled_dot_product_attention if function is _PYTORCHS else function
+        known = functional.scaled_dot_product_attention if function is PYTORCHS else function
         return original(known, *arguments, **named)
 
     return classmethod(__torch_function__)

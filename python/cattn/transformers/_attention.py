@@ -9,14 +9,8 @@ from torch.nn.functional import pad
 from transformers import masking_utils
 
 from cattn.torch.private import assert_async, surely
-from cattn.transformers._batching import BATCHING_KEYWORDS, attend_to_requests
-from cattn.transformers._calls import (
-    SCORE_KEYWORDS,
-    Options,
-    attend_dense,
-    attend_packed,
-    attend_under_added_mask,
-)
+from cattn.transformers._batching import BATCHING_KEYWORDS, attend_to_requests, check_cached_states
+from cattn.transformers._calls import SCORE_KEYWORDS, Options, attend_dense, attend_packed
 from cattn.transformers._keywords import check_keywords
 from cattn.transformers._mask import CompactMask, make_mask
 from cattn.transformers._own_attention import EAGER_ONLY
@@ -245,9 +239,6 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, given: Opti
             selected = mask if mask.dtype == torch.bool else mask == 0
             refuse_if((selected & ~together).any(), _SELECTED_ACROSS_DOCUMENTS)
         _restrict(options, together)
-    is_added = "bias" in options and isinstance(mask, Tensor) and mask.is_floating_point()
-    if is_added and torch.is_grad_enabled():
-        return attend_under_added_mask(q, k, v, options, given)
     return attend_dense(q, k, v, options, given)
 
 
@@ -270,6 +261,7 @@ def attend(
     _refuse_what_cattn_lacks(q, attention_mask, given)
     given.update(dropout=dropout, scale=scaling, invariant=invariant)
     if is_batching:
+        check_cached_states(key, value, given)
         return attend_to_requests(module, q, k, v, attention_mask, given), None
     if not surely(q.shape[0] == k.shape[0]):  # as where learned queries meet a batch of keys
         batch = k.shape[0] if surely(q.shape[0] == 1) else q.shape[0]

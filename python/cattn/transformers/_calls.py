@@ -41,16 +41,6 @@ def _paged(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     return _in_rows(cache_attention(q[0], **options), q)
 
 
-def _dense_under_added_mask(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    """transformers hides a key by adding the least finite number. Where that hides all of a row,
-    its LSE has lost the row's length to rounding, and the backward pass would weigh each key by 1.
-    Such a row gets no gradient, as under a boolean mask."""
-    out, lse = _dense(q, k, v, options | {"return_lse": True})
-    is_blind = lse.detach() < torch.finfo(options["bias"].dtype).min / 2
-    out = torch.where(is_blind.transpose(1, 2)[..., None], out.detach(), out)
-    return (out, lse) if options.get("return_lse") else out
-
-
 def _call(
     function: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, options: Options, given: Options
 ) -> Any:
@@ -71,4 +61,3 @@ def _call(
 attend_dense = functools.partial(_call, _dense)
 attend_packed = functools.partial(_call, _packed)
 attend_paged = functools.partial(_call, _paged)
-attend_under_added_mask = functools.partial(_call, _dense_under_added_mask)

@@ -103,6 +103,9 @@ class CompactMask(LazyTensor):
     _device: Any = None  # if it has been moved
 
     ndim: ClassVar[int] = 4  # so that transformers takes it for a finished mask
+    is_for_cattn: ClassVar[bool] = (
+        True  # so that route_sdpa passes it on to the layer's own stand-in
+    )
 
     @property
     def shape(self) -> torch.Size:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, PreTrainedModel
 
 from cattn.torch.redirection import Redirection
 from cattn.transformers._lazy import built
@@ -51,12 +51,21 @@ def _redirection(attend: Callable[..., tuple[Tensor, None]]) -> Redirection:
     return Redirection(stand_in)
 
 
-def _redirected(layer: Any, attend: Callable[..., Any]) -> type:
+@functools.cache
+def _redirected(layer: Any, chosen: str) -> type:
     def forward(self: Any, *arguments: Any, **named: Any) -> Any:
-        with _redirection(attend):
+        with _redirection(AttentionInterface()[chosen]):
             return layer.forward(self, *arguments, **named)
 
-    return type(layer.__name__, (layer,), {"forward": forward, "__module__": layer.__module__})
+    def __reduce__(self: Any) -> Any:  # its name is that of the layer, so pickle cannot find it
+        return _new_redirected, (layer, chosen), self.__getstate__()
+
+    members = {"forward": forward, "__reduce__": __reduce__, "__module__": layer.__module__}
+    return type(layer.__name__, (layer,), members)
+
+
+def _new_redirected(layer: Any, chosen: str) -> Any:
+    return object.__new__(_redirected(layer, chosen))
 
 
 def _run_as_under_sdpa(layer: Any, attentions: Attentions) -> None:
@@ -116,7 +125,7 @@ def _adapt_layers(source: str, attentions: Attentions) -> bool:
     return found
 
 
-def _prepare(model: Any, chosen: str, attend: Callable[..., Any], is_adapted: bool) -> None:
+def _prepare(model: Any, chosen: str, is_adapted: bool) -> None:
     problem = f"{type(model).__name__} has attention of its own, which cattn cannot replace"
     advice = 'load it with attn_implementation="eager"'
     if model._supports_sdpa:
@@ -128,7 +137,7 @@ def _prepare(model: Any, chosen: str, attend: Callable[..., Any], is_adapted: bo
         if "sdpa" not in table or (table["sdpa"] is table.get("eager") and not is_adapted):
             raise NotImplementedError(f"{problem}; {advice}")
         if chosen not in table:
-            table[chosen] = table["sdpa"] if is_adapted else _redirected(table["sdpa"], attend)
+            table[chosen] = table["sdpa"] if is_adapted else _redirected(table["sdpa"], chosen)
     if not tables and not is_adapted and not model._can_set_attn_implementation():
         _advice[type(model.config)] = advice
         warnings.warn(f"{problem}; {advice}", stacklevel=2)
@@ -157,7 +166,7 @@ def watch_loading(attentions: Attentions) -> None:
     def get_correct_attn_implementation(model: Any, *arguments: Any, **named: Any) -> Any:
         chosen = choose(model, *arguments, **named)
         if chosen in attentions:
-            _prepare(model, chosen, attentions[chosen], adapt_layers(type(model).__module__))
+            _prepare(model, chosen, adapt_layers(type(model).__module__))
         if chosen in attentions or model.config._attn_implementation in attentions:
             _change_classes(model, chosen, attentions)
         return chosen

@@ -30,7 +30,7 @@ def are_of_tokens(position_ids: Tensor | None, batch: int, tokens: int) -> bool:
 
 def restarts(position_ids: Tensor, real: Tensor | None) -> Tensor:
     """True where a row's positions return to their least, which is how flash attention in
-    transformers finds a document. Positions that only skip or stall begin none."""
+    transformers finds a document. So each repeat of the least begins one, and no skip does."""
     if real is None:
         real = torch.ones_like(position_ids, dtype=torch.bool)
     least = torch.where(real, position_ids, position_ids.amax()).amin(1, keepdim=True)

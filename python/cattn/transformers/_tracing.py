@@ -7,5 +7,5 @@ from cattn.torch.private import is_mapped
 
 
 def is_tracing(x: Tensor) -> bool:
-    """Under vmap too, where each example has its own."""
-    return bool(import_utils.is_tracing(x)) or is_mapped(x)
+    """Under vmap too, where each example has its own, and on the meta device."""
+    return bool(import_utils.is_tracing(x)) or is_mapped(x) or x.is_meta

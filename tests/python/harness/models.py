@@ -55,7 +55,7 @@ CHUNKED = {"attention_chunk_size": 6, "head_dim": 16, "intermediate_size_mlp": 6
 @functools.cache
 def small_model(family, device, dtype=torch.float32):
     torch.manual_seed(0)
-    settings = CHUNKED if family == "llama4_text" else FAMILIES[family]
+    settings = (FAMILIES | {"llama4_text": CHUNKED, "diffllama": {}})[family]
     config = transformers.AutoConfig.for_model(family, **COMMON | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     return model.to(device, dtype).eval()
