@@ -16,7 +16,7 @@ from harness.cases import KINDS, Case, packing
 from harness.kernels import BUILT, EVERY, FOR_SHORT, name_of, with_problems
 from harness.layouts import LAYOUTS, lay_out
 from harness.modifiers import Pattern
-from harness.passes import check_forward, check_passes
+from harness.passes import check_forward, check_passes, check_true_gradients, train
 from test_append import Appending, rotary_tables
 from test_every_variant import check_helpers, helper_kernels
 from test_merge import check_merge, draw_parts
@@ -100,6 +100,11 @@ def test_short_sequences(emulated_gpu, problem):
 def test_every_kernel_for_short_sequences(emulated_gpu, kernel, problem, monkeypatch):
     monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
     short_sequences.check_kernel(kernel, problem, "cpu")
+
+
+def test_fp32_gradients_beside_a_large_lse(emulated_gpu):
+    case = Case("cpu", torch.float32, batch=1, queries=70, keys=70, heads=2, values="high")
+    check_true_gradients(case, train(case))
 
 
 def test_true_gradients(emulated_gpu):

@@ -194,6 +194,7 @@ def test_routing_leaves_a_redirected_layer_to_cattn(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 def test_a_model_under_jit_trace():
     model = copy.deepcopy(small_model("llama", "cpu")).requires_grad_(False)
     switch(model, "cattn")

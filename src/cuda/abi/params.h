@@ -265,10 +265,8 @@ enum { LSE_LOG2, DELTA, LARGE_LSE, LSE_REMAINDER, DSCORE_SCALE, DOUT_NORM, ROW_S
 #define ROW_STATS_OF(is_fp16) ((is_fp16) ? ROW_STATS : DSCORE_SCALE)
 
 /* How the backward's kernels find dout.v in fp32, which the kernel that prepares must follow. A
- * warp sums so many columns of a variant's `dim`. Rounding the high parts of both operands halves
- * the error of the scores, which a small soft cap magnifies in the gradients. */
+ * warp sums so many columns of a variant's `dim`. */
 #define FP32_SHARE(dim) ((dim) == 128 ? 128 : 64)
-#define ROUNDS_BOTH_SIDES(part, features) ((part) > FORWARD && (features) != PLAIN)
 
 #define PREPARE_THREADS 256
 #define PREPARE_LANES(element_bytes) (16 / (element_bytes)) /* to a query */
@@ -286,8 +284,7 @@ typedef struct PrepareParams {
     TileQueue *queues[MOST_LAUNCHES]; /* to reset; some may be NULL */
     Extent extent;                    /* of out */
     int32_t out_dtype;
-    int32_t share; /* these two are for fp32 */
-    bool rounds_dout;
+    int32_t share;    /* for fp32 */
     bool has_inverse; /* or no score is large, whatever a sink makes of the LSE */
 } PrepareParams;
 

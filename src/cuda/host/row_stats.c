@@ -32,7 +32,6 @@ static cattn_status launch_prepare(const Job *job, CUstream stream) {
         const Variant *variant = &choice->kernel->variant;
         params.queues[i] = choice->schedule.queue;
         params.share = FP32_SHARE(variant->dim);
-        params.rounds_dout = ROUNDS_BOTH_SIDES(variant->part, variant->features);
     }
     int64_t rows = max64(params.extent.rows, params.of_values.rows);
     int64_t threads = rows * PREPARE_LANES(element_bytes(p->q.dtype));

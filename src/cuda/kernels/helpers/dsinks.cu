@@ -11,7 +11,7 @@ INLINE float dscore_of_sink(const DsinksParams *params, float sink, int batch, i
     const Place query = {batch, token, blockIdx.x};
     float lse = *(const float *)view_place(&params->lse, query);
     float exponent = marks_large_lse(*row_stat(row_stats, query, LSE_LOG2))
-                         ? less_large_lse(sink, lse, *row_stat(row_stats, query, LSE_REMAINDER))
+                         ? less_large_lse(sink, 1, lse, *row_stat(row_stats, query, LSE_REMAINDER))
                          : sink - lse;
     float delta = *row_stat(row_stats, query, DELTA);
     bool counts =

@@ -71,7 +71,7 @@ INLINE float share_of_dot(const PrepareParams *params, const uint32_t *out, cons
         UNROLLED_FOR (int i = 0; i < 2 * HALVES; i++) {
             int at = column + 4 * i + lane_index() % 4;
             set_left(&left, i / 2, i % 2 * 2, at < end ? out[at] : 0);
-            set_right(right, i / 2, i % 2, at < end ? dout[at] : 0, params->rounds_dout);
+            set_right(right, i / 2, i % 2, at < end ? dout[at] : 0, true);
         }
         multiply_add(dots, &left, right, 8);
     }

@@ -24,7 +24,8 @@ INLINE void set_left(Operand *left, int half, int i, uint32_t word) {
         left->low[half][i] = rest_of_tf32(word, left->high[half][i]);
 }
 
-/* Word i of two neighbouring right operands. */
+/* Word i of two neighbouring right operands. For q.k and dout.v it `rounds` too, so that a score
+ * has the same bits in both passes, whichever of its tensors is on the left. */
 INLINE void set_right(Operand right[2], int half, int i, uint32_t word, bool rounds) {
     uint32_t high = right[i / 2].high[half][i % 2] = DTYPE_IS_FP32 && rounds ? word + 0x1000 : word;
     if (DTYPE_IS_FP32)

@@ -40,7 +40,7 @@ INLINE void load_right_along(Operand right[2], Matrix m) {
         load_matrix(words,
                     m.tile + mirrored_offset(m.tile_rows, m.row, UNITS(m.column) + 16 * half));
         UNROLLED_FOR (int i = 0; i < 4; i++)
-            set_right(right, half, i, words[i], ROUNDS_BOTH_SIDES(PART, FEATURES));
+            set_right(right, half, i, words[i], true);
     }
 }
 
