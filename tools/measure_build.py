@@ -32,7 +32,7 @@ def main():
         wheel_bytes = build_wheel(folder).stat().st_size
     used = resource.getrusage(resource.RUSAGE_CHILDREN)  # sums, but the largest one's memory in KiB
     figures = [
-        ("CPU time (aim 8)", (used.ru_utime + used.ru_stime) / 60, 20, "minutes"),
+        ("CPU time (aim 8)", (used.ru_utime + used.ru_stime) / 60, 15, "minutes"),
         ("largest process", used.ru_maxrss * 1024 / 1e9, 2, "GB"),
         ("wheel", wheel_bytes / 1e6, 30, "MB"),
     ]

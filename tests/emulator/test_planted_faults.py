@@ -23,8 +23,8 @@ FAULTS = {
     ),
     "no wait for a free buffer": (
         HOPPERS,
-        "kernels/sm90/stream.cuh",
-        r"await_free\(ring, stream->step\);",
+        "kernels/sm90/loaders.cuh",
+        r"await_free\(ring, step\);",
         "",
         "more than its 1 arrivals|changed while a wgmma|deadlock",
     ),
@@ -59,8 +59,8 @@ FAULTS = {
     "an access beyond shared memory": (
         HOPPERS,
         "kernels/sm90/producers.cuh",
-        r"shared->tile = next_tile",
-        "shared[1].tile = next_tile",
+        r"shared->tile = tile;",
+        "shared[1].tile = tile;",
         "illegal address",
     ),
     "a mask that shows one key too many": (

@@ -269,7 +269,7 @@ enum { LSE_LOG2, DELTA, LARGE_LSE, LSE_REMAINDER, DSCORE_SCALE, DOUT_NORM, ROW_S
 #define FP32_SHARE(dim) ((dim) == 128 ? 128 : 64)
 
 #define PREPARE_THREADS 256
-#define PREPARE_LANES(element_bytes) (16 / (element_bytes)) /* to a query */
+#define PREPARE_LANES 4 /* to a query; few, since each must find its addresses */
 #define MOST_LAUNCHES 3
 
 typedef struct PrepareParams {

@@ -34,7 +34,7 @@ static cattn_status launch_prepare(const Job *job, CUstream stream) {
         params.share = FP32_SHARE(variant->dim);
     }
     int64_t rows = max64(params.extent.rows, params.of_values.rows);
-    int64_t threads = rows * PREPARE_LANES(element_bytes(p->q.dtype));
+    int64_t threads = rows * PREPARE_LANES;
     int64_t blocks = max64(CEIL_DIV(threads, PREPARE_THREADS), 1);
     return cattn_launch(helper_for(PREPARE, p->q.dtype), job->gpu, stream, blocks, &params);
 }

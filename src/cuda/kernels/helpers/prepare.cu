@@ -11,7 +11,7 @@
 
 #include <math.h>
 
-#define LANES PREPARE_LANES(ELEMENT_BYTES)
+#define LANES PREPARE_LANES
 #define MOST_SHARES 8
 
 INLINE float sum_of_lanes(float x) {
@@ -124,16 +124,19 @@ INLINE void find_row_stats(const PrepareParams *params, int64_t row) {
                                     1,
                                     saw_keys ? norm : 0};
 
-    /* A query's lanes write one each. */
-    int which = threadIdx.x % LANES;
-    if (is_large && which < MOST_LAUNCHES && params->queues[which])
-        params->queues[which]->large_lse = LARGE_LSE_SEEN;
-    float own = stats[0];
-    UNROLLED_FOR (int i = 1; i < ROW_STATS_OF(DTYPE_IS_FP16); i++)
-        own = which == i ? stats[i] : own;
-    bool is_needed = is_large || (which != LARGE_LSE && which != LSE_REMAINDER);
-    if (row < params->extent.rows && which < ROW_STATS_OF(DTYPE_IS_FP16) && is_needed)
-        *row_stat(&params->row_stats, query, which) = own;
+    /* A query's lanes take turns to write. */
+    int lane = threadIdx.x % LANES;
+    if (is_large && lane < MOST_LAUNCHES && params->queues[lane])
+        params->queues[lane]->large_lse = LARGE_LSE_SEEN;
+    UNROLLED_FOR (int first = 0; first < ROW_STATS_OF(DTYPE_IS_FP16); first += LANES) {
+        int which = first + lane;
+        float own = stats[first];
+        UNROLLED_FOR (int i = first + 1; i < first + LANES && i < ROW_STATS; i++)
+            own = which == i ? stats[i] : own;
+        bool is_needed = is_large || (which != LARGE_LSE && which != LSE_REMAINDER);
+        if (row < params->extent.rows && which < ROW_STATS_OF(DTYPE_IS_FP16) && is_needed)
+            *row_stat(&params->row_stats, query, which) = own;
+    }
 }
 
 INLINE void find_value_norm(const PrepareParams *params, int64_t row) {

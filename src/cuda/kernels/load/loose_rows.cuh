@@ -9,9 +9,7 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
 
-#ifndef LOOSE_AT_ONCE
 #define LOOSE_AT_ONCE 16 /* rows */
-#endif
 
 /* A key that is not `wanted` gets a page of -1. */
 INLINE Slot find_loose_row(const Pages *pages, int sequence, Span keys, int key, Range wanted) {

@@ -184,11 +184,9 @@ INLINE int start_task(const Sm90Params *params, Shared *shared, int group, uint3
 }
 
 /* A tile with so few blocks takes less time than it does to pick the next and fetch its rows. So
- * then the picking goes first, and the previous outputs wait until their buffer is needed. */
-#ifndef BRIEF_COLUMNS
-#define BRIEF_COLUMNS 512
-#endif
-#define BRIEF_BLOCKS (BRIEF_COLUMNS / TILE_COLUMNS)
+ * then the picking goes first, and the previous outputs wait until their buffer is needed. With
+ * wider heads only a single block is that brief. */
+#define BRIEF_BLOCKS (QK_DIM <= 64 ? 512 / TILE_COLUMNS : 2)
 
 /* A warp serves its own group, and the third too if that one's warp streams. Lanes other than the
  * first stay only for block scans. */
