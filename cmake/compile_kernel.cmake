@@ -1,13 +1,13 @@
 # Compiles one kernel and reads what ptxas says of it. A C75xx message means that the matrix
 # products were serialised or the registers not reassigned: the build would succeed and be slow.
 set(spill_allowance 32) # bytes; enough for a few values that are used once a tile
-if(IMAGE MATCHES "_paged")
+if(IMAGE MATCHES "_paged|_invariant")
   set(spill_allowance 48) # their producers have two loaders
 endif()
 if(IMAGE MATCHES "_masked|_modified|_biased|_dbias")
   set(spill_allowance 128) # their producers, which have few registers, have more to do
 endif()
-if(IMAGE MATCHES "_(masked|modified|biased).*_paged")
+if(IMAGE MATCHES "_(masked|modified|biased).*_(paged|invariant)")
   set(spill_allowance 208) # for both reasons, and a dequantising warpgroup takes registers too
 endif()
 if(IMAGE MATCHES "/sm80_[^/]*$")

@@ -13,22 +13,27 @@
 #            the resident tensors held in registers; the stages of the streamed ones in shared
 #            memory; and the thread blocks that a multiprocessor's registers must hold
 #   SOURCE   the file in kernels/<family>/, if it is not that of the pass
-#   WITH     sets of abi/features.h, which also end the kernel's name
+#   WITH     sets of abi/features.h, which also end the kernel's name. Every forward is `packed`,
+#            but for Hopper's plain ones, which that slows by 2%.
 
 # ---- Hopper, in bf16 and fp16, which with FP8 is the dtype of the weights and the output ----
 
 sm90(forward       DIMS  64  64 TILE 128 128 COSTS  930 1500)
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1170 1700)
 sm90(forward       DIMS  64  64 TILE 192  80 COSTS  800 1500)
-sm90(forward       DIMS  96  96 TILE 128 128 COSTS 1300 1450)
+sm90(forward       DIMS  64  64 TILE 128 128 COSTS  930 1500 WITH packed)
+sm90(forward       DIMS  64  64 TILE 192  80 COSTS  800 1500 WITH packed)
+sm90(forward       DIMS  96  96 TILE 128 128 COSTS 1300 1450 WITH packed)
 sm90(forward       DIMS  96  96 TILE 192 112 COSTS 1440 1700)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1230 2600)
 sm90(forward       DIMS 128 128 TILE 192  64 COSTS  880 3100)
-sm90(forward       DIMS 192 128 TILE 128 128 COSTS 1550 3300)
-sm90(forward       DIMS 192 192 TILE 128  96 COSTS 1400 3700)
+sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1230 2600 WITH packed)
+sm90(forward       DIMS 192 128 TILE 128 128 COSTS 1550 3300 WITH packed)
+sm90(forward       DIMS 192 192 TILE 128  96 COSTS 1400 3700 WITH packed)
 sm90(forward       DIMS 256 256 TILE 128  80 COSTS 1530 4250)
-sm90(forward       DIMS 512 256 TILE 128  32 COSTS 1130 6000)
-sm90(forward       DIMS 576 256 TILE 128  16 COSTS 1000 6000)
+sm90(forward       DIMS 256 256 TILE 128  80 COSTS 1530 4250 WITH packed)
+sm90(forward       DIMS 512 256 TILE 128  32 COSTS 1130 6000 WITH packed)
+sm90(forward       DIMS 576 256 TILE 128  16 COSTS 1000 6000 WITH packed)
 
 sm90(backward_dqkv DIMS  64  64 TILE 128 128 COSTS 2130 2700)
 sm90(backward_dqkv DIMS 128 128 TILE  64 128 COSTS 1950 5600)
@@ -49,6 +54,7 @@ sm90(backward_dkv  DIMS 256 256 TILE  48  64 COSTS 1100 4500 SOURCE paired)
 
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1250 1700 WITH masked)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1300 2600 WITH masked)
+sm90(backward_dqkv DIMS 128 128 TILE  64 128 COSTS 2050 5600 WITH masked)
 sm90(backward_dq   DIMS  64  64 TILE 192  64 COSTS  900 1650 WITH masked)
 sm90(backward_dq   DIMS 128 128 TILE 128  64 COSTS 1050 1700 WITH masked)
 sm90(backward_dkv  DIMS  64  64 TILE  96 128 COSTS 1250 1750 WITH masked)
@@ -57,6 +63,8 @@ sm90(backward_dkv  DIMS 128 128 TILE  64 128 COSTS 1450 2300 WITH masked)
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1700 1700 WITH modified)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1700 2600 WITH modified)
 sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1500 4250 WITH modified)
+sm90(backward_dqkv DIMS  64  64 TILE 128 128 COSTS 2600 3500 WITH modified)
+sm90(backward_dqkv DIMS 128 128 TILE  64 128 COSTS 2350 5600 WITH modified)
 sm90(backward_dq   DIMS  64  64 TILE 192  64 COSTS 1200 1650 WITH modified)
 sm90(backward_dq   DIMS 128 128 TILE 128  64 COSTS 1250 1700 WITH modified)
 sm90(backward_dq   DIMS 256 256 TILE 128  32 COSTS 1400 4000 WITH modified)
@@ -99,6 +107,14 @@ sm90(forward       DIMS 256 256 TILE 128  80 COSTS 1200 4250 WITH fp8)
 sm90(forward       DIMS  64  64 TILE 128 128 COSTS  950 1500 WITH fp8 dequant paged)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1150 2600 WITH fp8 dequant paged)
 sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1100 4250 WITH fp8 dequant paged)
+
+# For the sake of the same bits, lines with the same DIMS must have the same keys in a block.
+sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1400 1700 WITH invariant)
+sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1400 2600 WITH invariant)
+sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1450 4250 WITH invariant)
+sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1900 1700 WITH modified invariant)
+sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1900 2600 WITH modified invariant)
+sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1700 4250 WITH modified invariant)
 
 sm90(decode        DIMS 576 512 TILE  64  64 WITH modified paged)
 

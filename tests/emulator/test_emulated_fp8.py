@@ -5,6 +5,7 @@ import torch
 
 import cattn
 import test_fp8_guarantees as guarantees
+from harness.caches import BATCHES
 from harness.cases import CORNERS, GARBAGE, HARD_VALUES, KINDS, Case
 from harness.fp8 import (
     WIDENED_STEPS,
@@ -72,7 +73,8 @@ def test_extremes(emulated_gpu):
 
 @pytest.mark.parametrize("step", ["pages of 16", "scales by token"])
 def test_a_mixed_batch_over_pages(emulated_gpu, step):
-    ServedInFp8(step_of(step, "cpu", BF16)).check()
+    for batch in ("mixed", "mostly empty"):
+        ServedInFp8(step_of(step, "cpu", BF16, **BATCHES[batch])).check()
     assert emulated_gpu.has_run("sm90_forward.*_fp8_dequant_paged", "dequantize", "sm80_decode")
 
 

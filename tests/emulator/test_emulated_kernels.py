@@ -5,6 +5,8 @@ import torch
 
 import test_cache_guarantees as guarantees
 import test_cache_kernels as cache_kernels
+import test_invariance as invariance
+import test_modifier_kernels as modifier_kernels
 import test_packed_and_split as packed_and_split
 import test_short_sequences as short_sequences
 import test_true_gradients as true_gradients
@@ -16,7 +18,7 @@ from harness.cases import KINDS, Case, packing
 from harness.kernels import BUILT, EVERY, FOR_SHORT, name_of, with_problems
 from harness.layouts import LAYOUTS, lay_out
 from harness.modifiers import Pattern
-from harness.passes import check_forward, check_passes, check_true_gradients, train
+from harness.passes import check_backward, check_forward, check_passes, check_true_gradients, train
 from test_append import Appending, rotary_tables
 from test_every_variant import check_helpers, helper_kernels
 from test_merge import check_merge, draw_parts
@@ -44,6 +46,21 @@ def test_hoppers_backward(emulated_gpu):
 def test_hoppers_paired_backward(emulated_gpu):
     check_passes(CASE.but(batch=1, heads=2, dim=200, value_dim=256, causal=True))
     assert emulated_gpu.has_run("sm90_backward_dkv.*_k64", "sm90_backward_dq_")
+
+
+def test_hoppers_single_backward_with_modifiers(emulated_gpu, monkeypatch):
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", "sm90_backward_dqkv_bf16_d128_v128_q64_k128_modified")
+    case = CASE.but(batch=1, heads=2, queries=300, keys=200, dim=128, softcap=5.0)
+    check_backward(case.but(mask=Pattern("tiles")), case.inputs())
+    assert emulated_gpu.has_run("sm90_backward_dqkv.*_modified")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("kernel", "problem"), modifier_kernels.pairs_of(BUILT), ids=name_of)
+def test_every_modified_kernel(emulated_gpu, kernel, problem, monkeypatch):
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", kernel.name)
+    modifier_kernels.check_forced(kernel, modifier_kernels.case_for(kernel, problem, "cpu"))
+    assert kernel.name in emulated_gpu.launched
 
 
 def test_the_portable_kernels(emulated_gpu):
@@ -124,8 +141,15 @@ def test_true_gradients_of_every_kernel(emulated_gpu, kernel, monkeypatch):
 
 
 def test_a_paged_cache(emulated_gpu):
-    check_step(STEP.but(k_starts=left_padding(STEP.keys)))
+    for step in (STEP, STEP.but(**BATCHES["mostly empty"])):
+        check_step(step.but(k_starts=left_padding(step.keys)))
     assert emulated_gpu.has_run("scheduler", "sm90_forward.*_paged", "sm80_decode", "combine")
+
+
+@pytest.mark.parametrize("kind", mostly_in_a_sweep(invariance.LONG_KINDS, "plain"))
+def test_fixed_splits(emulated_gpu, kind):
+    invariance.check_long_rows("cpu", torch.bfloat16, kind)
+    assert emulated_gpu.has_run("sm90_forward.*_invariant") and not emulated_gpu.has_run("sm80")
 
 
 def test_decoding_from_fp8(emulated_gpu):
@@ -134,7 +158,8 @@ def test_decoding_from_fp8(emulated_gpu):
 
 
 def test_a_cache_with_scales_for_blocks(emulated_gpu):
-    check_step(STEP.but(cache_dtype=FP8, scales=2, window=(70, 0)))
+    for step in (STEP, STEP.but(**BATCHES["mostly empty"])):
+        check_step(step.but(cache_dtype=FP8, scales=2, window=(70, 0)))
     assert emulated_gpu.has_run("sm80_decode", "sm90_forward.*_dequant_paged")
 
 
@@ -199,7 +224,7 @@ def test_every_kernel(emulated_gpu, kernel, monkeypatch):
         (kernel, problem)
         for kernel in EVERY
         for problem in cache_kernels.BY_FEATURES
-        if kernel.features & {"paged", "serving"} and kernel.case.dtype != torch.float16
+        if kernel.takes_pages and kernel.case.dtype != torch.float16
         if cache_kernels.takes(kernel, problem)
     ],
     ids=name_of,

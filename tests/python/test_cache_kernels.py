@@ -11,7 +11,7 @@ from harness.modifiers import Pattern
 pytestmark = pytest.mark.gpu
 
 FORWARD = [kernel for kernel in EVERY if kernel.is_usable and not kernel.is_backward]
-TAKE_PAGES = [kernel for kernel in FORWARD if kernel.features & {"paged", "serving"}]
+TAKE_PAGES = [kernel for kernel in FORWARD if kernel.takes_pages]
 OF_HOPPER = [kernel for kernel in TAKE_PAGES if kernel.family == HOPPER]
 HOPPERS_DECODE = [kernel for kernel in OF_HOPPER if kernel.part == "decode"]
 

@@ -28,7 +28,9 @@ def test_the_gpu_and_the_family_are_those_asked_for():
 @pytest.mark.parametrize("modifiers", [{}, TOGETHER], ids=["plain", "modified"])
 def test_each_problem_gets_its_family(gpu_dtype, modifiers, backward):
     for dim, value_dim in [(8, 8), (64, 64), (256, 256), (257, 8), (8, 257), (512, 512)]:
-        case = Case("cuda", gpu_dtype, queries=99, keys=99, dim=dim, value_dim=value_dim, **modifiers)
+        case = Case(
+            "cuda", gpu_dtype, queries=99, keys=99, dim=dim, value_dim=value_dim, **modifiers
+        )
         kernel = Kernel.named(case.plan(*case.inputs(), backward=backward).kernel)
         if not HAS_HOPPER or gpu_dtype == torch.float32:
             families = [PORTABLE]

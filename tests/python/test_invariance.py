@@ -97,8 +97,43 @@ def test_caches_that_training_does_not_have(device, fields):
     expect_pieces(whole, wanted, [(0, 1), (30, 34), (64, 65), (10, 50)], page=3)
 
 
-def test_a_long_row_is_never_split(one_target):
-    """Beyond the length at which sums are set aside, too."""
+LONG = 2200  # in three of Hopper's fixed splits
+LONG_KINDS = {name: fields for name, fields in KINDS.items() if name != "dim 512"}
+LONG_KINDS |= {"plain": {}, "a long window": {"window": (1100, 0)}}
+
+
+def check_long_rows(device, dtype, kind):
+    """Training has tiles enough that a thread block folds a row's splits as it goes. The steps have
+    so few that each split gets a block of its own."""
+    heads = {"heads": 32 if device == "cuda" else 2, "kv_heads": 1}
+    step = whole_step(device, dtype, queries=(LONG,), keys=(LONG,)).but(**LONG_KINDS[kind] | heads)
+    whole = Served(step)
+    wanted = by_training(whole)
+    expect_pieces(whole, wanted, [(LONG - 1, LONG)], page=None)
+    expect_pieces(whole, wanted, [(2040, 2060), (1024, 1025), (5, 6)], page=16)
+    expect_pieces(whole, wanted, [(2048, 2049)], page=3, k_starts=(37,))
+
+    # Its first and last keys are all that some rows see, so those pass over a whole split.
+    q, k, v = (x.to(dtype)[None] for x in (whole.q[-70:], whole.k, whole.v))
+    mask = torch.ones(70, LONG, dtype=torch.bool, device=q.device)
+    mask[::2, 1000:2100] = False
+    options = modifiers_of(whole) | {"return_lse": True}
+    out, lse = cattn.attention(q, k, v, mask=mask, **options)
+    expect_same_bits([out[:, 1::2], lse[..., 1::2]], [wanted[0][:, -69::2], wanted[1][..., -69::2]])
+    alone = cattn.attention(q[:, -2:], k, v, mask=mask[-2:], **options)
+    expect_same_bits(alone, [out[:, -2:], lse[..., -2:]])
+    hidden = cattn.attention(q, k, v, mask=mask[:1], **options)
+    expect_same_bits([hidden[0][:, ::2], hidden[1][..., ::2]], [out[:, ::2], lse[..., ::2]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", LONG_KINDS)
+def test_long_rows(kind):
+    check_long_rows("cuda", torch.bfloat16, kind)
+
+
+def test_a_very_long_row(one_target):
+    """Beyond the length at which sums are set aside, and at which fixed splits grow."""
     keys = 5000 if one_target[0] == "cpu" else 70_000
     many = Served(Step(*one_target, (150,), (keys,), heads=2, kv_heads=1, invariant=True))
     one = Served(many.step.but(queries=(1,), page=None), (many.q[-1:], many.k, many.v))

@@ -15,8 +15,6 @@ from harness.passes import (
     run_passes,
 )
 
-MODIFIED = [kernel for kernel in USABLE if kernel.score in ("modified", "biased")]
-MASKED = [kernel for kernel in USABLE if kernel.score == "masked"]
 PLAIN = {(x.family, x.part): x for x in reversed(USABLE) if x.score == "plain"}
 
 # One of the busy problems, its modifiers, and whether a bias's rows are aligned to 16 bytes.
@@ -48,16 +46,23 @@ def check_forced(kernel, case):
         check_forward(case)
 
 
+def pairs_of(kernels):
+    modified = [kernel for kernel in kernels if kernel.score in ("modified", "biased")]
+    masked = [kernel for kernel in kernels if kernel.score == "masked"]
+    return with_problems(modified, [*PROBLEMS]) + with_problems(masked, ["mask", "packed_masks"])
+
+
+def case_for(kernel, problem, device):
+    """Smaller tiles would leave the masks with a single cell."""
+    tile = (max(size, 64) for size in kernel.tile)
+    return busy_and_modified(problem, kernel.case.but(device=device), *tile)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("kernel", "problem"),
-    [*with_problems(MODIFIED, list(PROBLEMS)), *with_problems(MASKED, ["mask", "packed_masks"])],
-    ids=name_of,
-)
+@pytest.mark.parametrize(("kernel", "problem"), pairs_of(USABLE), ids=name_of)
 def test_every_modified_kernel(kernel, problem, monkeypatch):
     force(kernel, monkeypatch)
-    # Smaller tiles would leave the masks with a single cell.
-    case = busy_and_modified(problem, kernel.case, *(max(size, 64) for size in kernel.tile))
+    case = case_for(kernel, problem, "cuda")
     if not kernel.is_backward:
         assert Call(case, case.inputs()).kernel == kernel.name
     check_forced(kernel, case)

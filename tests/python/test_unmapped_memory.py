@@ -109,7 +109,7 @@ def test_nothing_beside_fp8_or_its_scales_is_touched(
 def caches_of(kernel):
     """The fields of a step for each kind of cache that the kernel reads by itself."""
     narrow = [{"cache_dtype": FP8, "scales": scales} for scales in ("sequence", 1)]
-    has_wide = "dequant" not in kernel.features and kernel.features & {"paged", "serving"}
+    has_wide = "dequant" not in kernel.features and kernel.takes_pages
     return [{}] * bool(has_wide) + narrow * kernel.takes_fp8_caches
 
 

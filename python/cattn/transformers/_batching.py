@@ -53,7 +53,7 @@ def check_cached_states(key: Tensor, value: Tensor, given: Options) -> None:
     """Pages are of no use to a model that changes what the cache gives it, such as DiffLlama. That
     shows in its first step, which has a prompt, and from then on it gets gathered keys."""
     cache, cached_key, cached_value = given.get("cached_states") or (None, key, value)
-    if key is cached_key and value is cached_value:
+    if cache is None or (key is cached_key and value is cached_value):
         return
     if given.get("block_table") is not None:
         raise NotImplementedError(

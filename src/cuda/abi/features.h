@@ -22,7 +22,10 @@
 #define HAS_FP8_CACHE (1 << 8)
 #define HAS_FP8_QK (1 << 9) /* q k^T is multiplied in FP8 */
 
+/* How a forward pass shares out its work. */
 #define HAS_INVARIANCE (1 << 10)
+#define HAS_FIXED_SPLITS (1 << 11) /* of fixed_splits.h, for nothing but the invariant mode */
+#define HAS_PACKED_HEADS (1 << 12) /* which any problem can do without */
 
 /* The sets that variants.cmake builds variants from. */
 #define PLAIN 0
@@ -32,6 +35,8 @@
 #define PAGED HAS_PAGES
 #define DEQUANT HAS_FP8_CACHE
 #define FP8 HAS_FP8_QK
+#define PACKED HAS_PACKED_HEADS
+#define INVARIANT (HAS_PAGES | HAS_INVARIANCE | HAS_FIXED_SPLITS)
 #define SERVING (HAS_PAGES | HAS_FP8_CACHE | HAS_INVARIANCE)
 
 /* Of a variant with pages. The invariant mode must serve training too. */

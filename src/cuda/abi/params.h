@@ -15,6 +15,7 @@
 #define CATTN_CUDA_ABI_PARAMS_H
 
 #include "cuda/abi/cache.h"
+#include "cuda/abi/fixed_splits.h"
 
 /* Macros, so that a kernel can test its -DPART with the preprocessor. */
 #define SHORT_FORWARD (-2) /* see abi/short.h */
@@ -95,7 +96,7 @@ INLINE bool schedule_is_ragged(const Schedule *schedule) {
  * that are rounded well drift too far for fp32. So a sum stays in registers for this many columns
  * at most, and is then set aside in the workspace, with room for the softmax's state. */
 #define LONGEST_SUM(element_bytes) ((element_bytes) == 4 ? 8192 : 32768)
-#define ASIDE_FLOATS(rows, output_columns) ((rows) * (output_columns) / 16 * 17)
+#define ASIDE_FLOATS(rows, output_columns) ((rows) * (output_columns) / 8 * 9)
 
 /* How a Hopper kernel overlaps its neighbours on the stream, by programmatic dependent launch
  * (PDL).
@@ -190,11 +191,13 @@ typedef struct Sm90Extras {
     PagedLoader paged;
     Fp8Scales scales;
     Modifiers modifiers;
+    FixedPartials fixed;
 } Sm90Extras;
 
 /* Every byte adds to a launch's time, so a plain kernel's parameters end before the extras. */
+#define HAS_EXTRAS(features) (((features) & ~HAS_PACKED_HEADS) != PLAIN)
 #ifdef FEATURES
-#define SM90_EXTRAS ((FEATURES) != PLAIN)
+#define SM90_EXTRAS HAS_EXTRAS(FEATURES)
 #else
 #define SM90_EXTRAS 1
 #endif
@@ -312,9 +315,12 @@ typedef struct SchedulerParams {
     int32_t tile_tokens;
     int32_t rows_left_out, columns_left_out; /* a sequence within both is another kernel's */
 
-    /* In a forward pass with room for partials, the scheduler chooses the splits. */
-    Heading *headings; /* to clear; or NULL */
+    /* A forward pass may have room for partials. For a ragged batch the scheduler then chooses the
+     * splits. It clears whichever of the headings and the arrivals is not NULL. */
+    Heading *headings;
+    uint32_t *arrivals;
     int32_t slots, tile_columns, places;
+    SplitLimits limits;
     Costs costs;
 } SchedulerParams;
 

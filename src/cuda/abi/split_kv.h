@@ -50,11 +50,16 @@ typedef struct CombineParams {
 #define MOST_WAVES 3
 #define FEWEST_BLOCKS 2 /* of columns, in a piece */
 
+/* The least that a kernel's splits may be, in a piece and in all. */
+typedef struct SplitLimits {
+    int32_t fewest_blocks, fewest_waves;
+} SplitLimits;
+
 /* For a tile of so many `blocks`, among `all_blocks` that are to make so many `pieces`. It rounds
  * down, so the tiles that are split never make more than those. */
-INLINE int32_t count_splits(int32_t blocks, double all_blocks, int32_t pieces) {
+INLINE int32_t count_splits(SplitLimits limits, int32_t blocks, double all_blocks, int32_t pieces) {
     int32_t splits = blocks > 0 ? (int32_t)((double)blocks * pieces / all_blocks) : 1;
-    return max32(min32(splits, blocks / FEWEST_BLOCKS), 1);
+    return max32(min32(splits, CEIL_DIV(blocks, limits.fewest_blocks)), 1);
 }
 
 #endif

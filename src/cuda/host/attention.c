@@ -89,7 +89,8 @@ static cattn_status map_tensors(const Problem *p, const Launch *launch, Sm90Para
     for (int which = 0; which < RESIDENTS_OF(variant->part); which++)
         TRY(cattn_map_packed(launch->resident[which], packing->tokens, packing->heads,
                              &params->resident[which]));
-    int32_t streamed_rows = is_paged(variant) ? cattn_page_box_rows(p) : tile_columns(variant);
+    int32_t streamed_rows =
+        is_paged(variant) ? cattn_page_box_rows(p, variant->features) : tile_columns(variant);
     for (int which = 0; which < 2; which++)
         TRY(cattn_map_tensor(launch->streamed[which], streamed_rows, &params->streamed[which]));
     for (int which = 0; which < OUTPUTS_OF(variant->part); which++)
@@ -102,7 +103,7 @@ static cattn_status map_tensors(const Problem *p, const Launch *launch, Sm90Para
 static cattn_status describe_paged_loader(const Problem *p, const Launch *launch,
                                           PagedLoader *paged) {
     paged->pages = cattn_describe_cache(p).pages;
-    paged->box_rows = cattn_page_box_rows(p);
+    paged->box_rows = cattn_page_box_rows(p, launch->choice.kernel->variant.features);
     for (int which = 0; which < 2; which++) {
         paged->loose[which] = cattn_view(launch->streamed[which]);
         TRY(cattn_map_late_rows(launch->streamed[which], paged->box_rows, &paged->late[which]));
@@ -121,6 +122,8 @@ static cattn_status describe_extras(const Problem *p, const Launch *launch, Sm90
                            packing->heads, &extras->bias));
     if (variant->features & (HAS_FP8_QK | HAS_FP8_CACHE))
         extras->scales = cattn_describe_scales(p);
+    extras->fixed = launch->fixed;
+    extras->fixed.out = cattn_view(&launch->outputs[0]);
     return is_paged(variant) ? describe_paged_loader(p, launch, &extras->paged) : CATTN_OK;
 }
 

@@ -122,11 +122,13 @@ static int64_t rows_of_all_lines(const Schedule *schedule) {
     return max64(tokens * schedule->heads, 1);
 }
 
-/* The invariant mode never splits a row. */
-static int32_t most_column_splits(const Question *q, const Schedule *schedule) {
-    if (q->part == FORWARD)
-        return q->needs.features & HAS_INVARIANCE ? 1 : INT32_MAX;
-    return (int32_t)(MOST_COLUMN_SPLIT_ROWS / rows_of_all_lines(schedule));
+/* The invariant mode splits a row only at fixed keys. */
+static int32_t most_column_splits(const Question *q, const Way *way) {
+    if (q->part != FORWARD)
+        return (int32_t)(MOST_COLUMN_SPLIT_ROWS / rows_of_all_lines(&way->schedule));
+    bool may_split =
+        !(q->needs.features & HAS_INVARIANCE) || has_fixed_splits(&way->kernel->variant);
+    return may_split ? INT32_MAX : 1;
 }
 
 static void weigh(const Question *q, int32_t most_splits, Way *way) {
@@ -144,22 +146,23 @@ static double rank_of(const Question *q, const Way *way) {
 
 /* Tries each number of heads that can be packed into the kernel's rows. */
 static void try_kernel(const Question *q, Kernel *kernel, Way *best) {
-    int32_t unit = unit_rows(&kernel->variant),
-            group = q->part == FORWARD ? q->schedule.sharers : 1;
+    int32_t unit = unit_rows(&kernel->variant);
+    int32_t group = kernel->variant.features & HAS_PACKED_HEADS ? q->schedule.sharers : 1;
     for (int32_t heads = 1; heads <= clamp32(group, 1, unit); heads++) {
         if (!cattn_may_pack(heads, group, q->needs.features))
             continue;
         Way way = {.kernel = kernel, .schedule = q->schedule};
         way.schedule.heads /= heads;
         way.schedule.packing = (Packing){heads, unit / heads, CEIL_DIV(1 << 16, unit / heads)};
-        weigh(q, most_column_splits(q, &way.schedule), &way);
+        weigh(q, most_column_splits(q, &way), &way);
         if (!best->kernel || rank_of(q, &way) < rank_of(q, best))
             *best = way;
     }
 }
 
 static bool are_rivals(const Variant *a, const Variant *b) {
-    return a->dim == b->dim && a->value_dim == b->value_dim && a->features == b->features;
+    return a->dim == b->dim && a->value_dim == b->value_dim &&
+           !((a->features ^ b->features) & ~HAS_PACKED_HEADS);
 }
 
 /* Among the kernels with the fewest features and smallest dimensions that hold the problem. */
@@ -190,7 +193,7 @@ static void split_groups(const Question *q, Way *way) {
     schedule->group_splits = splits;
     schedule->heads *= splits;
     schedule->repeats /= splits;
-    weigh(q, most_column_splits(q, schedule), way);
+    weigh(q, most_column_splits(q, way), way);
 }
 
 /* The lengths of a ragged batch are known only to the scheduler. It gets room for partials if the
@@ -205,7 +208,7 @@ static int32_t room_for_pieces(const Question *q, const Way *way, int64_t all_ti
                              mean_length(&schedule->rows, schedule->sequences) &&
                          blocks >= 8 * FEWEST_BLOCKS;
     bool may_split =
-        way->cost.column_splits > 1 || (has_long_keys && most_column_splits(q, schedule) > 1);
+        way->cost.column_splits > 1 || (has_long_keys && most_column_splits(q, way) > 1);
     return may_split && all_tiles ? MOST_WAVES * places_for(way->kernel, &q->resources) : 0;
 }
 
@@ -289,6 +292,7 @@ static cattn_status choose(const Question *q, Choice *choice) {
     choice->blocks = (int32_t)max64(min64(tiles, choice->places), 1);
     choice->needs_queue =
         part != FORWARD || schedule_is_ragged(schedule) ||
+        (choice->slots && has_fixed_splits(&way.kernel->variant)) || /* to clear the arrivals */
         (tiles > choice->blocks &&
          (way.load.uneven || (way.cost.time > LONG_RUN && way.cost.longest > BRIEF_TILE)));
     if (!choice->needs_queue && way.load.units % units)

@@ -100,9 +100,9 @@ static void form_teams(const Problem *p, const Gpu *gpu, Decoding *d) {
  * And a forward kernel starts some microseconds later, in which a small cache is read a few times.
  */
 static int32_t most_decoded_queries(const Problem *p, const Resources *resources, int32_t rows) {
-    int32_t group = group_of(p), packed = min32(group, GROUP_ROWS);
+    int32_t group = group_of(p), packed = clamp32(group, 1, GROUP_ROWS);
     uint32_t features = cattn_features_of(p);
-    while (!cattn_may_pack(packed, group, features))
+    while (packed > 1 && !cattn_may_pack(packed, group, features))
         packed--;
     double bytes = (double)p->sequences * mean_length(&p->keys, p->sequences) * p->kv_heads *
                    (p->dim + p->value_dim) * (double)element_bytes(p->k.dtype);
@@ -210,7 +210,7 @@ cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const bo
                            .tiles_of_group = d->tiles_of_group,
                            .teams_of_token = p->kv_heads * d->tiles_of_group / d->outputs.team,
                            .block_kind = cattn_unknown_block_kind(p),
-                           .box_rows = cattn_page_box_rows(p),
+                           .box_rows = cattn_page_box_rows(p, d->kernel->variant.features),
                            .v_is_k = is_view_of(&p->v, &p->k) && !p->pages.has_scale_blocks};
     params.cache.lost_token = lost_token;
     params.outputs.out = cattn_elements(&p->out);

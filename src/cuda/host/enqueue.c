@@ -59,9 +59,11 @@ static cattn_status launch_scheduler(const Job *job, const Launch *launch, CUstr
         .rows_left_out = job->of_short.kernel ? LONGEST_SHORT : job->decoding.most_queries,
         .columns_left_out = job->of_short.kernel ? LONGEST_SHORT : INT32_MAX,
         .headings = launch->partials.headings,
+        .arrivals = launch->fixed.arrivals,
         .slots = choice->slots,
         .tile_columns = tile_columns(variant),
         .places = choice->places,
+        .limits = split_limits(variant),
         .costs = {(float)variant->block_cost, (float)variant->tile_cost}};
     return cattn_launch(&cattn_helper_kernels[SCHEDULER], job->gpu, stream, 1, &params);
 }
@@ -130,7 +132,8 @@ cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream
     for (const Launch *launch = launches; launch < end; launch++)
         TRY(cattn_launch_attention(job, launch, stream));
     for (const Launch *launch = launches; launch < end; launch++)
-        TRY((launch->choice.slots ? cattn_combine_splits : launch_gathers)(job, launch, stream));
+        TRY((launch->partials.headings ? cattn_combine_splits : launch_gathers)(job, launch,
+                                                                                stream));
     if (job->of_short.kernel) /* after the gathers, which write its rows too */
         TRY(cattn_launch_short_sequences(job, stream));
     if (job->decoding.kernel && p->sequences)

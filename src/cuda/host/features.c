@@ -2,9 +2,9 @@
 
 #include "cuda/host/modifiers.h"
 
-/* With cells, blocks begin where those do. Each page box must then still lie within a page, and no
- * window or chunk may cut both its ends. */
-static bool boxes_fit_cells(const Problem *p, int32_t rows) {
+/* With cells or fixed splits, blocks begin on multiples of their size. Each page box must then
+ * still lie within a page, and no window or chunk may cut both its ends. */
+static bool boxes_fit_aligned_blocks(const Problem *p, int32_t rows) {
     const Visibility *rules = &p->rules;
     bool has_long_window =
         rules->left == UNBOUNDED || (rules->left >= rows && !rules->has_position);
@@ -12,11 +12,12 @@ static bool boxes_fit_cells(const Problem *p, int32_t rows) {
 }
 
 /* `size & -size` is the largest power of two that divides the size. */
-int32_t cattn_page_box_rows(const Problem *p) {
+int32_t cattn_page_box_rows(const Problem *p, uint32_t provided) {
     bool has_one_page = !p->pages.table || p->keys.tokens <= p->pages.size;
     int32_t rows =
         has_one_page ? LARGEST_PAGE_BOX : min32(p->pages.size & -p->pages.size, LARGEST_PAGE_BOX);
-    bool fits = rows >= SMALLEST_PAGE_BOX && (!has_cells(p) || boxes_fit_cells(p, rows));
+    bool is_aligned = has_cells(p) || provided & HAS_FIXED_SPLITS;
+    bool fits = rows >= SMALLEST_PAGE_BOX && (!is_aligned || boxes_fit_aligned_blocks(p, rows));
     return fits ? rows : LOOSE_ROWS;
 }
 

@@ -37,7 +37,7 @@ cattn_status cattn_check_forced_kernel(const Kernel *kernel, const Problem *p, c
         return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which an sm_%d GPU cannot run",
                     kernel->name, gpu->architecture);
     bool decodes = kernel->variant.part == DECODE;
-    if ((decodes || is_paged(&kernel->variant)) && !p->has_cache)
+    if ((decodes || TAKES_ONLY_CACHES(kernel->variant.features)) && !p->has_cache)
         return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which takes only a KV cache",
                     kernel->name);
     if (kernel->variant.features & HAS_FP8_QK && !has_fp8_queries(p))

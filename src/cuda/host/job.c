@@ -48,11 +48,14 @@ static void dequantize_inputs(Arena *arena, Problem *p, bool keeps_fp8) {
 }
 
 /* Only TMA's loads can stop in the middle of a piece. */
-static void stage_tensors(Arena *arena, Problem *p, Family family) {
+static void stage_tensors(Arena *arena, Problem *p, const Resources *resources) {
+    const Family family = resources->family;
+    const Kernel *forced = resources->forced;
+    bool by_tma = family == SM90 && !p->invariant && !(forced && is_paged(&forced->variant));
     stage(arena, &p->q, family != SM90 || p->has_cache);
     if (!p->has_cache) {
-        stage(arena, &p->k, family != SM90);
-        stage(arena, &p->v, family != SM90);
+        stage(arena, &p->k, !by_tma);
+        stage(arena, &p->v, !by_tma);
     }
     stage(arena, &p->out, true);
     if (!is_empty(&p->out_remainder) && !cattn_elements(&p->out_remainder).has_whole_pieces)
@@ -93,8 +96,23 @@ static int64_t aside_bytes(const Variant *variant) {
            (int64_t)sizeof(float);
 }
 
-static int64_t longest_sum(const Problem *p) {
-    return LONGEST_SUM(element_bytes(working_dtype(p)));
+/* Before the first is set aside. */
+static int64_t longest_sum(const Variant *variant) {
+    return has_fixed_splits(variant) ? SMALLEST_FIXED_SPLIT
+                                     : LONGEST_SUM(element_bytes(variant->dtype));
+}
+
+static void take_partials(Arena *arena, const Problem *p, Launch *launch) {
+    const Choice *choice = &launch->choice;
+    const Packing *packing = &choice->schedule.packing;
+    launch->partials = (Partials){0};
+    launch->fixed = (FixedPartials){0};
+    if (choice->slots && has_fixed_splits(&choice->kernel->variant))
+        launch->fixed = cattn_take_fixed_partials(arena, &choice->kernel->variant, choice->slots);
+    else if (choice->slots)
+        launch->partials =
+            cattn_take_partials(arena, &choice->kernel->variant, choice->slots, packing->heads,
+                                packing->heads * min32(packing->tokens, p->queries.tokens));
 }
 
 static cattn_status add_launch(int32_t part, const Resources *resources, Job *job) {
@@ -112,16 +130,10 @@ static cattn_status add_launch(int32_t part, const Resources *resources, Job *jo
     const Variant *variant = &launch->choice.kernel->variant;
     int64_t blocks =
         (int64_t)schedule->repeats * CEIL_DIV(schedule->columns.tokens, tile_columns(variant));
-    bool sums_are_long = blocks > longest_sum(p) / tile_columns(variant);
+    bool sums_are_long = blocks > longest_sum(variant) / tile_columns(variant);
     launch->aside =
         sums_are_long ? take(arena, launch->choice.blocks * aside_bytes(variant)) : NULL;
-
-    const Packing *packing = &schedule->packing;
-    launch->partials =
-        launch->choice.slots
-            ? cattn_take_partials(arena, variant, launch->choice.slots, packing->heads,
-                                  packing->heads * min32(packing->tokens, p->queries.tokens))
-            : (Partials){0};
+    take_partials(arena, p, launch);
 
     for (int which = 0; which < OUTPUTS_OF(part); which++) {
         cattn_tensor *output = &launch->outputs[which];
@@ -182,16 +194,18 @@ static int64_t panel_bytes(const Problem *p) {
 }
 
 /* One kernel does five products where two do seven, but dQ's fp32 sums must be cleared before it
- * and rounded after it: 10 bytes an element, at 3,000 bytes a nanosecond. */
+ * and rounded after it: 10 bytes an element, at 3,000 bytes a nanosecond. A mask may leave
+ * little work to set against that. Shared memory has no room for both its dscores and a bias. */
 static bool one_kernel_is_faster(const Problem *p, const Resources *resources) {
     Choice all, keys, queries;
-    if (p->deterministic || !cattn_has_kernel(BACKWARD_DQKV, p, resources) ||
+    if (p->deterministic || cattn_modifier_features(p) & HAS_TMA_BIAS ||
+        !cattn_has_kernel(BACKWARD_DQKV, p, resources) ||
         cattn_choose(BACKWARD_DQKV, p, resources, &all) ||
         cattn_choose(BACKWARD_DKV, p, resources, &keys) ||
         cattn_choose(BACKWARD_DQ, p, resources, &queries))
         return false;
     double elements = (double)cattn_extent(&p->q).rows * all.kernel->variant.dim;
-    return all.time + elements * 10 / 3000 < keys.time + queries.time;
+    return all.time + (has_cells(p) ? 3 : 1) * elements * 10 / 3000 < keys.time + queries.time;
 }
 
 /* So many for each row of a tensor, as [count, batch, heads, tokens]. */
@@ -269,7 +283,7 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     job->dbias_sums = NULL;
     job->multiprocessors = resources.multiprocessors;
     job->lost_token = problem->append ? take(&job->workspace, problem->sequences) : NULL;
-    stage_tensors(&job->workspace, &job->staged, job->family);
+    stage_tensors(&job->workspace, &job->staged, &resources);
     find_room_for_summary(&job->workspace, &problem->mask, &job->staged.mask_summary);
     find_room_for_summary(&job->workspace, &problem->bias, &job->staged.bias_summary);
     job->of_short = cattn_arrange_short(&job->staged, &resources);
@@ -298,7 +312,9 @@ static int64_t partials_bound(const Kernel *kernel, const Gpu *gpu) {
     const Variant *variant = &kernel->variant;
     int64_t tiles = (int64_t)MOST_WAVES * gpu->multiprocessors * kernel->blocks;
     Arena arena = {0};
-    if (variant->part == FORWARD)
+    if (has_fixed_splits(variant))
+        cattn_take_fixed_partials(&arena, variant, tiles * units_of_tile(variant));
+    else if (variant->part == FORWARD)
         cattn_take_partials(&arena, variant, tiles * units_of_tile(variant), 1, unit_rows(variant));
     return (int64_t)arena.used;
 }
@@ -319,21 +335,23 @@ size_t cattn_workspace_bound(const Job *job) {
                        : job->launch_count ? job->launch_count
                                            : 2,
             aside = 0, partials = 0, dq_columns = 0;
+    int64_t group = is_backward(p) ? p->heads / max32(p->kv_heads, 1) : 0;
+    int64_t longest = max64(p->keys.tokens, group * (p->queries.tokens + LARGEST_TILE));
     for (int i = cattn_attention_kernel_count - 1; i >= 0; i--) {
         const Kernel *kernel = &cattn_attention_kernels[i];
         if (kernel->family != job->family || kernel->variant.part == DECODE ||
             is_of_backward(&kernel->variant) != is_backward(p) ||
             (int32_t)kernel->variant.dtype != working_dtype(p) || !can_run(job->gpu, kernel) ||
-            !cattn_kernel_holds(kernel, p))
+            !cattn_kernel_holds(kernel, p) ||
+            (has_fixed_splits(&kernel->variant) && !p->invariant && !job->is_forced))
             continue;
-        aside = max64(aside, kernel->blocks * aside_bytes(&kernel->variant));
+        if (longest > longest_sum(&kernel->variant) - LARGEST_TILE)
+            aside = max64(aside, kernel->blocks * aside_bytes(&kernel->variant));
         partials = max64(partials, partials_bound(kernel, job->gpu));
         if (kernel->variant.part == BACKWARD_DQKV && !p->deterministic &&
             !job->dq_sums.batch_stride)
             dq_columns = kernel->variant.dim;
     }
-    int64_t group = is_backward(p) ? p->heads / max32(p->kv_heads, 1) : 0;
-    int64_t longest = max64(p->keys.tokens, group * (p->queries.tokens + LARGEST_TILE));
     int64_t key_rows = split_rows_bound(cattn_extent(&p->k).rows, group, p->queries.tokens);
     int64_t query_rows = split_rows_bound(cattn_extent(&p->q).rows, is_backward(p), p->keys.tokens);
 
@@ -343,8 +361,7 @@ size_t cattn_workspace_bound(const Job *job) {
     for (int launch = 0; launch < launches; launch++) {
         take(&arena, queue_bytes(p));
         take(&arena, p->keys.tokens > SMALLEST_TILE ? partials : 0);
-        take(&arena,
-             longest > longest_sum(p) - LARGEST_TILE ? job->gpu->multiprocessors * aside : 0);
+        take(&arena, job->gpu->multiprocessors * aside);
     }
     take(&arena, p->q.shape[BATCH] * p->heads * (dq_columns / PANEL_COLUMNS) * panel_bytes(p) +
                      DQ_SLACK_BYTES);

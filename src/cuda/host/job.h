@@ -15,6 +15,7 @@ typedef struct Launch {
     int64_t first_column;    /* of that half */
     float *aside;
     Partials partials;
+    FixedPartials fixed; /* in their place, with fixed splits */
 } Launch;
 
 static inline int32_t part_of(const Launch *launch) {

@@ -19,7 +19,11 @@ static inline bool is_of_backward(const Variant *variant) {
 
 /* Whether it is one of Hopper's that load keys through the paged loader. */
 static inline bool is_paged(const Variant *variant) {
-    return TAKES_ONLY_CACHES(variant->features);
+    return variant->features & HAS_PAGES;
+}
+
+static inline bool has_fixed_splits(const Variant *variant) {
+    return variant->features & HAS_FIXED_SPLITS;
 }
 
 static inline int32_t tile_rows(const Variant *variant) {
@@ -28,6 +32,14 @@ static inline int32_t tile_rows(const Variant *variant) {
 
 static inline int32_t tile_columns(const Variant *variant) {
     return ROWS_ARE_KEYS(variant->part) ? variant->tile_queries : variant->tile_keys;
+}
+
+/* With fewer pieces than fixed splits the first takes all that are left over, so those want many.
+ */
+static inline SplitLimits split_limits(const Variant *variant) {
+    return has_fixed_splits(variant)
+               ? (SplitLimits){SMALLEST_FIXED_SPLIT / tile_columns(variant), MOST_WAVES}
+               : (SplitLimits){FEWEST_BLOCKS, 1};
 }
 
 /* See Packing in abi/params.h. */

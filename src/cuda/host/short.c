@@ -62,7 +62,7 @@ ShortLaunch cattn_arrange_short(const Problem *p, const Resources *resources) {
     return s;
 }
 
-cattn_status cattn_launch_short(const Problem *p, const ShortLaunch *s,
+cattn_status cattn_launch_short(const Problem *p, const ShortLaunch *launch,
                                 const AttentionParams *attention, const cattn_tensor *dbias,
                                 const Gpu *gpu, CUstream stream) {
     ShortParams params = {
@@ -71,18 +71,19 @@ cattn_status cattn_launch_short(const Problem *p, const ShortLaunch *s,
                     cattn_elements(&p->dv)},
         .modifiers = cattn_describe_modifiers(p),
         .block_kind = cattn_unknown_block_kind(p),
-        .team = s->team,
-        .heads_in_task = s->heads_in_task,
-        .tasks_of_sequence = CEIL_DIV(s->heads, s->heads_in_task),
+        .team = launch->team,
+        .heads_in_task = launch->heads_in_task,
+        .tasks_of_sequence = CEIL_DIV(launch->heads, launch->heads_in_task),
         .sums_dbias = p->dbias.shape[BATCH] < p->sequences};
-    if (s->dbias_splits)
+    if (launch->dbias_splits)
         params.dbias = cattn_elements(dbias);
     params.attention = *attention;
     params.attention.schedule = (Schedule){.rows = p->queries,
                                            .columns = p->keys,
                                            .rules = p->rules,
                                            .sequences = p->sequences,
-                                           .heads = s->heads,
+                                           .heads = launch->heads,
                                            .sharers = p->heads / max32(p->kv_heads, 1)};
-    return s->blocks ? cattn_launch(s->kernel, gpu, stream, s->blocks, &params) : CATTN_OK;
+    return launch->blocks ? cattn_launch(launch->kernel, gpu, stream, launch->blocks, &params)
+                          : CATTN_OK;
 }

@@ -15,6 +15,14 @@ Partials cattn_take_partials(Arena *arena, const Variant *variant, int64_t count
     return partials;
 }
 
+FixedPartials cattn_take_fixed_partials(Arena *arena, const Variant *variant, int64_t count) {
+    FixedPartials partials = {0};
+    partials.arrivals = take(arena, count * WARPS_IN_SLOT * (int64_t)sizeof(uint32_t));
+    partials.states =
+        take(arena, count * ASIDE_FLOATS(GROUP_ROWS, variant->value_dim) * (int64_t)sizeof(float));
+    return partials;
+}
+
 cattn_status cattn_launch_combine(const Variant *variant, CombineParams params, int32_t rows,
                                   int32_t warps, const Gpu *gpu, CUstream stream) {
     while (COMBINED_AT_ONCE << params.combiners_log2 < rows * params.partials.dim &&

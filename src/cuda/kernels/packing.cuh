@@ -8,7 +8,7 @@
 #define ROW_UNIT (TILE_ROWS / GROUPS)
 
 /* In the other kernels, the functions below never look at their `packing`. */
-#define MAY_PACK (PART == FORWARD && !IS_DECODE && !IS_SHORT)
+#define MAY_PACK PROVIDES(HAS_PACKED_HEADS)
 
 INLINE int packed_heads(const Packing *packing) {
     return MAY_PACK ? packing->heads : 1;

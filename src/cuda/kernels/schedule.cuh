@@ -125,13 +125,21 @@ INLINE int blocks_between(int begin, int end) {
     return CEIL_DIV((uint32_t)(end - begin), TILE_COLUMNS);
 }
 
+INLINE int aligned_origin(const Tile *tile) {
+    return tile->seen.begin - tile->seen.begin % TILE_COLUMNS;
+}
+
 /* Cuts what the tile sees into blocks from `origin` on, and keeps those of its split. A cut lies
  * between two blocks, so it needs no mask. */
 INLINE void find_blocks(Tile *tile, int origin) {
     Range *seen = &tile->seen;
+    if (IS_INVARIANT && tile->split.count > 1) {
+        *seen = piece_of_fixed_splits(*seen, tile->split.index, tile->split.count);
+        origin = seen->begin < seen->end ? aligned_origin(tile) : seen->end;
+    }
     tile->first_column = origin;
     tile->blocks = blocks_between(origin, seen->end);
-    if (tile->split.count == 1)
+    if (tile->split.count == 1 || IS_INVARIANT)
         return;
     int each = CEIL_DIV((uint32_t)tile->blocks, tile->split.count);
     int first = min32(tile->split.index * each, tile->blocks);

@@ -116,7 +116,7 @@ TEST(tiles_follow_the_shape) {
 }
 
 static uint32_t features(int32_t part, Problem problem) {
-    return choose(part, problem).kernel->variant.features;
+    return choose(part, problem).kernel->variant.features & ~HAS_PACKED_HEADS;
 }
 
 static bool runs_in_fp8(int32_t dim, int32_t value_dim) {
@@ -195,8 +195,31 @@ TEST(few_queries_are_packed_and_their_keys_split) {
     Problem p = few_queries(1, 9, 9000, 28, 4);
     p.dropout.threshold = 1;
     assert_int_equal(choose(FORWARD, p).schedule.packing.heads, 1);
+}
+
+TEST(the_invariant_mode_splits_only_at_fixed_keys) {
+    Problem p = few_queries(1, 1, 8192, 32, 8);
     p.invariant = true;
-    assert_int_equal(choose(FORWARD, p).slots, 0);
+    assert_int_equal(choose_on(A100, FORWARD, p).slots, 0);
+    Choice choice = choose(FORWARD, p);
+    assert_true(has_fixed_splits(&choice.kernel->variant) && choice.needs_queue);
+    assert_int_equal(choice.schedule.column_splits, 8);
+
+    for (int trial = 0; trial < 20000; trial++) {
+        int32_t end = (int32_t)(random_between(0, INT32_MAX) >> random_between(0, 24));
+        Range keys = {(int32_t)random_between(0, end) * (trial % 2), end};
+        int32_t count = (int32_t)random_between(2, 60), covered = keys.begin;
+        for (int32_t index = 0; index < count; index++) {
+            Range piece = piece_of_fixed_splits(keys, index, count);
+            assert_int_equal(piece.begin, covered);
+            covered = piece.end;
+            if (index == 0 || piece.begin == piece.end)
+                continue;
+            assert_int_equal(piece.begin, first_key_of_fixed_split(fixed_split_of(piece.end - 1)));
+            assert_true(piece.end - piece.begin <= LONGEST_SUM(2));
+        }
+        assert_int_equal(covered, keys.end);
+    }
 }
 
 TEST(a_ragged_batch_gets_room_for_partials_only_if_its_keys_may_be_long) {
@@ -244,6 +267,7 @@ TEST(the_bound_serves_every_smaller_problem) {
         p.rules.right = trial % 2 ? 0 : UNBOUNDED;
         p.dq.dtype = trial % 3 ? CATTN_BF16 : CATTN_ABSENT;
         p.deterministic = trial % 3 == 1;
+        p.invariant = trial % 15 == 0;
         size_t bound, unused, own = arrange(gpu, p, batch, queries, keys, &bound).workspace.used;
         for (int i = 0; i < 20; i++) {
             size_t bytes =
@@ -268,6 +292,7 @@ int main(void) {
         cmocka_unit_test(every_head_dimension_takes_every_modifier),
         cmocka_unit_test(only_uneven_or_long_work_needs_a_tile_queue),
         cmocka_unit_test(few_queries_are_packed_and_their_keys_split),
+        cmocka_unit_test(the_invariant_mode_splits_only_at_fixed_keys),
         cmocka_unit_test(a_ragged_batch_gets_room_for_partials_only_if_its_keys_may_be_long),
         cmocka_unit_test(the_backward_splits_its_long_side),
         cmocka_unit_test(light_tiles_are_shared_among_all_blocks),

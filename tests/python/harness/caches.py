@@ -89,6 +89,8 @@ BATCHES = {
     "drafts": {"queries": (4, 2, 1, 3, 0, 8), "keys": (4, 40, 129, 300, 50, 517)},
     "prefill": {"queries": (70,) * 3, "keys": (70, 201, 390)},
     "mixed": {"queries": (1, 140, 4, 0, 1, 33, 9), "keys": (500, 290, 67, 40, 1, 33, 260)},
+    # A decode kernel and a forward one share such a batch, on Hopper too.
+    "mostly empty": {"queries": (1, 20, 4, *[0] * 22), "keys": (500, 290, 67, *[0] * 22)},
 }
 LATENT = {"kv_heads": 1, "dim": 576, "value_dim": 512, "latent": True}
 

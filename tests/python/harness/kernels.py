@@ -44,6 +44,10 @@ class Kernel(NamedTuple):
         return self.part == "decode" or "paged" in self.features
 
     @property
+    def takes_pages(self):
+        return bool(self.features & {"paged", "serving", "invariant"})
+
+    @property
     def score(self):
         """Its features along that axis."""
         return next((x for x in ("masked", "modified", "biased") if x in self.features), "plain")

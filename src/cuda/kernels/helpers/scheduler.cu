@@ -74,7 +74,7 @@ INLINE float estimate_time(const SchedulerParams *params, int sequences, Target 
     for (int sequence = lane_index(); sequence < sequences; sequence += 32) {
         const Entry entry = entry_of(params, sequence);
         Work work = work_of(params, &entry);
-        int splits = count_splits(work.blocks, target.all_blocks, target.pieces);
+        int splits = count_splits(params->limits, work.blocks, target.all_blocks, target.pieces);
         int blocks = CEIL_DIV((uint32_t)work.blocks, splits);
         float count = (float)work.tiles * splits;
         float time =
@@ -107,13 +107,14 @@ INLINE Target choose_splits(const SchedulerParams *params, int sequences) {
     __syncthreads();
     UNROLLED_FOR (int i = 0; i < WARPS; i++)
         all_blocks += of_warp[i];
-    if (!__syncthreads_or(count_splits(longest, all_blocks, MOST_WAVES * params->places) > 1))
+    if (!__syncthreads_or(
+            count_splits(params->limits, longest, all_blocks, MOST_WAVES * params->places) > 1))
         return Target{1, 0};
     if (warp <= MOST_WAVES)
         times[warp] = estimate_time(params, sequences, Target{all_blocks, warp * params->places});
     __syncthreads();
     int best = 0;
-    UNROLLED_FOR (int waves = 1; waves <= MOST_WAVES; waves++)
+    for (int waves = params->limits.fewest_waves; waves <= MOST_WAVES; waves++)
         best = times[waves] < times[best] ? waves : best;
     return Target{all_blocks, best * params->places};
 }
@@ -121,8 +122,8 @@ INLINE Target choose_splits(const SchedulerParams *params, int sequences) {
 INLINE Entry split_entry(const SchedulerParams *params, int sequence, Target target) {
     Entry entry = entry_of(params, sequence);
     if (target.pieces)
-        entry.column_splits =
-            count_splits(work_of(params, &entry).blocks, target.all_blocks, target.pieces);
+        entry.column_splits = count_splits(params->limits, work_of(params, &entry).blocks,
+                                           target.all_blocks, target.pieces);
     return entry;
 }
 
@@ -157,7 +158,7 @@ INLINE int count_sequences(const Schedule *schedule) {
 /* A counting sort. The order within a class is left to chance, which changes no result. */
 INLINE int sort_sequences(const SchedulerParams *params, Entry *entries) {
     const int sequences = count_sequences(&params->schedule);
-    const Target target = params->headings ? choose_splits(params, sequences) : Target{};
+    const Target target = params->slots ? choose_splits(params, sequences) : Target{};
     __shared__ int next_slot[SCHEDULER_THREADS];
     next_slot[threadIdx.x] = 0;
     __syncthreads();
@@ -184,6 +185,9 @@ INLINE void write_queue(const SchedulerParams *params) {
     const Schedule *schedule = &params->schedule;
     TileQueue *queue = schedule->queue;
     queue->claimed = 0;
+    for (int i = threadIdx.x; params->arrivals && i < params->slots * WARPS_IN_SLOT;
+         i += SCHEDULER_THREADS)
+        params->arrivals[i] = 0;
     if (!schedule_is_ragged(schedule))
         return;
     for (int slot = threadIdx.x; params->headings && slot < params->slots;
@@ -199,7 +203,7 @@ INLINE void write_queue(const SchedulerParams *params) {
     for (int first = 0; first < count; first += SCHEDULER_THREADS) {
         Entry *entry = first + threadIdx.x < count ? &entries[first + threadIdx.x] : NULL;
         int64_t own = entry ? tiles_of(params, entry) * entry->column_splits : 0;
-        bool is_split = entry && params->headings && entry->column_splits > 1;
+        bool is_split = entry && params->slots && entry->column_splits > 1;
         int64_t more, before = sum_before(own << PARTIAL_BITS | (is_split ? own : 0), &more);
         if (entry) {
             entry->first_tile = min64(tiles + (before >> PARTIAL_BITS), schedule->most_tiles);

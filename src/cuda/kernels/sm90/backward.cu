@@ -1,8 +1,8 @@
 /* The backward pass on Hopper, for every PART: gradients.cuh says what it computes. Each sum in
  * registers belongs to one warpgroup, which makes it deterministic. This is one warpgroup's
  * arithmetic; kernel.cuh has the frame around it. */
-#include "cuda/kernels/gradients.cuh"
 #include "cuda/kernels/sm90/outputs.cuh"
+#include "cuda/kernels/sm90/recompute.cuh"
 #include "cuda/kernels/sm90/shared_dq.cuh"
 
 /* Two blocks of floats are alive at once, or one and the pairs that another was packed into. */
@@ -42,7 +42,7 @@ INLINE void start_dweights(const Consumer *c, State *s) {
 
 /* The product for dweights runs on, under the exponentials. */
 INLINE void await_scores(Consumer *c, State *s) {
-    read_block_info(c);
+    enter_block(c);
     await_products(SUMS_DSCORES);
     pin_floats(s->weights, TILE_COLUMNS / 2);
 }
@@ -74,13 +74,7 @@ INLINE bool find_weights(Consumer *c, State *s) {
     Pending pending = {c, s};
     bool has_subtracted = score_mod(s->weights, block_of(c),
                                     Gradient{SUMS_DSCORES ? await_dp_minus_delta : NULL, &pending});
-    const BackwardParams *params = &c->params->attention.backward;
-    if (may_have_large_lse(c) && has_large_lse(&s->row_stats))
-        subtract_large_lse(s->weights, params->factor, &s->row_stats, &params->row_stats,
-                           first_query(c));
-    scores_to_weights(s->weights, params->factor.scale_log2, &s->row_stats);
-    if (needs_mask(c))
-        mask(c, s->weights, 0);
+    recompute_weights(c, s->weights, &s->row_stats);
     return has_subtracted;
 }
 
@@ -118,7 +112,7 @@ INLINE void start_gradients(const Consumer *c, State *s) {
         start_sums(c, s->sums + SUMS_AT(OUTPUTS - 1), s->factors.weights, FOR_DWEIGHTS);
     if (SHARES_DSCORES) {
         await_products(2);
-        stage_square(c, s->weights, c->column - TILE_COLUMNS);
+        stage_square(c, s->weights, previous_column(c));
     }
 }
 
@@ -126,7 +120,7 @@ INLINE void start_gradients(const Consumer *c, State *s) {
  * so its square holds garbage and is not added. */
 INLINE void await_gradients(Consumer *c, State *s, bool first, int pending) {
     if (SHARES_DSCORES)
-        add_square(c, c->column - TILE_COLUMNS, !first);
+        add_square(c, previous_column(c), !first);
     await_products(pending);
     pin_floats(s->sums, SUMS);
     if (SUMS_DSCORES)
@@ -142,7 +136,7 @@ INLINE void work(Consumer *c, State *s, int blocks) {
     start_dweights(c, s);
     await_scores(c, s);
     bool first = true;
-    for (;; c->column += COLUMNS_TO_NEXT_BLOCK, first = false) {
+    for (;; first = false) {
         bool has_subtracted = find_weights(c, s);
         find_dscores(c, s, has_subtracted);
         await_ping_pong(c);
@@ -153,6 +147,7 @@ INLINE void work(Consumer *c, State *s, int blocks) {
         await_gradients(c, s, first, 1); /* which frees the registers for dweights */
         start_dweights(c, s);
         pass_ping_pong(c);
+        c->column += COLUMNS_TO_NEXT_BLOCK;
         await_scores(c, s);
     }
     start_gradients(c, s);

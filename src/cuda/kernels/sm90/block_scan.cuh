@@ -54,7 +54,7 @@ INLINE void scan_tile(const Sm90Params *params, BlockScan *scan) {
     Tile *tile = &scan->tile;
     if (lane_index() == 0) {
         scan->site = site_of(&params->attention.schedule, tile);
-        find_blocks(tile, tile->seen.begin - tile->seen.begin % TILE_COLUMNS);
+        find_blocks(tile, aligned_origin(tile));
         tile->blocks = 0;
     }
     __syncwarp();

@@ -26,8 +26,10 @@ typedef struct Consumer {
     int column;      /* the block's first */
     int repeat;      /* which of the task's streamed heads */
     int group, row;  /* row: the warp's first, within the group */
+    bool needs_mask; /* of the block */
 
     /* Of the block, if IS_MODIFIED. */
+    int previous_column;
     uint32_t block_kind;
     Bits bits;
 } Consumer;
@@ -99,8 +101,12 @@ INLINE Place first_query(const Consumer *c) {
 /* Plain blocks follow one another. Others may not, and say in their block infos where they are. */
 #define COLUMNS_TO_NEXT_BLOCK (IS_MODIFIED ? 0 : TILE_COLUMNS)
 
+INLINE int previous_column(const Consumer *c) {
+    return IS_MODIFIED ? c->previous_column : c->column - TILE_COLUMNS;
+}
+
 /* A mask's bits come in the shadow of a product, where there are registers to hold them. */
-#define FETCHES_EARLY (PROVIDES(HAS_CELLS) && !PROVIDES(HAS_BIAS))
+#define FETCHES_EARLY (PROVIDES(HAS_CELLS) && !PROVIDES(HAS_BIAS) && !SHARES_DSCORES)
 
 INLINE WarpBlock block_of(const Consumer *c) {
     return WarpBlock{modifiers_of(c->params),
@@ -111,27 +117,23 @@ INLINE WarpBlock block_of(const Consumer *c) {
                      packing_of(c->params)};
 }
 
-/* While the block's scores are being computed. */
-INLINE void read_block_info(Consumer *c) {
-    if (!IS_MODIFIED)
-        return;
-    c->column = uniform(info_of(c)->column);
-    c->block_kind = uniform(kind_of_group(info_of(c)->block_kinds, c->group));
+/* While the block's scores are being computed, so that the softmax can start the moment they are.
+ */
+INLINE void enter_block(Consumer *c) {
+    if (IS_MODIFIED) {
+        c->previous_column = c->column;
+        c->column = uniform(info_of(c)->column);
+        c->block_kind = uniform(kind_of_group(info_of(c)->block_kinds, c->group));
+    }
     if (FETCHES_EARLY)
         fetch_bits(&c->bits, block_of(c));
+    uint32_t needs_mask = needs_mask_mod(c->block_kind, reaches_outside(c->unmasked, c->column));
+    pin_pairs(&needs_mask, 1);
+    c->needs_mask = needs_mask;
 }
 
 INLINE bool has_dropout(const Consumer *c) {
     return has(modifiers_of(c->params), HAS_DROPOUT);
-}
-
-INLINE bool needs_mask(const Consumer *c) {
-    return needs_mask_mod(c->block_kind, reaches_outside(c->unmasked, c->column));
-}
-
-/* So that most blocks of the backward pass need not look. */
-INLINE bool may_have_large_lse(const Consumer *c) {
-    return __builtin_expect(reaches_outside(c->unmasked, c->column), false);
 }
 
 INLINE void mask(const Consumer *c, float *block, float hidden) {

@@ -1,7 +1,7 @@
 /* The forward pass on Hopper: rows are queries, and columns are keys. This is one warpgroup's
  * arithmetic; kernel.cuh has the frame around it. Compiled once for each variant and DTYPE. */
 #include "cuda/kernels/results.cuh"
-#include "cuda/kernels/sm90/outputs.cuh"
+#include "cuda/kernels/sm90/invariance.cuh"
 #include "cuda/kernels/storage/scales.cuh"
 
 #define HELD_COLUMNS ROOM_TO_HOLD(TILE_COLUMNS * 3 / 4 + SUMS)
@@ -12,11 +12,13 @@ typedef struct State {
     float scores[TILE_COLUMNS / 2], sums[SUMS];
     uint32_t weights[WEIGHT_WORDS], queries[QK_DIM / 4];
     Softmax softmax;
+    FixedSplit fixed;
 } State;
 
 INLINE void begin(const Consumer *c, State *s) {
     hold_rows(c, 0, s->queries, HELD_COLUMNS);
     s->softmax = softmax_start();
+    s->fixed = FixedSplit{};
     if (FOLDS_SCALES)
         find_row_scales(c, s->queries, s->softmax.own_scale_log2);
 }
@@ -30,7 +32,7 @@ INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
 #define AWAITS_VALUES_EARLY (!IS_PAGED || BIAS_LOADS || STREAM_STAGES == 4)
 
 INLINE void await_scores(Consumer *c, State *s) {
-    read_block_info(c);
+    enter_block(c);
     if (AWAITS_VALUES_EARLY)
         await_block(c, VALUES, c->step);
     await_products(0);
@@ -55,13 +57,14 @@ INLINE void mask_scores(Consumer *c, State *s) {
 INLINE void work(Consumer *c, State *s, int blocks) {
     start_scores(c, s, c->step);
     await_scores(c, s);
-    for (;; c->column += COLUMNS_TO_NEXT_BLOCK) {
+    for (;;) {
         score_mod(s->scores, block_of(c), Gradient{});
-        bool masked = needs_mask(c);
-        if (masked)
+        if (c->needs_mask)
             mask_scores(c, s);
-        softmax_step(&s->softmax, s->scores, masked, c->params->attention.scale_log2, s->weights,
-                     s->sums);
+        if (IS_INVARIANT)
+            enter_fixed_split(c, &s->fixed, &s->softmax, s->sums);
+        softmax_step(&s->softmax, s->scores, c->needs_mask, c->params->attention.scale_log2,
+                     s->weights, s->sums);
         if (has_dropout(c))
             drop_weights(s->weights, modifiers_of(c->params), info_of(c), row_in_tile(c));
         if (!AWAITS_VALUES_EARLY)
@@ -73,6 +76,7 @@ INLINE void work(Consumer *c, State *s, int blocks) {
         start_scores(c, s, c->step + 1); /* queued behind, so the tensor cores see no gap */
         pass_ping_pong(c);
         await_sums(c, s, 1);
+        c->column += COLUMNS_TO_NEXT_BLOCK;
         await_scores(c, s);
     }
     start_sums(c, s->sums, s->weights, VALUES);
@@ -99,6 +103,8 @@ INLINE void write_results(const Consumer *c, const State *s, bool is_usual) {
     finish_rows(&params->epilogue, &s->softmax, params->scale, &own, is_usual, normalizer);
     if (is_usual)
         write_to_buffer(c, 0, s->sums, normalizer);
+    else if (IS_INVARIANT && leaves_partial(c->task))
+        write_folded_rows(c, &own, normalizer);
     else
         write_output(c, 0, s->sums, normalizer);
 }
@@ -115,16 +121,20 @@ INLINE void write_partial(const Consumer *c, const State *s) {
 
 /* Short tiles gain 1% from a copy of write_results that knows of no sink, no training and no fp32.
  * A modified kernel's tiles take too long for that to show. */
-INLINE void finish(const Consumer *c, const State *s) {
+INLINE void finish(const Consumer *c, State *s) {
     const AttentionParams *params = &c->params->attention;
     bool is_usual = !IS_MODIFIED && !has_sink(&params->epilogue) && !params->outputs_fp32[0].data &&
                     !(MAY_TRAIN && has_remainders(&params->epilogue));
-    if (leaves_partial(c->task))
+    if (IS_INVARIANT) {
+        if (fold_fixed_splits(c, &s->fixed, &s->softmax, s->sums))
+            write_results(c, s, false);
+    } else if (leaves_partial(c->task)) {
         write_partial(c, s);
-    else if (is_usual)
+    } else if (is_usual) {
         write_results(c, s, true);
-    else
+    } else {
         write_results(c, s, false);
+    }
 }
 
 #include "cuda/kernels/sm90/kernel.cuh"

@@ -19,16 +19,19 @@
 #include "cuda/kernels/sm90/producers.cuh"
 #include "cuda/kernels/storage/dequantizer.cuh"
 
-/* Goes through a task's blocks once for each streamed head, in runs of at most LONGEST_SUM. */
+/* Goes through a task's blocks once for each streamed head, in runs of at most LONGEST_SUM.
+ * The fixed splits of the invariant mode are no longer than that anyway. */
 INLINE void work_through(Consumer *c, State *state, int blocks, int first_column,
                          int skipped_between) {
     const int longest = LONGEST_SUM(ELEMENT_BYTES) / TILE_COLUMNS;
     bool some_aside = false;
     c->repeat = 0;
     for (int done = 0, room = longest;;) {
-        int run = min(blocks - done, room);
+        int run = IS_INVARIANT ? blocks : min(blocks - done, room);
         c->column = first_column + done * TILE_COLUMNS;
         work(c, state, run);
+        if (IS_INVARIANT)
+            return;
         done += run;
         room -= run;
         bool last = done == blocks && c->repeat == repeats_of(&c->params->attention.schedule) - 1;

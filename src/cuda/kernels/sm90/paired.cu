@@ -11,8 +11,8 @@
 #define IS_PAIRED 1
 #define EARLY_COLUMNS TILE_COLUMNS
 
-#include "cuda/kernels/gradients.cuh"
 #include "cuda/kernels/sm90/outputs.cuh"
+#include "cuda/kernels/sm90/recompute.cuh"
 
 static_assert(PART == BACKWARD_DKV && !IS_MODIFIED && QK_DIM == VALUE_DIM, "not provided for");
 
@@ -39,12 +39,7 @@ INLINE float4 *handed_weights(const Consumer *c, int i) {
 }
 
 INLINE void give_weights(Consumer *c, float *block, const RowStats *row_stats) {
-    const BackwardParams *params = &c->params->attention.backward;
-    if (may_have_large_lse(c) && has_large_lse(row_stats))
-        subtract_large_lse(block, params->factor, row_stats, &params->row_stats, first_query(c));
-    scores_to_weights(block, params->factor.scale_log2, row_stats);
-    if (needs_mask(c))
-        mask(c, block, 0);
+    recompute_weights(c, block, row_stats);
     UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4)
         *handed_weights(c, i) = make_float4(block[i], block[i + 1], block[i + 2], block[i + 3]);
     named_barrier_arrive(WEIGHTS_GIVEN, GROUPS * GROUP_THREADS);
@@ -67,6 +62,7 @@ INLINE void find_own_factors(Consumer *c, State *s) {
     RowStats row_stats = {.of_columns = c->shared->floats[c->step % STREAM_STAGES]};
     await_block(c, 1 - c->group, c->step);
     fetch_early(&row_stats, c->group == FOR_SCORES ? LSE_LOG2 : DELTA);
+    enter_block(c);
     await_products(0);
     pin_floats(s->dots, TILE_COLUMNS / 2);
     if (c->group == FOR_SCORES)

@@ -10,6 +10,8 @@
 /* Where a tile's first block begins. With pages that may be before the sequence does. */
 INLINE int origin_of(const Sm90Params *params, const Tile *tile) {
     const PagedLoader *paged = &params->extras->paged;
+    if (IS_INVARIANT)
+        return aligned_origin(tile);
     return tile->seen.begin -
            (IS_PAGED ? rows_before(&paged->pages, paged->box_rows, tile->columns, tile->seen) : 0);
 }
@@ -83,6 +85,10 @@ INLINE Task task_of_group(const Sm90Params *params, const Tile *tile, int group)
     }
     if (HAS_SCALES)
         task.sequence = tile->sequence;
+    if (IS_INVARIANT) {
+        task.piece = tile->split.index;
+        task.pieces = tile->split.count;
+    }
     if (PART == FORWARD)
         task.partial = tile->split.count > 1 && tile->head >= 0 ? tile->split.partial + group : -1;
     else
@@ -127,7 +133,7 @@ INLINE void complete_task(const Sm90Params *params, Task *task, const float *dsc
         task->scales[1] = scale_of_sequence(params, task, &params->extras->scales.v);
     }
     Rows rows = task->rows;
-    if (leaves_partial(task))
+    if (leaves_partial(task) && !IS_INVARIANT)
         params->attention.partials.headings[task->partial] = heading_of(
             PackedTile{rows.batch, rows.token, rows.count, rows.head, packing_of(params)->heads},
             split, value_scale_of(params, task));

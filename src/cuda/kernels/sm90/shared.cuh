@@ -46,7 +46,8 @@
 
 /* The room goes first to the stream, then to a second tile's rows, then to a longer stream. The
  * backward holds a block for a whole step, so it needs a third stage unless its steps are long. */
-#define TILE_ROOM (SM90_SHARED_BYTES - (DEQUANTIZES ? 2048 : 1024) - EXCHANGE_BYTES)
+#define SMALL_THINGS_BYTES (DEQUANTIZES || (IS_MODIFIED && SHARES_DSCORES) ? 2048 : 1024)
+#define TILE_ROOM (SM90_SHARED_BYTES - SMALL_THINGS_BYTES - EXCHANGE_BYTES)
 #define STAGE_BYTES (STREAMED_BYTES + 4 * FLOATS_OF_COLUMN * TILE_COLUMNS)
 #define HAS_ONE_FP8_STAGE (TILE_ROOM - GROUPS * RESIDENT_BYTES < 2 * (STAGE_BYTES + FP8_BYTES))
 #define STAGES_BESIDE(resident)                                                                    \
@@ -82,8 +83,14 @@ typedef struct __align__(16) Task {
         char *dq_sums;   /* of the first query, in the first streamed head */
         float scales[2]; /* of FP8 keys and values, if all have the same; or 1 */
     };
-    int32_t first_batch; /* goes with first_token */
-    int32_t output_head;
+    union {
+        int32_t first_batch; /* goes with first_token */
+        int32_t piece;       /* which of a split tile's, in the invariant mode */
+    };
+    union {
+        int32_t output_head; /* of a backward pass */
+        int32_t pieces;
+    };
 }
 Task;
 
@@ -128,8 +135,7 @@ static_assert(!(DEQUANTIZES && BIAS_LOADS), "a bias would pass through the wrong
 static_assert(!IS_MODIFIED || BLOCK_INFOS >= STREAM_STAGES + DEQUANTIZES * FP8_STAGES + 2,
               "a block info must outlast its block");
 static_assert(VALUE_DIM <= QK_DIM, "an output must fit in the buffer that it leaves through");
-static_assert(!IS_MODIFIED || (TILE_COLUMNS % 32 == 0 && !SHARES_DSCORES),
-              "a mask's bits come in words, and the single backward kernel takes no modifiers");
+static_assert(!IS_MODIFIED || TILE_COLUMNS % 32 == 0, "a mask's bits come in words");
 
 INLINE const Modifiers *modifiers_of(const Sm90Params *params) {
     return &params->extras->modifiers;

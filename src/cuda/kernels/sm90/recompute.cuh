@@ -1,0 +1,23 @@
+/* The backward pass on Hopper finds a block's weights again, from its scores and the LSE. */
+#ifndef CATTN_CUDA_KERNELS_SM90_RECOMPUTE_CUH
+#define CATTN_CUDA_KERNELS_SM90_RECOMPUTE_CUH
+
+#include "cuda/kernels/gradients.cuh"
+#include "cuda/kernels/sm90/consumer.cuh"
+
+/* Most blocks take one branch here and no other: where any LSE is large, the producers leave a task
+ * no unmasked columns. */
+INLINE void recompute_weights(const Consumer *c, float *block, const RowStats *row_stats) {
+    const BackwardParams *params = &c->params->attention.backward;
+    if (__builtin_expect(c->needs_mask, false)) {
+        if (has_large_lse(row_stats))
+            subtract_large_lse(block, params->factor, row_stats, &params->row_stats,
+                               first_query(c));
+        scores_to_weights(block, params->factor.scale_log2, row_stats);
+        mask(c, block, 0);
+    } else {
+        scores_to_weights(block, params->factor.scale_log2, row_stats);
+    }
+}
+
+#endif
