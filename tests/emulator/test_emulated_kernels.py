@@ -38,6 +38,14 @@ def test_hoppers_forward_with_modifiers(emulated_gpu):
     assert emulated_gpu.has_run("summarize", "sm90_forward.*_(modified|biased)")
 
 
+@pytest.mark.parametrize("fp32", [False, True])
+def test_a_bias_with_unaligned_rows_is_copied_for_tma(emulated_gpu, fp32):
+    check_passes(CASE.but(queries=131, keys=131, heads=2, bias=Pattern(axes="hqk", fp32=fp32)))
+    score = "biased32" if fp32 else "biased"
+    parts = [f"sm90_{x}_.*_{score}$" for x in ("forward", "backward_dq", "backward_dkv")]
+    assert emulated_gpu.has_run("copy", "sm90_dbias", *parts)
+
+
 def test_hoppers_backward(emulated_gpu):
     check_passes(CASE.but(batch=1, dim=128, causal=True))
     assert emulated_gpu.has_run("prepare", "sm90_backward_dqkv", "gather")

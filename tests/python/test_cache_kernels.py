@@ -75,7 +75,7 @@ BY_FEATURES = {
 
 def takes(kernel, problem):
     provided = {"masked": kernel.score != "plain", "fp8": kernel.takes_fp8_caches}
-    provided |= {"modified": kernel.score in ("modified", "biased")}
+    provided |= {"modified": kernel.takes_modifiers}
     return all(provided.get(x, x in kernel.features) for x in BY_FEATURES[problem][0])
 
 

@@ -23,6 +23,8 @@ PROBLEMS = {
     "packed_masks": ("packed", SINGLES["mask"] | SINGLES["block_mask"], False),
     "aligned_bias": ("dense", {"bias": Pattern(axes="hqk")}, True),
     "aligned_additive_mask": ("causal", {"bias": Pattern("tiles", "bqk", cell=192)}, True),
+    "aligned_fp32_bias": ("causal", {"bias": Pattern("tiles", "bhqk", fp32=True)}, True),
+    "unaligned_fp32_bias": ("dense", {"bias": Pattern(axes="hqk", fp32=True)}, False),
     "softcap+alibi+dropout": (
         "window",
         {**SINGLES["softcap"], **SINGLES["alibi"], **SINGLES["dropout"]},
@@ -47,7 +49,7 @@ def check_forced(kernel, case):
 
 
 def pairs_of(kernels):
-    modified = [kernel for kernel in kernels if kernel.score in ("modified", "biased")]
+    modified = [kernel for kernel in kernels if kernel.takes_modifiers]
     masked = [kernel for kernel in kernels if kernel.score == "masked"]
     return with_problems(modified, [*PROBLEMS]) + with_problems(masked, ["mask", "packed_masks"])
 

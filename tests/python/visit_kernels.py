@@ -29,6 +29,7 @@ def modifiers_of(kernel, queries=QUERIES, keys=KEYS):
     return {
         "masked": {"mask": mask},
         "biased": {"bias": bias},
+        "biased32": {"bias": bias.float()},
         "modified": {"mask": mask, "bias": bias, "softcap": 5.0, "dropout": 0.1, "seed": 1},
     }.get(kernel.score, {})
 

@@ -12,26 +12,31 @@
 #define HAS_SOFTCAP (1 << 2)
 #define HAS_ALIBI (1 << 3)
 #define HAS_BIAS (1 << 4)
-#define HAS_TMA_BIAS (1 << 5) /* in q's dtype, with aligned rows */
-#define HAS_DROPOUT (1 << 6)
+#define HAS_DROPOUT (1 << 5)
+
+/* A bias with aligned rows, which TMA can bring. */
+#define HAS_NARROW_BIAS (1 << 6) /* in q's 16 bits */
+#define HAS_WIDE_BIAS (1 << 7)   /* in fp32 */
+#define HAS_TMA_BIAS (HAS_NARROW_BIAS | HAS_WIDE_BIAS)
 
 /* How keys and values are loaded. */
-#define HAS_PAGES (1 << 7) /* through a table, and no row that is not seen */
+#define HAS_PAGES (1 << 8) /* through a table, and no row that is not seen */
 
 /* How they are stored. */
-#define HAS_FP8_CACHE (1 << 8)
-#define HAS_FP8_QK (1 << 9) /* q k^T is multiplied in FP8 */
+#define HAS_FP8_CACHE (1 << 9)
+#define HAS_FP8_QK (1 << 10) /* q k^T is multiplied in FP8 */
 
 /* How a forward pass shares out its work. */
-#define HAS_INVARIANCE (1 << 10)
-#define HAS_FIXED_SPLITS (1 << 11) /* of fixed_splits.h, for nothing but the invariant mode */
-#define HAS_PACKED_HEADS (1 << 12) /* which any problem can do without */
+#define HAS_INVARIANCE (1 << 11)
+#define HAS_FIXED_SPLITS (1 << 12) /* of fixed_splits.h, for nothing but the invariant mode */
+#define HAS_PACKED_HEADS (1 << 13) /* which any problem can do without */
 
 /* The sets that variants.cmake builds variants from. */
 #define PLAIN 0
 #define MASKED (HAS_CELLS | HAS_TREE)
 #define MODIFIED (MASKED | HAS_SOFTCAP | HAS_ALIBI | HAS_BIAS | HAS_DROPOUT)
-#define BIASED (MODIFIED | HAS_TMA_BIAS)
+#define BIASED (MODIFIED | HAS_NARROW_BIAS)
+#define BIASED32 (MODIFIED | HAS_WIDE_BIAS)
 #define PAGED HAS_PAGES
 #define DEQUANT HAS_FP8_CACHE
 #define FP8 HAS_FP8_QK

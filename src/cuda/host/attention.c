@@ -32,7 +32,8 @@ static Epilogue epilogue_of(const Problem *p, const Launch *launch) {
 /* What all of a job's kernels are told. */
 static void describe_pass(const Job *job, AttentionParams *params) {
     const Problem *p = &job->staged;
-    *params = (AttentionParams){.input_dims = {stored_dim(&p->q), p->value_dim}, .sign = 1};
+    int32_t dim = has_fp8_queries(p) ? stored_dim(&p->q) : p->dim;
+    *params = (AttentionParams){.input_dims = {dim, p->value_dim}, .sign = 1};
     if (is_backward(p)) {
         params->backward =
             (BackwardParams){job->row_stats, job->dq_sums, cattn_last_factor(p), (float)p->scale};

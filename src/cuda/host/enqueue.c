@@ -27,6 +27,8 @@ static cattn_status copy(const cattn_tensor *to, const cattn_tensor *from, bool 
 
 /* An FP8 input that cannot be read where it is gets a wide stand-in. */
 static cattn_status copy_inputs(const Problem *p, const Job *job, CUstream stream) {
+    const cattn_tensor bias = without_repeats(job->staged.bias);
+    TRY(copy(&bias, &p->bias, true, job->gpu, stream));
     if (has_fp8_queries(p))
         return cattn_launch_dequantize(p, job->decoding.kernel ? job->decoded : &job->staged,
                                        job->gpu, stream);

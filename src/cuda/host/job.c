@@ -68,6 +68,33 @@ static void stage_tensors(Arena *arena, Problem *p, const Resources *resources) 
     stage(arena, &p->dv, true);
 }
 
+#define LARGEST_STAGED_BIAS ((int64_t)128 << 20) /* bytes */
+
+/* Of a stand-in for a bias that TMA could bring if its rows were aligned. One that differs by head
+ * is read in full, unlike most masks, and TMA does that twice as fast. */
+static int64_t staged_bias_bytes(const Job *job) {
+    const Problem *p = &job->staged;
+    if (job->family != SM90 || !cattn_tma_bias_feature(p) || !p->bias.stride[HEAD] ||
+        !p->bias.stride[DIM] || p->queries.tokens <= LONGEST_SHORT || p->has_cache ||
+        p->invariant || max32(p->dim, p->value_dim) > 128)
+        return 0;
+    cattn_tensor own = without_repeats(p->bias);
+    Arena arena = {0};
+    move_to_workspace(&arena, &own);
+    return (int64_t)arena.used;
+}
+
+static void stage_bias(Job *job) {
+    cattn_tensor *bias = &job->staged.bias, own = without_repeats(*bias);
+    int64_t bytes = staged_bias_bytes(job);
+    if (!bytes || bytes > LARGEST_STAGED_BIAS || cattn_is_mappable(bias))
+        return;
+    move_to_workspace(&job->workspace, &own);
+    bias->data = own.data;
+    for (int axis = 0; axis < AXES; axis++)
+        bias->stride[axis] = bias->stride[axis] ? own.stride[axis] : 0;
+}
+
 static void find_room_for_summary(Arena *arena, const cattn_tensor *tensor, Summary *summary) {
     if (is_given(tensor) && !summary->bytes)
         summary->data = take(arena, (int64_t)cattn_cuda_summary_bytes(tensor));
@@ -287,6 +314,7 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     find_room_for_summary(&job->workspace, &problem->mask, &job->staged.mask_summary);
     find_room_for_summary(&job->workspace, &problem->bias, &job->staged.bias_summary);
     job->of_short = cattn_arrange_short(&job->staged, &resources);
+    stage_bias(job);
     return is_backward(problem) ? arrange_backward(&resources, job)
                                 : add_forward_launches(&resources, job);
 }
@@ -368,6 +396,7 @@ size_t cattn_workspace_bound(const Job *job) {
     take(&arena, query_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
     take(&arena, key_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
     take(&arena, key_rows * ROUND_UP(p->value_dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
+    take(&arena, min64(staged_bias_bytes(job), LARGEST_STAGED_BIAS));
     if (is_given(&p->dbias))
         take(&arena, (int64_t)sizeof(float[DBIAS_TILE][DBIAS_TILE]) * job->gpu->multiprocessors);
     return arena.used;

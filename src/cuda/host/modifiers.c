@@ -48,12 +48,17 @@ cattn_status cattn_launch_summarize(const cattn_tensor *tensor, void *summary, c
     return cattn_launch(helper_for(SUMMARIZE, tensor->dtype), gpu, stream, blocks, &params);
 }
 
+uint32_t cattn_tma_bias_feature(const Problem *p) {
+    if (is_empty(&p->bias) || p->bias.shape[DIM] > INT32_MAX / 2)
+        return 0;
+    return p->bias.dtype == CATTN_F32 ? HAS_WIDE_BIAS
+                                      : HAS_NARROW_BIAS * (p->bias.dtype == p->q.dtype);
+}
+
 uint32_t cattn_modifier_features(const Problem *p) {
-    bool is_mappable =
-        p->bias.dtype == p->q.dtype && !is_empty(&p->bias) && cattn_is_mappable(&p->bias);
     return HAS_CELLS * has_cells(p) | HAS_TREE * is_given(&p->tree_mask) |
            HAS_SOFTCAP * (p->softcap != 0) | HAS_ALIBI * is_given(&p->alibi) |
-           HAS_BIAS * is_given(&p->bias) | HAS_TMA_BIAS * is_mappable |
+           HAS_BIAS * is_given(&p->bias) | cattn_tma_bias_feature(p) * cattn_is_mappable(&p->bias) |
            HAS_DROPOUT * (p->dropout.threshold != 0);
 }
 

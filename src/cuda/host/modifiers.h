@@ -10,7 +10,10 @@ size_t cattn_cuda_summary_bytes(const cattn_tensor *tensor);
 cattn_status cattn_launch_summarize(const cattn_tensor *tensor, void *summary, const Gpu *gpu,
                                     CUstream stream);
 
-/* Those of abi/features.h that MODIFIED and BIASED hold. */
+/* The bit of HAS_TMA_BIAS that the bias would have with aligned rows, or 0. */
+uint32_t cattn_tma_bias_feature(const Problem *problem);
+
+/* Those of abi/features.h that MODIFIED and HAS_TMA_BIAS hold. */
 uint32_t cattn_modifier_features(const Problem *problem);
 
 /* For a problem whose mask and bias have their summaries. */

@@ -8,9 +8,17 @@
 /* Whether the kernels can use this layout in place. If not, it is staged through the workspace. */
 bool cattn_is_mappable(const cattn_tensor *tensor);
 
+/* With a size of 1 along each axis that it is broadcast over. */
+static inline cattn_tensor without_repeats(cattn_tensor tensor) {
+    for (int axis = 0; axis < AXES; axis++)
+        tensor.shape[axis] =
+            tensor.stride[axis] ? tensor.shape[axis] : min64(tensor.shape[axis], 1);
+    return tensor;
+}
+
 /* TMA and Hopper's kernels count columns in units of 16 bits. */
 static inline int32_t stored_dim(const cattn_tensor *tensor) {
-    return (int32_t)tensor->shape[DIM] / (tensor->dtype == CATTN_F8_E4M3 ? 2 : 1);
+    return (int32_t)(tensor->shape[DIM] * element_bytes(tensor->dtype) / 2);
 }
 
 /* Describes a mappable tensor of those units to TMA, for tiles of `tile_rows` tokens.

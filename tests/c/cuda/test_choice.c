@@ -143,6 +143,8 @@ TEST(a_problem_gets_the_fewest_features_that_serve) {
         p.mask = cattn_dense(NULL, CATTN_BOOL, 2, 512, 4, 512);
         assert_int_equal(features(part, p), MASKED);
         p.bias = cattn_dense(NULL, CATTN_F32, 2, 512, 4, 512);
+        assert_int_equal(features(part, p), BIASED32);
+        p.bias.dtype = CATTN_F16;
         assert_int_equal(features(part, p), MODIFIED);
         p.bias.dtype = CATTN_BF16;
         assert_int_equal(features(part, p), BIASED);

@@ -50,7 +50,12 @@ class Kernel(NamedTuple):
     @property
     def score(self):
         """Its features along that axis."""
-        return next((x for x in ("masked", "modified", "biased") if x in self.features), "plain")
+        scores = ("masked", "modified", "biased", "biased32")
+        return next((x for x in scores if x in self.features), "plain")
+
+    @property
+    def takes_modifiers(self):
+        return self.score not in ("plain", "masked")
 
     @property
     def takes_fp8_caches(self):

@@ -12,7 +12,7 @@
 
 /* Whether the problem has any of these, which is known to be false if the kernel has not. */
 INLINE bool has(const Modifiers *modifiers, uint32_t features) {
-    return PROVIDES(features & ~NEVER_MET) && modifiers->has & features;
+    return modifiers->has & (features & (FEATURES) & ~NEVER_MET);
 }
 
 INLINE float dropout_factor(const Modifiers *modifiers) {

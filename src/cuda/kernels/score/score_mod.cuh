@@ -6,8 +6,7 @@
 #ifndef CATTN_CUDA_KERNELS_SCORE_SCORE_MOD_CUH
 #define CATTN_CUDA_KERNELS_SCORE_SCORE_MOD_CUH
 
-#include "cuda/kernels/score/block_info.cuh"
-#include "cuda/kernels/swizzle.cuh"
+#include "cuda/kernels/score/bias.cuh"
 
 #include <math.h>
 
@@ -55,58 +54,6 @@ INLINE void add_alibi(float *scores, float factor, WarpBlock block) {
     }
 }
 
-INLINE void add_bias_of_width(float *scores, float factor, WarpBlock block, bool is_fp32) {
-    const Elements *bias = &block.modifiers->bias;
-    const View *view = &bias->view;
-    const BlockInfo *info = block.info;
-    int64_t row_stride = ROWS_ARE_KEYS(PART) ? view->dim_stride : view->token_stride;
-    int64_t column_stride = ROWS_ARE_KEYS(PART) ? view->token_stride : view->dim_stride;
-    int first = info->column + lane_column(), columns = info->site.grid.columns - first;
-    UNROLLED_FOR (int side = 0; side < 2; side++) {
-        const char *from = view_row(view, info->site.sequence, 0, own_row_of(block, side).head) +
-                           row_to_read(block, side) * row_stride + first * column_stride;
-        UNROLLED_FOR (int pair = 2 * side; pair < WARP_COLUMNS / 2; pair += 4) {
-            UNROLLED_FOR (int i = pair; i < pair + 2; i++) {
-                float term = column_of(i) >= columns ? 0
-                             : is_fp32               ? *(const float *)from
-                                                     : read_16_bits(bias, from);
-                scores[i] = fmaf(scores[i], factor, term);
-                from += (column_of(i == pair ? i + 1 : pair + 4) - column_of(i)) * column_stride;
-            }
-        }
-    }
-}
-
-/* Straight from global memory, so with any strides and any dtype. */
-INLINE void add_bias(float *scores, float factor, WarpBlock block) {
-    if (block.modifiers->bias.dtype == IS_F32)
-        add_bias_of_width(scores, factor, block, true);
-    else
-        add_bias_of_width(scores, factor, block, false);
-}
-
-/* With HAS_TMA_BIAS, one group's block of the bias lies in shared memory as [queries, keys]. */
-#define BIAS_QUERIES (ROWS_ARE_KEYS(PART) ? WARP_COLUMNS : GROUP_ROWS)
-#define BIAS_KEYS (ROWS_ARE_KEYS(PART) ? GROUP_ROWS : WARP_COLUMNS)
-#define BIAS_BYTES TILE_BYTES(BIAS_QUERIES, BIAS_KEYS)
-
-INLINE void add_loaded_bias(float *scores, float factor, uint32_t bias, int row_in_group) {
-    UNROLLED_FOR (int column = 0; column < WARP_COLUMNS; column += 16) {
-        uint32_t pairs[4];
-        if (ROWS_ARE_KEYS(PART))
-            load_matrix_transposed(pairs,
-                                   bias + mirrored_offset(BIAS_QUERIES, column, row_in_group));
-        else
-            load_matrix(pairs, bias + matrix_offset(BIAS_QUERIES, row_in_group, column));
-        UNROLLED_FOR (int pair = 0; pair < 4; pair++) {
-            int i = column / 2 + 2 * pair;
-            float2 terms = unpack_pair(pairs[pair]);
-            scores[i] = fmaf(scores[i], factor, terms.x);
-            scores[i + 1] = fmaf(scores[i + 1], factor, terms.y);
-        }
-    }
-}
-
 INLINE void add_terms(float *scores, WarpBlock block) {
     const Modifiers *modifiers = block.modifiers;
     float factor = has(modifiers, HAS_SOFTCAP) ? modifiers->softcap : modifiers->scale;
@@ -115,10 +62,7 @@ INLINE void add_terms(float *scores, WarpBlock block) {
         factor = 1;
     }
     if (block.block_kind & MUST_READ(OF_BIAS)) {
-        if (has(modifiers, HAS_TMA_BIAS))
-            add_loaded_bias(scores, factor, block.loaded_bias, block.row % GROUP_ROWS);
-        else
-            add_bias(scores, factor, block);
+        add_bias(scores, factor, block);
     } else if (has(modifiers, HAS_BIAS)) {
         UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
             scores[i] *= factor;

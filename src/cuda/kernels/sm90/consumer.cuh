@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/score/dropout.cuh"
 #include "cuda/kernels/score/mask_mod.cuh"
+#include "cuda/kernels/score/score_mod.cuh"
 #include "cuda/kernels/sm90/shared.cuh"
 #include "cuda/ptx/wgmma.cuh"
 

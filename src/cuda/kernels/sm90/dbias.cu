@@ -1,5 +1,5 @@
 /* The gradient of the bias on Hopper; dbias.cuh has the method. */
-#define FEATURES BIASED
+#define FEATURES (BIASED | BIASED32)
 
 #include "cuda/kernels/dbias_store.cuh"
 #include "cuda/kernels/sm90/dbias_steps.cuh"

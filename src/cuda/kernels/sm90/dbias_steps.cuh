@@ -6,7 +6,7 @@
 #include "cuda/kernels/load/tma_bias.cuh"
 #include "cuda/kernels/sm90/ring.cuh"
 
-#define SLICE_STAGES 4
+#define SLICE_STAGES 3
 #define ORDER_STAGES 4
 #define STEPS_AT_ONCE 16
 
@@ -70,10 +70,10 @@ INLINE void load_tile_of_bias(const Sm90DbiasParams *params, Shared *shared, uin
                                                             : params->common.shape[QUERY_AXIS];
     await_free(RING(shared->bias_mbarriers), use);
     ROLLED_FOR (int group = 0; group < GROUPS; group++)
-        load_bias(shared_address(shared->bias[group]), &params->bias, &params->blank, NULL,
-                  corner[SEQUENCE_AXIS], corner[HEAD_AXIS], corner[QUERY_AXIS] + group * GROUP_ROWS,
-                  corner[KEY_AXIS], queries, params->common.shape[KEY_AXIS],
-                  full_barrier(RING(shared->bias_mbarriers), use));
+        load_bias(shared_address(shared->bias[group]), &params->bias, &params->blank,
+                  &params->common.modifiers, NULL, corner[SEQUENCE_AXIS], corner[HEAD_AXIS],
+                  corner[QUERY_AXIS] + group * GROUP_ROWS, corner[KEY_AXIS], queries,
+                  params->common.shape[KEY_AXIS], full_barrier(RING(shared->bias_mbarriers), use));
 }
 
 INLINE void order_step(const Sm90DbiasParams *params, Shared *shared, const Step *step,

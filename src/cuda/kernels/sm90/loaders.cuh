@@ -151,13 +151,13 @@ INLINE void load_biases(const Sm90Params *params, Shared *shared, const BlockInf
         if (!has(modifiers_of(params), HAS_TMA_BIAS) || !(block_kind & MUST_READ(OF_BIAS)))
             barrier_arrive(barrier);
         else if (ROWS_ARE_KEYS(PART))
-            load_bias(bias_address(shared, group, step), map, &params->blank, packing_of(params),
-                      site->sequence, site->head, info->column, row, site->grid.columns, site->rows,
-                      barrier);
+            load_bias(bias_address(shared, group, step), map, &params->blank, modifiers_of(params),
+                      packing_of(params), site->sequence, site->head, info->column, row,
+                      site->grid.columns, site->rows, barrier);
         else
-            load_bias(bias_address(shared, group, step), map, &params->blank, packing_of(params),
-                      site->sequence, site->head, row, info->column, site->rows, site->grid.columns,
-                      barrier);
+            load_bias(bias_address(shared, group, step), map, &params->blank, modifiers_of(params),
+                      packing_of(params), site->sequence, site->head, row, info->column, site->rows,
+                      site->grid.columns, barrier);
     }
 }
 
