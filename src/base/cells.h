@@ -18,6 +18,7 @@ typedef struct Cells {
     int64_t sequence_stride, head_stride, query_stride, key_stride; /* 0 where it is broadcast */
     int32_t queries, keys;                                          /* in one cell */
     bool are_booleans;                                              /* so any byte but 0 is FULL */
+    bool has_heads; /* even with a stride of 0, so that what depends on this gives the same bits */
 } Cells;
 
 INLINE uint32_t kind_of_cell(const Cells *cells, uint8_t byte) {

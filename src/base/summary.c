@@ -21,7 +21,8 @@ static Cells cells_of_summary(const cattn_tensor *tensor, const void *summary) {
                    .query_stride = rows > 1 ? columns : 0,
                    .key_stride = columns > 1,
                    .queries = SUMMARY_CELL,
-                   .keys = SUMMARY_CELL};
+                   .keys = SUMMARY_CELL,
+                   .has_heads = tensor->shape[HEAD] > 1};
 }
 
 void cattn_find_cells(const Problem *p, Cells cells[SOURCES]) {
@@ -35,5 +36,6 @@ void cattn_find_cells(const Problem *p, Cells cells[SOURCES]) {
                                    .key_stride = stride[DIM],
                                    .queries = p->block_queries,
                                    .keys = p->block_keys,
-                                   .are_booleans = true};
+                                   .are_booleans = true,
+                                   .has_heads = p->block_mask.shape[HEAD] > 1};
 }

@@ -7,6 +7,7 @@ import test_cache_guarantees as guarantees
 import test_cache_kernels as cache_kernels
 import test_invariance as invariance
 import test_modifier_kernels as modifier_kernels
+import test_modifier_masks as modifier_masks
 import test_packed_and_split as packed_and_split
 import test_short_sequences as short_sequences
 import test_true_gradients as true_gradients
@@ -44,6 +45,12 @@ def test_a_bias_with_unaligned_rows_is_copied_for_tma(emulated_gpu, fp32):
     score = "biased32" if fp32 else "biased"
     parts = [f"sm90_{x}_.*_{score}$" for x in ("forward", "backward_dq", "backward_dkv")]
     assert emulated_gpu.has_run("copy", "sm90_dbias", *parts)
+
+
+@pytest.mark.parametrize("kind", modifier_masks.AWKWARD)
+def test_strides_change_no_choice_of_kernel(emulated_gpu, kind):
+    modifier_masks.test_strides_change_no_choice_of_kernel("cpu", kind)
+    assert emulated_gpu.has_run("sm90_forward")
 
 
 def test_hoppers_backward(emulated_gpu):
@@ -158,6 +165,12 @@ def test_a_paged_cache(emulated_gpu):
 def test_fixed_splits(emulated_gpu, kind):
     invariance.check_long_rows("cpu", torch.bfloat16, kind)
     assert emulated_gpu.has_run("sm90_forward.*_invariant") and not emulated_gpu.has_run("sm80")
+
+
+@pytest.mark.sweep
+def test_the_invariant_mode_over_fp8(emulated_gpu):
+    invariance.test_an_fp8_cache_gives_the_bits_of_training_on_its_values("cpu")
+    assert emulated_gpu.has_run("sm90_forward.*_dequant_paged_invariant")
 
 
 def test_decoding_from_fp8(emulated_gpu):

@@ -97,6 +97,16 @@ def test_caches_that_training_does_not_have(device, fields):
     expect_pieces(whole, wanted, [(0, 1), (30, 34), (64, 65), (10, 50)], page=3)
 
 
+def test_an_fp8_cache_gives_the_bits_of_training_on_its_values(device):
+    torch.manual_seed(0)
+    for dim in (64, 128, 256):
+        q = torch.randn(1, 4, 2, dim, device=device).bfloat16()
+        k, v = torch.randn(2, 1, 1500, 1, dim, device=device).to(FP8)
+        options = {"causal": True, "invariant": True, "return_lse": True}
+        wanted = cattn.attention(q, k.bfloat16(), v.bfloat16(), **options)
+        expect_same_bits(cattn.cache_attention(q, k, v, None, **options), wanted)
+
+
 LONG = 2200  # in three of Hopper's fixed splits
 LONG_KINDS = {name: fields for name, fields in KINDS.items() if name != "dim 512"}
 LONG_KINDS |= {"plain": {}, "a long window": {"window": (1100, 0)}}

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import cattn
+from harness.accuracy import expect_same_bits
 from harness.c_call import BackwardCall, Call, reverse
 from harness.cases import KINDS, Case, packing
 from harness.generated import BROADCASTS
@@ -83,6 +85,26 @@ def test_any_layout_gives_the_bits_of_a_contiguous_copy(device, holder, layout):
     case = small(device, **HOLDERS[holder](pattern.but(layout=layout)))
     wanted = run_passes(case.but(**HOLDERS[holder](pattern)))
     expect_same_passes(case, run_passes(case, layout=LAYOUTS[layout]), wanted)
+
+
+# A mask or a bias over so many queries and keys, for which a GPU packs heads or splits keys.
+AWKWARD = {
+    "unaligned fp32": (128, 256, lambda x: torch.cat([x, x[:, :1]], 1)[:, :-1]),
+    "transposed": (256, 1024, lambda x: x.bfloat16().T.contiguous().T),
+    "an expanded bias": (17, 2048, lambda x: x.bfloat16().expand(1, 8, -1, -1)),
+    "an expanded mask": (17, 2048, lambda x: (x < 9).triu(700).expand(1, 8, -1, -1)),
+}
+
+
+@pytest.mark.parametrize("kind", AWKWARD)
+def test_strides_change_no_choice_of_kernel(device, kind):
+    queries, keys, lay_out = AWKWARD[kind]
+    case = Case(device, torch.bfloat16, batch=1, queries=queries, keys=keys, heads=8, kv_heads=2)
+    inputs = case.inputs()
+    tensor = lay_out(torch.randn(queries, keys, generator=torch.manual_seed(0)).to(device))
+    name = "mask" if tensor.dtype == torch.bool else "bias"
+    found, wanted = (cattn.attention(*inputs, **{name: x}) for x in (tensor, tensor.contiguous()))
+    expect_same_bits([found], [wanted])
 
 
 @pytest.mark.parametrize("axis", range(4))

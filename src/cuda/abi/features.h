@@ -44,7 +44,10 @@
 #define INVARIANT (HAS_PAGES | HAS_INVARIANCE | HAS_FIXED_SPLITS)
 #define SERVING (HAS_PAGES | HAS_FP8_CACHE | HAS_INVARIANCE)
 
-/* Of a variant with pages. The invariant mode must serve training too. */
-#define TAKES_ONLY_CACHES(features) (((features) & (HAS_PAGES | HAS_INVARIANCE)) == HAS_PAGES)
+/* Of a variant with pages. One for the invariant mode must serve training too, unless it does
+ * nothing but dequantise. */
+#define TAKES_ONLY_CACHES(features)                                                                \
+    (((features) & (HAS_PAGES | HAS_INVARIANCE)) == HAS_PAGES ||                                   \
+     ((features) & (INVARIANT | DEQUANT)) == (INVARIANT | DEQUANT))
 
 #endif

@@ -26,10 +26,10 @@ INLINE int32_t first_key_of_fixed_split(int32_t index) {
 }
 
 /* The keys of one of `count` pieces of `keys`. Only the first piece can fold as it goes, so the
- * others have one fixed split each, or none. */
+ * others have one fixed split each, or none: three pieces of splits 0 to 4 are 0 to 2, 3, and 4. */
 INLINE Range piece_of_fixed_splits(Range keys, int32_t index, int32_t count) {
-    int32_t after_first =
-        max32(fixed_split_of(max32(keys.end - 1, 0)) + 2 - count, fixed_split_of(keys.begin) + 1);
+    int32_t after_last = fixed_split_of(max32(keys.end - 1, 0)) + 1;
+    int32_t after_first = max32(after_last - (count - 1), fixed_split_of(keys.begin) + 1);
     int32_t end = min32(first_key_of_fixed_split(after_first + index), keys.end);
     int32_t begin = index ? first_key_of_fixed_split(after_first + index - 1) : keys.begin;
     return (Range){min32(begin, end), end};

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "cuda/abi/grid.h"
 #include "cuda/host/features.h"
+#include "cuda/host/modifiers.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -13,8 +14,10 @@ typedef struct Needs {
     uint32_t features;
 } Needs;
 
+/* A bias gets the same kernel whether or not its rows are aligned, so strides change no bit. */
 static Needs needs_of(const Problem *p) {
-    return (Needs){working_dtype(p), p->dim, p->value_dim, cattn_features_of(p)};
+    return (Needs){working_dtype(p), p->dim, p->value_dim,
+                   cattn_features_of(p) | cattn_tma_bias_feature(p)};
 }
 
 /* All that a choice depends on. Its padding is zeroed, so that two compare by their bytes. */
@@ -44,7 +47,7 @@ static void ask(int32_t part, const Problem *p, const Resources *resources, Ques
     question->needs = needs_of(p);
     question->part = part;
     question->has_cells_by_head =
-        p->mask.stride[HEAD] || p->bias.stride[HEAD] || p->block_mask.stride[HEAD];
+        p->mask.shape[HEAD] > 1 || p->bias.shape[HEAD] > 1 || p->block_mask.shape[HEAD] > 1;
 }
 
 /* How many thread blocks run at once. The GPU deals them out evenly, so only by having no more

@@ -70,14 +70,17 @@ static void stage_tensors(Arena *arena, Problem *p, const Resources *resources) 
 
 #define LARGEST_STAGED_BIAS ((int64_t)128 << 20) /* bytes */
 
-/* Of a stand-in for a bias that TMA could bring if its rows were aligned. One that differs by head
- * is read in full, unlike most masks, and TMA does that twice as fast. */
-static int64_t staged_bias_bytes(const Job *job) {
+/* TMA brings a bias twice as fast as a warp reads it, which pays for a copy with aligned rows. That
+ * takes a kernel with room for it, and a bias that is read in full: one that differs by head and by
+ * key, as most masks do not. */
+static bool gains_from_aligned_bias(const Job *job) {
     const Problem *p = &job->staged;
-    if (job->family != SM90 || !cattn_tma_bias_feature(p) || !p->bias.stride[HEAD] ||
-        !p->bias.stride[DIM] || p->queries.tokens <= LONGEST_SHORT || p->has_cache ||
-        p->invariant || max32(p->dim, p->value_dim) > 128)
-        return 0;
+    return job->launch_count > 0 && !p->has_cache &&
+           job->launches[0].choice.kernel->variant.features & cattn_tma_bias_feature(p) &&
+           p->bias.stride[HEAD] && p->bias.stride[DIM];
+}
+
+static int64_t staged_bias_bytes(const Problem *p) {
     cattn_tensor own = without_repeats(p->bias);
     Arena arena = {0};
     move_to_workspace(&arena, &own);
@@ -86,8 +89,8 @@ static int64_t staged_bias_bytes(const Job *job) {
 
 static void stage_bias(Job *job) {
     cattn_tensor *bias = &job->staged.bias, own = without_repeats(*bias);
-    int64_t bytes = staged_bias_bytes(job);
-    if (!bytes || bytes > LARGEST_STAGED_BIAS || cattn_is_mappable(bias))
+    if (!gains_from_aligned_bias(job) || cattn_is_mappable(bias) ||
+        staged_bias_bytes(&job->staged) > LARGEST_STAGED_BIAS)
         return;
     move_to_workspace(&job->workspace, &own);
     bias->data = own.data;
@@ -225,7 +228,7 @@ static int64_t panel_bytes(const Problem *p) {
  * little work to set against that. Shared memory has no room for both its dscores and a bias. */
 static bool one_kernel_is_faster(const Problem *p, const Resources *resources) {
     Choice all, keys, queries;
-    if (p->deterministic || cattn_modifier_features(p) & HAS_TMA_BIAS ||
+    if (p->deterministic || cattn_tma_bias_feature(p) ||
         !cattn_has_kernel(BACKWARD_DQKV, p, resources) ||
         cattn_choose(BACKWARD_DQKV, p, resources, &all) ||
         cattn_choose(BACKWARD_DKV, p, resources, &keys) ||
@@ -314,9 +317,9 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     find_room_for_summary(&job->workspace, &problem->mask, &job->staged.mask_summary);
     find_room_for_summary(&job->workspace, &problem->bias, &job->staged.bias_summary);
     job->of_short = cattn_arrange_short(&job->staged, &resources);
+    TRY((is_backward(problem) ? arrange_backward : add_forward_launches)(&resources, job));
     stage_bias(job);
-    return is_backward(problem) ? arrange_backward(&resources, job)
-                                : add_forward_launches(&resources, job);
+    return CATTN_OK;
 }
 
 static bool can_stay(const cattn_tensor *tensor) {
@@ -359,10 +362,9 @@ static int64_t split_rows_bound(int64_t rows, int64_t group, int64_t columns) {
  * schedule, so this adds the most that any of those choices can take. */
 size_t cattn_workspace_bound(const Job *job) {
     const Problem *p = &job->staged;
-    int64_t launches = is_backward(p)      ? MOST_LAUNCHES
-                       : job->launch_count ? job->launch_count
-                                           : 2,
-            aside = 0, partials = 0, dq_columns = 0;
+    int64_t forward_launches = job->launch_count ? job->launch_count : 2; /* for V's halves */
+    int64_t launches = is_backward(p) ? MOST_LAUNCHES : forward_launches;
+    int64_t aside = 0, partials = 0, dq_columns = 0;
     int64_t group = is_backward(p) ? p->heads / max32(p->kv_heads, 1) : 0;
     int64_t longest = max64(p->keys.tokens, group * (p->queries.tokens + LARGEST_TILE));
     for (int i = cattn_attention_kernel_count - 1; i >= 0; i--) {
@@ -381,7 +383,8 @@ size_t cattn_workspace_bound(const Job *job) {
             dq_columns = kernel->variant.dim;
     }
     int64_t key_rows = split_rows_bound(cattn_extent(&p->k).rows, group, p->queries.tokens);
-    int64_t query_rows = split_rows_bound(cattn_extent(&p->q).rows, is_backward(p), p->keys.tokens);
+    int64_t query_rows =
+        is_backward(p) ? split_rows_bound(cattn_extent(&p->q).rows, 1, p->keys.tokens) : 0;
 
     Arena arena = {.used = job->workspace.used};
     if (may_decode(p))
@@ -396,7 +399,8 @@ size_t cattn_workspace_bound(const Job *job) {
     take(&arena, query_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
     take(&arena, key_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
     take(&arena, key_rows * ROUND_UP(p->value_dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
-    take(&arena, min64(staged_bias_bytes(job), LARGEST_STAGED_BIAS));
+    if (job->family == SM90 && p->bias.stride[HEAD] && !p->has_cache)
+        take(&arena, min64(staged_bias_bytes(p), LARGEST_STAGED_BIAS));
     if (is_given(&p->dbias))
         take(&arena, (int64_t)sizeof(float[DBIAS_TILE][DBIAS_TILE]) * job->gpu->multiprocessors);
     return arena.used;

@@ -6,14 +6,15 @@
 #include "cuda/kernels/fragment.cuh"
 #include "cuda/ptx/convert.cuh"
 
-INLINE float read_16_bits(const Elements *tensor, const char *from) {
-    uint16_t half = *(const uint16_t *)from;
-    return tensor->dtype == IS_F16 ? f16_as_float(half) : __uint_as_float((uint32_t)half << 16);
+INLINE float widen_16_bits(const Elements *tensor, uint16_t half) {
+    float if_f16 = f16_as_float(half);
+    return tensor->dtype == IS_F16 ? if_f16 : __uint_as_float((uint32_t)half << 16);
 }
 
 INLINE float read_element(const Elements *tensor, const char *row, int column) {
     const char *from = row + column * tensor->view.dim_stride;
-    return tensor->dtype == IS_F32 ? *(const float *)from : read_16_bits(tensor, from);
+    return tensor->dtype == IS_F32 ? *(const float *)from
+                                   : widen_16_bits(tensor, *(const uint16_t *)from);
 }
 
 /* Of a tensor with one number for each sequence and head. */

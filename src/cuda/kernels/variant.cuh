@@ -27,8 +27,10 @@
 #define IS_FP8 PROVIDES(HAS_FP8_QK)
 #define IS_PAGED PROVIDES(HAS_PAGES)
 #define IS_MODIFIED PROVIDES(MODIFIED)
-#define IS_INVARIANT PROVIDES(HAS_FIXED_SPLITS) /* always; a portable kernel looks when it runs */
 #define GROUPS (IS_PAIRED ? 2 : CEIL_DIV(TILE_ROWS, GROUP_ROWS))
+
+/* Whether the kernel is for the invariant mode alone. A portable one is told when it runs. */
+#define IS_INVARIANT PROVIDES(HAS_FIXED_SPLITS)
 
 /* For dQ a tile's warps pool their blocks of dscores. Then every row of the tile counts, so rows
  * past the end of a sequence must be masked. */

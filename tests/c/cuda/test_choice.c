@@ -149,7 +149,7 @@ TEST(a_problem_gets_the_fewest_features_that_serve) {
         p.bias.dtype = CATTN_BF16;
         assert_int_equal(features(part, p), BIASED);
         p.bias.stride[TOKEN]++;
-        assert_int_equal(features(part, p), MODIFIED);
+        assert_int_equal(features(part, p), BIASED);
     }
 }
 

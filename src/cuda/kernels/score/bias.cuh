@@ -5,6 +5,8 @@
 #include "cuda/kernels/score/block_info.cuh"
 #include "cuda/kernels/swizzle.cuh"
 
+/* Only the load is conditional. With its conversion it would become a branch, in which each load
+ * waits for the one before. */
 INLINE void add_bias_of_width(float *scores, float factor, WarpBlock block, bool is_fp32) {
     const Elements *bias = &block.modifiers->bias;
     const View *view = &bias->view;
@@ -17,9 +19,10 @@ INLINE void add_bias_of_width(float *scores, float factor, WarpBlock block, bool
                            row_to_read(block, side) * row_stride + first * column_stride;
         UNROLLED_FOR (int pair = 2 * side; pair < WARP_COLUMNS / 2; pair += 4) {
             UNROLLED_FOR (int i = pair; i < pair + 2; i++) {
-                float term = column_of(i) >= columns ? 0
-                             : is_fp32               ? *(const float *)from
-                                                     : read_16_bits(bias, from);
+                uint32_t bits = column_of(i) >= columns ? 0
+                                : is_fp32               ? *(const uint32_t *)from
+                                                        : *(const uint16_t *)from;
+                float term = is_fp32 ? __uint_as_float(bits) : widen_16_bits(bias, bits);
                 scores[i] = fmaf(scores[i], factor, term);
                 from += (column_of(i == pair ? i + 1 : pair + 4) - column_of(i)) * column_stride;
             }

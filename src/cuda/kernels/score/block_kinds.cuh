@@ -89,7 +89,7 @@ INLINE uint32_t classify_block(const Modifiers *modifiers, const Site *site, Gro
         const Cells *cells = &modifiers->cells[source];
         if (!cells->kinds || (source == OF_BIAS && !has(modifiers, HAS_BIAS)))
             continue;
-        if (groups.are_packed && cells->head_stride) {
+        if (groups.are_packed && cells->has_heads) {
             block_kinds |= EACH_GROUP * MUST_READ(source);
             continue;
         }
