@@ -13,8 +13,8 @@
 #            the resident tensors held in registers; the stages of the streamed ones in shared
 #            memory; and the thread blocks that a multiprocessor's registers must hold
 #   SOURCE   the file in kernels/<family>/, if it is not that of the pass
-#   WITH     sets of abi/features.h, which also end the kernel's name. Every forward is `packed`,
-#            but for Hopper's plain ones, which that slows by 2%.
+#   WITH     sets of abi/features.h with no bit in common, which also end the kernel's name. Every
+#            forward is `packed`, but for Hopper's plain ones, which that slows by 2%.
 
 # ---- Hopper, in bf16 and fp16, which with FP8 is the dtype of the weights and the output ----
 
@@ -122,9 +122,9 @@ sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1450 4250 WITH invariant)
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1900 1700 WITH modified invariant)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1900 2600 WITH modified invariant)
 sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1700 4250 WITH modified invariant)
-sm90(forward       DIMS  64  64 TILE 128 128 COSTS 1650 1500 WITH modified dequant paged invariant)
-sm90(forward       DIMS 128 128 TILE 128 128 COSTS 2200 2600 WITH modified dequant paged invariant)
-sm90(forward       DIMS 256 256 TILE 128  64 COSTS 2000 4250 WITH modified dequant paged invariant)
+sm90(forward       DIMS  64  64 TILE 128 128 COSTS 1650 1500 WITH modified dequant invariant)
+sm90(forward       DIMS 128 128 TILE 128 128 COSTS 2200 2600 WITH modified dequant invariant)
+sm90(forward       DIMS 256 256 TILE 128  64 COSTS 2000 4250 WITH modified dequant invariant)
 
 sm90(decode        DIMS 576 512 TILE  64  64 WITH modified paged)
 

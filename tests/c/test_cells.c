@@ -31,6 +31,7 @@ TEST(a_box_has_the_kind_that_its_scores_share) {
                        one_in(3) ? 0 : 1,
                        (int32_t)random_between(1, 7),
                        (int32_t)random_between(1, 7),
+                       false,
                        false};
         Box box = {round / 2 % 2, random_range(3), random_range(20), random_range(20)};
         int32_t expected = -1;

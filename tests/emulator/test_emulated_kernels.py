@@ -170,7 +170,7 @@ def test_fixed_splits(emulated_gpu, kind):
 @pytest.mark.sweep
 def test_the_invariant_mode_over_fp8(emulated_gpu):
     invariance.test_an_fp8_cache_gives_the_bits_of_training_on_its_values("cpu")
-    assert emulated_gpu.has_run("sm90_forward.*_dequant_paged_invariant")
+    assert emulated_gpu.has_run("sm90_forward.*_dequant_invariant")
 
 
 def test_decoding_from_fp8(emulated_gpu):

@@ -41,7 +41,7 @@ class Kernel(NamedTuple):
 
     @property
     def takes_only_caches(self):
-        return self.part == "decode" or "paged" in self.features
+        return self.part == "decode" or bool(self.features & {"paged", "dequant"})
 
     @property
     def takes_pages(self):
