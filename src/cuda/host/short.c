@@ -35,9 +35,9 @@ static bool pays(const Problem *p, const Resources *resources) {
  */
 static bool can_find_dbias(const Problem *p) {
     const int64_t *shape = p->dbias.shape;
-    return !is_empty(&p->dbias) && !p->queries.offsets && !p->keys.offsets && p->softcap == 0 &&
-           shape[TOKEN] == p->queries.tokens && shape[DIM] == p->keys.tokens &&
-           shape[HEAD] == p->heads && p->heads == p->kv_heads;
+    return !is_empty(&p->dbias) && !p->queries.offsets && !p->keys.offsets &&
+           !(cattn_modifier_features(p) & HAS_SOFTCAP) && shape[TOKEN] == p->queries.tokens &&
+           shape[DIM] == p->keys.tokens && shape[HEAD] == p->heads && p->heads == p->kv_heads;
 }
 
 ShortLaunch cattn_arrange_short(const Problem *p, const Resources *resources) {
