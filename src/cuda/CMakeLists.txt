@@ -61,7 +61,8 @@ function(add_kernel name source)
     set(targets ${for_helpers})
   endif()
   set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
-  set(flags -fatbin -compress-mode=size -Xfatbin=-compress-all -O3 -Xptxas=-v ${targets}
+  # Every kernel parses CUDA's headers again, and those are shorter in C++14.
+  set(flags -fatbin -std=c++14 -Xfatbin=-compress-all -O3 -Xptxas=-v ${targets}
       -I${PROJECT_SOURCE_DIR}/src -DKERNEL=${name} ${ARGN} ${for_racecheck} -MD -MF ${image}.d)
   set(script ${PROJECT_SOURCE_DIR}/cmake/compile_kernel.cmake)
   add_custom_command(OUTPUT ${image}
