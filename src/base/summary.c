@@ -1,7 +1,7 @@
 #include "base/summary.h"
 
 int64_t cattn_cells_along(const cattn_tensor *tensor, int axis) {
-    int64_t size = tensor->stride[axis] ? tensor->shape[axis] : min64(tensor->shape[axis], 1);
+    int64_t size = size_without_repeats(tensor, axis);
     return axis == TOKEN || axis == DIM ? CEIL_DIV(size, SUMMARY_CELL) : size;
 }
 

@@ -3,6 +3,7 @@
 #define CATTN_BASE_TENSOR_H
 
 #include "base/dtype.h"
+#include "base/freestanding.h"
 
 /* The axes of q, k, v and out. Once checked, the LSE has them too, and so has a tensor over the
  * scores, such as a mask, with its sequences as BATCH, its queries as TOKEN and its keys as DIM. */
@@ -21,6 +22,11 @@ static inline void *row_at(const cattn_tensor *tensor, int64_t batch, int64_t to
     const int64_t *stride = tensor->stride;
     int64_t index = batch * stride[BATCH] + token * stride[TOKEN] + head * stride[HEAD];
     return (char *)tensor->data + storage_bytes(tensor->dtype, index);
+}
+
+/* An axis that the tensor is broadcast over counts as one element. */
+static inline int64_t size_without_repeats(const cattn_tensor *tensor, int axis) {
+    return tensor->stride[axis] ? tensor->shape[axis] : min64(tensor->shape[axis], 1);
 }
 
 #endif

@@ -70,10 +70,6 @@ static void scan_cells(const cattn_tensor *tensor, const char *corner, int64_t r
         kinds[cell] = kind_of[seen[cell]];
 }
 
-static int64_t distinct_along(const cattn_tensor *tensor, int axis) {
-    return tensor->stride[axis] ? tensor->shape[axis] : 1;
-}
-
 /* The keys, in whole cells, that any tile which meets this row of cells may see. So every step
  * finds the kinds that a whole scan would give it. */
 static Range find_band(const BlockScan *scan, int32_t query, int32_t keys) {
@@ -91,11 +87,11 @@ static void scan_rows(void *argument, int32_t thread) {
     BlockScan *scan = argument;
     const cattn_tensor *tensor = scan->tensor;
     int64_t heads = cattn_cells_along(tensor, HEAD), per_head = cattn_cells_along(tensor, TOKEN);
-    int64_t keys = distinct_along(tensor, DIM);
+    int64_t keys = size_without_repeats(tensor, DIM);
     int64_t key_bytes = tensor->stride[DIM] * element_bytes(tensor->dtype);
     for (int64_t index; (index = scan->claimed++) < scan->rows_of_cells;) {
         int64_t query = index % per_head * SUMMARY_CELL, head = index / per_head;
-        int64_t rows = min64(distinct_along(tensor, TOKEN) - query, SUMMARY_CELL);
+        int64_t rows = min64(size_without_repeats(tensor, TOKEN) - query, SUMMARY_CELL);
         const char *row = row_at(tensor, head / heads, query, head % heads);
         uint8_t *kinds = scan->kinds + index * cattn_cells_along(tensor, DIM);
         Range band = find_band(scan, (int32_t)query, (int32_t)keys);
@@ -111,7 +107,7 @@ static void scan_blocks(BlockScan *scan, const cattn_where *where) {
     scan->rows_of_cells = cattn_count_cells(tensor) / cattn_cells_along(tensor, DIM);
     double cost = 4; /* a byte takes about as long as so many multiply-adds */
     for (int axis = 0; axis < AXES; axis++)
-        cost *= (double)distinct_along(tensor, axis);
+        cost *= (double)size_without_repeats(tensor, axis);
     int32_t threads = useful_threads(cattn_count_threads(where), (double)scan->rows_of_cells,
                                      cost * (double)element_bytes(tensor->dtype));
     cattn_run_in_parallel(where, threads, scan_rows, scan);

@@ -195,9 +195,8 @@ typedef struct Sm90Extras {
 } Sm90Extras;
 
 /* Every byte adds to a launch's time, so a plain kernel's parameters end before the extras. */
-#define HAS_EXTRAS(features) (((features) & ~HAS_PACKED_HEADS) != PLAIN)
 #ifdef FEATURES
-#define SM90_EXTRAS HAS_EXTRAS(FEATURES)
+#define SM90_EXTRAS (((FEATURES) & ~HAS_PACKED_HEADS) != PLAIN)
 #else
 #define SM90_EXTRAS 1
 #endif

@@ -88,10 +88,11 @@ static int64_t staged_bias_bytes(const Problem *p) {
 }
 
 static void stage_bias(Job *job) {
-    cattn_tensor *bias = &job->staged.bias, own = without_repeats(*bias);
+    cattn_tensor *bias = &job->staged.bias;
     if (!gains_from_aligned_bias(job) || cattn_is_mappable(bias) ||
         staged_bias_bytes(&job->staged) > LARGEST_STAGED_BIAS)
         return;
+    cattn_tensor own = without_repeats(*bias);
     move_to_workspace(&job->workspace, &own);
     bias->data = own.data;
     for (int axis = 0; axis < AXES; axis++)

@@ -17,7 +17,7 @@ static inline bool is_of_backward(const Variant *variant) {
     return variant->part > FORWARD;
 }
 
-/* Whether it is one of Hopper's that load keys through the paged loader. */
+/* Of one of Hopper's: whether it loads keys through the paged loader. */
 static inline bool is_paged(const Variant *variant) {
     return variant->features & HAS_PAGES;
 }

@@ -11,8 +11,7 @@ bool cattn_is_mappable(const cattn_tensor *tensor);
 /* With a size of 1 along each axis that it is broadcast over. */
 static inline cattn_tensor without_repeats(cattn_tensor tensor) {
     for (int axis = 0; axis < AXES; axis++)
-        tensor.shape[axis] =
-            tensor.stride[axis] ? tensor.shape[axis] : min64(tensor.shape[axis], 1);
+        tensor.shape[axis] = size_without_repeats(&tensor, axis);
     return tensor;
 }
 
