@@ -63,7 +63,7 @@ function(add_kernel name source)
   set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
   # Every kernel parses CUDA's headers again, and those are shorter in C++14.
   set(flags -fatbin -std=c++14 -Xfatbin=-compress-all -O3 -Xptxas=-v ${targets}
-      -I${PROJECT_SOURCE_DIR}/src -DKERNEL=${name} ${ARGN} ${for_racecheck} -MD -MF ${image}.d)
+      -I${PROJECT_SOURCE_DIR}/src -DKERNEL=${name} ${ARGN} ${for_racecheck} -Xcompiler=-MMD,-MF,${image}.d,-MT,${image})
   set(script ${PROJECT_SOURCE_DIR}/cmake/compile_kernel.cmake)
   add_custom_command(OUTPUT ${image}
     COMMAND ${CMAKE_COMMAND} -DNVCC=${CATTN_NVCC} "-DFLAGS=${flags}" -DSTRICT=${CATTN_STRICT}
