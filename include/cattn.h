@@ -358,9 +358,14 @@ typedef struct cattn_attention {
      * with. */
     cattn_tensor out_remainder; /* CATTN_U8, in the shape of an out that is not fp32 */
     cattn_tensor lse_remainder; /* like lse */
+
+    /* Like lse: each query's largest score over its visible keys, as QK-clip wants it, or -infinity
+     * if it has none. A sink is no key. Only cattn_forward takes it. */
+    cattn_tensor row_max;
 } cattn_attention;
 
-/* Computes problem->out, and lse and the remainders if they are given. Every element is written. */
+/* Computes problem->out, and lse, the remainders and row_max if they are given. Every element is
+ * written. */
 CATTN_API cattn_status cattn_forward(const cattn_attention *problem, const cattn_where *where);
 
 /* The derivatives of a loss with respect to the tensors of a cattn_attention, each in the shape and
@@ -416,6 +421,52 @@ CATTN_API cattn_status cattn_plan_forward(const cattn_attention *problem, const 
 CATTN_API cattn_status cattn_plan_backward(const cattn_attention *problem,
                                            const cattn_gradients *gradients,
                                            const cattn_where *where, cattn_plan *plan);
+
+/* ---- Forward-mode derivatives ---------------------------------------------------------------- */
+
+/* The tangents of a cattn_attention's tensors, each in the shape and the dtype of its tensor. */
+typedef struct cattn_tangents {
+    size_t size;
+    cattn_tensor q, k, v, bias, sinks; /* read; one that is absent counts as 0 */
+    cattn_tensor out;                  /* written */
+    cattn_tensor lse;                  /* written; optional */
+} cattn_tangents;
+
+/* The Jacobian-vector product. In one pass it computes what cattn_forward does, and the tangents of
+ * out and lse, which are 0 for a query that no sequence uses. It takes the problems that
+ * cattn_backward takes, but for the invariant mode. */
+CATTN_API cattn_status cattn_jvp(const cattn_attention *problem, const cattn_tangents *tangents,
+                                 const cattn_where *where);
+CATTN_API cattn_status cattn_plan_jvp(const cattn_attention *problem,
+                                      const cattn_tangents *tangents, const cattn_where *where,
+                                      cattn_plan *plan);
+
+/* ---- The weights themselves ------------------------------------------------------------------ */
+
+/* What is wanted of the weights exp(score - lse), before any dropout. Both tensors are optional,
+ * and in fp32. Their keys count along k's second axis, or with a page table along a sequence's
+ * pages_per_sequence pages. */
+typedef struct cattn_weights {
+    size_t size;
+
+    /* [k's batch, or the sequences if k is paged, kv_heads, keys, 1]: each key's weights, summed
+     * over the queries and over the heads that share it. A GPU adds them up in no fixed order. */
+    cattn_tensor key_totals;
+
+    /* [q's batch, heads, n, keys]: the weights of the n queries from first_query on, which counts
+     * along q's second axis. */
+    cattn_tensor rows;
+    int64_t first_query;
+} cattn_weights;
+
+/* Finds the weights again, from the lse that cattn_forward wrote, and its remainder if that is
+ * given. It reads neither v nor out, and appends nothing. Every element is written: a key that is
+ * hidden, unused or of another sequence has a weight of 0. */
+CATTN_API cattn_status cattn_weigh(const cattn_attention *problem, const cattn_weights *weights,
+                                   const cattn_where *where);
+CATTN_API cattn_status cattn_plan_weigh(const cattn_attention *problem,
+                                        const cattn_weights *weights, const cattn_where *where,
+                                        cattn_plan *plan);
 
 /* ---- Filling a KV cache ---------------------------------------------------------------------- */
 

@@ -22,11 +22,24 @@ typedef struct Append {
     bool interleaved, finds_k_scale, finds_v_scale;
 } Append;
 
+/* A checked cattn_tangents. Each is laid out like its tensor, and any but `out` may be absent. */
+typedef struct Tangents {
+    cattn_tensor q, k, v, bias, sinks, out, lse;
+} Tangents;
+
+/* A checked cattn_weights. Either tensor may be absent. */
+typedef struct Weighing {
+    cattn_tensor key_totals; /* [batch, key, KV head, 1] */
+    cattn_tensor rows;       /* [batch, query, head, key] */
+    int32_t first_query;
+} Weighing;
+
 typedef struct Problem {
     /* All are [batch, token, head, dim], the LSE too (with a dim of 1; its dtype is CATTN_ABSENT
      * if it is not wanted). An axis of size 1 has a stride of 0, except that DIM has 1. */
     cattn_tensor q, k, v, out, lse;
     cattn_tensor out_remainder, lse_remainder; /* either may be absent; see remainders.h */
+    cattn_tensor row_max;                      /* like the LSE; may be absent */
     Sequences queries, keys;
     int32_t sequences, heads, kv_heads, dim, value_dim;
     Visibility rules;
@@ -59,6 +72,9 @@ typedef struct Problem {
     cattn_tensor dout, dlse, dq, dk, dv, dbias, dsinks;
     bool deterministic;
     int32_t longest_keys; /* only a hint; or 0 */
+
+    const Tangents *tangents; /* of cattn_jvp; otherwise NULL */
+    const Weighing *weighing; /* of cattn_weigh, which only reads the LSE; otherwise NULL */
 } Problem;
 
 static inline bool has_ragged_side(const Problem *problem) {
