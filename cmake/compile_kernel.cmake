@@ -19,6 +19,9 @@ endif()
 if(IMAGE MATCHES "_fp32_d576")
   set(spill_allowance 512) # nine warps get the registers of twelve, 168 for each thread
 endif()
+if(IMAGE MATCHES "_jvp_fp32_d576")
+  set(spill_allowance 1152) # and these hold two tensors and two outputs in them
+endif()
 
 execute_process(COMMAND ${NVCC} ${FLAGS} ${SOURCE} -o ${IMAGE}
                 RESULT_VARIABLE failed OUTPUT_VARIABLE report ERROR_VARIABLE report)

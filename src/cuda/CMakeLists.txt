@@ -95,14 +95,17 @@ function(add_variants family dtypes part)
   list(JOIN the_TILE _k tile)
   string(JOIN _ shape d${dims} q${tile} ${the_WITH})
   string(JOIN + features plain ${the_WITH})
-  if(part STREQUAL forward AND NOT "packed" IN_LIST the_WITH AND (the_WITH OR family STREQUAL sm80))
+  if(part MATCHES "^forward|weigh" AND NOT "packed" IN_LIST the_WITH AND (the_WITH OR family STREQUAL sm80))
     string(APPEND features +packed)
+  endif()
+  if(part MATCHES "forward|decode" AND the_WITH MATCHES "modified|biased")
+    string(APPEND features +maxima)
   endif()
   string(TOUPPER "${part};${features};${family}" upper)
   list(POP_FRONT upper PART FEATURES FAMILY)
 
   set(sides TILE_ROWS TILE_COLUMNS)
-  if(NOT part MATCHES "forward|decode|short|dq$")
+  if(NOT part MATCHES "forward|decode|short|jvp|weigh|dq$")
     list(REVERSE sides)
   endif()
   set(names QK_DIM VALUE_DIM ${sides} STRIPS PARTNERS HELD STAGES BLOCKS)
@@ -166,7 +169,7 @@ add_library(cattn_cuda OBJECT
   host/attention.c host/backend.c host/cache.c host/choose.c host/decode.c host/driver.c host/enqueue.c
   host/estimate.c host/features.c host/fill.c host/fp8.c host/forced.c host/job.c host/kernels.c host/launch.c host/merge.c
   host/modifier_gradients.c host/modifiers.c host/row_stats.c host/short.c host/split_kv.c
-  host/tensor_map.c host/validate.c
+  host/staging.c host/tensor_map.c host/validate.c host/workspace_bound.c
   ${images})
 target_include_directories(cattn_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src
   ${CMAKE_CURRENT_BINARY_DIR})

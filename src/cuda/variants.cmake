@@ -14,7 +14,8 @@
 #            memory; and the thread blocks that a multiprocessor's registers must hold
 #   SOURCE   the file in kernels/<family>/, if it is not that of the pass
 #   WITH     sets of abi/features.h with no bit in common, which also end the kernel's name. Every
-#            forward is `packed`, but for Hopper's plain ones, which that slows by 2%.
+#            forward is `packed`, but for Hopper's plain ones, which that slows by 2%. One with
+#            modifiers also gives `maxima`.
 
 # ---- Hopper, in bf16 and fp16, which with FP8 is the dtype of the weights and the output ----
 
@@ -34,6 +35,17 @@ sm90(forward       DIMS 256 256 TILE 128  80 COSTS 1530 4250)
 sm90(forward       DIMS 256 256 TILE 128  80 COSTS 1530 4250 WITH packed)
 sm90(forward       DIMS 512 256 TILE 128  32 COSTS 1130 6000 WITH packed)
 sm90(forward       DIMS 576 256 TILE 128  16 COSTS 1000 6000 WITH packed)
+
+sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1260 1700 WITH maxima)
+sm90(forward       DIMS 128 128 TILE 192  64 COSTS  920 3100 WITH maxima)
+sm90(forward       DIMS 192 128 TILE 128 128 COSTS 1620 3300 WITH maxima)
+sm90(forward       DIMS 256 256 TILE 128  80 COSTS 1580 4250 WITH maxima)
+
+sm90(jvp           DIMS  64  64 TILE 128  96 COSTS 1500 2500)
+sm90(jvp           DIMS  64  64 TILE 192  48 COSTS 2500 2500)
+sm90(jvp           DIMS  64  64 TILE 128  96 COSTS 1900 2500 WITH modified)
+sm90(jvp           DIMS 128 128 TILE 128  64 COSTS 2000 5000)
+sm90(jvp           DIMS 128 128 TILE 128  32 COSTS 1400 5000 WITH modified)
 
 sm90(backward_dqkv DIMS  64  64 TILE 128 128 COSTS 2130 2700)
 sm90(backward_dqkv DIMS  64  64 TILE 128 128 COSTS 2400 3500 WITH modified)
@@ -64,6 +76,7 @@ sm90(backward_dkv  DIMS 128 128 TILE  64 128 COSTS 1450 2300 WITH masked)
 
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1700 1700 WITH modified)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1700 2600 WITH modified)
+sm90(forward       DIMS 128 128 TILE 192  64 COSTS 1200 3100 WITH modified)
 sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1500 4250 WITH modified)
 sm90(backward_dq   DIMS  64  64 TILE 192  64 COSTS 1200 1650 WITH modified)
 sm90(backward_dq   DIMS 128 128 TILE 128  64 COSTS 1250 1700 WITH modified)
@@ -144,6 +157,15 @@ sm80(decode        DIMS 128 128 TILE  16  16 WARPS 1 1 1 4 8 WITH modified servi
 sm80(decode        DIMS 256 256 TILE  16  16 WARPS 1 2 1 4 4 WITH modified serving)
 sm80(decode        DIMS 576 512 TILE  16  16 WARPS 1 4 1 4 2 WITH modified serving)
 
+sm80(jvp           DIMS  64  64 TILE  64  64 COSTS 2800 4000 WARPS 1 1 0 1 2 WITH modified)
+sm80(jvp           DIMS 128 128 TILE  64  32 COSTS 2800 4500 WARPS 1 1 0 1 2 WITH modified)
+sm80(jvp           DIMS 256 256 TILE  64  16 COSTS 2200 5000 WARPS 1 2 0 1 1 WITH modified)
+sm80(jvp           DIMS 576 576 TILE  16  16 COSTS 2300 5000 WARPS 1 9 2 1 1 WITH modified)
+
+sm80(weigh         DIMS 128 128 TILE  64  64 COSTS 2400 3000 WARPS 1 1 1 1 3 WITH modified serving)
+sm80(weigh         DIMS 256 256 TILE  64  32 COSTS 2000 3000 WARPS 1 1 1 1 2 WITH modified serving)
+sm80(weigh         DIMS 576 576 TILE  64  16 COSTS 2000 3000 WARPS 1 1 1 1 2 WITH modified serving)
+
 sm80(short_forward  DIMS  32  32 TILE 64 32 WARPS 1 1 0 1 6 WITH modified)
 sm80(short_forward  DIMS  64  64 TILE 64 32 WARPS 1 1 0 1 5 WITH modified)
 sm80(short_forward  DIMS 128 128 TILE 64 32 WARPS 1 1 0 1 3 WITH modified)
@@ -179,6 +201,14 @@ sm80_fp32(forward       DIMS 512 512 TILE  32  16 COSTS 3300 5000 WARPS 1 4 1 1 
 sm80_fp32(forward       DIMS 576 576 TILE  16  16 COSTS 2400 5000 WARPS 1 9 1 1 1 WITH modified serving)
 
 sm80_fp32(decode        DIMS 128 128 TILE  16  16 WARPS 1 2 1 4 4 WITH modified serving)
+
+sm80_fp32(jvp           DIMS  64  64 TILE  64  16 COSTS 4000 4000 WARPS 1 1 0 1 2 WITH modified)
+sm80_fp32(jvp           DIMS 128 128 TILE  32  16 COSTS 4000 5000 WARPS 1 2 0 1 2 WITH modified)
+sm80_fp32(jvp           DIMS 256 256 TILE  32  16 COSTS 4800 5000 WARPS 1 4 2 1 1 WITH modified)
+sm80_fp32(jvp           DIMS 576 576 TILE  16  16 COSTS 7500 5000 WARPS 1 9 2 1 1 WITH modified)
+
+sm80_fp32(weigh         DIMS 128 128 TILE  64  32 COSTS 3000 3000 WARPS 1 1 0 1 2 WITH modified serving)
+sm80_fp32(weigh         DIMS 576 576 TILE  16  16 COSTS 1500 3000 WARPS 1 9 1 1 1 WITH modified serving)
 
 sm80_fp32(backward_dqkv DIMS  64  64 TILE  32  64 COSTS 5800 5000 WARPS 1 1 0 2 2)
 sm80_fp32(backward_dqkv DIMS 128 128 TILE  32  64 COSTS 5800 5000 WARPS 1 2 0 2 1)

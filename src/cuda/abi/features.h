@@ -31,6 +31,9 @@
 #define HAS_FIXED_SPLITS (1 << 12) /* of fixed_splits.h, for nothing but the invariant mode */
 #define HAS_PACKED_HEADS (1 << 13) /* which any problem can do without */
 
+/* The softmax ends with each row's true maximum. Every forward with modifiers provides that. */
+#define HAS_ROW_MAX (1 << 14)
+
 /* The sets that variants.cmake builds variants from. */
 #define PLAIN 0
 #define MASKED (HAS_CELLS | HAS_TREE)
@@ -41,6 +44,7 @@
 #define DEQUANT HAS_FP8_CACHE
 #define FP8 HAS_FP8_QK
 #define PACKED HAS_PACKED_HEADS
+#define MAXIMA HAS_ROW_MAX
 #define INVARIANT (HAS_PAGES | HAS_INVARIANCE | HAS_FIXED_SPLITS)
 #define SERVING (HAS_PAGES | HAS_FP8_CACHE | HAS_INVARIANCE)
 

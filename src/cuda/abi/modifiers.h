@@ -29,7 +29,7 @@ typedef struct Modifiers {
 /* What the forward pass needs to finish a row. The data of any may be NULL. */
 typedef struct Epilogue {
     Elements sinks;
-    View lse, lse_remainder;
+    View lse, lse_remainder, row_max;
     View out_remainder; /* with whole, aligned pieces */
 } Epilogue;
 

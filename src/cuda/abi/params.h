@@ -5,6 +5,8 @@
  *
  *     part           resident   streamed   outputs
  *     FORWARD        Q          K, V       out
+ *     JVP            Q          K, V       out      each with its tangent
+ *     WEIGH          Q          K                   it writes the weights, or adds them to the keys
  *     BACKWARD_DQ    Q, dout    K, V       dQ
  *     BACKWARD_DKV   K, V       Q, dout    dK, dV
  *     BACKWARD_DK    K, V       Q, dout    dK       } for modified heads so wide that the
@@ -18,6 +20,8 @@
 #include "cuda/abi/fixed_splits.h"
 
 /* Macros, so that a kernel can test its -DPART with the preprocessor. */
+#define WEIGH (-4)
+#define JVP (-3)
 #define SHORT_FORWARD (-2) /* see abi/short.h */
 #define DECODE (-1)        /* a forward for few queries, with parameters of its own */
 #define FORWARD 0
@@ -29,8 +33,9 @@
 #define SHORT_BACKWARD 6
 #define IS_FOR_SHORT(part) ((part) == SHORT_FORWARD || (part) == SHORT_BACKWARD)
 #define ROWS_ARE_KEYS(part) ((part) >= BACKWARD_DKV && (part) <= BACKWARD_DQKV)
-#define RESIDENTS_OF(part) ((part) == FORWARD || (part) == BACKWARD_DV ? 1 : 2)
-#define OUTPUTS_OF(part) ((part) == BACKWARD_DKV || (part) == BACKWARD_DQKV ? 2 : 1)
+#define RESIDENTS_OF(part) ((part) == FORWARD || (part) == WEIGH || (part) == BACKWARD_DV ? 1 : 2)
+#define OUTPUTS_OF(part)                                                                           \
+    ((part) == JVP || (part) == BACKWARD_DKV || (part) == BACKWARD_DQKV ? 2 : (part) != WEIGH)
 
 /* The shared memory of an sm80 kernel, which kernels/sm80/shared.cuh lays out: the resident tensors
  * that are not held in registers, the streamed ones, the pool or the partners' dots, and the
@@ -163,12 +168,28 @@ typedef struct AttentionParams {
     Partials partials; /* of the forward pass */
 } AttentionParams;
 
+/* The tangents that a JVP kernel does not load as tiles. The data of any may be NULL. */
+typedef struct JvpParams {
+    Elements bias, sinks;
+    View lse;
+    float scale; /* the problem's own */
+} JvpParams;
+
+/* A cattn_weights, whose tensors have been cleared. The data of either may be NULL. */
+typedef struct WeighParams {
+    View key_totals, rows;
+    Range queries; /* of `rows`, along q's tokens */
+} WeighParams;
+
 /* Each family of kernels adds the tensors, in the form that its loads take. */
 typedef struct Sm80Params {
     AttentionParams attention;
     View resident[2], streamed[2], outputs[2];
     Modifiers modifiers;
     Cache cache;
+    View streamed_tangents[2];
+    JvpParams jvp;
+    WeighParams weigh;
 } Sm80Params;
 
 typedef struct PagedLoader {
@@ -192,11 +213,13 @@ typedef struct Sm90Extras {
     Fp8Scales scales;
     Modifiers modifiers;
     FixedPartials fixed;
+    TensorMap streamed_tangents[2];
+    JvpParams jvp;
 } Sm90Extras;
 
 /* Every byte adds to a launch's time, so a plain kernel's parameters end before the extras. */
-#ifdef FEATURES
-#define SM90_EXTRAS (((FEATURES) & ~HAS_PACKED_HEADS) != PLAIN)
+#if defined(FEATURES) && !IS_JVP
+#define SM90_EXTRAS (((FEATURES) & ~(HAS_PACKED_HEADS | HAS_ROW_MAX)) != PLAIN)
 #else
 #define SM90_EXTRAS 1
 #endif
@@ -324,7 +347,7 @@ typedef struct SchedulerParams {
 } SchedulerParams;
 
 #define FILL_THREADS 256
-#define MOST_FILLINGS 4 /* the output, the LSE, and their remainders */
+#define MOST_FILLINGS 6 /* the output and the LSE, their remainders, and their tangents */
 
 /* A result whose rows are contiguous and aligned to 4 bytes, and what its unused ones get. */
 typedef struct Filling {

@@ -60,6 +60,19 @@ static void describe_launch(const Job *job, const Launch *launch, AttentionParam
     }
 }
 
+static JvpParams describe_jvp(const Problem *p) {
+    const Tangents *tangents = p->tangents;
+    return (JvpParams){cattn_elements(&tangents->bias), cattn_elements(&tangents->sinks),
+                       cattn_view(&tangents->lse), (float)p->scale};
+}
+
+static WeighParams describe_weighing(const Weighing *weighing) {
+    int32_t first = weighing->first_query;
+    return (WeighParams){cattn_elements(&weighing->key_totals).view,
+                         cattn_elements(&weighing->rows).view,
+                         {first, first + (int32_t)weighing->rows.shape[TOKEN]}};
+}
+
 static cattn_status launch_sm80(const Job *job, const Launch *launch, CUstream stream) {
     Sm80Params params = {.modifiers = cattn_describe_modifiers(&job->staged),
                          .cache = cattn_describe_cache(&job->staged)};
@@ -70,6 +83,13 @@ static cattn_status launch_sm80(const Job *job, const Launch *launch, CUstream s
     }
     for (int which = 0; which < OUTPUTS_OF(part_of(launch)); which++)
         params.outputs[which] = cattn_view(&launch->outputs[which]);
+    if (job->staged.tangents) {
+        params.streamed_tangents[0] = cattn_view(&job->tangents.k);
+        params.streamed_tangents[1] = cattn_view(&job->tangents.v);
+        params.jvp = describe_jvp(&job->staged);
+    }
+    if (job->staged.weighing)
+        params.weigh = describe_weighing(job->staged.weighing);
     return cattn_launch(launch->choice.kernel, job->gpu, stream, launch->choice.blocks, &params);
 }
 
@@ -123,6 +143,11 @@ static cattn_status describe_extras(const Problem *p, const Launch *launch, Sm90
                            packing->heads, &extras->bias));
     if (variant->features & (HAS_FP8_QK | HAS_FP8_CACHE))
         extras->scales = cattn_describe_scales(p);
+    if (p->tangents) {
+        TRY(cattn_map_tensor(&p->tangents->k, variant->tile_keys, &extras->streamed_tangents[0]));
+        TRY(cattn_map_tensor(&p->tangents->v, variant->tile_keys, &extras->streamed_tangents[1]));
+        extras->jvp = describe_jvp(p);
+    }
     extras->fixed = launch->fixed;
     extras->fixed.out = cattn_view(&launch->outputs[0]);
     return is_paged(variant) ? describe_paged_loader(p, launch, &extras->paged) : CATTN_OK;

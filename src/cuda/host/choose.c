@@ -16,7 +16,7 @@ typedef struct Needs {
 
 /* A bias gets the same kernel whether or not its rows are aligned, so strides change no bit. */
 static Needs needs_of(const Problem *p) {
-    return (Needs){working_dtype(p), p->dim, p->value_dim,
+    return (Needs){working_dtype(p), p->dim, p->weighing ? 0 : p->value_dim,
                    cattn_features_of(p) | cattn_tma_bias_feature(p)};
 }
 
@@ -108,7 +108,7 @@ Family cattn_choose_family(const Problem *p, const Resources *resources) {
         return resources->forced->family == SM90 ? SM90 : SM80;
     Resources hopper = *resources;
     hopper.family = SM90;
-    return cattn_has_kernel(is_backward(p) ? BACKWARD_DQ : FORWARD, p, &hopper) ? SM90 : SM80;
+    return cattn_has_kernel(pass_of(p), p, &hopper) ? SM90 : SM80;
 }
 
 /* One way to run a part. */
@@ -125,8 +125,10 @@ static int64_t rows_of_all_lines(const Schedule *schedule) {
     return max64(tokens * schedule->heads, 1);
 }
 
-/* The invariant mode splits a row only at fixed keys. */
+/* Nothing combines tangents. The invariant mode splits a row only at fixed keys. */
 static int32_t most_column_splits(const Question *q, const Way *way) {
+    if (q->part == JVP)
+        return 1;
     if (q->part != FORWARD)
         return (int32_t)(MOST_COLUMN_SPLIT_ROWS / rows_of_all_lines(&way->schedule));
     bool may_split =
@@ -280,9 +282,9 @@ static cattn_status choose(const Question *q, Choice *choice) {
     /* Tiles of one length need no balancing, so they go head by head and share their columns best.
      * For the others a section is a third of the cache, whose two halves each keep their own copy.
      */
-    int32_t column_bytes =
-        (int32_t)element_bytes(q->needs.dtype) * (q->needs.dim + q->needs.value_dim) +
-        (part == BACKWARD_DQKV ? 4 * q->needs.dim : 0);
+    int32_t column_bytes = (int32_t)element_bytes(q->needs.dtype) *
+                               (q->needs.dim + q->needs.value_dim) * (part == JVP ? 2 : 1) +
+                           (part == BACKWARD_DQKV ? 4 * q->needs.dim : 0);
     if (way.load.uneven)
         schedule->section_columns =
             resources->gpu->cache_bytes / 3 / column_bytes / schedule->repeats;

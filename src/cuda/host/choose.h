@@ -26,6 +26,15 @@ typedef struct Choice {
     double time;            /* an estimate, in nanoseconds */
 } Choice;
 
+/* A pass is named by a part that every family has of it. */
+static inline int32_t pass_of(const Problem *p) {
+    return is_backward(p) ? BACKWARD_DQ : p->tangents ? JVP : p->weighing ? WEIGH : FORWARD;
+}
+
+static inline int32_t pass_of_part(int32_t part) {
+    return part > FORWARD ? BACKWARD_DQ : part == JVP || part == WEIGH ? part : FORWARD;
+}
+
 /* Into how many parts each output of a backward kernel is split. */
 static inline int32_t output_splits(const Choice *choice) {
     const Schedule *schedule = &choice->schedule;

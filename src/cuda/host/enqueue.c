@@ -4,53 +4,12 @@
 #include "cuda/host/attention.h"
 #include "cuda/host/cache.h"
 #include "cuda/host/fill.h"
-#include "cuda/host/fp8.h"
 #include "cuda/host/launch.h"
 #include "cuda/host/modifier_gradients.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/row_stats.h"
+#include "cuda/host/staging.h"
 #include "cuda/host/tensor_map.h"
-
-/* Between a caller's tensor and its stand-in, if it has one. A stand-in gets whole pieces. */
-static cattn_status copy(const cattn_tensor *to, const cattn_tensor *from, bool to_stand_in,
-                         const Gpu *gpu, CUstream stream) {
-    if (to->data == from->data || is_empty(to))
-        return CATTN_OK;
-    int32_t dim = (int32_t)to->shape[DIM];
-    CopyParams params = {cattn_view(to), cattn_view(from), cattn_extent(to),
-                         (int32_t)element_bytes(to->dtype),
-                         to_stand_in ? ROUND_UP(dim, PIECE_COLUMNS) : dim};
-    int64_t blocks =
-        min64(CEIL_DIV(params.extent.rows, COPY_THREADS / 32), blocks_to_fill(gpu, COPY_THREADS));
-    return cattn_launch(helper_for(COPY, to->dtype), gpu, stream, blocks, &params);
-}
-
-/* An FP8 input that cannot be read where it is gets a wide stand-in. */
-static cattn_status copy_inputs(const Problem *p, const Job *job, CUstream stream) {
-    const cattn_tensor bias = without_repeats(job->staged.bias);
-    TRY(copy(&bias, &p->bias, true, job->gpu, stream));
-    if (has_fp8_queries(p))
-        return cattn_launch_dequantize(p, job->decoding.kernel ? job->decoded : &job->staged,
-                                       job->gpu, stream);
-    TRY(copy(&job->staged.q, &p->q, true, job->gpu, stream));
-    TRY(copy(&job->staged.k, &p->k, true, job->gpu, stream));
-    TRY(copy(&job->staged.v, &p->v, true, job->gpu, stream));
-    if (!is_backward(p))
-        return CATTN_OK;
-    TRY(copy(&job->staged.out, &p->out, true, job->gpu, stream));
-    TRY(copy(&job->staged.out_remainder, &p->out_remainder, true, job->gpu, stream));
-    return copy(&job->staged.dout, &p->dout, true, job->gpu, stream);
-}
-
-static cattn_status copy_results(const Problem *p, const Job *job, CUstream stream) {
-    if (!is_backward(p)) {
-        TRY(copy(&p->out, &job->staged.out, false, job->gpu, stream));
-        return copy(&p->out_remainder, &job->staged.out_remainder, false, job->gpu, stream);
-    }
-    TRY(copy(&p->dq, &job->staged.dq, false, job->gpu, stream));
-    TRY(copy(&p->dk, &job->staged.dk, false, job->gpu, stream));
-    return copy(&p->dv, &job->staged.dv, false, job->gpu, stream);
-}
 
 static cattn_status launch_scheduler(const Job *job, const Launch *launch, CUstream stream) {
     const Choice *choice = &launch->choice;
@@ -120,7 +79,7 @@ cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream
     const Launch *launches = job->launches, *end = launches + job->launch_count;
     if (p->append)
         TRY(cattn_launch_append(p->append, job->lost_token, job->gpu, stream));
-    TRY(copy_inputs(p, job, stream));
+    TRY(cattn_copy_inputs(p, job, stream));
     if (job->launch_count > 0 || needs_dbias_kernel(job))
         TRY(make_summaries(job, stream));
     /* A dense batch's tile queue is only a counter, which the backward resets as it prepares. */
@@ -140,8 +99,9 @@ cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream
         TRY(cattn_launch_short_sequences(job, stream));
     if (job->decoding.kernel && p->sequences)
         TRY(cattn_launch_decoding(job->decoded, &job->decoding, job->lost_token, job->gpu, stream));
-    TRY(cattn_launch_fill(job, stream));
+    if (!p->weighing)
+        TRY(cattn_launch_fill(job, stream));
     if (!is_empty(&p->dbias))
         TRY(cattn_launch_dbias(job, stream));
-    return copy_results(p, job, stream);
+    return cattn_copy_results(p, job, stream);
 }

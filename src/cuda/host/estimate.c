@@ -71,7 +71,7 @@ Estimate cattn_estimate(const Variant *variant, const Load *load, int32_t places
     Estimate best = estimate(variant, load, places, 1);
     int32_t blocks = CEIL_DIV(load->columns_seen[SAMPLES / 2], tile_columns(variant));
     int64_t tiles = max64(load->lines * CEIL_DIV(load->units, units_of_tile(variant)), 1);
-    bool runs_alone = variant->part == FORWARD || variant->part == BACKWARD_DQKV;
+    bool runs_alone = !is_of_backward(variant) || variant->part == BACKWARD_DQKV;
     const SplitLimits limits = split_limits(variant);
     for (int waves = limits.fewest_waves; waves <= (runs_alone ? MOST_WAVES : 1); waves++) {
         int32_t splits = count_splits(limits, blocks, (double)tiles * blocks, waves * places);

@@ -31,7 +31,8 @@ static uint32_t cache_features(const Problem *p) {
 
 uint32_t cattn_features_of(const Problem *p) {
     return cattn_modifier_features(p) | (p->has_cache ? cache_features(p) : 0) |
-           HAS_FP8_QK * has_fp8_queries(p) | HAS_INVARIANCE * p->invariant;
+           HAS_FP8_QK * has_fp8_queries(p) | HAS_INVARIANCE * p->invariant |
+           HAS_ROW_MAX * is_given(&p->row_max);
 }
 
 /* Dropout draws its bits head by head. With cells, a unit's tokens must lie within one. */

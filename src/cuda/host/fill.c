@@ -22,6 +22,10 @@ static FilledSide side_of_queries(const Problem *p) {
     side.results[1] = filling_of(&p->lse, -INFINITY);
     side.results[2] = filling_of(&p->out_remainder, 0);
     side.results[3] = filling_of(&p->lse_remainder, 0);
+    side.results[4] =
+        p->tangents ? filling_of(&p->tangents->out, 0) : filling_of(&p->row_max, -INFINITY);
+    if (p->tangents)
+        side.results[5] = filling_of(&p->tangents->lse, 0);
     return side;
 }
 

@@ -25,7 +25,7 @@ cattn_status cattn_find_forced_kernel(const Problem *p, Kernel **forced) {
         Kernel *kernel = &cattn_attention_kernels[i];
         if (strcmp(kernel->name, name) != 0)
             continue;
-        *forced = is_of_backward(&kernel->variant) == is_backward(p) ? kernel : NULL;
+        *forced = pass_of_part(kernel->variant.part) == pass_of(p) ? kernel : NULL;
         return CATTN_OK;
     }
     return FAIL(CATTN_INVALID,

@@ -20,7 +20,8 @@ static bool is_cheaper_in_fp8(const Problem *p, Resources resources) {
 bool cattn_keeps_fp8(const Problem *p, const Resources *resources) {
     bool is_wanted = resources->forced ? resources->forced->variant.features & HAS_FP8_QK
                                        : is_cheaper_in_fp8(p, *resources);
-    return is_wanted && p->dim % 2 == 0 && cattn_is_mappable(&p->q) && cattn_is_mappable(&p->k);
+    return is_wanted && !p->weighing && p->dim % 2 == 0 && cattn_is_mappable(&p->q) &&
+           cattn_is_mappable(&p->k);
 }
 
 Fp8Scales cattn_describe_scales(const Problem *p) {

@@ -7,97 +7,10 @@
 #include "cuda/host/modifier_gradients.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/split_kv.h"
+#include "cuda/host/staging.h"
 #include "cuda/host/tensor_map.h"
 
 #include <math.h>
-
-/* Turns a view into one of new memory: dense, but for rows that are padded to whole pieces. */
-static void move_to_workspace(Arena *arena, cattn_tensor *tensor) {
-    const int64_t *shape = tensor->shape;
-    int64_t dim = shape[DIM], padded = ROUND_UP(dim, PIECE_COLUMNS);
-    void *data = take(arena, cattn_extent(tensor).rows * padded * element_bytes(tensor->dtype));
-    *tensor = cattn_dense(data, tensor->dtype, shape[BATCH], shape[TOKEN], shape[HEAD], padded);
-    tensor->shape[DIM] = dim;
-}
-
-static void stage(Arena *arena, cattn_tensor *tensor, bool needs_whole_pieces) {
-    if (!cattn_is_mappable(tensor) || (needs_whole_pieces && tensor->shape[DIM] % PIECE_COLUMNS))
-        move_to_workspace(arena, tensor);
-}
-
-/* A scale that is given here goes into the wide copy. */
-static void dequantize(Arena *arena, cattn_tensor *tensor, cattn_tensor *scale, int32_t dtype) {
-    tensor->dtype = dtype;
-    if (scale)
-        *scale = (cattn_tensor){0};
-    move_to_workspace(arena, tensor);
-}
-
-/* No kernel multiplies the values in FP8. Those of a cache are dequantised as they are read. An FP8
- * kernel applies a scale that they all share to its output, and so they need no second rounding. */
-static void dequantize_inputs(Arena *arena, Problem *p, bool keeps_fp8) {
-    int32_t dtype = working_dtype(p);
-    if (!keeps_fp8)
-        dequantize(arena, &p->q, &p->q_scale, dtype);
-    if (p->has_cache)
-        return;
-    if (!keeps_fp8)
-        dequantize(arena, &p->k, &p->k_scale, dtype);
-    bool scales_output = keeps_fp8 && !cattn_elements(&p->v_scale).view.token_stride;
-    dequantize(arena, &p->v, scales_output ? NULL : &p->v_scale, dtype);
-}
-
-/* Only TMA's loads can stop in the middle of a piece. */
-static void stage_tensors(Arena *arena, Problem *p, const Resources *resources) {
-    const Family family = resources->family;
-    const Kernel *forced = resources->forced;
-    bool by_tma = family == SM90 && !p->invariant && !(forced && is_paged(&forced->variant));
-    stage(arena, &p->q, family != SM90 || p->has_cache);
-    if (!p->has_cache) {
-        stage(arena, &p->k, !by_tma);
-        stage(arena, &p->v, !by_tma);
-    }
-    stage(arena, &p->out, true);
-    if (!is_empty(&p->out_remainder) && !cattn_elements(&p->out_remainder).has_whole_pieces)
-        move_to_workspace(arena, &p->out_remainder);
-    if (!is_backward(p))
-        return;
-    stage(arena, &p->dout, true);
-    stage(arena, &p->dq, true);
-    stage(arena, &p->dk, true);
-    stage(arena, &p->dv, true);
-}
-
-#define LARGEST_STAGED_BIAS ((int64_t)128 << 20) /* bytes */
-
-/* TMA brings a bias twice as fast as a warp reads it, which pays for a copy with aligned rows. That
- * takes a kernel with room for it, and a bias that is read in full: one that differs by head and by
- * key, as most masks do not. */
-static bool gains_from_aligned_bias(const Job *job) {
-    const Problem *p = &job->staged;
-    return job->launch_count > 0 && !p->has_cache &&
-           job->launches[0].choice.kernel->variant.features & cattn_tma_bias_feature(p) &&
-           p->bias.stride[HEAD] && p->bias.stride[DIM];
-}
-
-static int64_t staged_bias_bytes(const Problem *p) {
-    cattn_tensor own = without_repeats(p->bias);
-    Arena arena = {0};
-    move_to_workspace(&arena, &own);
-    return (int64_t)arena.used;
-}
-
-static void stage_bias(Job *job) {
-    cattn_tensor *bias = &job->staged.bias;
-    if (!gains_from_aligned_bias(job) || cattn_is_mappable(bias) ||
-        staged_bias_bytes(&job->staged) > LARGEST_STAGED_BIAS)
-        return;
-    cattn_tensor own = without_repeats(*bias);
-    move_to_workspace(&job->workspace, &own);
-    bias->data = own.data;
-    for (int axis = 0; axis < AXES; axis++)
-        bias->stride[axis] = bias->stride[axis] ? own.stride[axis] : 0;
-}
 
 static void find_room_for_summary(Arena *arena, const cattn_tensor *tensor, Summary *summary) {
     if (is_given(tensor) && !summary->bytes)
@@ -114,23 +27,12 @@ static void assign_tensors(int32_t part, const Problem *p, Launch *launch) {
         launch->resident[which] = (ROWS_ARE_KEYS(part) ? of_keys : of_queries)[which];
         launch->streamed[which] = (ROWS_ARE_KEYS(part) ? of_queries : of_keys)[which];
     }
-    launch->results[0] = first_result[part];
+    launch->results[0] = first_result[max32(part, FORWARD)];
     launch->results[1] = &p->dv;
-}
-
-static int64_t queue_bytes(const Problem *p) {
-    return (int64_t)(sizeof(TileQueue) + (has_ragged_side(p) ? p->sequences : 0) * sizeof(Entry));
-}
-
-static int64_t aside_bytes(const Variant *variant) {
-    return ASIDE_FLOATS(tile_rows(variant), OUTPUTS_OF(variant->part) * variant->dim) *
-           (int64_t)sizeof(float);
-}
-
-/* Before the first is set aside. */
-static int64_t longest_sum(const Variant *variant) {
-    return has_fixed_splits(variant) ? SMALLEST_FIXED_SPLIT
-                                     : LONGEST_SUM(element_bytes(variant->dtype));
+    if (part == JVP) {
+        launch->resident[1] = &p->tangents->q;
+        launch->results[1] = &p->tangents->out;
+    }
 }
 
 static void take_partials(Arena *arena, const Problem *p, Launch *launch) {
@@ -172,7 +74,7 @@ static cattn_status add_launch(int32_t part, const Resources *resources, Job *jo
         if (output_splits(&launch->choice) > 1) {
             output->dtype = CATTN_F32;
             output->shape[HEAD] *= output_splits(&launch->choice);
-            move_to_workspace(arena, output);
+            cattn_move_to_workspace(arena, output);
         }
     }
     return CATTN_OK;
@@ -184,21 +86,18 @@ static void keep_columns(cattn_tensor *tensor, int64_t first, int64_t most) {
     tensor->shape[DIM] = min64(tensor->shape[DIM] - first, most);
 }
 
-/* FP8 keys outside a cache stay so only for a forward kernel that multiplies them in FP8. */
-static bool may_decode(const Problem *p) {
-    return !is_backward(p) && (p->has_cache || !has_fp8_queries(p));
-}
-
 /* Where V is wider than the kernel's sums, the weights are found once for each half of it. */
 static cattn_status add_forward_launches(const Resources *resources, Job *job) {
     const Problem *p = &job->staged;
+    if (pass_of(p) != FORWARD)
+        return add_launch(pass_of(p), resources, job);
     if (job->of_short.takes_all)
         return CATTN_OK;
     if (may_decode(p) && !job->of_short.kernel) {
         if (has_fp8_queries(p)) {
             job->with_wide_queries = *p;
             job->decoded = &job->with_wide_queries;
-            dequantize_inputs(&job->workspace, &job->with_wide_queries, false);
+            cattn_stage_fp8_inputs(&job->workspace, &job->with_wide_queries, false);
         }
         TRY(cattn_arrange_decoding(job->decoded, resources, &job->workspace, &job->decoding));
         if (job->decoding.kernel && job->decoding.most_queries >= p->queries.tokens)
@@ -218,10 +117,6 @@ static cattn_status add_forward_launches(const Resources *resources, Job *job) {
         keep_columns(&launch->outputs[0], launch->first_column, width);
     }
     return CATTN_OK;
-}
-
-static int64_t panel_bytes(const Problem *p) {
-    return ROUND_UP(p->queries.tokens, INTERLEAVED_TOKENS) * (int64_t)PANEL_ROW_BYTES;
 }
 
 /* One kernel does five products where two do seven, but dQ's fp32 sums must be cleared before it
@@ -303,7 +198,7 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     job->decoded = &job->staged;
     TRY(cattn_find_forced_kernel(problem, &resources.forced));
     if (has_fp8_queries(problem))
-        dequantize_inputs(&job->workspace, &job->staged, cattn_keeps_fp8(problem, &resources));
+        cattn_stage_fp8_inputs(&job->workspace, &job->staged, cattn_keeps_fp8(problem, &resources));
     if (resources.forced)
         TRY(cattn_check_forced_kernel(resources.forced, &job->staged, job->gpu));
     job->family = resources.family = cattn_choose_family(&job->staged, &resources);
@@ -314,12 +209,12 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     job->dbias_sums = NULL;
     job->multiprocessors = resources.multiprocessors;
     job->lost_token = problem->append ? take(&job->workspace, problem->sequences) : NULL;
-    stage_tensors(&job->workspace, &job->staged, &resources);
+    cattn_stage_tensors(job, &resources);
     find_room_for_summary(&job->workspace, &problem->mask, &job->staged.mask_summary);
     find_room_for_summary(&job->workspace, &problem->bias, &job->staged.bias_summary);
     job->of_short = cattn_arrange_short(&job->staged, &resources);
     TRY((is_backward(problem) ? arrange_backward : add_forward_launches)(&resources, job));
-    stage_bias(job);
+    cattn_stage_bias(job);
     return CATTN_OK;
 }
 
@@ -338,71 +233,4 @@ bool cattn_move_job(const Problem *p, Job *job) {
     job->staged.lse.data = p->lse.data;
     job->staged.out.data = job->launches[0].outputs[0].data = p->out.data;
     return true;
-}
-
-static int64_t partials_bound(const Kernel *kernel, const Gpu *gpu) {
-    const Variant *variant = &kernel->variant;
-    int64_t tiles = (int64_t)MOST_WAVES * gpu->multiprocessors * kernel->blocks;
-    Arena arena = {0};
-    if (has_fixed_splits(variant))
-        cattn_take_fixed_partials(&arena, variant, tiles * units_of_tile(variant));
-    else if (variant->part == FORWARD)
-        cattn_take_partials(&arena, variant, tiles * units_of_tile(variant), 1, unit_rows(variant));
-    return (int64_t)arena.used;
-}
-
-/* The most rows of fp32 sums for a gradient with so many rows, which sums over so many columns. */
-static int64_t split_rows_bound(int64_t rows, int64_t group, int64_t columns) {
-    int64_t by_groups = group > 1 ? min64(group * rows, MOST_SPLIT_ROWS) : 0;
-    int64_t splits = min64(columns / SMALLEST_TILE, MOST_COLUMN_SPLIT_ROWS);
-    return max64(by_groups,
-                 min64(min64(group * rows, MOST_SPLIT_ROWS) * splits, MOST_COLUMN_SPLIT_ROWS));
-}
-
-/* What a job takes shrinks with its problem. But a smaller one may get other kernels or another
- * schedule, so this adds the most that any of those choices can take. */
-size_t cattn_workspace_bound(const Job *job) {
-    const Problem *p = &job->staged;
-    int64_t forward_launches = job->launch_count ? job->launch_count : 2; /* for V's halves */
-    int64_t launches = is_backward(p) ? MOST_LAUNCHES : forward_launches;
-    int64_t aside = 0, partials = 0, dq_columns = 0;
-    int64_t group = is_backward(p) ? p->heads / max32(p->kv_heads, 1) : 0;
-    int64_t longest = max64(p->keys.tokens, group * (p->queries.tokens + LARGEST_TILE));
-    for (int i = cattn_attention_kernel_count - 1; i >= 0; i--) {
-        const Kernel *kernel = &cattn_attention_kernels[i];
-        if (kernel->family != job->family || kernel->variant.part == DECODE ||
-            is_of_backward(&kernel->variant) != is_backward(p) ||
-            (int32_t)kernel->variant.dtype != working_dtype(p) || !can_run(job->gpu, kernel) ||
-            !cattn_kernel_holds(kernel, p) ||
-            (has_fixed_splits(&kernel->variant) && !p->invariant && !job->is_forced))
-            continue;
-        if (longest > longest_sum(&kernel->variant) - LARGEST_TILE)
-            aside = max64(aside, kernel->blocks * aside_bytes(&kernel->variant));
-        partials = max64(partials, partials_bound(kernel, job->gpu));
-        if (kernel->variant.part == BACKWARD_DQKV && !p->deterministic &&
-            !job->dq_sums.batch_stride)
-            dq_columns = kernel->variant.dim;
-    }
-    int64_t key_rows = split_rows_bound(cattn_extent(&p->k).rows, group, p->queries.tokens);
-    int64_t query_rows =
-        is_backward(p) ? split_rows_bound(cattn_extent(&p->q).rows, 1, p->keys.tokens) : 0;
-
-    Arena arena = {.used = job->workspace.used};
-    if (may_decode(p))
-        take(&arena, cattn_decoding_bound(job->decoded, job->gpu));
-    for (int launch = 0; launch < launches; launch++) {
-        take(&arena, queue_bytes(p));
-        take(&arena, p->keys.tokens > SMALLEST_TILE ? partials : 0);
-        take(&arena, job->gpu->multiprocessors * aside);
-    }
-    take(&arena, p->q.shape[BATCH] * p->heads * (dq_columns / PANEL_COLUMNS) * panel_bytes(p) +
-                     DQ_SLACK_BYTES);
-    take(&arena, query_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
-    take(&arena, key_rows * ROUND_UP(p->dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
-    take(&arena, key_rows * ROUND_UP(p->value_dim, PIECE_COLUMNS) * (int64_t)sizeof(float));
-    if (job->family == SM90 && p->bias.stride[HEAD] && !p->has_cache)
-        take(&arena, min64(staged_bias_bytes(p), LARGEST_STAGED_BIAS));
-    if (is_given(&p->dbias))
-        take(&arena, (int64_t)sizeof(float[DBIAS_TILE][DBIAS_TILE]) * job->gpu->multiprocessors);
-    return arena.used;
 }

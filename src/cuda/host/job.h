@@ -33,6 +33,7 @@ typedef struct Job {
     /* What a decode kernel gets: `staged`, or if that has FP8 queries the same with wide ones. */
     const Problem *decoded;
     Problem with_wide_queries;
+    Tangents tangents; /* of `staged` */
     Launch launches[MOST_LAUNCHES];
     int launch_count;
     Decoding decoding;
@@ -49,6 +50,31 @@ typedef struct Job {
 /* Whether the kernel that does nothing else must find it. */
 static inline bool needs_dbias_kernel(const Job *job) {
     return !is_empty(&job->staged.dbias) && !job->of_short.dbias_splits;
+}
+
+static inline int64_t queue_bytes(const Problem *p) {
+    return (int64_t)(sizeof(TileQueue) + (has_ragged_side(p) ? p->sequences : 0) * sizeof(Entry));
+}
+
+/* A JVP has a few more sums than its outputs do. */
+static inline int64_t aside_bytes(const Variant *variant) {
+    int32_t widths = OUTPUTS_OF(variant->part) + (variant->part == JVP);
+    return ASIDE_FLOATS(tile_rows(variant), widths * variant->dim) * (int64_t)sizeof(float);
+}
+
+/* Before the first is set aside. */
+static inline int64_t longest_sum(const Variant *variant) {
+    return has_fixed_splits(variant) ? SMALLEST_FIXED_SPLIT
+                                     : LONGEST_SUM(element_bytes(variant->dtype));
+}
+
+static inline int64_t panel_bytes(const Problem *p) {
+    return ROUND_UP(p->queries.tokens, INTERLEAVED_TOKENS) * (int64_t)PANEL_ROW_BYTES;
+}
+
+/* FP8 keys outside a cache stay so only for a forward kernel that multiplies them in FP8. */
+static inline bool may_decode(const Problem *p) {
+    return pass_of(p) == FORWARD && (p->has_cache || !has_fp8_queries(p));
 }
 
 /* Fills in a job whose `gpu` is set. With a NULL workspace it only counts the bytes. */

@@ -109,7 +109,7 @@ LastFactor cattn_last_factor(const Problem *p) {
 
 Epilogue cattn_describe_epilogue(const Problem *p) {
     return (Epilogue){cattn_elements(&p->sinks), cattn_view(&p->lse), cattn_view(&p->lse_remainder),
-                      cattn_view(&p->out_remainder)};
+                      cattn_view(&p->row_max), cattn_view(&p->out_remainder)};
 }
 
 cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, int32_t heads,

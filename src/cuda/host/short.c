@@ -11,6 +11,8 @@ bool cattn_can_take_short(const Kernel *kernel, const Problem *p) {
 }
 
 static Kernel *find_kernel(const Problem *p, const Gpu *gpu) {
+    if (p->tangents || p->weighing)
+        return NULL;
     int32_t part = is_backward(p) ? SHORT_BACKWARD : SHORT_FORWARD;
     for (int i = 0; i < cattn_attention_kernel_count; i++) {
         Kernel *kernel = &cattn_attention_kernels[i];

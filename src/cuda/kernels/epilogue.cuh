@@ -30,6 +30,11 @@ INLINE void write_lse(const Epilogue *epilogue, Place query, Lse lse, bool may_t
         *(float *)view_place(&epilogue->lse_remainder, query) = lse.remainder;
 }
 
+/* A NaN among the scores shows only in the sum of their weights. */
+INLINE void write_row_max(const Epilogue *epilogue, Place query, float row_max, float row_sum) {
+    *(float *)view_place(&epilogue->row_max, query) = row_sum == row_sum ? row_max : row_sum;
+}
+
 /* The remainders of four elements of the output, in one word. */
 INLINE uint32_t pack_remainders(float a, float b, float c, float d) {
     const float four[] = {a, b, c, d};

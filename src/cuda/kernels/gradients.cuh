@@ -136,11 +136,6 @@ INLINE void scale_dscores(float *dp_minus_delta, float dscore_scale) {
     }
 }
 
-/* For score_mod's Gradient, where dP - delta are there already. */
-INLINE float *as_they_are(void *dp_minus_delta) {
-    return (float *)dp_minus_delta;
-}
-
 /* What the sums for dQ or dK are multiplied by at the end. */
 INLINE float scale_of_sums(const AttentionParams *params, float dscore_scale) {
     float scale = params->backward.gradient_scale;

@@ -5,10 +5,10 @@
 
 #include "cuda/kernels/packing.cuh"
 
-/* A lane's sums for both outputs lie in one array. */
+/* A lane's sums for both outputs lie in one array. A JVP kernel has four more after those. */
 #define SUMS_OF(which) (OUTPUT_DIM(which) / PARTNERS / 2)
 #define SUMS_AT(which) ((which)*SUMS_OF(0))
-#define SUMS (SUMS_AT(OUTPUTS - 1) + SUMS_OF(OUTPUTS - 1))
+#define SUMS (SUMS_AT(OUTPUTS - 1) + SUMS_OF(OUTPUTS - 1) + 4 * IS_JVP)
 
 INLINE void clear_sums(float *sums) {
     UNROLLED_FOR (int i = 0; i < SUMS; i++)
@@ -34,10 +34,13 @@ INLINE void add_sums_back(float *sums, const volatile float *aside, float first_
         sums[i] = fmaf(aside[32 * i], side_of(i) ? second_factor : first_factor, sums[i]);
 }
 
+/* Whether that output is a mean of values. */
+#define IS_MEAN(which) (PART == FORWARD && (which) == 0)
+
 /* Rounds elements i and i + 1. */
-INLINE uint32_t round_sums(const float *sums, int i, const float factor[2]) {
+INLINE uint32_t round_sums(const float *sums, int i, const float factor[2], bool is_mean) {
     float low = sums[i] * factor[side_of(i)], high = sums[i + 1] * factor[side_of(i)];
-    return PART == FORWARD ? pack_mean(low, high) : pack_pair(low, high);
+    return is_mean ? pack_mean(low, high) : pack_pair(low, high);
 }
 
 /* Writes the first `columns` of one side of sums [16, width]. A quad's pairs make up a 32-byte
@@ -52,12 +55,12 @@ INLINE void write_fp32_row(float *row, int columns, const float *sums, int width
 
 /* The same in DTYPE, where neighbouring lanes trade pairs, to fill a sector. */
 INLINE void write_rounded_row(uint16_t *row, int columns, const float *sums, int width, int side,
-                              const float factor[2]) {
+                              const float factor[2], bool is_mean) {
     bool odd = lane_index() % 2;
     int own_column = odd * 8 + lane_column() / 4 * 4;
     UNROLLED_FOR (int column = 0; column < width; column += 16) {
-        uint32_t left = round_sums(sums, column / 2 + 2 * side, factor);
-        uint32_t right = round_sums(sums, column / 2 + 4 + 2 * side, factor);
+        uint32_t left = round_sums(sums, column / 2 + 2 * side, factor, is_mean);
+        uint32_t right = round_sums(sums, column / 2 + 4 + 2 * side, factor, is_mean);
         uint32_t traded = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
         if (column < columns - own_column)
             *(uint2 *)(row + own_column + column) =
@@ -68,14 +71,15 @@ INLINE void write_rounded_row(uint16_t *row, int columns, const float *sums, int
 /* Writes sums [16, width] to the lane's two rows of a tensor that is `dim` wide, from column
  * `first` on. */
 INLINE void write_rows(const View *view, bool is_fp32, int dim, const RowPlace rows[2], int first,
-                       const float *sums, int width, const float factor[2]) {
+                       const float *sums, int width, const float factor[2],
+                       bool is_mean = IS_MEAN(0)) {
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         char *to = view_place(view, rows[side].place);
         int columns = rows[side].exists ? dim - first : 0;
         if (DTYPE_IS_FP32 || is_fp32)
             write_fp32_row((float *)to + first, columns, sums, width, side, factor[side]);
         else
-            write_rounded_row((uint16_t *)to + first, columns, sums, width, side, factor);
+            write_rounded_row((uint16_t *)to + first, columns, sums, width, side, factor, is_mean);
     }
 }
 

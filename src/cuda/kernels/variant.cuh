@@ -21,8 +21,14 @@
 #endif
 #define HAS_SUMMARIES (!IS_DECODE && !IS_SHORT)
 
-#define RESIDENTS (IS_PAIRED ? 1 : RESIDENTS_OF(PART))
-#define OUTPUTS (IS_PAIRED ? 1 : OUTPUTS_OF(PART))
+/* A JVP kernel compiles as the forward. Its second resident tensor is Q's tangent, and its second
+ * output the first one's. */
+#ifndef IS_JVP
+#define IS_JVP 0
+#endif
+
+#define RESIDENTS (IS_PAIRED ? 1 : RESIDENTS_OF(IS_JVP ? JVP : PART))
+#define OUTPUTS (IS_PAIRED ? 1 : OUTPUTS_OF(IS_JVP ? JVP : PART))
 #define PROVIDES(features) (((FEATURES) & (features)) != 0)
 #define IS_FP8 PROVIDES(HAS_FP8_QK)
 #define IS_PAGED PROVIDES(HAS_PAGES)
@@ -43,6 +49,8 @@
 /* Caches and FP8 have no backward pass, so a kernel for those alone writes no remainders. */
 #define MAY_TRAIN (!IS_FP8 && !TAKES_ONLY_CACHES(FEATURES))
 
+enum { KEYS, VALUES }; /* the streamed tensors, where rows are queries */
+
 /* Of each pair of tensors the first is as wide as Q and K, and the second as V. */
 #define INPUT_DIM(which) ((which) == 0 ? QK_DIM : VALUE_DIM)
 #define OUTPUT_DIM(which) ((which) == 0 && RESIDENTS == 2 ? QK_DIM : VALUE_DIM)
@@ -56,6 +64,11 @@
 #define PARTNERS 1
 #endif
 #define WARP_COLUMNS (SHARES_DSCORES ? TILE_COLUMNS / PARTNERS : TILE_COLUMNS)
+
+/* The columns that a resident tensor really has. */
+INLINE int resident_dim(const AttentionParams *params, int which) {
+    return params->input_dims[IS_JVP ? 0 : which];
+}
 
 INLINE int repeats_of(const Schedule *schedule) {
     return ROWS_ARE_KEYS(PART) ? schedule->repeats : 1;

@@ -51,6 +51,7 @@ VECTORS(uint, uint32_t)
 #define __float_as_int(x) __builtin_bit_cast(int32_t, (float)(x))
 #define __uint_as_float(x) __builtin_bit_cast(float, (uint32_t)(x))
 #define __int_as_float(x) __uint_as_float(x)
+#define __vimax3_s32(a, b, c) max(max(a, b), c)
 #define __expf expf
 #define __logf logf
 #define __log2f log2f

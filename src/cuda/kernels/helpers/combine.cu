@@ -76,8 +76,11 @@ INLINE void add_lanes(Total *total, uint32_t lanes) {
 INLINE void write_total(const CombineParams *outputs, const PackedTile *tile, Query query,
                         int column, Total total, float value_scale) {
     char *row = row_of_query(&outputs->out.view, tile, query);
-    if (has_sink(&outputs->epilogue)) {
-        float sink = sink_of(&outputs->epilogue, tile->head + query.head);
+    const Epilogue *epilogue = &outputs->epilogue;
+    if (epilogue->row_max.data && column == 0)
+        write_row_max(epilogue, place_of_query(tile, query), total.largest, total.weight);
+    if (has_sink(epilogue)) {
+        float sink = sink_of(epilogue, tile->head + query.head);
         raise_to(&total, fmaxf(total.largest, sink));
         total.weight += sink == -INFINITY ? 0 : share_of(sink, total.largest);
     }
@@ -90,7 +93,6 @@ INLINE void write_total(const CombineParams *outputs, const PackedTile *tile, Qu
     else
         ((uint2 *)row)[column / 4] =
             make_uint2(pack_mean(sums[0], sums[1]), pack_mean(sums[2], sums[3]));
-    const Epilogue *epilogue = &outputs->epilogue;
     if (!epilogue->lse.data)
         return;
     float log_sum = __logf(total.weight);

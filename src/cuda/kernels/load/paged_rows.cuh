@@ -4,8 +4,6 @@
 
 #include "cuda/kernels/load/async_rows.cuh"
 
-enum { KEYS, VALUES };
-
 #define PASSES (TILE_COLUMNS / rows_at_once(TILE_COLUMNS)) /* in each, a warp takes four rows */
 
 /* Each lane finds one of the rows that its warp loads. Those from TILE_COLUMNS on are none. */

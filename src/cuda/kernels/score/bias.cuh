@@ -7,8 +7,8 @@
 
 /* Only the load is conditional. With its conversion it would become a branch, in which each load
  * waits for the one before. */
-INLINE void add_bias_of_width(float *scores, float factor, WarpBlock block, bool is_fp32) {
-    const Elements *bias = &block.modifiers->bias;
+INLINE void add_bias_of_width(float *scores, float factor, WarpBlock block, const Elements *bias,
+                              bool is_fp32) {
     const View *view = &bias->view;
     const BlockInfo *info = block.info;
     int64_t row_stride = ROWS_ARE_KEYS(PART) ? view->dim_stride : view->token_stride;
@@ -31,11 +31,11 @@ INLINE void add_bias_of_width(float *scores, float factor, WarpBlock block, bool
 }
 
 /* Straight from global memory, so with any strides and any dtype. */
-INLINE void add_bias_in_place(float *scores, float factor, WarpBlock block) {
-    if (block.modifiers->bias.dtype == IS_F32)
-        add_bias_of_width(scores, factor, block, true);
+INLINE void add_bias_in_place(float *scores, float factor, WarpBlock block, const Elements *bias) {
+    if (bias->dtype == IS_F32)
+        add_bias_of_width(scores, factor, block, bias, true);
     else
-        add_bias_of_width(scores, factor, block, false);
+        add_bias_of_width(scores, factor, block, bias, false);
 }
 
 /* With HAS_TMA_BIAS, one group's block of the bias lies in shared memory as [queries, keys]. */
@@ -100,7 +100,7 @@ INLINE void add_bias(float *scores, float factor, WarpBlock block) {
     else if (has(block.modifiers, HAS_WIDE_BIAS))
         add_wide_bias_to_queries(scores, factor, block.loaded_bias, row_in_group);
     else
-        add_bias_in_place(scores, factor, block);
+        add_bias_in_place(scores, factor, block, &block.modifiers->bias);
 }
 
 #endif

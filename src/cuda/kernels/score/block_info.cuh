@@ -8,7 +8,7 @@
 
 /* Only a cache has a tree mask, and it has neither dropout nor a backward pass. */
 #define NEVER_MET                                                                                  \
-    ((PART != FORWARD || IS_SHORT) * HAS_TREE | TAKES_ONLY_CACHES(FEATURES) * HAS_DROPOUT)
+    ((PART != FORWARD || IS_SHORT || IS_JVP) * HAS_TREE | TAKES_ONLY_CACHES(FEATURES) * HAS_DROPOUT)
 
 /* Whether the problem has any of these, which is known to be false if the kernel has not. */
 INLINE bool has(const Modifiers *modifiers, uint32_t features) {

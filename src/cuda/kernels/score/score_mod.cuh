@@ -46,10 +46,11 @@ INLINE void add_alibi(float *scores, float factor, WarpBlock block) {
     const BlockInfo *info = block.info;
     const OwnRow rows[2] = {own_row_of(block, 0), own_row_of(block, 1)};
     int origin = ROWS_ARE_KEYS(PART) ? -info->site.grid.origin : info->site.grid.origin;
-    float first = rows[0].index - info->column - lane_column() + origin;
-    float to_second_row = MAY_PACK || IS_DECODE ? rows[1].index - rows[0].index : 8;
+    int shift = origin - info->column - lane_column();
+    const float first[2] = {(float)(rows[0].index + shift), (float)(rows[1].index + shift)};
     UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) {
-        float distance = first + ((side_of(i) ? to_second_row : 0) - column_of(i));
+        float distance = MAY_PACK || IS_DECODE ? first[side_of(i)] - column_of(i)
+                                               : first[0] + (8 * side_of(i) - column_of(i));
         scores[i] = fmaf(scores[i], factor, -rows[side_of(i)].slope * fabsf(distance));
     }
 }
@@ -69,12 +70,17 @@ INLINE void add_terms(float *scores, WarpBlock block) {
     }
 }
 
-/* How a backward kernel hands score_mod the gradient of the scores. It is asked for as late as can
- * be, so that its product runs under the tanh. */
+/* How a kernel hands score_mod the gradient of the scores, or their tangent. It is asked for as
+ * late as can be, so that its product runs under the tanh. */
 typedef struct Gradient {
     float *(*await)(void *context); /* NULL if there is none */
     void *context;
 } Gradient;
+
+/* For one that is there already. */
+INLINE float *as_it_is(void *gradient) {
+    return (float *)gradient;
+}
 
 /* With ALiBi or a bias this leaves the scores themselves. Without, it leaves them short of their
  * last factor, which the softmax applies for free.

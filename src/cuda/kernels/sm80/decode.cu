@@ -152,8 +152,9 @@ INLINE void sum_up(const Task *t, Storage storage, Row rows[2], Sums *sums) {
         scale_scores(scores[0], &params->cache, storage, key_scale, scales_of(ring.used - 1));
         if (reaches_outside(plain, column))
             modify_and_mask(t, rows, scores[0], column);
-        softmax_step(&sums->softmax, scores[0], params->cache.invariant, params->scale_log2,
-                     weights, sums->values);
+        bool always_rescales = params->cache.invariant || has(&params->modifiers, HAS_ROW_MAX);
+        softmax_step(&sums->softmax, scores[0], always_rescales, params->scale_log2, weights,
+                     sums->values);
         add_values(t, sums->values, weights, params->v_is_k ? block : next_block(t, &ring, VALUES));
     }
 }

@@ -2,7 +2,7 @@
  * arithmetic; kernel.cuh has the frame around it. Compiled once for each variant and DTYPE. */
 #include "cuda/kernels/results.cuh"
 #include "cuda/kernels/sm80/outputs.cuh"
-#include "cuda/kernels/sm80/walk.cuh"
+#include "cuda/kernels/sm80/scores.cuh"
 
 static_assert(STAGES == 1, "the values load while the keys are read, and the other way round");
 
@@ -15,10 +15,6 @@ typedef struct State {
 
 INLINE void count_block(Warp *w, State *s, uint32_t column);
 
-INLINE float cache_scale(const Warp *w, int which) {
-    return scale_of_sequence(cache_of(w), served_as(w), which, w->tile->sequence, streamed_head(w));
-}
-
 INLINE void begin(const Warp *w, State *s) {
     s->key_scale = cache_scale(w, KEYS);
     EACH_STRIP {
@@ -30,14 +26,9 @@ INLINE void begin(const Warp *w, State *s) {
 /* From q.k. Returns whether one of them may dominate its row. */
 INLINE bool find_weights(const Warp *w, State *s, int strip, float *scores, uint32_t *weights) {
     const AttentionParams *params = &w->params->attention;
-    score_mod(scores, block_of_strip(w, strip), Gradient{});
-    bool masked = needs_mask(w);
-    if (masked) {
-        apply_sign(scores, params->sign);
-        mask(w, strip, scores, -INFINITY);
-    }
+    bool masked = modify_and_mask(w, strip, scores, Gradient{});
     /* A warp that always rescales takes each row's true maximum, whatever the other rows do. */
-    bool always_rescales = masked || (is_serving(w) && cache_of(w)->invariant);
+    bool always_rescales = masked || has(modifiers_of(w), HAS_INVARIANCE | HAS_ROW_MAX);
     bool looked = softmax_step(&s->softmax[strip], scores, always_rescales, params->scale_log2,
                                weights, s->sums[strip]);
     if (has(modifiers_of(w), HAS_DROPOUT))
@@ -59,15 +50,6 @@ INLINE void add_values(const Warp *w, State *s, float scores[STRIPS][TILE_COLUMN
     add_sums(sums, lefts, block_address(w, VALUES), OWN_DIM);
 }
 
-INLINE void await_block(const Warp *w, int which) {
-    if (served_as(w) != UNQUANTIZED) {
-        await_own_copies();
-        dequantize_block(boxes_of(w) + STREAMED_AT(0, which), cache_of(w), served_as(w), which,
-                         w->shared->floats[0][which]);
-    }
-    await_loads();
-}
-
 /* The algorithm: for each block of keys, scores, modify, mask, online softmax, accumulate. */
 INLINE void work(Warp *w, State *s, Walk *walk) {
     if (has_next(walk))
@@ -79,13 +61,8 @@ INLINE void work(Warp *w, State *s, Walk *walk) {
         await_block(w, KEYS);
         load_block(w, walk, VALUES, 0);
         advance(w, walk);
-        if (!is_idle(w)) {
-            find_dots(w, scores, KEYS);
-            complete_dots(w, scores[0]);
-            if (served_as(w) != UNQUANTIZED)
-                EACH_STRIP scale_scores(scores[strip], cache_of(w), served_as(w), s->key_scale,
-                                        w->shared->floats[0][KEYS]);
-        }
+        if (!is_idle(w))
+            find_scaled_dots(w, scores, s->key_scale);
         await_block(w, VALUES);
         if (has_next(walk))
             load_block(w, walk, KEYS, 0);

@@ -17,7 +17,7 @@ INLINE void write_output(const Warp *w, int which, int row, int column, const fl
     if (PART != FORWARD)
         rows[0].place.head = rows[1].place.head = output_head(w->tile);
     write_rows(&w->params->outputs[which], params->outputs_fp32[0].data, params->output_dims[which],
-               rows, column, sums, width, factor);
+               rows, column, sums, width, factor, IS_MEAN(which));
 }
 
 #endif

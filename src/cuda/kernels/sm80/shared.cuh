@@ -32,8 +32,8 @@ typedef struct Shared {
     Tile tiles[2];              /* this round's and the next's */
 } Shared;
 
-static_assert(sizeof(Shared) <= SM80_SHARED_BYTES(PART, ELEMENT_BYTES, QK_DIM, TILE_ROWS,
-                                                  TILE_COLUMNS, PARTNERS, HELD, STAGES),
+static_assert(sizeof(Shared) <= SM80_SHARED_BYTES(IS_JVP ? JVP : PART, ELEMENT_BYTES, QK_DIM,
+                                                  TILE_ROWS, TILE_COLUMNS, PARTNERS, HELD, STAGES),
               "the host reserves less");
 
 #endif

@@ -60,16 +60,17 @@ INLINE int origin_of(const Warp *w, Range seen) {
     return seen.begin - (is_aligned ? seen.begin % TILE_COLUMNS : 0);
 }
 
+/* This thread's, in the streamed head of a dense tensor. */
+INLINE const char *first_piece(const Warp *w, const View *view) {
+    return own_part(rows_of(view, w->tile->columns, streamed_head(w), 0, 0, 0), TILE_COLUMNS).first;
+}
+
 INLINE Walk start_walk(const Warp *w) {
     Range seen = w->tile->seen;
     int first = w->tile->first_column;
     Walk walk = {{}, first - TILE_COLUMNS, seen.begin < seen.end ? seen.end : 0};
-    int head = streamed_head(w);
     UNROLLED_FOR (int which = 0; which < 2; which++)
-        walk.firsts[which] =
-            own_part(rows_of(&w->params->streamed[which], w->tile->columns, head, 0, 0, 0),
-                     TILE_COLUMNS)
-                .first;
+        walk.firsts[which] = first_piece(w, &w->params->streamed[which]);
     walk.first_classified = first - 32 * TILE_COLUMNS;
     advance(w, &walk);
     return walk;
@@ -81,12 +82,20 @@ INLINE void enter_block(Warp *w, const Walk *walk) {
     w->info.block_kinds = walk->block_kind;
 }
 
+/* The part of a dense block that this thread loads, from its first piece of the block on. */
+INLINE void load_dense_block(uint32_t to, const char *first, int64_t stride, int count, int dim) {
+    Rows rows = own_part(Rows{NULL, stride, Range{0, count}, dim * ELEMENT_BYTES}, TILE_COLUMNS);
+    rows.first = first;
+    if (count >= TILE_COLUMNS && dim == QK_DIM)
+        load_rows(to, TILE_COLUMNS, ROW_UNITS, rows, true);
+    else
+        load_rows(to, TILE_COLUMNS, ROW_UNITS, rows, false);
+}
+
 /* Starts to load one tensor of the next block. */
 INLINE void load_block(const Warp *w, Walk *walk, int which, int stage) {
     int64_t stride = w->params->streamed[which].token_stride;
     int count = walk->end - walk->column, dim = w->params->attention.input_dims[which];
-    Rows rows = own_part(Rows{NULL, stride, Range{0, count}, dim * ELEMENT_BYTES}, TILE_COLUMNS);
-    rows.first = walk->firsts[which] + (uint32_t)walk->column * stride;
     uint32_t to = boxes_of(w) + STREAMED_AT(stage, which);
     if (is_serving(w) && which == KEYS)
         walk->slot = look_up_rows(cache_of(w), w->tile->sequence, w->tile->columns, walk->column,
@@ -96,10 +105,9 @@ INLINE void load_block(const Warp *w, Walk *walk, int which, int stage) {
                     dim, walk->slot, false);
         load_block_scales(w->shared->floats[stage][which], cache_of(w), served_as(w), which,
                           streamed_head(w), walk->slot);
-    } else if (count >= TILE_COLUMNS && dim == QK_DIM) {
-        load_rows(to, TILE_COLUMNS, ROW_UNITS, rows, true);
     } else {
-        load_rows(to, TILE_COLUMNS, ROW_UNITS, rows, false);
+        load_dense_block(to, walk->firsts[which] + (uint32_t)walk->column * stride, stride, count,
+                         dim);
     }
 }
 

@@ -93,7 +93,7 @@ INLINE RowPlace own_place(const Warp *w, int row, int side) {
 INLINE void load_resident(Warp *w, int which) {
     const AttentionParams *params = &w->params->attention;
     const View *view = &w->params->resident[which];
-    int width = params->input_dims[which] * ELEMENT_BYTES;
+    int width = resident_dim(params, which) * ELEMENT_BYTES;
     int head = w->tile->head / (ROWS_ARE_KEYS(PART) ? params->schedule.group_splits : 1);
     const int count = IS_HELD(which) ? 2 * STRIPS : TILE_ROWS / rows_at_once(TILE_ROWS);
     UNROLLED_FOR (int i = 0; i < count; i++) {
@@ -119,13 +119,18 @@ INLINE bool is_idle(const Warp *w) {
     return w->info.column >= w->seen.end || w->info.column + WARP_COLUMNS <= w->seen.begin;
 }
 
-/* dots [strip][16, WARP_COLUMNS] = resident[which] streamed[which]^T, over the warp's share. */
-INLINE void find_dots(const Warp *w, float dots[STRIPS][WARP_COLUMNS / 2], int which) {
-    EACH_STRIP UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) dots[strip][i] = 0;
+/* dots [strip][16, WARP_COLUMNS] += resident[which] block^T, over the warp's share. */
+INLINE void add_resident_dots(const Warp *w, float dots[STRIPS][WARP_COLUMNS / 2], int which,
+                              uint32_t block) {
     uint32_t rows = boxes_of(w) + RESIDENT_AT(which) + w->row * BOX_ROW_BYTES +
                     share_of_dim(w) * TILE_BYTES(TILE_ROWS, UNITS(OWN_DIM));
-    add_dots(dots, rows, IS_HELD(which) ? w->held[which] : NULL, block_address(w, which), 0,
-             OWN_DIM);
+    add_dots(dots, rows, IS_HELD(which) ? w->held[which] : NULL, block, 0, OWN_DIM);
+}
+
+/* dots = resident[which] streamed[which]^T, likewise. */
+INLINE void find_dots(const Warp *w, float dots[STRIPS][WARP_COLUMNS / 2], int which) {
+    EACH_STRIP UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) dots[strip][i] = 0;
+    add_resident_dots(w, dots, which, block_address(w, which));
 }
 
 /* All WARP_DOTS of a block. */

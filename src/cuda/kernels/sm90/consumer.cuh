@@ -162,38 +162,41 @@ INLINE uint32_t resident_rows(const Consumer *c) {
     return c->buffer + ((c->column + (IS_PAGED ? LARGEST_PAGE_BOX : 0)) >> 31 << 4);
 }
 
-/* Starts dots [64, TILE_COLUMNS] = resident[which] streamed[which]^T. */
-INLINE void start_dots(const Consumer *c, float *dots, int which, const uint32_t *held,
-                       int held_columns, uint32_t step) {
+/* Issues dots [64, TILE_COLUMNS] = resident[which] columns^T, or += if it `adds`. */
+INLINE void issue_dots(const Consumer *c, float *dots, int which, const uint32_t *held,
+                       int held_columns, uint32_t columns, bool adds) {
     uint32_t rows = wgmma_descriptor(resident_rows(c) + RESIDENT_AT(IS_PAIRED ? 0 : which), 16);
-    uint32_t columns = wgmma_descriptor(streamed_address(c->shared, which, step), 16);
-    forget_floats(dots, TILE_COLUMNS / 2);
-    await_block(c, which, step);
-    wgmma_fence();
+    columns = wgmma_descriptor(columns, 16);
     UNROLLED_FOR (int k = 0; k < STORED_DIM(which); k += 16) {
         uint32_t a = wgmma_advance(rows, column_offset(GROUP_ROWS, k));
         uint32_t b = wgmma_advance(columns, column_offset(TILE_COLUMNS, k));
         if (IS_FP8 && k < held_columns)
-            WGMMA_FP8_FROM_REGISTERS(TILE_COLUMNS, dots, held + k / 4, b, k > 0);
+            WGMMA_FP8_FROM_REGISTERS(TILE_COLUMNS, dots, held + k / 4, b, adds || k > 0);
         else if (IS_FP8)
-            WGMMA_FP8_FROM_SHARED(TILE_COLUMNS, dots, a, b, k > 0);
+            WGMMA_FP8_FROM_SHARED(TILE_COLUMNS, dots, a, b, adds || k > 0);
         else if (MULTIPLIES_IN_FP16)
-            WGMMA_FP16_FROM_REGISTERS(TILE_COLUMNS, dots, held + k / 4, b, k > 0);
+            WGMMA_FP16_FROM_REGISTERS(TILE_COLUMNS, dots, held + k / 4, b, adds || k > 0);
         else if (k < held_columns)
-            WGMMA_FROM_REGISTERS(TILE_COLUMNS, dots, held + k / 4, b, 0, k > 0);
+            WGMMA_FROM_REGISTERS(TILE_COLUMNS, dots, held + k / 4, b, 0, adds || k > 0);
         else
-            WGMMA_FROM_SHARED(TILE_COLUMNS, dots, a, b, 0, k > 0);
+            WGMMA_FROM_SHARED(TILE_COLUMNS, dots, a, b, 0, adds || k > 0);
     }
+}
+
+/* Starts dots = resident[which] streamed[which]^T. */
+INLINE void start_dots(const Consumer *c, float *dots, int which, const uint32_t *held,
+                       int held_columns, uint32_t step) {
+    uint32_t columns = streamed_address(c->shared, which, step);
+    forget_floats(dots, TILE_COLUMNS / 2);
+    await_block(c, which, step);
+    wgmma_fence();
+    issue_dots(c, dots, which, held, held_columns, columns, false);
     wgmma_commit();
 }
 
-/* Starts sums [64, INPUT_DIM(which)] += weights streamed[which], for a block that has landed. */
-INLINE void start_sums(const Consumer *c, float *sums, uint32_t *weights, int which) {
-    uint32_t block =
-        wgmma_descriptor(streamed_address(c->shared, which, c->step), TILE_COLUMNS * BOX_ROW_BYTES);
-    pin_floats(sums, INPUT_DIM(which) / 2);
-    pin_pairs(weights, TILE_COLUMNS / 4);
-    wgmma_fence();
+/* Issues sums [64, INPUT_DIM(which)] += weights block. */
+INLINE void issue_sums(float *sums, uint32_t *weights, int which, uint32_t block) {
+    block = wgmma_descriptor(block, TILE_COLUMNS * BOX_ROW_BYTES);
     UNROLLED_FOR (int k = 0; k < TILE_COLUMNS; k += 16) {
         uint32_t b = wgmma_advance(block, k * BOX_ROW_BYTES);
 #if PART != FORWARD && QK_DIM != VALUE_DIM /* the forward's keys may be wider than any product */
@@ -210,6 +213,15 @@ INLINE void start_sums(const Consumer *c, float *sums, uint32_t *weights, int wh
             WGMMA_FROM_REGISTERS(VALUE_DIM, sums, weights + k / 4, b, 1, true);
 #endif
     }
+}
+
+/* Starts sums += weights streamed[which], for a block that has landed. */
+INLINE void start_sums(const Consumer *c, float *sums, uint32_t *weights, int which) {
+    uint32_t block = streamed_address(c->shared, which, c->step);
+    pin_floats(sums, INPUT_DIM(which) / 2);
+    pin_pairs(weights, TILE_COLUMNS / 4);
+    wgmma_fence();
+    issue_sums(sums, weights, which, block);
     wgmma_commit();
 }
 

@@ -183,7 +183,8 @@ INLINE void attend(Task *t) {
             find_scores(t, scores, column);
             if (reaches_outside(plain, column))
                 modify_and_mask(t, rows, scores, column);
-            softmax_step(&sums.softmax, scores, false, scale_log2, weights, sums.values);
+            softmax_step(&sums.softmax, scores, has(&t->params->modifiers, HAS_ROW_MAX), scale_log2,
+                         weights, sums.values);
             offer_weights(t->step, weights, &sums.softmax);
         } else {
             take_weights(t->step, weights, &sums.softmax, scale_log2, sums.values);

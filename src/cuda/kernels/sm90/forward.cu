@@ -1,5 +1,6 @@
 /* The forward pass on Hopper: rows are queries, and columns are keys. This is one warpgroup's
  * arithmetic; kernel.cuh has the frame around it. Compiled once for each variant and DTYPE. */
+#include "cuda/kernels/peaks.cuh"
 #include "cuda/kernels/results.cuh"
 #include "cuda/kernels/sm90/invariance.cuh"
 #include "cuda/kernels/storage/scales.cuh"
@@ -7,18 +8,23 @@
 #define HELD_COLUMNS ROOM_TO_HOLD(TILE_COLUMNS * 3 / 4 + SUMS)
 static_assert(!MULTIPLIES_IN_FP16 || HELD_COLUMNS >= QK_DIM, "only held queries are converted");
 
+/* A modified kernel has no registers for them, and rescales in every block instead. */
+#define KEEPS_PEAKS (PROVIDES(HAS_ROW_MAX) && !IS_MODIFIED)
+
 /* Matrices are laid out as fragment.cuh says. */
 typedef struct State {
     float scores[TILE_COLUMNS / 2], sums[SUMS];
     uint32_t weights[WEIGHT_WORDS], queries[QK_DIM / 4];
     Softmax softmax;
     FixedSplit fixed;
+    float peaks[2];
 } State;
 
 INLINE void begin(const Consumer *c, State *s) {
     hold_rows(c, 0, s->queries, HELD_COLUMNS);
     s->softmax = softmax_start();
     s->fixed = FixedSplit{};
+    s->peaks[0] = s->peaks[1] = -INFINITY;
     if (FOLDS_SCALES)
         find_row_scales(c, s->queries, s->softmax.own_scale_log2);
 }
@@ -63,7 +69,11 @@ INLINE void work(Consumer *c, State *s, int blocks) {
             mask_scores(c, s);
         if (IS_INVARIANT)
             enter_fixed_split(c, &s->fixed, &s->softmax, s->sums);
-        softmax_step(&s->softmax, s->scores, c->needs_mask, c->params->attention.scale_log2,
+        if (KEEPS_PEAKS)
+            raise_peaks(s->peaks, &s->softmax, s->scores);
+        bool always_rescales =
+            c->needs_mask || (IS_MODIFIED && has(modifiers_of(c->params), HAS_ROW_MAX));
+        softmax_step(&s->softmax, s->scores, always_rescales, c->params->attention.scale_log2,
                      s->weights, s->sums);
         if (has_dropout(c))
             drop_weights(s->weights, modifiers_of(c->params), info_of(c), row_in_tile(c));
@@ -125,6 +135,8 @@ INLINE void finish(const Consumer *c, State *s) {
     const AttentionParams *params = &c->params->attention;
     bool is_usual = !IS_MODIFIED && !has_sink(&params->epilogue) && !params->outputs_fp32[0].data &&
                     !(MAY_TRAIN && has_remainders(&params->epilogue));
+    if (KEEPS_PEAKS)
+        catch_up_with_peaks(&s->softmax, s->peaks, s->sums, params->scale_log2);
     if (IS_INVARIANT) {
         if (fold_fixed_splits(c, &s->fixed, &s->softmax, s->sums))
             write_results(c, s, false);

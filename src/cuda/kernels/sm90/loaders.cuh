@@ -104,6 +104,10 @@ INLINE void load_tensor(const Sm90Params *params, const Tile *tile, Loader *load
     else if (lane_index() == 0)
         load_rows(to, TILE_COLUMNS, columns, &params->streamed[which], loader->block, width,
                   &params->blank, barrier);
+    if (IS_JVP && lane_index() == 0)
+        load_rows(to + TANGENTS_AT, TILE_COLUMNS, columns,
+                  &params->extras->streamed_tangents[which], loader->block, width, &params->blank,
+                  barrier);
 }
 
 INLINE void load_row_stats(const View *row_stats, float *floats, Rows queries) {

@@ -15,7 +15,7 @@ INLINE void write_to_buffer(const Consumer *c, int which, const float *sums,
     UNROLLED_FOR (int column = 0; column < OUTPUT_DIM(which); column += 16) {
         uint32_t pairs[4];
         UNROLLED_FOR (int pair = 0; pair < 4; pair++)
-            pairs[pair] = round_sums(sums, column / 2 + 2 * pair, factor);
+            pairs[pair] = round_sums(sums, column / 2 + 2 * pair, factor, IS_MEAN(which));
         store_matrix(c->buffer + RESIDENT_AT(which) + matrix_offset(GROUP_ROWS, c->row, column),
                      pairs);
     }

@@ -181,7 +181,7 @@ INLINE int start_task(const Sm90Params *params, Shared *shared, int group, uint3
             load_packed_rows(resident_address(shared, group, round) + RESIDENT_AT(which),
                              tokens_of_group(params), packed_heads(packing_of(params)),
                              STORED_DIM(which), &params->resident[resident_of(group, which)], rows,
-                             params->attention.input_dims[resident_of(group, which)],
+                             resident_dim(&params->attention, resident_of(group, which)),
                              &params->blank, full);
         else
             barrier_arrive(full);

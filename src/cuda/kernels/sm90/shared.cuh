@@ -15,7 +15,8 @@
 #define STREAMED_AT(which) ((which)*TILE_BYTES(TILE_COLUMNS, STORED_DIM(0)))
 #define BIAS_AT(group) (STREAMED_AT(1) + TILE_BYTES(TILE_COLUMNS, VALUE_DIM) + (group)*BIAS_BYTES)
 #define BIAS_LOADS (PROVIDES(HAS_TMA_BIAS) ? GROUPS : 0)
-#define STREAMED_BYTES BIAS_AT(BIAS_LOADS)
+#define TANGENTS_AT BIAS_AT(BIAS_LOADS) /* of a JVP, each through its own tensor's mbarriers */
+#define STREAMED_BYTES ((1 + IS_JVP) * TANGENTS_AT)
 
 #define HAS_SCALES PROVIDES(HAS_FP8_QK | HAS_FP8_CACHE)
 
@@ -213,7 +214,7 @@ INLINE void init_barriers(const Sm90Params *params, Shared *shared) {
     ring_init(RING(shared->tile_mbarriers), 1,
               STREAMERS * WARP_ARRIVALS + GROUPS + DEQUANTIZES * GROUP_ARRIVALS);
     UNROLLED_FOR (int which = 0; which < 2; which++) {
-        int loaders = (has_loose_rows(params) ? 32 : 1) +
+        int loaders = (has_loose_rows(params) ? 32 : 1 + IS_JVP) +
                       (which == 0 ? 32 * STREAMING_LANES_ARRIVE : BIAS_LOADS);
         ring_init(RING(shared->stream_mbarriers[which]),
                   IS_DEQUANTIZED(which) ? GROUP_ARRIVALS : loaders, GROUPS * GROUP_ARRIVALS);

@@ -20,7 +20,7 @@ INLINE float scale_of_sequence(const Cache *cache, Storage storage, int which, i
                : 1;
 }
 
-static_assert(PART != FORWARD || DTYPE_IS_FP32 || THREADS / 8 <= TILE_COLUMNS,
+static_assert(!PROVIDES(HAS_FP8_CACHE) || DTYPE_IS_FP32 || THREADS / 8 <= TILE_COLUMNS,
               "no two warps find the same row");
 
 INLINE void load_block_scales(float *scales, const Cache *cache, Storage storage, int which,

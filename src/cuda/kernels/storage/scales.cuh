@@ -12,8 +12,6 @@
 
 #include <float.h>
 
-enum { KEYS, VALUES };
-
 /* Divides one of the lane's two rows of queries by a power of two, which it returns, so that their
  * largest lies just within fp16. Then all down to 2^-31 of that keep the bits that bf16 gave them.
  */
