@@ -74,6 +74,10 @@ sm90(backward_dq   DIMS 128 128 TILE 128  64 COSTS 1050 1700 WITH masked)
 sm90(backward_dkv  DIMS  64  64 TILE  96 128 COSTS 1250 1750 WITH masked)
 sm90(backward_dkv  DIMS 128 128 TILE  64 128 COSTS 1450 2300 WITH masked)
 
+sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1700 1700 WITH capped)
+sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1700 2600 WITH capped)
+sm90(forward       DIMS 128 128 TILE 192  64 COSTS 1200 3100 WITH capped)
+
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1700 1700 WITH modified)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1700 2600 WITH modified)
 sm90(forward       DIMS 128 128 TILE 192  64 COSTS 1200 3100 WITH modified)

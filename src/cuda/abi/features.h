@@ -37,7 +37,8 @@
 /* The sets that variants.cmake builds variants from. */
 #define PLAIN 0
 #define MASKED (HAS_CELLS | HAS_TREE)
-#define MODIFIED (MASKED | HAS_SOFTCAP | HAS_ALIBI | HAS_BIAS | HAS_DROPOUT)
+#define CAPPED HAS_SOFTCAP
+#define MODIFIED (MASKED | CAPPED | HAS_ALIBI | HAS_BIAS | HAS_DROPOUT)
 #define BIASED (MODIFIED | HAS_NARROW_BIAS)
 #define BIASED32 (MODIFIED | HAS_WIDE_BIAS)
 #define PAGED HAS_PAGES
