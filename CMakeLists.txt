@@ -42,7 +42,8 @@ find_package(Threads REQUIRED)
 add_library(cattn_objects OBJECT
   src/api/append.c src/api/attention.c src/api/batch.c src/api/cache.c src/api/check.c
   src/api/indices.c src/api/library.c src/api/memory.c src/api/merge.c src/api/modifiers.c src/api/overlap.c
-  src/api/quantize.c src/api/scales.c src/api/sized.c src/api/summarize.c src/api/views.c src/api/where.c
+  src/api/quantize.c src/api/scales.c src/api/sized.c src/api/summarize.c src/api/tangents.c
+  src/api/views.c src/api/weights.c src/api/where.c
   src/base/arguments.c src/base/contents.c src/base/dtype.c src/base/error.c src/base/problem.c
   src/base/quant_blocks.c src/base/summary.c src/base/tensor.c
   src/ref/append.c src/ref/backend.c src/ref/merge.c src/ref/quantize.c src/ref/reference.c)

@@ -360,7 +360,7 @@ typedef struct cattn_attention {
     cattn_tensor lse_remainder; /* like lse */
 
     /* Like lse: each query's largest score over its visible keys, as QK-clip wants it, or -infinity
-     * if it has none. A sink is no key. Only cattn_forward takes it. */
+     * if it has none. A sink is no key. Only cattn_forward writes it; cattn_jvp refuses it. */
     cattn_tensor row_max;
 } cattn_attention;
 
@@ -460,7 +460,8 @@ typedef struct cattn_weights {
 } cattn_weights;
 
 /* Finds the weights again, from the lse that cattn_forward wrote, and its remainder if that is
- * given. It reads neither v nor out, and appends nothing. Every element is written: a key that is
+ * given. It takes the same problem, but reads neither v nor out, whose data may be NULL. It appends
+ * nothing, and with a rotary embedding reads rotated_q. Every element is written: a key that is
  * hidden, unused or of another sequence has a weight of 0. */
 CATTN_API cattn_status cattn_weigh(const cattn_attention *problem, const cattn_weights *weights,
                                    const cattn_where *where);

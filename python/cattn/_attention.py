@@ -1,11 +1,18 @@
 """The attention calls. Each states a problem, and hands it to the layer for q's array library."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
-from cattn._errors import dtype_name, spell
-from cattn._fields import LEARNED_ADDENDS, Problem, shape
-from cattn._options import AttentionOptions, BackwardOptions, Indices, list_options
+from cattn._errors import check_like, dtype_name, spell
+from cattn._fields import LEARNED_ADDENDS, Problem
+from cattn._options import (
+    AttentionOptions,
+    AttentionStatistics,
+    BackwardOptions,
+    Indices,
+    JvpOptions,
+    list_options,
+)
 from cattn._problem import Call, lacks_seed, refuse_causal_bias
 from cattn._records import Array, Quantized, Shaped, Summary
 from cattn.arrays import layer_of, on_first_use, torch_layer
@@ -13,9 +20,10 @@ from cattn.arrays import layer_of, on_first_use, torch_layer
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-ATTENTION = Call("attention", AttentionOptions)
-PACKED_ATTENTION = Call("packed_attention", AttentionOptions)
+ATTENTION = Call("attention", AttentionStatistics)
+PACKED_ATTENTION = Call("packed_attention", AttentionStatistics)
 ATTENTION_BACKWARD = Call("attention_backward", BackwardOptions)
+ATTENTION_JVP = Call("attention_jvp", JvpOptions)
 PLAN = Call("plan", AttentionOptions)
 
 _sdpa = on_first_use("cattn.torch.sdpa")
@@ -52,13 +60,22 @@ def attention(
 def attention(
     q: Array, k: Array, v: Array, *, return_lse: bool, **options: "Unpack[AttentionOptions]"
 ) -> Array | tuple[Array, Array]: ...
+@overload
+def attention(
+    q: Shaped,
+    k: Shaped,
+    v: Shaped,
+    *,
+    return_lse: bool = ...,
+    **options: "Unpack[AttentionStatistics]",
+) -> Any: ...
 def attention(
     q: Shaped,
     k: Shaped,
     v: Shaped,
     *,
     return_lse: bool = False,
-    **options: "Unpack[AttentionOptions]",
+    **options: "Unpack[AttentionStatistics]",
 ) -> object:
     """Computes dropout(softmax(scale * q k^T)) v over the visible keys, without storing the scores.
 
@@ -72,10 +89,11 @@ def attention(
         v: [batch, keys, kv_heads, value_dim], in k's dtype.
         return_lse: Also return ln(sum(exp(score))), as float32 [batch, heads, queries].
         options: Which keys are visible, what changes the scores, and the rest of
-            `AttentionOptions`, which describes each.
+            `AttentionOptions`, which describes each. Those of `Statistics` ask for more results.
 
     Returns:
         out or (out, lse), of q's library and device. out is [batch, queries, heads, value_dim].
+        Any statistics follow.
     """
     problem: Problem = {"q": q, "k": k, "v": v}
     if options or type(q) is Quantized:
@@ -133,6 +151,17 @@ def packed_attention(
     return_lse: bool,
     **options: "Unpack[AttentionOptions]",
 ) -> Array | tuple[Array, Array]: ...
+@overload
+def packed_attention(
+    q: Shaped,
+    k: Shaped,
+    v: Shaped,
+    q_offsets: Indices,
+    k_offsets: Indices | None = ...,
+    *,
+    return_lse: bool = ...,
+    **options: "Unpack[AttentionStatistics]",
+) -> Any: ...
 def packed_attention(
     q: Shaped,
     k: Shaped,
@@ -141,7 +170,7 @@ def packed_attention(
     k_offsets: Indices | None = None,
     *,
     return_lse: bool = False,
-    **options: "Unpack[AttentionOptions]",
+    **options: "Unpack[AttentionStatistics]",
 ) -> object:
     """`attention` for sequences of different lengths, laid end to end.
 
@@ -264,22 +293,39 @@ def attention_backward(
     layer = layer_of(q)
     for of in LEARNED_ADDENDS:  # the layers may convert these, so the library cannot compare them
         if (name := f"d{of}") in problem:
-            _check_gradient(name, layer.expect_array(name, problem[name], "q"), problem.get(of))
+            check_like(name, layer.expect_array(name, problem[name], "q"), problem.get(of))
     return layer.backward(problem)
 
 
-def _check_gradient(name: str, gradient: Shaped, of: Shaped | None) -> None:
-    if of is None:
-        raise ValueError(f"{name} is given; it needs {name[1:]}")
-    if gradient.shape != shape(of):
-        raise ValueError(
-            f"{name} must have the shape of {name[1:]}: {spell(shape(of))}, not "
-            f"{spell(gradient.shape)}"
-        )
-    if gradient.dtype != of.dtype:
-        raise ValueError(
-            f"{name} must have the dtype of {name[1:]}: {of.dtype}, not {gradient.dtype}"
-        )
+def attention_jvp(
+    q: Array,
+    k: Array,
+    v: Array,
+    q_offsets: Indices | None = None,
+    k_offsets: Indices | None = None,
+    *,
+    return_lse: bool = False,
+    **options: "Unpack[JvpOptions]",
+) -> tuple[Array, ...]:
+    """`attention`, or with offsets `packed_attention`, and its tangent, in one pass.
+
+    Under PyTorch's autograd out and lse have gradients, and their tangents have none.
+
+    Args:
+        options: The tangents tq, tk, tv, tbias and tsinks, and the rest of `JvpOptions`.
+
+    Returns:
+        (out, tout), or with return_lse (out, lse, tout, tlse).
+    """
+    problem = _with_offsets({"q": q, "k": k, "v": v}, q_offsets, k_offsets)
+    if type(q) is Quantized:
+        raise NotImplementedError("q is in FP8, which has no derivatives; use 16-bit inputs")
+    ATTENTION_JVP.state(problem, options, False)
+    _draw_seed(problem)
+    problem["return_tangents"] = True
+    if return_lse:
+        problem["return_lse"] = True
+    return cast("tuple[Array, ...]", layer_of(q).forward(problem))
 
 
 @dataclass(frozen=True)
@@ -318,6 +364,8 @@ def plan(
     return Plan(*layer_of(problem["q"]).plan(problem, backward))
 
 
-for _function in (attention, packed_attention, plan):
-    list_options(_function, AttentionOptions)
+for _function in (attention, packed_attention):
+    list_options(_function, AttentionStatistics)
+list_options(plan, AttentionOptions)
+list_options(attention_jvp, JvpOptions)
 list_options(attention_backward, BackwardOptions)

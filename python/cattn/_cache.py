@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from cattn._fields import Problem
-from cattn._options import AppendOptions, CacheOptions, Indices, list_options
+from cattn._options import AppendOptions, CacheOptions, CacheStatistics, Indices, list_options
 from cattn._problem import Call
 from cattn._records import Array, QuantBlocks, Quantized, Shaped
 from cattn.arrays import layer_of
@@ -11,7 +11,7 @@ from cattn.arrays import layer_of
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-CACHE_ATTENTION = Call("cache_attention", CacheOptions)
+CACHE_ATTENTION = Call("cache_attention", CacheStatistics)
 APPEND = Call("append", AppendOptions)
 
 Cache = Shaped | QuantBlocks
@@ -85,6 +85,16 @@ def cache_attention(
     return_lse: bool,
     **options: "Unpack[CacheOptions]",
 ) -> Array | tuple[Array, Array]: ...
+@overload
+def cache_attention(
+    q: Shaped,
+    k_cache: Cache,
+    v_cache: Cache | int,
+    k_lengths: Indices | int | None,
+    *,
+    return_lse: bool = ...,
+    **options: "Unpack[CacheStatistics]",
+) -> Any: ...
 def cache_attention(
     q: Shaped,
     k_cache: Cache,
@@ -92,7 +102,7 @@ def cache_attention(
     k_lengths: Indices | int | None,
     *,
     return_lse: bool = False,
-    **options: "Unpack[CacheOptions]",
+    **options: "Unpack[CacheStatistics]",
 ) -> Any:
     """`attention` over a KV cache, which is read in place. It has no gradients.
 
@@ -115,8 +125,8 @@ def cache_attention(
             describes each. Here `causal` is on by default.
 
     Returns:
-        out or (out, lse), as from `attention` or `packed_attention`. With JAX's arrays and new
-        tokens, the new k_cache and v_cache follow.
+        out or (out, lse), and any statistics, as from `attention` or `packed_attention`. With JAX's
+        arrays and new tokens, the new k_cache and v_cache follow.
     """
     problem: Problem = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
     if "causal" not in options:
@@ -168,5 +178,5 @@ def append(
     return _new_caches(problem, k_cache, v_cache) if layer.IS_IMMUTABLE else None
 
 
-list_options(cache_attention, CacheOptions, causal=True)
+list_options(cache_attention, CacheStatistics, causal=True)
 list_options(append, AppendOptions)

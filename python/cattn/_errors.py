@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from cattn._fields import ADDENDS, APPEND_NAMES, KINDS, Problem, count_sequences
+from cattn._fields import ADDENDS, APPEND_NAMES, KINDS, LEARNED, Problem, count_sequences, shape
+from cattn._records import Shaped
 
 NUMBERS = ("float32", "bfloat16", "float16")
 
@@ -21,6 +22,7 @@ _LABELS = {
     "k_format": "k_cache.format",
     "v_format": "v_cache.format",
     "k_length": "k_lengths",
+    **{f"tangents->{name}": f"t{name}" for name in LEARNED},
 }
 _BESIDE_A_CACHE = {"k": "k_cache", "v": "v_cache", "tokens->k": "k", "tokens->v": "v"}
 _MODIFIERS = ADDENDS | {"mask", "block_mask"}
@@ -48,6 +50,21 @@ def label(name: str, problem: Problem) -> str:
     if "q" not in problem and name in APPEND_NAMES:
         return APPEND_NAMES[name]
     return _LABELS.get(name, name)
+
+
+def check_like(name: str, derivative: Shaped, of: Shaped | None) -> None:
+    """Of a gradient or a tangent, whose name is one letter and then that of its array."""
+    if of is None:
+        raise ValueError(f"{name} is given; it needs {name[1:]}")
+    if derivative.shape != shape(of):
+        raise ValueError(
+            f"{name} must have the shape of {name[1:]}: {spell(shape(of))}, not "
+            f"{spell(derivative.shape)}"
+        )
+    if derivative.dtype != of.dtype:
+        raise ValueError(
+            f"{name} must have the dtype of {name[1:]}: {of.dtype}, not {derivative.dtype}"
+        )
 
 
 class _Labels(dict[str, str]):

@@ -10,13 +10,16 @@ from its public function down to the extension, and on its way through an operat
 
 # The layers turn k_length, which is one number for all sequences, into k_lengths.
 KINDS = _native.fields() | {"k_length": "bound"}
+# These are only ever results, which the extension allocates.
+KINDS |= dict.fromkeys(("tlse", "row_max", "key_totals"), "per_query")
+KINDS |= {"tout": "tokens", "weights": "weights"}
 
 
 def _of_kinds(kinds: str) -> frozenset[str]:
     return frozenset(name for name, kind in KINDS.items() if kind in kinds.split())
 
 
-SCALARS = _of_kinds("flag number rate bound size integer word block dtype format")
+SCALARS = _of_kinds("flag number rate bound size integer word block dtype format queries")
 ARRAYS = frozenset(KINDS) - SCALARS
 VECTORS = _of_kinds("offsets per_sequence")
 INDICES = VECTORS | _of_kinds("table rows per_token")
@@ -26,6 +29,7 @@ LEARNED = tuple(name for name in KINDS if f"d{name}" in KINDS and name not in ("
 """The inputs that have gradients. That of x is the field dx."""
 
 GRADIENTS = tuple(f"d{name}" for name in LEARNED)
+TANGENTS = tuple(f"t{name}" for name in LEARNED)
 ADDENDS = _of_kinds("bias slopes per_head") - frozenset(GRADIENTS)
 """The arrays of numbers that go into the scores. They may have any float dtype."""
 
@@ -37,8 +41,23 @@ SAVED_RESULTS = ("out", "lse", "out_remainder", "lse_remainder")
 FOR_TRAINING = {"return_lse": True, "return_remainders": True}
 """The fields that ask for those."""
 
+STATISTICS = ("return_row_max", "return_key_totals", "return_weights")
+"""The fields that ask for statistics."""
+
+FOR_FURTHER_RESULTS = frozenset((*STATISTICS, "return_tangents"))
+
 APPEND_NAMES = {"q_offsets": "offsets", "q_lengths": "lengths", "q_starts": "starts"}
 """An append has no queries, and so its own names for these."""
+
+
+def results_of(problem: Problem) -> list[str]:
+    """The names of a forward pass's results, in the order in which it gives them."""
+    names = ["out", "lse"] if problem.get("return_lse") else ["out"]
+    tangents = [f"t{name}" for name in names] if problem.get("return_tangents") else []
+    names += ["out_remainder", "lse_remainder"] if problem.get("return_remainders") else []
+    names += tangents
+    names += [name for name in ("row_max", "key_totals") if problem.get(f"return_{name}")]
+    return [*names, "weights"] if "return_weights" in problem else names
 
 
 def written(problem: Problem) -> list[str]:

@@ -17,6 +17,7 @@ Shape = tuple[int, ...]
 RANKS = {
     "tokens": 4, "remainder": 4, "cache": 4, "mask": 4, "bias": 4, "per_query": 3, "tree": 3,
     "per_row": 3, "slopes": 2, "scale": 2, "table": 2, "per_token": 2, "per_sequence": 1, "rows": 1,
+    "weights": 4,
 }  # fmt: skip
 HAVE_TOKENS = ("tokens", "remainder", "per_query", "per_token")
 _BROADCAST_BY_THE_LIBRARY = ("mask", "bias", "tree", "slopes", "scale")
@@ -61,6 +62,8 @@ def fold(
     has_blocks = any(f"{x}_block" in problem for x in "qkv")
     if problem.get("dropout") or (is_packed and has_blocks):
         return None  # the weights to drop go by the sequence's index, and blocks by the token's
+    if is_packed and "weights" in problem:
+        return None  # the chosen queries and their keys count along all the tokens
     shares_pages = any(name in problem for name in ("page_table", "cache_rows", "slots"))
     shapes = {}
     for name, x in problem.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 from cattn import _native
 from cattn._errors import dtype_name, label, spell
-from cattn._fields import ARRAYS, KINDS, Problem
+from cattn._fields import ARRAYS, KINDS, STATISTICS, TANGENTS, Problem
 from cattn.arrays import Library
 
 Pass = Callable[[Library[Any], Problem], object]
@@ -18,7 +18,7 @@ _SHOWN = [
     name
     for name in _ORDER[: _ORDER.index("return_lse")]
     if not name.startswith("seed") and name != "sdpa_gqa"
-] + ["out_dtype", "dbias", "dsinks"]
+] + ["out_dtype", "dbias", "dsinks", *STATISTICS, *TANGENTS]
 
 _printed: set[str] = set()
 

@@ -81,6 +81,33 @@ class AttentionOptions(_Pass, _Forward, total=False):
     pass
 
 
+class Statistics(TypedDict, total=False):
+    """Each adds a float32 result after out and any lse, in this order. None has a derivative. The
+    weights are those before dropout, and their keys count as k's tokens or a cache's rows do."""
+
+    return_row_max: bool
+    """Like lse: each query's largest score, or -inf if it sees no key."""
+    return_key_totals: bool
+    """[batch, kv_heads, keys]: each key's weights, summed over its queries and their heads."""
+    return_weights: Sequence[int] | None
+    """[batch, heads, n, keys]: the weights of these n queries, which count as q's tokens do."""
+
+
+class AttentionStatistics(AttentionOptions, Statistics, total=False):
+    pass
+
+
+class JvpOptions(_Pass, total=False):
+    tq: Shaped | None
+    """The tangent of q, in its shape and dtype. None counts as 0."""
+    tk: Shaped | None
+    tv: Shaped | None
+    tbias: Shaped | None
+    tsinks: Shaped | None
+    out_dtype: object
+    """q's dtype or float32, for out and its tangent."""
+
+
 class BackwardOptions(_Pass, total=False):
     dlse: Shaped | None
     """The gradient of lse, in float32."""
@@ -118,6 +145,10 @@ class CacheOptions(_Common, _Forward, _Places, total=False):
     tree_mask: Shaped | None
     """bool, [n, n] or [sequences, n, n], for speculative drafts. In a sequence of m <= n queries,
     query i sees the j-th of the last m keys only where it is true."""
+
+
+class CacheStatistics(CacheOptions, Statistics, total=False):
+    pass
 
 
 class AppendOptions(_Places, total=False):

@@ -113,9 +113,15 @@ def _open_block_mask(problem: Problem, _name: str, x: object) -> None:
     problem.update({"block_mask": x.blocks, "block_queries": queries, "block_keys": keys})
 
 
-def _open_dropout(problem: Problem, _name: str, rate: object) -> None:
-    if rate:
-        problem["dropout"] = rate
+def _take_if_on(problem: Problem, name: str, value: object) -> None:
+    if value:
+        problem[name] = value
+
+
+def _open_queries(problem: Problem, name: str, queries: object) -> None:
+    if not isinstance(queries, (list, tuple, range)):
+        raise TypeError(f"{name} is a {type_name(queries)}; it must be a list of queries' indices")
+    problem[name] = tuple([_integer(f"an entry of {name}", x, "an integer") for x in queries])
 
 
 def _signed_word(value: object) -> int:
@@ -159,7 +165,8 @@ _OPENERS = {
     "mask": _open_summary,
     "bias": _open_summary,
     "block_mask": _open_block_mask,
-    "dropout": _open_dropout,
+    **dict.fromkeys(("dropout", "return_row_max", "return_key_totals"), _take_if_on),
+    "return_weights": _open_queries,
     "seed": _open_seed,
     "rotary": _open_rotary,
     **dict.fromkeys(APPEND_NAMES.values(), _open_append_name),

@@ -10,7 +10,7 @@ state comes in as an argument.
 
 from cattn.torch import autograd, direct, kernels, vmap
 from cattn.torch import merge as merging
-from cattn.torch.kernels import APPEND, BACKWARD, FORWARD, TRAINING_FORWARD
+from cattn.torch.kernels import APPEND, BACKWARD, FORWARD, JVP, STATISTICS_FORWARD, TRAINING_FORWARD
 from cattn.torch.operator import define, register
 
 __all__ = [
@@ -21,11 +21,15 @@ __all__ = [
     "attention_backward_into",
     "attention_fp8",
     "attention_into",
+    "attention_jvp",
+    "attention_statistics",
     "attention_training",
     "cache_attention",
     "cache_attention_fp8",
+    "cache_attention_statistics",
     "cache_attention_step",
     "cache_attention_step_into",
+    "cache_attention_step_statistics",
     "merge",
     "quantize",
     "summarize",
@@ -49,6 +53,9 @@ _APPEND = """k_cache!* v_cache* q=rotated_q* offsets=q_offsets lengths=q_lengths
     v_format"""
 _FP8_OR_CACHE = """dtype q_scale q_block k_scale k_block v_scale v_block k_cache v_cache page_table
     cache_rows tree_mask cache_scale_block k_length"""
+_FP8_QUERIES = "dtype q_scale q_block"
+_WANTED = "return_row_max return_key_totals return_weights"
+_STATISTICS = "row_max key_totals weights"
 
 attention = define("attention", f"q! k! v! | out_dtype {_PASS}", "out lse", FORWARD)
 attention_training = define(
@@ -65,6 +72,19 @@ attention_into = define(
 )
 attention_fp8 = define(
     "attention_fp8", f"{_Q} {_K} {_V} dtype! | out_dtype {_PASS}", "out lse", FORWARD
+)
+attention_statistics = define(
+    "attention.statistics",
+    f"q! k! v! | out_dtype {_PASS} {_FP8_QUERIES} k_scale k_block v_scale v_block "
+    f"return_remainders {_WANTED}",
+    f"out lse {_REMAINDERS} {_STATISTICS}",
+    STATISTICS_FORWARD,
+)
+attention_jvp = define(
+    "attention_jvp",
+    f"q! k! v! | tq tk tv tbias tsinks out_dtype {_PASS} return_remainders",
+    f"out lse {_REMAINDERS} tout tlse",
+    JVP,
 )
 attention_backward = define(
     "attention_backward", f"{_SAVED} | dlse {_PASS} {_REMAINDERS}", "dq dk dv", BACKWARD
@@ -89,10 +109,24 @@ cache_attention_step_into = define("cache_attention.step_into", f"q! out!* {_STE
 cache_attention_fp8 = define(
     "cache_attention_fp8", f"{_Q} dtype! k_cache! v_cache! {_OVER_A_CACHE}", "out lse", FORWARD
 )
+cache_attention_statistics = define(
+    "cache_attention.statistics",
+    f"q! k_cache! v_cache! {_OVER_A_CACHE} {_FP8_QUERIES} {_WANTED}",
+    f"out lse {_STATISTICS}",
+    STATISTICS_FORWARD,
+)
+cache_attention_step_statistics = define(
+    "cache_attention.step_statistics",
+    f"q! {_STEP} {_WANTED}",
+    f"out lse {_STATISTICS}",
+    STATISTICS_FORWARD,
+)
 append = define("append", _APPEND, "", APPEND)
 _DIFFERENTIABLE = (
     "attention",
     "attention.training",
+    "attention.statistics",
+    "attention_jvp",
     "attention_backward",
     "attention_backward.all",
 )

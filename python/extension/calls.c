@@ -36,19 +36,24 @@ void describe_outputs(Call *call) {
     const int64_t *q = problem->q.shape;
     describe(&problem->out, call->out_dtype ? call->out_dtype : dtype_of_q(call),
              (int64_t[]){q[0], q[1], q[2], problem->v.shape[3]});
-    if (call->return_lse || call->is_backward)
-        describe(&problem->lse, CATTN_F32, (int64_t[]){q[0], q[2], q[1], 1});
-    if (call->return_remainders)
-        describe(&problem->lse_remainder, CATTN_F32, problem->lse.shape);
+    const int64_t per_query[4] = {q[0], q[2], q[1], 1};
+    bool weighs = wants_weights(call), may_have_remainders = !problem->has_cache && !call->dtype;
+    if (call->return_lse || call->is_backward || weighs)
+        describe(&problem->lse, CATTN_F32, per_query);
+    if (call->return_remainders || (weighs && may_have_remainders))
+        describe(&problem->lse_remainder, CATTN_F32, per_query);
+    if (call->return_row_max)
+        describe(&problem->row_max, CATTN_F32, per_query);
+    if (call->return_tangents)
+        describe(&call->tangents.out, problem->out.dtype, problem->out.shape);
+    if (call->return_tangents && call->return_lse)
+        describe(&call->tangents.lse, CATTN_F32, per_query);
     if (call->return_remainders && problem->out.dtype != CATTN_F32)
         describe(&problem->out_remainder, CATTN_U8, problem->out.shape);
 }
 
-/* The caller's array for a described tensor, or in place of NULL a new one. */
-static PyObject *provide(const Call *call, PyObject *given, Axes axes, cattn_tensor *tensor) {
-    if (given)
-        return Py_NewRef(given);
-    int first = call->packing == PACKED;
+PyObject *allocate_result(const Call *call, Axes axes, bool is_packed, cattn_tensor *tensor) {
+    int first = is_packed;
     Array array = {.view.dtype = tensor->dtype, .rank = (int)axes - first, .device = call->device};
     for (int axis = 0; axis < array.rank; axis++) {
         array.view.shape[axis] = tensor->shape[first + axis];
@@ -59,6 +64,11 @@ static PyObject *provide(const Call *call, PyObject *given, Axes axes, cattn_ten
     PyObject *object = allocate_array(&call->library, &array);
     tensor->data = array.view.data;
     return object;
+}
+
+/* The caller's array for a described tensor, or in place of NULL a new one. */
+static PyObject *provide(const Call *call, PyObject *given, Axes axes, cattn_tensor *tensor) {
+    return given ? Py_NewRef(given) : allocate_result(call, axes, call->packing == PACKED, tensor);
 }
 
 /* An output in fp32 has None for its remainder. */
@@ -146,17 +156,23 @@ static void find_longest_keys(Call *call) {
 
 bool make_plan(const Call *call, cattn_plan *plan) {
     *plan = (cattn_plan){.size = sizeof *plan};
+    const cattn_attention *problem = &call->problem;
+    const cattn_where *where = &call->where;
     return succeeded(call,
-                     call->is_backward
-                         ? cattn_plan_backward(&call->problem, &call->gradients, &call->where, plan)
-                         : cattn_plan_forward(&call->problem, &call->where, plan));
+                     call->is_backward ? cattn_plan_backward(problem, &call->gradients, where, plan)
+                     : call->weights   ? cattn_plan_weigh(problem, call->weights, where, plan)
+                     : call->return_tangents ? cattn_plan_jvp(problem, &call->tangents, where, plan)
+                                             : cattn_plan_forward(problem, where, plan));
 }
 
 static cattn_status run_pass(const Call *call) {
     cattn_status status;
-    WITHOUT_GIL(status = call->is_backward
-                             ? cattn_backward(&call->problem, &call->gradients, &call->where)
-                             : cattn_forward(&call->problem, &call->where));
+    const cattn_attention *problem = &call->problem;
+    const cattn_where *where = &call->where;
+    WITHOUT_GIL(status = call->is_backward       ? cattn_backward(problem, &call->gradients, where)
+                         : call->weights         ? cattn_weigh(problem, call->weights, where)
+                         : call->return_tangents ? cattn_jvp(problem, &call->tangents, where)
+                                                 : cattn_forward(problem, where));
     return status;
 }
 
@@ -183,7 +199,7 @@ static bool run_with_workspace(Call *call, size_t bytes, cattn_status *status) {
 /* A plan takes as long as a launch, and a model repeats its calls. So a forward pass first tries
  * the workspace that the last call with its signature needed, and the library says if that is too
  * small. Most new calls without a cache need none. The GIL guards the sizes. */
-static bool run(Call *call) {
+bool run_call(Call *call) {
     static struct {
         uint64_t signature;
         size_t bytes;
@@ -193,14 +209,15 @@ static bool run(Call *call) {
     size_t slot = (call->signature * 0x9e3779b97f4a7c15U) >> 60;
     bool is_known = needs[slot].signature == call->signature;
     cattn_status status = CATTN_WORKSPACE_TOO_SMALL;
-    if (!call->is_backward && (is_known || !call->problem.has_cache) &&
+    bool attends = !call->is_backward && !call->weights;
+    if (attends && (is_known || !call->problem.has_cache) &&
         !run_with_workspace(call, is_known ? needs[slot].bytes : 0, &status))
         return false;
     if (status == CATTN_WORKSPACE_TOO_SMALL) {
         cattn_plan plan;
         if (!make_plan(call, &plan))
             return false;
-        if (!call->is_backward) {
+        if (attends) {
             needs[slot].signature = call->signature;
             needs[slot].bytes = plan.workspace_bytes;
         }
@@ -210,12 +227,53 @@ static bool run(Call *call) {
     return succeeded(call, status);
 }
 
+/* Gives memory to a tensor, if it is described, and keeps its array in a list. */
+static bool provide_in(PyObject *list, const Call *call, PyObject *given, Axes axes,
+                       cattn_tensor *tensor) {
+    if (!tensor->dtype)
+        return true;
+    PyObject *array = provide(call, given, axes, tensor);
+    bool is_kept = array && PyList_Append(list, array) == 0;
+    Py_XDECREF(array);
+    return is_kept;
+}
+
+/* In the order of `results_of` in _fields.py. `rest` gets what is needed but not asked for. */
+static bool provide_all(Call *call, PyObject *results, PyObject *rest) {
+    cattn_attention *p = &call->problem;
+    bool lacks_remainder = call->return_remainders && !p->out_remainder.dtype;
+    return provide_in(results, call, call->out, PER_ELEMENT, &p->out) &&
+           provide_in(call->return_lse ? results : rest, call, NULL, PER_QUERY, &p->lse) &&
+           provide_in(results, call, NULL, PER_ELEMENT, &p->out_remainder) &&
+           (!lacks_remainder || PyList_Append(results, Py_None) == 0) &&
+           provide_in(call->return_remainders ? results : rest, call, NULL, PER_QUERY,
+                      &p->lse_remainder) &&
+           (!call->return_tangents ||
+            (provide_in(results, call, NULL, PER_ELEMENT, &call->tangents.out) &&
+             provide_in(results, call, NULL, PER_QUERY, &call->tangents.lse))) &&
+           provide_in(results, call, NULL, PER_QUERY, &p->row_max) &&
+           provide_in(rest, call, NULL, PER_ELEMENT, &call->tokens.rotated_q);
+}
+
+/* A forward pass with tangents or statistics. */
+static PyObject *run_with_further_results(Call *call) {
+    PyObject *results = PyList_New(0), *rest = PyList_New(0);
+    bool is_done = results && rest && provide_all(call, results, rest) && run_call(call) &&
+                   weigh(call, results);
+    PyObject *all = is_done ? PyList_AsTuple(results) : NULL;
+    Py_XDECREF(results);
+    Py_XDECREF(rest);
+    return all;
+}
+
 static PyObject *run_forward(Call *call) {
+    if (call->return_tangents || call->return_row_max || wants_weights(call))
+        return run_with_further_results(call);
     PyObject *results = provide_outputs(call), *rotated = NULL;
     bool rotates = call->tokens.rotated_q.dtype;
     if (results && rotates)
         rotated = provide(call, NULL, PER_ELEMENT, &call->tokens.rotated_q);
-    if (results && ((rotates && !rotated) || !run(call)))
+    if (results && ((rotates && !rotated) || !run_call(call)))
         Py_CLEAR(results);
     Py_XDECREF(rotated);
     return results;
@@ -321,7 +379,7 @@ PyObject *backward(PyObject *module, PyObject *const *arguments, Py_ssize_t coun
     PyObject *dq = provide(&call, call.dq, PER_ELEMENT, &call.gradients.dq);
     PyObject *dk = dq ? provide(&call, call.dk, PER_ELEMENT, &call.gradients.dk) : NULL;
     PyObject *dv = dk ? provide(&call, call.dv, PER_ELEMENT, &call.gradients.dv) : NULL;
-    PyObject *all = dv && run(&call) ? PyTuple_Pack(3, dq, dk, dv) : NULL;
+    PyObject *all = dv && run_call(&call) ? PyTuple_Pack(3, dq, dk, dv) : NULL;
     Py_XDECREF(dq);
     Py_XDECREF(dk);
     Py_XDECREF(dv);

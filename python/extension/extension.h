@@ -50,7 +50,7 @@ typedef struct Team {
     unsigned threads;
 } Team;
 
-enum { MOST_FIELDS = 80 };
+enum { MOST_FIELDS = 96 };
 
 /* Whether tensors lack their batch axis. */
 typedef enum Packing { DENSE, PACKED, BY_RANK } Packing;
@@ -69,9 +69,10 @@ typedef struct Call {
     int32_t device;
     Packing packing;
     bool is_backward;
-    bool is_tentative;       /* a refusal sets no exception, and only plain types are lent */
-    bool takes_host_indices; /* as cattn_check_indices does */
-    uint64_t on_host;        /* the cattn_index_arrays that were */
+    const cattn_weights *weights; /* while the pass is cattn_weigh */
+    bool is_tentative;            /* a refusal sets no exception, and only plain types are lent */
+    bool takes_host_indices;      /* as cattn_check_indices does */
+    uint64_t on_host;             /* the cattn_index_arrays that were */
 
     uint64_t signature; /* a hash of the record, but for where its arrays lie */
 
@@ -79,13 +80,16 @@ typedef struct Call {
     cattn_tensor k_cache, v_cache;
     int64_t q_block, k_block, v_block, cache_scale_block;
     int32_t dtype, out_dtype, k_format, v_format;
-    bool return_lse, return_remainders;
+    bool return_lse, return_remainders, return_tangents, return_row_max, return_key_totals;
     bool heads_first; /* the caller's tensors of tokens are [batch, heads, tokens, dim] */
 
     /* Borrowed from the record. */
     PyObject *out, *dq, *dk, *dv;
+    PyObject *return_weights; /* a tuple of queries, or NULL */
     int array_count;
-    PyObject *arrays[MOST_FIELDS];
+    PyObject *arrays[MOST_FIELDS]; /* from here on, start_call clears nothing */
+
+    cattn_tangents tangents; /* with return_tangents */
 } Call;
 
 /* The axes of a tensor, of which Python sees neither a packed batch nor the LSE's last. */
@@ -126,7 +130,7 @@ extern const Kind tokens_kind, remainder_kind, cache_kind, per_query_kind, mask_
     summarized_kind, tree_kind, slopes_kind, per_head_kind, scale_kind, per_row_kind, angles_kind,
     summary_kind, seed_kind, offsets_kind, per_sequence_kind, table_kind, rows_kind, per_token_kind,
     flag_kind, gradient_kind, sdpa_kind, number_kind, rate_kind, bound_kind, size_kind,
-    integer_kind, word_kind, block_kind, dtype_kind, format_kind;
+    integer_kind, word_kind, block_kind, dtype_kind, format_kind, tangents_kind, queries_kind;
 
 bool read_field(Call *call, const Field *field, PyObject *object);
 
@@ -177,6 +181,12 @@ bool read_pass(Call *call, PyObject *record);
 bool read_append(Call *call, PyObject *record);
 bool make_plan(const Call *call, cattn_plan *plan);
 
+/* Runs the pass that has been read, whose results all have memory. */
+bool run_call(Call *call);
+
+/* A new array for a described tensor, which loses its batch axis if `is_packed`. */
+PyObject *allocate_result(const Call *call, Axes axes, bool is_packed, cattn_tensor *tensor);
+
 /* From the record's q to its out and its q_scale. */
 cattn_quantization quantization_of(const Call *call, bool rotate);
 
@@ -191,6 +201,15 @@ Function check_indices, merge, quantize, plan_summary, summarize;
         statement;                                                                                 \
         PyEval_RestoreThread(thread);                                                              \
     } while (0)
+
+/* ---- statistics.c: the calls of cattn_weigh that follow a forward pass ---- */
+
+static inline bool wants_weights(const Call *call) {
+    return call->return_key_totals || call->return_weights;
+}
+
+/* Appends the key totals and the chosen queries' weights to a list, if they are asked for. */
+bool weigh(Call *call, PyObject *results);
 
 /* ---- xla.c: calls from JAX ---- */
 

@@ -10,6 +10,7 @@
 #define PROBLEM(member) OWN(problem.member)
 #define TOKENS(member) OWN(tokens.member)
 #define GRADIENTS(member) OWN(gradients.member)
+#define TANGENTS(member) OWN(tangents.member)
 
 /* They are read in this order, and a reader may depend on the rows above it. Beside a k_cache, k
  * and v are the new tokens. */
@@ -81,6 +82,15 @@ static const Field fields[] = {
     {"deterministic", &flag_kind, .at = GRADIENTS(deterministic)},
     {"return_lse", &flag_kind, .at = OWN(return_lse)},
     {"return_remainders", &flag_kind, .at = OWN(return_remainders)}, /* with the LSE */
+    {"return_row_max", &flag_kind, .at = OWN(return_row_max)},
+    {"return_key_totals", &flag_kind, .at = OWN(return_key_totals)},
+    {"return_weights", &queries_kind, .at = OWN(return_weights)},
+    {"return_tangents", &tangents_kind, .at = OWN(return_tangents)},
+    {"tq", &tokens_kind, .at = TANGENTS(q)},
+    {"tk", &tokens_kind, .at = TANGENTS(k)},
+    {"tv", &tokens_kind, .at = TANGENTS(v)},
+    {"tbias", &bias_kind, .at = TANGENTS(bias)},
+    {"tsinks", &per_head_kind, .at = TANGENTS(sinks)},
     {"out", &tokens_kind, .at = PROBLEM(out), .also = OWN(out)},
     {"out_dtype", &dtype_kind, .at = OWN(out_dtype)},
     {"lse", &per_query_kind, .at = PROBLEM(lse)},

@@ -340,6 +340,32 @@ static bool read_gradient(Call *call, const Field *field, PyObject *object, cons
 }
 const Kind gradient_kind = {.name = "flag", .read = read_gradient};
 
+/* Only a call that has this pays for clearing the tangents, which are read after it. */
+static bool read_tangents(Call *call, const Field *field, PyObject *object, const Array *array) {
+    call->tangents = (cattn_tangents){.size = sizeof call->tangents};
+    return read_flag(call, field, object, array);
+}
+const Kind tangents_kind = {.name = "flag", .read = read_tangents};
+
+/* A tuple of indices along q's tokens. Negative ones count from the end. */
+static bool read_queries(Call *call, const Field *field, PyObject *object, const Array *array) {
+    (void)array;
+    long long queries = call->problem.q.shape[1];
+    Py_ssize_t count = PyTuple_Size(object);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *entry = PyTuple_GetItem(object, i);
+        long long query = PyNumber_AsSsize_t(entry, NULL);
+        if (PyErr_Occurred())
+            return false;
+        if (query < -queries || query >= queries)
+            return refuse(call, PyExc_ValueError, field->name,
+                          "has the index %S; q has only %lld queries", entry, queries);
+    }
+    AT(PyObject *, field->at) = object;
+    return count >= 0;
+}
+const Kind queries_kind = {.name = "queries", .read = read_queries};
+
 /* True would count as 1, which is a valid cap and a valid rate. NumPy's is a type of its own. */
 static bool is_truth_value(PyObject *object) {
     if (PyFloat_CheckExact(object))

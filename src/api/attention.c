@@ -1,10 +1,12 @@
-/* The forward and backward passes: check, plan, find the workspace, and hand over to a back end. */
+/* The passes over a problem: check, plan, find the workspace, and hand over to a back end. */
 #include "api/append.h"
 #include "api/cache.h"
 #include "api/check.h"
 #include "api/memory.h"
 #include "api/modifiers.h"
 #include "api/sized.h"
+#include "api/tangents.h"
+#include "api/weights.h"
 #include "api/where.h"
 #include "base/contents.h"
 #include "base/error.h"
@@ -32,9 +34,15 @@ typedef struct LastCall {
 static _Thread_local LastCall last_call;
 
 static bool has_work(const Problem *p) {
+    if (p->weighing)
+        return !is_empty(&p->weighing->key_totals) || !is_empty(&p->weighing->rows);
     if (!is_backward(p))
         return !is_empty(&p->out);
     return !is_empty(&p->dq) || !is_empty(&p->dk) || !is_empty(&p->dbias) || !is_empty(&p->dsinks);
+}
+
+static const char *name_of_pass(const Problem *p) {
+    return is_backward(p) ? "backward" : p->tangents ? "jvp" : p->weighing ? "weigh" : "forward";
 }
 
 /* The user's workspace may have any alignment, so it is asked for with room to move its start. */
@@ -84,11 +92,16 @@ static void fill_unused_tokens(const Problem *p) {
         cattn_fill_unused(&p->dq, &p->queries, p->sequences, 0);
         cattn_fill_unused(&p->dk, &p->keys, p->sequences, 0);
         cattn_fill_unused(&p->dv, &p->keys, p->sequences, 0);
-    } else {
+    } else if (!p->weighing) {
         cattn_fill_unused(&p->out, &p->queries, p->sequences, 0);
         cattn_fill_unused(&p->lse, &p->queries, p->sequences, -INFINITY);
         cattn_fill_unused(&p->out_remainder, &p->queries, p->sequences, 0);
         cattn_fill_unused(&p->lse_remainder, &p->queries, p->sequences, 0);
+        cattn_fill_unused(&p->row_max, &p->queries, p->sequences, -INFINITY);
+    }
+    if (p->tangents) {
+        cattn_fill_unused(&p->tangents->out, &p->queries, p->sequences, 0);
+        cattn_fill_unused(&p->tangents->lse, &p->queries, p->sequences, 0);
     }
 }
 
@@ -112,6 +125,10 @@ static cattn_status run_on_host(Call *call, size_t workspace_bytes) {
         if (!allocated)
             return FAIL(CATTN_OUT_OF_MEMORY, "could not allocate a workspace of %zu bytes",
                         workspace_bytes);
+    }
+    if (problem->weighing) {
+        cattn_clear_floats(&problem->weighing->key_totals);
+        cattn_clear_floats(&problem->weighing->rows);
     }
     cattn_status status = problem->append ? append_on_host(call) : CATTN_OK;
     if (status == CATTN_OK)
@@ -141,7 +158,7 @@ static cattn_status run(Call *call) {
         return FAIL(
             CATTN_WORKSPACE_TOO_SMALL,
             "{where->workspace} has %zu bytes; this problem needs %zu, as cattn_plan_%s reports",
-            given, needed, is_backward(&call->problem) ? "backward" : "forward");
+            given, needed, name_of_pass(&call->problem));
     Argument arguments[MOST_ARGUMENTS];
     int count = cattn_list_arguments(&call->problem, call->where.workspace, needed, arguments);
     TRY(cattn_check_memory(arguments, count));
@@ -224,5 +241,51 @@ cattn_status cattn_plan_backward(const cattn_attention *problem, const cattn_gra
     Call call;
     TRY(cattn_check_problem(problem, &call.problem));
     TRY(cattn_check_gradients(gradients, &call.problem));
+    return report_plan(&call, where, plan);
+}
+
+cattn_status cattn_jvp(const cattn_attention *problem, const cattn_tangents *tangents,
+                       const cattn_where *where) {
+    Call call;
+    Tangents checked;
+    TRY(cattn_check_problem(problem, &call.problem));
+    TRY(cattn_check_tangents(tangents, &checked, &call.problem));
+    TRY(plan_call(&call, where));
+    return run(&call);
+}
+
+cattn_status cattn_plan_jvp(const cattn_attention *problem, const cattn_tangents *tangents,
+                            const cattn_where *where, cattn_plan *plan) {
+    Call call;
+    Tangents checked;
+    TRY(cattn_check_problem(problem, &call.problem));
+    TRY(cattn_check_tangents(tangents, &checked, &call.problem));
+    return report_plan(&call, where, plan);
+}
+
+/* The new tokens say only where the queries are, once they have been rotated. */
+static cattn_status check_weighing(const cattn_attention *given, const cattn_weights *weights,
+                                   Weighing *weighing, Problem *problem) {
+    Append append;
+    TRY(cattn_check_problem(given, problem));
+    cattn_status status = cattn_check_new_tokens(given, &append, problem);
+    problem->append = NULL;
+    return status == CATTN_OK ? cattn_check_weights(weights, weighing, problem) : status;
+}
+
+cattn_status cattn_weigh(const cattn_attention *problem, const cattn_weights *weights,
+                         const cattn_where *where) {
+    Call call;
+    Weighing weighing;
+    TRY(check_weighing(problem, weights, &weighing, &call.problem));
+    TRY(plan_call(&call, where));
+    return run(&call);
+}
+
+cattn_status cattn_plan_weigh(const cattn_attention *problem, const cattn_weights *weights,
+                              const cattn_where *where, cattn_plan *plan) {
+    Call call;
+    Weighing weighing;
+    TRY(check_weighing(problem, weights, &weighing, &call.problem));
     return report_plan(&call, where, plan);
 }

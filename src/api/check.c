@@ -71,6 +71,8 @@ static cattn_status check_outputs(const cattn_attention *given, Problem *p) {
                                                          : ", like {q}, or fp32"));
     TRY(cattn_expect_shape("out", &p->out, (int64_t[]){q[BATCH], q[TOKEN], q[HEAD], p->value_dim},
                            "like {q} with {v}'s head dimension"));
+    if (take_optional(&p->row_max, &given->row_max))
+        TRY(cattn_check_per_query("row_max", &p->row_max, &p->q));
     return take_optional(&p->lse, &given->lse) ? cattn_check_per_query("lse", &p->lse, &p->q)
                                                : CATTN_OK;
 }
@@ -190,6 +192,7 @@ cattn_status cattn_check_gradients(const cattn_gradients *descriptor, Problem *p
     p->dv = given.dv;
     p->deterministic = given.deterministic;
     p->invariant = false; /* a promise of the forward pass alone */
+    p->row_max = (cattn_tensor){0};
     TRY(check_gradient("dout", &p->dout, &p->out, p));
     TRY(check_gradient("dq", &p->dq, &p->q, p));
     TRY(check_gradient("dk", &p->dk, &p->k, p));

@@ -31,6 +31,21 @@ static int list_gradients(const Problem *p, Argument *list) {
     return count + add_tensor(list + count, "dv", &p->dv, true);
 }
 
+static int list_tangents(const Tangents *t, Argument *list) {
+    int count = add_tensor(list, "tangents->q", &t->q, false);
+    count += add_tensor(list + count, "tangents->k", &t->k, false);
+    count += add_tensor(list + count, "tangents->v", &t->v, false);
+    count += add_tensor(list + count, "tangents->bias", &t->bias, false);
+    count += add_tensor(list + count, "tangents->sinks", &t->sinks, false);
+    count += add_tensor(list + count, "tangents->out", &t->out, true);
+    return count + add_tensor(list + count, "tangents->lse", &t->lse, true);
+}
+
+static int list_weighing(const Weighing *w, Argument *list) {
+    int count = add_tensor(list, "key_totals", &w->key_totals, true);
+    return count + add_tensor(list + count, "rows", &w->rows, true);
+}
+
 static int list_modifiers(const Problem *p, Argument *list) {
     int count = add_tensor(list, "sinks", &p->sinks, false);
     count += add_tensor(list + count, "dsinks", &p->dsinks, true);
@@ -85,11 +100,18 @@ int cattn_list_arguments(const Problem *p, const void *workspace, size_t workspa
                          Argument list[MOST_ARGUMENTS]) {
     int count = add_tensor(list, "q", &p->q, false);
     count += add_tensor(list + count, "k", &p->k, false);
-    count += add_tensor(list + count, "v", &p->v, false);
-    count += add_tensor(list + count, "out", &p->out, !is_backward(p));
-    count += add_tensor(list + count, "lse", &p->lse, !is_backward(p));
-    count += add_tensor(list + count, "out_remainder", &p->out_remainder, !is_backward(p));
-    count += add_tensor(list + count, "lse_remainder", &p->lse_remainder, !is_backward(p));
+    bool attends = !is_backward(p) && !p->weighing;
+    if (p->weighing) {
+        count += list_weighing(p->weighing, list + count);
+    } else {
+        count += add_tensor(list + count, "v", &p->v, false);
+        count += add_tensor(list + count, "out", &p->out, attends);
+    }
+    count += add_tensor(list + count, "lse", &p->lse, attends);
+    count += add_tensor(list + count, "out_remainder", &p->out_remainder, attends);
+    count += add_tensor(list + count, "lse_remainder", &p->lse_remainder, attends);
+    count += add_tensor(list + count, "row_max", &p->row_max, true);
+    count += p->tangents ? list_tangents(p->tangents, list + count) : 0;
     count += is_backward(p) ? list_gradients(p, list + count) : 0;
     count += list_modifiers(p, list + count);
     count += add_array(list + count, "workspace", workspace, (int64_t)workspace_bytes, true);

@@ -8,8 +8,8 @@
 
 typedef struct Backend {
     /* Whether its tensors are in host memory. If so, the caller has checked the offsets and
-     * lengths, provides a workspace if the user gave none, runs a problem's append, and fills the
-     * rows of unused tokens. */
+     * lengths, provides a workspace if the user gave none, runs a problem's append, fills the
+     * rows of unused tokens, and clears the tensors of a weighing beforehand. */
     bool on_host;
 
     /* Fills in a cleared `plan` but for its size and bound. Reads nothing that the problem points
@@ -18,7 +18,8 @@ typedef struct Backend {
 
     /* Called straight after a `plan` that succeeded, if the output has elements. where->workspace
      * is aligned to WORKSPACE_ALIGNMENT and has the where->workspace_bytes that `plan` asked for.
-     */
+     * Both also serve a problem with tangents, and one with a weighing, which is run if either of
+     * its tensors has elements, even if q has none. */
     cattn_status (*forward)(const Problem *problem, const cattn_where *where);
 
     /* May be NULL. It stands in for `plan` if this thread's last plan was a forward one without a

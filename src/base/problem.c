@@ -21,3 +21,18 @@ void cattn_fill_unused(const cattn_tensor *tensor, const Sequences *side, int32_
             if (!token_is_used(side, count, batch, token))
                 fill_token(tensor, batch, token, value);
 }
+
+void cattn_clear_floats(const cattn_tensor *tensor) {
+    if (is_empty(tensor))
+        return;
+    int inner = tensor->shape[DIM] > 1 ? DIM : TOKEN;
+    int64_t tokens = inner == DIM ? tensor->shape[TOKEN] : 1;
+    int64_t count = tensor->shape[inner], stride = tensor->stride[inner];
+    for (int64_t batch = 0; batch < tensor->shape[BATCH]; batch++)
+        for (int64_t head = 0; head < tensor->shape[HEAD]; head++)
+            for (int64_t token = 0; token < tokens; token++) {
+                float *run = row_at(tensor, batch, token, head);
+                for (int64_t i = 0; i < count; i++)
+                    run[i * stride] = 0;
+            }
+}

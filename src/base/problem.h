@@ -120,4 +120,7 @@ typedef struct Quantization {
 void cattn_fill_unused(const cattn_tensor *tensor, const Sequences *side, int32_t count,
                        float value);
 
+/* In host memory, sets all of an fp32 tensor to 0. */
+void cattn_clear_floats(const cattn_tensor *tensor);
+
 #endif

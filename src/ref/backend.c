@@ -10,12 +10,18 @@ static const char *kernel_name(int32_t index) {
 
 static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
     (void)where;
-    plan->workspace_bytes =
-        is_backward(problem) ? 0 : (size_t)problem->keys.tokens * sizeof(double);
+    plan->workspace_bytes = is_backward(problem) || problem->weighing
+                                ? 0
+                                : (size_t)problem->keys.tokens * sizeof(double);
     plan->kernel = kernel_name(0);
     plan->tile_queries = 1;
     plan->tile_keys = problem->keys.tokens;
     return CATTN_OK;
+}
+
+static cattn_status forward(const Problem *problem, const cattn_where *where) {
+    return problem->weighing ? cattn_reference_weigh(problem)
+                             : cattn_reference_forward(problem, where);
 }
 
 /* It looks at every element, and so needs no summaries. */
@@ -45,7 +51,7 @@ static cattn_status preload(const cattn_where *where) {
 const Backend cattn_reference_backend = {
     .on_host = true,
     .plan = plan,
-    .forward = cattn_reference_forward,
+    .forward = forward,
     .plan_backward = plan,
     .backward = cattn_reference_backward,
     .summary_bytes = summary_bytes,

@@ -112,18 +112,25 @@ static void store_out_remainder(const Head *h, int32_t i, const double *total, d
             bits_of_float((float)(total[c] * factor)), h->problem->out.dtype == CATTN_F16);
 }
 
-/* `scores` has room for [keys.length]. */
-static void attend(const Head *h, int32_t i, double *scores) {
+/* A query's results before they are rounded. A weight is exp(score - row_max) * factor. */
+typedef struct Attended {
+    double row_max, factor, total[CATTN_MAX_DIM];
+} Attended;
+
+/* `scores` has room for [keys.length], and gets those of the visible keys. */
+static Attended attend(const Head *h, int32_t i, double *scores) {
     const Problem *p = h->problem;
-    double sink = of_pair(h, &p->sinks, 0, 0, -INFINITY), row_max = sink;
+    double sink = of_pair(h, &p->sinks, 0, 0, -INFINITY), largest = -INFINITY;
     for (int32_t j = 0; j < h->keys.length; j++) {
         if (!is_visible(h, i, j))
             continue;
         scores[j] = score(h, i, j);
-        row_max = fmax(row_max, scores[j]);
+        largest = fmax(largest, scores[j]);
     }
 
-    double row_sum = sink == -INFINITY ? 0 : exp(sink - row_max), total[CATTN_MAX_DIM] = {0};
+    Attended row = {.row_max = fmax(largest, sink)};
+    double row_max = row.row_max, *total = row.total;
+    double row_sum = sink == -INFINITY ? 0 : exp(sink - row_max);
     for (int32_t j = 0; j < h->keys.length; j++) {
         if (!is_visible(h, i, j))
             continue;
@@ -144,14 +151,70 @@ static void attend(const Head *h, int32_t i, double *scores) {
         store_out_remainder(h, i, total, factor);
     if (is_given(&p->lse_remainder))
         store_row(&p->lse_remainder, batch, token, h->head, &remainder, 1);
+    if (is_given(&p->row_max))
+        store_row(&p->row_max, batch, token, h->head, &largest, 1);
+    row.factor = factor;
+    return row;
+}
+
+/* ---- Forward mode ---------------------------------------------------------------------------- */
+
+/* The derivative of the capped dot product with respect to scale * q.k. */
+static double slope_of_cap(const Head *h, int32_t i, int32_t j) {
+    double softcap = h->problem->softcap;
+    double saturation = softcap != 0 ? capped_dot(h, i, j) / softcap : 0;
+    return 1 - saturation * saturation;
+}
+
+static double tangent_of_score(const Head *h, int32_t i, int32_t j) {
+    const Problem *p = h->problem;
+    const Tangents *t = p->tangents;
+    double dot = 0;
+    for (int32_t c = 0; c < p->dim; c++) {
+        dot += is_given(&t->q) ? of_query(h, &t->q, i, c) * of_key(h, &p->k, j, c) : 0;
+        dot += is_given(&t->k) ? of_query(h, &p->q, i, c) * of_key(h, &t->k, j, c) : 0;
+    }
+    return p->scale * dot * slope_of_cap(h, i, j) + of_pair(h, &t->bias, i, j, 0);
+}
+
+static double weight_in(const Attended *row, double score) {
+    return score == -INFINITY ? 0 : exp(score - row->row_max) * row->factor;
+}
+
+/* With weights P and the scores' tangents tS: tlse = sum of P tS, and tout = sum of P (tv + tS v),
+ * after dropout, less tlse * out. */
+static void push_forward(const Head *h, int32_t i, const double *scores, const Attended *row) {
+    const Problem *p = h->problem;
+    const Tangents *t = p->tangents;
+    double sink = of_pair(h, &p->sinks, 0, 0, -INFINITY), tout[CATTN_MAX_DIM] = {0};
+    double tlse = sink == -INFINITY ? 0 : weight_in(row, sink) * of_pair(h, &t->sinks, 0, 0, 0);
+    for (int32_t j = 0; j < h->keys.length; j++) {
+        if (!is_visible(h, i, j))
+            continue;
+        double weight = weight_in(row, scores[j]), tscore = tangent_of_score(h, i, j);
+        tlse += weight * tscore;
+        weight *= dropout_factor(h, i, j);
+        for (int32_t c = 0; c < p->value_dim; c++) {
+            double tv = is_given(&t->v) ? of_key(h, &t->v, j, c) : 0;
+            tout[c] += weight * (tv + tscore * of_key(h, &p->v, j, c));
+        }
+    }
+    for (int32_t c = 0; c < p->value_dim; c++)
+        tout[c] -= tlse * row->total[c] * row->factor;
+    store_row(&t->out, h->queries.batch, h->queries.start + i, h->head, tout, 1);
+    if (is_given(&t->lse))
+        store_row(&t->lse, h->queries.batch, h->queries.start + i, h->head, &tlse, 1);
 }
 
 cattn_status cattn_reference_forward(const Problem *p, const cattn_where *where) {
     for (int32_t sequence = 0; sequence < p->sequences; sequence++) {
         for (int32_t head = 0; head < p->heads; head++) {
             Head h = head_of(p, sequence, head);
-            for (int32_t i = 0; i < h.queries.length; i++)
-                attend(&h, i, where->workspace);
+            for (int32_t i = 0; i < h.queries.length; i++) {
+                Attended row = attend(&h, i, where->workspace);
+                if (p->tangents)
+                    push_forward(&h, i, where->workspace, &row);
+            }
         }
     }
     return CATTN_OK;
@@ -200,8 +263,7 @@ static Pair differentiate(const Head *h, int32_t i, int32_t j) {
         return (Pair){0, 0, 0};
     double weight = weight_of(h, i, score(h, i, j)), kept = dropout_factor(h, i, j);
     double dscore = weight * dp_minus_delta(h, i, j, kept);
-    double saturation = p->softcap != 0 ? capped_dot(h, i, j) / p->softcap : 0;
-    return (Pair){weight * kept, dscore, dscore * (1 - saturation * saturation)};
+    return (Pair){weight * kept, dscore, dscore * slope_of_cap(h, i, j)};
 }
 
 static void query_gradient(const Head *h, int32_t i) {
@@ -298,5 +360,39 @@ cattn_status cattn_reference_backward(const Problem *p, const cattn_where *where
     store_bias_gradient(p);
     for (int32_t head = 0; head < p->dsinks.shape[HEAD]; head++)
         sink_gradient(p, head);
+    return CATTN_OK;
+}
+
+/* ---- The weights themselves ------------------------------------------------------------------ */
+
+static void weigh_key(const Problem *p, int32_t sequence, int32_t kv_head, int32_t j) {
+    const Weighing *w = p->weighing;
+    Span keys = locate(&p->keys, sequence);
+    int32_t group = p->heads / p->kv_heads;
+    double total = 0;
+    for (int32_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
+        Head h = head_of(p, sequence, head);
+        for (int32_t i = 0; i < h.queries.length; i++) {
+            int32_t n = h.queries.start + i - w->first_query;
+            bool is_chosen = 0 <= n && n < w->rows.shape[TOKEN];
+            if (!(is_chosen || is_given(&w->key_totals)) || !is_visible(&h, i, j) ||
+                of_query(&h, &p->lse, i, 0) == -INFINITY)
+                continue;
+            double weight = weight_of(&h, i, score(&h, i, j));
+            total += weight;
+            if (is_chosen)
+                store_element(row_at(&w->rows, h.queries.batch, n, head), CATTN_F32,
+                              (keys.start + j) * w->rows.stride[DIM], (float)weight);
+        }
+    }
+    if (is_given(&w->key_totals))
+        store_row(&w->key_totals, keys.batch, keys.start + j, kv_head, &total, 1);
+}
+
+cattn_status cattn_reference_weigh(const Problem *p) {
+    for (int32_t sequence = 0; sequence < p->sequences; sequence++)
+        for (int32_t kv_head = 0; kv_head < p->kv_heads; kv_head++)
+            for (int32_t j = 0; j < locate(&p->keys, sequence).length; j++)
+                weigh_key(p, sequence, kv_head, j);
     return CATTN_OK;
 }

@@ -8,7 +8,7 @@ import numpy as np
 
 from cattn import _native
 from cattn._errors import NUMBERS
-from cattn._fields import GRADIENTS, INDICES, Problem, written
+from cattn._fields import FOR_FURTHER_RESULTS, GRADIENTS, INDICES, Problem, written
 from cattn._records import Summary
 from cattn.arrays import HOST
 from cattn.arrays.numpy import LIBRARY
@@ -49,6 +49,10 @@ def _refuse_targets(problem: Problem, names: tuple[str, ...], instead: str) -> N
 
 def forward(problem: Problem) -> jax.Array | tuple[jax.Array, jax.Array]:
     _refuse_targets(problem, ("out",), "use the result")
+    if not FOR_FURTHER_RESULTS.isdisjoint(problem):
+        raise NotImplementedError(
+            "q is a jax.Array; tangents and statistics need NumPy's arrays or PyTorch's tensors"
+        )
     results = _run(Pass.FORWARD, problem)
     if "k_cache" in problem:
         problem |= {name: results[name] for name in written(problem)}

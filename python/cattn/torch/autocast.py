@@ -20,6 +20,6 @@ def autocast(problem: Problem) -> None:
         return
     if "k_cache" in problem and problem["k_cache"].dtype in NUMBERS:
         dtype = problem["k_cache"].dtype
-    for name in "qkv":
+    for name in ("q", "k", "v", "tq", "tk", "tv"):
         if name in problem and problem[name].dtype in NUMBERS:
             problem[name] = problem[name].to(dtype)

@@ -1,7 +1,8 @@
 """The gradients of attention, for its operator and for plain tensors alike."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -14,15 +15,26 @@ from cattn._fields import (
     LEARNED,
     LEARNED_ADDENDS,
     SAVED_RESULTS,
+    STATISTICS,
+    TANGENTS,
     Problem,
 )
 from cattn.torch import direct, private
 from cattn.torch.autocast import autocast
+from cattn.torch.forward_mode import push_forward
 from cattn.torch.kernels import new_gradients
 from cattn.torch.operator import OPERATORS, Operator, library
-from cattn.torch.tensors import Context, is_plain, refuse_tangents, tensors_of
+from cattn.torch.tensors import Context, Named, is_plain, split_duals, tensors_of
 
-_FORWARDS_OWN = ("out_dtype", *FOR_TRAINING)
+_FORWARDS_OWN = ("out_dtype", *FOR_TRAINING, *STATISTICS)
+_USE_MATH = (
+    "Use PyTorch's attention under sdpa_kernel(SDPBackend.MATH), which route_sdpa leaves alone; in "
+    'transformers, with attn_implementation="sdpa"'
+)
+
+_Recorder = Callable[..., tuple[Tensor, ...]]
+# From an operator, its problem with the primals, and their tangents, to its results.
+_Push = Callable[[Operator, Problem, Named], tuple[Tensor, ...]]
 
 # The names of the inputs, those of the saved tensors, and the fields that are no tensors.
 _Context = Context[tuple[Sequence[str], list[str], Problem]]
@@ -117,20 +129,91 @@ def record(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
     return results if "return_lse" in problem else results[0]
 
 
-def _refuse_second_derivative(*_: object) -> None:
+def _refuse_second_derivative(*_: object) -> NoReturn:
     raise NotImplementedError(
-        "cattn has no second derivative: its backward pass cannot be differentiated. Use PyTorch's "
-        "attention under sdpa_kernel(SDPBackend.MATH), which route_sdpa leaves alone; in "
-        'transformers, with attn_implementation="sdpa"'
+        "cattn has no second derivative: its backward pass cannot be differentiated. " + _USE_MATH
     )
 
 
-def _register_kernel(operator: Operator, record: Callable[..., object]) -> None:
+def _refuse_derivative_of_tangent(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "cattn has no second derivative: a tangent cannot be differentiated, so detach it. "
+        "Otherwise: " + _USE_MATH
+    )
+
+
+def _differentiate_beside_tangents(ctx: _Context, *gradients: Tensor | None) -> object:
+    """Within the level that gave its inputs their tangents, the gradients would need some too."""
+    if private.is_in_forward_mode():
+        raise NotImplementedError(
+            "cattn has no second derivative: in forward mode the gradients would have tangents. "
+            "Run the backward pass after leaving forward_ad.dual_level. Otherwise: " + _USE_MATH
+        )
+    return _differentiate(ctx, *gradients)
+
+
+def _make_recorder(operator: Operator, differentiate: Callable[..., object]) -> _Recorder:
+    """For an operator whose first results are the SAVED_RESULTS."""
+
+    def save(ctx: _Context, inputs: tuple[object, ...], output: tuple[Tensor, ...]) -> None:
+        problem = operator.problem(inputs)
+        refuse_learned_slopes(problem)
+        ctx.mark_non_differentiable(*output[2:])
+        _save(ctx, problem, ("results", *operator.fields), output[:4])
+
+    return private.make_recorder(operator.overload, save, differentiate)
+
+
+def _with_remainders(operator: Operator, values: tuple[object, ...]) -> tuple[object, ...]:
+    if "return_remainders" not in operator.fields:
+        return values
+    return operator.arguments(operator.problem(values) | {"return_remainders": True})
+
+
+def _record_forward(operator: Operator) -> _Recorder:
+    record = _make_recorder(operator, _differentiate)
+
+    def run(keys: object, *given: object) -> tuple[Tensor, ...]:
+        values = _with_remainders(operator, given)
+        return record(private.below_autograd(operator.overload, keys, values), *values)
+
+    return run
+
+
+def _record_jvp(operator: Operator) -> _Recorder:
+    """The tangents get a node of their own. So a backward pass that starts from the output never
+    enters the graph that made the tangents, and only one that reaches them is refused."""
+    record = _make_recorder(operator, _differentiate_beside_tangents)
+    refuse = private.make_recorder(
+        operator.overload, lambda *_: None, _refuse_derivative_of_tangent
+    )
+
+    def run(keys: object, *given: object) -> tuple[Tensor, ...]:
+        values = _with_remainders(operator, given)
+        results = private.below_autograd(operator.overload, keys, values)
+        named = zip(operator.fields, values, strict=True)
+        primals = [None if name in TANGENTS else x for name, x in named]
+        return *record(results[:4], *primals), *refuse(results[4:], *values)
+
+    return run
+
+
+def _record_backward(operator: Operator) -> _Recorder:
+    refuse = private.make_recorder(operator.overload, lambda *_: None, _refuse_second_derivative)
+    return lambda keys, *values: refuse(
+        private.below_autograd(operator.overload, keys, values), *values
+    )
+
+
+def _register_kernel(operator: Operator, record: _Recorder, push: _Push) -> None:
     """`record` takes the dispatch keys and the arguments of a call that needs a gradient."""
 
     def in_autograd(keys: object, *values: object) -> object:
         if private.is_in_forward_mode():
-            refuse_tangents(tensors_of(operator.problem(values)))
+            problem = operator.problem(values)
+            primals, tangents = split_duals(tensors_of(problem))
+            if tangents:
+                return push(operator, problem | primals, tangents)
         is_learned = any(isinstance(x, Tensor) and x.requires_grad for x in values)
         if is_learned and torch.is_grad_enabled():
             return record(keys, *values)
@@ -139,16 +222,18 @@ def _register_kernel(operator: Operator, record: Callable[..., object]) -> None:
     library.impl(operator.name, in_autograd, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
 
 
-def register(name: str, for_training: str, *backwards: str) -> None:
-    """Gives the operators their autograd, and the first its autocast. Where that one is recorded
-    it becomes the second, so a program that was exported for inference trains as well as any."""
-    forward, training = OPERATORS[name], OPERATORS[for_training]
+def _refuse_tangents(_operator: Operator, _problem: Problem, tangents: Named) -> NoReturn:
+    raise NotImplementedError(
+        f"{next(iter(tangents))} has a tangent, and cattn has no second derivative: neither a "
+        "gradient nor a tangent can be differentiated. " + _USE_MATH
+    )
 
-    def save(ctx: _Context, inputs: tuple[object, ...], output: tuple[Tensor, ...]) -> None:
-        problem = training.problem(inputs)
-        refuse_learned_slopes(problem)
-        ctx.mark_non_differentiable(*output[2:])
-        _save(ctx, problem, ("keys", *training.fields), output)
+
+def register(name: str, for_training: str, with_statistics: str, jvp: str, *backwards: str) -> None:
+    """Gives the operators their autograd, and the first its autocast. Where that one is recorded
+    it becomes the second, so a program that was exported for inference trains as well as any. In
+    forward mode the first three become the fourth."""
+    forward, training = OPERATORS[name], OPERATORS[for_training]
 
     def in_autocast(*values: object) -> tuple[Tensor, ...]:
         problem = forward.problem(values)
@@ -159,10 +244,10 @@ def register(name: str, for_training: str, *backwards: str) -> None:
 
     for key in ("AutocastCPU", "AutocastCUDA"):
         library.impl(forward.name, in_autocast, key)  # type: ignore[no-untyped-call]
-    _register_kernel(forward, lambda _keys, *values: training.overload(*values)[:2])
-    _register_kernel(training, private.make_recorder(training.overload, save, _differentiate))
+    push = functools.partial(push_forward, OPERATORS[jvp])
+    _register_kernel(forward, lambda _keys, *values: training.overload(*values)[:2], push)
+    for operator in (training, OPERATORS[with_statistics]):
+        _register_kernel(operator, _record_forward(operator), push)
+    _register_kernel(OPERATORS[jvp], _record_jvp(OPERATORS[jvp]), _refuse_tangents)
     for backward in map(OPERATORS.__getitem__, backwards):
-        refuse = private.make_recorder(
-            backward.overload, lambda *_: None, _refuse_second_derivative
-        )
-        _register_kernel(backward, refuse)
+        _register_kernel(backward, _record_backward(backward), _refuse_tangents)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cattn._ambiguity import refuse_masks_of_all_tokens
 from cattn._errors import check_modifiers, spell
-from cattn._fields import FOR_TRAINING, GRADIENTS, LEARNED, SAVED_RESULTS, Problem, leader_of
+from cattn._fields import FOR_TRAINING, GRADIENTS, LEARNED, Problem, leader_of, results_of
 from cattn._quant_blocks import count_value_columns
 from cattn.torch import direct
 from cattn.torch.operator import Kernels, Results
@@ -50,18 +50,43 @@ def _forward_shapes(problem: Problem) -> Results:
     }
 
 
-def _training_forward(problem: Problem) -> Results:
+def _as_asked(problem: Problem) -> Results:
+    """A forward pass whose fields ask for the LSE and for other results."""
     refuse_masks_of_all_tokens(problem)
-    results = zip(SAVED_RESULTS, direct.forward(problem | FOR_TRAINING), strict=True)
+    if "return_weights" in problem:
+        problem["return_weights"] = tuple(problem["return_weights"])
+    results = zip(results_of(problem), direct.forward(problem), strict=True)
     return {name: x for name, x in results if x is not None}
 
 
-def _training_forward_shapes(problem: Problem) -> Results:
+def _shape_of_key_totals(problem: Problem) -> tuple[int, ...]:
+    *batch, keys, kv_heads, _ = problem["k_cache" if "k_cache" in problem else "k"].shape
+    if "page_table" in problem:
+        sequences, pages = problem["page_table"].shape
+        return sequences, kv_heads, keys * pages
+    return *(problem["cache_rows"].shape if "cache_rows" in problem else batch), kv_heads, keys
+
+
+def _shapes_as_asked(problem: Problem) -> Results:
     results = _forward_shapes(problem)
     out, lse = results.values()
-    if out.dtype is not torch.float32:
-        results["out_remainder"] = out.new_empty(out.shape, dtype=torch.uint8)
-    return results | {"lse_remainder": lse.new_empty(lse.shape)}
+    for name in results_of(problem)[2:]:
+        if name == "tout":
+            results[name] = out.new_empty(out.shape)
+        elif name == "key_totals":
+            results[name] = lse.new_empty(_shape_of_key_totals(problem))
+        elif name == "weights":
+            rows = len(problem["return_weights"]), _shape_of_key_totals(problem)[-1]
+            results[name] = lse.new_empty(*lse.shape[:-1], *rows)
+        elif name != "out_remainder":
+            results[name] = lse.new_empty(lse.shape)
+        elif out.dtype is not torch.float32:
+            results[name] = out.new_empty(out.shape, dtype=torch.uint8)
+    return results
+
+
+def _asking_for(fields: Problem) -> Kernels:
+    return Kernels(lambda x: _as_asked(x | fields), lambda x: _shapes_as_asked(x | fields))
 
 
 def new_gradients(problem: Problem, names: list[str]) -> Results:
@@ -99,7 +124,9 @@ def _append_shapes(problem: Problem) -> Results:
 
 
 FORWARD = Kernels(_forward, _forward_shapes)
-TRAINING_FORWARD = Kernels(_training_forward, _training_forward_shapes)
+TRAINING_FORWARD = _asking_for(FOR_TRAINING)
+STATISTICS_FORWARD = _asking_for({"return_lse": True})
+JVP = _asking_for({"return_lse": True, "return_tangents": True})
 BACKWARD = Kernels(_backward, _backward_shapes)
 APPEND = Kernels(_append, _append_shapes)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cattn import _native, ops
-from cattn._fields import ADDENDS, GRADIENTS, Problem
+from cattn._fields import ADDENDS, FOR_FURTHER_RESULTS, GRADIENTS, Problem, results_of
 from cattn._records import Summary
 from cattn.torch import autograd, direct, private
 from cattn.torch.autocast import autocast
@@ -34,7 +34,8 @@ FLOAT32, BFLOAT16 = torch.float32, torch.bfloat16
 IS_IMMUTABLE = False
 expect_array = expect_tensor
 
-_HAVE_NO_GRADIENT = frozenset(("k_cache", "dtype", "out", "alibi"))
+# A call with one of these has no gradient, or is recorded only by its operator.
+_NOT_RECORDED_AT_ONCE = frozenset(("k_cache", "dtype", "out", "alibi")) | FOR_FURTHER_RESULTS
 
 
 def forward(problem: Problem) -> object:
@@ -42,7 +43,7 @@ def forward(problem: Problem) -> object:
     if not escapes_a_guard():
         results = _native.forward_if_plain(direct.LIBRARY, problem)
         if results is NEEDS_AUTOGRAD:
-            if _HAVE_NO_GRADIENT.isdisjoint(problem):
+            if _NOT_RECORDED_AT_ONCE.isdisjoint(problem):
                 return autograd.record(problem)
         elif results is not None:
             return results
@@ -56,7 +57,17 @@ def _refuse_negated(problem: Problem) -> None:
             raise ValueError(f"{name} is a negated view; it must be usable in place")
 
 
+def _has_further_results(problem: Problem) -> bool:
+    return any(name in problem for name in FOR_FURTHER_RESULTS)
+
+
 def _forward_operator(problem: Problem) -> str:
+    if "return_tangents" in problem:
+        return "attention_jvp"
+    if _has_further_results(problem):
+        if "k_cache" not in problem:
+            return "attention.statistics"
+        return "cache_attention.step_statistics" if "k" in problem else "cache_attention.statistics"
     if "k_cache" in problem and "k" in problem:
         return "cache_attention.step_into" if "out" in problem else "cache_attention.step"
     if "out" in problem:
@@ -65,7 +76,7 @@ def _forward_operator(problem: Problem) -> str:
     return f"{name}_fp8" if "dtype" in problem else name
 
 
-def forward_any(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
+def forward_any(problem: Problem) -> Tensor | tuple[Tensor, ...]:
     tensors, is_learned = to_tensors(problem), False
     _refuse_negated(problem)
     if "k_cache" in problem:
@@ -81,9 +92,12 @@ def forward_any(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
         autocast(problem)
         tensors = tensors_of(problem)
 
-    if is_plain(tensors.values()):
+    has_further_results = _has_further_results(problem)
+    if is_plain(tensors.values()) and not (is_learned and has_further_results):
         # With its indices on the device, where the backward pass will want them too.
         return autograd.record(direct.lendable(problem)) if is_learned else direct.forward(problem)
+    if has_further_results:
+        refuse_sharded(tensors)
     if is_sharded(problem["q"]):
         from cattn.torch.sharded import forward_on_shards
 
@@ -98,6 +112,8 @@ def forward_any(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
                 if name in problem:
                     raise TypeError("k is None; v, slots and rotary need new keys")
         results = problem | OPERATORS[_forward_operator(problem)](problem)
+        if has_further_results:
+            return tuple([results[name] for name in results_of(problem)])
         out, lse = results["out"], results["lse"]
     return (out, lse) if "return_lse" in problem else out
 

@@ -25,6 +25,7 @@ _TYPES: dict[str, tuple[str, object]] = {
     "block": ("int?", None),
     "dtype": ("ScalarType?", None),
     "format": ("str?", None),
+    "queries": ("SymInt[]?", None),
 }
 """For each kind of field that is no array, its type in a schema and the value that is off."""
 
@@ -87,14 +88,17 @@ class Operator:
             )
 
     def __call__(self, problem: Problem) -> Results:
+        results = self.overload(*self.arguments(problem))
+        values = [results] if len(self.results) == 1 else results or ()
+        return dict(zip(self.results, values, strict=True))
+
+    def arguments(self, problem: Problem) -> tuple[object, ...]:
         for name in problem:
-            if name not in self.fields and name != "return_lse":
+            if name not in self.fields and name not in ("return_lse", "return_tangents"):
                 raise NotImplementedError(
                     f"{label(name, problem)} is given; cattn::{self.name} has none"
                 )
-        results = self.overload(*[_argument(name, problem) for name in self.fields])
-        values = [results] if len(self.results) == 1 else results or ()
-        return dict(zip(self.results, values, strict=True))
+        return tuple([_argument(name, problem) for name in self.fields])
 
     def problem(self, values: tuple[object, ...]) -> Problem:
         """The dispatcher leaves out trailing arguments that have their defaults."""

@@ -114,7 +114,7 @@ def unwatched() -> Iterator[None]:
         yield
 
 
-def below_autograd(operator: OpOverload, keys: Any, values: tuple[object, ...]) -> object:
+def below_autograd(operator: OpOverload, keys: Any, values: tuple[object, ...]) -> Any:
     """Passes a call on from an autograd kernel, which got those dispatch keys."""
     with torch._C._AutoDispatchBelowAutograd():
         return operator.redispatch(keys & torch._C._after_autograd_keyset, *values)
@@ -133,14 +133,27 @@ def make_guard(tensors: tuple[Tensor, ...]) -> Callable[..., bool] | None:
 is_wrapper = is_functorch_wrapped_tensor  # which may outlive its transform, as under vjp
 is_batched_gradient = is_legacy_batchedtensor  # of is_grads_batched, which has an older vmap
 
-Rule = Callable[[int, list[int | None], tuple[object, ...]], tuple[Tensor, ...]]
-"""For vmap: from the number of examples, the arguments' mapped axes and the arguments, to results
-that have the mapped axis in front."""
+Rule = Callable[[int, list[int | None], tuple[object, ...]], list[tuple[Tensor, bool]]]
+"""For vmap: from the number of examples, the arguments' mapped axes and the arguments, to the
+results, and whether each has the mapped axis. That is in front."""
 
 
 def count_reverse_modes() -> int:
     """How many of grad, vjp and jacrev enclose the call."""
     return sum(x.key() == TransformType.Grad for x in get_interpreter_stack() or ())
+
+
+def count_forward_modes() -> int:
+    """Likewise for jvp and jacfwd."""
+    return sum(x.key() == TransformType.Jvp for x in get_interpreter_stack() or ())
+
+
+def has_gradient_in_forward_mode() -> bool:
+    """Whether forward mode encloses a grad, vjp or jacrev that encloses the call."""
+    kinds = [x.key() for x in get_interpreter_stack() or ()]
+    if TransformType.Jvp in kinds:
+        return TransformType.Grad in kinds[kinds.index(TransformType.Jvp) :]
+    return TransformType.Grad in kinds and is_in_forward_mode()
 
 
 def may_get_gradient(x: Tensor) -> bool:
@@ -170,25 +183,22 @@ def assert_async(condition: Tensor, message: str) -> None:
 
 def make_recorder(
     operator: OpOverload, save: Callable[..., None], differentiate: Callable[..., object]
-) -> Callable[..., object]:
-    """For an autograd kernel, whose arguments it takes. It records the operator as PyTorch's own
-    are recorded, once for each level of torch.func, which `register_autograd` cannot do."""
+) -> Callable[..., tuple[Tensor, ...]]:
+    """For an autograd kernel. It takes results from `below_autograd` and then the values that they
+    depend on. It records them as those of PyTorch's own operators are recorded, once for each level
+    of torch.func, which `register_autograd` cannot do."""
 
-    def forward(ctx: object, keys: object, *values: object) -> object:
-        if is_transformed():  # apply has turned both modes off, for the outer levels too
-            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-                results = below_autograd(operator, keys, values)
-        else:
-            results = below_autograd(operator, keys, values)
+    def forward(ctx: object, results: tuple[Tensor, ...], *values: object) -> object:
         save(ctx, values, results)
         return results
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     function: Any = type(f"cattn_{operator._opname}", (_SingleLevelFunction,), methods)
 
-    def record(*arguments: object) -> object:
+    def record(*arguments: object) -> tuple[Tensor, ...]:
         with enable_single_level_autograd_function():
-            return function.apply(*arguments)
+            results: tuple[Tensor, ...] = function.apply(*arguments)
+        return results
 
     return record
 
@@ -206,7 +216,7 @@ def under_vmap(operator: OpOverload, rule: Rule, *values: object) -> object:
         results = rule(
             CVmapInterpreterPtr(interpreter).batchSize(), axes, tuple(x for x, _ in pairs)
         )
-    return tuple(_add_batch_dim(x, 0, level) for x in results)
+    return tuple(_add_batch_dim(x, 0, level) if is_mapped else x for x, is_mapped in results)
 
 
 def _batch_of_gradient(x: object, level: int) -> Tensor | None:
@@ -226,7 +236,8 @@ def under_older_vmap(rule: Rule, *values: object) -> object:
             break
     axes = [None if x is None else 0 for x in batches]
     values = tuple(x if batch is None else batch for x, batch in zip(values, batches, strict=True))
-    return tuple(torch._add_batch_dim(x, 0, level) for x in rule(sizes[0], axes, values))
+    results = rule(sizes[0], axes, values)
+    return tuple(torch._add_batch_dim(x, 0, level) if is_mapped else x for x, is_mapped in results)
 
 
 # ---- Tensors ----

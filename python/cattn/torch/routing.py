@@ -88,7 +88,9 @@ def _refusal_of(device: str) -> str | None:
 
 @assume_constant_result  # type: ignore[untyped-decorator]
 def _is_differentiated_twice() -> bool:
-    return private.count_reverse_modes() > 1
+    """A gradient around forward mode is taken to be of the output alone, as in MeanFlow."""
+    reverse, forward = private.count_reverse_modes(), private.count_forward_modes()
+    return reverse > 1 or forward > 1 or private.has_gradient_in_forward_mode()
 
 
 def _fits(x: Tensor) -> bool:
@@ -117,8 +119,6 @@ def _why_not(query: Any, key: Any, value: Any, mask: Any) -> str | None:
         return f"the device is {query.device.type}"
     if not _fits(query) or not _fits(value):
         return _TOO_WIDE
-    if private.is_in_forward_mode():
-        return "it runs in forward mode"
     if private.is_transformed() and _is_differentiated_twice():
         return "torch.func takes a second derivative of it"
     refusal: str | None = _refusal_of("cpu" if query.is_cpu else str(query.device))

@@ -128,7 +128,7 @@ def _join(
 
 
 def forward_on_shards(
-    forward: Callable[[Problem], torch.Tensor | tuple[torch.Tensor, torch.Tensor]], problem: Problem
+    forward: Callable[[Problem], torch.Tensor | tuple[torch.Tensor, ...]], problem: Problem
 ) -> tuple[torch.Tensor, torch.Tensor]:
     q, k, v, packed = problem["q"], problem["k"], problem["v"], "q_offsets" in problem
     for name, x in (("q", q), ("k", k), ("v", v)):

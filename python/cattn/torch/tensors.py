@@ -70,10 +70,22 @@ def refuse_sharded(tensors: Named) -> None:
             raise NotImplementedError(f"{name} is a DTensor; pass its local shard")
 
 
-def refuse_tangents(tensors: Named) -> None:
+def split_duals(tensors: Named) -> tuple[Named, Named]:
+    """The primals and the tangents of those that have one."""
+    primals, tangents = {}, {}
     for name, x in tensors.items():
-        if forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
-            raise NotImplementedError(f"{name} has a tangent, and cattn has no forward mode")
+        primal, tangent = forward_ad.unpack_dual(x)  # type: ignore[no-untyped-call]
+        if tangent is not None:
+            primals[name], tangents[name] = primal, tangent
+    return primals, tangents
+
+
+def refuse_tangents(tensors: Named) -> None:
+    for name in split_duals(tensors)[1]:
+        raise NotImplementedError(
+            f"{name} has a tangent, and this call has no forward mode; that takes only dense and "
+            "packed attention, without FP8, DTensors or arrays to overwrite"
+        )
 
 
 def refuse_transforms(tensors: Named) -> None:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from cattn._ambiguity import refuse_masks_of_all_tokens
-from cattn._fields import ARRAYS, INDICES, KINDS, Problem, count_sequences
+from cattn._errors import check_like
+from cattn._fields import ARRAYS, INDICES, KINDS, TANGENTS, Problem, count_sequences
 from cattn._folding import HAVE_TOKENS, RANKS, fold, fold_arrays, folded_shape, unfold
 from cattn.torch import direct, private
 from cattn.torch.operator import OPERATORS, Operator, Results, library
@@ -20,7 +21,7 @@ from cattn.torch.tensors import Named, unexpanded
 
 _HEAD_AXES = {
     "tokens": -2, "remainder": -2, "per_query": -2, "mask": -3, "bias": -3, "slopes": -1,
-    "per_head": -1,
+    "per_head": -1, "weights": -3,
 }  # fmt: skip
 
 
@@ -45,6 +46,10 @@ class _Mapped(NamedTuple):
             except ValueError:
                 shape = (1, 1, 1, *problem[name].shape)[-3:]
                 problem[name] = problem[name].expand(count_sequences(problem), *shape)
+        if "tbias" in problem:  # only one of the two may have been mapped
+            problem["bias"], problem["tbias"] = torch.broadcast_tensors(  # type: ignore[no-untyped-call]
+                problem["bias"], problem["tbias"]
+            )
         return self.operator(problem)
 
 
@@ -98,11 +103,13 @@ def _into_heads(call: _Mapped) -> Results | None:
     if call.options.get("dropout") or any(map(call.is_mapped, INDICES.intersection(call.arrays))):
         return None
     # With the examples inside the heads, those that share their keys are one larger GQA group.
-    shares_keys = not (call.is_mapped("k") or call.is_mapped("v") or "dk" in call.results)
+    of_keys = [name for name in ("k", "v", "tk", "tv") if name in call.arrays]
+    has_results_by_key = "dk" in call.results or "key_totals" in call.results
+    shares_keys = not (any(map(call.is_mapped, of_keys)) or has_results_by_key)
     heads, folded = call.arrays["q"].shape[-2], {}
     for name, x in call.arrays.items():
         kind, has_gradient = KINDS[name], f"d{name}" in call.results
-        if kind not in _HEAD_AXES or (shares_keys and name in ("k", "v")):
+        if kind not in _HEAD_AXES or (shares_keys and name in of_keys):
             folded[name] = x[0]
             continue
         axis = _HEAD_AXES[kind]
@@ -149,8 +156,8 @@ def _one_by_one(call: _Mapped) -> Results:
 
 def _map(
     operator: Operator, size: int, axes: Sequence[int | None], values: tuple[object, ...]
-) -> tuple[Tensor, ...]:
-    """The operator's results, with the mapped axis in front."""
+) -> list[tuple[Tensor, bool]]:
+    """A `private.Rule` for the operator."""
     problem, axis_of = operator.problem(values), dict(zip(operator.fields, axes, strict=False))
     direct.refuse_outdated_summary(problem)
     options = {name: x for name, x in problem.items() if name not in ARRAYS}
@@ -161,6 +168,8 @@ def _map(
     }
     example = options | _example_of(arrays)
     refuse_masks_of_all_tokens(example)
+    if "tbias" in example:  # folding would broadcast a wrong one
+        check_like("tbias", example["tbias"], example.get("bias"))
     call = _Mapped(operator, size, options, arrays, operator.kernels.fake(example))
 
     found, sequences = None, count_sequences(example)
@@ -173,8 +182,15 @@ def _map(
         call = call._replace(arrays=arrays | stored)
         found = _into_batch(call, sequences) or _into_heads(call)
     found = found or _one_by_one(call)
-    q = arrays["q"]
-    return tuple(found[x] if x in found else q.new_empty(size, 0) for x in operator.results)
+    results = {
+        x: found[x] if x in found else arrays["q"].new_empty(size, 0) for x in operator.results
+    }
+    # Under jacfwd only the tangents are mapped, and the examples share all other results.
+    shares = size > 0 and all(axis is None or name in TANGENTS for name, axis in axis_of.items())
+    return [
+        (x[0], False) if shares and name not in ("tout", "tlse") else (x, True)
+        for name, x in results.items()
+    ]
 
 
 def register(*names: str) -> None:
