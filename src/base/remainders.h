@@ -53,10 +53,11 @@ INLINE uint32_t remainder_of(uint32_t unrounded, bool is_fp16) {
     return (unrounded + (1U << (after - 1))) >> after;
 }
 
-/* Zeros, infinities and NaNs stay as they are. Only the remainder's low byte counts. */
+/* `rounded` is 16 bits as a float. Zeros, infinities and NaNs stay as they are. Only the
+ * remainder's low byte counts. */
 INLINE uint32_t with_remainder(uint32_t rounded, uint32_t remainder, bool is_fp16) {
     int after = bits_after_remainder(is_fp16);
-    int32_t step = (int32_t)((remainder << 24) - (rounded >> after << 24)) >> (24 - after);
+    int32_t step = (int32_t)((remainder << 24) - (rounded << (24 - after))) >> (24 - after);
     bool is_normal = (rounded >> 23 & 0xff) - 1 < 0xfe;
     return is_normal ? rounded + (uint32_t)step : rounded;
 }

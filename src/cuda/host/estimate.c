@@ -36,10 +36,20 @@ Load cattn_load_of(int32_t part, const Schedule *schedule, bool is_sparse) {
         int32_t first =
             (int32_t)((2 * i + 1) * (int64_t)load.units / (2 * (int64_t)SAMPLES)) * tokens;
         int32_t last = min32(first + tokens, rows) - 1;
-        load.columns_seen[i] = visible_columns(part, rules, grid, last).end -
-                               visible_columns(part, rules, grid, first).begin;
+        int32_t begin = visible_columns(part, rules, grid, first).begin;
+        load.columns_seen[i] = visible_columns(part, rules, grid, last).end - begin;
+        load.drift[i] = visible_columns(part, rules, grid, min32(last + 1, rows - 1)).begin - begin;
     }
     return load;
+}
+
+/* A tile's blocks begin with its first unit's columns, so a later unit may need one more. */
+static int32_t blocks_of_sample(const Variant *variant, const Load *load, int i) {
+    int32_t columns = tile_columns(variant), units = units_of_tile(variant), all = 0;
+    for (int32_t unit = 0; unit < units; unit++)
+        all += CEIL_DIV(load->columns_seen[i] + (int32_t)((int64_t)unit * load->drift[i] % columns),
+                        columns);
+    return CEIL_DIV(all, units);
 }
 
 /* Large tiles are cheaper by the score, but waste more at the edges and fill the chip worse. */
@@ -47,7 +57,7 @@ static Estimate estimate(const Variant *variant, const Load *load, int32_t place
     int32_t tiles = CEIL_DIV(load->units, units_of_tile(variant));
     int32_t all_blocks = 0, fewest_blocks = INT32_MAX, most_blocks = 0;
     for (int i = 0; i < SAMPLES; i++) {
-        int32_t blocks = CEIL_DIV(CEIL_DIV(load->columns_seen[i], tile_columns(variant)), splits);
+        int32_t blocks = CEIL_DIV(blocks_of_sample(variant, load, i), splits);
         all_blocks += blocks;
         fewest_blocks = min32(fewest_blocks, blocks);
         most_blocks = max32(most_blocks, blocks);

@@ -11,6 +11,7 @@ typedef struct Load {
     int64_t lines;                 /* sequences * heads */
     int32_t units;                 /* of rows, in a line */
     int32_t columns_seen[SAMPLES]; /* by units spread evenly over the line */
+    int32_t drift[SAMPLES];        /* by which the next unit's columns begin later */
     int32_t repeats;
     bool uneven;     /* tiles differ in length */
     bool is_unknown; /* and the samples do not show how */

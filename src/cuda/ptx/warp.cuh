@@ -45,10 +45,13 @@ INLINE uint32_t pack_mean(float low, float high) {
     return DTYPE_IS_FP16 ? pack_pair_clamped(low, high) : pack_pair(low, high);
 }
 
+/* For bf16, cvt would take two instructions for the high half. */
 INLINE float2 unpack_pair(uint32_t pair) {
+    if (!DTYPE_IS_FP16)
+        return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
     float2 values;
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
-        "cvt.f32." QUOTE(DTYPE) " %0, low; cvt.f32." QUOTE(DTYPE) " %1, high; }"
+        "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
         : "=f"(values.x), "=f"(values.y)
         : "r"(pair));
     return values;

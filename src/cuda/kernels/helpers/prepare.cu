@@ -20,30 +20,60 @@ INLINE float sum_of_lanes(float x) {
     return x;
 }
 
-INLINE void add_remainders(float out[PIECE_COLUMNS], uint2 piece) {
-    UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++) {
-        uint32_t remainder = (i < 4 ? piece.x : piece.y) >> i % 4 * 8;
-        out[i] = __uint_as_float(with_remainder(__float_as_uint(out[i]), remainder, DTYPE_IS_FP16));
-    }
+INLINE float unrounded(float out, uint32_t remainder) {
+    return __uint_as_float(with_remainder(__float_as_uint(out), remainder, DTYPE_IS_FP16));
 }
 
-/* out.dout of this lane's query. Rows are padded to whole pieces, with anything. */
-INLINE float dot_of_halves(const PrepareParams *params, Place query) {
-    const char *out = view_place(&params->out, query), *dout = view_place(&params->dout, query);
-    const char *remainders = view_place(&params->out_remainder, query);
-    const Elements outs = {params->out, params->out_dtype, true};
-    const Elements douts = {params->dout, DTYPE_IS_FP16 ? IS_F16 : IS_BF16, true};
-    int dim = params->extent.dim;
+/* Of one query's out and dout, whose rows are padded to whole pieces with zeros. */
+typedef struct Pieces {
+    uint4 out, dout;
+    uint2 remainders;
+} Pieces;
+
+INLINE float add_products(float dot, Pieces pieces, bool has_remainders) {
+    const uint32_t outs[] = {pieces.out.x, pieces.out.y, pieces.out.z, pieces.out.w};
+    const uint32_t douts[] = {pieces.dout.x, pieces.dout.y, pieces.dout.z, pieces.dout.w};
+    UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS / 2; i++) {
+        float2 out = unpack_pair(outs[i]), dout = unpack_pair(douts[i]);
+        uint32_t remainders = (i < 2 ? pieces.remainders.x : pieces.remainders.y) >> i % 2 * 16;
+        if (has_remainders)
+            out = make_float2(unrounded(out.x, remainders), unrounded(out.y, remainders >> 8));
+        dot = fmaf(dout.y, out.y, fmaf(dout.x, out.x, dot));
+    }
+    return dot;
+}
+
+/* out.dout of this lane's query. It asks for several pieces before it waits for any. */
+INLINE float dot_of_halves(const PrepareParams *params, Place query, bool has_remainders) {
+    enum { IN_FLIGHT = 2 };
+    const uint4 *out = (const uint4 *)view_place(&params->out, query);
+    const uint4 *dout = (const uint4 *)view_place(&params->dout, query);
+    const uint2 *remainders = (const uint2 *)view_place(&params->out_remainder, query);
+    const int count = CEIL_DIV(params->extent.dim, PIECE_COLUMNS);
     float dot = 0;
-    for (int column = threadIdx.x % LANES * PIECE_COLUMNS; column < dim;
+    ROLLED_FOR (int first = threadIdx.x % LANES; first < count; first += IN_FLIGHT * LANES) {
+        Pieces pieces[IN_FLIGHT] = {};
+        UNROLLED_FOR (int i = 0, at = first; i < IN_FLIGHT; i++, at += LANES)
+            if (at < count)
+                pieces[i] = Pieces{out[at], dout[at], has_remainders ? remainders[at] : uint2{}};
+        UNROLLED_FOR (int i = 0; i < IN_FLIGHT; i++)
+            dot = add_products(dot, pieces[i], has_remainders);
+    }
+    return sum_of_lanes(dot);
+}
+
+/* The same with an out in fp32. */
+INLINE float dot_of_mixed(const PrepareParams *params, Place query) {
+    const Elements outs = {params->out, IS_F32, true};
+    const Elements douts = {params->dout, DTYPE_IS_FP16 ? IS_F16 : IS_BF16, true};
+    float dot = 0;
+    for (int column = threadIdx.x % LANES * PIECE_COLUMNS; column < params->extent.dim;
          column += LANES * PIECE_COLUMNS) {
-        float a[PIECE_COLUMNS], b[PIECE_COLUMNS];
-        read_elements(&douts, dout, column, PIECE_COLUMNS, a);
-        read_elements(&outs, out, column, PIECE_COLUMNS, b);
-        if (params->out_remainder.data)
-            add_remainders(b, *(const uint2 *)(remainders + column));
+        float out[PIECE_COLUMNS], dout[PIECE_COLUMNS];
+        read_elements(&outs, view_place(&params->out, query), column, PIECE_COLUMNS, out);
+        read_elements(&douts, view_place(&params->dout, query), column, PIECE_COLUMNS, dout);
         UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
-            dot = column + i < dim ? fmaf(a[i], b[i], dot) : dot;
+            dot = fmaf(dout[i], out[i], dot);
     }
     return sum_of_lanes(dot);
 }
@@ -110,7 +140,10 @@ INLINE void find_row_stats(const PrepareParams *params, int64_t row) {
     Place query = place_or_last(&params->extent, row);
     float lse = *(const float *)view_place(&params->lse, query);
     float dlse = optional_float(&params->dlse, query);
-    float dot = DTYPE_IS_FP32 ? dot_of_floats(params, query) : dot_of_halves(params, query);
+    float dot = DTYPE_IS_FP32                 ? dot_of_floats(params, query)
+                : params->out_dtype == IS_F32 ? dot_of_mixed(params, query)
+                : params->out_remainder.data  ? dot_of_halves(params, query, true)
+                                              : dot_of_halves(params, query, false);
     const Elements douts = {params->dout, IS_F16, true};
     float norm = DTYPE_IS_FP16 ? norm_of(&douts, query, params->extent.dim) : 0;
 

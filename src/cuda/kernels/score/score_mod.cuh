@@ -78,7 +78,7 @@ typedef struct Gradient {
 } Gradient;
 
 /* For one that is there already. */
-INLINE float *as_it_is(void *gradient) {
+INLINE float *at_hand(void *gradient) {
     return (float *)gradient;
 }
 

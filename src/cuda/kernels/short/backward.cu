@@ -65,7 +65,7 @@ INLINE void pool_factors(const Team *t, int head, const RowStats *row_stats, flo
         find_dots(t, weights, SHORT_Q, SHORT_K, info.column);
         find_dots(t, dp_minus_delta, SHORT_DOUT, SHORT_V, info.column);
         subtract_delta(dp_minus_delta, kept, row_stats, modifiers, &info, 0);
-        score_mod(weights, block_of(t, &info), Gradient{as_it_is, dp_minus_delta});
+        score_mod(weights, block_of(t, &info), Gradient{at_hand, dp_minus_delta});
         if (has_large_lse(row_stats))
             subtract_large_lse(weights, params->factor, row_stats, &params->row_stats,
                                Place{t->queries.batch, t->queries.start + t->row, head});

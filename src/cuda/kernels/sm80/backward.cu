@@ -67,7 +67,7 @@ INLINE void differentiate(const Warp *w, State *s, int strip, float *weights, fl
     RowStats *row_stats = &s->row_stats[strip];
     row_stats->of_columns = w->shared->floats[w->stage][0] + column_in_block(w);
     subtract_delta(dp_minus_delta, kept, row_stats, modifiers, &w->info, row_of_strip(w, strip));
-    score_mod(weights, block_of_strip(w, strip), Gradient{as_it_is, dp_minus_delta});
+    score_mod(weights, block_of_strip(w, strip), Gradient{at_hand, dp_minus_delta});
     scale_dscores(dp_minus_delta, s->dscore_scale);
     if (has_large_lse(row_stats))
         subtract_large_lse(weights, params->factor, row_stats, &params->row_stats,

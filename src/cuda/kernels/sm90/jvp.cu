@@ -47,7 +47,7 @@ INLINE void await_dots(Consumer *c, State *s) {
 
 INLINE void modify_and_mask(Consumer *c, State *s) {
     const AttentionParams *params = &c->params->attention;
-    score_mod(s->scores, block_of(c), Gradient{as_it_is, s->tangents});
+    score_mod(s->scores, block_of(c), Gradient{at_hand, s->tangents});
     complete_score_tangents(s->tangents, &c->params->extras->jvp, block_of(c));
     if (c->needs_mask) {
         apply_sign(s->scores, params->sign);
@@ -83,9 +83,9 @@ INLINE void work(Consumer *c, State *s, int blocks) {
         modify_and_mask(c, s);
         find_factors(&s->factors, &s->softmax, s->scores, s->tangents,
                      c->params->attention.scale_log2, block_of(c), s->sums);
-        await_ping_pong(c);
         if (--blocks == 0)
             break;
+        await_ping_pong(c); /* after a branch, or ptxas would move it before the exponentials */
         start_all_sums(c, s);
         start_scores(c, s, c->step + 1); /* queued behind, so the tensor cores see no gap */
         await_sums(c, s, 1);             /* which frees the registers for the tangents */
@@ -93,6 +93,7 @@ INLINE void work(Consumer *c, State *s, int blocks) {
         pass_ping_pong(c);
         c->column += COLUMNS_TO_NEXT_BLOCK;
     }
+    await_ping_pong(c);
     start_all_sums(c, s);
     pass_ping_pong(c);
     await_sums(c, s, 0);
