@@ -72,29 +72,29 @@ INLINE bool has_large_lse(const RowStats *row_stats) {
     return any_lane(min32(min32(four.x, four.y), min32(four.z, four.w)) == MARK_OF_LARGE_LSE);
 }
 
-/* The first of a lane's elements that has the same query as element i. */
-INLINE int first_of_query(int i) {
-    return ROWS_ARE_KEYS(PART) ? i & ~2 : i & 2;
-}
-
-/* Leaves those queries' scores so that scores_to_weights has nothing more to subtract. That is
- * rare, so it reads global memory, where `place` is that of the warp's first query. */
+/* Leaves those queries' scores so that scores_to_weights has nothing more to subtract. `place`
+ * is that of the warp's first query. It is rare, so it reads global memory, and loops over a copy
+ * in local memory: unrolled, it would take registers from the loop around it. */
 INLINE void subtract_large_lse(float *block, LastFactor factor, const RowStats *row_stats,
                                const View *all, Place place) {
     place.token += ROWS_ARE_KEYS(PART) ? lane_column() : row_of_side(0);
     const float *lses = row_stat(all, place, LARGE_LSE);
     const float *remainders = row_stat(all, place, LSE_REMAINDER);
-    UNROLLED_FOR (int first = 0; first < WARP_COLUMNS / 2; first++) {
-        if (first != first_of_query(first))
-            continue;
-        float2 pair = row_stats_pair(row_stats, LSE_LOG2, first / 2 * 2);
-        bool is_large = marks_large_lse(first % 2 ? pair.y : pair.x);
-        int query = ROWS_ARE_KEYS(PART) ? column_of(first) : 8 * side_of(first);
-        float lse = is_large ? lses[query] : 0, remainder = is_large ? remainders[query] : 0;
-        UNROLLED_FOR (int i = first; i < WARP_COLUMNS / 2; i++)
-            if (first_of_query(i) == first && is_large)
-                block[i] = less_large_lse(block[i], factor.scale, lse, remainder) * factor.inverse;
+    const float(*of_rows)[2] = row_stats->of_rows;
+    float copy[WARP_COLUMNS / 2];
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+        copy[i] = block[i];
+    ROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) {
+        int query = ROWS_ARE_KEYS(PART) ? column_of(i) : 8 * side_of(i);
+        float lse_log2 = ROWS_ARE_KEYS(PART) ? row_stats->of_columns[lane_column() + query]
+                         : side_of(i)        ? of_rows[LSE_LOG2][1]
+                                             : of_rows[LSE_LOG2][0];
+        if (marks_large_lse(lse_log2))
+            copy[i] = less_large_lse(copy[i], factor.scale, lses[query], remainders[query]) *
+                      factor.inverse;
     }
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+        block[i] = copy[i];
 }
 
 INLINE void scores_to_weights(float *block, float scale_log2, const RowStats *row_stats) {

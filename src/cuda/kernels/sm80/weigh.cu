@@ -8,40 +8,49 @@
 
 static_assert(STRIPS == 1 && STAGES == 1, "the next keys load while the weights are written");
 
-/* Of a lane's two rows. */
+/* Of a lane's two rows. One that does not exist, or that saw no key, has an LSE of -infinity. */
 typedef struct State {
     Lse lse[2];
-    bool exists[2];
     char *chosen[2]; /* where the row's weights go; or NULL */
     float key_scale;
+    bool is_usual; /* all of the warp's LSEs are finite, and none is large */
 } State;
 
 INLINE void begin(const Warp *w, State *s) {
     const Epilogue *epilogue = &w->params->attention.epilogue;
     const WeighParams *weigh = &w->params->weigh;
+    bool is_usual = true;
     s->key_scale = cache_scale(w, KEYS);
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         RowPlace row = own_place(w, w->row, side);
         const float *lse = (const float *)address_in(&epilogue->lse, row);
         const float *remainder = (const float *)address_in(&epilogue->lse_remainder, row);
-        s->exists[side] = row.exists && *lse != -INFINITY;
         s->lse[side] =
-            !s->exists[side] ? Lse{} : Lse{*lse, epilogue->lse_remainder.data ? *remainder : 0};
+            Lse{lse ? *lse : -INFINITY, lse && epilogue->lse_remainder.data ? *remainder : 0};
+        is_usual &= isfinite(s->lse[side].value) && !is_large_lse(s->lse[side].value);
         row.exists &=
             row.place.token >= weigh->queries.begin && row.place.token < weigh->queries.end;
         row.place.token -= weigh->queries.begin;
         s->chosen[side] = address_in(&weigh->rows, row);
     }
+    s->is_usual = !any_lane(!is_usual);
 }
 
-/* less_large_lse serves any LSE, but would make a weight of NaN into 1. */
+/* less_large_lse would make a weight of NaN into 1. */
+INLINE float weight_under_any_lse(float score, float scale, Lse lse) {
+    float weight = __expf(less_large_lse(score, scale, lse.value, lse.remainder));
+    return lse.value == -INFINITY || score == -INFINITY ? 0 : isnan(lse.value) ? lse.value : weight;
+}
+
 INLINE void find_weights(const Warp *w, const State *s, float *block) {
-    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++) {
-        const Lse lse = s->lse[side_of(i)];
-        float exponent =
-            less_large_lse(block[i], w->params->attention.scale, lse.value, lse.remainder);
-        float weight = lse.value == lse.value ? fast_exp2(exponent * (float)M_LOG2E) : lse.value;
-        block[i] = s->exists[side_of(i)] && block[i] != -INFINITY ? weight : 0;
+    const AttentionParams *params = &w->params->attention;
+    if (s->is_usual) {
+        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+            block[i] = fast_exp2(
+                fmaf(block[i], params->scale_log2, -s->lse[side_of(i)].value * (float)M_LOG2E));
+    } else {
+        UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
+            block[i] = weight_under_any_lse(block[i], params->scale, s->lse[side_of(i)]);
     }
 }
 
@@ -59,15 +68,18 @@ INLINE void write_chosen_rows(const Warp *w, const State *s, const float *weight
                 weights[i];
 }
 
-/* All eight quads get each column's total, and each adds those of other columns to memory. */
+/* In each of three rounds a lane hands half of its columns to another quad, and adds up the other
+ * half. That leaves lane i with the totals of columns 2 i and 2 i + 1. */
 INLINE void add_to_keys(const Warp *w, const float *weights) {
-    static_assert(TILE_COLUMNS <= 64, "a quad has eight columns");
-    float own[2] = {};
-    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += i % 2 ? 3 : 1) {
-        float total = weights[i] + weights[i + 2];
-        UNROLLED_FOR (int distance = 4; distance < 32; distance *= 2)
-            total += __shfl_xor_sync(ALL_LANES, total, distance);
-        own[i % 2] = i / 4 == row_of_side(0) ? total : own[i % 2];
+    static_assert(TILE_COLUMNS <= 64, "a lane ends with two columns");
+    float own[16] = {};
+    UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 4; i++)
+        own[i] = weights[i / 2 * 4 + i % 2] + weights[i / 2 * 4 + i % 2 + 2];
+    UNROLLED_FOR (int half = 8; half >= 2; half /= 2) {
+        bool is_upper = lane_index() & 2 * half;
+        UNROLLED_FOR (int i = 0; i < half; i++)
+            own[i] = (is_upper ? own[half + i] : own[i]) +
+                     __shfl_xor_sync(ALL_LANES, is_upper ? own[i] : own[half + i], 2 * half);
     }
     UNROLLED_FOR (int i = 0; i < 2; i++)
         if (own[i] != 0)

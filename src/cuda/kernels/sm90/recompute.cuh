@@ -9,7 +9,17 @@
  * no unmasked columns. */
 INLINE void recompute_weights(const Consumer *c, float *block, const RowStats *row_stats) {
     const BackwardParams *params = &c->params->attention.backward;
-    if (__builtin_expect(c->needs_mask, false)) {
+    if (PROVIDES(EXPA | EXPB | EXPC)) {
+        if (PROVIDES(EXPC) && __builtin_expect(c->unmasked.end < 0, false))
+            subtract_large_lse(block, params->factor, row_stats, &params->row_stats,
+                               first_query(c));
+        if (PROVIDES(EXPB) && __builtin_expect(c->needs_mask, false) && has_large_lse(row_stats))
+            subtract_large_lse(block, params->factor, row_stats, &params->row_stats,
+                               first_query(c));
+        scores_to_weights(block, params->factor.scale_log2, row_stats);
+        if (c->needs_mask)
+            mask(c, block, 0);
+    } else if (__builtin_expect(c->needs_mask, false)) {
         if (has_large_lse(row_stats))
             subtract_large_lse(block, params->factor, row_stats, &params->row_stats,
                                first_query(c));
