@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "cpu/append.h"
 #include "cpu/backward.h"
-#include "cpu/decode.h"
 #include "cpu/dequantize.h"
 #include "cpu/forward.h"
 #include "cpu/levels.h"
@@ -13,6 +12,7 @@
 #include "cpu/summarize.h"
 #include "cpu/system.h"
 #include "cpu/tiles.h"
+#include "cpu/weights.h"
 
 #include <stdio.h>
 
@@ -31,11 +31,12 @@ static cattn_status plan(const Problem *problem, const cattn_where *where, cattn
         plan->workspace_bytes = cattn_describe_dequantized(problem, NULL, &dequantized);
         problem = &dequantized;
     }
-    plan->workspace_bytes += cattn_cpu_forward_bytes(problem, kernels, where);
+    plan->workspace_bytes += (problem->weighing ? cattn_cpu_weigh_bytes
+                                                : cattn_cpu_forward_bytes)(problem, kernels, where);
     plan->kernel = kernels->forward_name;
     plan->tile_queries = kernels->tile_rows;
     plan->tile_keys = kernels->block_keys;
-    if (cattn_decodes_all(problem, kernels)) {
+    if (!problem->weighing && !cattn_needs_tiles(problem, kernels)) {
         plan->kernel = float_kernels(kernels)->decode_name;
         plan->tile_queries = problem->queries.tokens * (problem->heads / problem->kv_heads);
         plan->tile_keys = decode_block_keys(problem);
@@ -43,11 +44,15 @@ static cattn_status plan(const Problem *problem, const cattn_where *where, cattn
     return CATTN_OK;
 }
 
+static void run_pass(const Problem *problem, const Kernels *kernels, const cattn_where *where) {
+    (problem->weighing ? cattn_cpu_weigh : cattn_cpu_forward)(problem, kernels, where);
+}
+
 static cattn_status forward(const Problem *problem, const cattn_where *where) {
     const Kernels *kernels;
     TRY(find_forward_kernels(problem, &kernels));
     if (!has_fp8_queries(problem)) {
-        cattn_cpu_forward(problem, kernels, where);
+        run_pass(problem, kernels, where);
         return CATTN_OK;
     }
     Problem dequantized;
@@ -56,7 +61,7 @@ static cattn_status forward(const Problem *problem, const cattn_where *where) {
     rest.workspace = (char *)where->workspace + taken;
     rest.workspace_bytes -= taken;
     cattn_dequantize(problem, &dequantized, kernels, where);
-    cattn_cpu_forward(&dequantized, kernels, &rest);
+    run_pass(&dequantized, kernels, &rest);
     return CATTN_OK;
 }
 

@@ -18,10 +18,10 @@ size_t cattn_describe_dequantized(const Problem *fp8, void *workspace, Problem *
     size_t used = 0;
     *dequantized = *fp8;
     make_room(&dequantized->q, &dequantized->q_scale, dtype, workspace, &used);
-    if (!fp8->has_cache) {
+    if (!fp8->has_cache)
         make_room(&dequantized->k, &dequantized->k_scale, dtype, workspace, &used);
+    if (!fp8->has_cache && !fp8->weighing)
         make_room(&dequantized->v, &dequantized->v_scale, dtype, workspace, &used);
-    }
     return used;
 }
 
@@ -53,7 +53,8 @@ void cattn_dequantize(const Problem *fp8, const Problem *dequantized, const Kern
         {&dequantized->q, &fp8->q, &fp8->q_scale, &fp8->queries, fp8, kernels},
         {&dequantized->k, &fp8->k, &fp8->k_scale, &fp8->keys, fp8, kernels},
         {&dequantized->v, &fp8->v, &fp8->v_scale, &fp8->keys, fp8, kernels}};
-    for (const Dequantization *d = all; d < all + (fp8->has_cache ? 1 : 3); d++)
+    int count = fp8->has_cache ? 1 : fp8->weighing ? 2 : 3;
+    for (const Dequantization *d = all; d < all + count; d++)
         cattn_for_each_token(d->from, d->from->shape[HEAD] * d->from->shape[DIM], dequantize_token,
                              d, where);
 }

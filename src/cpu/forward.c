@@ -1,7 +1,8 @@
-/* The loop nest of the forward pass. Start reading at attend_strip. */
+/* The loop nest of the forward pass, and of forward mode. Start reading at attend_strip. */
 #include "cpu/forward.h"
 
 #include "cpu/decode.h"
+#include "cpu/jvp.h"
 #include "cpu/modifiers.h"
 #include "cpu/overflow.h"
 #include "cpu/pool.h"
@@ -32,6 +33,7 @@ typedef struct Worker {
     Strip strip;
     Upcoming upcoming;
     Modifiers *modifiers; /* or NULL */
+    const Jvp *jvp;       /* or NULL */
 } Worker;
 
 static void load_queries(const Worker *worker, QueryTile *tile) {
@@ -41,31 +43,16 @@ static void load_queries(const Worker *worker, QueryTile *tile) {
     worker->kernels->pack_transposed(tile->queries, &rows, worker->scale.in_queries);
     if (worker->modifiers)
         cattn_load_modifiers(worker->modifiers, tile);
+    if (worker->jvp)
+        cattn_load_query_tangents(worker->jvp, tile);
     tile->is_loaded = true;
 }
 
-/* The panel holds floats, since only such kernels get a cache with blocks. */
-static void apply_block_scales(const Head *head, Range block, const cattn_tensor *scales,
-                               Panel panel) {
-    if (!has_block_scales(head, scales))
-        return;
-    float found[MAX_ROWS];
-    block.end = min32(block.end, head->keys.length);
-    cattn_find_block_scales(head, block, scales, found);
-    for (int32_t i = 0; i < block.end - block.begin; i++, panel.words += panel.stride)
-        for (int32_t column = 0; column < panel.width; column++)
-            panel.words[column] *= found[i];
-}
-
 static void load_block(const Worker *worker, Range block) {
-    const Head *head = &worker->strip.head;
-    Rows rows;
-    cattn_find_keys(head, block, &head->problem->k, &rows);
-    worker->kernels->pack_along(&worker->scratch.keys, &rows);
-    cattn_find_keys(head, block, &head->problem->v, &rows);
-    worker->kernels->pack_values(&worker->scratch.values, &rows);
-    apply_block_scales(head, block, &head->problem->k_scale, worker->scratch.keys);
-    apply_block_scales(head, block, &head->problem->v_scale, worker->scratch.values);
+    cattn_load_keys(&worker->strip.head, worker->kernels, block, &worker->scratch.keys);
+    cattn_load_values(&worker->strip.head, worker->kernels, block, &worker->scratch.values);
+    if (worker->jvp)
+        cattn_load_key_tangents(worker->jvp, block);
 }
 
 static void store_results(const Worker *worker, QueryTile *tile) {
@@ -75,6 +62,8 @@ static void store_results(const Worker *worker, QueryTile *tile) {
     cattn_find_queries(head, tile, &head->problem->out, &rows);
     worker->kernels->store_output(&rows, cattn_find_out_remainders(head, tile, &remainders), tile,
                                   cattn_output_factor(head));
+    if (worker->jvp)
+        cattn_store_tangents(worker->jvp, tile, worker->scale);
     tile->is_stored = true;
 }
 
@@ -119,7 +108,9 @@ static void attend_step(Worker *worker, QueryTile *tile, const Step *step) {
     if (modifiers)
         cattn_modify_scores(modifiers, tile, step);
     kernels->softmax(tile, step, (float)(worker->scale.in_softmax * LOG2_E));
-    if (modifiers && modifiers->changes.threshold)
+    if (worker->jvp)
+        cattn_push_step(worker->jvp, tile, step, modifiers ? &modifiers->changes : NULL);
+    else if (modifiers && modifiers->changes.threshold)
         kernels->drop(tile, step, &modifiers->changes);
     kernels->accumulate(tile, step, &worker->scratch.values);
 }
@@ -150,6 +141,17 @@ static void attend_keys(Worker *worker, QueryTile *first, QueryTile *last) {
     }
 }
 
+/* The headroom that it gives a row is no part of that row's largest score. */
+static void attend_again(Worker *worker, QueryTile *tile) {
+    const Head *head = &worker->strip.head;
+    QueryTile before = *tile;
+    cattn_restart_overflowed_rows(head, worker->scale, tile, 1, worker->kernels->tile_rows);
+    attend_keys(worker, tile, tile);
+    if (!tile->is_stored)
+        store_results(worker, tile);
+    cattn_store_row_max(head, worker->scale, &before);
+}
+
 static void attend_strip(Worker *worker) {
     const Strip *strip = &worker->strip;
     QueryTile *first = worker->scratch.tiles, *last = first + strip->tiles - 1;
@@ -162,11 +164,8 @@ static void attend_strip(Worker *worker) {
     attend_keys(worker, first, last);
 
     for (QueryTile *tile = first; tile <= last; tile++) {
-        if (!tile->is_stored && may_have_overflowed(worker, tile)) {
-            cattn_restart_overflowed_rows(&strip->head, worker->scale, tile, 1,
-                                          worker->kernels->tile_rows);
-            attend_keys(worker, tile, tile);
-        }
+        if (!tile->is_stored && may_have_overflowed(worker, tile))
+            attend_again(worker, tile);
         if (!tile->is_stored) /* it saw no key, or its last step was hidden */
             store_results(worker, tile);
     }
@@ -188,6 +187,12 @@ static void attend_strips(void *argument, int32_t thread) {
         cattn_start_modifiers(&modifiers, problem);
         worker.modifiers = &modifiers;
     }
+    Jvp jvp;
+    if (problem->tangents) {
+        jvp = (Jvp){call->kernels, &worker.strip.head, &worker.scratch,
+                    cattn_split_scale(problem->scale)};
+        worker.jvp = &jvp;
+    }
     if (worker.kernels->enter)
         worker.kernels->enter();
     while (cattn_claim_strip(&call->schedule, &worker.strip))
@@ -200,6 +205,15 @@ static void attend_strips(void *argument, int32_t thread) {
 static int32_t most_threads(const Problem *problem, const Kernels *kernels,
                             const cattn_where *where) {
     return cattn_most_useful_threads(problem, kernels->tile_rows, cattn_count_threads(where));
+}
+
+/* The decoding kernels have no forward mode. */
+static int32_t decoded_queries(const Problem *problem, const Kernels *kernels) {
+    return problem->tangents ? 0 : cattn_most_decoded_queries(problem, kernels);
+}
+
+bool cattn_needs_tiles(const Problem *problem, const Kernels *kernels) {
+    return problem->tangents || !cattn_decodes_all(problem, kernels);
 }
 
 /* All the sequences that are not decoded. */
@@ -216,7 +230,7 @@ static void attend_in_tiles(const Problem *problem, const Kernels *kernels,
                      .tile_rows = kernels->tile_rows,
                      .strip_tiles = sizes.strip_tiles,
                      .threads = (int32_t)min64(most_threads(problem, kernels, where), room),
-                     .decoded_queries = cattn_most_decoded_queries(problem, kernels)},
+                     .decoded_queries = decoded_queries(problem, kernels)},
     };
     cattn_start_schedule(&call.schedule);
     cattn_run_in_parallel(where, call.schedule.threads, attend_strips, &call);
@@ -228,10 +242,10 @@ size_t cattn_cpu_forward_bytes(const Problem *problem, const Kernels *kernels,
     if (is_empty(&problem->out))
         return 0;
     size_t tiled = 0, decoded = 0;
-    if (!cattn_decodes_all(problem, kernels))
+    if (cattn_needs_tiles(problem, kernels))
         tiled = most_threads(problem, kernels, where) *
                 cattn_lay_out_forward(problem, kernels, NULL).bytes;
-    if (cattn_most_decoded_queries(problem, kernels))
+    if (decoded_queries(problem, kernels))
         decoded = cattn_decode_bytes(problem, kernels, where);
     return cattn_missing_summary_bytes(problem) + (tiled > decoded ? tiled : decoded);
 }
@@ -246,8 +260,8 @@ void cattn_cpu_forward(const Problem *problem, const Kernels *kernels, const cat
     rest.workspace_bytes -= summaries;
 
     cattn_advise_huge_pages(&problem->out);
-    if (!cattn_decodes_all(problem, kernels))
+    if (cattn_needs_tiles(problem, kernels))
         attend_in_tiles(problem, kernels, cells, &rest);
-    if (cattn_most_decoded_queries(problem, kernels))
+    if (decoded_queries(problem, kernels))
         cattn_decode(problem, kernels, cells, &rest);
 }

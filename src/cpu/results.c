@@ -24,15 +24,37 @@ static void add_sinks(const Head *head, Scale scale, QueryTile *tile, Lse lse[])
         if (tile->row_sum[i] == 0) /* it stays 0, which gives an output of 0 */
             continue;
         /* Where the sum overflows, the keys have no weight that a float can hold. */
-        tile->row_sum[i] += expf((float)(sink - tile->row_max[i] * scale.in_softmax));
+        tile->row_sum[i] += weight_of_sink(scale, tile, i, sink);
         if (!isinf(tile->row_sum[i]))
             lse[i] = lse_of_row(scale, tile->row_max[i], tile->row_sum[i]);
     }
 }
 
+void cattn_store_per_row(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
+                         const float values[]) {
+    Rows rows;
+    cattn_find_queries(head, tile, tensor, &rows);
+    for (int32_t i = 0; i < tile->rows; i++)
+        *(float *)rows.at[i] = values[i];
+}
+
+void cattn_store_row_max(const Head *head, Scale scale, const QueryTile *tile) {
+    if (!is_given(&head->problem->row_max))
+        return;
+    float largest[MAX_TILE_ROWS];
+    for (int32_t i = 0; i < tile->rows; i++) {
+        float sum = tile->row_sum[i]; /* only this shows a score of NaN */
+        largest[i] = sum == 0     ? -INFINITY
+                     : isnan(sum) ? sum
+                                  : rounded_score(scale, tile->row_max[i]);
+    }
+    cattn_store_per_row(head, tile, &head->problem->row_max, largest);
+}
+
 void cattn_finish_rows(const Head *head, Scale scale, QueryTile *tile) {
     const Problem *problem = head->problem;
     Lse lse[MAX_TILE_ROWS];
+    cattn_store_row_max(head, scale, tile);
     if (is_given(&problem->sinks))
         add_sinks(head, scale, tile, lse);
     else if (is_given(&problem->lse))

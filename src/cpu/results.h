@@ -4,7 +4,22 @@
 
 #include "cpu/tiles.h"
 
-/* Adds each row's sink to its row_sum, and stores the LSE and its remainder if they are wanted. */
+#include <math.h>
+
+/* Against row i's row_max, as its row_sum is. */
+static inline float weight_of_sink(Scale scale, const QueryTile *tile, int32_t i, float sink) {
+    return expf((float)(sink - tile->row_max[i] * scale.in_softmax));
+}
+
+/* To an fp32 tensor like the LSE. */
+void cattn_store_per_row(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
+                         const float values[]);
+
+/* If it is wanted. The sinks must not have been added. */
+void cattn_store_row_max(const Head *head, Scale scale, const QueryTile *tile);
+
+/* Adds each row's sink to its row_sum, and stores the row maximum, the LSE and its remainder if
+ * they are wanted. */
 void cattn_finish_rows(const Head *head, Scale scale, QueryTile *tile);
 
 /* Gives `rows`, or NULL if the problem has no out_remainder. */

@@ -76,7 +76,7 @@ static ModifierScratch take_modifiers(Arena *arena, const Problem *problem, int3
         scratch.flags = take(arena, arena->kernels->tile_rows, sizeof(Flags));
     if (problem->dropout.threshold)
         scratch.key_words = (uint32_t *)take_lanes(arena, keys);
-    if (problem->softcap != 0 && is_backward(problem))
+    if (problem->softcap != 0 && (is_backward(problem) || problem->tangents))
         scratch.dcaps = take_lanes(arena, keys);
     if (!is_empty(&problem->dbias))
         scratch.dbias = take_lanes(arena, keys);
@@ -89,20 +89,59 @@ static int32_t count_strip_tiles(const Problem *problem, int32_t tile_rows, size
                    STRIP_ROWS / tile_rows);
 }
 
+static TangentScratch take_tangents(Arena *arena, const Problem *problem, int32_t tiles) {
+    const Tangents *t = problem->tangents;
+    int32_t keys = arena->kernels->block_keys;
+    TangentScratch scratch = {0};
+    scratch.dots[0] = take_lanes(arena, keys);
+    if (is_given(&t->k)) {
+        scratch.dots[1] = take_lanes(arena, keys);
+        scratch.keys = take_along(arena, keys, problem->dim);
+    }
+    if (is_given(&t->v))
+        scratch.values = take_across(arena, keys, problem->value_dim);
+    scratch.tiles = take(arena, tiles, sizeof *scratch.tiles);
+    QueryTile measured;
+    for (int32_t i = 0; i < tiles; i++)
+        take_tile(arena, problem, problem->value_dim,
+                  arena->memory ? scratch.tiles + i : &measured);
+    return scratch;
+}
+
 ForwardScratch cattn_lay_out_forward(const Problem *problem, const Kernels *kernels, void *memory) {
     Arena arena = {kernels, memory, 0}, one_tile = {kernels, NULL, 0};
     QueryTile measured;
     take_tile(&one_tile, problem, problem->value_dim, &measured);
 
-    ForwardScratch scratch;
+    ForwardScratch scratch = {0};
     scratch.scores = take_lanes(&arena, kernels->block_keys);
     scratch.keys = take_along(&arena, kernels->block_keys, problem->dim);
     scratch.values = take_across(&arena, kernels->block_keys, problem->value_dim);
     scratch.modifiers = take_modifiers(&arena, problem, kernels->block_keys);
-    scratch.strip_tiles = count_strip_tiles(problem, kernels->tile_rows, one_tile.bytes);
+    scratch.strip_tiles = count_strip_tiles(problem, kernels->tile_rows,
+                                            one_tile.bytes * (problem->tangents ? 2 : 1));
     scratch.tiles = take(&arena, scratch.strip_tiles, sizeof *scratch.tiles);
     for (int32_t i = 0; i < scratch.strip_tiles; i++)
         take_tile(&arena, problem, problem->value_dim, memory ? scratch.tiles + i : &measured);
+    if (problem->tangents)
+        scratch.tangents = take_tangents(&arena, problem, scratch.strip_tiles);
+    scratch.bytes = arena.bytes;
+    return scratch;
+}
+
+WeightScratch cattn_lay_out_weights(const Problem *problem, const Kernels *kernels, void *memory) {
+    Arena arena = {kernels, memory, 0}, one_tile = {kernels, NULL, 0};
+    QueryTile measured;
+    take_tile(&one_tile, problem, 0, &measured);
+
+    WeightScratch scratch;
+    scratch.scores = take_lanes(&arena, kernels->block_keys);
+    scratch.keys = take_along(&arena, kernels->block_keys, problem->dim);
+    scratch.modifiers = take_modifiers(&arena, problem, kernels->block_keys);
+    scratch.strip_tiles = count_strip_tiles(problem, kernels->tile_rows, one_tile.bytes);
+    scratch.tiles = take(&arena, scratch.strip_tiles, sizeof *scratch.tiles);
+    for (int32_t i = 0; i < scratch.strip_tiles; i++)
+        take_tile(&arena, problem, 0, memory ? &scratch.tiles[i].base : &measured);
     scratch.bytes = arena.bytes;
     return scratch;
 }

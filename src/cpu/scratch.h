@@ -12,6 +12,13 @@ typedef struct ModifierScratch {
     float *dcaps, *dbias;
 } ModifierScratch;
 
+/* Of forward mode. What an absent tangent would need is NULL. */
+typedef struct TangentScratch {
+    QueryTile *tiles;   /* a twin for each of the forward's */
+    Panel keys, values; /* like the forward's */
+    float *dots[2];
+} TangentScratch;
+
 /* Its size stops growing with length once a strip is full. */
 typedef struct ForwardScratch {
     QueryTile *tiles; /* [strip_tiles] */
@@ -19,10 +26,22 @@ typedef struct ForwardScratch {
     Panel keys, values; /* one block: keys along, values across */
     float *scores;
     ModifierScratch modifiers;
+    TangentScratch tangents;
     size_t bytes;
 } ForwardScratch;
 
 ForwardScratch cattn_lay_out_forward(const Problem *problem, const Kernels *kernels, void *memory);
+
+typedef struct WeightScratch {
+    WeightTile *tiles; /* [strip_tiles] */
+    int32_t strip_tiles;
+    Panel keys;
+    float *scores;
+    ModifierScratch modifiers;
+    size_t bytes;
+} WeightScratch;
+
+WeightScratch cattn_lay_out_weights(const Problem *problem, const Kernels *kernels, void *memory);
 
 /* Whether decoding has to copy the rows of k or v. */
 static inline bool must_stage(const cattn_tensor *tensor, const Kernels *kernels) {

@@ -162,6 +162,33 @@ void cattn_find_block_scales(const Head *head, Range keys, const cattn_tensor *s
         found[i] = i < rows.count && rows.at[i] ? *(const float *)rows.at[i] : 1;
 }
 
+/* The panel holds floats, since only such kernels get a cache with blocks. */
+static void apply_block_scales(const Head *head, Range block, const cattn_tensor *scales,
+                               Panel panel) {
+    if (!has_block_scales(head, scales))
+        return;
+    float found[MAX_ROWS];
+    block.end = min32(block.end, head->keys.length);
+    cattn_find_block_scales(head, block, scales, found);
+    for (int32_t i = 0; i < block.end - block.begin; i++, panel.words += panel.stride)
+        for (int32_t column = 0; column < panel.width; column++)
+            panel.words[column] *= found[i];
+}
+
+void cattn_load_keys(const Head *head, const Kernels *kernels, Range block, const Panel *to) {
+    Rows rows;
+    cattn_find_keys(head, block, &head->problem->k, &rows);
+    kernels->pack_along(to, &rows);
+    apply_block_scales(head, block, &head->problem->k_scale, *to);
+}
+
+void cattn_load_values(const Head *head, const Kernels *kernels, Range block, const Panel *to) {
+    Rows rows;
+    cattn_find_keys(head, block, &head->problem->v, &rows);
+    kernels->pack_values(to, &rows);
+    apply_block_scales(head, block, &head->problem->v_scale, *to);
+}
+
 void cattn_prefetch_queries(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
                             Upcoming *upcoming) {
     if (upcoming->count < MAX_UPCOMING)

@@ -115,6 +115,10 @@ void cattn_find_queries(const Head *head, const QueryTile *tile, const cattn_ten
                         Rows *rows);
 void cattn_find_keys(const Head *head, Range keys, const cattn_tensor *tensor, Rows *rows);
 
+/* Pack a block of k for `score` and one of v for `accumulate`, times any scales of their blocks. */
+void cattn_load_keys(const Head *head, const Kernels *kernels, Range block, const Panel *to);
+void cattn_load_values(const Head *head, const Kernels *kernels, Range block, const Panel *to);
+
 /* A tile's rows in a tensor over the scores, such as a bias. */
 void cattn_find_pairs(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
                       Rows *rows);

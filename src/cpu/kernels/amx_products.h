@@ -105,14 +105,18 @@ VECTOR_INLINE void pad_factors(const QueryTile *tile, const GradientStep *step) 
     }
 }
 
+static void dot_keys(float *dots, const QueryTile *tile, const Step *step, const Panel *block,
+                     const Word *transposed) {
+    for (int32_t offset = 0; offset < step->keys[tile->vectors - 1]; offset += PATCH_SIDE)
+        for (int32_t v = 0; v < tile->vectors; v += PATCH_SQUARES)
+            if (offset < keys_of_patch(tile, step, v))
+                multiply_keys(dots, tile, step, block, transposed, offset, v);
+}
+
 static void differentiate_weights(const GradientTile *tile, const GradientStep *step,
                                   const Panel *values) {
-    const QueryTile *base = &tile->base;
-    for (int32_t offset = 0; offset < step->base.keys[base->vectors - 1]; offset += PATCH_SIDE)
-        for (int32_t v = 0; v < base->vectors; v += PATCH_SQUARES)
-            if (offset < keys_of_patch(base, &step->base, v))
-                multiply_keys(step->dweights, base, &step->base, values, tile->douts, offset, v);
-    pad_factors(base, step);
+    dot_keys(step->dweights, &tile->base, &step->base, values, tile->douts);
+    pad_factors(&tile->base, step);
 }
 
 /* ---- The product that sums along the keys ---------------------------------------------------- */

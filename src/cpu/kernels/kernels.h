@@ -141,7 +141,7 @@ typedef struct Changes {
     uint32_t threshold;
     float factor;
 
-    /* Written in the backward pass: the derivative of the cap, and dS before it is applied. */
+    /* Written for derivatives: that of the cap, and dS before it is applied. */
     float *dcaps, *dbias;
 } Changes;
 
@@ -165,6 +165,24 @@ typedef struct GradientStep {
     float *dweights;         /* dP: [key][tile_rows] */
     Word *weights, *dscores; /* P and dS: [key][tile_rows / word_elements] */
 } GradientStep;
+
+/* What the scores' tangents are made of in a step of forward mode. The arrays have the layout of
+ * the step's scores. */
+typedef struct TangentStep {
+    float *dots[2]; /* the first `terms` hold products; dots[0] then gets H, in words */
+    int32_t terms;
+    float scale;        /* of the products */
+    const float *dcaps; /* or NULL */
+    const Rows *bias;   /* the bias's tangent, from the step's first key on; or NULL */
+} TangentStep;
+
+/* A tile whose weights are found again. It has no output. */
+typedef struct WeightTile {
+    QueryTile base;
+    _Alignas(CACHE_LINE) float lse[MAX_TILE_ROWS]; /* -infinity for a row without weights */
+    float lse_remainder[MAX_TILE_ROWS];
+    bool has_large_lse;
+} WeightTile;
 
 typedef struct Kernels {
     const char *forward_name, *backward_name, *decode_name;
@@ -225,6 +243,20 @@ typedef struct Kernels {
     void (*softmax_in_place)(const Band *band, Range block, Range kept, float to_exponent);
     void (*accumulate_in_place)(const Band bands[], int32_t count, const Block *values);
 
+    /* dots = block transposed, laid out like the step's scores. Nothing is hidden. */
+    void (*dot_keys)(float *dots, const QueryTile *tile, const Step *step, const Panel *block,
+                     const Word *transposed);
+
+    /* H = P * tS, from the weights that `softmax` has left in `base`. It joins the row_sum of the
+     * tangent's tile as `accumulate` would join its output. */
+    void (*weigh_tangents)(QueryTile *tangent, const Step *base, const TangentStep *step);
+
+    /* Turns the scores into exp(scores * scale - lse - lse_remainder), as floats. */
+    void (*find_weights)(const WeightTile *tile, const Step *step, double scale);
+
+    /* sums[key] = that of its floats in the step's scores, up to a whole vector of keys. */
+    void (*sum_over_rows)(float *sums, const QueryTile *tile, const Step *step);
+
     /* dots[i] = row i of a . row i of b, up to a whole vector of rows. b's remainders may be NULL.
      */
     void (*dot_rows)(float *dots, const Rows *a, const Rows *b, const Rows *remainders);
@@ -239,7 +271,7 @@ typedef struct Kernels {
                                  float to_exponent, const Changes *changes);
 
     /* Adds an array in the layout of the step's scores to rows that run along the keys. Rows may
-     * share their address, and so may a row's columns. */
+     * be NULL or share their address, and so may a row's columns share theirs. */
     void (*add_transposed)(const Rows *to, const float *from, const Step *step);
 
     /* sums += factors rows, from the step's first key on: dk += dS Q, or dv += P dout. */

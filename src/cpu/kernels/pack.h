@@ -316,10 +316,11 @@ VECTOR_INLINE void add_vector(RowFormat format, const Rows *to, int32_t lane, co
         for (int i = 0; i < LANES; i++) {
             const void *row = row_or_null(to, lane + i);
             sum += square[i];
-            if (row && (i == LANES - 1 || row != row_or_null(to, lane + i + 1))) {
+            if (i < LANES - 1 && row == row_or_null(to, lane + i + 1))
+                continue;
+            if (row)
                 add_columns(format, to->at[lane + i], column, sum);
-                sum = splat(0);
-            }
+            sum = splat(0);
         }
     }
 }

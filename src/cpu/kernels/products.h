@@ -117,25 +117,28 @@ static void accumulate(QueryTile *tile, const Step *step, const Panel *values) {
     tile->has_output = true;
 }
 
-/* ---- V dout^T -------------------------------------------------------------------------------- */
+/* ---- V dout^T, K tQ^T and tK Q^T ------------------------------------------------------------- */
 
-VECTOR_INLINE void dweight_patch(int rows, int vectors, int64_t offset, Product product,
-                                 float *dweights) {
+VECTOR_INLINE void dot_patch(int rows, int vectors, int64_t offset, Product product, float *dots) {
     Patch sums;
     multiply_patch(rows, vectors, sums, product, offset);
-    store_patch(rows, vectors, dweights + offset * TILE_ROWS, TILE_ROWS, sums, false);
+    store_patch(rows, vectors, dots + offset * TILE_ROWS, TILE_ROWS, sums, false);
+}
+
+static void dot_keys(float *dots, const QueryTile *tile, const Step *step, const Panel *block,
+                     const Word *transposed) {
+    for (Range run = {0}; next_vectors(&run, tile->vectors);) {
+        for (int32_t v = run.begin; v < run.end; v++) {
+            int64_t lane = (int64_t)v * LANES;
+            Product product = block_times(block, step, transposed + lane);
+            FOR_EACH_PATCH(dot_patch, run.end - v, stair_of(step, run, v), product, dots + lane);
+        }
+    }
 }
 
 static void differentiate_weights(const GradientTile *tile, const GradientStep *step,
                                   const Panel *values) {
-    for (Range run = {0}; next_vectors(&run, tile->base.vectors);) {
-        for (int32_t v = run.begin; v < run.end; v++) {
-            int64_t lane = (int64_t)v * LANES;
-            Product product = block_times(values, &step->base, tile->douts + lane);
-            FOR_EACH_PATCH(dweight_patch, run.end - v, stair_of(&step->base, run, v), product,
-                           step->dweights + lane);
-        }
-    }
+    dot_keys(step->dweights, &tile->base, &step->base, values, tile->douts);
 }
 
 /* ---- dS Q and P dout ------------------------------------------------------------------------- */

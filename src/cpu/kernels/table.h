@@ -6,6 +6,8 @@
 #include "cpu/kernels/modifiers.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/softmax.h"
+#include "cpu/kernels/tangents.h"
+#include "cpu/kernels/weights.h"
 
 /* A level with products of its own has included them already, and says what else they need. */
 #ifndef FOR_PRODUCTS
@@ -35,8 +37,9 @@
         .pack_across = pack_across, .store_output = store_output, .store_panel = store_panel,      \
         .store_remainders = store_remainders, .has_finite_sum = has_finite_sum, .score = score,    \
         .modify = modify, .softmax = softmax, .draw_words = draw_words, .drop = drop,              \
-        .accumulate = accumulate, .dot_rows = dot_rows,                                            \
-        .differentiate_weights = differentiate_weights,                                            \
+        .accumulate = accumulate, .dot_rows = dot_rows, .dot_keys = dot_keys,                      \
+        .weigh_tangents = weigh_tangents, .find_weights = find_weights,                            \
+        .sum_over_rows = sum_over_rows, .differentiate_weights = differentiate_weights,            \
         .differentiate_scores = differentiate_scores, .add_transposed = add_transposed,            \
         .add_to_keys = add_to_keys, .for_backward = FOR_BACKWARD, FOR_PRODUCTS,                    \
         FOR_DECODING(level),                                                                       \
