@@ -10,7 +10,7 @@ from .rule import Estimate, needs_plain, roundoff
 from .tile import Rounding, Tile, unrounded
 
 
-def _plain_results(
+def plain_results(
     tile: Tile, exact: Sequence[Tensor], compute: Callable[[Rounding], Sequence[Tensor]]
 ) -> Sequence[Tensor]:
     """As PyTorch does, each step sums in fp32 and then rounds. If that overflows, it does not."""
@@ -24,7 +24,7 @@ def _plain_results(
     ]
 
 
-def _squared(tile: Tile, factors: Tensor) -> Tensor:
+def squared(tile: Tile, factors: Tensor) -> Tensor:
     """Of factors that a kernel rounds. Below the normal range an error shrinks no further, and
     near fp32's own limit it is the whole number."""
     least = max(torch.finfo(tile.problem.dtype).smallest_normal, 2.0**-100)
@@ -54,8 +54,8 @@ class Forward:
         tile, zeros = self.tile, torch.zeros_like(self.out)
         squares = zeros
         if tile.problem.dtype != torch.float32:
-            squares = tile.matmul(_squared(tile, tile.drop(self.weights)), tile.v**2)
-        (plain,) = _plain_results(tile, [self.out], self.plain)
+            squares = tile.matmul(squared(tile, tile.drop(self.weights)), tile.v**2)
+        (plain,) = plain_results(tile, [self.out], self.plain)
         return Estimate(self.out, plain, squares, zeros)
 
     @cached_property
@@ -136,8 +136,8 @@ class Backward:
         tile = self.tile
         of_delta = (self.dout * self.out).square().sum(-1, keepdim=True)
         of_delta += self.delta**2 + self.dlse**2
-        dscores = _squared(tile, self.dweights.square().add_(of_delta).sqrt_().mul_(self.weights))
-        weights = _squared(tile, tile.drop(self.weights))
+        dscores = squared(tile, self.dweights.square().add_(of_delta).sqrt_().mul_(self.weights))
+        weights = squared(tile, tile.drop(self.weights))
         q, k = ((x * tile.scale) ** 2 for x in (tile.q, tile.k))
         sums = self.extra_sums(dscores, self.of_sinks**2 * of_delta)
         return self._products(weights, dscores, q, k, self.dout**2) + sums
@@ -154,7 +154,7 @@ class Backward:
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
         exact = list(self.exact.values())
-        plain, slack = _plain_results(self.tile, exact, self.plain), self._slack()
+        plain, slack = plain_results(self.tile, exact, self.plain), self._slack()
         is_fp32 = self.tile.problem.dtype == torch.float32  # whose rule needs no sizes
         squares = [torch.zeros_like(x) for x in exact] if is_fp32 else self._squares()
         return dict(zip(self.exact, map(Estimate, exact, plain, squares, slack), strict=True))

@@ -109,7 +109,21 @@ def ratios(
     return error.new_tensor(relative_l2(got, exact)) / _bound_in_fp32(problem, name, estimate)
 
 
-def lse_ratios(problem: Problem, exact: Tensor, magnitude: Tensor, got: Tensor) -> Tensor:
-    """`magnitude` is each row's largest |scale| * sum(|q| |k|)."""
-    bound = 2e-6 * (1 + exact.abs()) + (2**-7 if problem.fp8_queries else 2e-6) * magnitude
+def lse_bound(problem: Problem, exact: Tensor, magnitude: Tensor) -> Tensor:
+    """`magnitude` is each row's largest |scale| * sum(|q| |k|). It serves the row maximum too."""
+    return 2e-6 * (1 + exact.abs()) + (2**-7 if problem.fp8_queries else 2e-6) * magnitude
+
+
+def weight_bound(exact: Tensor, of_lse: Tensor) -> Tensor:
+    """Its exponent has the errors of the LSE and of a score, which may be far below that."""
+    least = torch.finfo(torch.float32).smallest_normal
+    of_exponent = 2 * of_lse - 2e-6 * exact.clamp(min=least).log()
+    return exact * of_exponent.clamp(max=1).expm1() + 2 * least
+
+
+def bounded_ratios(exact: Tensor, bound: Tensor, got: Tensor) -> Tensor:
     return ((got - exact).abs() / bound).nan_to_num(math.inf, math.inf).where(got != exact, 0)
+
+
+def lse_ratios(problem: Problem, exact: Tensor, magnitude: Tensor, got: Tensor) -> Tensor:
+    return bounded_ratios(exact, lse_bound(problem, exact, magnitude), got)

@@ -417,11 +417,7 @@ def tangent_of_a_gradient():
 @pytest.mark.parametrize(
     ("run", "message"),
     [
-        (lambda: func.jvp(total, (X,), (X,)), "no forward mode"),
-        (lambda: func.jacfwd(total)(X), "no forward mode"),
-        (lambda: func.hessian(total)(X), "no forward mode"),
-        (lambda: with_a_tangent(total, X), "no forward mode"),
-        (lambda: with_a_tangent(func.vmap(total), X[None]), "no forward mode"),
+        (lambda: func.hessian(total)(X), "no second derivative"),
         (tangent_of_a_gradient, "dout has a tangent"),
         (lambda: func.jacrev(func.grad(total))(X), "no second derivative"),
         (lambda: func.grad(total)(X.clone().requires_grad_()).sum().backward(), "no second"),
