@@ -6,7 +6,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -101,11 +100,9 @@ def test_slopes_cannot_be_learned(route):
     expect_same_bits([out], [cattn.attention(*inputs, alibi=alibi.detach())])
 
 
-def test_tangents_and_second_derivatives_of_a_bias_are_refused():
+def test_second_derivatives_of_a_bias_are_refused():
     inputs, options = make()
     bias = options["bias"]
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="bias has a tangent"):
-        cattn.attention(*inputs, bias=forward_ad.make_dual(bias, bias))
     out = cattn.attention(*inputs, bias=bias.requires_grad_())
     (dbias,) = torch.autograd.grad(out.sum(), bias, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second derivative"):

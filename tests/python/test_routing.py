@@ -229,7 +229,8 @@ LEFT_TO_PYTORCH = {
     "the device is meta": lambda: torch.tensor(attend(tokens("meta")).shape),
     "a head dimension": lambda: attend(tokens(shape=(1, 1, 2, 513))),
     "nested": lambda: attend(torch.nested.nested_tensor(list(tokens()))).unbind()[0],
-    "forward mode": lambda: torch.func.jacfwd(attend)(tokens(shape=(5, 8))),
+    "takes a second": lambda: torch.func.hessian(attend)(tokens(shape=(2, 3))),
+    "derivative of it": lambda: torch.func.jacfwd(torch.func.jacfwd(attend))(tokens(shape=(2, 3))),
     "second derivative": lambda: torch.func.jacrev(torch.func.jacrev(attend))(tokens(shape=(2, 3))),
     "need_weights=False": with_weights,
 }

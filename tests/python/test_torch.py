@@ -94,11 +94,10 @@ def test_negated_views(device, lending):
         expect_same_bits(case.run(*inputs), case.run(*(x.resolve_neg() for x in inputs)))
 
 
-def test_tangents_are_refused():
+def test_no_tangent_is_overlooked():
     with forward_ad.dual_level():
-        for name, inputs in with_one_changed(SMALL.inputs(), lambda x: forward_ad.make_dual(x, x)):
-            with pytest.raises(NotImplementedError, match=f"{name} has a tangent"):
-                cattn.attention(*inputs)
+        for _, inputs in with_one_changed(SMALL.inputs(), lambda x: forward_ad.make_dual(x, x)):
+            assert forward_ad.unpack_dual(cattn.attention(*inputs)).tangent.any()
 
 
 def freed(x):

@@ -1,6 +1,5 @@
 """The gradients of attention, for its operator and for plain tensors alike."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NoReturn, cast
 
@@ -21,20 +20,16 @@ from cattn._fields import (
 )
 from cattn.torch import direct, private
 from cattn.torch.autocast import autocast
-from cattn.torch.forward_mode import push_forward
+from cattn.torch.forward_mode import USE_MATH, push_forward, refuse_second_tangent
 from cattn.torch.kernels import new_gradients
-from cattn.torch.operator import OPERATORS, Operator, library
+from cattn.torch.operator import OPERATORS, Operator, Results, library
 from cattn.torch.tensors import Context, Named, is_plain, split_duals, tensors_of
 
 _FORWARDS_OWN = ("out_dtype", *FOR_TRAINING, *STATISTICS)
-_USE_MATH = (
-    "Use PyTorch's attention under sdpa_kernel(SDPBackend.MATH), which route_sdpa leaves alone; in "
-    'transformers, with attn_implementation="sdpa"'
-)
 
 _Recorder = Callable[..., tuple[Tensor, ...]]
 # From an operator, its problem with the primals, and their tangents, to its results.
-_Push = Callable[[Operator, Problem, Named], tuple[Tensor, ...]]
+_Push = Callable[[Operator, Problem, Named], Results]
 
 # The names of the inputs, those of the saved tensors, and the fields that are no tensors.
 _Context = Context[tuple[Sequence[str], list[str], Problem]]
@@ -131,14 +126,14 @@ def record(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
 
 def _refuse_second_derivative(*_: object) -> NoReturn:
     raise NotImplementedError(
-        "cattn has no second derivative: its backward pass cannot be differentiated. " + _USE_MATH
+        "cattn has no second derivative: its backward pass cannot be differentiated. " + USE_MATH
     )
 
 
 def _refuse_derivative_of_tangent(*_: object) -> NoReturn:
     raise NotImplementedError(
         "cattn has no second derivative: a tangent cannot be differentiated, so detach it. "
-        "Otherwise: " + _USE_MATH
+        "Otherwise: " + USE_MATH
     )
 
 
@@ -147,7 +142,7 @@ def _differentiate_beside_tangents(ctx: _Context, *gradients: Tensor | None) -> 
     if private.is_in_forward_mode():
         raise NotImplementedError(
             "cattn has no second derivative: in forward mode the gradients would have tangents. "
-            "Run the backward pass after leaving forward_ad.dual_level. Otherwise: " + _USE_MATH
+            "Run the backward pass after leaving forward_ad.dual_level. Otherwise: " + USE_MATH
         )
     return _differentiate(ctx, *gradients)
 
@@ -209,24 +204,17 @@ def _register_kernel(operator: Operator, record: _Recorder, push: _Push) -> None
     """`record` takes the dispatch keys and the arguments of a call that needs a gradient."""
 
     def in_autograd(keys: object, *values: object) -> object:
-        if private.is_in_forward_mode():
+        if private.kernel_may_get_tangents():
             problem = operator.problem(values)
             primals, tangents = split_duals(tensors_of(problem))
             if tangents:
-                return push(operator, problem | primals, tangents)
+                return tuple(push(operator, problem | primals, tangents).values())
         is_learned = any(isinstance(x, Tensor) and x.requires_grad for x in values)
         if is_learned and torch.is_grad_enabled():
             return record(keys, *values)
         return private.below_autograd(operator.overload, keys, values)
 
     library.impl(operator.name, in_autograd, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
-
-
-def _refuse_tangents(_operator: Operator, _problem: Problem, tangents: Named) -> NoReturn:
-    raise NotImplementedError(
-        f"{next(iter(tangents))} has a tangent, and cattn has no second derivative: neither a "
-        "gradient nor a tangent can be differentiated. " + _USE_MATH
-    )
 
 
 def register(name: str, for_training: str, with_statistics: str, jvp: str, *backwards: str) -> None:
@@ -244,10 +232,9 @@ def register(name: str, for_training: str, with_statistics: str, jvp: str, *back
 
     for key in ("AutocastCPU", "AutocastCUDA"):
         library.impl(forward.name, in_autocast, key)  # type: ignore[no-untyped-call]
-    push = functools.partial(push_forward, OPERATORS[jvp])
-    _register_kernel(forward, lambda _keys, *values: training.overload(*values)[:2], push)
+    _register_kernel(forward, lambda _keys, *values: training.overload(*values)[:2], push_forward)
     for operator in (training, OPERATORS[with_statistics]):
-        _register_kernel(operator, _record_forward(operator), push)
-    _register_kernel(OPERATORS[jvp], _record_jvp(OPERATORS[jvp]), _refuse_tangents)
+        _register_kernel(operator, _record_forward(operator), push_forward)
+    _register_kernel(OPERATORS[jvp], _record_jvp(OPERATORS[jvp]), refuse_second_tangent)
     for backward in map(OPERATORS.__getitem__, backwards):
-        _register_kernel(backward, _record_backward(backward), _refuse_tangents)
+        _register_kernel(backward, _record_backward(backward), refuse_second_tangent)

@@ -12,6 +12,7 @@ from cattn._records import Summary
 from cattn.torch import autograd, direct, private
 from cattn.torch.autocast import autocast
 from cattn.torch.direct import NEEDS_AUTOGRAD
+from cattn.torch.forward_mode import call_while_compiling
 from cattn.torch.kernels import new_gradients
 from cattn.torch.merge import merge as merge
 from cattn.torch.operator import OPERATORS
@@ -111,7 +112,11 @@ def forward_any(problem: Problem) -> Tensor | tuple[Tensor, ...]:
             for name in ("v", "slots", "cos"):  # which the operators that only read do not take
                 if name in problem:
                     raise TypeError("k is None; v, slots and rotary need new keys")
-        results = problem | OPERATORS[_forward_operator(problem)](problem)
+        operator = OPERATORS[_forward_operator(problem)]
+        if is_dynamo_compiling() and private.is_in_forward_mode():
+            results = problem | call_while_compiling(operator, problem)
+        else:
+            results = problem | operator(problem)
         if has_further_results:
             return tuple([results[name] for name in results_of(problem)])
         out, lse = results["out"], results["lse"]

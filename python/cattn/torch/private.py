@@ -148,6 +148,11 @@ def count_forward_modes() -> int:
     return sum(x.key() == TransformType.Jvp for x in get_interpreter_stack() or ())
 
 
+def kernel_may_get_tangents() -> bool:
+    """For an autograd kernel. A compiled graph enters forward mode without telling `forward_ad`."""
+    return is_in_forward_mode() or (is_transformed() and count_forward_modes() > 0)
+
+
 def has_gradient_in_forward_mode() -> bool:
     """Whether forward mode encloses a grad, vjp or jacrev that encloses the call."""
     kinds = [x.key() for x in get_interpreter_stack() or ()]

@@ -71,10 +71,10 @@ def refuse_sharded(tensors: Named) -> None:
 
 
 def split_duals(tensors: Named) -> tuple[Named, Named]:
-    """The primals and the tangents of those that have one."""
+    """The primals and the tangents of those that have one. PyTorch has only the level 0."""
     primals, tangents = {}, {}
     for name, x in tensors.items():
-        primal, tangent = forward_ad.unpack_dual(x)  # type: ignore[no-untyped-call]
+        primal, tangent = forward_ad.unpack_dual(x, level=0)  # type: ignore[no-untyped-call]
         if tangent is not None:
             primals[name], tangents[name] = primal, tangent
     return primals, tangents
@@ -90,9 +90,7 @@ def refuse_tangents(tensors: Named) -> None:
 
 def refuse_transforms(tensors: Named) -> None:
     """For a call whose operator has no rules for them."""
-    if is_dynamo_compiling():
-        return
-    if private.is_transformed():
+    if not is_dynamo_compiling() and private.is_transformed():
         raise NotImplementedError(
             "this call cannot run under vmap or another transform of torch.func, which take only "
             "dense and packed attention, without FP8, DTensors or arrays to overwrite"
