@@ -50,6 +50,7 @@ BY_FEATURES = {
         {"mask": Pattern("tiles"), **PROBLEMS["left padding"]},
     ),
     "a bias": ({"modified"}, {"bias": Pattern("tiles", "hqk", spare=4), "page": 8, "poison": True}),
+    "a soft cap": ({"capped"}, {"softcap": 5.0, "sinks": True}),
     "modifiers": ({"modified"}, {"softcap": 5.0, "alibi": "sequence", "sinks": True}),
     "modifiers after padding": (
         {"modified"},
@@ -74,8 +75,8 @@ BY_FEATURES = {
 
 
 def takes(kernel, problem):
-    provided = {"masked": kernel.score != "plain", "fp8": kernel.takes_fp8_caches}
-    provided |= {"modified": kernel.takes_modifiers}
+    provided = {"masked": kernel.score not in ("plain", "capped"), "fp8": kernel.takes_fp8_caches}
+    provided |= {"modified": kernel.takes_modifiers, "capped": kernel.score == "capped"}
     return all(provided.get(x, x in kernel.features) for x in BY_FEATURES[problem][0])
 
 

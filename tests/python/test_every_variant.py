@@ -30,6 +30,7 @@ FORCING = {
     "test_gradient_kernels.py": ["test_every_gpu_kernel"],
     "test_cache_kernels.py": ["test_every_kernel_that_takes_pages"],
     "test_short_sequences.py": ["test_every_kernel"],
+    "test_transform_kernels.py": ["test_every_jvp_kernel", "test_every_kernel_for_weights"],
     "test_fp8.py": ["test_every_fp8_kernel"],
 }
 

@@ -25,6 +25,7 @@ PROBLEMS = {
     "aligned_additive_mask": ("causal", {"bias": Pattern("tiles", "bqk", cell=192)}, True),
     "aligned_fp32_bias": ("causal", {"bias": Pattern("tiles", "bhqk", fp32=True)}, True),
     "unaligned_fp32_bias": ("dense", {"bias": Pattern(axes="hqk", fp32=True)}, False),
+    "softcap": ("causal", SINGLES["softcap"], False),
     "softcap+alibi+dropout": (
         "window",
         {**SINGLES["softcap"], **SINGLES["alibi"], **SINGLES["dropout"]},
@@ -51,7 +52,9 @@ def check_forced(kernel, case):
 def pairs_of(kernels):
     modified = [kernel for kernel in kernels if kernel.takes_modifiers]
     masked = [kernel for kernel in kernels if kernel.score == "masked"]
-    return with_problems(modified, [*PROBLEMS]) + with_problems(masked, ["mask", "packed_masks"])
+    capped = [(kernel, "softcap") for kernel in kernels if kernel.score == "capped"]
+    pairs = with_problems(modified, [problem for problem in PROBLEMS if problem != "softcap"])
+    return pairs + with_problems(masked, ["mask", "packed_masks"]) + capped
 
 
 def case_for(kernel, problem, device):

@@ -28,10 +28,17 @@ def modifiers_of(kernel, queries=QUERIES, keys=KEYS):
     mask, bias = (torch.rand(queries, keys) < 0.5).cuda(), draw(kernel.case.dtype, queries, keys)
     return {
         "masked": {"mask": mask},
+        "capped": {"softcap": 5.0},
         "biased": {"bias": bias},
         "biased32": {"bias": bias.float()},
         "modified": {"mask": mask, "bias": bias, "softcap": 5.0, "dropout": 0.1, "seed": 1},
     }.get(kernel.score, {})
+
+
+def statistics_of(kernel):
+    if kernel.part == "weigh":
+        return {"return_key_totals": True, "return_weights": [0, -1]}
+    return {"return_row_max": kernel.gives_row_max}
 
 
 def attend(kernel):
@@ -42,11 +49,13 @@ def attend(kernel):
     if kernel.is_backward:
         lse = torch.full((1, 2, queries), 6.0).cuda()
         cattn.attention_backward(dout, q, k, v, dout, lse, **options)
+    elif kernel.part == "jvp":
+        cattn.attention_jvp(q, k, v, tq=q, tk=k, tv=v, tbias=options.get("bias"), **options)
     elif "fp8" in kernel.features:
         for block in (1, None):
             cattn.attention(*cattn.quantize(q, k, v, rotate=True, block=block), **options)
     else:
-        cattn.attention(q, k, v, return_lse=True, **options)
+        cattn.attention(q, k, v, return_lse=True, **options, **statistics_of(kernel))
 
 
 def serve(kernel, in_blocks=False):
@@ -62,7 +71,7 @@ def serve(kernel, in_blocks=False):
     options = {x: y for x, y in modifiers_of(kernel).items() if x not in ("dropout", "seed")}
     options = {x: y[-q.shape[1] :] if x in ("mask", "bias") else y for x, y in options.items()}
     q = cattn.quantize(q) if is_fp8 else q
-    cattn.cache_attention(q, k, v, lengths, page_table=table, **options)
+    cattn.cache_attention(q, k, v, lengths, page_table=table, **options, **statistics_of(kernel))
 
 
 def visit(name):

@@ -19,20 +19,20 @@ enum { PRIMAL, TANGENT }; /* of the resident tensors, and of the outputs */
 /* A lane's share of sum(H) is in the last four of its sums, which are laid out like the others. */
 #define SUM_OF_H_AT (SUMS - 4)
 
-/* From tq.k + q.tk, once score_mod has put its derivative in. */
-INLINE void complete_score_tangents(float *tangents, const JvpParams *jvp, WarpBlock block) {
+/* From tq.k + q.tk, once score_mod has put its derivative in, and the scores are final. A hidden
+ * pair's may be NaN, which its weight of 0 would not cancel. */
+INLINE void complete_score_tangents(float *tangents, const float *scores, bool is_masked,
+                                    const JvpParams *jvp, WarpBlock block) {
     if (PROVIDES(HAS_BIAS) && jvp->bias.view.data) {
         add_bias_in_place(tangents, jvp->scale, block, &jvp->bias);
-        return;
+    } else {
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+            tangents[i] *= jvp->scale;
     }
-    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
-        tangents[i] *= jvp->scale;
-}
-
-/* A hidden key may hold NaN, which its weight of 0 would not cancel. */
-INLINE void hide_tangents(float *tangents, const float *scores) {
-    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
-        tangents[i] = scores[i] == -INFINITY ? 0 : tangents[i];
+    if (is_masked || has(block.modifiers, HAS_BIAS)) {
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+            tangents[i] = scores[i] == -INFINITY ? 0 : tangents[i];
+    }
 }
 
 /* The left operands of the sums: P and H. */

@@ -50,12 +50,17 @@ class Kernel(NamedTuple):
     @property
     def score(self):
         """Its features along that axis."""
-        scores = ("masked", "modified", "biased", "biased32")
+        scores = ("masked", "capped", "modified", "biased", "biased32")
         return next((x for x in scores if x in self.features), "plain")
 
     @property
     def takes_modifiers(self):
-        return self.score not in ("plain", "masked")
+        return self.score not in ("plain", "masked", "capped")
+
+    @property
+    def gives_row_max(self):
+        is_forward = self.part in ("forward", "decode", "short_forward")
+        return is_forward and (self.takes_modifiers or "maxima" in self.features)
 
     @property
     def takes_fp8_caches(self):
@@ -82,7 +87,9 @@ ARCHITECTURE, WHY_NO_GPU = describe_gpu()
 _ALL = [Kernel.named(name) for name in cattn.kernels("cuda")]
 FOR_FP8 = [kernel for kernel in _ALL if "fp8" in kernel.features]
 FOR_SHORT = [kernel for kernel in _ALL if kernel.part.startswith("short")]
-EVERY = [kernel for kernel in _ALL if kernel not in FOR_FP8 + FOR_SHORT]  # other
+FOR_JVP = [kernel for kernel in _ALL if kernel.part == "jvp"]
+FOR_WEIGHTS = [kernel for kernel in _ALL if kernel.part == "weigh"]
+EVERY = [x for x in _ALL if x not in FOR_FP8 + FOR_SHORT + FOR_JVP + FOR_WEIGHTS]  # other
 BUILT = [kernel for kernel in EVERY if not kernel.takes_only_caches]
 USABLE = [kernel for kernel in BUILT if kernel.is_usable]
 NOT_FP16 = [kernel for kernel in USABLE if kernel.case.dtype != torch.float16]

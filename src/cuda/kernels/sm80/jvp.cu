@@ -37,9 +37,7 @@ INLINE void load_next(const Warp *w, const Walk *walk, int column, int which, in
 INLINE void weigh_block(const Warp *w, State *s, float *scores, float *tangents, Factors *f) {
     const WarpBlock block = block_of_strip(w, 0);
     bool masked = modify_and_mask(w, 0, scores, Gradient{at_hand, tangents});
-    complete_score_tangents(tangents, &w->params->jvp, block);
-    if (masked)
-        hide_tangents(tangents, scores);
+    complete_score_tangents(tangents, scores, masked, &w->params->jvp, block);
     find_factors(f, &s->softmax, scores, tangents, w->params->attention.scale_log2, block, s->sums);
 }
 

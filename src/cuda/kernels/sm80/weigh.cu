@@ -65,7 +65,7 @@ INLINE void write_chosen_rows(const Warp *w, const State *s, const float *weight
     UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i++)
         if (s->chosen[side_of(i)] && weights[i] != 0)
             *(float *)(s->chosen[side_of(i)] + key_of(w, lane_column() + column_of(i)) * stride) =
-                weights[i];
+                weights[i] > 1 ? 1 : weights[i];
 }
 
 /* In each of three rounds a lane hands half of its columns to another quad, and adds up the other

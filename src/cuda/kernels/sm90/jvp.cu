@@ -48,12 +48,12 @@ INLINE void await_dots(Consumer *c, State *s) {
 INLINE void modify_and_mask(Consumer *c, State *s) {
     const AttentionParams *params = &c->params->attention;
     score_mod(s->scores, block_of(c), Gradient{at_hand, s->tangents});
-    complete_score_tangents(s->tangents, &c->params->extras->jvp, block_of(c));
     if (c->needs_mask) {
         apply_sign(s->scores, params->sign);
         mask(c, s->scores, -INFINITY);
-        hide_tangents(s->tangents, s->scores);
     }
+    complete_score_tangents(s->tangents, s->scores, c->needs_mask, &c->params->extras->jvp,
+                            block_of(c));
 }
 
 INLINE void start_all_sums(const Consumer *c, State *s) {
