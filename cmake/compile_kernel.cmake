@@ -4,11 +4,11 @@ set(spill_allowance 32) # bytes; enough for a few values that are used once a ti
 if(IMAGE MATCHES "_paged|_invariant")
   set(spill_allowance 48) # their producers have two loaders
 endif()
-if(IMAGE MATCHES "_masked|_modified|_biased|_dbias")
+if(IMAGE MATCHES "_masked|_capped|_modified|_biased|_dbias")
   set(spill_allowance 128) # their producers, which have few registers, have more to do
 endif()
-if(IMAGE MATCHES "_dkv_.*_d128_.*_biased32|_dqkv_.*_d64_.*_modified")
-  set(spill_allowance 160) # their sums and scores leave next to no registers for a bias
+if(IMAGE MATCHES "_dkv_.*_d128_.*_biased32|_dqkv_.*_d64_.*_modified|_jvp_.*_d128")
+  set(spill_allowance 160) # their sums and scores leave next to no registers
 endif()
 if(IMAGE MATCHES "_(masked|modified|biased).*_(paged|invariant)")
   set(spill_allowance 208) # for both reasons, and a dequantising warpgroup takes registers too

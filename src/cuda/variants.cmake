@@ -6,9 +6,9 @@
 #   DIMS     the most columns of q and k, and of v
 #   TILE     the queries and keys of a block of scores
 #   COSTS    the nanoseconds that a thread block on an H100 takes for a block, and for the rest of a
-#            tile. host/choose.c picks by them among lines with the same DIMS and features. They are
-#            fitted by least squares on a range of shapes, and are estimates where a line has no
-#            rival, and for FP8.
+#            tile. host/choose.c picks by them between that line and the next ones that serve, while
+#            they differ in nothing but their tiles, packing and modifiers. They are fitted by least
+#            squares on a range of shapes, and are estimates for lines WITH more than `packed`.
 #   WARPS    of the portable family: a warp's strips of 16 rows; the partners that share those rows;
 #            the resident tensors held in registers; the stages of the streamed ones in shared
 #            memory; and the thread blocks that a multiprocessor's registers must hold
@@ -41,11 +41,10 @@ sm90(forward       DIMS 128 128 TILE 192  64 COSTS  920 3100 WITH maxima)
 sm90(forward       DIMS 192 128 TILE 128 128 COSTS 1620 3300 WITH maxima)
 sm90(forward       DIMS 256 256 TILE 128  80 COSTS 1580 4250 WITH maxima)
 
-sm90(jvp           DIMS  64  64 TILE 128  96 COSTS 1500 2500)
-sm90(jvp           DIMS  64  64 TILE 192  48 COSTS 2500 2500)
-sm90(jvp           DIMS  64  64 TILE 128  96 COSTS 1900 2500 WITH modified)
+sm90(jvp           DIMS  64  64 TILE 128  96 COSTS 1800 2500)
+sm90(jvp           DIMS  64  64 TILE 128  96 COSTS 1950 2500 WITH modified)
 sm90(jvp           DIMS 128 128 TILE 128  64 COSTS 2000 5000)
-sm90(jvp           DIMS 128 128 TILE 128  32 COSTS 1400 5000 WITH modified)
+sm90(jvp           DIMS 128 128 TILE 128  32 COSTS 1300 5000 WITH modified)
 
 sm90(backward_dqkv DIMS  64  64 TILE 128 128 COSTS 2130 2700)
 sm90(backward_dqkv DIMS  64  64 TILE 128 128 COSTS 2400 3500 WITH modified)
@@ -75,7 +74,7 @@ sm90(backward_dkv  DIMS  64  64 TILE  96 128 COSTS 1250 1750 WITH masked)
 sm90(backward_dkv  DIMS 128 128 TILE  64 128 COSTS 1450 2300 WITH masked)
 
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1700 1700 WITH modified)
-sm90(forward       DIMS 128 128 TILE 192  64 COSTS 1400 3100 WITH capped)
+sm90(forward       DIMS 128 128 TILE 192  64 COSTS 1170 3100 WITH capped)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1700 2600 WITH modified)
 sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1500 4250 WITH modified)
 sm90(backward_dq   DIMS  64  64 TILE 192  64 COSTS 1200 1650 WITH modified)
@@ -103,11 +102,12 @@ sm90(backward_dkv  DIMS 128 128 TILE  64 128 COSTS 1950 2300 WITH biased32)
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1250 1700 WITH paged)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1300 2600 WITH paged)
 sm90(forward       DIMS 128 128 TILE 192  64 COSTS 1050 3100 WITH paged)
+sm90(forward       DIMS 192 128 TILE 128 128 COSTS 1650 3300 WITH paged)
 sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1350 4250 WITH paged)
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1330 1700 WITH masked paged)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1370 2600 WITH masked paged)
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1780 1700 WITH modified paged)
-sm90(forward       DIMS 128 128 TILE 192  64 COSTS 1500 3100 WITH capped paged)
+sm90(forward       DIMS 128 128 TILE 192  64 COSTS 1270 3100 WITH capped paged)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1770 2600 WITH modified paged)
 sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1600 4250 WITH modified paged)
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1980 1700 WITH biased paged)
@@ -140,15 +140,6 @@ sm90(forward       DIMS  64  64 TILE 128 128 COSTS 1650 1500 WITH modified dequa
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 2200 2600 WITH modified dequant invariant)
 sm90(forward       DIMS 256 256 TILE 128  64 COSTS 2000 4250 WITH modified dequant invariant)
 
-sm90(backward_dqkv DIMS  64  64 TILE 128 128 COSTS 2130 2700 WITH expa)
-sm90(backward_dqkv DIMS 128 128 TILE  64 128 COSTS 1950 5600 WITH expa)
-sm90(backward_dkv  DIMS 128 128 TILE  64 128 COSTS 1380 2300 WITH expa)
-sm90(backward_dqkv DIMS  64  64 TILE 128 128 COSTS 2130 2700 WITH expb)
-sm90(backward_dqkv DIMS 128 128 TILE  64 128 COSTS 1950 5600 WITH expb)
-sm90(backward_dkv  DIMS 128 128 TILE  64 128 COSTS 1380 2300 WITH expb)
-sm90(backward_dqkv DIMS  64  64 TILE 128 128 COSTS 2130 2700 WITH expc)
-sm90(backward_dqkv DIMS 128 128 TILE  64 128 COSTS 1950 5600 WITH expc)
-sm90(backward_dkv  DIMS 128 128 TILE  64 128 COSTS 1380 2300 WITH expc)
 sm90(decode        DIMS 576 512 TILE  64  64 WITH modified paged)
 
 # ---- Any GPU, in bf16 and fp16 ----

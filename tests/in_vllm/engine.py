@@ -17,6 +17,8 @@ import without_binaries
 
 os.environ |= loopback.ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
+os.environ["TRITON_F32_DEFAULT"] = "ieee"  # or vLLM's invariant products would round to TF32
+
 _package = Path(importlib.util.find_spec("vllm").origin).parent
 ON_GPU = any(_package.glob("_C*.so"))
 _here = Path(__file__).parent
@@ -95,6 +97,7 @@ def recording():
 def forget_settings():
     """vLLM reads its variables once, since it expects to be the process's only engine."""
     vllm.envs.disable_envs_cache()
+    type(vllm.platforms.current_platform)._global_graph_pool = None  # it died with its graphs
     if hasattr(layouts, "get_kv_cache_layout"):  # 0.26
         layouts.set_kv_cache_layout(None)  # selecting its own back end sets this
 

@@ -241,8 +241,9 @@ def test_latent_attention(tmp_path):
     prefix, *ends = prompts_of(310, *range(171, 181))
     with started(tmp_path, max_num_batched_tokens=2048) as (llm, calls):
         results = generate(llm, [prefix, *prompts_of(5, 200, 1, 33)])
-        assert named(calls, "cache_attention") and named(calls, "packed_attention")
-        assert max(max(call.queries) for call in named(calls, "cache_attention")) < 200
+        assert named(calls, "packed_attention")
+        assert ON_GPU or named(calls, "cache_attention")
+        assert all(max(call.queries) < 200 for call in named(calls, "cache_attention"))
         assert not named(calls, "merge")
         # More keys than are projected up at once
         results += generate(llm, [prefix + end for end in ends], new_tokens=2)

@@ -35,9 +35,6 @@
 #define HAS_ROW_MAX (1 << 14)
 
 /* The sets that variants.cmake builds variants from. */
-#define EXPA (1 << 20)
-#define EXPB (1 << 21)
-#define EXPC (1 << 22)
 #define PLAIN 0
 #define MASKED (HAS_CELLS | HAS_TREE)
 #define CAPPED HAS_SOFTCAP

@@ -88,13 +88,19 @@ typedef struct Schedule {
     int32_t group_splits, repeats, sharers;
     Packing packing;
     int32_t column_splits;   /* of each tile, unless the scheduler finds them for each sequence */
-    int32_t most_tiles;      /* for one head: exact for a dense batch, a bound for a ragged one */
+    int32_t most_tiles;      /* for one head: exact, or if it is_sorted a bound */
     int32_t section_columns; /* how many, over all heads, to keep in the L2 cache at once */
     bool head_by_head;       /* through a dense batch, whose sequences share each head's bias */
 } Schedule;
 
 INLINE bool schedule_is_ragged(const Schedule *schedule) {
     return is_ragged(&schedule->rows) || is_ragged(&schedule->columns);
+}
+
+/* Whether the scheduler puts entries after its queue. A ragged batch with no queue is so brief that
+ * each sequence gets the tiles of the longest that there could be. */
+INLINE bool is_sorted(const Schedule *schedule) {
+    return schedule_is_ragged(schedule) && schedule->queue;
 }
 
 /* The tensor cores round their sums towards zero, by about 1e-7 for every 16 terms, and even sums

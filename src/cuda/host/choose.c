@@ -43,7 +43,11 @@ static void ask(int32_t part, const Problem *p, const Resources *resources, Ques
     schedule->repeats = keys ? group : 1;
     schedule->sharers = keys ? 1 : group;
     schedule->head_by_head = !has_ragged_side(p) && !p->bias.stride[BATCH] && p->bias.stride[HEAD];
-    question->resources = *resources;
+    question->resources.gpu = resources->gpu;
+    question->resources.multiprocessors = resources->multiprocessors;
+    question->resources.family = resources->family;
+    question->resources.forced = resources->forced;
+    question->resources.shares_batch = resources->shares_batch;
     question->needs = needs_of(p);
     question->part = part;
     question->has_cells_by_head =
@@ -167,10 +171,10 @@ static void try_kernel(const Question *q, Kernel *kernel, Way *best) {
 
 static bool are_rivals(const Variant *a, const Variant *b) {
     return a->dim == b->dim && a->value_dim == b->value_dim &&
-           !((a->features ^ b->features) & ~HAS_PACKED_HEADS);
+           !((a->features ^ b->features) & ~(HAS_PACKED_HEADS | MODIFIED | HAS_ROW_MAX));
 }
 
-/* Among the kernels with the fewest features and smallest dimensions that hold the problem. */
+/* Among the first kernel that holds the problem, and its rivals. */
 static Way fastest_way(const Question *q) {
     Kernel *forced = q->resources.forced;
     Way best = {0};
@@ -243,10 +247,31 @@ static int32_t fair_blocks(int32_t blocks, int64_t all_tiles, int32_t tiles_of_h
 
 #define SPARSE_SECTION 16 /* heads */
 
+#define BRIEF_BATCH 20e3 /* nanoseconds, beside which the scheduler's launch shows */
+
+/* A ragged batch that is brief even if each sequence has all the tokens is laid out as that dense
+ * one. The scheduler would take longer than its balancing saves. */
+static bool find_unsorted_way(const Question *q, Way *way) {
+    if (q->part != FORWARD || !schedule_is_ragged(&q->schedule) || q->resources.shares_batch ||
+        q->needs.features & HAS_INVARIANCE)
+        return false;
+    Question dense = *q;
+    dense.schedule.rows = (Sequences){.tokens = q->schedule.rows.tokens};
+    dense.schedule.columns = (Sequences){.tokens = q->schedule.columns.tokens};
+    *way = fastest_way(&dense);
+    way->schedule.rows = q->schedule.rows;
+    way->schedule.columns = q->schedule.columns;
+    return way->kernel && way->cost.time <= BRIEF_BATCH;
+}
+
 static cattn_status choose(const Question *q, Choice *choice) {
     const Resources *resources = &q->resources;
     int32_t part = q->part;
-    Way way = fastest_way(q);
+    Way way;
+    const bool is_unsorted = find_unsorted_way(q, &way);
+    const bool will_sort = schedule_is_ragged(&q->schedule) && !is_unsorted;
+    if (!is_unsorted)
+        way = fastest_way(q);
     if (!way.kernel)
         return FAIL(CATTN_UNSUPPORTED,
                     "GPU %d gives a thread block %d bytes of shared memory; cattn needs 99 KiB",
@@ -259,10 +284,10 @@ static cattn_status choose(const Question *q, Choice *choice) {
     Schedule *schedule = &choice->schedule;
     int32_t units = units_of_tile(&way.kernel->variant), tokens = schedule->rows.tokens;
     int32_t tile_tokens = units * schedule->packing.tokens;
-    int64_t tiles = schedule->rows.offsets
+    int64_t tiles = schedule->rows.offsets && will_sort
                         ? (int64_t)tokens / tile_tokens + schedule->sequences
                         : (int64_t)schedule->sequences * CEIL_DIV(tokens, tile_tokens);
-    if (part == FORWARD && schedule_is_ragged(schedule)) {
+    if (part == FORWARD && will_sort) {
         int32_t pieces = room_for_pieces(q, &way, tiles * schedule->heads);
         tiles += pieces ? pieces / schedule->heads : 0;
         choice->slots = pieces * units;
@@ -296,9 +321,9 @@ static cattn_status choose(const Question *q, Choice *choice) {
     choice->places = places_for(choice->kernel, resources);
     choice->blocks = (int32_t)max64(min64(tiles, choice->places), 1);
     choice->needs_queue =
-        part != FORWARD || schedule_is_ragged(schedule) ||
+        part != FORWARD || will_sort ||
         (choice->slots && has_fixed_splits(&way.kernel->variant)) || /* to clear the arrivals */
-        (tiles > choice->blocks &&
+        (tiles > choice->blocks && !is_unsorted &&
          (way.load.uneven || (way.cost.time > LONG_RUN && way.cost.longest > BRIEF_TILE)));
     if (!choice->needs_queue && way.load.units % units)
         choice->blocks = fair_blocks(choice->blocks, tiles, CEIL_DIV(tokens, tile_tokens));

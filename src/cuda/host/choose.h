@@ -10,7 +10,8 @@ typedef struct Resources {
     const Gpu *gpu;
     int32_t multiprocessors;
     Family family;
-    Kernel *forced; /* by CATTN_CUDA_KERNEL, or NULL */
+    Kernel *forced;    /* by CATTN_CUDA_KERNEL, or NULL */
+    bool shares_batch; /* with a decode kernel, or one for short sequences */
 } Resources;
 
 /* Split head groups need this many rows of fp32 sums at most. More would fill the chip anyway. */

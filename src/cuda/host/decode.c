@@ -12,6 +12,7 @@
 
 #define MOST_QUERIES 32
 #define SMALL_CACHE_BYTES 300e6 /* times the square of how often they are read */
+#define SMALL_MASKED_CACHE_BYTES 48e6
 #define MOST_LEEWAY 4
 #define LEAST_KEYS 512 /* outside a cache */
 
@@ -98,6 +99,7 @@ static void form_teams(const Problem *p, const Gpu *gpu, Decoding *d) {
 /* A sequence is decoded if that takes no more tiles than a forward kernel would, each of which
  * reads the keys again. The portable forward kernel is slower at that, so its tiles count twice.
  * And a forward kernel starts some microseconds later, in which a small cache is read a few times.
+ * A decode kernel skips no blocks that a mask hides, which only a small cache can afford.
  */
 static int32_t most_decoded_queries(const Problem *p, const Resources *resources, int32_t rows) {
     int32_t group = group_of(p), packed = clamp32(group, 1, GROUP_ROWS);
@@ -106,6 +108,8 @@ static int32_t most_decoded_queries(const Problem *p, const Resources *resources
         packed--;
     double bytes = (double)p->sequences * mean_length(&p->keys, p->sequences) * p->kv_heads *
                    (p->dim + p->value_dim) * (double)element_bytes(p->k.dtype);
+    if (has_cells(p) && resources->family == SM90 && bytes > SMALL_MASKED_CACHE_BYTES)
+        return 0;
     double leeway =
         fmax(resources->family == SM90 ? 1 : 2, sqrt(SMALL_CACHE_BYTES / fmax(bytes, 1)));
     int64_t tiles = (int64_t)fmin(leeway, MOST_LEEWAY) * (group / packed);

@@ -84,7 +84,7 @@ cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream
         TRY(make_summaries(job, stream));
     /* A dense batch's tile queue is only a counter, which the backward resets as it prepares. */
     for (const Launch *launch = launches; launch < end; launch++)
-        if (has_ragged_side(p) || (launch->choice.needs_queue && !is_backward(p)))
+        if (launch->choice.needs_queue && (has_ragged_side(p) || !is_backward(p)))
             TRY(launch_scheduler(job, launch, stream));
     if (is_backward(p))
         TRY(cattn_launch_row_stats(job, stream));

@@ -31,7 +31,8 @@ Load cattn_load_of(int32_t part, const Schedule *schedule, bool is_sparse) {
                  .units = CEIL_DIV(rows, tokens),
                  .repeats = schedule->repeats,
                  .uneven = masked || is_unknown,
-                 .is_unknown = is_unknown};
+                 .is_unknown = is_unknown,
+                 .is_sparse = is_sparse};
     for (int i = 0; i < SAMPLES; i++) {
         int32_t first =
             (int32_t)((2 * i + 1) * (int64_t)load.units / (2 * (int64_t)SAMPLES)) * tokens;
@@ -71,8 +72,11 @@ static Estimate estimate(const Variant *variant, const Load *load, int32_t place
     double longest = tile + block * most_blocks;
     double in_waves =
         load->is_unknown ? 0 : (tile + block * fewest_blocks) * ceil(all_tiles / places);
+    /* A mask may leave little but the longest tile, so a forward's pieces should be small. */
+    double likely =
+        load->is_sparse && variant->part == FORWARD ? shared_out / MOST_WAVES : shared_out;
     return (Estimate){shared_out + launch, longest + launch,
-                      fmax(fmax(shared_out, longest), in_waves) + launch, splits};
+                      fmax(fmax(likely, longest), in_waves) + launch, splits};
 }
 
 /* The backward's two kernels fill each other's gaps, so one wave is enough for those. */

@@ -15,6 +15,7 @@ typedef struct Load {
     int32_t repeats;
     bool uneven;     /* tiles differ in length */
     bool is_unknown; /* and the samples do not show how */
+    bool is_sparse;  /* since a mask hides blocks */
 } Load;
 
 /* In nanoseconds: all tiles shared out perfectly, the longest tile, and the likely time. */

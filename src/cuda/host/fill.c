@@ -44,6 +44,7 @@ cattn_status cattn_launch_fill(const Job *job, CUstream stream) {
         return CATTN_OK;
     int64_t most_blocks = 2 * (int64_t)job->gpu->multiprocessors;
     int64_t checks = CEIL_DIV((int64_t)p->sequences, CHECKED_TOGETHER(p->pages));
+    bool has_sorted = job->launch_count > 0 && is_sorted(&job->launches[0].choice.schedule);
     FillParams params = {.queries = side_of_queries(p),
                          .keys = side_of_keys(p),
                          .rules = p->rules,
@@ -52,11 +53,10 @@ cattn_status cattn_launch_fill(const Job *job, CUstream stream) {
                          .sequences = p->sequences,
                          .checkers = (int32_t)min64(checks, 3 * most_blocks),
                          .decoded_queries = job->decoding.most_queries,
-                         .inputs_are_ready =
-                             job->launch_count > 0 ? has_ragged_side(p) : p->append != NULL};
+                         .inputs_are_ready = has_sorted || (job->launch_count == 0 && p->append)};
     int64_t tokens = max64((int64_t)params.queries.batch * p->queries.tokens,
                            (int64_t)params.keys.batch * p->keys.tokens);
-    int64_t blocks = params.checkers + min64(CEIL_DIV(tokens, FILL_THREADS), most_blocks);
+    int64_t blocks = params.checkers + min64(CEIL_DIV(tokens, FILL_THREADS / 32), most_blocks);
     return blocks ? cattn_launch(&cattn_helper_kernels[FILL], job->gpu, stream, blocks, &params)
                   : CATTN_OK;
 }

@@ -103,11 +103,13 @@ static cattn_status add_forward_launches(const Resources *resources, Job *job) {
         if (job->decoding.kernel && job->decoding.most_queries >= p->queries.tokens)
             return CATTN_OK;
     }
-    TRY(add_launch(FORWARD, resources, job));
+    Resources own = *resources;
+    own.shares_batch = job->decoding.kernel || job->of_short.kernel;
+    TRY(add_launch(FORWARD, &own, job));
     int32_t width = job->launches[0].choice.kernel->variant.value_dim;
     if (job->staged.value_dim <= width)
         return CATTN_OK;
-    TRY(add_launch(FORWARD, resources, job));
+    TRY(add_launch(FORWARD, &own, job));
     for (int64_t half = 0; half < 2; half++) {
         Launch *launch = &job->launches[half];
         launch->half_of_v = job->staged.v;

@@ -24,9 +24,9 @@ INLINE bool has_remainders(const Epilogue *epilogue) {
 }
 
 /* For an epilogue that has one. */
-INLINE void write_lse(const Epilogue *epilogue, Place query, Lse lse, bool may_train) {
+INLINE void write_lse(const Epilogue *epilogue, Place query, Lse lse, bool may_have_remainder) {
     *(float *)view_place(&epilogue->lse, query) = lse.value;
-    if (may_train && epilogue->lse_remainder.data)
+    if (may_have_remainder && epilogue->lse_remainder.data)
         *(float *)view_place(&epilogue->lse_remainder, query) = lse.remainder;
 }
 

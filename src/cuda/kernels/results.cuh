@@ -42,7 +42,7 @@ INLINE void finish_rows(const Epilogue *epilogue, const Softmax *softmax, float 
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         RowPlace row = own->rows[side];
         if (row.exists && lane_column() == 0 && own->first == 0)
-            write_lse(epilogue, row.place, lse[side], may_train);
+            write_lse(epilogue, row.place, lse[side], !is_usual);
         if (may_train)
             write_out_remainder(epilogue, row.place, own->first,
                                 row.exists ? own->dim - own->first : 0, own->sums, 2 * SUMS_OF(0),

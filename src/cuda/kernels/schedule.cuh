@@ -83,6 +83,13 @@ INLINE uint32_t place_tile(const Schedule *schedule, uint32_t index, uint32_t li
     return first_line + place % width;
 }
 
+INLINE void find_seen(const Schedule *schedule, Tile *tile) {
+    Grid grid = grid_of(PART, &schedule->rules, tile->rows.length, tile->columns.length);
+    int32_t end = min32(tile->row + tokens_in(&schedule->packing, TILE_ROWS), tile->rows.length);
+    tile->seen.begin = visible_columns(PART, &schedule->rules, grid, max32(tile->row, 0)).begin;
+    tile->seen.end = visible_columns(PART, &schedule->rules, grid, end - 1).end;
+}
+
 /* Blocks claim tiles from the tile queue as they become free, or without one take them in a fixed
  * order. `round` counts this block's tiles. */
 INLINE Tile next_tile(const Schedule *schedule, uint32_t round, int32_t *latest_entry) {
@@ -94,10 +101,10 @@ INLINE Tile next_tile(const Schedule *schedule, uint32_t round, int32_t *latest_
     Tile tile = {{0, 0, schedule->rows.tokens}, {0, 0, schedule->columns.tokens}, -1};
     tile.split.count = schedule->column_splits;
     uint32_t heads = schedule->heads;
-    bool ragged = schedule_is_ragged(schedule);
-    if (index >= (ragged ? schedule->queue->tiles : schedule->most_tiles) * heads)
+    bool sorted = PART == FORWARD ? is_sorted(schedule) : schedule_is_ragged(schedule);
+    if (index >= (sorted ? schedule->queue->tiles : schedule->most_tiles) * heads)
         return tile;
-    if (ragged) {
+    if (sorted) {
         const Entry *entry = find_entry(schedule->queue, latest_entry, index / heads);
         tile.sequence = entry->sequence;
         tile.rows = entry->rows;
@@ -106,19 +113,30 @@ INLINE Tile next_tile(const Schedule *schedule, uint32_t round, int32_t *latest_
         index -= entry->first_tile * heads;
     }
     uint32_t line =
-        place_tile(schedule, index, ragged ? heads : schedule->sequences * heads, &tile);
+        place_tile(schedule, index, sorted ? heads : schedule->sequences * heads, &tile);
     if (IS_MODIFIED && schedule->head_by_head)
         line = line % schedule->sequences * heads + line / schedule->sequences;
     tile.head = line % heads * packed_heads(&schedule->packing);
     tile.sequence += line / heads;
     tile.rows.batch += line / heads;
     tile.columns.batch += line / heads;
-
-    Grid grid = grid_of(PART, &schedule->rules, tile.rows.length, tile.columns.length);
-    int32_t last = min32(tile.row + tokens_in(&schedule->packing, TILE_ROWS), tile.rows.length) - 1;
-    tile.seen.begin = visible_columns(PART, &schedule->rules, grid, max32(tile.row, 0)).begin;
-    tile.seen.end = visible_columns(PART, &schedule->rules, grid, last).end;
+    find_seen(schedule, &tile);
     return tile;
+}
+
+/* In a ragged batch that is not sorted, next_tile places a tile as if its sequence had all the
+ * tokens. It keeps its distance from the end, and may be left with no rows. */
+INLINE void fit_to_sequence(const Schedule *schedule, Tile *tile) {
+    if (PART != FORWARD || schedule->queue || !schedule_is_ragged(schedule) || tile->head < 0)
+        return;
+    uint32_t unit = tokens_in(&schedule->packing, ROW_UNIT);
+    tile->row -= CEIL_DIV(tile->rows.length, unit) * unit;
+    tile->rows = sequence_span(&schedule->rows, tile->sequence);
+    tile->row += CEIL_DIV(tile->rows.length, unit) * unit;
+    tile->columns = sequence_span(&schedule->columns, tile->sequence);
+    find_seen(schedule, tile);
+    if (tile->row + tokens_in(&schedule->packing, TILE_ROWS) <= 0)
+        tile->seen = Range{};
 }
 
 INLINE int blocks_between(int begin, int end) {

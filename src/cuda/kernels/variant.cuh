@@ -46,7 +46,7 @@
  * something must be done to the scores between the two. */
 #define FOLDS_SCALES (PROVIDES(HAS_FP8_QK | HAS_FP8_CACHE) && !IS_MODIFIED)
 
-/* Caches and FP8 have no backward pass, so a kernel for those alone writes no remainders. */
+/* Caches and FP8 have no backward pass, so a kernel for those alone gives out no remainder. */
 #define MAY_TRAIN (!IS_FP8 && !TAKES_ONLY_CACHES(FEATURES))
 
 enum { KEYS, VALUES }; /* the streamed tensors, where rows are queries */

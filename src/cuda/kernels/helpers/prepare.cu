@@ -43,7 +43,8 @@ INLINE float add_products(float dot, Pieces pieces, bool has_remainders) {
     return dot;
 }
 
-/* out.dout of this lane's query. It asks for several pieces before it waits for any. */
+/* out.dout of this lane's query. It asks for two pieces before it waits for either, and a query's
+ * lanes together ask for whole cache lines. */
 INLINE float dot_of_halves(const PrepareParams *params, Place query, bool has_remainders) {
     enum { IN_FLIGHT = 2 };
     const uint4 *out = (const uint4 *)view_place(&params->out, query);
@@ -51,9 +52,10 @@ INLINE float dot_of_halves(const PrepareParams *params, Place query, bool has_re
     const uint2 *remainders = (const uint2 *)view_place(&params->out_remainder, query);
     const int count = CEIL_DIV(params->extent.dim, PIECE_COLUMNS);
     float dot = 0;
-    ROLLED_FOR (int first = threadIdx.x % LANES; first < count; first += IN_FLIGHT * LANES) {
+    ROLLED_FOR (int first = threadIdx.x % LANES * IN_FLIGHT; first < count;
+                first += IN_FLIGHT * LANES) {
         Pieces pieces[IN_FLIGHT] = {};
-        UNROLLED_FOR (int i = 0, at = first; i < IN_FLIGHT; i++, at += LANES)
+        UNROLLED_FOR (int i = 0, at = first; i < IN_FLIGHT; i++, at++)
             if (at < count)
                 pieces[i] = Pieces{out[at], dout[at], has_remainders ? remainders[at] : uint2{}};
         UNROLLED_FOR (int i = 0; i < IN_FLIGHT; i++)

@@ -14,14 +14,14 @@ static_assert(STRIPS == 1 && STAGES == 1, "one block loads while the other is re
 /* Matrices are laid out as fragment.cuh says. */
 typedef struct State {
     float sums[SUMS];
-    Softmax softmax;
+    Jvp jvp;
 } State;
 
 INLINE void count_block(Warp *w, State *s, uint32_t column);
 
 INLINE void begin(const Warp *w, State *s) {
     clear_sums(s->sums);
-    s->softmax = softmax_start();
+    start_jvp(&s->jvp);
 }
 
 /* Starts to load the keys or values from `column` on, or their tangents. */
@@ -37,8 +37,9 @@ INLINE void load_next(const Warp *w, const Walk *walk, int column, int which, in
 INLINE void weigh_block(const Warp *w, State *s, float *scores, float *tangents, Factors *f) {
     const WarpBlock block = block_of_strip(w, 0);
     bool masked = modify_and_mask(w, 0, scores, Gradient{at_hand, tangents});
-    complete_score_tangents(tangents, scores, masked, &w->params->jvp, block);
-    find_factors(f, &s->softmax, scores, tangents, w->params->attention.scale_log2, block, s->sums);
+    float factor = complete_score_tangents(tangents, scores, masked, &w->params->jvp, block);
+    find_factors(f, &s->jvp, scores, tangents, factor, w->params->attention.scale_log2, block,
+                 s->sums);
 }
 
 /* In fp32: whether the block has some row's largest weight so far, which may dominate that row. */
@@ -97,11 +98,11 @@ INLINE void work(Warp *w, State *s, Walk *walk) {
 }
 
 INLINE void set_aside(const Warp *w, State *s) {
-    softmax_set_aside(&s->softmax, s->sums, aside_of(w, 0));
+    softmax_set_aside(&s->jvp.softmax, s->sums, aside_of(w, 0));
 }
 
 INLINE void add_back(const Warp *w, State *s) {
-    softmax_add_back(&s->softmax, s->sums, aside_of(w, 0), w->params->attention.scale_log2);
+    softmax_add_back(&s->jvp.softmax, s->sums, aside_of(w, 0), w->params->attention.scale_log2);
 }
 
 INLINE void finish(const Warp *w, State *s) {
@@ -112,8 +113,7 @@ INLINE void finish(const Warp *w, State *s) {
                           params->output_dims[0],
                           dropout_factor(modifiers_of(w))};
     float normalizer[2];
-    finish_tangents(params, &w->params->jvp, &s->softmax, &own, s->sums);
-    finish_rows(&params->epilogue, &s->softmax, params->scale, &own, false, normalizer);
+    finish_jvp(params, &w->params->jvp, &s->jvp, &own, s->sums, normalizer);
     UNROLLED_FOR (int which = 0; which < OUTPUTS; which++)
         write_output(w, which, w->row, own.first, s->sums + SUMS_AT(which), OWN_DIM, normalizer);
 }

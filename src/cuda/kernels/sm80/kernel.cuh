@@ -83,6 +83,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
         Tile *tile = &w->shared->tiles[round % 2];
         if (threadIdx.x == 0) {
             *tile = next_tile(&params.attention.schedule, round, &entry);
+            fit_to_sequence(&params.attention.schedule, tile);
             find_blocks(tile, origin_of(w, tile->seen));
         }
         await_loads();

@@ -70,11 +70,11 @@ INLINE float *await_dp_minus_delta(void *context) {
 }
 
 /* Returns whether dP - delta have been found too. */
-INLINE bool find_weights(Consumer *c, State *s) {
+INLINE bool find_weights(Consumer *c, State *s, bool may_be_large) {
     Pending pending = {c, s};
     bool has_subtracted = score_mod(s->weights, block_of(c),
                                     Gradient{SUMS_DSCORES ? await_dp_minus_delta : NULL, &pending});
-    recompute_weights(c, s->weights, &s->row_stats);
+    recompute_weights(c, s->weights, &s->row_stats, may_be_large);
     return has_subtracted;
 }
 
@@ -131,13 +131,13 @@ INLINE void await_gradients(Consumer *c, State *s, bool first, int pending) {
 }
 
 /* The algorithm: for each block, the weights again from the LSE, their gradients, accumulate. */
-INLINE void work(Consumer *c, State *s, int blocks) {
+INLINE void differentiate(Consumer *c, State *s, int blocks, bool may_be_large) {
     start_scores(c, s, c->step);
     start_dweights(c, s);
     await_scores(c, s);
     bool first = true;
     for (;; first = false) {
-        bool has_subtracted = find_weights(c, s);
+        bool has_subtracted = find_weights(c, s, may_be_large);
         find_dscores(c, s, has_subtracted);
         await_ping_pong(c);
         if (--blocks == 0)
@@ -155,6 +155,19 @@ INLINE void work(Consumer *c, State *s, int blocks) {
     await_gradients(c, s, first, 0);
     if (SHARES_DSCORES)
         finish_dq(c, s->weights);
+}
+
+/* The plain kernel with five products is 3% faster in a loop without the branch for a large LSE.
+ * The other loop is told that it masks every block, or ptxas would lack the registers for both. */
+INLINE void work(Consumer *c, State *s, int blocks) {
+    if (!SHARES_DSCORES || IS_MODIFIED) {
+        differentiate(c, s, blocks, true);
+    } else if (c->unmasked.begin < c->unmasked.end) {
+        differentiate(c, s, blocks, false);
+    } else {
+        c->unmasked = Range{};
+        differentiate(c, s, blocks, true);
+    }
 }
 
 INLINE void set_aside(const Consumer *c, State *s) {

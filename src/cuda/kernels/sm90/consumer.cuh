@@ -9,9 +9,14 @@
 #include "cuda/ptx/wgmma.cuh"
 
 /* A multiprocessor has 512 registers for each thread of a warpgroup; five warpgroups get 480. */
-#define PRODUCER_REGISTERS (GROUPS == 2 ? 40 : 32)
 #define DEQUANTIZER_REGISTERS 40
+#if IS_JVP && !IS_MODIFIED && QK_DIM == 128 /* whose products leave none over */
+#define PRODUCER_REGISTERS 24
+#define CONSUMER_REGISTERS 240
+#else
+#define PRODUCER_REGISTERS (GROUPS == 2 ? 40 : 32)
 #define CONSUMER_REGISTERS (GROUPS == 2 ? 232 - 16 * DEQUANTIZES : 160 - 24 * DEQUANTIZES)
+#endif
 
 /* How many resident columns there is room to hold, beside this many registers of other matrices. */
 #define ROOM_TO_HOLD(matrices)                                                                     \

@@ -134,7 +134,7 @@ INLINE void write_partial(const Consumer *c, const State *s) {
 INLINE void finish(const Consumer *c, State *s) {
     const AttentionParams *params = &c->params->attention;
     bool is_usual = !IS_MODIFIED && !has_sink(&params->epilogue) && !params->outputs_fp32[0].data &&
-                    !(MAY_TRAIN && has_remainders(&params->epilogue));
+                    !has_remainders(&params->epilogue);
     if (KEEPS_PEAKS)
         catch_up_with_peaks(&s->softmax, s->peaks, s->sums, params->scale_log2);
     if (IS_INVARIANT) {

@@ -15,12 +15,12 @@ typedef struct State {
     float scores[TILE_COLUMNS / 2], tangents[TILE_COLUMNS / 2], sums[SUMS];
     Factors factors;
     uint32_t queries[QK_DIM / 4];
-    Softmax softmax;
+    Jvp jvp;
 } State;
 
 INLINE void begin(const Consumer *c, State *s) {
     hold_rows(c, PRIMAL, s->queries, HELD_COLUMNS);
-    s->softmax = softmax_start();
+    start_jvp(&s->jvp);
 }
 
 INLINE void start_scores(const Consumer *c, State *s, uint32_t step) {
@@ -45,15 +45,17 @@ INLINE void await_dots(Consumer *c, State *s) {
     release_block(c, KEYS, c->step);
 }
 
-INLINE void modify_and_mask(Consumer *c, State *s) {
+INLINE void weigh_block(Consumer *c, State *s) {
     const AttentionParams *params = &c->params->attention;
     score_mod(s->scores, block_of(c), Gradient{at_hand, s->tangents});
     if (c->needs_mask) {
         apply_sign(s->scores, params->sign);
         mask(c, s->scores, -INFINITY);
     }
-    complete_score_tangents(s->tangents, s->scores, c->needs_mask, &c->params->extras->jvp,
-                            block_of(c));
+    float factor = complete_score_tangents(s->tangents, s->scores, c->needs_mask,
+                                           &c->params->extras->jvp, block_of(c));
+    find_factors(&s->factors, &s->jvp, s->scores, s->tangents, factor, params->scale_log2,
+                 block_of(c), s->sums);
 }
 
 INLINE void start_all_sums(const Consumer *c, State *s) {
@@ -80,9 +82,7 @@ INLINE void work(Consumer *c, State *s, int blocks) {
     start_tangents(c, s);
     for (;;) {
         await_dots(c, s);
-        modify_and_mask(c, s);
-        find_factors(&s->factors, &s->softmax, s->scores, s->tangents,
-                     c->params->attention.scale_log2, block_of(c), s->sums);
+        weigh_block(c, s);
         if (--blocks == 0)
             break;
         await_ping_pong(c); /* after a branch, or ptxas would move it before the exponentials */
@@ -100,11 +100,11 @@ INLINE void work(Consumer *c, State *s, int blocks) {
 }
 
 INLINE void set_aside(const Consumer *c, State *s) {
-    softmax_set_aside(&s->softmax, s->sums, aside_of(c));
+    softmax_set_aside(&s->jvp.softmax, s->sums, aside_of(c));
 }
 
 INLINE void add_back(const Consumer *c, State *s) {
-    softmax_add_back(&s->softmax, s->sums, aside_of(c), c->params->attention.scale_log2);
+    softmax_add_back(&s->jvp.softmax, s->sums, aside_of(c), c->params->attention.scale_log2);
 }
 
 INLINE void finish(const Consumer *c, State *s) {
@@ -115,8 +115,7 @@ INLINE void finish(const Consumer *c, State *s) {
                           params->output_dims[0],
                           value_scale_of(c->params, c->task)};
     float normalizer[2];
-    finish_tangents(params, &c->params->extras->jvp, &s->softmax, &own, s->sums);
-    finish_rows(&params->epilogue, &s->softmax, params->scale, &own, false, normalizer);
+    finish_jvp(params, &c->params->extras->jvp, &s->jvp, &own, s->sums, normalizer);
     UNROLLED_FOR (int which = 0; which < OUTPUTS; which++)
         write_output(c, which, s->sums, normalizer);
 }

@@ -39,7 +39,7 @@ INLINE float4 *handed_weights(const Consumer *c, int i) {
 }
 
 INLINE void give_weights(Consumer *c, float *block, const RowStats *row_stats) {
-    recompute_weights(c, block, row_stats);
+    recompute_weights(c, block, row_stats, true);
     UNROLLED_FOR (int i = 0; i < TILE_COLUMNS / 2; i += 4)
         *handed_weights(c, i) = make_float4(block[i], block[i + 1], block[i + 2], block[i + 3]);
     named_barrier_arrive(WEIGHTS_GIVEN, GROUPS * GROUP_THREADS);

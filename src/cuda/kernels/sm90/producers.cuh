@@ -22,9 +22,10 @@ INLINE void pick_tile(const Sm90Params *params, Shared *shared, uint32_t round, 
         schedule_is_ragged(
             &params->attention.schedule)) /* then even round 0 reads the tile queue */
         await_inputs(params);
-    Tile tile = next_tile(&params->attention.schedule, round, entry);
-    find_blocks(&tile, origin_of(params, &tile));
-    shared->tile = tile;
+    Tile *tile = &shared->tile;
+    *tile = next_tile(&params->attention.schedule, round, entry);
+    fit_to_sequence(&params->attention.schedule, tile);
+    find_blocks(tile, origin_of(params, tile));
     barrier_arrive(full_barrier(RING(shared->tile_mbarriers), round));
 }
 
@@ -33,8 +34,10 @@ INLINE void pick_tile(const Sm90Params *params, Shared *shared, uint32_t round, 
 INLINE void pick_sparse_tile(const Sm90Params *params, Shared *shared, uint32_t round,
                              int32_t *entry) {
     await_inputs(params);
-    if (lane_index() == 0)
+    if (lane_index() == 0) {
         shared->scan->tile = next_tile(&params->attention.schedule, round, entry);
+        fit_to_sequence(&params->attention.schedule, &shared->scan->tile);
+    }
     __syncwarp();
     if (shared->scan->tile.head >= 0)
         scan_tile(params, shared->scan);
