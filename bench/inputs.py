@@ -128,6 +128,12 @@ class Inputs:
             tensor.requires_grad_(problem.backward)
         self._arranged: dict[Layout, list[tuple[Tensor, Tensor]]] = {}
 
+    @cached_property
+    def tangents(self) -> dict[str, Tensor]:
+        """Of q, k and v, by name."""
+        primals = {"tq": self.q, "tk": self.k, "tv": self.v}
+        return {name: self._normal(name, *x.shape) for name, x in primals.items()}
+
     def _normal(self, name: str, *shape: int) -> Tensor:
         # Each problem has its own seeds, so that an output left in recycled memory is never right.
         seed = zlib.crc32(f"{name} of {self.problem}".encode())

@@ -125,9 +125,10 @@ class Problem:
 
     @property
     def flop(self) -> float:
-        """A multiply and an add for each pair and column, in two products, or backward in five."""
+        """A multiply and an add for each pair and column, in two products, or backward in five.
+        A JVP has six."""
         columns = 3 * self.dim + 2 * self.v_dim if self.backward else self.dim + self.v_dim
-        return 2 * columns * self.pairs * self.heads
+        return 2 * columns * self.pairs * self.heads * (3 if self.work == "jvp" else 1)
 
     def _kv_bytes(self, tokens: int) -> int:
         columns = self.dim + (0 if self.latent else self.v_dim)

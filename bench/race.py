@@ -49,8 +49,9 @@ def _judge(name: str, entry: Entry, error: float) -> None:
 
 def _prepare(name: str, problem: Problem, device: str) -> Call:
     contender = CONTENDERS[name]
+    problem = contender.instead(problem)
     prepare = resolve_name(f"{__package__}.contenders.{WORKS.get(problem.work, contender.prepare)}")
-    call: Call = prepare(name, contender.instead(problem), device)
+    call: Call = prepare(name, problem, device)
     return call
 
 

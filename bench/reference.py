@@ -45,9 +45,8 @@ def _packed(inputs: Inputs) -> list[Any]:
     return [inputs.q, *(cattn.Quantized(x, scale[..., 0].T, block=1) for x, scale in pairs)]
 
 
-@per_race
-def judge(inputs: Inputs) -> Callable[[Any], float]:
-    """Gives the error of a packed output, or of packed gradients, as a share of what is allowed."""
+def stated(inputs: Inputs) -> oracle.Problem:
+    """With packed tensors."""
     problem = inputs.problem
     options: dict[str, Any] = {"causal": problem.causal and not problem.prefix, **inputs.learned}
     if problem.blocks:
@@ -55,7 +54,7 @@ def judge(inputs: Inputs) -> Callable[[Any], float]:
     elif problem.mask:
         options["mask"] = masks.boolean_mask(inputs)
     q, k, v = _packed(inputs)
-    stated = oracle.Problem(
+    return oracle.Problem(
         q,
         k,
         v,
@@ -70,6 +69,11 @@ def judge(inputs: Inputs) -> Callable[[Any], float]:
         seed=SEED,
         **options,
     )
+
+
+@per_race
+def judge(inputs: Inputs) -> Callable[[Any], float]:
+    """Gives the error of a packed output, or of packed gradients, as a share of what is allowed."""
     if inputs.dout is None:
-        return oracle.SampledForward(stated).ratio
-    return oracle.SampledBackward(stated, inputs.dout).ratio
+        return oracle.SampledForward(stated(inputs)).ratio
+    return oracle.SampledBackward(stated(inputs), inputs.dout).ratio

@@ -99,6 +99,59 @@ def _gpt(layers: int, heads: int, dtype: str, peers: Sequence[str], group: str) 
     )
 
 
+def _transforms(shapes: Iterable[Problem], is_gpu: bool) -> list[Suite]:
+    """Standard attention, vmap and JAX take only the shorter length. A CPU has no targets."""
+
+    def bound(value: float) -> float | None:
+        return value if is_gpu else None
+
+    cells = _by_shape(shapes)
+    shortest = min(x.keys for x in cells.values())
+    short = {case: x for case, x in cells.items() if x.keys == shortest}
+    timing: dict[str, Any] = {} if is_gpu else {"method": "alternate", "unit": "GFLOP/s"}
+    unit = timing.get("unit", "TFLOP/s")
+    jvp = Suite(
+        "jvp",
+        "torch.func.jvp with tangents of q, k and v, as six products",
+        _varied(cells, {"": {"work": "jvp"}}),
+        ["standard"],
+        [
+            Target(unit, bound(600), ".*/full", aim="750" if is_gpu else ""),
+            Target(unit, None, ".*/causal"),
+            Target("standard", None, f".*/full/{shortest}"),
+        ],
+        group="",
+        only={"standard": f"full/{shortest}"},
+        **timing,
+    )
+    mapped = Suite(
+        "transforms",
+        "vmap over the batch, and the row maximum, beside the plain call",
+        _varied(short, {"vmap": {"work": "vmap"}}),
+        ["direct"],
+        [Target("direct", bound(1 / 1.05), "vmap")],
+        group="transforms",
+        **timing,
+    )
+    with_row_max = replace(
+        mapped,
+        problems={**mapped.problems, **_varied(cells, {"row max": {"work": "row max"}})},
+        targets=[*mapped.targets, Target("direct", bound(1 / 1.1), "row max")],
+    )
+    in_jax = Suite(
+        "jax",
+        "Under jax.jit, beside the same call from PyTorch and beside jax.nn",
+        _varied(short, {"": {"work": "jax"}}),
+        ["from-torch", "jax.nn"],
+        [Target("from-torch", bound(1 / 1.03)), Target("jax.nn", bound(1))],
+        "model",
+        unit,
+        group="transforms",
+        environment={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+    )
+    return [jvp, with_row_max, _backward(mapped), in_jax, _backward(in_jax)]
+
+
 def _models(layer: Problem, sizes: Mapping[str, tuple[int, int]], padded: float) -> list[Suite]:
     """A padded batch's lengths are spread evenly from a quarter of the longest."""
     problems = {}
@@ -645,5 +698,17 @@ _CPU = [
         method="alternate",
     ),
 ]
+
+_GPU += _transforms(
+    (
+        _square(16 // n, n * K, 2 * K // dim, dim, causal)
+        for dim, causal, n in product((64, 128), _MASKS, (4, 16))
+    ),
+    is_gpu=True,
+)
+_CPU += _transforms(
+    (_square(2, n, 4, 64, causal, dtype="fp32") for causal, n in product(_MASKS, (512, K))),
+    is_gpu=False,
+)
 
 SUITES = {"cuda": _GPU, "cpu": _CPU}

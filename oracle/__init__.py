@@ -4,6 +4,6 @@ It is written in torch, runs on any device, and shares no code with cattn.
 """
 
 from .problem import Problem
-from .sampled import SampledBackward, SampledForward
+from .sampled import SampledBackward, SampledForward, SampledTangents
 
-__all__ = ["Problem", "SampledBackward", "SampledForward"]
+__all__ = ["Problem", "SampledBackward", "SampledForward", "SampledTangents"]

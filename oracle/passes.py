@@ -32,12 +32,13 @@ def squared(tile: Tile, factors: Tensor) -> Tensor:
 
 
 class Forward:
-    """`out` is [sequences, heads, queries, value_dim], and `lse` [sequences, heads, queries, 1]."""
+    """`out` is [sequences, heads, queries, value_dim]. `lse` and `row_max` have one column."""
 
     def __init__(self, tile: Tile) -> None:
         self.tile = tile
         scores, _ = tile.scores(tile.q, tile.k)
         self.lse = scores.logsumexp(-1, keepdim=True)
+        self.row_max = scores[..., : len(tile.keys.index)].amax(-1, keepdim=True)
         self.weights, _ = tile.weights(scores)
         self.out = tile.matmul(tile.drop(self.weights), tile.v)
 

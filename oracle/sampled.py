@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from .passes import Backward, Forward
 from .problem import Problem, Side, data_of
 from .rule import Estimate, lse_ratios, ratios, roundoff
+from .tangents import Tangents
 from .tile import Tile
 
 FORWARD_HEADS, BACKWARD_GROUPS, RANDOM_ROWS = 8, 3, 30
@@ -43,32 +44,57 @@ def _read(readers: Sequence[Callable[[Tensor], Tensor]], x: Tensor) -> Tensor:
     return torch.cat([read(x.detach()).flatten() for read in readers])
 
 
+def _sampled_tiles(problem: Problem) -> Iterator[Tile]:
+    """Some whole rows of some heads."""
+    rng = random.Random(0)
+    for sequence, head in _places(problem, problem.heads, FORWARD_HEADS, rng):
+        queries = _rows(problem.queries, [sequence], rng)
+        yield Tile(problem, [sequence], range(head, head + 1), queries)
+
+
 class SampledForward:
     def __init__(self, problem: Problem) -> None:
-        self.problem, rng = problem, random.Random(0)
+        self.problem = problem
         self.shape = (*data_of(problem.q).shape[:-1], data_of(problem.v).shape[-1])
         self.readers, estimates, statistics = [], [], []
-        for sequence, head in _places(problem, problem.heads, FORWARD_HEADS, rng):
-            queries = _rows(problem.queries, [sequence], rng)
-            tile = Tile(problem, [sequence], range(head, head + 1), queries)
+        for tile in _sampled_tiles(problem):
             forward = Forward(tile)
             self.readers.append(partial(tile.queries.gather, heads=tile.heads))
             estimates.append(forward.estimate)
-            statistics.append(torch.stack([forward.lse, forward.magnitude]).flatten(1))
-        self.estimate, (self.lse, self.magnitude) = (
+            statistics.append(
+                torch.stack([forward.lse, forward.row_max, forward.magnitude]).flatten(1)
+            )
+        self.estimate, (self.lse, self.row_max, self.magnitude) = (
             Estimate.joined(estimates),
             torch.cat(statistics, 1),
         )
 
-    def ratio(self, out: Tensor, lse: Tensor | None = None) -> float:
+    def ratio(self, out: Tensor, lse: Tensor | None = None, row_max: Tensor | None = None) -> float:
         """The worst error over its bound: at most 1 passes."""
         if out.shape != self.shape or not out.isfinite().all():
             return math.inf
         found = [ratios(self.problem, "out", self.estimate, _read(self.readers, out), out.dtype)]
-        if lse is not None:
-            got = _read(self.readers, lse.mT[..., None])
-            found.append(lse_ratios(self.problem, self.lse, self.magnitude, got))
+        for given, exact in ((lse, self.lse), (row_max, self.row_max)):
+            if given is not None:
+                got = _read(self.readers, given.mT[..., None])
+                found.append(lse_ratios(self.problem, exact, self.magnitude, got))
         return _worst(found)
+
+
+class SampledTangents:
+    def __init__(self, problem: Problem, tangents: Mapping[str, Tensor]) -> None:
+        self.problem, self.readers, estimates = problem, [], []
+        for tile in _sampled_tiles(problem):
+            self.readers.append(partial(tile.queries.gather, heads=tile.heads))
+            estimates.append(Tangents(tile, tangents).estimates["tout"])
+        self.estimate = Estimate.joined(estimates)
+
+    def ratio(self, tout: Tensor) -> float:
+        """The worst error over its bound: at most 1 passes."""
+        if not tout.isfinite().all():
+            return math.inf
+        got = _read(self.readers, tout)
+        return _worst([ratios(self.problem, "tout", self.estimate, got, self.problem.dtype)])
 
 
 def _scores_at_once(problem: Problem, heads: range) -> int:

@@ -12,12 +12,11 @@ class Statistics:
 
     def __init__(self, forward: Forward) -> None:
         tile = forward.tile
-        scores = tile.scores(tile.q, tile.k)[0][..., : len(tile.keys.index)]
-        self.row_max, self.weights = scores.amax(-1, keepdim=True), forward.weights
+        self.row_max, self.weights = forward.row_max, forward.weights
         of_lse = lse_bound(tile.problem, forward.lse, forward.magnitude)
         self.weights_bound = weight_bound(self.weights, of_lse).masked_fill_(tile.hidden, 0)
-        ones = scores.new_ones(*scores.shape[:3], 1)
+        ones = forward.lse.new_ones(forward.lse.shape)
         self.key_totals = tile.sum_over_queries(self.weights, ones)
-        terms = tile.problem.group * scores.shape[2]
+        terms = tile.problem.group * len(tile.queries.index)
         of_sum = 1e-6 * max(1, math.sqrt(terms / 1024)) * self.key_totals
         self.key_totals_bound = tile.sum_over_queries(self.weights_bound, ones) + of_sum

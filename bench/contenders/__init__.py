@@ -135,6 +135,8 @@ CONTENDERS = {
     "16-bit": Contender(
         "cattn on a 16-bit cache", instead=_changed(kv_dtype="", token_scales=False)
     ),
+    "direct": Contender("cattn's plain call", instead=_changed(work="")),
+    "from-torch": Contender("cattn from PyTorch"),
     "one-token": Contender("cattn on one token", instead=_changed(queries=1, tree=0)),
     # A head takes as long among few as among many.
     "one-thread": Contender(
@@ -154,7 +156,9 @@ CONTENDERS = {
     "fa2": Contender("FlashAttention-2", "pytorch:prepare_sdpa", _SDPA, _too_large_dense),
     "efficient": Contender("memory-efficient", "pytorch:prepare_sdpa", _SDPA, _beyond_efficient),
     "pytorch": Contender("PyTorch", "pytorch:prepare_sdpa", _SDPA, _too_large_dense),
-    "standard": Contender("standard attention", "pytorch:prepare_standard", _MASKS, _not_even),
+    "standard": Contender(
+        "standard attention", "pytorch:prepare_standard", f"{_MASKS} work", _not_even
+    ),
     "flex": Contender(
         "FlexAttention",
         "pytorch:prepare_flex",
@@ -162,6 +166,7 @@ CONTENDERS = {
         _too_large_padded,
         compiles=True,
     ),
+    "jax.nn": Contender("jax.nn.dot_product_attention", "in_jax:prepare", "backward work"),
     "openvino": Contender("OpenVINO", "openvino:prepare", "", _not_square),
     "peak": Contender("peak", "yardsticks:prepare_peak", is_yardstick=True),
     "one-thread-peak": Contender("one thread's peak", "yardsticks:prepare_peak", is_yardstick=True),
@@ -170,6 +175,10 @@ CONTENDERS = {
 
 # Who prepares the call, whatever the contender, where the work is more than attention.
 WORKS = {
+    "jvp": "transforms:prepare_jvp",
+    "vmap": "transforms:prepare_vmap",
+    "row max": "transforms:prepare_row_max",
+    "jax": "in_jax:prepare",
     "gpt": "gpt:prepare",
     "training": "models:prepare",
     "prefill": "models:prepare",

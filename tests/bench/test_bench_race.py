@@ -309,3 +309,25 @@ def test_a_ring_that_leaves_work_out_is_not_timed(monkeypatch, backward):
         monkeypatch.setattr(_parts.Parts, "make_room", lambda parts, _: parts._waiting.clear())
     entries = race(problem, ranks, "alternate", "cpu", 1).values()
     assert all(x.status == "wrong" and not x.seconds for x in entries)
+
+
+@pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")
+@pytest.mark.parametrize("backward", [False, True])
+def test_jax_and_its_peer_are_given_the_same_problem(statuses, backward):
+    problem = replace(CAUSAL, work="jax", backward=backward, dtype="bf16")
+    assert statuses(problem, "cattn", "from-torch", "jax.nn", method="model") == ["ok"] * 3
+
+
+@pytest.mark.parametrize("work", ["jvp", "row max"])
+def test_a_wrong_second_result_is_noticed(statuses, monkeypatch, work):
+    forward = cattn._native.forward
+
+    def spoilt(library, problem):
+        *results, last = forward(library, problem)
+        wrong = results[-1] if work == "jvp" else last
+        wrong *= 0.9
+        return *results, last
+
+    monkeypatch.setattr(cattn._native, "forward", spoilt)
+    monkeypatch.setattr(cattn._native, "forward_if_plain", lambda *_: None)
+    assert statuses(replace(CAUSAL, work=work)) == ["wrong"]
