@@ -102,6 +102,7 @@ static const Field attention_fields[] = {
     FIELD(uint64_t, int64_arrays),
     FIELD(cattn_tensor, out_remainder),
     FIELD(cattn_tensor, lse_remainder),
+    FIELD(cattn_tensor, row_max),
     {0},
 };
 #undef STRUCT
@@ -112,6 +113,24 @@ static const Field gradients_fields[] = {
     FIELD(cattn_tensor, dq),     FIELD(cattn_tensor, dk),      FIELD(cattn_tensor, dv),
     FIELD(bool, deterministic),  FIELD(uint8_t[7], reserved),  FIELD(cattn_tensor, dbias),
     FIELD(cattn_tensor, dsinks), FIELD(int64_t, longest_keys), {0},
+};
+#undef STRUCT
+
+#define STRUCT cattn_tangents
+static const Field tangents_fields[] = {
+    FIELD(size_t, size),      FIELD(cattn_tensor, q),    FIELD(cattn_tensor, k),
+    FIELD(cattn_tensor, v),   FIELD(cattn_tensor, bias), FIELD(cattn_tensor, sinks),
+    FIELD(cattn_tensor, out), FIELD(cattn_tensor, lse),  {0},
+};
+#undef STRUCT
+
+#define STRUCT cattn_weights
+static const Field weights_fields[] = {
+    FIELD(size_t, size),
+    FIELD(cattn_tensor, key_totals),
+    FIELD(cattn_tensor, rows),
+    FIELD(int64_t, first_query),
+    {0},
 };
 #undef STRUCT
 

@@ -16,8 +16,10 @@ static void assert_layout(const Field *field, size_t bytes, size_t expected_byte
 TEST(structs_have_no_padding_and_keep_their_order) {
     assert_layout(tensor_fields, sizeof(cattn_tensor), 80);
     assert_layout(where_fields, sizeof(cattn_where), 72);
-    assert_layout(attention_fields, sizeof(cattn_attention), 1552);
+    assert_layout(attention_fields, sizeof(cattn_attention), 1632);
     assert_layout(gradients_fields, sizeof(cattn_gradients), 584);
+    assert_layout(tangents_fields, sizeof(cattn_tangents), 568);
+    assert_layout(weights_fields, sizeof(cattn_weights), 176);
     assert_layout(plan_fields, sizeof(cattn_plan), 40);
     assert_layout(new_tokens_fields, sizeof(cattn_new_tokens), 440);
     assert_layout(quantization_fields, sizeof(cattn_quantization), 264);
@@ -72,6 +74,14 @@ TEST(functions_keep_their_signatures) {
                      cattn_plan *);
     assert_signature(cattn_status, cattn_plan_backward, const cattn_attention *,
                      const cattn_gradients *, const cattn_where *, cattn_plan *);
+    assert_signature(cattn_status, cattn_jvp, const cattn_attention *, const cattn_tangents *,
+                     const cattn_where *);
+    assert_signature(cattn_status, cattn_plan_jvp, const cattn_attention *, const cattn_tangents *,
+                     const cattn_where *, cattn_plan *);
+    assert_signature(cattn_status, cattn_weigh, const cattn_attention *, const cattn_weights *,
+                     const cattn_where *);
+    assert_signature(cattn_status, cattn_plan_weigh, const cattn_attention *, const cattn_weights *,
+                     const cattn_where *, cattn_plan *);
     assert_signature(cattn_status, cattn_append, const cattn_attention *, const cattn_new_tokens *,
                      const cattn_where *);
     assert_signature(cattn_status, cattn_check_indices, const cattn_attention *,

@@ -17,8 +17,20 @@
 #define MISALIGNED_MEMORY ((void *)32)
 #define BORROWED_MEMORY ((void *)48)
 
-enum { PROBLEM, GRADIENTS, TOKENS, QUANTIZATION, PARTS, WHERE, PLAN, DEVICE, DESCRIPTORS };
-enum { MOST_OUTPUTS = 7, MOST_VIEWS = 3, MOST_SLOTS = 256, MOST_INTEGERS = 1 << 16 };
+enum {
+    PROBLEM,
+    GRADIENTS,
+    TANGENTS,
+    WEIGHTS,
+    TOKENS,
+    QUANTIZATION,
+    PARTS,
+    WHERE,
+    PLAN,
+    DEVICE,
+    DESCRIPTORS
+};
+enum { MOST_OUTPUTS = 8, MOST_VIEWS = 3, MOST_SLOTS = 256, MOST_INTEGERS = 1 << 16 };
 
 /* It shares the memory of another tensor, for as long as it fits inside that. */
 typedef struct View {
@@ -30,6 +42,8 @@ typedef struct Call {
     const struct Function *function;
     cattn_attention problem;
     cattn_gradients gradients;
+    cattn_tangents tangents;
+    cattn_weights weights;
     cattn_new_tokens tokens;
     cattn_quantization quantization;
     cattn_parts parts;
@@ -100,6 +114,8 @@ static inline uint64_t index_array_named(const char *name) {
 void draw_where(Call *call);
 void draw_forward(Call *call);
 void draw_backward(Call *call);
+void draw_jvp(Call *call);
+void draw_weighing(Call *call);
 void draw_vast_problem(Call *call);
 void draw_append(Call *call);
 void draw_step(Call *call);

@@ -365,11 +365,58 @@ static void set_outputs(Call *call, cattn_tensor *const outputs[MOST_OUTPUTS]) {
 }
 #define SET_OUTPUTS(call, ...) set_outputs(call, (cattn_tensor *[MOST_OUTPUTS]){__VA_ARGS__})
 
+static cattn_tensor per_query(const cattn_attention *p) {
+    return tensor(WRITTEN, CATTN_F32, p->q.shape[BATCH], p->q.shape[HEAD], p->q.shape[TOKEN], 1);
+}
+
 void draw_forward(Call *call) {
     int64_t dtype = one_in(4) ? CATTN_F8_E4M3 : some_dtype();
     draw_problem(call, dtype, one_in(3), WRITTEN);
     cattn_attention *p = &call->problem;
-    SET_OUTPUTS(call, &p->out, &p->lse, &p->out_remainder, &p->lse_remainder);
+    if (one_in(3))
+        p->row_max = per_query(p);
+    SET_OUTPUTS(call, &p->out, &p->lse, &p->out_remainder, &p->lse_remainder, &p->row_max);
+}
+
+static cattn_tensor some_tangent(const cattn_tensor *of) {
+    return is_given(of) && !one_in(4) ? like(READ, of->dtype, of) : (cattn_tensor){0};
+}
+
+void draw_jvp(Call *call) {
+    cattn_attention *p = &call->problem;
+    cattn_tangents *t = &call->tangents;
+    call->work /= 3;
+    draw_problem(call, some_dtype(), false, WRITTEN);
+    call->has[TANGENTS] = true;
+    p->invariant = false;
+    t->q = some_tangent(&p->q);
+    t->k = some_tangent(&p->k);
+    t->v = some_tangent(&p->v);
+    t->bias = some_tangent(&p->bias);
+    t->sinks = some_tangent(&p->sinks);
+    t->out = like(WRITTEN, p->out.dtype, &p->out);
+    if (one_in(2))
+        t->lse = per_query(p);
+    SET_OUTPUTS(call, &p->out, &p->lse, &p->out_remainder, &p->lse_remainder, &t->out, &t->lse);
+}
+
+void draw_weighing(Call *call) {
+    const cattn_attention *p = &call->problem;
+    cattn_weights *w = &call->weights;
+    draw_problem(call, one_in(4) ? CATTN_F8_E4M3 : some_dtype(), one_in(2), READ);
+    call->has[WEIGHTS] = true;
+    const int64_t *q = p->q.shape, *k = p->k.shape;
+    int64_t keys = k[TOKEN] * max64(p->pages_per_sequence, 1);
+    int64_t sequences = p->sequences || p->has_sequences ? p->sequences : q[BATCH];
+    if (!one_in(3))
+        w->key_totals =
+            tensor(WRITTEN, CATTN_F32, p->has_cache ? sequences : k[BATCH], k[HEAD], keys, 1);
+    if (!one_in(3)) {
+        w->first_query = between(0, q[TOKEN]);
+        int64_t count = between(0, min64(q[TOKEN] - w->first_query, 70));
+        w->rows = tensor(WRITTEN, CATTN_F32, q[BATCH], q[HEAD], count, keys);
+    }
+    SET_OUTPUTS(call, &w->key_totals, &w->rows);
 }
 
 void draw_backward(Call *call) {

@@ -40,6 +40,26 @@ static cattn_status plan_backward(Passed passed) {
     return cattn_plan_backward(passed[PROBLEM], passed[GRADIENTS], passed[WHERE], passed[PLAN]);
 }
 
+static cattn_status jvp(const Call *call, Passed passed) {
+    (void)call;
+    return with_indices_checked(cattn_jvp(passed[PROBLEM], passed[TANGENTS], passed[WHERE]),
+                                passed[PROBLEM], NULL);
+}
+
+static cattn_status plan_jvp(Passed passed) {
+    return cattn_plan_jvp(passed[PROBLEM], passed[TANGENTS], passed[WHERE], passed[PLAN]);
+}
+
+static cattn_status weigh(const Call *call, Passed passed) {
+    (void)call;
+    return with_indices_checked(cattn_weigh(passed[PROBLEM], passed[WEIGHTS], passed[WHERE]),
+                                passed[PROBLEM], NULL);
+}
+
+static cattn_status plan_weigh(Passed passed) {
+    return cattn_plan_weigh(passed[PROBLEM], passed[WEIGHTS], passed[WHERE], passed[PLAN]);
+}
+
 static cattn_status append(const Call *call, Passed passed) {
     (void)call;
     return with_indices_checked(cattn_append(passed[PROBLEM], passed[TOKENS], passed[WHERE]),
@@ -87,6 +107,8 @@ static const Function functions[] = {
     {"cattn_forward", 14, draw_forward, forward, plan_forward},
     {"cattn_forward with new tokens", 4, draw_step, forward, plan_forward},
     {"cattn_backward", 8, draw_backward, backward, plan_backward},
+    {"cattn_jvp", 5, draw_jvp, jvp, plan_jvp},
+    {"cattn_weigh", 5, draw_weighing, weigh, plan_weigh},
     {"cattn_plan_forward", 1, draw_vast_problem, NULL, plan_forward},
     {"cattn_plan_backward", 1, draw_vast_problem, NULL, plan_backward},
     {"cattn_append", 4, draw_append, append, NULL},
@@ -113,6 +135,8 @@ static const struct {
 } descriptors[DESCRIPTORS] = {
     [PROBLEM] = DESCRIPTOR(problem, attention_fields),
     [GRADIENTS] = DESCRIPTOR(gradients, gradients_fields),
+    [TANGENTS] = DESCRIPTOR(tangents, tangents_fields),
+    [WEIGHTS] = DESCRIPTOR(weights, weights_fields),
     [TOKENS] = DESCRIPTOR(tokens, new_tokens_fields),
     [QUANTIZATION] = DESCRIPTOR(quantization, quantization_fields),
     [PARTS] = DESCRIPTOR(parts, parts_fields),

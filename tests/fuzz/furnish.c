@@ -84,6 +84,8 @@ static float value_at(const Call *call, const char *name, int32_t dtype, const i
 }
 
 static void fill(const Call *call, const cattn_tensor *tensor, const char *name) {
+    if (tensor == &call->tangents.bias) /* which hides nothing */
+        name = "tangent";
     uint64_t salt = (uint64_t)between(0, INT32_MAX);
     if ((uintptr_t)tensor->data % (uintptr_t)alignment_of(tensor->dtype))
         return;

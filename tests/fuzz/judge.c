@@ -154,6 +154,8 @@ static double size_of_terms(const Call *call) {
     if (call->has[QUANTIZATION])
         return 0;
     double scale = fmax(fabs(p->scale), 1 / sqrt((double)p->q.shape[DIM]));
+    if (call->has[TANGENTS])
+        return 4 * fmax(1, scale * sqrt((double)p->q.shape[DIM]));
     return call->has[GRADIENTS] ? fmax(1, scale * sqrt((double)p->v.shape[DIM])) : 1;
 }
 
@@ -190,7 +192,8 @@ static void compare(const Call *call, int output, const void *got, const void *e
 /* Attention over keys whose ties may have fallen either way has no one right result. Nor has
  * a remainder, which goes with its own back end's rounding. */
 static bool is_comparable(const Call *call, const cattn_tensor *output) {
-    bool is_of_attention = output == &call->problem.out || output == &call->problem.lse;
+    bool is_of_attention = output == &call->problem.out || output == &call->problem.lse ||
+                           output == &call->problem.row_max;
     if (output == &call->problem.lse_remainder)
         return false;
     return !call->has_any_bytes && !(is_of_attention && call->tokens.finds_k_scale) &&
@@ -230,7 +233,8 @@ const char *judge(Call *call, bool *was_refused) {
     Passed passed, to_reference;
     pass(call, passed);
     pass_plainly(call, CATTN_REFERENCE, to_reference);
-    if (call->has[GRADIENTS] && cattn_forward(to_reference[PROBLEM], to_reference[WHERE]))
+    if ((call->has[GRADIENTS] || call->has[WEIGHTS]) &&
+        cattn_forward(to_reference[PROBLEM], to_reference[WHERE]))
         call->has_any_bytes = true;
     if (one_in(8))
         try_broken_descriptor(call, passed);
