@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 import cattn
 
@@ -51,7 +52,7 @@ def _prepare_in_jax(name: str, problem: Problem, device: str) -> Call:
         run = partial(jax.jit(lambda pullback, dout: pullback(dout)), pullback, arrays[3])
 
     def error(results: Any) -> float:
-        packed = [torch.from_dlpack(x).flatten(0, 1) for x in jax.tree.leaves(results)]
+        packed = [from_dlpack(x).flatten(0, 1) for x in jax.tree.leaves(results)]
         return judge(inputs)(packed if problem.backward else packed[0])
 
     note = "" if name == "cattn" else f"implementation={implementation}"

@@ -25,7 +25,8 @@ def _standard(q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None) -> Tensor:
     scores = (q.transpose(1, 2) * q.shape[-1] ** -0.5) @ k.permute(0, 2, 3, 1)
     if hidden is not None:
         scores.masked_fill_(hidden, -math.inf)
-    return (scores.softmax(-1) @ v.transpose(1, 2)).transpose(1, 2)
+    out: Tensor = scores.softmax(-1) @ v.transpose(1, 2)
+    return out.transpose(1, 2)
 
 
 @per_race
@@ -45,8 +46,9 @@ def prepare_jvp(name: str, problem: Problem, device: str) -> Call:
         attend = partial(_standard, hidden=square.triu(1) if problem.causal else None)
 
     def error(results: tuple[Tensor, Tensor]) -> float:
-        pairs = zip(_judges_of_jvp(inputs), results, strict=True)
-        return max(judge.ratio(inputs.queries.pack(x, "batch")) for judge, x in pairs)
+        of_out, of_tangent = _judges_of_jvp(inputs)
+        out, tout = (inputs.queries.pack(x, "batch") for x in results)
+        return max(of_out.ratio(out), of_tangent.ratio(tout))
 
     return Call(partial(torch.func.jvp, attend, primals, tangents), error, problem.flop)
 

@@ -58,7 +58,8 @@ def _attend(call: Call, q: Tensor, keys: _Keys, options: dict[str, Any]) -> tupl
     q, (k, v) = q[:, call.queries], keys.cut(call.keys)
     options = options | call.options | {"out_dtype": torch.float32}
     if "q_offsets" not in options:
-        return cattn.attention(q, k, v, return_lse=True, **options)
+        out, lse = cattn.attention(q, k, v, return_lse=True, **options)
+        return out, lse
     out, lse = cattn.packed_attention(q[0], k[0], v[0], return_lse=True, **options)
     return out[None], lse[None]
 

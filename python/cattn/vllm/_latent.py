@@ -206,9 +206,10 @@ class LatentAttention(MLAAttentionImpl):
 
         def attend(piece: Piece, **options: Any) -> tuple[Tensor, Tensor]:
             k, v = self._project(kv_c_and_k_pe_cache, piece, k_scale, q.dtype)
-            return cattn.packed_attention(
+            out, lse = cattn.packed_attention(
                 q, k, v, q_offsets, piece.k_offsets, scale=self.scale, return_lse=True, **options
             )
+            return out, lse
 
         result = output.view(len(q), self.num_heads, -1)
         if not earlier:
