@@ -8,6 +8,8 @@ import torch
 from torch import func
 
 import cattn
+import cattn.ops
+from cattn.torch.operator import OPERATORS
 from harness.caches import BATCHES, Served, Step
 from harness.calls import watch
 from harness.cases import Case
@@ -104,7 +106,7 @@ def test_compiled_training(device, attend, fresh_compiler):
 @pytest.mark.parametrize("batch", ["prefill", "drafts"])
 def test_the_operator_for_a_cache_knows_its_shapes(device, batch, fields):
     served = Served(Step(device, torch.float32, **BATCHES[batch], **fields))
-    operator = cattn.torch.operator.OPERATORS["cache_attention.statistics"]
+    operator = OPERATORS["cache_attention.statistics"]
     problem = {name: x for name, x in served.arguments.items() if x is not None} | ALL
     results = torch.library.opcheck(
         operator.overload, operator.arguments(problem), test_utils="test_faketensor"
