@@ -106,6 +106,9 @@ VECTOR_INLINE int64_t span_for(int32_t dtype, int64_t vectors) {
     return max64(vectors * LANES, unit_elements(dtype));
 }
 
+/* Tokens tend to lie a power of two apart, so in L1 the later rows would evict those in use. */
+enum { INTO_L2 = 2 };
+
 /* A vector at a constant offset in the span that begins `start` bytes into `row`. Asking for all of
  * the later row at once is slower than asking for it line by line. */
 VECTOR_INLINE Vector load_in_span(const char *row, const char *later, int64_t start, int32_t dtype,
@@ -113,7 +116,7 @@ VECTOR_INLINE Vector load_in_span(const char *row, const char *later, int64_t st
     int64_t within = offset % unit_elements(dtype), bytes = storage_bytes(dtype, offset - within);
     if (within == 0 && (has_quant_blocks(dtype) || bytes % CACHE_LINE == 0))
         // NOLINTNEXTLINE(performance-no-int-to-ptr): the next block's rows may be shorter
-        __builtin_prefetch((const void *)((uintptr_t)later + start + bytes));
+        __builtin_prefetch((const void *)((uintptr_t)later + start + bytes), 0, INTO_L2);
     const char *from = row + start + bytes;
     return has_quant_blocks(dtype) ? load_quants(from, dtype, within)
                                    : load_elements(from, dtype, 0);
