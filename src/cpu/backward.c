@@ -189,6 +189,44 @@ static void differentiate_step(Worker *worker, GradientTile *tile, const Gradien
     kernels->add_to_keys(&dv, tile, &step->base, step->weights, &tile->dout_rows);
 }
 
+/* Whether one strip takes all the head's tiles, so that a block's dk and dv are complete after its
+ * steps. */
+static bool is_one_strip(const Worker *worker) {
+    const Slice *slice = &worker->slice;
+    int64_t owned = slice->end_tile - slice->first_tile;
+    return slice->tiles_in_head <= min32(worker->scratch.strip_tiles, RUN_TILES) &&
+           (owned == 0 || owned == slice->tiles_in_head);
+}
+
+static void start_sums(Worker *worker, Range keys) {
+    cattn_clear_sums(&worker->scratch.dk, keys);
+    cattn_clear_sums(&worker->scratch.dv, keys);
+}
+
+static void end_run(const Worker *worker, Range seen) {
+    cattn_end_run(&worker->scratch.dk, seen);
+    cattn_end_run(&worker->scratch.dv, seen);
+}
+
+static void store_sums(const Worker *worker) {
+    const Head *head = &worker->slice.head;
+    const Problem *problem = head->problem;
+    const BackwardScratch *scratch = &worker->scratch;
+    cattn_store_sums(&scratch->dk, worker->kernels, head, &problem->dk, (float)problem->scale);
+    cattn_store_sums(&scratch->dv, worker->kernels, head, &problem->dv, dropout_factor(problem));
+}
+
+/* In a head of one strip, stores the sums so far and starts those up to `end` in the same memory,
+ * which then never leaves the cache. */
+static void advance_sums(Worker *worker, int32_t end) {
+    Range keys = worker->scratch.dk.keys;
+    if (end <= keys.end)
+        return;
+    end_run(worker, keys);
+    store_sums(worker);
+    start_sums(worker, (Range){keys.end, end});
+}
+
 /* As in the forward, each block of keys is packed once and serves a strip of tiles. The slice owns
  * either all of the strip's tiles or none. Returns the keys that they see. */
 static Range differentiate_strip(Worker *worker, int64_t first_tile, int32_t tiles) {
@@ -211,6 +249,8 @@ static Range differentiate_strip(Worker *worker, int64_t first_tile, int32_t til
         step.base.block = block_from(key, keys.end, kernels->backward_block_keys);
         if (modifiers && !cattn_enter_block(modifiers, &first->base, &last->base, step.base.block))
             continue;
+        if (owns_block && is_one_strip(worker))
+            advance_sums(worker, step.base.block.end);
         load_block(worker, step.base.block);
         worker->upcoming.count = 0;
         for (GradientTile *tile = first; tile <= last; tile++) {
@@ -245,19 +285,17 @@ static Range differentiate_run(Worker *worker, int64_t begin, int64_t end) {
 
 static void differentiate_slice(Worker *worker) {
     const Slice *slice = &worker->slice;
-    const Problem *problem = slice->head.problem;
-    KeySums *dk = &worker->scratch.dk, *dv = &worker->scratch.dv;
-    cattn_clear_sums(dk, slice->keys);
-    cattn_clear_sums(dv, slice->keys);
+    start_sums(worker, is_one_strip(worker) ? block_from(slice->keys.begin, slice->keys.end,
+                                                         worker->kernels->backward_block_keys)
+                                            : slice->keys);
     if (worker->dbias && slice->is_first_member)
         cattn_clear_bias_sums(worker->dbias, slice);
     for (int64_t tile = 0; tile < slice->tiles_in_head; tile += RUN_TILES) {
         Range seen = differentiate_run(worker, tile, min64(tile + RUN_TILES, slice->tiles_in_head));
-        cattn_end_run(dk, seen);
-        cattn_end_run(dv, seen);
+        end_run(worker, seen);
     }
-    cattn_store_sums(dk, worker->kernels, &slice->head, &problem->dk, (float)problem->scale);
-    cattn_store_sums(dv, worker->kernels, &slice->head, &problem->dv, dropout_factor(problem));
+    advance_sums(worker, slice->keys.end);
+    store_sums(worker);
     if (worker->dbias && slice->members_left == 0)
         cattn_store_bias_sums(worker->dbias, worker->kernels);
 }
