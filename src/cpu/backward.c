@@ -300,6 +300,11 @@ static void differentiate_slice(Worker *worker) {
         cattn_store_bias_sums(worker->dbias, worker->kernels);
 }
 
+static const Kernels *kernels_for_head(const Kernels *kernels, const Head *head) {
+    int64_t rows = (int64_t)head->queries.length * group_size(head->problem);
+    return kernels->for_thin && rows <= kernels->for_thin->most_rows ? kernels->for_thin : kernels;
+}
+
 static BackwardScratch lay_out(const Partition *partition, void *memory) {
     return cattn_lay_out_backward(partition->problem, partition->kernels, partition->most_keys,
                                   memory);
@@ -326,12 +331,14 @@ static void differentiate_slices(void *argument, int32_t thread) {
         dbias.memory = worker.scratch.bias_sums;
         worker.dbias = is_empty(&problem->dbias) ? NULL : &dbias;
     }
-    if (worker.kernels->enter)
-        worker.kernels->enter();
-    while (cattn_claim_slice(partition, &worker.slice))
+    if (partition->kernels->enter)
+        partition->kernels->enter();
+    while (cattn_claim_slice(partition, &worker.slice)) {
+        worker.kernels = kernels_for_head(partition->kernels, &worker.slice.head);
         differentiate_slice(&worker);
-    if (worker.kernels->leave)
-        worker.kernels->leave();
+    }
+    if (partition->kernels->leave)
+        partition->kernels->leave();
     cattn_restore_float_mode(saved);
 }
 

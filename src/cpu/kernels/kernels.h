@@ -174,6 +174,11 @@ typedef struct Kernels {
     /* Other kernels to use in the backward pass, or NULL. */
     const struct Kernels *for_backward;
 
+    /* NULL, or the backward's kernels for a head that has no more rows than their `most_rows`. They
+     * share the scratch and the constants, but lay out a tile in their own way: see thin.h. */
+    const struct Kernels *for_thin;
+    int32_t most_rows;
+
     /* NULL if these kernels can decode. Otherwise others that can, whose words are floats. */
     const struct Kernels *for_floats;
 

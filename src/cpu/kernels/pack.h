@@ -107,8 +107,9 @@ VECTOR_INLINE void stage_words(RowFormat format, Staged staged, const Rows *rows
         pack_row(staged[i], format, row_or_null(rows, first + i), factor);
 }
 
-VECTOR_INLINE void stage_floats(RowFormat format, Staged staged, const Rows *rows, int32_t first) {
-    for (int32_t i = 0; i < LANES; i++) {
+VECTOR_INLINE void stage_floats(RowFormat format, Staged staged, const Rows *rows, int32_t first,
+                                int32_t count) {
+    for (int32_t i = 0; i < count; i++) {
         const void *row = row_or_null(rows, first + i);
         for (int32_t column = 0; column < format.dim; column += LANES)
             store(staged[i] + column, load_columns(format, row, column));
@@ -171,15 +172,21 @@ static void store_remainders(const Rows *to, const Panel *from, int32_t dtype) {
     store_some_remainders(to, 0, to->count, *from, dtype);
 }
 
+/* For `count` rows from `first` on. */
+static void stage_factors(Staged staged_a, Staged staged_b, const Rows *a, const Rows *b,
+                          const Rows *remainders, int32_t first, int32_t count) {
+    WITH_FORMAT(stage_floats, a->tensor, staged_a, a, first, count);
+    WITH_FORMAT(stage_floats, b->tensor, staged_b, b, first, count);
+    if (remainders)
+        add_remainders(staged_b, remainders, first, b->tensor->dtype);
+}
+
 /* It adds column by column, as the products do. So where a row's output is one key's value, its
  * delta has the same rounding errors as that key's dP, and they cancel. */
 static void dot_rows(float *dots, const Rows *a, const Rows *b, const Rows *remainders) {
     _Alignas(CACHE_LINE) Staged staged_a, staged_b;
     for (int32_t lane = 0; lane < a->count; lane += LANES) {
-        WITH_FORMAT(stage_floats, a->tensor, staged_a, a, lane);
-        WITH_FORMAT(stage_floats, b->tensor, staged_b, b, lane);
-        if (remainders)
-            add_remainders(staged_b, remainders, lane, b->tensor->dtype);
+        stage_factors(staged_a, staged_b, a, b, remainders, lane, LANES);
         Vector sum = splat(0);
         for (int64_t column = 0; column < a->tensor->shape[DIM]; column += LANES) {
             Vector x[LANES], y[LANES];

@@ -7,10 +7,30 @@
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/softmax.h"
 
+/* What does not depend on the layout of a tile. */
+#define FOR_ANY_TILE                                                                               \
+    .lanes = LANES, .tile_rows = TILE_ROWS, .block_keys = BLOCK_KEYS,                              \
+    .backward_block_keys = BACKWARD_BLOCK_KEYS, .word_elements = WORD_ELEMENTS,                    \
+    .key_step = LEVEL_KEY_STEP, .pack_along = pack_along, .pack_across = pack_across,              \
+    .store_panel = store_panel, .store_remainders = store_remainders,                              \
+    .has_finite_sum = has_finite_sum, .modify = modify, .softmax = softmax,                        \
+    .draw_words = draw_words, .drop = drop, .differentiate_scores = differentiate_scores,          \
+    .add_transposed = add_transposed, .add_to_keys = add_to_keys
+
 /* A level with products of its own has included them already, and says what else they need. */
 #ifndef FOR_PRODUCTS
 #include "cpu/kernels/products.h"
-#define FOR_PRODUCTS .pack_values = pack_across
+#include "cpu/kernels/thin.h"
+static const Kernels thin_kernels = {.most_rows = THIN_ROWS,
+                                     .pack_transposed = pack_thin,
+                                     .pack_values = pack_across,
+                                     .store_output = store_thin_output,
+                                     .score = score_thin,
+                                     .accumulate = accumulate_thin,
+                                     .dot_rows = dot_thin_rows,
+                                     .differentiate_weights = differentiate_thin_weights,
+                                     FOR_ANY_TILE};
+#define FOR_PRODUCTS .pack_values = pack_across, .for_thin = &thin_kernels
 #endif
 
 #ifndef FOR_BACKWARD
@@ -28,18 +48,11 @@
 
 #define KERNEL_TABLE(level)                                                                        \
     {                                                                                              \
-        .forward_name = level "_forward", .backward_name = level "_backward", .lanes = LANES,      \
-        .tile_rows = TILE_ROWS, .block_keys = BLOCK_KEYS,                                          \
-        .backward_block_keys = BACKWARD_BLOCK_KEYS, .word_elements = WORD_ELEMENTS,                \
-        .key_step = LEVEL_KEY_STEP, .pack_transposed = pack_transposed, .pack_along = pack_along,  \
-        .pack_across = pack_across, .store_output = store_output, .store_panel = store_panel,      \
-        .store_remainders = store_remainders, .has_finite_sum = has_finite_sum, .score = score,    \
-        .modify = modify, .softmax = softmax, .draw_words = draw_words, .drop = drop,              \
+        .forward_name = level "_forward", .backward_name = level "_backward",                      \
+        .pack_transposed = pack_transposed, .store_output = store_output, .score = score,          \
         .accumulate = accumulate, .dot_rows = dot_rows,                                            \
-        .differentiate_weights = differentiate_weights,                                            \
-        .differentiate_scores = differentiate_scores, .add_transposed = add_transposed,            \
-        .add_to_keys = add_to_keys, .for_backward = FOR_BACKWARD, FOR_PRODUCTS,                    \
-        FOR_DECODING(level),                                                                       \
+        .differentiate_weights = differentiate_weights, .for_backward = FOR_BACKWARD,              \
+        FOR_ANY_TILE, FOR_PRODUCTS, FOR_DECODING(level),                                           \
     }
 
 #endif
