@@ -106,9 +106,6 @@ VECTOR_INLINE int64_t span_for(int32_t dtype, int64_t vectors) {
     return max64(vectors * LANES, unit_elements(dtype));
 }
 
-/* Tokens tend to lie a power of two apart, so in L1 the later rows would evict those in use. */
-enum { INTO_L2 = 2 };
-
 /* A vector at a constant offset in the span that begins `start` bytes into `row`. Asking for all of
  * the later row at once is slower than asking for it line by line. */
 VECTOR_INLINE Vector load_in_span(const char *row, const char *later, int64_t start, int32_t dtype,

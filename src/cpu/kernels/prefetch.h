@@ -13,12 +13,15 @@ enum { ROWS_PER_PATCH = 4, SLOW_ROWS_PER_PATCH = PATCH_SUMS > 12 ? ROWS_PER_PATC
  * together lets those waits overlap, if there is arithmetic to go on with afterwards. */
 enum { ROWS_PER_BURST = 12 };
 
+/* Tokens tend to lie a power of two apart, so in L1 the later rows would evict those in use. */
+enum { INTO_L2 = 2 };
+
 VECTOR_INLINE void prefetch_row(const char *row, int64_t bytes) {
     if (!row)
         return;
     for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE)
-        __builtin_prefetch(row + offset);
-    __builtin_prefetch(row + bytes - 1); /* the row may start in the middle of a line */
+        __builtin_prefetch(row + offset, 0, INTO_L2);
+    __builtin_prefetch(row + bytes - 1, 0, INTO_L2); /* the row may start in the middle of a line */
 }
 
 /* The products call this between patches, which spreads the requests thinly enough that the
@@ -31,7 +34,7 @@ VECTOR_INLINE void prefetch_some(Upcoming *upcoming) {
     int64_t elements = tensor->stride[DIM] == 1 ? tensor->shape[DIM] : 1;
     if (upcoming->can_wait && rows->count % ROWS_PER_BURST == 0)
         for (int32_t i = max32(rows->count - ROWS_PER_BURST, 0); i < rows->count; i++)
-            __builtin_prefetch(rows->at[i]);
+            __builtin_prefetch(rows->at[i], 0, INTO_L2);
     int32_t most = upcoming->can_wait ? SLOW_ROWS_PER_PATCH : ROWS_PER_PATCH;
     for (int32_t i = 0; i < most && rows->count > 0; i++)
         prefetch_row(rows->at[--rows->count], storage_bytes(tensor->dtype, elements));
