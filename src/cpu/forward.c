@@ -105,7 +105,7 @@ static void look_ahead(Worker *worker, const QueryTile *tile, const QueryTile *l
     }
     if (tile < last && !tile[1].is_loaded)
         cattn_prefetch_queries(head, tile + 1, &problem->q, step->upcoming);
-    else if (is_last_step(tile, step))
+    if (is_last_step(tile, step))
         cattn_prefetch_queries(head, tile, &problem->out, step->upcoming);
 }
 
