@@ -43,6 +43,10 @@ typedef struct Worker {
     BiasSums *dbias;      /* or NULL */
 } Worker;
 
+static int64_t rows_of(const Head *head) {
+    return (int64_t)head->queries.length * group_size(head->problem);
+}
+
 /* Takes each row's LSE. A row is live if it has one and sees a key. The others get weights of 0. */
 static void load_lse(const Worker *worker, GradientTile *tile) {
     const Head *head = &worker->slice.head;
@@ -127,6 +131,39 @@ static void store_dq(const Worker *worker, const GradientTile *tile) {
     worker->kernels->store_output(&rows, NULL, &tile->base, (float)head->problem->scale);
 }
 
+/* Whether one strip takes all the head's tiles, so that a block's dk and dv are complete after its
+ * steps. */
+static bool is_one_strip(const Worker *worker) {
+    const Slice *slice = &worker->slice;
+    int64_t owned = slice->end_tile - slice->first_tile;
+    return slice->tiles_in_head <= min32(worker->scratch.strip_tiles, RUN_TILES) &&
+           (owned == 0 || owned == slice->tiles_in_head);
+}
+
+/* Short heads are claimed in runs, so the one that follows is most likely this thread's. */
+static void prefetch_next_head(const Worker *worker, Upcoming *upcoming) {
+    Head head = worker->slice.head;
+    const Problem *problem = head.problem;
+    if (++head.kv_head == problem->kv_heads) {
+        if (++head.sequence == problem->sequences)
+            return;
+        head.kv_head = 0;
+        head.queries = sequence_span(&problem->queries, head.sequence);
+        head.keys = sequence_span(&problem->keys, head.sequence);
+    }
+    QueryTile tile;
+    tile.first_row = 0;
+    tile.rows = (int32_t)min64(rows_of(&head), worker->kernels->tile_rows);
+    if (tile.rows == 0)
+        return;
+    Range block = {0, worker->kernels->backward_block_keys};
+    cattn_prefetch_queries(&head, &tile, &problem->out, upcoming);
+    cattn_prefetch_queries(&head, &tile, &problem->dout, upcoming);
+    cattn_prefetch_queries(&head, &tile, &problem->q, upcoming);
+    cattn_prefetch_keys(&head, block, &problem->v, upcoming);
+    cattn_prefetch_keys(&head, block, &problem->k, upcoming);
+}
+
 /* Chooses what to prefetch during a tile's step. */
 static void look_ahead(const Worker *worker, const GradientTile *tile, const GradientTile *last,
                        const Step *step, int32_t end) {
@@ -135,7 +172,10 @@ static void look_ahead(const Worker *worker, const GradientTile *tile, const Gra
     step->upcoming->tile =
         (uintptr_t)(tile < last ? tile + 1 : worker->scratch.tiles)->base.queries;
     step->upcoming->can_wait = !worker->modifiers;
-    if (tile == last) {
+    if (tile == last && step->block.end == end && is_one_strip(worker)) {
+        step->upcoming->can_wait = false;
+        prefetch_next_head(worker, step->upcoming);
+    } else if (tile == last) {
         Range next = block_from(step->block.end, end, worker->kernels->backward_block_keys);
         cattn_prefetch_keys(head, next, &problem->v, step->upcoming);
         cattn_prefetch_keys(head, next, &problem->k, step->upcoming);
@@ -187,15 +227,6 @@ static void differentiate_step(Worker *worker, GradientTile *tile, const Gradien
     Panel dv = sums_from(&scratch->dv, step->base.first_key);
     kernels->add_to_keys(&dk, tile, &step->base, step->dscores, &tile->query_rows);
     kernels->add_to_keys(&dv, tile, &step->base, step->weights, &tile->dout_rows);
-}
-
-/* Whether one strip takes all the head's tiles, so that a block's dk and dv are complete after its
- * steps. */
-static bool is_one_strip(const Worker *worker) {
-    const Slice *slice = &worker->slice;
-    int64_t owned = slice->end_tile - slice->first_tile;
-    return slice->tiles_in_head <= min32(worker->scratch.strip_tiles, RUN_TILES) &&
-           (owned == 0 || owned == slice->tiles_in_head);
 }
 
 static void start_sums(Worker *worker, Range keys) {
@@ -301,8 +332,8 @@ static void differentiate_slice(Worker *worker) {
 }
 
 static const Kernels *kernels_for_head(const Kernels *kernels, const Head *head) {
-    int64_t rows = (int64_t)head->queries.length * group_size(head->problem);
-    return kernels->for_thin && rows <= kernels->for_thin->most_rows ? kernels->for_thin : kernels;
+    const Kernels *thin = kernels->for_thin;
+    return thin && rows_of(head) <= thin->most_rows ? thin : kernels;
 }
 
 static BackwardScratch lay_out(const Partition *partition, void *memory) {
