@@ -306,7 +306,8 @@ static Range differentiate_run(Worker *worker, int64_t begin, int64_t end) {
     Range seen = {INT32_MAX, 0};
     for (int64_t tile = begin, next; tile < end; tile = next) {
         next = min64(tile + worker->scratch.strip_tiles, end);
-        if (tile < slice->end_tile) /* stop where the ownership changes */
+        bool owns_later_tiles = max64(tile, slice->first_tile) < slice->end_tile;
+        if (owns_later_tiles) /* stop where the ownership changes */
             next = min64(next, tile < slice->first_tile ? slice->first_tile : slice->end_tile);
         Range keys = differentiate_strip(worker, tile, (int32_t)(next - tile));
         seen = (Range){min32(seen.begin, keys.begin), keys.end};
