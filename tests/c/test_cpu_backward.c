@@ -77,6 +77,24 @@ TEST(every_size_of_patch_and_staircase) {
     }
 }
 
+/* On either side of each level's limit for thin tiles, with rows that end inside a vector. */
+TEST(heads_of_a_few_rows) {
+    for (int round = 0; round < 108; round++) {
+        int64_t rows = 1 + round % 9, group = rows % 3 ? 1 : 3;
+        Sizes sizes = {rows / group,
+                       random_between(1, round % 2 ? 9 : 300),
+                       2 * group,
+                       2,
+                       random_between(1, 140),
+                       random_between(1, 140)};
+        cattn_attention p = random_problem(CATTN_F32 + round / 9 % 3, sizes);
+        p.causal = round % 4 < 2;
+        cattn_gradients g = random_gradients(&p);
+        check_every_level(&p, g, 2e-6);
+        free_all(p, g);
+    }
+}
+
 TEST(a_key_that_very_many_rows_see_keeps_fp32_accuracy) {
     cattn_attention p = random_problem(CATTN_F32, (Sizes){20000, 5, 4, 1, 4, 4});
     cattn_gradients g = random_gradients(&p);
@@ -204,6 +222,7 @@ TEST(the_workspace_is_linear_on_any_number_of_threads) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_size_of_patch_and_staircase),
+        cmocka_unit_test(heads_of_a_few_rows),
         cmocka_unit_test(a_key_that_very_many_rows_see_keeps_fp32_accuracy),
         cmocka_unit_test(an_lse_far_below_zero_overflows_no_padding),
         cmocka_unit_test(nan_in_a_row_without_keys_has_no_effect),
