@@ -131,59 +131,63 @@ static void store_dq(const Worker *worker, const GradientTile *tile) {
     worker->kernels->store_output(&rows, NULL, &tile->base, (float)head->problem->scale);
 }
 
-/* Whether one strip takes all the head's tiles, so that a block's dk and dv are complete after its
- * steps. */
-static bool is_one_strip(const Worker *worker) {
-    const Slice *slice = &worker->slice;
-    int64_t owned = slice->end_tile - slice->first_tile;
-    return slice->tiles_in_head <= min32(worker->scratch.strip_tiles, RUN_TILES) &&
-           (owned == 0 || owned == slice->tiles_in_head);
+static void prefetch_tile(const Head *head, const QueryTile *tile, Upcoming *upcoming) {
+    cattn_prefetch_queries(head, tile, &head->problem->out, upcoming);
+    cattn_prefetch_queries(head, tile, &head->problem->dout, upcoming);
+    cattn_prefetch_queries(head, tile, &head->problem->q, upcoming);
 }
 
-/* Short heads are claimed in runs, so the one that follows is most likely this thread's. */
-static void prefetch_next_head(const Worker *worker, Upcoming *upcoming) {
+static void prefetch_block(const Head *head, Range block, Upcoming *upcoming) {
+    cattn_prefetch_keys(head, block, &head->problem->v, upcoming);
+    cattn_prefetch_keys(head, block, &head->problem->k, upcoming);
+}
+
+/* False after the last head. */
+static bool enter_next_head(Head *head) {
+    const Problem *problem = head->problem;
+    if (++head->kv_head < problem->kv_heads)
+        return true;
+    if (++head->sequence == problem->sequences)
+        return false;
+    head->kv_head = 0;
+    head->queries = sequence_span(&problem->queries, head->sequence);
+    head->keys = sequence_span(&problem->keys, head->sequence);
+    return true;
+}
+
+/* After a head's last strip, this is a guess. It is right where it matters, since short heads are
+ * claimed in runs. */
+static void prefetch_next_strip(const Worker *worker, const QueryTile *last, Upcoming *upcoming) {
     Head head = worker->slice.head;
-    const Problem *problem = head.problem;
-    if (++head.kv_head == problem->kv_heads) {
-        if (++head.sequence == problem->sequences)
-            return;
-        head.kv_head = 0;
-        head.queries = sequence_span(&problem->queries, head.sequence);
-        head.keys = sequence_span(&problem->keys, head.sequence);
-    }
     QueryTile tile;
-    tile.first_row = 0;
-    tile.rows = (int32_t)min64(rows_of(&head), worker->kernels->tile_rows);
-    if (tile.rows == 0)
-        return;
-    Range block = {0, worker->kernels->backward_block_keys};
-    cattn_prefetch_queries(&head, &tile, &problem->out, upcoming);
-    cattn_prefetch_queries(&head, &tile, &problem->dout, upcoming);
-    cattn_prefetch_queries(&head, &tile, &problem->q, upcoming);
-    cattn_prefetch_keys(&head, block, &problem->v, upcoming);
-    cattn_prefetch_keys(&head, block, &problem->k, upcoming);
+    tile.first_row = last->first_row + last->rows;
+    if (tile.first_row == rows_of(&head)) {
+        if (!enter_next_head(&head) || rows_of(&head) == 0)
+            return;
+        tile.first_row = 0;
+        prefetch_block(&head, (Range){0, worker->kernels->backward_block_keys}, upcoming);
+    }
+    tile.rows = (int32_t)min64(rows_of(&head) - tile.first_row, worker->kernels->tile_rows);
+    prefetch_tile(&head, &tile, upcoming);
 }
 
 /* Chooses what to prefetch during a tile's step. */
 static void look_ahead(const Worker *worker, const GradientTile *tile, const GradientTile *last,
                        const Step *step, int32_t end) {
     const Head *head = &worker->slice.head;
-    const Problem *problem = head->problem;
-    step->upcoming->tile =
-        (uintptr_t)(tile < last ? tile + 1 : worker->scratch.tiles)->base.queries;
-    step->upcoming->can_wait = !worker->modifiers;
-    if (tile == last && step->block.end == end && is_one_strip(worker)) {
-        step->upcoming->can_wait = false;
-        prefetch_next_head(worker, step->upcoming);
-    } else if (tile == last) {
-        Range next = block_from(step->block.end, end, worker->kernels->backward_block_keys);
-        cattn_prefetch_keys(head, next, &problem->v, step->upcoming);
-        cattn_prefetch_keys(head, next, &problem->k, step->upcoming);
-    } else if (!tile[1].base.is_loaded) {
-        cattn_prefetch_queries(head, &tile[1].base, &problem->out, step->upcoming);
-        cattn_prefetch_queries(head, &tile[1].base, &problem->dout, step->upcoming);
-        cattn_prefetch_queries(head, &tile[1].base, &problem->q, step->upcoming);
-    }
+    Upcoming *upcoming = step->upcoming;
+    Range next = block_from(step->block.end, end, worker->kernels->backward_block_keys);
+    bool ends_strip = tile == last && next.begin == end;
+    upcoming->tile = (uintptr_t)(tile < last ? tile + 1 : worker->scratch.tiles)->base.queries;
+    upcoming->can_wait = !worker->modifiers && !ends_strip;
+    if (ends_strip)
+        prefetch_next_strip(worker, &last->base, upcoming);
+    else if (tile == last)
+        prefetch_block(head, next, upcoming);
+    else if (!tile[1].base.is_loaded)
+        prefetch_tile(head, &tile[1].base, upcoming);
+    if (is_last_step(&tile->base, step))
+        cattn_prefetch_queries(head, &tile->base, &head->problem->dq, upcoming);
 }
 
 /* A large LSE is subtracted on its own, and leaves only its remainder to the kernels: see
@@ -227,6 +231,15 @@ static void differentiate_step(Worker *worker, GradientTile *tile, const Gradien
     Panel dv = sums_from(&scratch->dv, step->base.first_key);
     kernels->add_to_keys(&dk, tile, &step->base, step->dscores, &tile->query_rows);
     kernels->add_to_keys(&dv, tile, &step->base, step->weights, &tile->dout_rows);
+}
+
+/* Whether one strip takes all the head's tiles, so that a block's dk and dv are complete after its
+ * steps. */
+static bool is_one_strip(const Worker *worker) {
+    const Slice *slice = &worker->slice;
+    int64_t owned = slice->end_tile - slice->first_tile;
+    return slice->tiles_in_head <= min32(worker->scratch.strip_tiles, RUN_TILES) &&
+           (owned == 0 || owned == slice->tiles_in_head);
 }
 
 static void start_sums(Worker *worker, Range keys) {
