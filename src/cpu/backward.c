@@ -131,6 +131,15 @@ static void store_dq(const Worker *worker, const GradientTile *tile) {
     worker->kernels->store_output(&rows, NULL, &tile->base, (float)head->problem->scale);
 }
 
+/* Whether one strip takes all the head's tiles, so that a block's dk and dv are complete after its
+ * steps. */
+static bool is_one_strip(const Worker *worker) {
+    const Slice *slice = &worker->slice;
+    int64_t owned = slice->end_tile - slice->first_tile;
+    return slice->tiles_in_head <= min32(worker->scratch.strip_tiles, RUN_TILES) &&
+           (owned == 0 || owned == slice->tiles_in_head);
+}
+
 static void prefetch_tile(const Head *head, const QueryTile *tile, Upcoming *upcoming) {
     cattn_prefetch_queries(head, tile, &head->problem->out, upcoming);
     cattn_prefetch_queries(head, tile, &head->problem->dout, upcoming);
@@ -188,6 +197,12 @@ static void look_ahead(const Worker *worker, const GradientTile *tile, const Gra
         prefetch_tile(head, &tile[1].base, upcoming);
     if (is_last_step(&tile->base, step))
         cattn_prefetch_queries(head, &tile->base, &head->problem->dq, upcoming);
+    if (tile == last && is_one_strip(worker)) {
+        cattn_prefetch_keys(head, intersect(step->block, worker->slice.keys), &head->problem->dv,
+                            upcoming);
+        cattn_prefetch_keys(head, intersect(step->block, worker->slice.keys), &head->problem->dk,
+                            upcoming);
+    }
 }
 
 /* A large LSE is subtracted on its own, and leaves only its remainder to the kernels: see
@@ -231,15 +246,6 @@ static void differentiate_step(Worker *worker, GradientTile *tile, const Gradien
     Panel dv = sums_from(&scratch->dv, step->base.first_key);
     kernels->add_to_keys(&dk, tile, &step->base, step->dscores, &tile->query_rows);
     kernels->add_to_keys(&dv, tile, &step->base, step->weights, &tile->dout_rows);
-}
-
-/* Whether one strip takes all the head's tiles, so that a block's dk and dv are complete after its
- * steps. */
-static bool is_one_strip(const Worker *worker) {
-    const Slice *slice = &worker->slice;
-    int64_t owned = slice->end_tile - slice->first_tile;
-    return slice->tiles_in_head <= min32(worker->scratch.strip_tiles, RUN_TILES) &&
-           (owned == 0 || owned == slice->tiles_in_head);
 }
 
 static void start_sums(Worker *worker, Range keys) {

@@ -16,7 +16,7 @@ enum {
     MAX_TILE_ROWS = 64,
     MAX_TILE_VECTORS = 6,
     MAX_ROWS = 192, /* in a tile or a block */
-    MAX_UPCOMING = 6,
+    MAX_UPCOMING = 8,
     LONG_BLOCK_KEYS = 512,  /* of decoding, whose prefetching starts anew in each block */
     SHORT_BLOCK_KEYS = 128, /* of decoding with modifiers */
     STREAMS = 4,            /* decoding reads the quarters of a block side by side */
