@@ -1,4 +1,5 @@
-/* dk or dv of the keys that a slice owns, in fp32, while the tiles of a head add to it. */
+/* dk or dv of the keys that a slice owns, or of some of them, in fp32, while the tiles of a head
+ * add to it. */
 #ifndef CATTN_CPU_KEY_SUMS_H
 #define CATTN_CPU_KEY_SUMS_H
 
