@@ -37,10 +37,10 @@ void describe_outputs(Call *call) {
     describe(&problem->out, call->out_dtype ? call->out_dtype : dtype_of_q(call),
              (int64_t[]){q[0], q[1], q[2], problem->v.shape[3]});
     const int64_t per_query[4] = {q[0], q[2], q[1], 1};
-    bool weighs = wants_weights(call), may_have_remainders = !problem->has_cache && !call->dtype;
+    bool weighs = wants_weights(call);
     if (call->return_lse || call->is_backward || weighs)
         describe(&problem->lse, CATTN_F32, per_query);
-    if (call->return_remainders || (weighs && may_have_remainders))
+    if (call->return_remainders || weighs)
         describe(&problem->lse_remainder, CATTN_F32, per_query);
     if (call->return_row_max)
         describe(&problem->row_max, CATTN_F32, per_query);

@@ -83,7 +83,7 @@ static cattn_status check_remainders(const cattn_attention *given, Problem *p) {
     const char *name = of_out ? "out_remainder" : "lse_remainder";
     if (!of_out && !of_lse)
         return CATTN_OK;
-    if (p->has_cache || has_fp8_queries(p))
+    if (of_out && (p->has_cache || has_fp8_queries(p)))
         return FAIL(CATTN_INVALID, "{%s} is given; a KV cache and FP8 have no backward pass", name);
     if (!is_given(&p->lse))
         return FAIL(CATTN_INVALID, "{%s} is given; it needs {lse}", name);

@@ -43,6 +43,10 @@ typedef struct Worker {
     BiasSums *dbias;      /* or NULL */
 } Worker;
 
+static int64_t rows_of(const Head *head) {
+    return (int64_t)head->queries.length * group_size(head->problem);
+}
+
 /* Takes each row's LSE. A row is live if it has one and sees a key. The others get weights of 0. */
 static void load_lse(const Worker *worker, GradientTile *tile) {
     const Head *head = &worker->slice.head;
@@ -127,22 +131,77 @@ static void store_dq(const Worker *worker, const GradientTile *tile) {
     worker->kernels->store_output(&rows, NULL, &tile->base, (float)head->problem->scale);
 }
 
+/* Whether one strip takes all the head's tiles, so that a block's dk and dv are complete after its
+ * steps. */
+static bool is_one_strip(const Worker *worker) {
+    const Slice *slice = &worker->slice;
+    int64_t owned = slice->end_tile - slice->first_tile;
+    return slice->tiles_in_head <= min32(worker->scratch.strip_tiles, RUN_TILES) &&
+           (owned == 0 || owned == slice->tiles_in_head);
+}
+
+static void prefetch_tile(const Head *head, const QueryTile *tile, Upcoming *upcoming) {
+    cattn_prefetch_queries(head, tile, &head->problem->out, upcoming);
+    cattn_prefetch_queries(head, tile, &head->problem->dout, upcoming);
+    cattn_prefetch_queries(head, tile, &head->problem->q, upcoming);
+}
+
+static void prefetch_block(const Head *head, Range block, Upcoming *upcoming) {
+    cattn_prefetch_keys(head, block, &head->problem->v, upcoming);
+    cattn_prefetch_keys(head, block, &head->problem->k, upcoming);
+}
+
+/* False after the last head. */
+static bool enter_next_head(Head *head) {
+    const Problem *problem = head->problem;
+    if (++head->kv_head < problem->kv_heads)
+        return true;
+    if (++head->sequence == problem->sequences)
+        return false;
+    head->kv_head = 0;
+    head->queries = sequence_span(&problem->queries, head->sequence);
+    head->keys = sequence_span(&problem->keys, head->sequence);
+    return true;
+}
+
+/* After a head's last strip, this is a guess. It is right where it matters, since short heads are
+ * claimed in runs. */
+static void prefetch_next_strip(const Worker *worker, const QueryTile *last, Upcoming *upcoming) {
+    Head head = worker->slice.head;
+    QueryTile tile;
+    tile.first_row = last->first_row + last->rows;
+    if (tile.first_row == rows_of(&head)) {
+        if (!enter_next_head(&head) || rows_of(&head) == 0)
+            return;
+        tile.first_row = 0;
+        prefetch_block(&head, (Range){0, worker->kernels->backward_block_keys}, upcoming);
+    }
+    tile.rows = (int32_t)min64(rows_of(&head) - tile.first_row, worker->kernels->tile_rows);
+    prefetch_tile(&head, &tile, upcoming);
+}
+
 /* Chooses what to prefetch during a tile's step. */
 static void look_ahead(const Worker *worker, const GradientTile *tile, const GradientTile *last,
                        const Step *step, int32_t end) {
     const Head *head = &worker->slice.head;
-    const Problem *problem = head->problem;
-    step->upcoming->tile =
-        (uintptr_t)(tile < last ? tile + 1 : worker->scratch.tiles)->base.queries;
-    step->upcoming->can_wait = !worker->modifiers;
-    if (tile == last) {
-        Range next = block_from(step->block.end, end, worker->kernels->backward_block_keys);
-        cattn_prefetch_keys(head, next, &problem->v, step->upcoming);
-        cattn_prefetch_keys(head, next, &problem->k, step->upcoming);
-    } else if (!tile[1].base.is_loaded) {
-        cattn_prefetch_queries(head, &tile[1].base, &problem->out, step->upcoming);
-        cattn_prefetch_queries(head, &tile[1].base, &problem->dout, step->upcoming);
-        cattn_prefetch_queries(head, &tile[1].base, &problem->q, step->upcoming);
+    Upcoming *upcoming = step->upcoming;
+    Range next = block_from(step->block.end, end, worker->kernels->backward_block_keys);
+    bool ends_strip = tile == last && next.begin == end;
+    upcoming->tile = (uintptr_t)(tile < last ? tile + 1 : worker->scratch.tiles)->base.queries;
+    upcoming->can_wait = !worker->modifiers && !ends_strip;
+    if (ends_strip)
+        prefetch_next_strip(worker, &last->base, upcoming);
+    else if (tile == last)
+        prefetch_block(head, next, upcoming);
+    else if (!tile[1].base.is_loaded)
+        prefetch_tile(head, &tile[1].base, upcoming);
+    if (is_last_step(&tile->base, step))
+        cattn_prefetch_queries(head, &tile->base, &head->problem->dq, upcoming);
+    if (tile == last && is_one_strip(worker)) {
+        cattn_prefetch_keys(head, intersect(step->block, worker->slice.keys), &head->problem->dv,
+                            upcoming);
+        cattn_prefetch_keys(head, intersect(step->block, worker->slice.keys), &head->problem->dk,
+                            upcoming);
     }
 }
 
@@ -189,6 +248,35 @@ static void differentiate_step(Worker *worker, GradientTile *tile, const Gradien
     kernels->add_to_keys(&dv, tile, &step->base, step->weights, &tile->dout_rows);
 }
 
+static void start_sums(Worker *worker, Range keys) {
+    cattn_clear_sums(&worker->scratch.dk, keys);
+    cattn_clear_sums(&worker->scratch.dv, keys);
+}
+
+static void end_run(const Worker *worker, Range seen) {
+    cattn_end_run(&worker->scratch.dk, seen);
+    cattn_end_run(&worker->scratch.dv, seen);
+}
+
+static void store_sums(const Worker *worker) {
+    const Head *head = &worker->slice.head;
+    const Problem *problem = head->problem;
+    const BackwardScratch *scratch = &worker->scratch;
+    cattn_store_sums(&scratch->dk, worker->kernels, head, &problem->dk, (float)problem->scale);
+    cattn_store_sums(&scratch->dv, worker->kernels, head, &problem->dv, dropout_factor(problem));
+}
+
+/* In a head of one strip, stores the sums so far and starts those up to `end` in the same memory,
+ * which then never leaves the cache. */
+static void advance_sums(Worker *worker, int32_t end) {
+    Range keys = worker->scratch.dk.keys;
+    if (end <= keys.end)
+        return;
+    end_run(worker, keys);
+    store_sums(worker);
+    start_sums(worker, (Range){keys.end, end});
+}
+
 /* As in the forward, each block of keys is packed once and serves a strip of tiles. The slice owns
  * either all of the strip's tiles or none. Returns the keys that they see. */
 static Range differentiate_strip(Worker *worker, int64_t first_tile, int32_t tiles) {
@@ -211,6 +299,8 @@ static Range differentiate_strip(Worker *worker, int64_t first_tile, int32_t til
         step.base.block = block_from(key, keys.end, kernels->backward_block_keys);
         if (modifiers && !cattn_enter_block(modifiers, &first->base, &last->base, step.base.block))
             continue;
+        if (owns_block && is_one_strip(worker))
+            advance_sums(worker, step.base.block.end);
         load_block(worker, step.base.block);
         worker->upcoming.count = 0;
         for (GradientTile *tile = first; tile <= last; tile++) {
@@ -235,7 +325,8 @@ static Range differentiate_run(Worker *worker, int64_t begin, int64_t end) {
     Range seen = {INT32_MAX, 0};
     for (int64_t tile = begin, next; tile < end; tile = next) {
         next = min64(tile + worker->scratch.strip_tiles, end);
-        if (tile < slice->end_tile) /* stop where the ownership changes */
+        bool owns_later_tiles = max64(tile, slice->first_tile) < slice->end_tile;
+        if (owns_later_tiles) /* stop where the ownership changes */
             next = min64(next, tile < slice->first_tile ? slice->first_tile : slice->end_tile);
         Range keys = differentiate_strip(worker, tile, (int32_t)(next - tile));
         seen = (Range){min32(seen.begin, keys.begin), keys.end};
@@ -245,21 +336,24 @@ static Range differentiate_run(Worker *worker, int64_t begin, int64_t end) {
 
 static void differentiate_slice(Worker *worker) {
     const Slice *slice = &worker->slice;
-    const Problem *problem = slice->head.problem;
-    KeySums *dk = &worker->scratch.dk, *dv = &worker->scratch.dv;
-    cattn_clear_sums(dk, slice->keys);
-    cattn_clear_sums(dv, slice->keys);
+    start_sums(worker, is_one_strip(worker) ? block_from(slice->keys.begin, slice->keys.end,
+                                                         worker->kernels->backward_block_keys)
+                                            : slice->keys);
     if (worker->dbias && slice->is_first_member)
         cattn_clear_bias_sums(worker->dbias, slice);
     for (int64_t tile = 0; tile < slice->tiles_in_head; tile += RUN_TILES) {
         Range seen = differentiate_run(worker, tile, min64(tile + RUN_TILES, slice->tiles_in_head));
-        cattn_end_run(dk, seen);
-        cattn_end_run(dv, seen);
+        end_run(worker, seen);
     }
-    cattn_store_sums(dk, worker->kernels, &slice->head, &problem->dk, (float)problem->scale);
-    cattn_store_sums(dv, worker->kernels, &slice->head, &problem->dv, dropout_factor(problem));
+    advance_sums(worker, slice->keys.end);
+    store_sums(worker);
     if (worker->dbias && slice->members_left == 0)
         cattn_store_bias_sums(worker->dbias, worker->kernels);
+}
+
+static const Kernels *kernels_for_head(const Kernels *kernels, const Head *head) {
+    const Kernels *thin = kernels->for_thin;
+    return thin && rows_of(head) <= thin->most_rows ? thin : kernels;
 }
 
 static BackwardScratch lay_out(const Partition *partition, void *memory) {
@@ -288,12 +382,14 @@ static void differentiate_slices(void *argument, int32_t thread) {
         dbias.memory = worker.scratch.bias_sums;
         worker.dbias = is_empty(&problem->dbias) ? NULL : &dbias;
     }
-    if (worker.kernels->enter)
-        worker.kernels->enter();
-    while (cattn_claim_slice(partition, &worker.slice))
+    if (partition->kernels->enter)
+        partition->kernels->enter();
+    while (cattn_claim_slice(partition, &worker.slice)) {
+        worker.kernels = kernels_for_head(partition->kernels, &worker.slice.head);
         differentiate_slice(&worker);
-    if (worker.kernels->leave)
-        worker.kernels->leave();
+    }
+    if (partition->kernels->leave)
+        partition->kernels->leave();
     cattn_restore_float_mode(saved);
 }
 

@@ -36,7 +36,7 @@ typedef struct Decode {
 
 /* A tile's state at the end of a split. */
 typedef struct Partial {
-    float row_max[MOST_DECODED_ROWS], row_sum[MOST_DECODED_ROWS];
+    float row_max[MOST_DECODED_ROWS], row_sum[MOST_DECODED_ROWS], peaks[MOST_DECODED_ROWS];
     float output[];
 } Partial;
 
@@ -122,6 +122,11 @@ static Panel output_of(const Worker *worker, const QueryTile *tile) {
     return (Panel){tile->output, width, width};
 }
 
+/* The rows' largest scores, without any headroom. Decoding has no other use for that array. */
+static float *peaks_of(QueryTile *tile) {
+    return tile->next_max;
+}
+
 static QueryTile *enter_member(Worker *worker, int32_t member) {
     worker->head.kv_head = worker->split.head.kv_head + member;
     return worker->scratch.tiles + member;
@@ -159,6 +164,7 @@ static void start_tile(Worker *worker, int32_t member) {
 static void store_results(const Worker *worker, QueryTile *tile, Scale scale) {
     const Head *head = &worker->head;
     Panel output = output_of(worker, tile);
+    cattn_store_row_max(head, scale, tile, peaks_of(tile));
     cattn_finish_rows(head, scale, tile);
     for (int32_t i = 0; i < tile->rows; i++) {
         float *row = output.words + i * output.stride;
@@ -180,7 +186,8 @@ static Partial *partial_at(const Decode *call, int32_t index) {
     return (Partial *)(call->partials + index * call->partial_bytes);
 }
 
-static void save_partial(const Worker *worker, const QueryTile *tile, Partial *partial) {
+static void save_partial(const Worker *worker, QueryTile *tile, Partial *partial) {
+    memcpy(partial->peaks, peaks_of(tile), sizeof(float) * tile->rows);
     memcpy(partial->row_max, tile->row_max, sizeof(float) * tile->rows);
     memcpy(partial->row_sum, tile->row_sum, sizeof(float) * tile->rows);
     memcpy(partial->output, tile->output,
@@ -209,8 +216,11 @@ static void combine_partials(const Worker *worker, QueryTile *tile, Scale scale,
     int32_t width = output_of(worker, tile).width, lanes = worker->kernels->lanes;
     for (int32_t i = 0; i < tile->rows; i++) {
         float row_max = -FLT_MAX;
-        for (int32_t index = partials.begin; index < partials.end; index++)
-            row_max = fmaxf(row_max, partial_at(worker->call, index)->row_max[i]);
+        for (int32_t index = partials.begin; index < partials.end; index++) {
+            const Partial *partial = partial_at(worker->call, index);
+            row_max = fmaxf(row_max, partial->row_max[i]);
+            peaks_of(tile)[i] = fmaxf(peaks_of(tile)[i], partial->peaks[i]);
+        }
         combine_row(worker, tile, i, row_max, scale, partials);
         if (!worker->kernels->has_finite_sum(tile->output + i * width, width / lanes, lanes))
             combine_row(worker, tile, i, row_max + cattn_headroom(&worker->head, scale), scale,
@@ -392,6 +402,9 @@ static void attend_split(Worker *worker) {
     for (int32_t member = 0; member < split->heads; member++)
         start_tile(worker, member);
     attend_keys(worker);
+    for (QueryTile *tile = worker->scratch.tiles; tile < worker->scratch.tiles + split->heads;
+         tile++)
+        memcpy(peaks_of(tile), tile->row_max, sizeof(float) * tile->rows);
     if (can_overflow(split->head.problem) && may_have_overflowed(worker)) {
         for (int32_t member = 0; member < split->heads; member++)
             restart_tile(worker, member);

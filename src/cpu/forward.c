@@ -57,6 +57,7 @@ static void load_block(const Worker *worker, Range block) {
 
 static void store_results(const Worker *worker, QueryTile *tile) {
     const Head *head = &worker->strip.head;
+    cattn_store_row_max(head, worker->scale, tile, tile->row_max);
     cattn_finish_rows(head, worker->scale, tile);
     Rows rows, remainders;
     cattn_find_queries(head, tile, &head->problem->out, &rows);
@@ -94,7 +95,7 @@ static void look_ahead(Worker *worker, const QueryTile *tile, const QueryTile *l
     }
     if (tile < last && !tile[1].is_loaded)
         cattn_prefetch_queries(head, tile + 1, &problem->q, step->upcoming);
-    else if (is_last_step(tile, step))
+    if (is_last_step(tile, step))
         cattn_prefetch_queries(head, tile, &problem->out, step->upcoming);
 }
 
@@ -149,7 +150,7 @@ static void attend_again(Worker *worker, QueryTile *tile) {
     attend_keys(worker, tile, tile);
     if (!tile->is_stored)
         store_results(worker, tile);
-    cattn_store_row_max(head, worker->scale, &before);
+    cattn_store_row_max(head, worker->scale, &before, before.row_max);
 }
 
 static void attend_strip(Worker *worker) {

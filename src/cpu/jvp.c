@@ -8,6 +8,11 @@ static QueryTile *twin_of(const Jvp *jvp, const QueryTile *tile) {
     return jvp->scratch->tangents.tiles + (tile - jvp->scratch->tiles);
 }
 
+/* A twin has no maxima of its own, so their array serves. */
+static float *centres_of(const Jvp *jvp, const QueryTile *tile) {
+    return twin_of(jvp, tile)->row_max;
+}
+
 static bool moves_scores(const Tangents *t) {
     return is_given(&t->q) || is_given(&t->k) || is_given(&t->bias);
 }
@@ -43,7 +48,9 @@ static void weigh_score_tangents(const Jvp *jvp, const QueryTile *tile, const St
     QueryTile *twin = twin_of(jvp, tile);
     TangentStep tangents = {.dots = {scratch->dots[0], scratch->dots[1]},
                             .scale = (float)jvp->scale.in_softmax,
-                            .dcaps = changes ? changes->dcaps : NULL};
+                            .dcaps = changes ? changes->dcaps : NULL,
+                            .row_sum = tile->row_sum,
+                            .centres = centres_of(jvp, tile)};
     cattn_tensor bias;
     Rows bias_rows;
     if (is_given(&t->bias)) {
@@ -90,26 +97,32 @@ static float element_of_head(const cattn_tensor *tensor, int32_t head) {
     return load_element(row_at(tensor, 0, 0, head), tensor->dtype, 0);
 }
 
-/* The sink's weight times its tangent. It has all the weight where the keys have none. */
+/* The sink's weight times its tangent, less the centre. It has all the weight where the keys have
+ * none. */
 static float term_of_sink(const Problem *problem, const QueryTile *tile, Scale scale, int32_t i,
-                          int32_t head) {
+                          int32_t head, float centre) {
+    const cattn_tensor *tangents = &problem->tangents->sinks;
     float sink = element_of_head(&problem->sinks, head), sum = tile->row_sum[i];
-    float tangent = element_of_head(&problem->tangents->sinks, head);
+    float tangent = (is_given(tangents) ? element_of_head(tangents, head) : 0) - centre;
     if (sink == -INFINITY)
         return 0;
     return sum == 0 || isinf(sum) ? tangent
                                   : tangent * (weight_of_sink(scale, tile, i, sink) / sum);
 }
 
-static void find_lse_tangents(const Jvp *jvp, const QueryTile *tile, Scale scale, float tlse[]) {
+/* `off_centre` is tlse less the row's centre. */
+static void find_lse_tangents(const Jvp *jvp, const QueryTile *tile, Scale scale, float tlse[],
+                              float off_centre[]) {
     const Problem *problem = jvp->head->problem;
     const float *sums = twin_of(jvp, tile)->row_sum;
-    bool has_sums = tile->has_output && moves_scores(problem->tangents);
     Row row = first_row_of(jvp->head, tile);
     for (int32_t i = 0; i < tile->rows; i++, row = next_row(jvp->head, row)) {
-        tlse[i] = has_sums && tile->row_sum[i] != 0 ? sums[i] / tile->row_sum[i] : 0;
-        if (is_given(&problem->tangents->sinks))
-            tlse[i] += term_of_sink(problem, tile, scale, i, row.head);
+        bool has_sum = tile->has_output && moves_scores(problem->tangents) && tile->row_sum[i] != 0;
+        float centre = has_sum ? centres_of(jvp, tile)[i] : 0;
+        off_centre[i] = has_sum ? sums[i] / tile->row_sum[i] : 0;
+        if (is_given(&problem->sinks))
+            off_centre[i] += term_of_sink(problem, tile, scale, i, row.head, centre);
+        tlse[i] = off_centre[i] + centre;
     }
 }
 
@@ -118,8 +131,8 @@ void cattn_store_tangents(const Jvp *jvp, const QueryTile *tile, Scale scale) {
     const Tangents *t = head->problem->tangents;
     QueryTile *twin = twin_of(jvp, tile);
     int64_t tile_rows = jvp->kernels->tile_rows, columns = head->problem->value_dim;
-    float tlse[MAX_TILE_ROWS];
-    find_lse_tangents(jvp, tile, scale, tlse);
+    float tlse[MAX_TILE_ROWS], off_centre[MAX_TILE_ROWS];
+    find_lse_tangents(jvp, tile, scale, tlse, off_centre);
 
     if (!moves_scores(t) && !is_given(&t->v))
         memset(twin->output, 0, sizeof(float) * columns * tile_rows);
@@ -127,7 +140,7 @@ void cattn_store_tangents(const Jvp *jvp, const QueryTile *tile, Scale scale) {
         float *restrict to = twin->output + column * tile_rows;
         const float *restrict output = tile->output + column * tile_rows;
         for (int32_t i = 0; i < tile->rows; i++)
-            to[i] -= tlse[i] * output[i];
+            to[i] -= off_centre[i] * output[i];
     }
     memcpy(twin->row_sum, tile->row_sum, sizeof twin->row_sum);
 

@@ -38,15 +38,14 @@ void cattn_store_per_row(const Head *head, const QueryTile *tile, const cattn_te
         *(float *)rows.at[i] = values[i];
 }
 
-void cattn_store_row_max(const Head *head, Scale scale, const QueryTile *tile) {
+void cattn_store_row_max(const Head *head, Scale scale, const QueryTile *tile,
+                         const float maxima[]) {
     if (!is_given(&head->problem->row_max))
         return;
     float largest[MAX_TILE_ROWS];
     for (int32_t i = 0; i < tile->rows; i++) {
         float sum = tile->row_sum[i]; /* only this shows a score of NaN */
-        largest[i] = sum == 0     ? -INFINITY
-                     : isnan(sum) ? sum
-                                  : rounded_score(scale, tile->row_max[i]);
+        largest[i] = sum == 0 ? -INFINITY : isnan(sum) ? sum : rounded_score(scale, maxima[i]);
     }
     cattn_store_per_row(head, tile, &head->problem->row_max, largest);
 }
@@ -54,7 +53,6 @@ void cattn_store_row_max(const Head *head, Scale scale, const QueryTile *tile) {
 void cattn_finish_rows(const Head *head, Scale scale, QueryTile *tile) {
     const Problem *problem = head->problem;
     Lse lse[MAX_TILE_ROWS];
-    cattn_store_row_max(head, scale, tile);
     if (is_given(&problem->sinks))
         add_sinks(head, scale, tile, lse);
     else if (is_given(&problem->lse))

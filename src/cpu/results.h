@@ -16,7 +16,8 @@ void cattn_store_per_row(const Head *head, const QueryTile *tile, const cattn_te
                          const float values[]);
 
 /* If it is wanted. The sinks must not have been added. */
-void cattn_store_row_max(const Head *head, Scale scale, const QueryTile *tile);
+void cattn_store_row_max(const Head *head, Scale scale, const QueryTile *tile,
+                         const float maxima[]);
 
 /* Adds each row's sink to its row_sum, and stores the row maximum, the LSE and its remainder if
  * they are wanted. */

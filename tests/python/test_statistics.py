@@ -121,8 +121,9 @@ def test_threads_change_no_bit():
     assert all(torch.equal(bits(x), bits(y)) for x, y in zip(*found, strict=True))
 
 
-def test_the_row_maximum_beside_values_near_the_largest_float():
-    q, k, v = Case("cpu", torch.float32, batch=1).inputs()
+@pytest.mark.parametrize(("queries", "keys"), [(150, 333), (1, 333), (1, 20000)])
+def test_the_row_maximum_beside_values_near_the_largest_float(queries, keys):
+    q, k, v = Case("cpu", torch.float32, 1, queries, keys).inputs()
     _, row_max = cattn.attention(q, k, torch.full_like(v, 1e38), return_row_max=True)
     assert torch.equal(row_max, cattn.attention(q, k, v, return_row_max=True)[1])
 
@@ -157,6 +158,18 @@ def test_each_kind_of_cache(one_target, name):
 def test_fp8_caches(device, batch, scales):
     fields = {"cache_dtype": FP8, "scales": scales, "poison": True}
     check_step_statistics(Step(device, torch.bfloat16, **BATCHES[batch], **fields))
+
+
+@pytest.mark.parametrize("queries", [1, 90])
+def test_rows_of_a_cache_that_a_large_bias_hides_share_their_weight(target, queries):
+    q, k, v = Case(*target, 1, queries, 640).inputs()
+    pages = [x.view(40, 16, *x.shape[2:]) for x in (k, v)]
+    options = {
+        "page_table": torch.arange(40, device=q.device)[None],
+        "bias": torch.full((640,), -1e9, device=q.device),
+    }
+    _, weights = cattn.cache_attention(0 * q, *pages, 640, return_weights=[-1], **options)
+    torch.testing.assert_close(weights, torch.full_like(weights, 1 / 640), rtol=1e-5, atol=0)
 
 
 def test_fp8_queries_on_a_cache(device):

@@ -67,6 +67,19 @@ def test_a_broadcast_bias(one_target, axes):
     check_tangents(Case(*one_target, bias=Pattern(axes=axes)), names=["tbias"])
 
 
+@pytest.mark.parametrize("hidden", [0, 200])
+def test_what_a_rows_score_tangents_share_costs_no_accuracy(device, hidden):
+    """Nor do the tangents of its first keys, if a large bias hides those."""
+    bias = torch.zeros(1, 1, 150, 333, device=device)
+    bias[..., :hidden] = -1e9
+    case = Case(device, torch.bfloat16, batch=1, bias=bias)
+    inputs = case.inputs()
+    shifted = draw_tangents(case, inputs, ["tbias"])["tbias"] + 100
+    shifted[..., :hidden] = 30000
+    out, lse, tout, tlse = push(case, inputs, {"tbias": shifted})
+    check_tangents(case, inputs, {"tbias": (shifted - 100).masked_fill(bias < 0, 0)}, [out, lse, tout, tlse - 100])
+
+
 def test_a_bias_of_zeros_still_has_its_tangent(one_target):
     check_tangents(Case(*one_target, bias=Pattern("everything")), names=["tbias"])
 

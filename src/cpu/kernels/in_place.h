@@ -113,7 +113,7 @@ VECTOR_INLINE Vector load_in_span(const char *row, const char *later, int64_t st
     int64_t within = offset % unit_elements(dtype), bytes = storage_bytes(dtype, offset - within);
     if (within == 0 && (has_quant_blocks(dtype) || bytes % CACHE_LINE == 0))
         // NOLINTNEXTLINE(performance-no-int-to-ptr): the next block's rows may be shorter
-        __builtin_prefetch((const void *)((uintptr_t)later + start + bytes));
+        __builtin_prefetch((const void *)((uintptr_t)later + start + bytes), 0, INTO_L2);
     const char *from = row + start + bytes;
     return has_quant_blocks(dtype) ? load_quants(from, dtype, within)
                                    : load_elements(from, dtype, 0);

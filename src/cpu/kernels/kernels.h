@@ -16,7 +16,7 @@ enum {
     MAX_TILE_ROWS = 64,
     MAX_TILE_VECTORS = 6,
     MAX_ROWS = 192, /* in a tile or a block */
-    MAX_UPCOMING = 6,
+    MAX_UPCOMING = 8,
     LONG_BLOCK_KEYS = 512,  /* of decoding, whose prefetching starts anew in each block */
     SHORT_BLOCK_KEYS = 128, /* of decoding with modifiers */
     STREAMS = 4,            /* decoding reads the quarters of a block side by side */
@@ -171,9 +171,11 @@ typedef struct GradientStep {
 typedef struct TangentStep {
     float *dots[2]; /* the first `terms` hold products; dots[0] then gets H, in words */
     int32_t terms;
-    float scale;        /* of the products */
-    const float *dcaps; /* or NULL */
-    const Rows *bias;   /* the bias's tangent, from the step's first key on; or NULL */
+    float scale;          /* of the products */
+    const float *dcaps;   /* or NULL */
+    const Rows *bias;     /* the bias's tangent, from the step's first key on; or NULL */
+    const float *row_sum; /* of the weights, this step's included */
+    float *centres;       /* of each row. H is of tS less that, which spares it a rounding. */
 } TangentStep;
 
 /* A tile whose weights are found again. It has no output. */
@@ -191,6 +193,11 @@ typedef struct Kernels {
 
     /* Other kernels to use in the backward pass, or NULL. */
     const struct Kernels *for_backward;
+
+    /* NULL, or the backward's kernels for a head that has no more rows than their `most_rows`. They
+     * share the scratch and the constants, but lay out a tile in their own way: see thin.h. */
+    const struct Kernels *for_thin;
+    int32_t most_rows;
 
     /* NULL if these kernels can decode. Otherwise others that can, whose words are floats. */
     const struct Kernels *for_floats;

@@ -31,8 +31,9 @@ VECTOR_INLINE void find_score_tangents(Square tangents, TangentStep step, int64_
         add_bias(tangents, step.bias, lane, offset);
 }
 
-/* The sum is of H as the product will read it, since the two cancel in the output's tangent. */
-VECTOR_INLINE Vector weigh_vector(const Step *base, TangentStep step, int32_t lane) {
+/* Gives the sum of H as the product will read it, since the two cancel in the output's tangent. */
+VECTOR_INLINE Vector weigh_vector(const Step *base, TangentStep step, int32_t lane, Vector centre,
+                                  bool stores) {
     int32_t keys = base->keys[lane / LANES];
     Vector sum = splat(0);
     for (int32_t offset = 0; offset < keys; offset += LANES) {
@@ -47,10 +48,11 @@ VECTOR_INLINE Vector weigh_vector(const Step *base, TangentStep step, int32_t la
             UNROLL
             for (int e = 0; e < WORD_ELEMENTS; e++) { /* a hidden pair's tangent may be NaN */
                 Vector weight = unpack_across(weights, e);
-                x[e] = choose(weight == 0, splat(0), weight * tangents[i + e]);
+                x[e] = choose(weight == 0, splat(0), weight * (tangents[i + e] - centre));
             }
             Vector words = words_across(x);
-            store(step.dots[0] + at, words);
+            if (stores)
+                store(step.dots[0] + at, words);
             UNROLL
             for (int e = 0; e < WORD_ELEMENTS; e++)
                 sum += unpack_across(words, e);
@@ -59,9 +61,24 @@ VECTOR_INLINE Vector weigh_vector(const Step *base, TangentStep step, int32_t la
     return sum;
 }
 
+/* A row whose earlier keys now weigh nothing, or that had none, takes its mean tS in this step. */
+VECTOR_INLINE Vector find_centres(const QueryTile *tangent, const Step *base, TangentStep step,
+                                  int32_t lane) {
+    Vector centres = tangent->has_output ? load(step.centres + lane) : splat(0);
+    Vector rescale = tangent->has_output ? load(tangent->rescale + lane) : splat(0);
+    Vector row_sum = load(step.row_sum + lane);
+    Integers starts = (rescale == 0) & (row_sum > 0);
+    if (is_any(starts))
+        centres =
+            choose(starts, weigh_vector(base, step, lane, splat(0), false) / row_sum, centres);
+    store(step.centres + lane, centres);
+    return centres;
+}
+
 static void weigh_tangents(QueryTile *tangent, const Step *base, const TangentStep *step) {
     for (int32_t lane = 0; lane < tangent->vectors * LANES; lane += LANES) {
-        Vector sum = weigh_vector(base, *step, lane);
+        Vector sum =
+            weigh_vector(base, *step, lane, find_centres(tangent, base, *step, lane), true);
         if (tangent->has_output)
             sum = multiply_add(load(tangent->row_sum + lane), load(tangent->rescale + lane), sum);
         store(tangent->row_sum + lane, sum);
