@@ -11,7 +11,7 @@ if(IMAGE MATCHES "_dkv_.*_d128_.*_biased32|_dqkv_.*_d64_.*_modified|_jvp_.*_d128
   set(spill_allowance 160) # their sums and scores leave next to no registers
 endif()
 if(IMAGE MATCHES "_(masked|modified|biased).*_(paged|invariant)")
-  set(spill_allowance 208) # for both reasons, and a dequantising warpgroup takes registers too
+  set(spill_allowance 256) # for both reasons, and a dequantising warpgroup takes registers too
 endif()
 if(IMAGE MATCHES "/sm80_[^/]*$")
   set(spill_allowance 384) # with no producers, each warp also keeps the state of the loads

@@ -15,11 +15,11 @@ static inline float weight_of_sink(Scale scale, const QueryTile *tile, int32_t i
 void cattn_store_per_row(const Head *head, const QueryTile *tile, const cattn_tensor *tensor,
                          const float values[]);
 
-/* If it is wanted. The sinks must not have been added. */
+/* If it is wanted, from `maxima` that have no headroom. The sinks must not have been added. */
 void cattn_store_row_max(const Head *head, Scale scale, const QueryTile *tile,
                          const float maxima[]);
 
-/* Adds each row's sink to its row_sum, and stores the row maximum, the LSE and its remainder if
+/* Adds each row's sink to its row_sum, and stores the LSE and its remainder if
  * they are wanted. */
 void cattn_finish_rows(const Head *head, Scale scale, QueryTile *tile);
 

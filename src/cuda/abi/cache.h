@@ -51,7 +51,7 @@ typedef struct DecodeParams {
 #define SM90_DECODE_THREADS (2 * GROUP_THREADS)
 
 typedef struct DecodeMaps {
-    TensorMap keys, late_keys, blank;
+    TensorMap keys, late_keys;
 } DecodeMaps;
 
 typedef struct Sm90DecodeParams {

@@ -28,7 +28,9 @@ typedef struct __attribute__((aligned(128))) TensorMap {
     uint64_t opaque[16];
 } TensorMap;
 
-#define BLANK_ROWS 8 /* in a box of the map that gives only zeros */
+/* In a box of the map that gives only zeros, for a kernel that streams blocks of so many rows. TMA
+ * is slow to start such a box, so it is as large as still divides both those and a group's rows. */
+#define BLANK_ROWS(columns) ((columns) % GROUP_ROWS ? (columns) & -(columns) : GROUP_ROWS)
 
 /* A cattn_tensor without its shape, and with strides in bytes. */
 typedef struct View {

@@ -94,19 +94,19 @@ static cattn_status launch_sm80(const Job *job, const Launch *launch, CUstream s
 }
 
 /* If a head is a whole box narrower than the kernel's, a group with no rows takes part, or a bias
- * ends in a block's first box; or if blocks come in page boxes. */
+ * ends in a block's first box. */
 static bool may_load_empty_boxes(const Launch *launch, const Problem *p) {
     const Variant *variant = &launch->choice.kernel->variant;
     return ROUND_UP(p->dim, BOX_COLUMNS) < variant->dim ||
            ROUND_UP(value_dim_of(launch), BOX_COLUMNS) < variant->value_dim ||
-           variant->part == BACKWARD_DQKV || variant->features & HAS_TMA_BIAS || is_paged(variant);
+           variant->part == BACKWARD_DQKV || variant->features & HAS_TMA_BIAS;
 }
 
 static cattn_status map_tensors(const Problem *p, const Launch *launch, Sm90Params *params) {
     const Variant *variant = &launch->choice.kernel->variant;
     const Packing *packing = &launch->choice.schedule.packing;
     if (may_load_empty_boxes(launch, p))
-        TRY(cattn_map_blank(&p->q, &params->blank));
+        TRY(cattn_map_blank(&p->q, tile_columns(variant), &params->blank));
     for (int which = 0; which < RESIDENTS_OF(variant->part); which++)
         TRY(cattn_map_packed(launch->resident[which], packing->tokens, packing->heads,
                              &params->resident[which]));

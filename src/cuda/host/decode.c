@@ -182,7 +182,6 @@ static cattn_status launch_sm90(const Problem *p, const Decoding *d, const Decod
     Sm90DecodeParams params = {.common = *common};
     TRY(cattn_map_tensor(&p->k, common->box_rows, &params.maps.keys));
     TRY(cattn_map_late_rows(&p->k, common->box_rows, &params.maps.late_keys));
-    TRY(cattn_map_blank(&p->q, &params.maps.blank));
     return cattn_launch(d->kernel, gpu, stream, d->outputs.slots, &params);
 }
 

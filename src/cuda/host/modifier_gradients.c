@@ -60,7 +60,7 @@ static cattn_status launch_sm90(const Job *job, const DbiasParams *common, int64
     TRY(cattn_map_tensor(&p->k, DBIAS_TILE, &params.of_keys[0]));
     TRY(cattn_map_tensor(&p->v, DBIAS_TILE, &params.of_keys[1]));
     TRY(cattn_map_bias(p, GROUP_ROWS, 1, &params.bias));
-    TRY(cattn_map_blank(&p->q, &params.blank));
+    TRY(cattn_map_blank(&p->q, DBIAS_TILE, &params.blank));
     return cattn_launch(helper_for(SM90_DBIAS, p->q.dtype), job->gpu, stream, blocks, &params);
 }
 

@@ -120,11 +120,12 @@ cattn_status cattn_map_late_rows(const cattn_tensor *tensor, int32_t tile_rows, 
     return map_rows(tensor, tile_rows, 1, false, map);
 }
 
-cattn_status cattn_map_blank(const cattn_tensor *some, TensorMap *map) {
-    return is_empty(some)
-               ? CATTN_OK
-               : find_map(some->data,
-                          &(Layout){.sizes = {1, BLANK_ROWS, 1, 1, 1}, .heads_in_box = 1}, map);
+cattn_status cattn_map_blank(const cattn_tensor *some, int32_t tile_columns, TensorMap *map) {
+    return is_empty(some) ? CATTN_OK
+                          : find_map(some->data,
+                                     &(Layout){.sizes = {1, BLANK_ROWS(tile_columns), 1, 1, 1},
+                                               .heads_in_box = 1},
+                                     map);
 }
 
 View cattn_view(const cattn_tensor *tensor) {

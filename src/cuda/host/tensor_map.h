@@ -32,7 +32,7 @@ cattn_status cattn_map_packed(const cattn_tensor *tensor, int32_t tokens, int32_
 cattn_status cattn_map_late_rows(const cattn_tensor *tensor, int32_t tile_rows, TensorMap *map);
 
 /* A map of one element of `some` mappable tensor, to load zeros from beside it. */
-cattn_status cattn_map_blank(const cattn_tensor *some, TensorMap *map);
+cattn_status cattn_map_blank(const cattn_tensor *some, int32_t tile_columns, TensorMap *map);
 
 View cattn_view(const cattn_tensor *tensor);
 Extent cattn_extent(const cattn_tensor *tensor);

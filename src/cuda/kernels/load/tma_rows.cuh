@@ -46,7 +46,7 @@ INLINE void load_boxes(uint32_t first_row, int tile_rows, BoxShape shape, int co
             continue;
         }
 #pragma unroll 1
-        for (int row = 0; row < shape.rows; row += BLANK_ROWS)
+        for (int row = 0; row < shape.rows; row += BLANK_ROWS(TILE_COLUMNS))
             tma_load(box + row * BOX_ROW_BYTES, blank, Corner{{BOX_COLUMNS}}, barrier);
     }
 }

@@ -117,7 +117,7 @@ INLINE void load_keys(const Task *t, PageBox page_box, int column, uint32_t step
     }
     load_page_boxes(keys_address(step), QK_DIM, &t->maps->keys, &t->maps->late_keys,
                     &params->cache.pages, page_box, params->box_rows, t->kv_head, QK_DIM,
-                    &t->maps->blank, full_barrier(RING(shared->mbarriers), step));
+                    full_barrier(RING(shared->mbarriers), step));
 }
 
 /* Shrinks the sums as the first warpgroup has shrunk its own. */
@@ -200,7 +200,7 @@ INLINE void attend(Task *t) {
 extern "C" __global__ void __launch_bounds__(SM90_DECODE_THREADS, 1)
     KERNEL(const __grid_constant__ Sm90DecodeParams params) {
     if (threadIdx.x == 0) {
-        ring_init(RING(shared->mbarriers), has_loose_rows(&params.common) ? GROUP_THREADS : 1,
+        ring_init(RING(shared->mbarriers), has_loose_rows(&params.common) ? GROUP_THREADS : 4,
                   SM90_DECODE_THREADS / 32 * WARP_ARRIVALS);
         ring_init(RING(shared->handover), GROUP_ARRIVALS, GROUP_ARRIVALS);
         fence_async_proxy();

@@ -99,8 +99,7 @@ INLINE void load_tensor(const Sm90Params *params, const Tile *tile, Loader *load
     await_free(ring, step);
     if (IS_PAGED)
         load_page_boxes(to, columns, &params->streamed[which], &paged->late[which], &paged->pages,
-                        loader->page_box, paged->box_rows, loader->block.head, width,
-                        &params->blank, barrier);
+                        loader->page_box, paged->box_rows, loader->block.head, width, barrier);
     else if (lane_index() == 0)
         load_rows(to, TILE_COLUMNS, columns, &params->streamed[which], loader->block, width,
                   &params->blank, barrier);
