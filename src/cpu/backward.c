@@ -57,21 +57,25 @@ static void load_lse(const Worker *worker, GradientTile *tile) {
     if (has_remainders)
         cattn_find_queries(head, base, &head->problem->lse_remainder, &remainders);
     tile->has_large_lse = false;
-    for (int32_t i = 0; i < base->vectors * worker->kernels->lanes; i++) {
-        float lse = i < rows.count ? *(float *)rows.at[i] : -INFINITY;
-        bool is_live = lse != -INFINITY && base->begin[i] < base->end[i];
-        tile->large_lse[i] = 0;
-        if (is_live && is_large_lse(lse)) {
+    for (int32_t i = 0, lanes = base->vectors * worker->kernels->lanes; i < lanes; i++) {
+        tile->lse[i] = INFINITY;
+        tile->large_lse[i] = tile->lse_remainder[i] = 0;
+        base->rescale[i] = 1;
+    }
+    for (int32_t i = 0; i < rows.count; i++) {
+        float lse = *(float *)rows.at[i];
+        if (lse == -INFINITY || base->begin[i] >= base->end[i])
+            continue;
+        if (is_large_lse(lse)) {
             tile->has_large_lse = true;
             tile->large_lse[i] = lse;
             lse = has_remainders ? *(float *)remainders.at[i] : 0;
         }
-        float rounded = is_live ? (float)(lse / worker->scale.in_softmax) : INFINITY;
+        float rounded = (float)(lse / worker->scale.in_softmax);
         tile->lse[i] = rounded;
         tile->lse_remainder[i] =
             isinf(rounded) ? 0 : (float)((rounded * worker->scale.in_softmax - lse) * LOG2_E);
-        base->row_sum[i] = is_live;
-        base->rescale[i] = 1;
+        base->row_sum[i] = 1;
     }
 }
 

@@ -49,15 +49,15 @@ void cattn_place_tile(const Head *head, const Kernels *kernels, int64_t index, Q
 
     int32_t first = first_position(rules, queries, keys) + (int32_t)(tile->first_row / group);
     int32_t position = first, member = (int32_t)(tile->first_row % group);
-    for (int32_t i = 0; i < tile->vectors * kernels->lanes; i++) {
-        Range visible = visible_keys(rules, position, keys);
+    Range visible = visible_keys(rules, position, keys);
+    for (int32_t i = 0, lanes = tile->vectors * kernels->lanes; i < lanes; i++) {
         tile->begin[i] = visible.begin;
         tile->end[i] = visible.end;
         tile->row_max[i] = -INFINITY;
         tile->row_sum[i] = 0;
         if (i + 1 < tile->rows && ++member == group) {
             member = 0;
-            position++;
+            visible = visible_keys(rules, ++position, keys);
         }
     }
     tile->seen = keys_of_tile(rules, first, position - first + 1, keys);
