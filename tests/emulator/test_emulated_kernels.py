@@ -155,6 +155,12 @@ def test_true_gradients_of_every_kernel(emulated_gpu, kernel, monkeypatch):
     assert kernel.name in emulated_gpu.launched
 
 
+@pytest.mark.parametrize("problem", packed_and_split.BRIEF)
+def test_a_brief_ragged_batch_needs_no_scheduler(emulated_gpu, problem):
+    check_forward(packed_and_split.brief("cpu", torch.bfloat16, problem))
+    assert emulated_gpu.has_run("sm90_forward") and not emulated_gpu.has_run("scheduler")
+
+
 def test_a_paged_cache(emulated_gpu):
     for step in (STEP, STEP.but(**BATCHES["mostly empty"])):
         check_step(step.but(k_starts=left_padding(step.keys)))

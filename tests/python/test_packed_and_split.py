@@ -10,6 +10,7 @@ from harness.accuracy import expect_same_bits
 from harness.caches import FP8, Served, Step, check_step
 from harness.cases import Case, packing
 from harness.fp8 import check_fp8
+from harness.kernels import ARCHITECTURE
 from harness.modifiers import Pattern
 from harness.passes import check_forward, check_passes
 from test_true_gradients import check_remainders
@@ -65,6 +66,19 @@ STEPS = {
 }
 
 
+# Some sequences leave whole tiles, or pieces of them, with no rows or no keys.
+BRIEF = {
+    "padded": {"queries": 200, "keys": 200, "q_lengths": [3, 200], "k_lengths": [200, 0]},
+    "packed": {"causal": True} | packing([130, 0, 2], [90, 5, 100], lead=2, tail=9),
+    "split": {"batch": 1, "queries": 70, "keys": 2000, "q_lengths": [33], "k_lengths": [300]},
+    "masked": {"queries": 200, "keys": 100, "q_lengths": [70, 9], "mask": Pattern("tiles")},
+}
+
+
+def brief(device, dtype, problem):
+    return Case(device, dtype, heads=1, kv_heads=1).but(**BRIEF[problem])
+
+
 def few(device, dtype, **fields):
     return Case(device, dtype, **FEW).but(**fields)
 
@@ -76,6 +90,18 @@ def chat(device, dtype, **fields):
 @pytest.mark.parametrize("problem", FORWARD)
 def test_forward(gpu_dtype, problem):
     check_forward(few("cuda", gpu_dtype, **FORWARD[problem]))
+
+
+@pytest.mark.parametrize("problem", BRIEF)
+def test_a_brief_ragged_batch(gpu_dtype, problem):
+    check_forward(brief("cuda", gpu_dtype, problem))
+
+
+@pytest.mark.gpu
+def test_one_query_on_many_masked_keys_skips_the_hidden_ones():
+    case = few("cuda", torch.bfloat16, batch=4, queries=1, keys=60000, mask=Pattern("tiles", "bk"))
+    assert ARCHITECTURE != "sm_90" or case.plan(*case.inputs()).kernel.endswith("masked")
+    check_forward(case)
 
 
 @pytest.mark.parametrize("problem", BACKWARD)
