@@ -82,7 +82,7 @@ class AttentionOptions(_Pass, _Forward, total=False):
 
 
 class Statistics(TypedDict, total=False):
-    """Each adds a float32 result after out and any lse, in this order. None has a derivative. The
+    """Each adds a float32 result after out and any lse, in this order. All are detached. The
     weights are those before dropout, and their keys count as k's tokens or a cache's rows do."""
 
     return_row_max: bool

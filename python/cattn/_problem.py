@@ -119,8 +119,11 @@ def _take_if_on(problem: Problem, name: str, value: object) -> None:
 
 
 def _open_queries(problem: Problem, name: str, queries: object) -> None:
+    if queries is False:
+        del problem[name]
+        return
     if not isinstance(queries, (list, tuple, range)):
-        raise TypeError(f"{name} is a {type_name(queries)}; it must be a list of queries' indices")
+        raise TypeError(f"{name} must be a list of queries' indices, not {type_name(queries)}")
     problem[name] = tuple([_integer(f"an entry of {name}", x, "an integer") for x in queries])
 
 

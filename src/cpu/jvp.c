@@ -4,13 +4,12 @@
 
 #include <math.h>
 
-static QueryTile *twin_of(const Jvp *jvp, const QueryTile *tile) {
+static TangentTile *tangent_of(const Jvp *jvp, const QueryTile *tile) {
     return jvp->scratch->tangents.tiles + (tile - jvp->scratch->tiles);
 }
 
-/* A twin has no maxima of its own, so their array serves. */
-static float *centres_of(const Jvp *jvp, const QueryTile *tile) {
-    return twin_of(jvp, tile)->row_max;
+static QueryTile *twin_of(const Jvp *jvp, const QueryTile *tile) {
+    return &tangent_of(jvp, tile)->base;
 }
 
 static bool moves_scores(const Tangents *t) {
@@ -47,10 +46,9 @@ static void weigh_score_tangents(const Jvp *jvp, const QueryTile *tile, const St
     const TangentScratch *scratch = &jvp->scratch->tangents;
     QueryTile *twin = twin_of(jvp, tile);
     TangentStep tangents = {.dots = {scratch->dots[0], scratch->dots[1]},
+                            .value_dim = jvp->head->problem->value_dim,
                             .scale = (float)jvp->scale.in_softmax,
-                            .dcaps = changes ? changes->dcaps : NULL,
-                            .row_sum = tile->row_sum,
-                            .centres = centres_of(jvp, tile)};
+                            .dcaps = changes ? changes->dcaps : NULL};
     cattn_tensor bias;
     Rows bias_rows;
     if (is_given(&t->bias)) {
@@ -64,7 +62,7 @@ static void weigh_score_tangents(const Jvp *jvp, const QueryTile *tile, const St
     if (is_given(&t->k))
         kernels->dot_keys(tangents.dots[tangents.terms++], tile, step, &scratch->keys,
                           tile->queries);
-    kernels->weigh_tangents(twin, step, &tangents);
+    kernels->weigh_tangents(tangent_of(jvp, tile), tile, step, &tangents);
 }
 
 void cattn_push_step(const Jvp *jvp, const QueryTile *tile, const Step *step,
@@ -118,7 +116,7 @@ static void find_lse_tangents(const Jvp *jvp, const QueryTile *tile, Scale scale
     Row row = first_row_of(jvp->head, tile);
     for (int32_t i = 0; i < tile->rows; i++, row = next_row(jvp->head, row)) {
         bool has_sum = tile->has_output && moves_scores(problem->tangents) && tile->row_sum[i] != 0;
-        float centre = has_sum ? centres_of(jvp, tile)[i] : 0;
+        float centre = has_sum ? tangent_of(jvp, tile)->centre[i] : 0;
         off_centre[i] = has_sum ? sums[i] / tile->row_sum[i] : 0;
         if (is_given(&problem->sinks))
             off_centre[i] += term_of_sink(problem, tile, scale, i, row.head, centre);

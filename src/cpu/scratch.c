@@ -104,7 +104,7 @@ static TangentScratch take_tangents(Arena *arena, const Problem *problem, int32_
     QueryTile measured;
     for (int32_t i = 0; i < tiles; i++)
         take_tile(arena, problem, problem->value_dim,
-                  arena->memory ? scratch.tiles + i : &measured);
+                  arena->memory ? &scratch.tiles[i].base : &measured);
     return scratch;
 }
 

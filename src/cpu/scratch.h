@@ -14,7 +14,7 @@ typedef struct ModifierScratch {
 
 /* Of forward mode. What an absent tangent would need is NULL. */
 typedef struct TangentScratch {
-    QueryTile *tiles;   /* a twin for each of the forward's */
+    TangentTile *tiles; /* a twin for each of the forward's */
     Panel keys, values; /* like the forward's */
     float *dots[2];
 } TangentScratch;

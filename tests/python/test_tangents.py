@@ -80,6 +80,14 @@ def test_what_a_rows_score_tangents_share_costs_no_accuracy(device, hidden):
     check_tangents(case, inputs, {"tbias": (shifted - 100).masked_fill(bias < 0, 0)}, [out, lse, tout, tlse - 100])
 
 
+@pytest.mark.parametrize(("slope", "keys"), [(0.25, 4096), (0.01, 4096), (0.001, 40000)])
+def test_the_tangent_of_a_slope(target, slope, keys):
+    """The weights rise gradually, and the first keys have by far the largest tangents."""
+    distances = torch.arange(keys - 16, keys)[:, None] - torch.arange(keys)
+    bias = (-slope * distances.abs()).to(target[0])[None, None]
+    check_tangents(Case(*target, 1, 16, keys, 1, 1, bias=bias), tangents={"tbias": bias / slope / 16})
+
+
 def test_a_bias_of_zeros_still_has_its_tangent(one_target):
     check_tangents(Case(*one_target, bias=Pattern("everything")), names=["tbias"])
 

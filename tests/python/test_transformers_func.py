@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import torch
 
 import cattn
 from harness.calls import watch
@@ -28,3 +29,19 @@ def test_per_sample_gradients(device, family, attention, padding, monkeypatch):
         expect_same(per_sample_gradients(model, attention, inputs), wanted)
     # Both passes of two layers. With padding, a packed and a dense call share the rows.
     assert len(calls) == (4 if padding is None else 8)
+
+
+@pytest.mark.parametrize("padding", ["left", "holes"])
+def test_derivatives_of_a_padded_batch_that_is_not_mapped(device, padding):
+    model, inputs = small_model("llama", device), padded_batch(padding, device)
+    mask, x = inputs["attention_mask"], model.get_input_embeddings()(inputs["input_ids"]).detach()
+
+    def logits(x):
+        return model(inputs_embeds=x, attention_mask=mask).logits[..., :9] * mask[..., None]
+
+    def derivatives(attention):
+        model.set_attn_implementation(attention)
+        gradient = torch.func.grad(lambda x: logits(x).square().mean())(x)
+        return gradient, torch.func.jvp(logits, (x,), (x.flip(0),))[1]
+
+    torch.testing.assert_close(derivatives("cattn"), derivatives("eager"), rtol=1e-3, atol=1e-4)

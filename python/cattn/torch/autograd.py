@@ -126,7 +126,8 @@ def record(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
 
 def _refuse_second_derivative(*_: object) -> NoReturn:
     raise NotImplementedError(
-        "cattn has no second derivative: its backward pass cannot be differentiated. " + USE_MATH
+        "cattn has no second derivative: its backward pass cannot be differentiated. For a JVP, "
+        "call torch.func.jvp. " + USE_MATH
     )
 
 

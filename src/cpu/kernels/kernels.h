@@ -166,16 +166,25 @@ typedef struct GradientStep {
     Word *weights, *dscores; /* P and dS: [key][tile_rows / word_elements] */
 } GradientStep;
 
+/* The twin of a tile in forward mode, with its queries' and its output's tangents. Its row_sum is
+ * that of H = P * (tS - centre). */
+typedef struct TangentTile {
+    QueryTile base;
+    /* The centre is the row's mean tS as it was when the weights summed to `centred_sum`. It spares
+     * H the rounding of what cancels in the end. */
+    _Alignas(CACHE_LINE) float centre[MAX_TILE_ROWS];
+    float centred_sum[MAX_TILE_ROWS];
+    float earlier_sum[MAX_TILE_ROWS]; /* of the weights before this step's */
+} TangentTile;
+
 /* What the scores' tangents are made of in a step of forward mode. The arrays have the layout of
  * the step's scores. */
 typedef struct TangentStep {
     float *dots[2]; /* the first `terms` hold products; dots[0] then gets H, in words */
-    int32_t terms;
-    float scale;          /* of the products */
-    const float *dcaps;   /* or NULL */
-    const Rows *bias;     /* the bias's tangent, from the step's first key on; or NULL */
-    const float *row_sum; /* of the weights, this step's included */
-    float *centres;       /* of each row. H is of tS less that, which spares it a rounding. */
+    int32_t terms, value_dim;
+    float scale;        /* of the products */
+    const float *dcaps; /* or NULL */
+    const Rows *bias;   /* the bias's tangent, from the step's first key on; or NULL */
 } TangentStep;
 
 /* A tile whose weights are found again. It has no output. */
@@ -254,9 +263,10 @@ typedef struct Kernels {
     void (*dot_keys)(float *dots, const QueryTile *tile, const Step *step, const Panel *block,
                      const Word *transposed);
 
-    /* H = P * tS, from the weights that `softmax` has left in `base`. It joins the row_sum of the
+    /* H, from the weights that `softmax` has left in `base`. It joins the row_sum of the
      * tangent's tile as `accumulate` would join its output. */
-    void (*weigh_tangents)(QueryTile *tangent, const Step *base, const TangentStep *step);
+    void (*weigh_tangents)(TangentTile *tangent, const QueryTile *tile, const Step *base,
+                           const TangentStep *step);
 
     /* Turns the scores into exp(scores * scale - lse - lse_remainder), as floats. */
     void (*find_weights)(const WeightTile *tile, const Step *step, double scale);

@@ -31,11 +31,15 @@ VECTOR_INLINE void find_score_tangents(Square tangents, TangentStep step, int64_
         add_bias(tangents, step.bias, lane, offset);
 }
 
-/* Gives the sum of H as the product will read it, since the two cancel in the output's tangent. */
-VECTOR_INLINE Vector weigh_vector(const Step *base, TangentStep step, int32_t lane, Vector centre,
-                                  bool stores) {
+typedef struct Weighed {
+    Vector sum, weight; /* of H and of P, as the products will read them */
+} Weighed;
+
+/* Without `stores` it only finds the sums. */
+VECTOR_INLINE Weighed weigh_vector(const Step *base, TangentStep step, int32_t lane, Vector centre,
+                                   bool stores) {
     int32_t keys = base->keys[lane / LANES];
-    Vector sum = splat(0);
+    Weighed weighed = {splat(0), splat(0)};
     for (int32_t offset = 0; offset < keys; offset += LANES) {
         Square tangents;
         find_score_tangents(tangents, step, (int64_t)offset * TILE_ROWS + lane, lane, offset);
@@ -49,39 +53,58 @@ VECTOR_INLINE Vector weigh_vector(const Step *base, TangentStep step, int32_t la
             for (int e = 0; e < WORD_ELEMENTS; e++) { /* a hidden pair's tangent may be NaN */
                 Vector weight = unpack_across(weights, e);
                 x[e] = choose(weight == 0, splat(0), weight * (tangents[i + e] - centre));
+                weighed.weight += weight;
             }
             Vector words = words_across(x);
             if (stores)
                 store(step.dots[0] + at, words);
             UNROLL
             for (int e = 0; e < WORD_ELEMENTS; e++)
-                sum += unpack_across(words, e);
+                weighed.sum += stores ? unpack_across(words, e) : x[e];
         }
     }
-    return sum;
+    return weighed;
 }
 
-/* A row whose earlier keys now weigh nothing, or that had none, takes its mean tS in this step. */
-VECTOR_INLINE Vector find_centres(const QueryTile *tangent, const Step *base, TangentStep step,
-                                  int32_t lane) {
-    Vector centres = tangent->has_output ? load(step.centres + lane) : splat(0);
-    Vector rescale = tangent->has_output ? load(tangent->rescale + lane) : splat(0);
-    Vector row_sum = load(step.row_sum + lane);
-    Integers starts = (rescale == 0) & (row_sum > 0);
-    if (is_any(starts))
-        centres =
-            choose(starts, weigh_vector(base, step, lane, splat(0), false) / row_sum, centres);
-    store(step.centres + lane, centres);
-    return centres;
+/* While a row's weights have grown no more than this, its centre is within the spread of its tS. */
+#define MOST_GROWTH 4
+
+/* Moves the centres of the `grown` rows to their mean tS, this step's keys included. The tangent's
+ * sums are of the earlier keys, and follow exactly. Both outputs have yet to be rescaled. */
+VECTOR_INLINE void move_centres(TangentTile *tangent, const QueryTile *tile, const Step *base,
+                                TangentStep step, int32_t lane, Integers grown) {
+    Vector before = load(tangent->centre + lane), earlier = load(tangent->earlier_sum + lane);
+    Vector sum = load(tangent->base.row_sum + lane);
+    Weighed own = weigh_vector(base, step, lane, splat(0), false);
+    Vector mean = (own.sum + multiply_add(earlier, before, sum)) / (own.weight + earlier);
+    Vector moved = choose(grown, mean, before) - before;
+    store(tangent->centre + lane, choose(grown, mean, before));
+    store(tangent->centred_sum + lane,
+          choose(grown, load(tile->row_sum + lane), load(tangent->centred_sum + lane)));
+    store(tangent->base.row_sum + lane, sum - moved * earlier);
+    for (int64_t column = 0; tile->has_output && column < step.value_dim; column++) {
+        float *to = tangent->base.output + column * TILE_ROWS + lane;
+        store(to, load(to) - moved * load(tile->output + column * TILE_ROWS + lane));
+    }
 }
 
-static void weigh_tangents(QueryTile *tangent, const Step *base, const TangentStep *step) {
-    for (int32_t lane = 0; lane < tangent->vectors * LANES; lane += LANES) {
-        Vector sum =
-            weigh_vector(base, *step, lane, find_centres(tangent, base, *step, lane), true);
-        if (tangent->has_output)
-            sum = multiply_add(load(tangent->row_sum + lane), load(tangent->rescale + lane), sum);
-        store(tangent->row_sum + lane, sum);
+static void weigh_tangents(TangentTile *tangent, const QueryTile *tile, const Step *base,
+                           const TangentStep *step) {
+    float *rescaled[] = {tangent->base.row_sum, tangent->centred_sum, tangent->earlier_sum};
+    for (int32_t lane = 0; lane < tile->vectors * LANES; lane += LANES) {
+        for (int i = 0; i < 3; i++)
+            store(rescaled[i] + lane, tile->has_output
+                                          ? load(rescaled[i] + lane) * load(tile->rescale + lane)
+                                          : splat(0));
+        if (!tile->has_output)
+            store(tangent->centre + lane, splat(0));
+        Vector row_sum = load(tile->row_sum + lane);
+        Integers grown = row_sum > load(tangent->centred_sum + lane) * MOST_GROWTH;
+        if (is_any(grown))
+            move_centres(tangent, tile, base, *step, lane, grown);
+        Weighed weighed = weigh_vector(base, *step, lane, load(tangent->centre + lane), true);
+        store(tangent->base.row_sum + lane, load(tangent->base.row_sum + lane) + weighed.sum);
+        store(tangent->earlier_sum + lane, row_sum);
     }
 }
 

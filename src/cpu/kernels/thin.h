@@ -34,7 +34,7 @@ static void pack_thin(Word *to, const Rows *rows, float factor) {
     WITH_FORMAT(copy_thin, rows->tensor, to, rows, factor);
 }
 
-/* It adds in the order of dot_patch, for the reason that dot_rows gives. */
+/* It adds in the order of thin_dot_patch, for the reason that dot_rows gives. */
 static void dot_thin_rows(float *dots, const Rows *a, const Rows *b, const Rows *remainders) {
     _Alignas(CACHE_LINE) Staged staged_a, staged_b;
     stage_factors(staged_a, staged_b, a, b, remainders, 0, a->count);
@@ -60,7 +60,7 @@ static void store_thin_output(const Rows *to, const Rows *remainders, const Quer
 /* ---- K Q^T and V dout^T ---------------------------------------------------------------------- */
 
 /* A step of the block's rows, from `key` on, times the tile's. */
-VECTOR_INLINE void dot_patch(int rows, float *to, Product product, int64_t key) {
+VECTOR_INLINE void thin_dot_patch(int rows, float *to, Product product, int64_t key) {
     Vector sums[LANES] = {0}; /* [key][THIN_ROWS] */
     prefetch_some(product.upcoming);
     for (int64_t word = 0; word < product.words; word += LANES) {
@@ -86,11 +86,11 @@ static void dot_block(float *to, const Panel *block, const Step *step, const Wor
     Product product = block_times(block, step, rows);
     for (int64_t key = 0; key < step->keys[0]; key += KEY_STEP) {
         if (padded_rows(count) == THIN_ROWS)
-            dot_patch(THIN_ROWS, to, product, key);
+            thin_dot_patch(THIN_ROWS, to, product, key);
         else if (THIN_ROWS > 4 && padded_rows(count) == 4)
-            dot_patch(4, to, product, key);
+            thin_dot_patch(4, to, product, key);
         else
-            dot_patch(2, to, product, key);
+            thin_dot_patch(2, to, product, key);
     }
 }
 

@@ -5,10 +5,10 @@
 
 #include "cuda/kernels/packing.cuh"
 
-/* A lane's sums for both outputs lie in one array. A JVP kernel has three more after those. */
+/* A lane's sums for both outputs lie in one array. A JVP kernel has four more after those. */
 #define SUMS_OF(which) (OUTPUT_DIM(which) / PARTNERS / 2)
 #define SUMS_AT(which) ((which)*SUMS_OF(0))
-#define SUMS (SUMS_AT(OUTPUTS - 1) + SUMS_OF(OUTPUTS - 1) + 3 * IS_JVP)
+#define SUMS (SUMS_AT(OUTPUTS - 1) + SUMS_OF(OUTPUTS - 1) + 4 * IS_JVP)
 
 INLINE void clear_sums(float *sums) {
     UNROLLED_FOR (int i = 0; i < SUMS; i++)

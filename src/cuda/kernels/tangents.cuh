@@ -6,8 +6,8 @@
  *
  * All of these sums are linear in P, so the online softmax rescales them along with the output.
  *
- * What all of a row's tS have in common cancels in tout, but would be rounded with H first. So each
- * row takes a centre from its first keys, and H is of tS less that. */
+ * What all of a row's tS have in common cancels in tout, but would be rounded with H first. So H
+ * is of tS less a centre: the row's mean tS, which is taken anew as its weights grow. */
 #ifndef CATTN_CUDA_KERNELS_TANGENTS_CUH
 #define CATTN_CUDA_KERNELS_TANGENTS_CUH
 
@@ -19,8 +19,13 @@ static_assert(QK_DIM == VALUE_DIM, "all tensors have rows of one size here");
 
 enum { PRIMAL, TANGENT }; /* of the resident tensors, and of the outputs */
 
-/* A lane's share of sum(H) follows the outputs' sums, in the first element of each side. */
+/* A lane's share of sum(H) follows the outputs' sums, in the first element of each side. The
+ * second is its share of the weights that the centre was taken from. */
 #define SUM_OF_H_AT SUMS_AT(OUTPUTS)
+#define CENTRED_AT (SUM_OF_H_AT + 1)
+
+/* While a row's weights have grown no more than this, its centre is within the spread of its tS. */
+#define MOST_GROWTH 4
 
 /* A lane's share of the state of its two rows, beside their sums. */
 typedef struct Jvp {
@@ -62,28 +67,26 @@ INLINE void drop_factors(Factors *f, WarpBlock block) {
     }
 }
 
-/* Before a step of the softmax. A row that has seen no key, or only such as a large bias hides,
- * takes the mean tS of the keys that will weigh. Its sums are about to shrink to 0. */
-INLINE void find_centres(Jvp *state, const float *scores, const float *tangents, float factor,
-                         float scale_log2) {
-    const float beyond_floats = 150, weighing = 8; /* powers of two, of a weight */
-    const float *row_max = state->softmax.row_max;
-    if (__builtin_expect(!any_lane(fminf(row_max[0], row_max[1]) * scale_log2 < -beyond_floats),
-                         true))
-        return;
-    UNROLLED_FOR (int side = 0; side < 2; side++) {
-        float largest = -INFINITY, sum = 0, count = 0;
-        UNROLLED_FOR (int i = 2 * side; i < WARP_COLUMNS / 2; i += 4)
-            largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
-        largest = quad_max(largest);
-        const float least = largest - weighing * fast_reciprocal(scale_log2);
-        UNROLLED_FOR (int i = 2 * side; i < WARP_COLUMNS / 2; i += i % 2 ? 3 : 1)
-            if (scores[i] >= least)
-                sum += tangents[i], count++;
-        float mean = quad_sum(sum) * fast_reciprocal(quad_sum(count)) * factor;
-        if ((largest - row_max[side]) * scale_log2 > beyond_floats)
-            state->centres[side] = mean;
+/* To the mean tS of all of a row's keys so far, those of this block included. The sums are of the
+ * earlier ones, and follow exactly. */
+INLINE void move_centre(Jvp *state, int side, const uint32_t *weights, const float *tangents,
+                        float factor, float *sums) {
+    const float earlier = state->softmax.row_sum[side], before = state->centres[side];
+    float weight = earlier, sum = 0;
+    UNROLLED_FOR (int i = 2 * side; i < WARP_COLUMNS / 2; i += 4) {
+        float2 pair = get_weights(weights, i);
+        weight += pair.x + pair.y;
+        sum = fmaf(pair.y, tangents[i + 1], fmaf(pair.x, tangents[i], sum));
     }
+    sums[CENTRED_AT + 2 * side] = weight;
+    sum = quad_sum(fmaf(sum, factor, fmaf(earlier, before, sums[SUM_OF_H_AT + 2 * side])));
+    weight = quad_sum(weight);
+    state->centres[side] = weight > 0 ? sum * fast_reciprocal(weight) : before;
+    const float step = state->centres[side] - before;
+    sums[SUM_OF_H_AT + 2 * side] -= step * earlier;
+    UNROLLED_FOR (int i = 0; i < SUMS_OF(PRIMAL); i++)
+        if (side_of(i) == side)
+            sums[SUMS_AT(TANGENT) + i] -= step * sums[i];
 }
 
 /* The softmax takes the true maxima. So no block is done again, which frees the scores' registers,
@@ -93,9 +96,18 @@ INLINE void find_centres(Jvp *state, const float *scores, const float *tangents,
  * and H count as the products will see them. */
 INLINE void find_factors(Factors *f, Jvp *state, float *scores, const float *tangents, float factor,
                          float scale_log2, WarpBlock block, float *sums) {
-    find_centres(state, scores, tangents, factor, scale_log2);
-    state->softmax.needs_rescale = true;
-    softmax_step(&state->softmax, scores, true, scale_log2, f->weights, sums);
+    Softmax *softmax = &state->softmax;
+    float added[2];
+    raise_row_max(softmax, scores, sums, scale_log2);
+    exponentiate(softmax, scores, scale_log2, f->weights, added);
+    bool has_grown = false;
+    UNROLLED_FOR (int side = 0; side < 2; side++)
+        has_grown |=
+            softmax->row_sum[side] + added[side] > MOST_GROWTH * sums[CENTRED_AT + 2 * side];
+    if (__builtin_expect(any_lane(has_grown), false))
+        UNROLLED_FOR (int side = 0; side < 2; side++)
+            move_centre(state, side, f->weights, tangents, factor, sums);
+    softmax->row_sum[0] += added[0], softmax->row_sum[1] += added[1];
     UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i += 2) {
         const float centre = state->centres[side_of(i)];
         float2 pair = get_weights(f->weights, i);
@@ -106,6 +118,34 @@ INLINE void find_factors(Factors *f, Jvp *state, float *scores, const float *tan
     }
     if (has(block.modifiers, HAS_DROPOUT))
         drop_factors(f, block);
+}
+
+/* Only the outputs' sums are set aside, and they take their centres along. */
+INLINE void set_jvp_aside(const Jvp *state, float *sums, float *aside) {
+    UNROLLED_FOR (int i = 0; i < SUM_OF_H_AT; i++) {
+        aside[32 * i] = sums[i];
+        sums[i] = 0;
+    }
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+        aside[32 * (SUM_OF_H_AT + side)] = state->softmax.row_max[side];
+        aside[32 * (SUM_OF_H_AT + 2 + side)] = state->centres[side];
+    }
+}
+
+INLINE void add_jvp_back(const Jvp *state, float *sums, const volatile float *aside,
+                         float scale_log2) {
+    float shrink[2], step[2];
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+        shrink[side] = shrink_factor(aside[32 * (SUM_OF_H_AT + side)], state->softmax.row_max[side],
+                                     scale_log2);
+        step[side] = state->centres[side] - aside[32 * (SUM_OF_H_AT + 2 + side)];
+    }
+    UNROLLED_FOR (int i = 0; i < SUMS_OF(PRIMAL); i++) {
+        const int side = side_of(i), twin = SUMS_AT(TANGENT) + i;
+        const float output = aside[32 * i] * shrink[side];
+        sums[i] += output;
+        sums[twin] += aside[32 * twin] * shrink[side] - step[side] * output;
+    }
 }
 
 /* Writes all that belongs to the rows but the two outputs, and gives the factor of both's sums. */

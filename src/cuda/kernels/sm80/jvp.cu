@@ -98,11 +98,11 @@ INLINE void work(Warp *w, State *s, Walk *walk) {
 }
 
 INLINE void set_aside(const Warp *w, State *s) {
-    softmax_set_aside(&s->jvp.softmax, s->sums, aside_of(w, 0));
+    set_jvp_aside(&s->jvp, s->sums, aside_of(w, 0));
 }
 
 INLINE void add_back(const Warp *w, State *s) {
-    softmax_add_back(&s->jvp.softmax, s->sums, aside_of(w, 0), w->params->attention.scale_log2);
+    add_jvp_back(&s->jvp, s->sums, aside_of(w, 0), w->params->attention.scale_log2);
 }
 
 INLINE void finish(const Warp *w, State *s) {

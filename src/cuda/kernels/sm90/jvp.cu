@@ -100,11 +100,11 @@ INLINE void work(Consumer *c, State *s, int blocks) {
 }
 
 INLINE void set_aside(const Consumer *c, State *s) {
-    softmax_set_aside(&s->jvp.softmax, s->sums, aside_of(c));
+    set_jvp_aside(&s->jvp, s->sums, aside_of(c));
 }
 
 INLINE void add_back(const Consumer *c, State *s) {
-    softmax_add_back(&s->jvp.softmax, s->sums, aside_of(c), c->params->attention.scale_log2);
+    add_jvp_back(&s->jvp, s->sums, aside_of(c), c->params->attention.scale_log2);
 }
 
 INLINE void finish(const Consumer *c, State *s) {
