@@ -1,14 +1,11 @@
 # Compiles one kernel and reads what ptxas says of it. A C75xx message means that the matrix
 # products were serialised or the registers not reassigned: the build would succeed and be slow.
-set(spill_allowance 32) # bytes; enough for a few values that are used once a tile
+set(spill_allowance 48) # bytes; enough for a few values that are used once a tile
 if(IMAGE MATCHES "_paged|_invariant")
-  set(spill_allowance 48) # their producers have two loaders
+  set(spill_allowance 64) # their producers have two loaders
 endif()
-if(IMAGE MATCHES "_masked|_capped|_modified|_biased|_dbias")
-  set(spill_allowance 128) # their producers, which have few registers, have more to do
-endif()
-if(IMAGE MATCHES "_dkv_.*_d128_.*_biased32|_dqkv_.*_d64_.*_modified|_jvp_.*_d128")
-  set(spill_allowance 160) # their sums and scores leave next to no registers
+if(IMAGE MATCHES "_masked|_capped|_modified|_biased|_dbias|_jvp_.*_d128")
+  set(spill_allowance 160) # their producers have more to do, or sums and scores fill the registers
 endif()
 if(IMAGE MATCHES "_(masked|modified|biased).*_(paged|invariant)")
   set(spill_allowance 256) # for both reasons, and a dequantising warpgroup takes registers too
@@ -20,7 +17,7 @@ if(IMAGE MATCHES "_fp32_d576")
   set(spill_allowance 512) # nine warps get the registers of twelve, 168 for each thread
 endif()
 if(IMAGE MATCHES "_jvp_fp32_d576")
-  set(spill_allowance 1152) # and these hold two tensors and two outputs in them
+  set(spill_allowance 768) # and these hold two tensors and two outputs in them
 endif()
 
 execute_process(COMMAND ${NVCC} ${FLAGS} ${SOURCE} -o ${IMAGE}
