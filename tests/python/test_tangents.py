@@ -77,7 +77,12 @@ def test_what_a_rows_score_tangents_share_costs_no_accuracy(device, hidden):
     shifted = draw_tangents(case, inputs, ["tbias"])["tbias"] + 100
     shifted[..., :hidden] = 30000
     out, lse, tout, tlse = push(case, inputs, {"tbias": shifted})
-    check_tangents(case, inputs, {"tbias": (shifted - 100).masked_fill(bias < 0, 0)}, [out, lse, tout, tlse - 100])
+    check_tangents(
+        case,
+        inputs,
+        {"tbias": (shifted - 100).masked_fill(bias < 0, 0)},
+        [out, lse, tout, tlse - 100],
+    )
 
 
 @pytest.mark.parametrize(("slope", "keys"), [(0.25, 4096), (0.01, 4096), (0.001, 40000)])
@@ -85,7 +90,9 @@ def test_the_tangent_of_a_slope(target, slope, keys):
     """The weights rise gradually, and the first keys have by far the largest tangents."""
     distances = torch.arange(keys - 16, keys)[:, None] - torch.arange(keys)
     bias = (-slope * distances.abs()).to(target[0])[None, None]
-    check_tangents(Case(*target, 1, 16, keys, 1, 1, bias=bias), tangents={"tbias": bias / slope / 16})
+    check_tangents(
+        Case(*target, 1, 16, keys, 1, 1, bias=bias), tangents={"tbias": bias / slope / 16}
+    )
 
 
 def test_a_bias_of_zeros_still_has_its_tangent(one_target):

@@ -159,7 +159,7 @@ def _attend_documents(q: Tensor, k: Tensor, v: Tensor, mask: CompactMask, given:
 def _refuse_what_cattn_lacks(q: Tensor, mask: Any, given: Options) -> None:
     if given.get("output_attentions"):
         raise NotImplementedError(
-            'output_attentions is set, and cattn never stores all the weights; use "eager" attention'
+            'output_attentions is set, and cattn never stores all weights; use "eager" attention'
         )
     if given.get("block_indices") is None:
         return

@@ -69,14 +69,13 @@ INLINE void drop_factors(Factors *f, WarpBlock block) {
 
 /* To the mean tS of all of a row's keys so far, those of this block included. The sums are of the
  * earlier ones, and follow exactly. */
-INLINE void move_centre(Jvp *state, int side, const uint32_t *weights, const float *tangents,
+INLINE void move_centre(Jvp *state, int side, const float *weights, const float *tangents,
                         float factor, float *sums) {
     const float earlier = state->softmax.row_sum[side], before = state->centres[side];
     float weight = earlier, sum = 0;
     UNROLLED_FOR (int i = 2 * side; i < WARP_COLUMNS / 2; i += 4) {
-        float2 pair = get_weights(weights, i);
-        weight += pair.x + pair.y;
-        sum = fmaf(pair.y, tangents[i + 1], fmaf(pair.x, tangents[i], sum));
+        weight += weights[i] + weights[i + 1];
+        sum = fmaf(weights[i + 1], tangents[i + 1], fmaf(weights[i], tangents[i], sum));
     }
     sums[CENTRED_AT + 2 * side] = weight;
     sum = quad_sum(fmaf(sum, factor, fmaf(earlier, before, sums[SUM_OF_H_AT + 2 * side])));
@@ -89,32 +88,34 @@ INLINE void move_centre(Jvp *state, int side, const uint32_t *weights, const flo
             sums[SUMS_AT(TANGENT) + i] -= step * sums[i];
 }
 
-/* The softmax takes the true maxima. So no block is done again, which frees the scores' registers,
- * and no weight is above 1, which keeps H within the range of tS.
- *
- * The last term of tout cancels much of the one before it, so both must have the same rounding: P
- * and H count as the products will see them. */
+/* The softmax takes the true maxima. So no block is done again, and the weights can take the place
+ * of the scores; and no weight is above 1, which keeps H within the range of tS. */
 INLINE void find_factors(Factors *f, Jvp *state, float *scores, const float *tangents, float factor,
                          float scale_log2, WarpBlock block, float *sums) {
     Softmax *softmax = &state->softmax;
-    float added[2];
+    float *weights = scores, added[2];
     raise_row_max(softmax, scores, sums, scale_log2);
-    exponentiate(softmax, scores, scale_log2, f->weights, added);
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) {
+        const int side = side_of(i);
+        weights[i] =
+            weight_of(scores[i], softmax->shift[side], scale_of_side(softmax, side, scale_log2));
+        added[side] = i == 2 * side ? weights[i] : added[side] + weights[i];
+    }
     bool has_grown = false;
     UNROLLED_FOR (int side = 0; side < 2; side++)
         has_grown |=
             softmax->row_sum[side] + added[side] > MOST_GROWTH * sums[CENTRED_AT + 2 * side];
     if (__builtin_expect(any_lane(has_grown), false))
         UNROLLED_FOR (int side = 0; side < 2; side++)
-            move_centre(state, side, f->weights, tangents, factor, sums);
+            move_centre(state, side, weights, tangents, factor, sums);
     softmax->row_sum[0] += added[0], softmax->row_sum[1] += added[1];
     UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i += 2) {
         const float centre = state->centres[side_of(i)];
-        float2 pair = get_weights(f->weights, i);
-        put_weights(f->weighed, i, pair.x * fmaf(tangents[i], factor, -centre),
-                    pair.y * fmaf(tangents[i + 1], factor, -centre));
-        pair = get_weights(f->weighed, i);
-        sums[SUM_OF_H_AT + i % 4] += pair.x + pair.y;
+        const float low = weights[i] * fmaf(tangents[i], factor, -centre);
+        const float high = weights[i + 1] * fmaf(tangents[i + 1], factor, -centre);
+        put_weights(f->weights, i, weights[i], weights[i + 1]);
+        put_weights(f->weighed, i, low, high);
+        sums[SUM_OF_H_AT + i % 4] += low + high;
     }
     if (has(block.modifiers, HAS_DROPOUT))
         drop_factors(f, block);
