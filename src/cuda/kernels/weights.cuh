@@ -15,11 +15,6 @@ INLINE void put_weights(uint32_t *weights, int i, float low, float high) {
         weights[i / 2] = pack_pair(low, high);
 }
 
-INLINE float2 get_weights(const uint32_t *weights, int i) {
-    return DTYPE_IS_FP32 ? make_float2(__uint_as_float(weights[i]), __uint_as_float(weights[i + 1]))
-                         : unpack_pair(weights[i / 2]);
-}
-
 INLINE void drop_unless(bool kept, uint32_t *weights, int i) {
     if (!kept && DTYPE_IS_FP32)
         weights[i] = 0;
