@@ -115,8 +115,9 @@ TEST(tiles_follow_the_shape) {
     assert_int_equal(choose(FORWARD, dense(1, 100, 1, 1, 72)).kernel->variant.dim, 96);
 }
 
+/* Without those that come along with others. */
 static uint32_t features(int32_t part, Problem problem) {
-    return choose(part, problem).kernel->variant.features & ~HAS_PACKED_HEADS;
+    return choose(part, problem).kernel->variant.features & ~(HAS_PACKED_HEADS | HAS_ROW_MAX);
 }
 
 static bool runs_in_fp8(int32_t dim, int32_t value_dim) {
@@ -140,6 +141,7 @@ TEST(a_problem_gets_the_fewest_features_that_serve) {
         Problem p = dense(2, 512, 4, 4, 64);
         p.sinks = cattn_dense(NULL, CATTN_F32, 1, 1, 4, 1);
         assert_int_equal(features(part, p), PLAIN);
+        assert_false(choose(part, p).kernel->variant.features & HAS_ROW_MAX);
         p.mask = cattn_dense(NULL, CATTN_BOOL, 2, 512, 4, 512);
         assert_int_equal(features(part, p), MASKED);
         p.bias = cattn_dense(NULL, CATTN_F32, 2, 512, 4, 512);
@@ -172,7 +174,10 @@ TEST(only_uneven_or_long_work_needs_a_tile_queue) {
     assert_false(choose(FORWARD, few).needs_queue);
     assert_true(choose(FORWARD, many).needs_queue);
     few.keys.lengths = INTEGERS(5);
-    assert_true(choose(FORWARD, few).needs_queue);
+    assert_false(choose(FORWARD, few).needs_queue); /* it is over before sorting would pay */
+    Problem ragged = dense(1, 8192, 8, 8, 64);
+    ragged.keys.lengths = INTEGERS(5);
+    assert_true(choose(FORWARD, ragged).needs_queue);
 }
 
 static Problem few_queries(int32_t batch, int32_t queries, int32_t keys, int32_t heads,
