@@ -1,6 +1,7 @@
 #include "cpu/dsinks.h"
 
 #include "cpu/pool.h"
+#include "cpu/results.h"
 #include "cpu/schedule.h"
 #include "cpu/system.h"
 
@@ -35,7 +36,7 @@ static double sum_over_tokens(const SinkGradients *call, Span tokens, int32_t he
     if (is_given(&p->out_remainder))
         find_tokens(&p->out_remainder, tokens, head, &remainders);
     call->kernels->dot_rows(dots, &douts, &outs, is_given(&p->out_remainder) ? &remainders : NULL);
-    double sink = load_element(row_at(&p->sinks, 0, 0, head), p->sinks.dtype, 0), sum = 0;
+    double sink = sink_of(p, head), sum = 0;
     for (int32_t i = 0; i < tokens.length; i++) {
         int32_t token = tokens.start + i;
         double lse = *(float *)row_at(&p->lse, tokens.batch, token, head);

@@ -91,16 +91,12 @@ void cattn_push_step(const Jvp *jvp, const QueryTile *tile, const Step *step,
         kernels->accumulate(twin, step, &jvp->scratch->tangents.values);
 }
 
-static float element_of_head(const cattn_tensor *tensor, int32_t head) {
-    return load_element(row_at(tensor, 0, 0, head), tensor->dtype, 0);
-}
-
 /* The sink's weight times its tangent, less the centre. It has all the weight where the keys have
  * none. */
 static float term_of_sink(const Problem *problem, const QueryTile *tile, Scale scale, int32_t i,
                           int32_t head, float centre) {
     const cattn_tensor *tangents = &problem->tangents->sinks;
-    float sink = element_of_head(&problem->sinks, head), sum = tile->row_sum[i];
+    float sink = sink_of(problem, head), sum = tile->row_sum[i];
     float tangent = (is_given(tangents) ? element_of_head(tangents, head) : 0) - centre;
     if (sink == -INFINITY)
         return 0;

@@ -16,10 +16,9 @@ static void find_lse(Scale scale, const QueryTile *tile, Lse lse[]) {
 
 /* A sink touches no score and no weight, only a finished row's sum, so no kernel knows of it. */
 static void add_sinks(const Head *head, Scale scale, QueryTile *tile, Lse lse[]) {
-    const cattn_tensor *sinks = &head->problem->sinks;
     Row row = first_row_of(head, tile);
     for (int32_t i = 0; i < tile->rows; i++, row = next_row(head, row)) {
-        float sink = load_element(row_at(sinks, 0, 0, row.head), sinks->dtype, 0);
+        float sink = sink_of(head->problem, row.head);
         lse[i] = (Lse){sink, 0};
         if (tile->row_sum[i] == 0) /* it stays 0, which gives an output of 0 */
             continue;

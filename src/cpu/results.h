@@ -6,6 +6,14 @@
 
 #include <math.h>
 
+static inline float element_of_head(const cattn_tensor *tensor, int32_t head) {
+    return load_element(row_at(tensor, 0, 0, head), tensor->dtype, 0);
+}
+
+static inline float sink_of(const Problem *problem, int32_t head) {
+    return element_of_head(&problem->sinks, head);
+}
+
 /* Against row i's row_max, as its row_sum is. */
 static inline float weight_of_sink(Scale scale, const QueryTile *tile, int32_t i, float sink) {
     return expf((float)(sink - tile->row_max[i] * scale.in_softmax));
