@@ -59,8 +59,8 @@ FAULTS = {
     "an access beyond shared memory": (
         HOPPERS,
         "kernels/sm90/producers.cuh",
-        r"shared->tile = tile;",
-        "shared[1].tile = tile;",
+        r"Tile \*tile = &shared->tile;",
+        "Tile *tile = &shared[1].tile;",
         "illegal address",
     ),
     "a mask that shows one key too many": (

@@ -147,8 +147,8 @@ def test_beside_an_output_of_the_callers(device):
         ([9], ValueError, "return_weights has the index 9; q has only 9 queries"),
         ([0, -10], ValueError, "return_weights has the index -10"),
         ([2**70], ValueError, "return_weights has the index"),
-        (True, TypeError, "return_weights is a bool; it must be a list"),
-        (torch.tensor([1]), TypeError, "return_weights is a torch.Tensor"),
+        (True, TypeError, "return_weights must be a list .*, not bool"),
+        (torch.tensor([1]), TypeError, "return_weights must be a list .*, not torch.Tensor"),
         ([1.0], TypeError, "an entry of return_weights is 1.0"),
     ],
 )

@@ -213,6 +213,7 @@ typedef struct Fp8Scales {
 } Fp8Scales;
 
 /* A member for each axis of abi/features.h. A kernel reads those that it has features of. */
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): what only a JVP reads comes last
 typedef struct Sm90Extras {
     TensorMap bias;
     PagedLoader paged;
