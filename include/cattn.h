@@ -41,6 +41,9 @@ extern "C" {
 #define CATTN_MAX_CACHE_DIM 576     /* that of q and k in any call: the width of an MLA cache */
 #define CATTN_MAX_TREE 64           /* queries under a tree mask */
 #define CATTN_MAX_PARTS 32          /* in one merge */
+#define CATTN_MAX_OPERATIONS 256    /* in one function; a read counts once for each of its indices */
+#define CATTN_MAX_CAPTURED 8        /* tensors in one function */
+#define CATTN_MAX_RANK 8            /* of a captured tensor */
 
 #if defined(__GNUC__)
 #define CATTN_API __attribute__((visibility("default")))
@@ -90,7 +93,9 @@ typedef enum cattn_dtype {
     CATTN_Q8_0 = 6, /* then 32 signed bytes b: element i is d * b[i] */
     CATTN_Q4_0 = 7, /* then 16 bytes: d * (b[i] % 16 - 8), and element i + 16 d * (b[i] / 16 - 8) */
 
-    CATTN_U8 = 8 /* plain bytes, for out_remainder */
+    CATTN_U8 = 8,  /* plain bytes, for out_remainder and captured tensors */
+    CATTN_I32 = 9, /* these two are for captured tensors alone */
+    CATTN_I64 = 10
 } cattn_dtype;
 
 #define CATTN_QUANT_BLOCK 32
@@ -168,6 +173,104 @@ typedef struct cattn_where {
     int64_t spare_multiprocessors;
 } cattn_where;
 
+/* ---- Score and mask functions ---------------------------------------------------------------- */
+
+/* Each operation gives a float, an int (of 32 bits, which wraps) or a bool. Its operands a, b and c
+ * share one type unless it says otherwise: nothing is converted by itself. */
+typedef enum cattn_opcode {
+    /* The function's arguments: a float, which a mask function does not have, and four ints. */
+    CATTN_OP_SCORE = 1,
+    CATTN_OP_BATCH = 2,
+    CATTN_OP_HEAD = 3,
+    CATTN_OP_QUERY = 4,
+    CATTN_OP_KEY = 5,
+
+    /* Constants. A GPU compiles them in, so a number that changes belongs in a captured tensor. */
+    CATTN_OP_FLOAT = 6, /* `number` */
+    CATTN_OP_INT = 7,   /* `integer` */
+    CATTN_OP_BOOL = 8,  /* whether `integer` is not 0 */
+
+    /* captured[tensor][a, b, ...], with an int for each axis. A negative index counts from the end,
+     * and an index that is then outside its axis is clamped. Numbers are read as a float, and
+     * integers as an int, which is the low half of a CATTN_I64. */
+    CATTN_OP_READ = 9,
+    CATTN_OP_SIZE = 10, /* captured[tensor].shape[integer] */
+
+    CATTN_OP_TO_FLOAT = 11, /* of an int or a bool */
+    CATTN_OP_TO_INT = 12,   /* of a bool, or of a float: towards 0, saturating, and 0 for NaN */
+    CATTN_OP_WHERE = 13,    /* a ? b : c, where a is a bool */
+
+    /* Of floats or ints. MIN and MAX pass NaN on, and on a tie give a the gradient. */
+    CATTN_OP_ADD = 14,
+    CATTN_OP_SUB = 15,
+    CATTN_OP_MUL = 16,
+    CATTN_OP_MIN = 17,
+    CATTN_OP_MAX = 18,
+    CATTN_OP_NEG = 19,
+    CATTN_OP_ABS = 20,
+
+    /* Of floats or ints, giving a bool. The last two also take bools. */
+    CATTN_OP_LESS = 21,
+    CATTN_OP_LESS_EQUAL = 22,
+    CATTN_OP_EQUAL = 23,
+    CATTN_OP_NOT_EQUAL = 24,
+
+    /* Of bools, or of the bits of ints. */
+    CATTN_OP_AND = 25,
+    CATTN_OP_OR = 26,
+    CATTN_OP_XOR = 27,
+    CATTN_OP_NOT = 28,
+
+    /* Of ints. Division rounds down, as in Python, and both it and the remainder are 0 if b is. A
+     * shift to the right keeps the sign. A count outside 0 to 31 shifts every bit out. */
+    CATTN_OP_FLOOR_DIV = 29,
+    CATTN_OP_MOD = 30,
+    CATTN_OP_SHIFT_LEFT = 31,
+    CATTN_OP_SHIFT_RIGHT = 32,
+
+    /* Of floats. */
+    CATTN_OP_DIV = 33,
+    CATTN_OP_POW = 34,
+    CATTN_OP_FLOOR = 35,
+    CATTN_OP_SQRT = 36,
+    CATTN_OP_EXP = 37,
+    CATTN_OP_EXP2 = 38,
+    CATTN_OP_LOG = 39,
+    CATTN_OP_LOG2 = 40,
+    CATTN_OP_TANH = 41,
+    CATTN_OP_SIN = 42,
+    CATTN_OP_COS = 43
+} cattn_opcode;
+
+/* Fields that its opcode does not use are ignored. */
+typedef struct cattn_operation {
+    int32_t opcode;                   /* a cattn_opcode */
+    int32_t operands[CATTN_MAX_RANK]; /* earlier operations, by their index */
+    int32_t tensor;                   /* an index into the function's captured tensors */
+    int32_t integer;
+    float number;
+} cattn_operation;
+
+/* Like a cattn_tensor, with any rank. It holds and spans fewer than 2^31 elements. */
+typedef struct cattn_captured {
+    void *data;
+    int32_t dtype; /* fp32, bf16, fp16, CATTN_BOOL, CATTN_U8, CATTN_I32 or CATTN_I64 */
+    int32_t rank;  /* from 0 to CATTN_MAX_RANK */
+    int64_t shape[CATTN_MAX_RANK];
+    int64_t stride[CATTN_MAX_RANK];
+} cattn_captured;
+
+/* Its result is that of its last operation. Both arrays are in host memory, and are not needed once
+ * the call returns. The captured tensors' data is on the back end's device. A GPU compiles a
+ * function at its first use, but not again for other data, shapes or strides. */
+typedef struct cattn_function {
+    size_t size;
+    const cattn_operation *operations;
+    int64_t operation_count;
+    const cattn_captured *captured;
+    int64_t captured_count;
+} cattn_function;
+
 /* ---- Attention ------------------------------------------------------------------------------- */
 
 /* The arrays of integers that a call may have, as the bits of a set. */
@@ -186,7 +289,7 @@ typedef enum cattn_index_array {
 typedef struct cattn_new_tokens cattn_new_tokens;
 
 /* out = dropout(softmax(scores over the visible keys)) v, for each sequence and head, where
- * scores = softcap(scale * q k^T) - alibi * distance + bias. */
+ * scores = score_mod(softcap(scale * q k^T)) - alibi * distance + bias. */
 typedef struct cattn_attention {
     size_t size;
 
@@ -362,6 +465,18 @@ typedef struct cattn_attention {
     /* Like lse: each query's largest score over its visible keys, as QK-clip wants it, or -infinity
      * if it has none. A sink is no key. Only cattn_forward writes it; cattn_jvp refuses it. */
     cattn_tensor row_max;
+
+    /* score_mod gives a float, where -infinity hides the key. mask_mod gives a bool, and is one more
+     * rule that a visible key must pass. What either gives for a pair that is otherwise hidden has
+     * no effect. Their batch is the sequence, their head is q's, and their key counts from the
+     * sequence's start. So does their query, plus query_position if that is given. Over a cache it
+     * is the position p even by default, so one function serves both prefill and decoding. */
+    const cattn_function *score_mod;
+    const cattn_function *mask_mod;
+
+    /* What cattn_summarize_mask_mod made, with its size. Otherwise each call makes its own. */
+    const void *mask_mod_summary;
+    size_t mask_mod_summary_bytes;
 } cattn_attention;
 
 /* Computes problem->out, and lse, the remainders and row_max if they are given. Every element is
@@ -392,6 +507,10 @@ typedef struct cattn_gradients {
      * workspace otherwise has room for one sequence with all the tokens. A number that is too low
      * costs time, and changes no bit. */
     int64_t longest_keys;
+
+    /* Optional: one for each of score_mod's captured tensors, in host memory. Each that is not
+     * CATTN_ABSENT is written. It is contiguous, in the shape of its tensor, and always in fp32. */
+    const cattn_captured *dcaptured;
 } cattn_gradients;
 
 /* Computes dq, dk and dv. Here problem->out and problem->lse are both inputs, and the weights are
@@ -434,7 +553,7 @@ typedef struct cattn_tangents {
 
 /* The Jacobian-vector product. In one pass it computes what cattn_forward does, and the tangents of
  * out and lse, which are 0 for a query that no sequence uses. It takes the problems that
- * cattn_backward takes, but for the invariant mode. */
+ * cattn_backward takes, but for the invariant mode. Captured tensors count as constants. */
 CATTN_API cattn_status cattn_jvp(const cattn_attention *problem, const cattn_tangents *tangents,
                                  const cattn_where *where);
 CATTN_API cattn_status cattn_plan_jvp(const cattn_attention *problem,
@@ -589,6 +708,14 @@ CATTN_API cattn_status cattn_plan_summary(const cattn_tensor *mask_or_bias,
                                           const cattn_where *where, size_t *summary_bytes);
 CATTN_API cattn_status cattn_summarize(const cattn_tensor *mask_or_bias, void *summary,
                                        size_t summary_bytes, const cattn_where *where);
+
+/* The same for problem->mask_mod. The summary serves any call with the same function, captured
+ * contents, sequences, heads, query_position and has_cache. Of the problem's memory these read only
+ * mask_mod's captured tensors and the offsets, lengths and starts, so other data may be NULL. */
+CATTN_API cattn_status cattn_plan_mask_mod_summary(const cattn_attention *problem,
+                                                   const cattn_where *where, size_t *summary_bytes);
+CATTN_API cattn_status cattn_summarize_mask_mod(const cattn_attention *problem, void *summary,
+                                                size_t summary_bytes, const cattn_where *where);
 
 /* ---- Devices and kernels --------------------------------------------------------------------- */
 

@@ -36,6 +36,12 @@ typedef struct Backend {
     size_t (*summary_bytes)(const cattn_tensor *tensor);
     cattn_status (*summarize)(const cattn_tensor *tensor, void *summary, const cattn_where *where);
 
+    /* Likewise of a problem's mask_mod. The size rests on no array's contents. */
+    size_t (*mask_mod_summary_bytes)(const Problem *problem);
+    cattn_status (*summarize_mask_mod)(const Problem *problem, void *summary,
+                                       const cattn_where *where);
+    bool takes_functions;
+
     /* Each is called if it has anything to write. On the host, every arrival has been checked.
      * `append` writes all of rotated_q: unused tokens are copied. */
     cattn_status (*append)(const Append *append, const cattn_where *where);

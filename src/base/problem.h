@@ -4,6 +4,7 @@
 
 #include "base/dropout.h"
 #include "base/pages.h"
+#include "base/program.h"
 #include "base/tensor.h"
 #include "base/visible.h"
 
@@ -52,6 +53,8 @@ typedef struct Problem {
     int32_t block_queries, block_keys;
     double softcap;
     Dropout dropout;
+    const Program *score_mod, *mask_mod; /* or NULL */
+    Summary mask_mod_summary;
 
     /* A cache's k and v have contiguous rows, and may be narrower than q. The tree mask has the
      * axes of the modifiers, and may be absent. */
@@ -85,9 +88,14 @@ static inline bool has_cells(const Problem *p) {
     return is_given(&p->mask) || is_given(&p->bias) || is_given(&p->block_mask);
 }
 
+static inline bool has_functions(const Problem *p) {
+    return p->score_mod || p->mask_mod;
+}
+
 /* Sinks do not count: they touch no score or weight, only a finished row. */
 static inline bool has_modifiers(const Problem *p) {
-    return has_cells(p) || p->softcap != 0 || is_given(&p->alibi) || p->dropout.threshold;
+    return has_cells(p) || p->softcap != 0 || is_given(&p->alibi) || p->dropout.threshold ||
+           has_functions(p);
 }
 
 static inline bool has_fp8_queries(const Problem *problem) {

@@ -23,6 +23,12 @@ INLINE int32_t first_position(const Visibility *rules, int32_t queries, int32_t 
     return rules->has_position ? rules->position : keys - queries;
 }
 
+/* The `query` that a user's function is given for query 0 of a sequence. */
+INLINE int32_t first_query_argument(const Visibility *rules, bool has_cache, int32_t queries,
+                                    int32_t keys) {
+    return rules->has_position || has_cache ? first_position(rules, queries, keys) : 0;
+}
+
 /* The keys that the query at `position` sees: 0 <= begin <= end <= keys, and neither end falls as
  * the position rises. The terms are ordered so that nothing overflows within CATTN_MAX_TOKENS. */
 INLINE Range visible_keys(const Visibility *rules, int32_t position, int32_t keys) {
