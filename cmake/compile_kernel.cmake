@@ -20,6 +20,18 @@ if(IMAGE MATCHES "_jvp_fp32_d576")
   set(spill_allowance 768) # and these hold two tensors and two outputs in them
 endif()
 
+# PTX that serves both 16-bit dtypes becomes that of one: see src/cuda/ptx/warp.cuh.
+if(DTYPE)
+  cmake_path(GET IMAGE STEM name)
+  string(COMPARE EQUAL ${DTYPE} f16 is_fp16)
+  file(READ ${SOURCE} ptx)
+  string(REPLACE DTYPE ${DTYPE} ptx "${ptx}")
+  string(REPLACE IS_FP16 ${is_fp16} ptx "${ptx}")
+  string(REPLACE KERNEL ${name} ptx "${ptx}")
+  set(SOURCE ${IMAGE}.ptx)
+  file(WRITE ${SOURCE} "${ptx}")
+endif()
+
 execute_process(COMMAND ${NVCC} ${FLAGS} ${SOURCE} -o ${IMAGE}
                 RESULT_VARIABLE failed OUTPUT_VARIABLE report ERROR_VARIABLE report)
 if(failed)

@@ -50,32 +50,70 @@ foreach(architecture IN LISTS CATTN_CUDA_ARCHITECTURES)
   list(APPEND for_helpers ${cubin})
 endforeach()
 
-function(add_kernel name source)
-  if(name MATCHES "^sm90" AND NOT with_hopper)
-    return()
-  elseif(name MATCHES "^sm90")
-    set(targets ${for_hopper})
+function(find_targets name)
+  if(name MATCHES "^sm90")
+    set(targets ${for_hopper} PARENT_SCOPE)
   elseif(name MATCHES "^sm80" AND NOT name MATCHES "decode|short")
-    set(targets ${for_portable})
+    set(targets ${for_portable} PARENT_SCOPE)
   else()
-    set(targets ${for_helpers})
+    set(targets ${for_helpers} PARENT_SCOPE)
   endif()
-  set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
-  # Every kernel parses CUDA's headers again, and those are shorter in C++14.
-  set(flags -fatbin -std=c++14 -Xfatbin=-compress-all -O3 -Xptxas=-v ${targets}
-      -I${PROJECT_SOURCE_DIR}/src -DKERNEL=${name} ${ARGN} ${for_racecheck} -Xcompiler=-MMD,-MF,${image}.d,-MT,${image})
+endfunction()
+
+# The remaining arguments are nvcc's. With a `dtype`, the source is PTX that lacks one.
+function(run_nvcc output source dtype)
+  cmake_path(GET output FILENAME file)
+  set(flags -Xfatbin=-compress-all -O3 -Xptxas=-v ${for_racecheck} ${ARGN})
+  if(NOT dtype)
+    # Every kernel parses CUDA's headers again, and those are shorter in C++14.
+    list(APPEND flags -std=c++14 -I${PROJECT_SOURCE_DIR}/src -Xcompiler=-MMD,-MF,${output}.d,-MT,${output})
+    set(headers DEPFILE ${output}.d)
+  endif()
   set(script ${PROJECT_SOURCE_DIR}/cmake/compile_kernel.cmake)
-  add_custom_command(OUTPUT ${image}
+  add_custom_command(OUTPUT ${output}
     COMMAND ${CMAKE_COMMAND} -DNVCC=${CATTN_NVCC} "-DFLAGS=${flags}" -DSTRICT=${CATTN_STRICT}
-            -DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/kernels/${source} -DIMAGE=${image} -P ${script}
-    DEPENDS kernels/${source} ${script}
-    DEPFILE ${image}.d
-    COMMENT "Building CUDA kernel ${name}"
+            -DSOURCE=${source} -DDTYPE=${dtype} -DIMAGE=${output} -P ${script}
+    DEPENDS ${source} ${script} ${headers}
+    COMMENT "Building CUDA kernel ${file}"
     VERBATIM)
-  set_property(DIRECTORY APPEND PROPERTY images ${image})
-  set_property(DIRECTORY APPEND_STRING PROPERTY table "EMBED(${name})\n")
-  string(JOIN " " recipe ${name} ${source} ${targets} -DKERNEL=${name} ${ARGN})
-  set_property(GLOBAL APPEND PROPERTY cattn_kernels "${recipe}") # for tests/emulator
+endfunction()
+
+# A kernel for each of the `dtypes`, which stand for DTYPE in its `pattern` of a name. The remaining
+# arguments are its -D settings. Two thirds of a kernel's time go into making its PTX, so bf16 and
+# fp16 share that, unless Hopper needs PTX of its own.
+function(add_kernels pattern source dtypes)
+  if(pattern MATCHES "^sm90" AND NOT with_hopper)
+    return()
+  endif()
+  find_targets(${pattern})
+  set(path ${CMAKE_CURRENT_SOURCE_DIR}/kernels/${source})
+  set(ptx "")
+  if(dtypes STREQUAL "bf16;fp16" AND pattern MATCHES "^sm90|^sm80" AND NOT pattern MATCHES "^sm80_(decode|short)")
+    string(REPLACE _DTYPE "" ptx ${pattern}.ptx)
+    string(PREPEND ptx ${CMAKE_CURRENT_BINARY_DIR}/)
+    list(GET targets 0 first_target)
+    # nvcc would have ptxas check PTX that is not valid yet, unless that is asked something else.
+    run_nvcc(${ptx} ${path} "" -ptx -Xptxas=--version ${first_target} ${ARGN})
+  endif()
+
+  foreach(dtype IN LISTS dtypes)
+    string(REPLACE DTYPE ${dtype} name ${pattern})
+    string(REPLACE fp f ptx_dtype ${dtype})
+    set(settings -DKERNEL=${name} ${ARGN})
+    if(pattern MATCHES DTYPE)
+      list(APPEND settings -DDTYPE=${ptx_dtype})
+    endif()
+    set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
+    if(ptx)
+      run_nvcc(${image} ${ptx} ${ptx_dtype} -fatbin ${targets})
+    else()
+      run_nvcc(${image} ${path} "" -fatbin ${targets} ${settings})
+    endif()
+    set_property(DIRECTORY APPEND PROPERTY images ${image})
+    set_property(DIRECTORY APPEND_STRING PROPERTY table "EMBED(${name})\n")
+    string(JOIN " " recipe ${name} ${source} ${targets} ${settings})
+    set_property(GLOBAL APPEND PROPERTY cattn_kernels "${recipe}") # for tests/emulator
+  endforeach()
 endfunction()
 
 # A line of variants.cmake, for each of the dtypes.
@@ -121,11 +159,11 @@ function(add_variants family dtypes part)
     set(the_COSTS 0 0)
   endif()
   string(JOIN ", " numbers ${the_DIMS} ${the_TILE} ${the_COSTS} ${the_WARPS})
+  add_kernels(${family}_${part}_DTYPE_${shape} ${source} "${dtypes}" ${settings})
   foreach(dtype IN LISTS dtypes)
     set(name ${family}_${part}_${dtype}_${shape})
     string(REPLACE fp f ptx_dtype ${dtype})
     string(TOUPPER CATTN_${ptx_dtype} DTYPE)
-    add_kernel(${name} ${source} ${settings} -DDTYPE=${ptx_dtype})
     set_property(DIRECTORY APPEND_STRING PROPERTY table
       "VARIANT_${FAMILY}(${name}, ${PART}, (${FEATURES}), ${DTYPE}, ${numbers})\n")
   endforeach()
@@ -142,24 +180,15 @@ function(sm80_fp32)
 endfunction()
 include(variants.cmake)
 
-# A helper that is compiled for each of the dtypes.
-function(add_helpers source)
-  string(REPLACE helpers/ "" name ${source})
-  string(REPLACE / _ name ${name})
-  foreach(dtype IN LISTS ARGN)
-    string(REPLACE fp f ptx_dtype ${dtype})
-    add_kernel(${name}_${dtype} ${source}.cu -DDTYPE=${ptx_dtype})
-  endforeach()
-endfunction()
-
 foreach(helper scheduler fill copy summarize append merge quantize dsinks add_splits dscore_scale)
-  add_kernel(${helper} helpers/${helper}.cu)
+  add_kernels(${helper} helpers/${helper}.cu any)
 endforeach()
-foreach(helper helpers/prepare helpers/gather helpers/combine sm80/dbias)
-  add_helpers(${helper} bf16 fp16 fp32)
+foreach(helper prepare gather combine)
+  add_kernels(${helper}_DTYPE helpers/${helper}.cu "bf16;fp16;fp32")
 endforeach()
-add_helpers(helpers/dequantize bf16 fp16)
-add_helpers(sm90/dbias bf16 fp16)
+add_kernels(dequantize_DTYPE helpers/dequantize.cu "bf16;fp16")
+add_kernels(sm80_dbias_DTYPE sm80/dbias.cu "bf16;fp16;fp32")
+add_kernels(sm90_dbias_DTYPE sm90/dbias.cu "bf16;fp16")
 
 get_property(table DIRECTORY PROPERTY table)
 file(CONFIGURE OUTPUT kernels.def CONTENT "${table}")

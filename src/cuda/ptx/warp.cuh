@@ -8,7 +8,18 @@
 #define QUOTE_AS_IS(token) #token
 #define QUOTE(token) QUOTE_AS_IS(token)
 
+/* Without -DDTYPE, one PTX serves both 16-bit dtypes: the build replaces the words DTYPE and
+ * IS_FP16 in its text, and ptxas drops the other dtype's branches. */
+#ifdef DTYPE
 #define DTYPE_IS_FP16 (QUOTE(DTYPE)[1] == '1')
+#else
+#define DTYPE_IS_FP16 dtype_is_fp16()
+INLINE bool dtype_is_fp16(void) {
+    uint32_t is_fp16;
+    asm("mov.b32 %0, IS_FP16;" : "=r"(is_fp16));
+    return is_fp16;
+}
+#endif
 #define DTYPE_IS_FP32 (QUOTE(DTYPE)[1] == '3')
 #define ELEMENT_BYTES (DTYPE_IS_FP32 ? 4 : 2)
 

@@ -30,8 +30,7 @@
 
 /* FP8 becomes fp16 in a quarter of the instructions that bf16 takes. So where registers hold all of
  * the queries, those become fp16 too, and q k^T is multiplied in that. */
-#define MULTIPLIES_IN_FP16                                                                         \
-    (DEQUANTIZES && FOLDS_SCALES && !IS_FP8 && !DTYPE_IS_FP16 && QK_DIM == 64)
+#define MULTIPLIES_IN_FP16 (DEQUANTIZES && FOLDS_SCALES && !IS_FP8 && QK_DIM == 64)
 
 /* Streamed queries bring their LSE_LOG2 and DELTA, and FP8 keys their scales. Those pass through
  * the first tensor's mbarriers, but a cache's come with the first tensor that is dequantised. */

@@ -42,7 +42,7 @@ INLINE void find_row_scales(const Consumer *c, uint32_t *queries, float scale_lo
                 ? *(const float *)view_row(&scales->q, c->task->sequence,
                                            row.place.token >> scales->block_log2, row.place.head)
                 : 1;
-        if (MULTIPLIES_IN_FP16)
+        if (MULTIPLIES_IN_FP16 && !DTYPE_IS_FP16)
             own = convert_row_to_fp16(queries, side);
         scale_log2[side] = common * own >= 0 ? fmaxf(common * own, FLT_MIN) : NAN;
     }
