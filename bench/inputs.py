@@ -118,9 +118,8 @@ class Inputs:
 
         self.learned: dict[str, Tensor] = {}  # in a backward pass, these get gradients too
         if problem.bias:
-            self.learned["bias"] = self._normal(
-                "bias", 1, problem.heads, problem.queries, problem.keys
-            )
+            bias = self._normal("bias", 1, problem.heads, problem.queries, problem.keys)
+            self.learned["bias"] = bias.float() if problem.wide_bias else bias
         if problem.sinks:
             # About as heavy as all keys together, or the check could not see them in a long row.
             self.learned["sinks"] = self._normal("sinks", problem.heads) + math.log(problem.keys)

@@ -50,6 +50,7 @@ class Problem:
     mask: Literal["", "bool", "additive", "blocks"] = ""
 
     bias: bool = False  # a learned one, [1, heads, queries, keys]
+    wide_bias: bool = False  # in fp32, as autocast leaves it
     softcap: float = 0.0
     alibi: bool = False
     sinks: bool = False

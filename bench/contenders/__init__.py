@@ -112,6 +112,11 @@ def _dense(problem: Problem) -> Problem:
     return replace(problem, interface=interface, page_size=0, tree=0)
 
 
+def _aligned(problem: Problem) -> Problem:
+    queries, keys = (length // 8 * 8 for length in (problem.queries, problem.keys))
+    return replace(problem, queries=queries, keys=keys, wide_bias=False)
+
+
 def _share_of_heads(problem: Problem) -> Problem:
     """As near to one rank's work as whole groups come. A long call meets a GPU's power limit."""
     kv_heads = math.ceil(problem.kv_heads / RANKS)
@@ -135,6 +140,7 @@ CONTENDERS = {
     "16-bit": Contender(
         "cattn on a 16-bit cache", instead=_changed(kv_dtype="", token_scales=False)
     ),
+    "aligned": Contender("cattn with an aligned 16-bit bias", instead=_aligned),
     "direct": Contender("cattn's plain call", instead=_changed(work="")),
     "from-torch": Contender("cattn from PyTorch"),
     "one-token": Contender("cattn on one token", instead=_changed(queries=1, tree=0)),
