@@ -40,13 +40,16 @@ find_package(Threads REQUIRED)
 # The code is compiled once. Each back end's folder adds its sources to cattn_objects, and any
 # object libraries of its own to both libraries.
 add_library(cattn_objects OBJECT
-  src/api/append.c src/api/attention.c src/api/batch.c src/api/cache.c src/api/check.c
-  src/api/indices.c src/api/library.c src/api/memory.c src/api/merge.c src/api/modifiers.c src/api/overlap.c
-  src/api/quantize.c src/api/scales.c src/api/sized.c src/api/summarize.c src/api/tangents.c
-  src/api/views.c src/api/weights.c src/api/where.c
-  src/base/arguments.c src/base/contents.c src/base/dtype.c src/base/error.c src/base/problem.c
-  src/base/quant_blocks.c src/base/summary.c src/base/tensor.c
-  src/ref/append.c src/ref/backend.c src/ref/merge.c src/ref/quantize.c src/ref/reference.c)
+  src/api/append.c src/api/attention.c src/api/batch.c src/api/cache.c src/api/captured.c
+  src/api/check.c src/api/functions.c src/api/indices.c src/api/library.c src/api/memory.c
+  src/api/merge.c src/api/modifiers.c src/api/overlap.c src/api/quantize.c src/api/scales.c
+  src/api/sized.c src/api/summarize.c src/api/tangents.c src/api/views.c src/api/weights.c
+  src/api/where.c
+  src/base/arguments.c src/base/contents.c src/base/derivative.c src/base/dtype.c src/base/error.c
+  src/base/lower.c src/base/nodes.c src/base/problem.c src/base/quant_blocks.c src/base/summary.c
+  src/base/tensor.c
+  src/ref/append.c src/ref/backend.c src/ref/functions.c src/ref/merge.c src/ref/quantize.c
+  src/ref/reference.c)
 target_include_directories(cattn_objects PRIVATE include src)
 
 add_library(cattn SHARED $<TARGET_OBJECTS:cattn_objects>)

@@ -2,6 +2,7 @@
 #include "api/append.h"
 #include "api/cache.h"
 #include "api/check.h"
+#include "api/functions.h"
 #include "api/memory.h"
 #include "api/modifiers.h"
 #include "api/sized.h"
@@ -38,7 +39,8 @@ static bool has_work(const Problem *p) {
         return !is_empty(&p->weighing->key_totals) || !is_empty(&p->weighing->rows);
     if (!is_backward(p))
         return !is_empty(&p->out);
-    return !is_empty(&p->dq) || !is_empty(&p->dk) || !is_empty(&p->dbias) || !is_empty(&p->dsinks);
+    return !is_empty(&p->dq) || !is_empty(&p->dk) || !is_empty(&p->dbias) ||
+           !is_empty(&p->dsinks) || wants_dcaptured(p);
 }
 
 static const char *name_of_pass(const Problem *p) {
@@ -51,11 +53,16 @@ static size_t with_slack(size_t bytes) {
 }
 
 static cattn_status plan_call(Call *call, const cattn_where *where) {
-    const Problem *problem = &call->problem;
+    Problem *problem = &call->problem;
     last_call.can_repeat = false;
     TRY(cattn_check_where(where, &call->where, &call->backend));
     if (problem->has_cache && !call->backend->on_host)
         TRY(cattn_check_gpu_cache(&problem->k, &problem->v));
+    if (problem->given.score_mod || problem->given.mask_mod) {
+        TRY(cattn_make_programs(problem, call->backend));
+        TRY(cattn_check_mask_mod_summary("mask_mod_summary", problem->mask_mod_summary, problem,
+                                         call->backend));
+    }
     call->plan = (cattn_plan){0};
     TRY((is_backward(problem) ? call->backend->plan_backward
                               : call->backend->plan)(problem, &call->where, &call->plan));
@@ -64,6 +71,13 @@ static cattn_status plan_call(Call *call, const cattn_where *where) {
     if (!has_work(problem))
         call->plan.workspace_bytes = 0;
     return CATTN_OK;
+}
+
+/* Planning may have made programs. */
+static cattn_status finish(Call *call, cattn_status status) {
+    if (has_functions(&call->problem))
+        cattn_free_programs(&call->problem);
+    return status;
 }
 
 static cattn_status report_plan(Call *call, const cattn_where *where, cattn_plan *plan) {
@@ -168,6 +182,11 @@ static cattn_status run(Call *call) {
                                   : hand_over(call, call->where.workspace);
 }
 
+static cattn_status plan_and_run(Call *call, const cattn_where *where) {
+    TRY(plan_call(call, where));
+    return run(call);
+}
+
 /* Of an address, cattn_check_problem asks only whether it is NULL, and aligned to an element. */
 static bool move_tensor(const cattn_tensor *to, cattn_tensor *given, cattn_tensor *checked) {
     bool is_alike = !to->data == !given->data &&
@@ -206,6 +225,8 @@ cattn_status cattn_forward(const cattn_attention *problem, const cattn_where *wh
     Append append;
     TRY(cattn_check_problem(problem, &call.problem));
     TRY(cattn_check_new_tokens(problem, &append, &call.problem));
+    if (call.problem.given.score_mod || call.problem.given.mask_mod)
+        return finish(&call, plan_and_run(&call, where));
     TRY(plan_call(&call, where));
     if (call.backend->reuse_plan && !call.problem.append && !call.plan.workspace_bytes &&
         has_work(&call.problem) && has_size(problem, sizeof *problem) &&
@@ -224,7 +245,7 @@ cattn_status cattn_plan_forward(const cattn_attention *problem, const cattn_wher
     Append append;
     TRY(cattn_check_problem(problem, &call.problem));
     TRY(cattn_check_new_tokens(problem, &append, &call.problem));
-    return report_plan(&call, where, plan);
+    return finish(&call, report_plan(&call, where, plan));
 }
 
 cattn_status cattn_backward(const cattn_attention *problem, const cattn_gradients *gradients,
@@ -232,8 +253,7 @@ cattn_status cattn_backward(const cattn_attention *problem, const cattn_gradient
     Call call;
     TRY(cattn_check_problem(problem, &call.problem));
     TRY(cattn_check_gradients(gradients, &call.problem));
-    TRY(plan_call(&call, where));
-    return run(&call);
+    return finish(&call, plan_and_run(&call, where));
 }
 
 cattn_status cattn_plan_backward(const cattn_attention *problem, const cattn_gradients *gradients,
@@ -241,7 +261,7 @@ cattn_status cattn_plan_backward(const cattn_attention *problem, const cattn_gra
     Call call;
     TRY(cattn_check_problem(problem, &call.problem));
     TRY(cattn_check_gradients(gradients, &call.problem));
-    return report_plan(&call, where, plan);
+    return finish(&call, report_plan(&call, where, plan));
 }
 
 cattn_status cattn_jvp(const cattn_attention *problem, const cattn_tangents *tangents,
@@ -250,8 +270,7 @@ cattn_status cattn_jvp(const cattn_attention *problem, const cattn_tangents *tan
     Tangents checked;
     TRY(cattn_check_problem(problem, &call.problem));
     TRY(cattn_check_tangents(tangents, &checked, &call.problem));
-    TRY(plan_call(&call, where));
-    return run(&call);
+    return finish(&call, plan_and_run(&call, where));
 }
 
 cattn_status cattn_plan_jvp(const cattn_attention *problem, const cattn_tangents *tangents,
@@ -260,7 +279,7 @@ cattn_status cattn_plan_jvp(const cattn_attention *problem, const cattn_tangents
     Tangents checked;
     TRY(cattn_check_problem(problem, &call.problem));
     TRY(cattn_check_tangents(tangents, &checked, &call.problem));
-    return report_plan(&call, where, plan);
+    return finish(&call, report_plan(&call, where, plan));
 }
 
 /* The new tokens say only where the queries are, once they have been rotated. */
@@ -278,8 +297,7 @@ cattn_status cattn_weigh(const cattn_attention *problem, const cattn_weights *we
     Call call;
     Weighing weighing;
     TRY(check_weighing(problem, weights, &weighing, &call.problem));
-    TRY(plan_call(&call, where));
-    return run(&call);
+    return finish(&call, plan_and_run(&call, where));
 }
 
 cattn_status cattn_plan_weigh(const cattn_attention *problem, const cattn_weights *weights,
@@ -287,5 +305,5 @@ cattn_status cattn_plan_weigh(const cattn_attention *problem, const cattn_weight
     Call call;
     Weighing weighing;
     TRY(check_weighing(problem, weights, &weighing, &call.problem));
-    return report_plan(&call, where, plan);
+    return finish(&call, report_plan(&call, where, plan));
 }

@@ -8,6 +8,10 @@
 
 #define SUMMARY_ALIGNMENT 16
 
+static bool is_given_summary(Summary summary) {
+    return summary.data || summary.bytes;
+}
+
 void cattn_arrange_over_scores(cattn_tensor *tensor) {
     cattn_swap_heads_and_queries(tensor);
     if (tensor->shape[DIM] <= 1)
@@ -127,6 +131,10 @@ static cattn_status check_dropout(const cattn_attention *given, Problem *p) {
 cattn_status cattn_check_modifiers(const cattn_attention *given, Problem *p) {
     p->mask_summary = (Summary){given->mask_summary, given->mask_summary_bytes};
     p->bias_summary = (Summary){given->bias_summary, given->bias_summary_bytes};
+    p->mask_mod_summary = (Summary){given->mask_mod_summary, given->mask_mod_summary_bytes};
+    p->given = (GivenFunctions){given->score_mod, given->mask_mod, NULL};
+    if (!given->mask_mod && is_given_summary(p->mask_mod_summary))
+        return FAIL(CATTN_INVALID, "{mask_mod_summary} is given; it needs {mask_mod}");
     if (take_optional(&p->mask, &given->mask))
         TRY(check_over_scores("mask", &p->mask, true, 1, 1, p));
     if (take_optional(&p->bias, &given->bias))
@@ -158,25 +166,40 @@ static cattn_status check_gradient(const char *name, cattn_tensor *gradient, cat
 cattn_status cattn_check_modifier_gradients(const cattn_gradients *given, Problem *p) {
     p->dbias = given->dbias;
     p->dsinks = given->dsinks;
+    p->given.dcaptured = given->dcaptured;
+    if (given->dcaptured && !p->given.score_mod)
+        return FAIL(CATTN_INVALID, "{dcaptured} is given; it needs {score_mod}");
     TRY(check_gradient("dbias", &p->dbias, p->bias));
     return check_gradient("dsinks", &p->dsinks, p->sinks);
 }
 
-cattn_status cattn_check_summary(const char *name, Summary summary, const cattn_tensor *tensor,
-                                 const Backend *backend) {
-    if (!summary.data && !summary.bytes)
-        return CATTN_OK;
-    if (!is_given(tensor))
-        return FAIL(CATTN_INVALID, "{%s} is given; it needs the tensor that it was made from",
-                    name);
-    size_t bytes = backend->summary_bytes(tensor);
+/* `source` is what the summary is of, and `planner` the call that reports its `bytes`. */
+static cattn_status expect_summary(const char *name, Summary summary, size_t bytes,
+                                   const char *source, const char *planner) {
     if (bytes && summary.bytes != bytes)
-        return FAIL(
-            CATTN_INVALID,
-            "{%s_bytes} is %zu; for this tensor it must be %zu, as cattn_plan_summary reports",
-            name, summary.bytes, bytes);
+        return FAIL(CATTN_INVALID, "{%s_bytes} is %zu; for this %s it must be %zu, as %s reports",
+                    name, summary.bytes, source, bytes, planner);
     if ((uintptr_t)summary.data % SUMMARY_ALIGNMENT)
         return FAIL(CATTN_INVALID, "{%s} is %p; it must be aligned to %d", name, summary.data,
                     SUMMARY_ALIGNMENT);
     return CATTN_OK;
+}
+
+cattn_status cattn_check_summary(const char *name, Summary summary, const cattn_tensor *tensor,
+                                 const Backend *backend) {
+    if (!is_given_summary(summary))
+        return CATTN_OK;
+    if (!is_given(tensor))
+        return FAIL(CATTN_INVALID, "{%s} is given; it needs the tensor that it was made from",
+                    name);
+    return expect_summary(name, summary, backend->summary_bytes(tensor), "tensor",
+                          "cattn_plan_summary");
+}
+
+cattn_status cattn_check_mask_mod_summary(const char *name, Summary summary, const Problem *problem,
+                                          const Backend *backend) {
+    return is_given_summary(summary)
+               ? expect_summary(name, summary, backend->mask_mod_summary_bytes(problem), "problem",
+                                "cattn_plan_mask_mod_summary")
+               : CATTN_OK;
 }

@@ -14,5 +14,7 @@ void cattn_arrange_over_scores(cattn_tensor *tensor);
 /* Whether a summary has the size and alignment that this back end gives it for that tensor. */
 cattn_status cattn_check_summary(const char *name, Summary summary, const cattn_tensor *tensor,
                                  const Backend *backend);
+cattn_status cattn_check_mask_mod_summary(const char *name, Summary summary, const Problem *problem,
+                                          const Backend *backend);
 
 #endif

@@ -46,6 +46,42 @@ static int list_weighing(const Weighing *w, Argument *list) {
     return count + add_tensor(list + count, "rows", &w->rows, true);
 }
 
+#define EIGHT_NAMES(array)                                                                         \
+    {                                                                                              \
+        array "[0]", array "[1]", array "[2]", array "[3]", array "[4]", array "[5]", array "[6]", \
+            array "[7]"                                                                            \
+    }
+
+_Static_assert(CATTN_MAX_CAPTURED == 8, "every captured tensor needs a name");
+static const char *const score_mod_names[] = EIGHT_NAMES("score_mod->captured");
+static const char *const mask_mod_names[] = EIGHT_NAMES("mask_mod->captured");
+static const char *const dcaptured_names[] = EIGHT_NAMES("dcaptured");
+
+/* A captured tensor counts as all the bytes from its lowest element to its highest. */
+static int add_captured(Argument *argument, const char *name, const cattn_captured *tensor) {
+    int64_t below = 0, span = 1, bytes = captured_element_bytes(tensor->dtype);
+    for (int32_t axis = 0; axis < tensor->rank; axis++) {
+        int64_t reach = tensor->stride[axis] * (tensor->shape[axis] - 1);
+        below += max64(-reach, 0);
+        span += max64(reach, -reach);
+    }
+    const char *lowest = tensor->data ? (const char *)tensor->data - below * bytes : NULL;
+    *argument = (Argument){name, NULL, lowest, span * bytes, false};
+    return count_elements(tensor) > 0;
+}
+
+static int list_captured(const Program *program, const char *const *names, Argument *list) {
+    int count = 0;
+    for (int32_t t = 0; program && t < program->captured_count; t++) {
+        count += add_captured(list + count, names[t], &program->captured[t]);
+        int64_t bytes = count_elements(&program->captured[t]) * (int64_t)sizeof(float);
+        if (program->wanted >> t & 1)
+            list[count++] =
+                (Argument){dcaptured_names[t], NULL, program->gradients[t], bytes, true};
+    }
+    return count;
+}
+
 static int list_modifiers(const Problem *p, Argument *list) {
     int count = add_tensor(list, "sinks", &p->sinks, false);
     count += add_tensor(list + count, "dsinks", &p->dsinks, true);
@@ -58,6 +94,9 @@ static int list_modifiers(const Problem *p, Argument *list) {
     count += add_tensor(list + count, "alibi", &p->alibi, false);
     count += add_summary(list + count, "mask_summary", p->mask_summary);
     count += add_summary(list + count, "bias_summary", p->bias_summary);
+    count += add_summary(list + count, "mask_mod_summary", p->mask_mod_summary);
+    count += list_captured(p->score_mod, score_mod_names, list + count);
+    count += list_captured(p->mask_mod, mask_mod_names, list + count);
     count += add_array(list + count, "dropout_seed_at", p->dropout.seed_at, 8, false);
     return count + add_array(list + count, "dropout_offset_at", p->dropout.offset_at, 8, false);
 }
@@ -122,6 +161,13 @@ int cattn_list_arguments(const Problem *p, const void *workspace, size_t workspa
     if (has_ragged_side(p))
         count += list_sequences(&p->queries, &p->keys, p->sequences, list + count);
     return count;
+}
+
+int cattn_list_mask_mod_arguments(const Problem *p, void *summary, size_t summary_bytes,
+                                  Argument list[MOST_ARGUMENTS]) {
+    int count = add_array(list, "summary", summary, (int64_t)summary_bytes, true);
+    count += list_captured(p->mask_mod, mask_mod_names, list + count);
+    return count + list_sequences(&p->queries, &p->keys, p->sequences, list + count);
 }
 
 /* An input that may be the very same view as `output`. */

@@ -19,6 +19,8 @@ enum { MOST_ARGUMENTS = 2 * CATTN_MAX_PARTS + 2 };
  * place is listed once, as the output. */
 int cattn_list_arguments(const Problem *problem, const void *workspace, size_t workspace_bytes,
                          Argument list[MOST_ARGUMENTS]);
+int cattn_list_mask_mod_arguments(const Problem *problem, void *summary, size_t summary_bytes,
+                                  Argument list[MOST_ARGUMENTS]);
 int cattn_list_append_arguments(const Append *append, Argument list[MOST_ARGUMENTS]);
 int cattn_list_quantization_arguments(const Quantization *q, Argument list[MOST_ARGUMENTS]);
 int cattn_list_merge_arguments(const Merge *merge, Argument list[MOST_ARGUMENTS]);

@@ -22,12 +22,18 @@ const char *cattn_dtype_name(cattn_dtype dtype) {
         return "q4_0";
     case CATTN_U8:
         return "u8";
+    case CATTN_I32:
+        return "int32";
+    case CATTN_I64:
+        return "int64";
     default:
         return NULL;
     }
 }
 
 size_t cattn_dtype_bytes(cattn_dtype dtype) {
+    if (dtype == CATTN_I32 || dtype == CATTN_I64)
+        return (size_t)captured_element_bytes(dtype);
     return cattn_dtype_name(dtype) ? (size_t)storage_bytes(dtype, unit_elements(dtype)) : 0;
 }
 

@@ -18,6 +18,11 @@ static inline int64_t element_bytes(int32_t dtype) {
     return dtype == CATTN_F32 ? 4 : dtype == CATTN_BF16 || dtype == CATTN_F16 ? 2 : 1;
 }
 
+/* Only a captured tensor may hold wide integers. */
+static inline int64_t captured_element_bytes(int32_t dtype) {
+    return dtype == CATTN_I64 ? 8 : dtype == CATTN_I32 ? 4 : element_bytes(dtype);
+}
+
 /* The fewest elements that have an address. */
 static inline int64_t unit_elements(int32_t dtype) {
     return has_quant_blocks(dtype) ? CATTN_QUANT_BLOCK : 1;

@@ -8,7 +8,8 @@
 #include <math.h>
 
 /* A node has a cattn_opcode or one of these. No node is a CATTN_OP_READ: that becomes a LOAD of a
- * sum of INDEX * STRIDE, so that the part of an address that depends on less is found less often. */
+ * sum of INDEX * STRIDE, so that the part of an address that depends on less is found less often.
+ */
 enum {
     LAST_PUBLIC_OPCODE = CATTN_OP_COS,
     OP_INDEX,  /* a, counted from the end if it is negative, and clamped into an axis of size b */
@@ -44,6 +45,32 @@ typedef struct Node {
 
     Value constant; /* of a constant; the axis of CATTN_OP_SIZE and OP_STRIDE; otherwise 0 */
 } Node;
+
+INLINE int32_t count_operands(const Node *node) {
+    return (node->operands[0] != NO_NODE) + (node->operands[1] != NO_NODE) +
+           (node->operands[2] != NO_NODE);
+}
+
+INLINE bool is_comparison(int32_t opcode) {
+    return opcode >= CATTN_OP_LESS && opcode <= CATTN_OP_NOT_EQUAL;
+}
+
+/* Of any cattn_opcode but CATTN_OP_READ. */
+INLINE int32_t arity_of(int32_t opcode) {
+    bool is_unary = opcode == CATTN_OP_TO_FLOAT || opcode == CATTN_OP_TO_INT ||
+                    opcode == CATTN_OP_NEG || opcode == CATTN_OP_ABS || opcode == CATTN_OP_NOT ||
+                    opcode >= CATTN_OP_FLOOR;
+    return opcode <= CATTN_OP_SIZE ? 0 : opcode == CATTN_OP_WHERE ? 3 : is_unary ? 1 : 2;
+}
+
+/* Of anything but a read or a load. `last` is the type of its last operand, or without one int. */
+INLINE Type result_type(int32_t opcode, Type last) {
+    if (opcode == CATTN_OP_SCORE || opcode == CATTN_OP_FLOAT || opcode == CATTN_OP_TO_FLOAT)
+        return FLOAT_TYPE;
+    if (opcode == CATTN_OP_BOOL || is_comparison(opcode))
+        return BOOL_TYPE;
+    return opcode == CATTN_OP_TO_INT ? INT_TYPE : last;
+}
 
 INLINE int32_t floor_div(int32_t a, int32_t b) {
     if (b == 0 || b == -1) /* INT32_MIN / -1 would trap */

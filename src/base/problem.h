@@ -35,6 +35,12 @@ typedef struct Weighing {
     int32_t first_query;
 } Weighing;
 
+/* What the caller gave, which src/api makes into programs once it knows the pass. */
+typedef struct GivenFunctions {
+    const cattn_function *score_mod, *mask_mod;
+    const cattn_captured *dcaptured;
+} GivenFunctions;
+
 typedef struct Problem {
     /* All are [batch, token, head, dim], the LSE too (with a dim of 1; its dtype is CATTN_ABSENT
      * if it is not wanted). An axis of size 1 has a stride of 0, except that DIM has 1. */
@@ -55,6 +61,7 @@ typedef struct Problem {
     Dropout dropout;
     const Program *score_mod, *mask_mod; /* or NULL */
     Summary mask_mod_summary;
+    GivenFunctions given;
 
     /* A cache's k and v have contiguous rows, and may be narrower than q. The tree mask has the
      * axes of the modifiers, and may be absent. */
@@ -85,17 +92,21 @@ static inline bool has_ragged_side(const Problem *problem) {
 }
 
 static inline bool has_cells(const Problem *p) {
-    return is_given(&p->mask) || is_given(&p->bias) || is_given(&p->block_mask);
+    return is_given(&p->mask) || is_given(&p->bias) || is_given(&p->block_mask) || p->mask_mod;
 }
 
 static inline bool has_functions(const Problem *p) {
     return p->score_mod || p->mask_mod;
 }
 
+static inline bool wants_dcaptured(const Problem *p) {
+    return p->score_mod && p->score_mod->wanted;
+}
+
 /* Sinks do not count: they touch no score or weight, only a finished row. */
 static inline bool has_modifiers(const Problem *p) {
     return has_cells(p) || p->softcap != 0 || is_given(&p->alibi) || p->dropout.threshold ||
-           has_functions(p);
+           p->score_mod;
 }
 
 static inline bool has_fp8_queries(const Problem *problem) {

@@ -52,8 +52,12 @@ static inline int64_t count_elements(const cattn_captured *tensor) {
     return elements;
 }
 
-static inline int64_t captured_element_bytes(int32_t dtype) {
-    return dtype == CATTN_I64 ? 8 : dtype == CATTN_I32 ? 4 : element_bytes(dtype);
+/* Where tensor t's elements begin, if the wanted gradients are laid end to end. */
+static inline int64_t start_of_gradient(const Program *program, int32_t t) {
+    int64_t start = 0;
+    for (int32_t before = 0; before < t; before++)
+        start += program->wanted >> before & 1 ? count_elements(&program->captured[before]) : 0;
+    return start;
 }
 
 static inline Type type_of_dtype(int32_t dtype) {

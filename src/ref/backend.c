@@ -10,9 +10,10 @@ static const char *kernel_name(int32_t index) {
 
 static cattn_status plan(const Problem *problem, const cattn_where *where, cattn_plan *plan) {
     (void)where;
-    plan->workspace_bytes = is_backward(problem) || problem->weighing
-                                ? 0
-                                : (size_t)problem->keys.tokens * sizeof(double);
+    int64_t doubles = is_backward(problem) || problem->weighing ? 0 : problem->keys.tokens;
+    if (wants_dcaptured(problem))
+        doubles = start_of_gradient(problem->score_mod, CATTN_MAX_CAPTURED);
+    plan->workspace_bytes = (size_t)doubles * sizeof(double);
     plan->kernel = kernel_name(0);
     plan->tile_queries = 1;
     plan->tile_keys = problem->keys.tokens;
@@ -27,6 +28,11 @@ static cattn_status forward(const Problem *problem, const cattn_where *where) {
 /* It looks at every element, and so needs no summaries. */
 static size_t summary_bytes(const cattn_tensor *tensor) {
     (void)tensor;
+    return 0;
+}
+
+static size_t mask_mod_summary_bytes(const Problem *problem) {
+    (void)problem;
     return 0;
 }
 
@@ -55,6 +61,8 @@ const Backend cattn_reference_backend = {
     .plan_backward = plan,
     .backward = cattn_reference_backward,
     .summary_bytes = summary_bytes,
+    .mask_mod_summary_bytes = mask_mod_summary_bytes,
+    .takes_functions = true,
     .append = cattn_reference_append,
     .merge = cattn_reference_merge,
     .quantize = cattn_reference_quantize,

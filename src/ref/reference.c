@@ -5,6 +5,7 @@
 
 #include "base/remainders.h"
 #include "ref/access.h"
+#include "ref/functions.h"
 
 #include <math.h>
 
@@ -56,6 +57,36 @@ static int64_t position_of(const Head *h, int64_t i) {
     return i + (rules->has_position ? rules->position : h->keys.length - h->queries.length);
 }
 
+static double capped_dot(const Head *h, int32_t i, int32_t j) {
+    const Problem *p = h->problem;
+    double dot = 0;
+    for (int32_t c = 0; c < p->dim; c++)
+        dot += of_query(h, &p->q, i, c) * of_key(h, &p->k, j, c);
+    return p->softcap != 0 ? p->softcap * tanh(p->scale * dot / p->softcap) : p->scale * dot;
+}
+
+static double call(const Head *h, const Program *function, int32_t i, int32_t j,
+                   Evaluation *values) {
+    const Problem *p = h->problem;
+    double query = (double)(p->rules.has_position || p->has_cache ? position_of(h, i) : i);
+    double score = function == p->score_mod ? capped_dot(h, i, j) : 0;
+    return cattn_reference_evaluate(function, (double[]){score, h->sequence, h->head, query, j},
+                                    values);
+}
+
+static double modified_dot(const Head *h, int32_t i, int32_t j) {
+    Evaluation values;
+    const Program *score_mod = h->problem->score_mod;
+    return score_mod ? call(h, score_mod, i, j, &values) : capped_dot(h, i, j);
+}
+
+static bool passes_functions(const Head *h, int32_t i, int32_t j) {
+    const Problem *p = h->problem;
+    Evaluation values;
+    return (!p->mask_mod || call(h, p->mask_mod, i, j, &values) != 0) &&
+           (!p->score_mod || call(h, p->score_mod, i, j, &values) != -INFINITY);
+}
+
 static bool is_visible(const Head *h, int32_t i, int32_t j) {
     const Problem *p = h->problem;
     const Visibility *rules = &p->rules;
@@ -73,20 +104,13 @@ static bool is_visible(const Head *h, int32_t i, int32_t j) {
     if (p->block_keys &&
         of_pair(h, &p->block_mask, i / p->block_queries, j / p->block_keys, 1) == 0)
         return false;
-    return of_pair(h, &p->mask, i, j, 1) != 0 && of_pair(h, &p->bias, i, j, 0) != -INFINITY;
-}
-
-static double capped_dot(const Head *h, int32_t i, int32_t j) {
-    const Problem *p = h->problem;
-    double dot = 0;
-    for (int32_t c = 0; c < p->dim; c++)
-        dot += of_query(h, &p->q, i, c) * of_key(h, &p->k, j, c);
-    return p->softcap != 0 ? p->softcap * tanh(p->scale * dot / p->softcap) : p->scale * dot;
+    return of_pair(h, &p->mask, i, j, 1) != 0 && of_pair(h, &p->bias, i, j, 0) != -INFINITY &&
+           passes_functions(h, i, j);
 }
 
 static double score(const Head *h, int32_t i, int32_t j) {
     double distance = fabs((double)(position_of(h, i) - j));
-    return capped_dot(h, i, j) - of_pair(h, &h->problem->alibi, 0, 0, 0) * distance +
+    return modified_dot(h, i, j) - of_pair(h, &h->problem->alibi, 0, 0, 0) * distance +
            of_pair(h, &h->problem->bias, i, j, 0);
 }
 
@@ -159,11 +183,16 @@ static Attended attend(const Head *h, int32_t i, double *scores) {
 
 /* ---- Forward mode ---------------------------------------------------------------------------- */
 
-/* The derivative of the capped dot product with respect to scale * q.k. */
-static double slope_of_cap(const Head *h, int32_t i, int32_t j) {
-    double softcap = h->problem->softcap;
-    double saturation = softcap != 0 ? capped_dot(h, i, j) / softcap : 0;
-    return 1 - saturation * saturation;
+/* The derivative of a score with respect to scale * q.k. */
+static double slope_of_score(const Head *h, int32_t i, int32_t j) {
+    const Problem *p = h->problem;
+    double saturation = p->softcap != 0 ? capped_dot(h, i, j) / p->softcap : 0;
+    double slope = 1 - saturation * saturation;
+    if (!p->score_mod)
+        return slope;
+    Evaluation values;
+    call(h, p->score_mod, i, j, &values);
+    return slope * values.of[p->score_mod->slope];
 }
 
 static double tangent_of_score(const Head *h, int32_t i, int32_t j) {
@@ -174,7 +203,7 @@ static double tangent_of_score(const Head *h, int32_t i, int32_t j) {
         dot += is_given(&t->q) ? of_query(h, &t->q, i, c) * of_key(h, &p->k, j, c) : 0;
         dot += is_given(&t->k) ? of_query(h, &p->q, i, c) * of_key(h, &t->k, j, c) : 0;
     }
-    return p->scale * dot * slope_of_cap(h, i, j) + of_pair(h, &t->bias, i, j, 0);
+    return p->scale * dot * slope_of_score(h, i, j) + of_pair(h, &t->bias, i, j, 0);
 }
 
 static double weight_in(const Attended *row, double score) {
@@ -263,7 +292,7 @@ static Pair differentiate(const Head *h, int32_t i, int32_t j) {
         return (Pair){0, 0, 0};
     double weight = weight_of(h, i, score(h, i, j)), kept = dropout_factor(h, i, j);
     double dscore = weight * dp_minus_delta(h, i, j, kept);
-    return (Pair){weight * kept, dscore, dscore * slope_of_cap(h, i, j)};
+    return (Pair){weight * kept, dscore, dscore * slope_of_score(h, i, j)};
 }
 
 static void query_gradient(const Head *h, int32_t i) {
@@ -345,8 +374,35 @@ static void sink_gradient(const Problem *p, int32_t head) {
     store_row(&p->dsinks, 0, 0, head, &sum, 1);
 }
 
+static void add_terms(const Head *h, int32_t i, int32_t j, double *sums) {
+    const Program *f = h->problem->score_mod;
+    double dscore = differentiate(h, i, j).dscore;
+    Evaluation values;
+    call(h, f, i, j, &values);
+    for (const GradientTerm *term = f->terms; term < f->terms + f->term_count; term++)
+        sums[start_of_gradient(f, term->tensor) + (int64_t)values.of[term->element]] +=
+            dscore * values.of[term->factor];
+}
+
+/* `sums` has room for all the wanted gradients. */
+static void captured_gradients(const Problem *p, double *sums) {
+    const Program *f = p->score_mod;
+    memset(sums, 0, (size_t)start_of_gradient(f, f->captured_count) * sizeof *sums);
+    for (int32_t sequence = 0; sequence < p->sequences; sequence++) {
+        for (int32_t head = 0; head < p->heads; head++) {
+            Head h = head_of(p, sequence, head);
+            for (int32_t i = 0; i < h.queries.length; i++)
+                for (int32_t j = 0; j < h.keys.length; j++)
+                    if (is_visible(&h, i, j))
+                        add_terms(&h, i, j, sums);
+        }
+    }
+    for (int32_t t = 0; t < f->captured_count; t++)
+        for (int64_t e = 0; f->wanted >> t & 1 && e < count_elements(&f->captured[t]); e++)
+            f->gradients[t][e] = (float)*sums++;
+}
+
 cattn_status cattn_reference_backward(const Problem *p, const cattn_where *where) {
-    (void)where;
     for (int32_t sequence = 0; sequence < p->sequences; sequence++) {
         for (int32_t head = 0; head < p->heads; head++) {
             Head h = head_of(p, sequence, head);
@@ -360,6 +416,8 @@ cattn_status cattn_reference_backward(const Problem *p, const cattn_where *where
     store_bias_gradient(p);
     for (int32_t head = 0; head < p->dsinks.shape[HEAD]; head++)
         sink_gradient(p, head);
+    if (wants_dcaptured(p))
+        captured_gradients(p, where->workspace);
     return CATTN_OK;
 }
 

@@ -1,4 +1,5 @@
-/* Every call in double. The forward's workspace holds one row of scores. */
+/* Every call in double. The forward's workspace holds one row of scores, and the backward's the
+ * sums for captured tensors. */
 #ifndef CATTN_REF_REFERENCE_H
 #define CATTN_REF_REFERENCE_H
 
