@@ -17,9 +17,9 @@ if(NOT CATTN_DLPACK_DIR)
 endif()
 
 add_library(cattn_extension MODULE
-  extension/arrays.c extension/calls.c extension/errors.c extension/fields.c extension/helpers.c
-  extension/kinds.c extension/module.c extension/statistics.c extension/threads.c
-  extension/xla.c)
+  extension/arrays.c extension/calls.c extension/errors.c extension/fields.c
+  extension/functions.c extension/helpers.c extension/kinds.c extension/module.c
+  extension/statistics.c extension/threads.c extension/xla.c)
 target_compile_definitions(cattn_extension PRIVATE Py_LIMITED_API=0x030A0000)
 target_include_directories(cattn_extension SYSTEM PRIVATE ${CATTN_DLPACK_DIR})
 target_link_libraries(cattn_extension PRIVATE cattn Python::Module Threads::Threads)

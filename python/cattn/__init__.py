@@ -8,10 +8,12 @@ from cattn._attention import (
     attention,
     attention_backward,
     attention_jvp,
+    flex_attention,
     packed_attention,
     plan,
     scaled_dot_product_attention,
     summarize,
+    summarize_mask_mod,
 )
 from cattn._cache import append, cache_attention
 from cattn._devices import (
@@ -24,12 +26,13 @@ from cattn._devices import (
 )
 from cattn._fp8 import quantize
 from cattn._merge import merge
-from cattn._records import BlockMask, QuantBlocks, Quantized, Rotary, Summary
+from cattn._records import BlockMask, MaskModSummary, QuantBlocks, Quantized, Rotary, Summary
 from cattn._routing import Routing, route_sdpa
 
 __all__ = [
     "BlockMask",
     "Device",
+    "MaskModSummary",
     "Plan",
     "QuantBlocks",
     "Quantized",
@@ -44,6 +47,7 @@ __all__ = [
     "cache_attention",
     "describe",
     "devices",
+    "flex_attention",
     "get_spare_multiprocessors",
     "kernels",
     "merge",
@@ -54,6 +58,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "set_spare_multiprocessors",
     "summarize",
+    "summarize_mask_mod",
 ]
 
 __version__: str = _native.version()

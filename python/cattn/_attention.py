@@ -5,16 +5,20 @@ from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
 from cattn._errors import check_like, dtype_name, spell
 from cattn._fields import LEARNED_ADDENDS, Problem
+from cattn._functions.fields import new_summary, open_function
 from cattn._options import (
     AttentionOptions,
     AttentionStatistics,
     BackwardOptions,
     Indices,
     JvpOptions,
+    MaskMod,
+    ScoreMod,
+    SummaryOptions,
     list_options,
 )
 from cattn._problem import Call, lacks_seed, refuse_causal_bias
-from cattn._records import Array, Quantized, Shaped, Summary
+from cattn._records import Array, MaskModSummary, Quantized, Shaped, Summary
 from cattn.arrays import layer_of, on_first_use, torch_layer
 
 if TYPE_CHECKING:
@@ -25,8 +29,10 @@ PACKED_ATTENTION = Call("packed_attention", AttentionStatistics)
 ATTENTION_BACKWARD = Call("attention_backward", BackwardOptions)
 ATTENTION_JVP = Call("attention_jvp", JvpOptions)
 PLAN = Call("plan", AttentionOptions)
+SUMMARIZE_MASK_MOD = Call("summarize_mask_mod", SummaryOptions)
 
 _sdpa = on_first_use("cattn.torch.sdpa")
+_flex = on_first_use("cattn.torch.flex")
 
 
 @overload
@@ -234,6 +240,36 @@ def scaled_dot_product_attention(
     return out
 
 
+def flex_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    score_mod: ScoreMod | None = None,
+    block_mask: object = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: object = None,
+    *,
+    return_aux: object = None,
+) -> Any:
+    """A stand-in for PyTorch's function of this name, for torch tensors in its layout. It needs no
+    torch.compile. `cattn.flex` stands in for the rest of its module.
+
+    Args:
+        query, key, value: [batch, heads, tokens, dim]. The last two may have a batch of 1.
+        block_mask: PyTorch's BlockMask, from its create_block_mask or from that of `cattn.flex`.
+        kernel_options: These tune PyTorch's kernels, and are ignored.
+        return_aux: PyTorch's AuxRequest.
+
+    Returns:
+        out, (out, lse) or (out, AuxOutput). A query that sees no key gets 0.
+    """
+    return _flex.module.attend(
+        query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, return_aux
+    )
+
+
 def summarize(mask_or_bias: Shaped) -> Summary:
     """Finds the tiles that a boolean mask hides or leaves alone, as each call otherwise would.
 
@@ -258,6 +294,28 @@ def _with_offsets(
         raise TypeError("k_offsets is given; it needs q_offsets")
     offsets = {"q_offsets": q_offsets, "k_offsets": k_offsets}
     return problem | {name: x for name, x in offsets.items() if x is not None}
+
+
+def summarize_mask_mod(
+    mask_mod: MaskMod,
+    q: Shaped,
+    k: Shaped,
+    q_offsets: Indices | None = None,
+    k_offsets: Indices | None = None,
+    **options: "Unpack[SummaryOptions]",
+) -> MaskModSummary:
+    """Finds the tiles that a mask function hides or leaves alone, as each call otherwise would.
+
+    Pass the result in its place, to any number of calls on the same sequences. It holds the
+    function, and the tensors that it captures, as they are now.
+
+    Args:
+        q, k: As in those calls. Only their device counts, and their shapes up to the heads.
+    """
+    problem = _with_offsets({"q": q, "k": k}, q_offsets, k_offsets)
+    open_function(problem, "mask_mod", mask_mod)
+    SUMMARIZE_MASK_MOD.state(problem, options, False)
+    return new_summary(mask_mod, problem)
 
 
 def attention_backward(
@@ -366,6 +424,7 @@ def plan(
 
 for _function in (attention, packed_attention):
     list_options(_function, AttentionStatistics)
+list_options(summarize_mask_mod, SummaryOptions)
 list_options(plan, AttentionOptions)
 list_options(attention_jvp, JvpOptions)
 list_options(attention_backward, BackwardOptions)

@@ -2,7 +2,17 @@
 
 from typing import Any
 
-from cattn._fields import ADDENDS, APPEND_NAMES, KINDS, LEARNED, Problem, count_sequences, shape
+from cattn._fields import (
+    ADDENDS,
+    APPEND_NAMES,
+    CAPTURED,
+    KINDS,
+    LEARNED,
+    MASK_CAPTURED,
+    Problem,
+    count_sequences,
+    shape,
+)
 from cattn._records import Shaped
 
 NUMBERS = ("float32", "bfloat16", "float16")
@@ -23,6 +33,10 @@ _LABELS = {
     "v_format": "v_cache.format",
     "k_length": "k_lengths",
     **{f"tangents->{name}": f"t{name}" for name in LEARNED},
+    "mask_mod_summary": "mask_mod's summary",
+    **{name: f"score_mod's tensor {i}" for i, name in enumerate(CAPTURED)},
+    **{name: f"mask_mod's tensor {i}" for i, name in enumerate(MASK_CAPTURED)},
+    **{f"d{name}": f"the gradient of score_mod's tensor {i}" for i, name in enumerate(CAPTURED)},
 }
 _BESIDE_A_CACHE = {"k": "k_cache", "v": "v_cache", "tokens->k": "k", "tokens->v": "v"}
 _MODIFIERS = ADDENDS | {"mask", "block_mask"}

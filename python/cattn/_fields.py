@@ -14,19 +14,26 @@ KINDS = _native.fields() | {"k_length": "bound"}
 KINDS |= dict.fromkeys(("tlse", "row_max", "key_totals"), "per_query")
 KINDS |= {"tout": "tokens", "weights": "weights"}
 
+CAPTURED, MASK_CAPTURED = (
+    tuple(name for name in KINDS if name.startswith(start)) for start in ("captured", "mask_capt")
+)
+"""The tensors of score_mod, and those of mask_mod. The gradient of x is the field dx, in fp32."""
+
+KINDS |= {f"with_d{name}": "flag" for name in CAPTURED}  # only the operators know these
+
 
 def _of_kinds(kinds: str) -> frozenset[str]:
     return frozenset(name for name, kind in KINDS.items() if kind in kinds.split())
 
 
-SCALARS = _of_kinds("flag number rate bound size integer word block dtype format queries")
+SCALARS = _of_kinds("flag number rate bound size integer word block dtype format queries function")
 ARRAYS = frozenset(KINDS) - SCALARS
 VECTORS = _of_kinds("offsets per_sequence")
 INDICES = VECTORS | _of_kinds("table rows per_token")
 SCALES = _of_kinds("scale")
 
-LEARNED = tuple(name for name in KINDS if f"d{name}" in KINDS and name not in ("out", "lse"))
-"""The inputs that have gradients. That of x is the field dx."""
+LEARNED = tuple(x for x in KINDS if f"d{x}" in KINDS and x not in ("out", "lse", *CAPTURED))
+"""The other inputs that have gradients. That of x is the field dx."""
 
 GRADIENTS = tuple(f"d{name}" for name in LEARNED)
 TANGENTS = tuple(f"t{name}" for name in LEARNED)
@@ -63,10 +70,16 @@ def results_of(problem: Problem) -> list[str]:
 def written(problem: Problem) -> list[str]:
     """The fields whose arrays the call overwrites."""
     names: tuple[str, ...] = GRADIENTS if "dout" in problem else ("out",)
+    if "score_mod" in problem:
+        names += tuple([f"d{name}" for name in CAPTURED])
     if "k_cache" in problem and "k" in problem:
         names += ("k_cache", "found_k_scale", "found_v_scale", "rotated_q")
         names += ("v_cache",) if "v" in problem else ()  # or they are some of the keys' columns
     return [name for name in names if name in problem]
+
+
+def has_function(problem: Problem) -> bool:
+    return "score_mod" in problem or "mask_mod" in problem
 
 
 def leader_of(problem: Problem) -> str:

@@ -25,6 +25,8 @@ _printed: set[str] = set()
 
 def _describe(name: str, problem: Problem) -> str:
     x = problem[name]
+    if KINDS[name] == "function":
+        return f"{hash(x) % 2**32:08x}"
     if name not in ARRAYS:
         return dtype_name(x) if KINDS[name] == "dtype" else str(x)
     shape = list(x.shape)

@@ -6,13 +6,15 @@ that is given allows it.
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
-from cattn._records import BlockMask, Rotary, Shaped, Summary
+from cattn._records import BlockMask, MaskModSummary, Rotary, Shaped, Summary
 
 Indices = Shaped | Sequence[int]
 Table = Indices | Sequence[Sequence[int]]
 Window = tuple[int | None, int | None]
+ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]
+MaskMod = Callable[[Any, Any, Any, Any], Any]
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -44,6 +46,11 @@ class _Common(ScoreOptions, PositionOptions, total=False):
     """Like mask, in any float dtype, and added to the scores. -inf hides a key."""
     block_mask: BlockMask | None
     """Allow only the blocks that are true."""
+    score_mod: ScoreMod | None
+    """score = score_mod(score, batch, head, query, key), after any soft cap. The tensors that it
+    captures get gradients."""
+    mask_mod: MaskMod | MaskModSummary | None
+    """Allow only where mask_mod(batch, head, query, key) is true."""
     q_lengths: Indices | None
     """[batch]: how many queries each sequence uses. The rest is padding."""
     q_starts: Indices | None
@@ -118,6 +125,19 @@ class BackwardOptions(_Pass, total=False):
     dbias: Shaped | None
     """An array like bias, to overwrite with its gradient."""
     dsinks: Shaped | None
+    dcaptured: Sequence[tuple[Shaped, Shaped]] | None
+    """Pairs of an array that score_mod captures, and a contiguous float32 array of its shape, to
+    overwrite with its gradient."""
+
+
+class SummaryOptions(TypedDict, total=False):
+    """As the calls that take the summary will have them."""
+
+    q_lengths: Indices | None
+    k_lengths: Indices | None
+    q_starts: Indices | None
+    k_starts: Indices | None
+    query_position: int | None
 
 
 class _Places(TypedDict, total=False):

@@ -8,6 +8,7 @@ from cattn._ambiguity import refuse_two_readings
 from cattn._errors import type_name
 from cattn._fields import APPEND_NAMES, Problem
 from cattn._fp8 import open_quantized
+from cattn._functions.fields import open_dcaptured, open_function, take_summary
 from cattn._quant_blocks import open_quant_blocks
 from cattn._records import BlockMask, Rotary, Summary
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 _MAY_BE_AMBIGUOUS = (
     "mask", "bias", "block_mask", "tree_mask", "q_lengths", "k_lengths", "q_starts", "k_starts",
 )  # fmt: skip
-_NEED_A_LOOK = frozenset((*_MAY_BE_AMBIGUOUS, "positions", "_literal"))
+_NEED_A_LOOK = frozenset((*_MAY_BE_AMBIGUOUS, "positions", "_literal", "mask_mod", "dcaptured"))
 
 
 class Call:
@@ -43,6 +44,10 @@ class Call:
         if needs_a_look:
             if "positions" in problem and "cos" not in problem:
                 raise TypeError("positions is given; it needs rotary")
+            if "_summary" in problem:
+                take_summary(problem)
+            if "dcaptured" in problem:
+                open_dcaptured(problem)
             if not problem.pop("_literal", False) and "q" in problem:
                 refuse_two_readings(problem)
             if is_quantized:
@@ -168,6 +173,8 @@ _OPENERS = {
     "mask": _open_summary,
     "bias": _open_summary,
     "block_mask": _open_block_mask,
+    "score_mod": open_function,
+    "mask_mod": open_function,
     **dict.fromkeys(("dropout", "return_row_max", "return_key_totals"), _take_if_on),
     "return_weights": _open_queries,
     "seed": _open_seed,

@@ -37,6 +37,16 @@ class Summary(NamedTuple):
     snapshot: Shaped | None = None
 
 
+class MaskModSummary(NamedTuple):
+    """What `summarize_mask_mod` returns. Pass it as `mask_mod`, in place of its function."""
+
+    function: Any
+    fields: dict[str, Any]  # the function's operations, and copies of the tensors that it captures
+    shape: tuple[int | None, ...]  # q's, up to the heads; None serves any size
+    geometry: dict[str, Any]  # the rest of what it was made for
+    data: Shaped | None  # the kinds of its tiles, in a format private to this release
+
+
 class Rotary(NamedTuple):
     """Rotary embedding: a pair of columns (x, y) becomes (x cos - y sin, x sin + y cos)."""
 

@@ -8,6 +8,7 @@ change, and one that writes nothing stays so: another result, or a write, is ano
 state comes in as an argument.
 """
 
+from cattn._fields import CAPTURED, MASK_CAPTURED
 from cattn.torch import autograd, direct, kernels, vmap
 from cattn.torch import merge as merging
 from cattn.torch.kernels import APPEND, BACKWARD, FORWARD, JVP, STATISTICS_FORWARD, TRAINING_FORWARD
@@ -18,21 +19,29 @@ __all__ = [
     "attention",
     "attention_backward",
     "attention_backward_all",
+    "attention_backward_functions",
     "attention_backward_into",
     "attention_fp8",
+    "attention_functions",
     "attention_into",
+    "attention_into_functions",
     "attention_jvp",
+    "attention_jvp_functions",
     "attention_statistics",
     "attention_training",
     "cache_attention",
     "cache_attention_fp8",
+    "cache_attention_functions",
     "cache_attention_statistics",
     "cache_attention_step",
+    "cache_attention_step_functions",
     "cache_attention_step_into",
+    "cache_attention_step_into_functions",
     "cache_attention_step_statistics",
     "merge",
     "quantize",
     "summarize",
+    "summarize_mask_mod",
 ]
 
 _PASS = """q_offsets k_offsets q_lengths k_lengths q_starts k_starts causal scale window_left
@@ -56,6 +65,10 @@ _FP8_OR_CACHE = """dtype q_scale q_block k_scale k_block v_scale v_block k_cache
 _FP8_QUERIES = "dtype q_scale q_block"
 _WANTED = "return_row_max return_key_totals return_weights"
 _STATISTICS = "row_max key_totals weights"
+_INTO = f"q! out!* | k v out_dtype {_FP8_OR_CACHE} {_PASS} k_format v_format"
+_ANY_FORWARD = f"""q! k! v! | out_dtype {_PASS} {_FP8_QUERIES} k_scale k_block v_scale v_block
+    return_remainders {_WANTED}"""
+_JVP = f"q! k! v! | tq tk tv tbias tsinks out_dtype {_PASS} return_remainders"
 
 attention = define("attention", f"q! k! v! | out_dtype {_PASS}", "out lse", FORWARD)
 attention_training = define(
@@ -64,28 +77,17 @@ attention_training = define(
     f"out lse {_REMAINDERS}",
     TRAINING_FORWARD,
 )
-attention_into = define(
-    "attention.into",
-    f"q! out!* | k v out_dtype {_FP8_OR_CACHE} {_PASS} k_format v_format",
-    "lse",
-    FORWARD,
-)
+attention_into = define("attention.into", _INTO, "lse", FORWARD)
 attention_fp8 = define(
     "attention_fp8", f"{_Q} {_K} {_V} dtype! | out_dtype {_PASS}", "out lse", FORWARD
 )
 attention_statistics = define(
     "attention.statistics",
-    f"q! k! v! | out_dtype {_PASS} {_FP8_QUERIES} k_scale k_block v_scale v_block "
-    f"return_remainders {_WANTED}",
+    _ANY_FORWARD,
     f"out lse {_REMAINDERS} {_STATISTICS}",
     STATISTICS_FORWARD,
 )
-attention_jvp = define(
-    "attention_jvp",
-    f"q! k! v! | tq tk tv tbias tsinks out_dtype {_PASS} return_remainders",
-    f"out lse {_REMAINDERS} tout tlse",
-    JVP,
-)
+attention_jvp = define("attention_jvp", _JVP, f"out lse {_REMAINDERS} tout tlse", JVP)
 attention_backward = define(
     "attention_backward", f"{_SAVED} | dlse {_PASS} {_REMAINDERS}", "dq dk dv", BACKWARD
 )
@@ -122,6 +124,63 @@ cache_attention_step_statistics = define(
     STATISTICS_FORWARD,
 )
 append = define("append", _APPEND, "", APPEND)
+
+# A call with a score or mask function goes to one of these, from the rows that it serves.
+_MASK_MOD = " ".join(("mask_mod", *MASK_CAPTURED))
+_FUNCTIONS = " ".join(("score_mod", *CAPTURED, _MASK_MOD, "mask_mod_summary"))
+attention_functions = define(
+    "attention.functions",
+    f"{_ANY_FORWARD} {_FUNCTIONS}",
+    f"out lse {_REMAINDERS} {_STATISTICS}",
+    STATISTICS_FORWARD,
+    serves="attention attention_fp8 attention.statistics",
+)
+attention_into_functions = define(
+    "attention.into_functions", f"{_INTO} {_FUNCTIONS}", "lse", FORWARD, serves="attention.into"
+)
+attention_jvp_functions = define(
+    "attention_jvp.functions",
+    f"{_JVP} {_FUNCTIONS}",
+    f"out lse {_REMAINDERS} tout tlse",
+    JVP,
+    serves="attention_jvp",
+)
+attention_backward_functions = define(
+    "attention_backward.functions",
+    f"{_SAVED} | dlse with_dbias with_dsinks {_PASS} {_REMAINDERS} {_FUNCTIONS} "
+    + " ".join(f"with_d{name}" for name in CAPTURED),
+    "dq dk dv dbias dsinks " + " ".join(f"d{name}" for name in CAPTURED),
+    BACKWARD,
+    serves="attention_backward attention_backward.all",
+)
+cache_attention_functions = define(
+    "cache_attention.functions",
+    f"q! k_cache! v_cache! {_OVER_A_CACHE} {_FP8_QUERIES} {_WANTED} {_FUNCTIONS}",
+    f"out lse {_STATISTICS}",
+    STATISTICS_FORWARD,
+    serves="cache_attention cache_attention_fp8 cache_attention.statistics",
+)
+cache_attention_step_functions = define(
+    "cache_attention.step_functions",
+    f"q! {_STEP} {_WANTED} {_FUNCTIONS}",
+    f"out lse {_STATISTICS}",
+    STATISTICS_FORWARD,
+    serves="cache_attention.step cache_attention.step_statistics",
+)
+cache_attention_step_into_functions = define(
+    "cache_attention.step_into_functions",
+    f"q! out!* {_STEP} {_FUNCTIONS}",
+    "lse",
+    FORWARD,
+    serves="cache_attention.step_into",
+)
+summarize_mask_mod = define(
+    "summarize.mask_mod",
+    f"q! k! | q_offsets k_offsets q_lengths k_lengths q_starts k_starts query_position {_MASK_MOD}",
+    "mask_mod_summary",
+    kernels.MASK_MOD_SUMMARY,
+)
+
 _DIFFERENTIABLE = (
     "attention",
     "attention.training",
@@ -131,7 +190,9 @@ _DIFFERENTIABLE = (
     "attention_backward.all",
 )
 autograd.register(*_DIFFERENTIABLE)
-vmap.register(*_DIFFERENTIABLE)
+_WITH_FUNCTIONS = ("attention.functions", "attention_jvp.functions", "attention_backward.functions")
+autograd.register_passes(*_WITH_FUNCTIONS)
+vmap.register(*_DIFFERENTIABLE, *_WITH_FUNCTIONS)
 
 # These take no problem.
 merge = merging.operator

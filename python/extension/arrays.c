@@ -66,23 +66,12 @@ static int32_t dtype_of(DLDataType type) {
     if (type.lanes == 1 && type.bits == 8 && type.code == kDLFloat8_e4m3fn)
         return CATTN_F8_E4M3;
     if (type.lanes == 1 && type.bits == 32 && type.code == kDLInt)
-        return INT32;
+        return CATTN_I32;
     if (type.lanes == 1 && type.bits == 64 && type.code == kDLInt)
-        return INT64;
+        return CATTN_I64;
     if (type.lanes == 1 && type.bits == 8 && type.code == kDLUInt)
         return CATTN_U8;
     return type.lanes == 1 && type.bits == 8 && type.code == kDLBool ? CATTN_BOOL : CATTN_ABSENT;
-}
-
-static size_t element_bytes(int32_t dtype) {
-    switch (dtype) {
-    case INT32:
-        return sizeof(int32_t);
-    case INT64:
-        return sizeof(int64_t);
-    default:
-        return cattn_dtype_bytes((cattn_dtype)dtype);
-    }
 }
 
 static bool read_dltensor(const char *name, const DLTensor *tensor, Array *array) {
@@ -97,9 +86,12 @@ static bool read_dltensor(const char *name, const DLTensor *tensor, Array *array
     if (tensor->data)
         array->view.data = (char *)tensor->data + tensor->byte_offset;
     uint64_t dense = 1;
-    for (int axis = array->rank <= MAX_RANK ? array->rank - 1 : -1; axis >= 0; axis--) {
-        array->view.shape[axis] = tensor->shape[axis];
-        array->view.stride[axis] = tensor->strides ? tensor->strides[axis] : (int64_t)dense;
+    for (int axis = array->rank <= CATTN_MAX_RANK ? array->rank - 1 : -1; axis >= 0; axis--) {
+        bool is_further = axis >= MAX_RANK;
+        (is_further ? array->further_shape : array->view.shape)[axis % MAX_RANK] =
+            tensor->shape[axis];
+        (is_further ? array->further_stride : array->view.stride)[axis % MAX_RANK] =
+            tensor->strides ? tensor->strides[axis] : (int64_t)dense;
         dense *= (uint64_t)tensor->shape[axis];
     }
     return true;
@@ -162,14 +154,14 @@ static bool borrow_from_numpy(const char *name, PyObject *object, Array *array) 
     const ArrayInterface *lent = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
     bool done = false;
     if (lent) {
-        int64_t shape[MAX_RANK] = {0}, strides[MAX_RANK] = {0};
+        int64_t shape[CATTN_MAX_RANK] = {0}, strides[CATTN_MAX_RANK] = {0};
         DLTensor tensor = {.data = lent->data,
                            .device = {kDLCPU, 0},
                            .ndim = lent->rank,
                            .dtype = {code_of(lent), (uint8_t)(8 * lent->element_bytes), 1},
                            .shape = shape,
                            .strides = strides};
-        for (int axis = 0; axis < lent->rank && axis < MAX_RANK; axis++) {
+        for (int axis = 0; axis < lent->rank && axis < CATTN_MAX_RANK; axis++) {
             shape[axis] = lent->shape[axis];
             strides[axis] = lent->byte_strides[axis] / lent->element_bytes;
             if (shape[axis] == 0) /* NumPy calls an empty array aligned wherever it lies */
@@ -193,17 +185,18 @@ static bool borrow_by_exchange(const DLPackExchangeAPI *api, const char *name, P
  * torch.func) as NULL plus its offset. Real memory seldom lies that low, so few calls must ask. */
 static bool expect_memory(const char *name, PyObject *tensor, const Array *array) {
     uint64_t address = (uintptr_t)array->view.data;
-    if (address >> 40 || array->view.dtype == CATTN_ABSENT || array->rank > MAX_RANK)
+    if (address >> 40 || array->view.dtype == CATTN_ABSENT || array->rank > CATTN_MAX_RANK)
         return true;
     for (int axis = 0; axis < array->rank; axis++)
-        if (array->view.shape[axis] == 0)
+        if ((axis < MAX_RANK ? array->view.shape : array->further_shape)[axis % MAX_RANK] == 0)
             return true;
     PyObject *result = PyObject_CallMethod(tensor, "storage_offset", NULL);
     uint64_t offset = result ? PyLong_AsUnsignedLongLong(result) : 0;
     Py_XDECREF(result);
     if (PyErr_Occurred())
         return false;
-    return (address != 0 && address != offset * element_bytes(array->view.dtype)) ||
+    return (address != 0 &&
+            address != offset * cattn_dtype_bytes((cattn_dtype)array->view.dtype)) ||
            RAISE(PyExc_TypeError, "%s must be a strided tensor with memory of its own", name);
 }
 

@@ -27,9 +27,6 @@
 /* A device is a GPU's ordinal, or this. */
 enum { HOST = -1 };
 
-/* Beside the cattn_dtypes: those of indices and of a seed. */
-enum { INT32 = 16, INT64 };
-
 /* NumPy or PyTorch. The references are borrowed from a cattn.arrays.Library, which describes each
  * member. */
 typedef struct Library {
@@ -42,6 +39,7 @@ typedef struct Library {
 typedef struct Array {
     cattn_tensor view; /* only the first `rank` axes are set; CATTN_ABSENT for a foreign dtype */
     int32_t rank, device;
+    int64_t further_shape[CATTN_MAX_RANK - 4], further_stride[CATTN_MAX_RANK - 4]; /* after those */
 } Array;
 
 /* The threads of the OpenMP runtime that an array library has loaded. */
@@ -50,7 +48,14 @@ typedef struct Team {
     unsigned threads;
 } Team;
 
-enum { MOST_FIELDS = 96 };
+enum { MOST_FIELDS = 128 };
+
+/* A score or mask function, with the arrays that its descriptor points to. */
+typedef struct UserFunction {
+    cattn_function descriptor;
+    cattn_captured captured[CATTN_MAX_CAPTURED];
+    cattn_operation operations[CATTN_MAX_OPERATIONS];
+} UserFunction;
 
 /* Whether tensors lack their batch axis. */
 typedef enum Packing { DENSE, PACKED, BY_RANK } Packing;
@@ -90,6 +95,8 @@ typedef struct Call {
     PyObject *arrays[MOST_FIELDS]; /* from here on, start_call clears nothing */
 
     cattn_tangents tangents; /* with return_tangents */
+    UserFunction score_mod, mask_mod;
+    cattn_captured dcaptured[CATTN_MAX_CAPTURED];
 } Call;
 
 /* The axes of a tensor, of which Python sees neither a packed batch nor the LSE's last. */
@@ -105,6 +112,10 @@ bool find_stream(const Library *library, int32_t device, void **stream);
 PyObject *allocate_array(const Library *library, Array *array);
 
 /* ---- kinds.c: how each kind of field is read ---- */
+
+#define AT(type, offset) (*(type *)((char *)call + (offset)))
+#define BIT(dtype) (1U << (dtype))
+#define NUMBERS (BIT(CATTN_F32) | BIT(CATTN_BF16) | BIT(CATTN_F16))
 
 typedef struct Field Field;
 
@@ -131,6 +142,7 @@ extern const Kind tokens_kind, remainder_kind, cache_kind, per_query_kind, mask_
     summary_kind, seed_kind, offsets_kind, per_sequence_kind, table_kind, rows_kind, per_token_kind,
     flag_kind, gradient_kind, sdpa_kind, number_kind, rate_kind, bound_kind, size_kind,
     integer_kind, word_kind, block_kind, dtype_kind, format_kind, tangents_kind, queries_kind;
+extern const Kind function_kind, captured_kind, dcaptured_kind; /* in functions.c */
 
 bool read_field(Call *call, const Field *field, PyObject *object);
 
@@ -193,6 +205,7 @@ cattn_quantization quantization_of(const Call *call, bool rotate);
 typedef PyObject *Function(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 Function forward, forward_if_plain, backward, append, append_if_plain, plan_forward, plan_backward;
 Function check_indices, merge, quantize, plan_summary, summarize;
+Function plan_mask_mod_summary, summarize_mask_mod;
 
 /* A GPU call gives up the GIL too: a launch blocks when the stream's queue is full. */
 #define WITHOUT_GIL(statement)                                                                     \

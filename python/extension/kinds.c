@@ -2,9 +2,6 @@
  * ranks, devices and the sizes of index arrays. The library judges the values. */
 #include "extension.h"
 
-#define AT(type, offset) (*(type *)((char *)call + (offset)))
-#define BIT(dtype) (1U << (dtype))
-#define NUMBERS (BIT(CATTN_F32) | BIT(CATTN_BF16) | BIT(CATTN_F16))
 #define NUMBERS_IN_WORDS "float32, bfloat16 or float16"
 
 static bool refuse_shape(const Call *call, const Field *field, PyObject *object,
@@ -213,15 +210,15 @@ static bool read_seed(Call *call, const Field *field, PyObject *object, const Ar
     AT(const uint64_t *, field->also) = seed + array->view.stride[0];
     return true;
 }
-const Kind seed_kind = {"seed", read_seed, BIT(INT64), "int64"};
+const Kind seed_kind = {"seed", read_seed, BIT(CATTN_I64), "int64"};
 
 /* ---- Indices ---- */
 
-#define INDICES BIT(INT32) | BIT(INT64), "int32 or int64"
+#define INDICES BIT(CATTN_I32) | BIT(CATTN_I64), "int32 or int64"
 
 static bool take_indices(Call *call, const Field *field, const Array *array, bool is_contiguous) {
     AT(const int32_t *, field->at) = array->view.data;
-    if (array->view.dtype == INT64)
+    if (array->view.dtype == CATTN_I64)
         call->problem.int64_arrays |= field->bit;
     if (array->device == HOST)
         call->on_host |= field->bit;

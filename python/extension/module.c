@@ -80,6 +80,8 @@ static PyMethodDef functions[] = {
     {FAST(quantize)},
     {FAST(plan_summary)},
     {FAST(summarize)},
+    {FAST(plan_mask_mod_summary)},
+    {FAST(summarize_mask_mod)},
     {FAST(describe_for_xla)},
     {"xla_handler", xla_handler, METH_NOARGS, NULL},
     {"fields", fields, METH_NOARGS, NULL},

@@ -14,6 +14,7 @@ from cattn._fields import (
     INDICES,
     KINDS,
     LEARNED_ADDENDS,
+    MASK_CAPTURED,
     SCALES,
     VECTORS,
     Problem,
@@ -22,6 +23,8 @@ from cattn._fields import (
     written,
 )
 from cattn._fp8 import shape_of_scales
+from cattn._functions import tracing
+from cattn._functions.closures import with_indexable_arrays
 from cattn._records import Summary
 from cattn.arrays import HOST, LARGEST_INDEX, Library, check_length, check_scale, to_integers
 
@@ -31,6 +34,7 @@ Array = NDArray[np.generic]
 LIBRARY = Library[Array]({HOST: lambda shape, _strides, dtype: np.empty(shape, dtype)}, NUMBERS)
 FLOAT32, BFLOAT16, _ = NUMBERS
 IS_IMMUTABLE = False
+_READ_INTEGERS = ("uint8", "int32", "int64")
 
 
 def expect_array(name: str, value: object, like: str) -> Array:
@@ -106,8 +110,11 @@ def lend(name: str, value: object, problem: Problem, is_written: bool) -> Array:
             raise ValueError(f"{name} is read-only; an append needs it writable")
     elif is_written and not (array.flags.writeable and _is_lent_as_it_is(array)):
         raise ValueError(f"{known} must be writable, aligned and in native byte order")
-    if name in ADDENDS and _is_other_float(array):
+    is_captured = KINDS[name] == "captured" and not is_written
+    if (is_captured or name in ADDENDS) and _is_other_float(array):
         return _copy(array, _to_float32)
+    if is_captured and array.dtype.kind in "iu" and array.dtype.name not in _READ_INTEGERS:
+        return _copy(array, lambda x: x.astype(np.int32))
     return _readable(known, array)
 
 
@@ -187,6 +194,21 @@ def summarize(mask_or_bias: object) -> Summary:
     data = np.empty(_native.plan_summary(LIBRARY, snapshot, {}), np.uint8)
     _native.summarize(LIBRARY, snapshot, {"mask_summary": data})
     return Summary(array, data, snapshot)
+
+
+def trace(name: str, function: tracing.Function, _q: object) -> tracing.Trace:
+    dtypes = np.dtype(bool), np.dtype(np.int32), np.dtype(np.float32)
+    words, views = tracing.trace(name, with_indexable_arrays(function), dtypes, "cpu")
+    return tracing.Trace(words, [getattr(x, "__dict__", {}).get("source", x) for x in views])
+
+
+def summarize_mask_mod(problem: Problem) -> Array:
+    for name in problem.keys() & MASK_CAPTURED:
+        problem[name] = _copy(lend(name, problem[name], problem, False), np.copy)
+    lent = _lendable(problem)
+    data = np.empty(_native.plan_mask_mod_summary(LIBRARY, lent), np.uint8)
+    _native.summarize_mask_mod(LIBRARY, lent | {"mask_mod_summary": data})
+    return data
 
 
 def draw_seed(_q: object) -> object:

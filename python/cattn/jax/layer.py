@@ -113,5 +113,15 @@ def summarize(mask_or_bias: jax.Array) -> Summary:
     return Summary(mask_or_bias, None)
 
 
+def trace(name: str, _function: object, _q: jax.Array) -> NoReturn:
+    raise NotImplementedError(
+        f"q is a jax.Array; {name} needs NumPy's arrays or PyTorch's tensors, so use mask or bias"
+    )
+
+
+def summarize_mask_mod(problem: Problem) -> NoReturn:
+    trace("mask_mod", None, problem["q"])
+
+
 def draw_seed(_q: object) -> NoReturn:
     raise TypeError("seed is None; with dropout JAX needs one, such as a key of jax.random")

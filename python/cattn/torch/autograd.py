@@ -9,6 +9,7 @@ from torch import Tensor
 from cattn import _native
 from cattn._fields import (
     ARRAYS,
+    CAPTURED,
     FOR_TRAINING,
     KINDS,
     LEARNED,
@@ -25,6 +26,8 @@ from cattn.torch.kernels import new_gradients
 from cattn.torch.operator import OPERATORS, Operator, Results, library
 from cattn.torch.tensors import Context, Named, is_plain, split_duals, tensors_of
 
+_WITH_CAPTURED = (*LEARNED, *CAPTURED)
+_INPUTS = ("problem", *_WITH_CAPTURED)  # of `Attention`, which may get only the first of them
 _FORWARDS_OWN = ("out_dtype", *FOR_TRAINING, *STATISTICS)
 
 _Recorder = Callable[..., tuple[Tensor, ...]]
@@ -90,6 +93,8 @@ def _differentiate(
         saved.append(dlse)
     needed = dict(zip(inputs, ctx.needs_input_grad, strict=False))
     further = [name for name in LEARNED_ADDENDS if needed.get(name)]
+    if "score_mod" in problem:
+        further += [name for name in CAPTURED if needed.get(name)]
     if can_skip_operator(problem, saved):
         found = new_gradients(problem, further) if further else {}
         found["dq"], found["dk"], found["dv"] = direct.backward(problem | found)
@@ -108,7 +113,7 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, problem: Problem, *_learned: Tensor | None) -> object:
         results = cast("tuple[Tensor, ...]", _native.forward(direct.LIBRARY, problem))
-        _save(ctx, problem, ("problem", *LEARNED), results)
+        _save(ctx, problem, _INPUTS, results)
         return results[:2]
 
     backward = staticmethod(_differentiate)
@@ -120,7 +125,8 @@ _apply: Callable[..., tuple[Tensor, Tensor]] = super(torch.autograd.Function, At
 
 def record(problem: Problem) -> Tensor | tuple[Tensor, Tensor]:
     """The forward pass of a problem that the extension can read."""
-    results = _apply(problem | FOR_TRAINING, *map(problem.get, LEARNED))
+    learned = _WITH_CAPTURED if "score_mod" in problem else LEARNED
+    results = _apply(problem | FOR_TRAINING, *map(problem.get, learned))
     return results if "return_lse" in problem else results[0]
 
 
@@ -234,8 +240,13 @@ def register(name: str, for_training: str, with_statistics: str, jvp: str, *back
     for key in ("AutocastCPU", "AutocastCUDA"):
         library.impl(forward.name, in_autocast, key)  # type: ignore[no-untyped-call]
     _register_kernel(forward, lambda _keys, *values: training.overload(*values)[:2], push_forward)
-    for operator in (training, OPERATORS[with_statistics]):
-        _register_kernel(operator, _record_forward(operator), push_forward)
+    _register_kernel(training, _record_forward(training), push_forward)
+    register_passes(with_statistics, jvp, *backwards)
+
+
+def register_passes(forward: str, jvp: str, *backwards: str) -> None:
+    """The first results of the first two are the SAVED_RESULTS."""
+    _register_kernel(OPERATORS[forward], _record_forward(OPERATORS[forward]), push_forward)
     _register_kernel(OPERATORS[jvp], _record_jvp(OPERATORS[jvp]), refuse_second_tangent)
     for backward in map(OPERATORS.__getitem__, backwards):
         _register_kernel(backward, _record_backward(backward), refuse_second_tangent)

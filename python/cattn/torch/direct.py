@@ -18,7 +18,8 @@ from cattn.torch import private
 from cattn.torch.tensors import NUMBERS
 
 _OTHER_INTEGERS = (torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
-_NEED_CARE = INDICES | {"k_length", "mask_summary"}
+_FUNCTIONS = ("score_mod", "mask_mod")
+_NEED_CARE = INDICES | {"k_length", "mask_summary", *_FUNCTIONS}
 
 # ---- How the extension reaches PyTorch ----
 
@@ -91,9 +92,14 @@ LIBRARY = Library[Tensor](
 
 # ---- Summaries ----
 
-# From a summary's data to the caller's mask and its version at the time. Were the version in the
-# Summary, compiled code would be specialised on it, and could not compare it when it runs.
-_sources: MutableMapping[Tensor, tuple[Tensor, int]] = WeakIdKeyDictionary()
+# From a summary's data to the caller's tensors and their versions at the time. Were those in the
+# Summary, compiled code would be specialised on them, and could not compare them when it runs.
+_sources: MutableMapping[Tensor, list[tuple[Tensor, int]]] = WeakIdKeyDictionary()
+_OUTDATED = {
+    "mask_summary": "mask was changed in place after cattn.summarize; it needs a new summary",
+    "mask_mod_summary": "a tensor of mask_mod, or of the sequences, was changed in place after the "
+    "function was summarised; it needs a new summary",
+}
 
 
 def summarize(mask_or_bias: Tensor) -> Tensor:
@@ -103,19 +109,26 @@ def summarize(mask_or_bias: Tensor) -> Tensor:
     return data
 
 
-def watch_for_changes(mask: Tensor, data: Tensor) -> None:
-    if not mask.is_inference():  # those count no versions
-        _sources[data] = mask, private.version_of(mask)
+def summarize_mask_mod(given: Problem) -> Tensor:
+    problem = lendable(given)
+    size = _native.plan_mask_mod_summary(LIBRARY, problem)
+    data: Tensor = problem["q"].new_empty(size, dtype=torch.uint8)
+    _native.summarize_mask_mod(LIBRARY, problem | {"mask_mod_summary": data})
+    return data
+
+
+def watch_for_changes(data: Tensor, *sources: Tensor) -> None:
+    """Tensors that were made in inference mode count no versions."""
+    _sources[data] = [(x, private.version_of(x)) for x in sources if not x.is_inference()]
 
 
 def refuse_outdated_summary(problem: Problem) -> None:
     """Whoever changes a mask in place expects the next call to follow."""
-    if "mask_summary" in problem and not is_dynamo_compiling():
-        mask, version = _sources.get(problem["mask_summary"], (None, None))
-        if mask is not None and private.version_of(mask) != version:
-            raise ValueError(
-                "mask was changed in place after cattn.summarize; it needs a new summary"
-            )
+    for name in _OUTDATED:
+        if name in problem and not is_dynamo_compiling():
+            for x, version in _sources.get(problem[name], ()):
+                if private.version_of(x) != version:
+                    raise ValueError(_OUTDATED[name])
 
 
 # ---- Problems ----
@@ -134,6 +147,9 @@ def lendable(given: Problem, checks_indices: bool = True) -> Problem:
         return problem
     leader = problem[leader_of(problem)]
     refuse_outdated_summary(problem)
+    for name in _FUNCTIONS:
+        if name in problem:  # an operator gets a list
+            problem[name] = tuple(problem[name])
     length = problem.pop("k_length", None)
     if length is not None:
         check_length(length)

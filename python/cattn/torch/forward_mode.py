@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import assume_constant_result
 
+from cattn._errors import label
 from cattn._fields import LEARNED, STATISTICS, Problem
 from cattn.torch import private
 from cattn.torch.operator import OPERATORS, Operator, Results
@@ -35,7 +36,8 @@ def push_forward(operator: Operator, problem: Problem, tangents: Named) -> Resul
     for name, x in tangents.items():
         if name not in LEARNED:
             raise NotImplementedError(
-                f"{name} has a tangent, and cattn has no rule for it; detach it, or use a bias"
+                f"{label(name, problem)} has a tangent, and cattn has no rule for it; detach it, "
+                "or use a bias"
             )
         asked[f"t{name}"] = x.to(problem[name].dtype)
     if "out_remainder" in operator.results and "return_remainders" not in operator.fields:
@@ -43,11 +45,11 @@ def push_forward(operator: Operator, problem: Problem, tangents: Named) -> Resul
     results = OPERATORS["attention_jvp"](asked)
     for name in ("out", "lse"):
         results[name] = forward_ad.make_dual(results[name], results[f"t{name}"], level=0)  # type: ignore[no-untyped-call]
-    if "row_max" in operator.results:  # the JVP kernel gives no statistics
+    if any(problem.get(name, False) is not False for name in STATISTICS):  # a JVP gives none
         detached = {name: x.detach() for name, x in problem.items() if isinstance(x, Tensor)}
         with torch.no_grad():
             results = operator(problem | detached) | results
-    return {name: results[name] for name in operator.results}
+    return {x: results[x] if x in results else problem["q"].new_empty(0) for x in operator.results}
 
 
 @assume_constant_result  # type: ignore[untyped-decorator]

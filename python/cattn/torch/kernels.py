@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cattn._ambiguity import refuse_masks_of_all_tokens
 from cattn._errors import check_modifiers, spell
-from cattn._fields import FOR_TRAINING, GRADIENTS, LEARNED, Problem, leader_of, results_of
+from cattn._fields import CAPTURED, FOR_TRAINING, GRADIENTS, LEARNED, Problem, leader_of, results_of
 from cattn._quant_blocks import count_value_columns
 from cattn.torch import direct
 from cattn.torch.operator import Kernels, Results
@@ -89,17 +89,21 @@ def _asking_for(fields: Problem) -> Kernels:
     return Kernels(lambda x: _as_asked(x | fields), lambda x: _shapes_as_asked(x | fields))
 
 
+def _new_gradient(name: str, x: Tensor) -> Tensor:
+    return x.new_empty(x.shape, dtype=torch.float32) if name in CAPTURED else x.new_empty(x.shape)
+
+
 def new_gradients(problem: Problem, names: list[str]) -> Results:
     """Uninitialised, for the fields of those names."""
     for name in names:
         if name not in problem:
             raise ValueError(f"with_d{name} is set; it needs {name}")
-    return {f"d{name}": problem[name].new_empty(problem[name].shape) for name in names}
+    return {f"d{name}": _new_gradient(name, problem[name]) for name in names}
 
 
 def _asked_for(problem: Problem) -> list[str]:
     """Takes out the flags that ask for further gradients."""
-    return [name for name in LEARNED if problem.pop(f"with_d{name}", False)]
+    return [name for name in (*LEARNED, *CAPTURED) if problem.pop(f"with_d{name}", False)]
 
 
 def _backward(problem: Problem) -> Results:
@@ -134,3 +138,9 @@ APPEND = Kernels(_append, _append_shapes)
 def summary_shape(mask_or_bias: Tensor) -> Tensor:
     """The size is the library's to choose, in the release that runs the program."""
     return mask_or_bias.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)
+
+
+MASK_MOD_SUMMARY = Kernels(
+    lambda problem: {"mask_mod_summary": direct.summarize_mask_mod(problem)},
+    lambda problem: {"mask_mod_summary": summary_shape(problem["q"])},
+)

@@ -13,6 +13,8 @@ from cattn.torch import autograd, direct, private
 from cattn.torch.autocast import autocast
 from cattn.torch.direct import NEEDS_AUTOGRAD
 from cattn.torch.forward_mode import call_while_compiling
+from cattn.torch.functions import summarize_mask_mod as summarize_mask_mod
+from cattn.torch.functions import trace as trace
 from cattn.torch.kernels import new_gradients
 from cattn.torch.merge import merge as merge
 from cattn.torch.operator import OPERATORS
@@ -160,7 +162,7 @@ def backward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         OPERATORS["attention_backward.into"](problem)
         dq, dk, dv = problem["dq"], problem["dk"], problem["dv"]
     else:
-        dq, dk, dv = OPERATORS["attention_backward"](problem).values()
+        dq, dk, dv, *_ = OPERATORS["attention_backward"](problem).values()
     for name in targets:
         if problem[name] is not given[name]:
             given[name].copy_(problem[name])
@@ -188,7 +190,7 @@ def summarize(mask_or_bias: Tensor) -> Summary:
     snapshot = unexpanded(mask_or_bias).clone().expand(mask_or_bias.shape)
     data = (direct.summarize if is_plain([snapshot]) else ops.summarize)(snapshot)
     if not is_dynamo_compiling() and type(data) is Tensor:
-        direct.watch_for_changes(mask_or_bias, data)
+        direct.watch_for_changes(data, mask_or_bias)
     return Summary(mask_or_bias, data, snapshot)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cattn._errors import label
-from cattn._fields import ARRAYS, KINDS, Problem, written
+from cattn._fields import ARRAYS, KINDS, Problem, has_function, written
 from cattn.torch import private
 
 library = torch.library.Library("cattn", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -26,6 +26,7 @@ _TYPES: dict[str, tuple[str, object]] = {
     "dtype": ("ScalarType?", None),
     "format": ("str?", None),
     "queries": ("SymInt[]?", None),
+    "function": ("int[]?", None),
 }
 """For each kind of field that is no array, its type in a schema and the value that is off."""
 
@@ -79,6 +80,7 @@ class Operator:
         words = [word for word in arguments.split() if word != "|"]
         self.name, self.kernels, self.results = name, kernels, results.split()
         self.fields = [word.rstrip("!*").rpartition("=")[2] for word in words]
+        self.with_functions: Operator | None = None  # it has at least this one's results
         self.overload = self._register(name, arguments, self.results)
         if "*" in arguments and hasattr(torch.library, "register_torch_dispatch"):
             twin = "_" + name.replace(".", "_")
@@ -88,6 +90,8 @@ class Operator:
             )
 
     def __call__(self, problem: Problem) -> Results:
+        if self.with_functions is not None and has_function(problem):
+            return self.with_functions(problem)
         results = self.overload(*self.arguments(problem))
         values = [results] if len(self.results) == 1 else results or ()
         return dict(zip(self.results, values, strict=True))
@@ -150,9 +154,14 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def define(name: str, arguments: str, results: str, kernels: Kernels) -> private.OpOverload:
-    """Adds an `Operator` to `OPERATORS`, and gives PyTorch's overload."""
+def define(
+    name: str, arguments: str, results: str, kernels: Kernels, serves: str = ""
+) -> private.OpOverload:
+    """Adds an `Operator` to `OPERATORS`, and gives PyTorch's overload. It takes those calls of the
+    operators that it `serves` which have a score or mask function."""
     OPERATORS[name] = Operator(name, arguments, results, kernels)
+    for served in serves.split():
+        OPERATORS[served].with_functions = OPERATORS[name]
     return OPERATORS[name].overload
 
 

@@ -97,7 +97,7 @@ def _fold(attend: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) 
     return out.permute([order.index(axis) for axis in range(q.ndim)])
 
 
-def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
+def laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     """Callers `view` PyTorch's result, so they rely on its layout. Its fused kernels, which take
     four axes with contiguous rows, keep the order of the query's axes. The rest is contiguous."""
     if query.ndim != 4 or out.ndim != 4 or surely(query.stride(3) != 1):
@@ -255,4 +255,4 @@ def attend(
         return out.transpose(1, 2)
 
     out = _fold(attend_folded, q, k, v, mask)
-    return _laid_out_like(query, out if rank >= 4 else out.squeeze(tuple(range(4 - rank))))
+    return laid_out_like(query, out if rank >= 4 else out.squeeze(tuple(range(4 - rank))))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from cattn._errors import check_modifiers, spell, type_name
-from cattn._fields import KINDS, VECTORS, Problem
+from cattn._fields import KINDS, VECTORS, Problem, has_function
 from cattn.torch.direct import refuse_outdated_summary
 
 if TYPE_CHECKING or torch.__version__ >= "2.5":
@@ -136,6 +136,11 @@ def forward_on_shards(
             raise TypeError(f"{name} is a {type_name(x)}; it must be a DTensor, like q")
         if x.ndim != 4 - packed or x.device_mesh != q.device_mesh:
             raise ValueError(f"{name} must have {4 - packed} axes, and lie on q's device mesh")
+    if has_function(problem):
+        raise NotImplementedError(
+            "q is a DTensor, and score_mod or mask_mod would see a shard's own batch and heads; "
+            "pass the local shards"
+        )
     axes, head = _sharded_axes(q, packed), q.ndim - 2
     *batch, queries, heads, _ = q.shape
     # Shards could fit each other on some ranks though the whole tensors do not.

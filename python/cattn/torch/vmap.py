@@ -1,7 +1,7 @@
 """The operators under vmap. Each example gets the result that it would get alone.
 
 The mapped axis is folded into the batch, or else into the heads. Only where both would change the
-result or expand a mask is there a call for each example.
+result or expand a mask is there a call for each example. A score or mask function sees both axes.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cattn._ambiguity import refuse_masks_of_all_tokens
 from cattn._errors import check_like
-from cattn._fields import ARRAYS, INDICES, KINDS, TANGENTS, Problem, count_sequences
+from cattn._fields import ARRAYS, INDICES, KINDS, TANGENTS, Problem, count_sequences, has_function
 from cattn._folding import HAVE_TOKENS, RANKS, fold, fold_arrays, folded_shape, unfold
 from cattn.torch import direct, private
 from cattn.torch.operator import OPERATORS, Operator, Results, library
@@ -173,7 +173,7 @@ def _map(
     call = _Mapped(operator, size, options, arrays, operator.kernels.fake(example))
 
     found, sequences = None, count_sequences(example)
-    if size > 0 and sequences > 0 and _is_regular(arrays, sequences):
+    if size > 0 and sequences > 0 and not has_function(problem) and _is_regular(arrays, sequences):
         stored = {
             name: unexpanded(x)  # or merging its axes might copy it
             for name, x in arrays.items()

@@ -1,0 +1,161 @@
+"""Runs a function on stand-ins for its arguments, which record what it does with them.
+
+Every call traces anew. That takes microseconds, and no change to a closure can go unnoticed.
+"""
+
+import functools
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from cattn._functions.operations import OPERATIONS, Operations
+from cattn._functions.program import BOOL, FLOAT, INT, Opcode, Unsupported, Value, Words
+
+Function = Callable[..., Any]
+
+_INDICES = (Opcode.BATCH, Opcode.HEAD, Opcode.QUERY, Opcode.KEY)
+_LIBRARIES = ("cattn", "torch", "numpy")
+
+
+class Trace(NamedTuple):
+    words: Words
+    captured: Sequence[Any]
+
+
+class _Program(Operations):
+    """With what a function may ask of its arguments: their dtypes, by type, and their device."""
+
+    def __init__(self, dtypes: Sequence[object], device: object) -> None:
+        super().__init__(Traced)
+        self.dtypes, self.device = dtypes, device
+
+
+def _find_program(operands: Iterable[object]) -> _Program | None:
+    for x in operands:
+        found = _find_program(x) if isinstance(x, (tuple, list)) else None
+        if found or isinstance(x, Traced):
+            return found or getattr(x, "program", None)
+    return None
+
+
+def call(name: str, arguments: Sequence[object], named: Mapping[str, object]) -> Value:
+    """An operation on operands of which some are traced."""
+    program = _find_program((*arguments, *named.values()))
+    bare = name[2:-2] if name.startswith("__") else name
+    if bare not in OPERATIONS or "out" in named:
+        raise Unsupported(f"uses {name}{' with out' * ('out' in named)}, which is not supported")
+    return OPERATIONS[bare](program, *arguments, **named)
+
+
+def _refusing(what: str, instead: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **_named: object) -> NoReturn:
+        raise Unsupported(f"{what}; {instead}")
+
+    return refuse
+
+
+class Traced(Value):
+    """It acts like a tensor or an array without axes."""
+
+    __slots__ = ()
+    shape, ndim = (), 0
+
+    @property
+    def dtype(self) -> object:
+        return self.program.dtypes[self.type]
+
+    @property
+    def device(self) -> object:
+        return self.program.device
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype}>"
+
+    def __getattr__(self, name: str) -> Callable[..., Value]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name == "where":
+            return lambda condition, other: self.program.where(condition, self, other)
+        if name not in OPERATIONS:
+            raise Unsupported(f"uses {name}, which is not supported")
+        return functools.partial(OPERATIONS[name], self.program, self)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Function,
+        _types: object,
+        arguments: Sequence[object] = (),
+        named: Mapping[str, object] | None = None,
+    ) -> Value:
+        if getattr(function, "__qualname__", "") == "TensorBase.where":
+            arguments = (arguments[1], arguments[0], *arguments[2:])
+        return call(function.__name__, arguments, named or {})
+
+    def __array_ufunc__(self, ufunc: Function, method: str, *inputs: object, **named: Any) -> Value:
+        return call(ufunc.__name__ + f".{method}" * (method != "__call__"), inputs, named)
+
+    def __array_function__(
+        self, function: Function, _types: object, arguments: Sequence[object], named: dict[str, Any]
+    ) -> Value:
+        named = {name.removeprefix("a_"): x for name, x in named.items()}  # for numpy.clip
+        return call(function.__name__, arguments, named)
+
+    __bool__ = _refusing(
+        "has Python control flow on a traced value (if, while, and, or, not, min, max, in, or a "
+        "chained comparison)",
+        "use where, &, |, ~, minimum or maximum",
+    )
+    __int__ = __float__ = __index__ = _refusing(
+        "makes a Python number of a traced value (int, float, range, math, or a list's index)",
+        "use the array library's functions, and index a tensor",
+    )
+    __array__ = _refusing(
+        "makes a NumPy array of a traced value, or indexes one that cattn cannot reach",
+        "q must be a NumPy array too, and the function must have the array as a variable",
+    )
+    __iter__ = _refusing("iterates over a traced value", "index it")
+    __matmul__ = __rmatmul__ = _refusing("uses @, which is not supported", "write out the sum")
+
+
+def _add_operators(names: str, is_reflected: bool = False) -> None:
+    def method(operation: Callable[..., Value]) -> Callable[..., Value]:
+        if is_reflected:
+            return lambda self, other: operation(self.program, other, self)
+        return lambda self, *other: operation(self.program, self, *other)
+
+    for name in names.split():
+        setattr(Traced, f"__{'r' * is_reflected}{name}__", method(OPERATIONS[name]))
+
+
+_BINARY = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
+_add_operators(f"{_BINARY} lt le gt ge eq ne neg pos abs invert round getitem")
+_add_operators(_BINARY, is_reflected=True)
+
+
+def is_of_a_library(module_globals: Mapping[str, Any]) -> bool:
+    return module_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+
+
+def _users_line(error: Exception) -> str:
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not is_of_a_library(frame.f_globals)
+    ]
+    return "".join(traceback.StackSummary.extract(frames[-1:]).format())
+
+
+def trace(name: str, function: Function, dtypes: Sequence[object], device: object) -> Trace:
+    """Of a "score_mod" or a "mask_mod". `dtypes` are the library's bool, int32 and float32."""
+    program = _Program(dtypes, device)
+    score = [program.emit(Opcode.SCORE, FLOAT)] if name == "score_mod" else []
+    try:
+        result = function(*score, *[program.emit(opcode, INT) for opcode in _INDICES])
+        if result is None or (name == "mask_mod" and program.type_of(result) != BOOL):
+            wanted = "a number" if name == "score_mod" else "a bool"
+            raise TypeError(f"{name} returns {result!r}; it must return {wanted}")
+        result = program.cast(result, FLOAT if name == "score_mod" else BOOL)
+    except Unsupported as error:
+        raise NotImplementedError(f"{name} {error}\n{_users_line(error)}".strip()) from None
+    return Trace(program.words(result), program.captured)

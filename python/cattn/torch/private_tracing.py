@@ -1,0 +1,106 @@
+"""Traces a score or mask function while Dynamo compiles its caller, through Dynamo's private API.
+
+Dynamo runs the function on tensors without axes, and so guards on its closure and finds its
+captured tensors, as for any other code. The nodes that depend on those arguments are then replayed
+on cattn's tracer, and leave the graph.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, Proxy
+from torch.fx.node import map_arg
+from torch.overrides import TorchFunctionMode
+
+from cattn._functions import tracing
+from cattn._functions.program import Unsupported
+from cattn._functions.tracing import Function, Trace
+
+DTYPES = (torch.bool, torch.int32, torch.float32)
+
+
+class _IndexByZero(TorchFunctionMode):
+    """To find a result's shape, PyTorch would want the value of an index that has no axes."""
+
+    def __torch_function__(
+        self, function: Function, _types: object, arguments: Any = (), named: Any = None
+    ) -> object:
+        if function is not Tensor.__getitem__:
+            return function(*arguments, **named or {})
+        x, given = arguments
+        indices = given if isinstance(given, tuple) else (given,)
+        chosen = tuple(0 if isinstance(i, Tensor) and i.ndim == 0 else i for i in indices)
+        return x[chosen].clone()
+
+
+class _Replay:
+    """The part of a graph between some nodes and one other, as a function."""
+
+    def __init__(self, inputs: list[Node], result: object) -> None:
+        self.inputs, self.result = inputs, result
+        self.values: dict[Node, object] = {}
+        self.captured: dict[int, Node] = {}  # by the id of its fake value
+
+    def _value_of(self, node: Node) -> object:
+        if node in self.values:
+            return self.values[node]
+        self.captured[id(node.meta["example_value"])] = node
+        return node.meta["example_value"]
+
+    def __call__(self, *traced: object) -> object:
+        self.values = dict(zip(self.inputs, traced, strict=True))
+        node: Any = self.inputs[-1].next
+        while node.op != "root":
+            if any(x in self.values for x in node.all_input_nodes):
+                self.values[node] = self._run(node)
+            node = node.next
+        return self._value_of(self.result) if isinstance(self.result, Node) else self.result
+
+    def _run(self, node: Any) -> object:
+        arguments, named = map_arg((node.args, node.kwargs), self._value_of)
+        try:
+            if node.op == "call_method":
+                return getattr(arguments[0], node.target)(*arguments[1:], **named)
+            return node.target(*arguments, **named)
+        except Unsupported as error:
+            line = (node.stack_trace or "").rpartition("  File")
+            raise Unsupported(f"{error}\n{line[1]}{line[2]}") from None
+
+
+def _same(x: object) -> object:
+    return x
+
+
+def _trace_locals(context: Any) -> None:
+    """It runs as Dynamo reaches it, and sets the caller's `words` and `captured`."""
+    from torch._dynamo.variables import ConstantVariable, ListVariable
+    from torch._dynamo.variables.builder import wrap_fx_proxy
+
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    variables, output = tracer.symbolic_locals, tracer.output
+    arguments = variables["arguments"].items
+    with _IndexByZero():
+        result = variables["function"].call_function(tracer, arguments, {}).realize()
+    result = result.as_python_constant() if result.is_python_constant() else result.as_proxy()
+    if isinstance(result, Proxy):  # which makes it a node of this graph, if that is a subgraph
+        result = output.create_proxy("call_function", _same, (result,), {}).node
+    inputs = [x.as_proxy().node for x in arguments]
+    replay = _Replay(inputs, result.args[0] if isinstance(result, Node) else result)
+    if isinstance(result, Node):
+        output.remove_node(result)
+    device = inputs[0].meta["example_value"].device
+    words, fakes = tracing.trace(variables["name"].as_python_constant(), replay, DTYPES, device)
+    for node in reversed(replay.values):
+        output.remove_node(node)
+    proxies = [Proxy(replay.captured[id(x)], output.current_tracer) for x in fakes]
+    variables["words"] = ConstantVariable.create(words)
+    variables["captured"] = ListVariable([wrap_fx_proxy(tracer, x) for x in proxies])
+
+
+def trace_in_dynamo(name: str, function: Function, arguments: list[Tensor]) -> Trace:
+    from torch._dynamo.comptime import comptime
+
+    words, captured = (), ()
+    comptime(_trace_locals)
+    return Trace(words, captured)
