@@ -70,7 +70,7 @@ class Backward:
     """The gradients that follow from an output and an LSE, by name, in the tile's layout.
 
     All four tensors are [sequences, heads, queries, ...] in fp64. Unless `whole_rows`, the first
-    two are those of longer rows than the tile's. `extra` may name "dbias" and "dsinks".
+    two are those of longer rows than the tile's. `extra` names some of `Problem.learned`.
     """
 
     def __init__(
@@ -102,14 +102,20 @@ class Backward:
         dk, dv = tile.sum_over_queries(ddots, q), tile.sum_over_queries(weights, dout)
         return [tile.matmul(ddots, k), dk, dv]
 
-    def extra_sums(self, per_score: Tensor, per_query: Tensor) -> list[Tensor]:
-        """Sums over the axes along which the bias, and the sinks, are broadcast."""
+    def extra_sums(
+        self, per_score: Tensor, per_query: Tensor, size: Callable[[Tensor], Tensor] = unrounded
+    ) -> list[Tensor]:
+        """Sums over the axes along which the bias, and the sinks, are broadcast. For a captured
+        tensor, each pair counts with the `size` of its derivative."""
         sums, bias = [], self.tile.problem.bias
         if bias is not None and "dbias" in self.extra:
             axes = [axis for axis in range(-4, 0) if axis < -bias.dim() or bias.shape[axis] == 1]
             sums.append(per_score.sum(axes, keepdim=True) if axes else per_score)
         if "dsinks" in self.extra:
             sums.append(per_query.sum((0, 2, 3)))
+        for name, x in self.tile.problem.learned.items():
+            if name.startswith("dcaptured") and name in self.extra:
+                sums.append(self.tile.modified.sum_into(x, per_score, size))
         return sums
 
     def plain(self, rounded: Rounding) -> list[Tensor]:
@@ -128,8 +134,14 @@ class Backward:
         ddots = rounded((dscores if slope is None else rounded(dscores * slope)) * tile.scale)
         dqkv = self._products(tile.drop(weights, rounded), ddots, q, k, dout)
         sums = self.extra_sums(dscores, rounded(of_sinks * (dlse - delta)))
-        dtypes = (getattr(tile.problem, name[1:]).dtype for name in self.extra)
+        dtypes = (tile.problem.learned[name].dtype for name in self.extra)
         return [*map(rounded, dqkv), *map(Tensor.to, sums, dtypes)]
+
+    def _times_steep_slopes(self, sizes: Tensor, power: int) -> Tensor:
+        """A score function that is steeper than 1 enlarges the terms of dq and dk."""
+        if self.tile.problem.score_mod is None:
+            return sizes
+        return sizes * self.tile.modified.slope.abs().clamp(min=1) ** power
 
     def _squares(self) -> list[Tensor]:
         """A term of dS counts with the sizes of dP and of delta, since either may be rounded before
@@ -140,7 +152,8 @@ class Backward:
         dscores = squared(tile, self.dweights.square().add_(of_delta).sqrt_().mul_(self.weights))
         weights = squared(tile, tile.drop(self.weights))
         q, k = ((x * tile.scale) ** 2 for x in (tile.q, tile.k))
-        sums = self.extra_sums(dscores, self.of_sinks**2 * of_delta)
+        sums = self.extra_sums(dscores, self.of_sinks**2 * of_delta, torch.square)
+        dscores = self._times_steep_slopes(dscores, 2)
         return self._products(weights, dscores, q, k, self.dout**2) + sums
 
     def _slack(self) -> list[Tensor]:
@@ -148,8 +161,9 @@ class Backward:
         tile, dout = self.tile, self.dout.abs() * (4 * roundoff(torch.float32))
         sizes = tile.drop(tile.matmul(dout, tile.v.abs().mT)).mul_(self.weights)
         q, k = ((x * tile.scale).abs() for x in (tile.q, tile.k))
-        sums = self.extra_sums(sizes, self.of_sinks * (dout * self.out.abs()).sum(-1, keepdim=True))
-        dv = torch.zeros_like(tile.v)
+        of_sinks = self.of_sinks * (dout * self.out.abs()).sum(-1, keepdim=True)
+        sums = self.extra_sums(sizes, of_sinks, torch.abs)
+        dv, sizes = torch.zeros_like(tile.v), self._times_steep_slopes(sizes, 1)
         return [tile.matmul(sizes, k), tile.sum_over_queries(sizes, q), dv, *sums]
 
     @cached_property

@@ -1,9 +1,9 @@
 """A problem as cattn's calls state it, and where each sequence's tokens lie in its tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -132,9 +132,13 @@ class Problem:
     mask: Tensor | None = None
     block_mask: tuple[Tensor, int | tuple[int, int]] | None = None
     tree_mask: Tensor | None = None
+    mask_mod: Callable[..., Any] | None = None
+    has_cache: bool = False  # then a function's query is by default its position
 
     scale: float | None = None
     softcap: float | None = None
+    score_mod: Callable[..., Any] | None = None
+    captured: Sequence[Tensor] = ()  # those that get gradients, which score_mod reads as they are
     alibi: Tensor | None = None
     bias: Tensor | None = None
     sinks: Tensor | None = None
@@ -143,6 +147,13 @@ class Problem:
 
     normal: bool = True  # q, k, v and dout are standard normal, for which fp32 has a fixed bound
     dequantized: bool = False  # q holds what FP8 queries stand for
+
+    @property
+    def learned(self) -> dict[str, Tensor]:
+        """What may have a gradient beside q, k and v, by that gradient's name."""
+        given = {"dbias": self.bias, "dsinks": self.sinks}
+        captured = {f"dcaptured{place}": x for place, x in enumerate(self.captured)}
+        return {name: x for name, x in given.items() if x is not None} | captured
 
     @property
     def fp8_queries(self) -> bool:

@@ -44,7 +44,7 @@ def relative_l2(got: Tensor, exact: Tensor) -> float:
 def needs_plain(problem: Problem) -> bool:
     # ALiBi leaves the scores of near keys normal, but a row may see only distant ones.
     is_normal = problem.normal and problem.scale is None and problem.alibi is None
-    return problem.dtype != torch.float32 or not is_normal
+    return problem.dtype != torch.float32 or not is_normal or problem.score_mod is not None
 
 
 def _bound_in_16_bits(
@@ -78,7 +78,7 @@ def _bound_in_fp32(problem: Problem, name: str, estimate: Estimate) -> float:
     if problem.normal and problem.scale is None:
         growth = math.sqrt(int(problem.keys.lengths.max()) / 131072)
         bound = max(bound, (2e-6 if name == "out" else 1e-5) * max(1, growth))
-    if name in ("dbias", "dsinks"):  # perhaps a single sum, of terms that mostly cancel
+    if name in problem.learned:  # perhaps a single sum, of terms that mostly cancel
         bound += float(slack.max() / exact.norm())
     return bound
 

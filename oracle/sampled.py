@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -136,7 +137,7 @@ def _forward_of_all_rows(problem: Problem, batch: list[int], heads: range) -> li
 
 
 class SampledBackward:
-    """It judges dbias and dsinks too, if the bias and the sinks require gradients."""
+    """It judges the gradients of the bias, the sinks and captured tensors too, if they need any."""
 
     def __init__(self, problem: Problem, dout: Tensor) -> None:
         self.problem, self.dout, rng = problem, dout, random.Random(0)
@@ -157,7 +158,26 @@ class SampledBackward:
             samples = [(every, group) for group in sorted({group for _, group in places})]
         for sequences, group in samples:
             self._add(sequences, range(group * width, (group + 1) * width), list(extra), rng)
+        if problem.captured:
+            self._add_captured()
         self.estimates = {name: Estimate.joined(parts) for name, parts in self.parts.items()}
+
+    def _add_captured(self) -> None:
+        """Any pair may read any element, so these sums take every score."""
+        problem, summands = self.problem, []
+        names = [name for name in problem.learned if name.startswith("dcaptured")]
+        for sequence, head in product(range(len(problem.keys.lengths)), range(problem.heads)):
+            heads = range(head, head + 1)
+            queries, keys = (int(x.lengths[sequence]) for x in (problem.queries, problem.keys))
+            for rows in torch.arange(queries).split(_scores_at_once(problem, heads) // (keys + 1)):
+                tile = Tile(problem, [sequence], heads, rows)
+                forward, dout = Forward(tile), tile.queries.gather(self.dout, tile.heads)
+                given = forward.out, forward.lse, dout, torch.zeros_like(forward.lse)
+                estimates = Backward(tile, *given, names).estimates
+                summands.append([estimates[name] for name in names])
+        for name, parts in zip(names, zip(*summands, strict=True), strict=True):
+            self.shapes[name] = problem.learned[name].shape
+            self._keep(name, Estimate.summed(parts), torch.Tensor.double)
 
     def _add(
         self, sequences: list[int], heads: range, extra: list[str], rng: random.Random

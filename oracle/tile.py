@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import dropout
+from .functions import ModifiedScores, Run
 from .problem import Problem, Tokens, data_of
 
 Rounding = Callable[[Tensor], Tensor]
@@ -82,8 +83,34 @@ class Tile:
         return (first + self.queries.index)[:, None, :, None]
 
     @cached_property
+    def _arguments(self) -> list[Tensor]:
+        """The batch, the head, the query and the key of a function, which broadcast to the scores."""
+        problem, index = self.problem, self.queries.index
+        is_placed = problem.has_cache or problem.query_position is not None
+        heads = torch.arange(problem.heads, device=index.device)[self.heads, None, None]
+        query = self.positions if is_placed else index[:, None]
+        return [self.queries.sequences[:, None, None, None], heads, query, self.keys.index]
+
+    def _modify(self, scores: Tensor, visible: Tensor) -> ModifiedScores:
+        function, learned = self.problem.score_mod, self.problem.captured
+        assert function is not None
+        return ModifiedScores(function, scores, self._arguments, visible, learned)
+
+    @cached_property
+    def modified(self) -> ModifiedScores:
+        """What the score function does in fp64."""
+        return self._modify(self._capped(self.q, self.k, unrounded)[0], ~self.hidden)
+
+    @cached_property
     def hidden(self) -> Tensor:
         """[sequences, heads or 1, queries, keys]"""
+        visible = self._visible()
+        if self.problem.score_mod is not None:
+            scores = self._modify(self._capped(self.q, self.k, unrounded)[0], visible).scores
+            visible = visible & (scores != -math.inf)
+        return ~visible
+
+    def _visible(self) -> Tensor:
         problem, p, j = self.problem, self.positions, self.keys.index
         visible = self.queries.used[:, None, :, None] & self.keys.used[:, None, None, :]
         left, right = problem.window or (None, None)
@@ -106,7 +133,9 @@ class Tile:
             blocks, size = problem.block_mask
             size = (size, size) if isinstance(size, int) else size
             visible = visible & (self.select(blocks.view(torch.int8), size) != 0)
-        return ~visible
+        if problem.mask_mod is not None:
+            visible = visible & Run(torch.float64)(problem.mask_mod, *self._arguments)
+        return visible
 
     def _allowed_by(self, tree: Tensor) -> Tensor:
         size, drafts = tree.shape[-1], self.queries.lengths[..., None]
@@ -129,16 +158,24 @@ class Tile:
         rate = self.problem.dropout
         return rounded((x * self.kept).mul_(1 / (1 - rate) if rate < 1 else 0)) if rate else x
 
-    def scores(
-        self, q: Tensor, k: Tensor, rounded: Rounding = unrounded
-    ) -> tuple[Tensor, Tensor | None]:
-        """The scores, with a last column for any sinks, and the derivative of any soft cap."""
+    def _capped(self, q: Tensor, k: Tensor, rounded: Rounding) -> tuple[Tensor, Tensor | None]:
         problem, slope = self.problem, None
         scores = rounded(rounded(self.matmul(q, k.mT)).mul_(self.scale))
         if problem.softcap is not None:
             tanh = (scores.double() / problem.softcap).tanh_()
             scores, slope = (rounded(x.to(q.dtype)) for x in (tanh * problem.softcap, 1 - tanh**2))
-        # These sums are never rounded: 16 bits would lose a score beside a large bias.
+        return scores, slope
+
+    def scores(
+        self, q: Tensor, k: Tensor, rounded: Rounding = unrounded
+    ) -> tuple[Tensor, Tensor | None]:
+        """The scores, with a last column for any sinks, and the derivative of any soft cap and
+        score function."""
+        problem, (scores, slope) = self.problem, self._capped(q, k, rounded)
+        # These steps are never rounded: 16 bits would lose a score beside a large bias.
+        if problem.score_mod is not None:
+            modified = self._modify(scores, ~self.hidden)
+            scores, slope = modified.scores, modified.slope * (1 if slope is None else slope)
         if problem.alibi is not None:
             slopes = self.select(problem.alibi[..., None, None]).to(q.dtype)
             scores -= slopes * (self.positions - self.keys.index).abs()
