@@ -84,7 +84,7 @@ class Tile:
 
     @cached_property
     def _arguments(self) -> list[Tensor]:
-        """The batch, the head, the query and the key of a function, which broadcast to the scores."""
+        """A function's batch, head, query and key, which broadcast to the scores."""
         problem, index = self.problem, self.queries.index
         is_placed = problem.has_cache or problem.query_position is not None
         heads = torch.arange(problem.heads, device=index.device)[self.heads, None, None]
