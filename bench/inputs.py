@@ -11,7 +11,7 @@ from torch import Tensor
 
 from oracle import quant_blocks
 
-from .problem import Problem
+from .problem import TABLE_REACH, Problem
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 COLD_BYTES = 256 * 2**20
@@ -125,6 +125,14 @@ class Inputs:
             self.learned["sinks"] = self._normal("sinks", problem.heads) + math.log(problem.keys)
         for tensor in self.learned.values():
             tensor.requires_grad_(problem.backward)
+
+        self.captured: list[Tensor] = []  # by the score function, in fp32
+        if problem.score == "table":
+            table = self._normal("table", problem.heads, 2 * TABLE_REACH + 1).float()
+            self.captured = [table.requires_grad_(problem.learned_table)]
+        if problem.score == "forgetting":  # the running sums of the logarithms of gates
+            gates = self._normal("gates", problem.batch, problem.heads, problem.keys).float()
+            self.captured = [(gates + 7).sigmoid().log().cumsum(-1)]
         self._arranged: dict[Layout, list[tuple[Tensor, Tensor]]] = {}
 
     @cached_property

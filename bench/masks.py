@@ -84,6 +84,12 @@ def visibility(inputs: Inputs) -> Rule:
     if problem.blocks:
         blocks = block_mask(inputs)
         rules.append(lambda _, p, k: blocks[p // BLOCK, k // BLOCK])
+    if problem.image:
+        width, radius = problem.image_width, problem.image // 2
+        rules.append(lambda _, p, k: (p // width - k // width).abs() <= radius)
+        rules.append(lambda _, p, k: (p % width - k % width).abs() <= radius)
+    if dilation := problem.dilation:
+        rules.append(lambda _, p, k: (p - k) % dilation == 0)
     if problem.tree:
         tree, last = tree_mask(inputs), problem.tree - 1
         # The first draft's position. A sequence with too many queries has none.
@@ -101,6 +107,11 @@ def visibility(inputs: Inputs) -> Rule:
         return reduce(torch.logical_and, [rule(sequence, p, key) for rule in rules] or [key >= 0])
 
     return is_visible
+
+
+def mask_mod(inputs: Inputs) -> Callable[..., Tensor]:
+    is_visible = visibility(inputs)
+    return lambda batch, head, query, key: is_visible(batch, query, key)
 
 
 def indices(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:

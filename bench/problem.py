@@ -1,5 +1,6 @@
 """The one record of a problem, along every axis, and the work and the bytes that it counts for."""
 
+import math
 import random
 from bisect import bisect_right
 from dataclasses import dataclass, fields, replace
@@ -9,6 +10,7 @@ from typing import Literal
 
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "q8_0": 34 / 32, "q4_0": 18 / 32}
 BLOCK = 128  # the side of a block in the pattern "blocks"
+TABLE_REACH = 128  # the largest distance that the score function "table" tells apart
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,20 @@ class Problem:
     window: int = 0  # the keys that a query sees up to its own; if not causal, as many after it
     chunk: int = 0
     tree: int = 0  # a sequence with at most so many queries has drafts, in a binary tree
-    # These four patterns need a `mask`, and sequences of one length.
+    # These six patterns need a `mask`, and sequences of one length.
     documents: tuple[int, ...] = ()  # their lengths; a query sees only its own
     prefix: int = 0  # keys that even a causal query sees
     scattered: bool = False  # each query sees a random half of the keys
     blocks: bool = False  # each block of queries sees its own and a random tenth of all blocks
+    image: int = 0  # on a square image, a query sees so many rows and columns around its own
+    dilation: int = 0  # of the keys in its window, a query sees one in so many
     # If set, cattn learns which keys are visible only from a mask of this kind.
-    mask: Literal["", "bool", "additive", "blocks"] = ""
+    mask: Literal["", "bool", "additive", "blocks", "function"] = ""
 
     bias: bool = False  # a learned one, [1, heads, queries, keys]
     wide_bias: bool = False  # in fp32, as autocast leaves it
+    score: Literal["", "alibi", "table", "cap", "forgetting"] = ""  # a function of score_mods.py
+    learned_table: bool = False  # the tensor that it captures gets a gradient
     softcap: float = 0.0
     alibi: bool = False
     sinks: bool = False
@@ -88,6 +94,10 @@ class Problem:
         count, pick = -(-self.keys // BLOCK), random.Random(0).sample
         return [sorted({row, *pick(range(count), count // 10)}) for row in range(count)]
 
+    @property
+    def image_width(self) -> int:
+        return math.isqrt(self.keys)
+
     def key_range(self, position: int, keys: int) -> range:
         """What the rules on positions leave visible in a sequence of so many keys."""
         first, end = 0, min(keys, max(position + 1, self.prefix)) if self.causal else keys
@@ -105,6 +115,17 @@ class Problem:
     def _pairs(self, queries: int, keys: int) -> float:
         if self.scattered:
             return queries * (keys // 2)
+        if self.image:  # the last row of pixels may be cut short
+            width, reach = self.image_width, self.image // 2
+            lines = [min(width, keys - start) for start in range(0, keys, width)]
+            return sum(
+                max(min(x + reach + 1, other) - max(x - reach, 0), 0)
+                for y, own in enumerate(lines)
+                for other in lines[max(y - reach, 0) : y + reach + 1]
+                for x in range(own)
+            )
+        if self.dilation:
+            return sum(len(self.key_range(p, keys)[:: -self.dilation]) for p in range(queries))
         if self.blocks:
             sizes = [min(BLOCK, keys - start) for start in range(0, keys, BLOCK)]
             rows = zip(sizes, self.seen_blocks, strict=True)
@@ -171,6 +192,7 @@ class Problem:
         """The nearest problem with no mask, modifier or FP8."""
         plain = replace(self, mask="", documents=(), prefix=0, scattered=False, blocks=False)
         plain = replace(plain, bias=False, softcap=0.0, alibi=False, sinks=False, dropout=0.0)
+        plain = replace(plain, image=0, dilation=0, score="", learned_table=False)
         plain = replace(plain, kv_dtype="", fp8_queries=False, token_scales=False)
         if not self.documents:
             return plain

@@ -1,6 +1,7 @@
 """A problem in the oracle's terms, by which every contender's result is judged."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from . import masks
 from .call import per_race
 from .inputs import Inputs
 from .problem import BLOCK, Problem
+from .score_mods import score_mod
 
 SEED = 0x1234_5678_9ABC_DEF0, 7  # of dropout, with the offset
 
@@ -49,8 +51,12 @@ def stated(inputs: Inputs) -> oracle.Problem:
     """With packed tensors."""
     problem = inputs.problem
     options: dict[str, Any] = {"causal": problem.causal and not problem.prefix, **inputs.learned}
+    q_offsets, k_offsets = inputs.queries.offsets, inputs.keys.offsets
     if problem.blocks:
         options["block_mask"] = masks.block_mask(inputs), BLOCK
+    elif problem.mask == "function" and problem.documents and not problem.score:
+        # As sequences, the oracle need not go through all the hidden scores.
+        q_offsets = k_offsets = torch.tensor([0, *accumulate(problem.documents * problem.batch)])
     elif problem.mask:
         options["mask"] = masks.boolean_mask(inputs)
     q, k, v = _packed(inputs)
@@ -58,12 +64,14 @@ def stated(inputs: Inputs) -> oracle.Problem:
         q,
         k,
         v,
-        q_offsets=inputs.queries.offsets,
-        k_offsets=inputs.keys.offsets,
+        q_offsets=q_offsets,
+        k_offsets=k_offsets,
         window=masks.window(inputs),
         chunk=problem.chunk or None,
         tree_mask=masks.tree_mask(inputs) if problem.tree else None,
         softcap=problem.softcap or None,
+        score_mod=score_mod(inputs),
+        captured=inputs.captured * problem.learned_table,
         alibi=masks.slopes(inputs) if problem.alibi else None,
         dropout=problem.dropout,
         seed=SEED,

@@ -123,7 +123,7 @@ def _share_of_heads(problem: Problem) -> Problem:
     return replace(problem, kv_heads=kv_heads, heads=kv_heads * problem.heads // problem.kv_heads)
 
 
-_MASKS = "backward value_dim window chunk mask documents prefix scattered blocks"
+_MASKS = "backward value_dim window chunk mask documents prefix scattered blocks image dilation"
 _SDPA = f"{_MASKS} tree bias alibi dropout work layers"
 _FLASH = "value_dim page_size window softcap sinks"
 
@@ -134,6 +134,9 @@ CONTENDERS = {
     "plain": Contender("cattn's plain path", instead=Problem.plain),
     "ordinary": Contender(
         "cattn's ordinary mode", instead=_changed(deterministic=False, invariant=False)
+    ),
+    "frozen": Contender(
+        "cattn without the table's gradient", instead=_changed(learned_table=False)
     ),
     "dense": Contender("cattn without a cache", instead=_dense),
     "contiguous": Contender("cattn without pages", instead=_changed(page_size=0)),
@@ -153,7 +156,7 @@ CONTENDERS = {
     "fa4": Contender(
         "FlashAttention-4",
         "flash:prepare_fa4",
-        f"{_FLASH} {_MASKS} alibi deterministic",
+        f"{_FLASH} {_MASKS} alibi score deterministic",
         _beyond_fa4,
         compiles=True,
     ),
@@ -168,7 +171,7 @@ CONTENDERS = {
     "flex": Contender(
         "FlexAttention",
         "pytorch:prepare_flex",
-        f"{_MASKS} softcap alibi",
+        f"{_MASKS} softcap alibi score",
         _too_large_padded,
         compiles=True,
     ),
@@ -189,6 +192,9 @@ WORKS = {
     "training": "models:prepare",
     "prefill": "models:prepare",
     "decode": "models:prepare",
+    "summary": "ours:prepare_summary",
+    "new function": "startup:prepare_function",
+    "known function": "startup:prepare_function",
     "import": "startup:prepare",
     "first call": "startup:prepare",
 }

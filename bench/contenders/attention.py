@@ -58,7 +58,7 @@ def _call(prepare: Prepare, name: str, problem: Problem, device: str) -> Call:
     # Autograd launches the backward on the forward's stream, which is the one that is captured.
     leaves = [x.detach().requires_grad_() for x in (q, *caches[0])]
     out, dout = made.attend(*leaves), inputs.queries.arrange(inputs.dout, made.q_layout)
-    wanted = [*leaves, *inputs.learned.values()]
+    wanted = [*leaves, *inputs.learned.values(), *inputs.captured * problem.learned_table]
     backward = partial(torch.autograd.grad, out, wanted, dout, retain_graph=True)
     return replace(call, run=backward, error=gradient_error, repetitions=1)
 

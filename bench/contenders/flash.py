@@ -36,6 +36,7 @@ def prepare_fa4(name: str, inputs: Inputs) -> Attention:
         "deterministic": problem.deterministic,
         "num_splits": 1 if problem.backward else 0,  # 0 lets it choose
         **(fa4_mods.alibi_options(inputs) if problem.alibi else {}),
+        **(fa4_mods.score_options(inputs) if problem.score else {}),
     }
     if problem.mask or problem.chunk:
         options |= fa4_mods.mask_options(inputs)

@@ -1,6 +1,5 @@
 """cattn, through each of its interfaces."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,26 +13,35 @@ from .. import masks
 from ..call import Call
 from ..inputs import Inputs, Layout
 from ..problem import BLOCK, Problem
-from ..reference import SEED, quantized
-from .attention import Attention, checked
+from ..reference import SEED, judge, quantized
+from ..score_mods import score_mod
+from .attention import Attention, checked, posed
 from .pytorch import sdpa_options
 
 
-def _mask_options(inputs: Inputs, prepare: Callable[[Tensor], Any]) -> dict[str, Any]:
+def _summary(inputs: Inputs) -> cattn.MaskModSummary:
+    q, k = inputs.queries.arrange(inputs.q, "batch"), inputs.caches("batch")[0][0]
+    return cattn.summarize_mask_mod(masks.mask_mod(inputs), q, k)
+
+
+def _mask_options(inputs: Inputs, is_prepared: bool) -> dict[str, Any]:
     problem = inputs.problem
     if problem.mask == "blocks":
         return {"block_mask": cattn.BlockMask(masks.block_mask(inputs), BLOCK)}
     if problem.mask == "additive" and not problem.bias:  # a call takes only one bias
         return {"bias": masks.additive_mask(inputs)}
+    if problem.mask == "function":
+        return {"mask_mod": _summary(inputs) if is_prepared else masks.mask_mod(inputs)}
     if problem.mask:
-        return {"mask": prepare(masks.boolean_mask(inputs))}
+        mask = masks.boolean_mask(inputs)
+        return {"mask": cattn.summarize(mask) if is_prepared else mask}
     return {"causal": problem.causal, "window": masks.window(inputs), "chunk": problem.chunk}
 
 
 def _options(name: str, inputs: Inputs) -> dict[str, Any]:
     """Only those that are set, since each keyword costs host time."""
     problem = inputs.problem
-    options = _mask_options(inputs, (lambda x: x) if name == "unprepared" else cattn.summarize)
+    options = _mask_options(inputs, name != "unprepared")
     options |= {
         x: getattr(problem, x) for x in ("softcap", "dropout", "deterministic", "invariant")
     }
@@ -41,7 +49,7 @@ def _options(name: str, inputs: Inputs) -> dict[str, Any]:
         options["alibi"] = masks.slopes(inputs)
     if problem.dropout:
         options["seed"] = torch.tensor(SEED, device=inputs.device)
-    options |= inputs.learned
+    options |= inputs.learned | {"score_mod": score_mod(inputs)}
     return {key: x for key, x in options.items() if isinstance(x, Tensor) or x}
 
 
@@ -110,6 +118,19 @@ def prepare(name: str, inputs: Inputs) -> Attention:
     if interface == "cache":
         return _over_cache(inputs, _options(name, inputs))
     return _without_cache(name, inputs, _options(name, inputs))
+
+
+def prepare_summary(name: str, problem: Problem, device: str) -> Call:
+    """It is judged by the attention that it gives."""
+    inputs = posed(problem, device)
+    qkv = inputs.queries.arrange(inputs.q, "batch"), *inputs.caches("batch")[0]
+
+    def error(summary: cattn.MaskModSummary) -> float:
+        return judge(inputs)(inputs.queries.pack(cattn.attention(*qkv, mask_mod=summary), "batch"))
+
+    data = _summary(inputs).data
+    counts = {"bytes": 0 if data is None else data.shape[0]}
+    return Call(partial(_summary, inputs), error, counts=counts)
 
 
 def prepare_on_one_thread(name: str, problem: Problem, device: str) -> Call:

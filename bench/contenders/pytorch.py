@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from .. import masks
+from .. import masks, score_mods
 from ..inputs import Inputs, Layout
 from . import needs_dense_mask
 from .attention import Attention, checked
@@ -103,11 +103,7 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
 def _block_mask(inputs: Inputs) -> Any:
     from torch.nn.attention.flex_attention import create_block_mask
 
-    problem, is_visible = inputs.problem, masks.visibility(inputs)
-
-    def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return is_visible(batch, query, key)
-
+    problem, mask_mod = inputs.problem, masks.mask_mod(inputs)
     batch = problem.batch if problem.q_lengths or problem.k_lengths else None
     sizes = problem.queries, problem.keys
     return create_block_mask(mask_mod, batch, None, *sizes, device=inputs.device)
@@ -130,7 +126,7 @@ def prepare_flex(name: str, inputs: Inputs) -> Attention:
 
     attend = partial(
         _compile(flex_attention),
-        score_mod=score_mod if cap or alibi else None,
+        score_mod=score_mod if cap or alibi else score_mods.score_mod(inputs),
         block_mask=_block_mask(inputs),
         enable_gqa=problem.heads != problem.kv_heads,
     )

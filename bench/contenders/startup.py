@@ -1,5 +1,6 @@
 """What a new process pays before its first result."""
 
+import os
 import subprocess
 import sys
 from functools import partial
@@ -28,8 +29,25 @@ assert (out - wanted).norm() < 0.01 * wanted.norm(), "the result is wrong"
 """
 
 
-def _seconds_of(source: str) -> float:
-    run = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+FIRST_FUNCTION = """
+import time, torch, cattn
+q, k, v = torch.randn(3, 1, 1024, 8, 64, device="cuda", dtype=torch.bfloat16)
+table, i = torch.randn(8, 257, device="cuda"), torch.arange(1024, device="cuda")
+wanted = cattn.attention(q, k, v, bias=table[:, (i[:, None] - i).clamp(-128, 128) + 128]).float()
+torch.cuda.synchronize()
+began = time.perf_counter()
+out = cattn.attention(
+    q, k, v, score_mod=lambda s, b, h, q, k: s + table[h, (q - k).clamp(-128, 128) + 128]
+)
+torch.cuda.synchronize()
+print(time.perf_counter() - began)
+assert (out - wanted).norm() < 0.01 * wanted.norm(), "the result is wrong"
+"""
+
+
+def _seconds_of(source: str, **variables: str) -> float:
+    command = [sys.executable, "-c", source]
+    run = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     if run.returncode:
         raise RuntimeError(run.stderr.strip().rpartition("\n")[2] or f"status {run.returncode}")
     return float(run.stdout)
@@ -39,3 +57,10 @@ def prepare(name: str, problem: Problem, device: str) -> Call:
     """A process checks its own result, and fails if that is wrong."""
     source = IMPORT if problem.work == "import" else FIRST_GPU_CALL
     return Call(partial(_seconds_of, source), lambda _: 0)
+
+
+def prepare_function(name: str, problem: Problem, device: str) -> Call:
+    """The race's first run, which is not timed, leaves the kernel in the driver's cache."""
+    is_new = problem.work == "new function"
+    run = partial(_seconds_of, FIRST_FUNCTION, CUDA_CACHE_DISABLE=str(int(is_new)))
+    return Call(run, lambda _: 0)

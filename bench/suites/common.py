@@ -14,6 +14,8 @@ K = 1024
 MASKS = (False, True)
 DTYPES = ("fp32", "bf16", "fp16")
 FLASH = ("fa4", "fa3", "cudnn")
+DOCUMENTS = (3000, 120, 517, 4096, 33, 900, 2048, 1500, 64, 777, 2500, 829)
+SHORT_DOCUMENTS = (375, 15, 65, 512, 4, 112, 256, 188, 8, 97, 312, 104)  # an eighth of those
 
 
 def square(batch: int, length: int, heads: int, dim: int, causal: bool, **more: Any) -> Problem:

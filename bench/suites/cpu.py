@@ -11,6 +11,7 @@ from .common import (
     DTYPES,
     MASKS,
     MODIFIERS,
+    SHORT_DOCUMENTS,
     K,
     as_masks,
     backward,
@@ -59,11 +60,7 @@ _CPU_MODIFIED = Suite(
     in_dtypes(
         {
             # The GPU's documents and window, at an eighth of the length.
-            **as_masks(
-                (375, 15, 65, 512, 4, 112, 256, 188, 8, 97, 312, 104),
-                128,
-                _CPU_CELLS["d128/full/1024"],
-            ),
+            **as_masks(SHORT_DOCUMENTS, 128, _CPU_CELLS["d128/full/1024"]),
             "bias": square(4, K, 8, 64, False, bias=True),
             **varied(
                 {f"d{dim}": _CPU_CELLS[f"d{dim}/causal/1024"] for dim in (64, 128)},

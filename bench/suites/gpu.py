@@ -6,6 +6,7 @@ from itertools import product
 from ..problem import Problem
 from ..results import BEST_PEER, Suite, Target
 from .common import (
+    DOCUMENTS,
     FLASH,
     MASKS,
     MODIFIERS,
@@ -48,8 +49,7 @@ _BACKWARD_GRID = [
     Target("fa2", across="mean"),
 ]
 
-_DOCUMENTS = (3000, 120, 517, 4096, 33, 900, 2048, 1500, 64, 777, 2500, 829)
-_DENSE_MASKS = as_masks(_DOCUMENTS, K, square(4, 4 * K, 16, 128, False))
+_DENSE_MASKS = as_masks(DOCUMENTS, K, square(4, 4 * K, 16, 128, False))
 _SPARSE = Suite(
     "sparse",
     "12 packed documents, and a window of 1,024 keys",

@@ -33,6 +33,8 @@ def suite(name, device="cuda"):
         (replace(FULL, documents=(5, 1, 14)), 0),
         (replace(CAUSAL, documents=(5, 1, 14)), 20),
         (replace(CAUSAL, prefix=7), 0),
+        (replace(FULL, queries=30, keys=30, image=3), 0),
+        (replace(CAUSAL, window=9, dilation=4), 0),
         (replace(FULL, queries=7, scattered=True), 0),
         (replace(FULL, queries=1300, keys=1300, blocks=True), 0),
         (replace(CAUSAL, tree=7).with_lengths((7, 3, 9), (20, 11, 12)), 0),

@@ -55,7 +55,7 @@ def shrunk(problem):
 def test_every_suite_runs_in_small(statuses, suite):
     runs = {}  # one for each combination of features
     for case, problem in suite.problems.items():
-        runs[(*problem.features, problem.mask, problem.interface)] = (
+        runs[(*problem.features, problem.mask, problem.score, problem.interface)] = (
             problem,
             suite.contenders_in(case),
         )
@@ -80,6 +80,8 @@ def test_drawn_problems_run_and_pytorch_is_given_the_same(statuses, monkeypatch,
         replace(FULL, mask="bool", scattered=True),
         replace(FULL, queries=40, softcap=2.0, alibi=True),
         CAUSAL.with_lengths((9, 40), (20, 40)),
+        replace(CAUSAL, score="table"),
+        replace(FULL, mask="function", image=5),
     ],
 )
 def test_flex_is_given_the_same_problem(statuses, monkeypatch, problem):
