@@ -169,7 +169,8 @@ class SampledBackward:
         for sequence, head in product(range(len(problem.keys.lengths)), range(problem.heads)):
             heads = range(head, head + 1)
             queries, keys = (int(x.lengths[sequence]) for x in (problem.queries, problem.keys))
-            for rows in torch.arange(queries).split(_scores_at_once(problem, heads) // (keys + 1)):
+            at_once = max(_scores_at_once(problem, heads) // (keys + 1), 1)
+            for rows in torch.split(torch.arange(queries), at_once):
                 tile = Tile(problem, [sequence], heads, rows)
                 forward, dout = Forward(tile), tile.queries.gather(self.dout, tile.heads)
                 given = forward.out, forward.lse, dout, torch.zeros_like(forward.lse)

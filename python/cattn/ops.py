@@ -8,7 +8,7 @@ change, and one that writes nothing stays so: another result, or a write, is ano
 state comes in as an argument.
 """
 
-from cattn._fields import CAPTURED, MASK_CAPTURED
+from cattn._fields import CAPTURED
 from cattn.torch import autograd, direct, kernels, vmap
 from cattn.torch import merge as merging
 from cattn.torch.kernels import APPEND, BACKWARD, FORWARD, JVP, STATISTICS_FORWARD, TRAINING_FORWARD
@@ -125,58 +125,64 @@ cache_attention_step_statistics = define(
 )
 append = define("append", _APPEND, "", APPEND)
 
+
+def _with_functions(row: str) -> str:
+    """A list of tensors can have no default."""
+    return row.replace("|", "score_mod captured[] mask_mod mask_captured[] | mask_mod_summary")
+
+
 # A call with a score or mask function goes to one of these, from the rows that it serves.
-_MASK_MOD = " ".join(("mask_mod", *MASK_CAPTURED))
-_FUNCTIONS = " ".join(("score_mod", *CAPTURED, _MASK_MOD, "mask_mod_summary"))
 attention_functions = define(
     "attention.functions",
-    f"{_ANY_FORWARD} {_FUNCTIONS}",
+    _with_functions(_ANY_FORWARD),
     f"out lse {_REMAINDERS} {_STATISTICS}",
     STATISTICS_FORWARD,
     serves="attention attention_fp8 attention.statistics",
 )
 attention_into_functions = define(
-    "attention.into_functions", f"{_INTO} {_FUNCTIONS}", "lse", FORWARD, serves="attention.into"
+    "attention.into_functions", _with_functions(_INTO), "lse", FORWARD, serves="attention.into"
 )
 attention_jvp_functions = define(
     "attention_jvp.functions",
-    f"{_JVP} {_FUNCTIONS}",
+    _with_functions(_JVP),
     f"out lse {_REMAINDERS} tout tlse",
     JVP,
     serves="attention_jvp",
 )
 attention_backward_functions = define(
     "attention_backward.functions",
-    f"{_SAVED} | dlse with_dbias with_dsinks {_PASS} {_REMAINDERS} {_FUNCTIONS} "
-    + " ".join(f"with_d{name}" for name in CAPTURED),
+    _with_functions(
+        f"{_SAVED} dlse with_dbias with_dsinks with_dcaptured[] | {_PASS} {_REMAINDERS}"
+    ),
     "dq dk dv dbias dsinks " + " ".join(f"d{name}" for name in CAPTURED),
     BACKWARD,
     serves="attention_backward attention_backward.all",
 )
 cache_attention_functions = define(
     "cache_attention.functions",
-    f"q! k_cache! v_cache! {_OVER_A_CACHE} {_FP8_QUERIES} {_WANTED} {_FUNCTIONS}",
+    _with_functions(f"q! k_cache! v_cache! {_OVER_A_CACHE} {_FP8_QUERIES} {_WANTED}"),
     f"out lse {_STATISTICS}",
     STATISTICS_FORWARD,
     serves="cache_attention cache_attention_fp8 cache_attention.statistics",
 )
 cache_attention_step_functions = define(
     "cache_attention.step_functions",
-    f"q! {_STEP} {_WANTED} {_FUNCTIONS}",
+    _with_functions(f"q! {_STEP} {_WANTED}"),
     f"out lse {_STATISTICS}",
     STATISTICS_FORWARD,
     serves="cache_attention.step cache_attention.step_statistics",
 )
 cache_attention_step_into_functions = define(
     "cache_attention.step_into_functions",
-    f"q! out!* {_STEP} {_FUNCTIONS}",
+    _with_functions(f"q! out!* {_STEP}"),
     "lse",
     FORWARD,
     serves="cache_attention.step_into",
 )
 summarize_mask_mod = define(
     "summarize.mask_mod",
-    f"q! k! | q_offsets k_offsets q_lengths k_lengths q_starts k_starts query_position {_MASK_MOD}",
+    """q! k! mask_mod! mask_captured[] | q_offsets k_offsets q_lengths k_lengths q_starts k_starts
+    query_position""",
     "mask_mod_summary",
     kernels.MASK_MOD_SUMMARY,
 )

@@ -80,12 +80,22 @@ def test_a_compiled_module(backend):
 
 
 def test_new_lengths_and_new_tables_do_not_compile_again():
-    layer = Layer()
-    attend = compiled(layer, dynamic=True)
-    attend(*draw("cpu", torch.float32, queries=50))
-    layer.document = new_documents("cpu", 3, 77).flip(0)
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        expect_same_passes(attend, layer, draw("cpu", torch.float32, queries=70), [layer.slopes])
+    def attend(q, k, v, table, document):
+        def score_mod(score, b, h, i, j):
+            return score + table[h, (i - j) % table.shape[1]]
+
+        return cattn.attention(q, k, v, score_mod=score_mod, mask_mod=same_document(document))
+
+    fast = compiled(attend, dynamic=True)
+    for tokens in (50, 70):
+        table = normal("cpu", torch.float32, HEADS, tokens // 3).requires_grad_()
+        given = (
+            *draw("cpu", torch.float32, queries=tokens),
+            table,
+            new_documents("cpu", 3, tokens + 1),
+        )
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert torch.equal(fast(*given), attend(*given))
 
 
 def test_a_compiled_call_follows_its_closure():

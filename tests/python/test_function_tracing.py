@@ -39,31 +39,38 @@ def expect_like_pytorch(function, device="cpu", tolerance=1e-5):
     torch.testing.assert_close(values_of(function, device), exact, rtol=tolerance, atol=tolerance)
 
 
+def parsed(expression):
+    names = {"F": torch.nn.functional, "math": math, "np": np, "torch": torch, "TABLE": TABLE}
+    return eval(f"lambda x, n: {expression}", names)
+
+
 EXPRESSIONS = """
     x + n; 2 - x; n * x; x / 3; 7 / (n * n + 1); n / 3; -x; +n; abs(x); abs(n); x ** 2; x ** 3.0
     n ** 3; 2 ** x; 1.5 ** x; 2 ** abs(n); 3 ** (n % 5); (x + 6) ** -1.5; (x + 6) ** (n / 9); x ** 0
     n // 3; n // -3; n % 3; n % -3; 50 // (n * n + 1); 50 % (n * n + 1); x % 1.5
     torch.div(n, 3, rounding_mode="trunc"); torch.div(x, -2, rounding_mode="floor"); n.div(4)
-    torch.fmod(n, 3); torch.fmod(x, -1.5); torch.remainder(n, 7); torch.floor_divide(n, 2)
-    n & 5; n | 5; 5 ^ n; ~n; n << 2; n >> 1; 1 << (n & 7); torch.bitwise_not(n > 0)
-    x < 1; x <= 1; n > 2; 2 >= n; n == 3; n != x; x.gt(n); torch.eq(n, 1); (n > 0) == (x > 2)
-    (n > 0) & (x < 3); (n > 4) | (n < 0); (n > 0) ^ (x > 2); ~(n > 0); (n > 0) + (x > 2)
-    (n > 0) * (x > 2); (n > 0) * x; torch.logical_and(n, x > 1); torch.logical_or(n > 9, n < 0)
-    torch.logical_not(n); torch.logical_xor(n, x > 1); True & (n > 0)
-    torch.where(n > 0, x, 2.5); torch.where(x > 1, n, -1); x.where(n > 3, x * x); x.masked_fill(n > 0, 7)
-    x.clamp(-1.1, 2.1); torch.clamp(n, min=-3); n.clamp(max=2.5); x.clamp_min(0.1); n.clamp_max(3)
-    torch.minimum(x, n + 0.1); torch.maximum(n, -n); torch.min(n, 3 - n); x.max(1.1 - x); x.clip(0.1, 1.1)
-    x.floor(); x.ceil(); x.trunc(); x.round(); n.floor(); x.sign(); n.sign(); x.square()
-    x.long(); x.int() * 2; n.float() / 2; x.bool(); (n > 0).to(x.dtype); x.to(torch.int64)
-    n.to(dtype=torch.float32) / 3; n.type_as(x) / 3; x.to(x.device); x.double(); n.to("cpu", torch.bool)
-    x.exp(); torch.exp2(x); torch.expm1(x); (x + 6).log(); (n + 21).log2(); (x + 6).log10()
-    (x + 6).log1p(); (x + 6).sqrt(); (x + 6).rsqrt(); (x + 6).reciprocal(); x.tanh(); x.sin(); x.cos()
-    (x / 4).tan(); x.sinh(); x.cosh(); x.sigmoid(); torch.sigmoid(x * 40); F.softplus(x * 9); F.relu(x)
-    F.softplus(x, 2, 5); F.logsigmoid(x); F.silu(x); F.leaky_relu(x, 0.1); torch.special.expit(x); F.tanh(x)
-    (x / x).isnan(); (1 / x).isinf(); (1 / x).isfinite(); torch.zeros_like(x); torch.full_like(n, 3) + x
+    torch.fmod(n, 3); torch.fmod(x, -1.5); torch.remainder(n, 7); torch.floor_divide(n, 2); n & 5
+    n | 5; 5 ^ n; ~n; n << 2; n >> 1; 1 << (n & 7); torch.bitwise_not(n > 0); x < 1; x <= 1; n > 2
+    2 >= n; n == 3; n != x; x.gt(n); torch.eq(n, 1); (n > 0) == (x > 2); (n > 0) & (x < 3)
+    (n > 4) | (n < 0); (n > 0) ^ (x > 2); ~(n > 0); (n > 0) + (x > 2); (n > 0) * (x > 2)
+    (n > 0) * x; torch.logical_and(n, x > 1); torch.logical_or(n > 9, n < 0); torch.logical_not(n)
+    torch.logical_xor(n, x > 1); True & (n > 0); torch.where(n > 0, x, 2.5)
+    torch.where(x > 1, n, -1); x.where(n > 3, x * x); x.masked_fill(n > 0, 7); x.clamp(-1.1, 2.1)
+    torch.clamp(n, min=-3); n.clamp(max=2.5); x.clamp_min(0.1); n.clamp_max(3)
+    torch.minimum(x, n + 0.1); torch.maximum(n, -n); torch.min(n, 3 - n); x.max(1.1 - x)
+    x.clip(0.1, 1.1); x.floor(); x.ceil(); x.trunc(); x.round(); n.floor(); x.sign(); n.sign()
+    x.square(); x.long(); x.int() * 2; n.float() / 2; x.bool(); (n > 0).to(x.dtype)
+    x.to(torch.int64); n.to(dtype=torch.float32) / 3; n.type_as(x) / 3; x.to(x.device); x.double()
+    n.to("cpu", torch.bool); x.exp(); torch.exp2(x); torch.expm1(x); (x + 6).log(); (n + 21).log2()
+    (x + 6).log10(); (x + 6).log1p(); (x + 6).sqrt(); (x + 6).rsqrt(); (x + 6).reciprocal()
+    x.tanh(); x.sin(); x.cos(); (x / 4).tan(); x.sinh(); x.cosh(); x.sigmoid()
+    torch.sigmoid(x * 40); F.softplus(x * 9); F.relu(x); F.softplus(x, 2, 5); F.logsigmoid(x)
+    F.silu(x); F.leaky_relu(x, 0.1); torch.special.expit(x); F.tanh(x); (x / x).isnan()
+    (1 / x).isinf(); (1 / x).isfinite(); torch.zeros_like(x); torch.full_like(n, 3) + x
     n.new_ones((), dtype=torch.bool); x.new_full((), 2.5); x.new_tensor(1.5); x.new_zeros(())
-    x * np.float32(2) + np.int64(3); x - torch.tensor(2.0); torch.tensor(2) - n; torch.tensor([3]) * x
-    torch.tensor(3) >= n; torch.tensor(50) // (n * n + 1); torch.tensor(1.5) ** x; torch.tensor(1.0).where(n > 0, x)
+    x * np.float32(2) + np.int64(3); x - torch.tensor(2.0); torch.tensor(2) - n
+    torch.tensor([3]) * x; torch.tensor(3) >= n; torch.tensor(50) // (n * n + 1)
+    torch.tensor(1.5) ** x; torch.tensor(1.0).where(n > 0, x)
 """
 
 
@@ -71,7 +78,7 @@ EXPRESSIONS = """
 def test_each_operation_and_its_derivative_are_pytorchs(line):
     for expression in line.strip().split("; "):
         try:
-            expect_like_pytorch(eval(f"lambda x, n: {expression}"))
+            expect_like_pytorch(parsed(expression))
         except Exception as error:
             raise AssertionError(expression) from error
 
@@ -195,7 +202,7 @@ REFUSED = {
 @pytest.mark.parametrize("expression", REFUSED)
 def test_what_cannot_be_traced_is_named(expression):
     with pytest.raises(NotImplementedError, match=f"^score_mod .*{REFUSED[expression]}"):
-        values_of(eval(f"lambda x, n: {expression}", globals() | {"math": math}))
+        values_of(parsed(expression))
 
 
 def test_a_refusal_shows_the_users_line():
@@ -220,8 +227,12 @@ def test_wrong_functions_and_tensors():
         ({"mask_mod": lambda s, b, h, q, k: s}, TypeError, "missing 1 required"),
         ({"score_mod": lambda s, *_: s + kept[0]}, NotImplementedError, "kept from another call"),
         ({"score_mod": lambda s, *_: sum(range(200), s)}, ValueError, "more than 256 operations"),
-        ({"score_mod": lambda s, b, *_: TABLE[:0][b, b]}, ValueError, "score_mod's tensor 0"),
-        ({"mask_mod": lambda b, *_: huge[b] > 0}, ValueError, "mask_mod's tensor 0"),
+        (
+            {"score_mod": lambda s, b, *_: TABLE[:0][b, b]},
+            ValueError,
+            "score_mod reads captured tensor 0, which has no",
+        ),
+        ({"mask_mod": lambda b, *_: huge[b] > 0}, ValueError, r"mask_mod->captured\[0\] holds"),
         ({"score_mod": lambda s, b, *_: meta[b]}, ValueError, "on meta"),
         ({"score_mod": lambda s, *_: s + torch.ones([1] * 9)}, ValueError, "9 axes"),
     ]:
@@ -273,7 +284,7 @@ def test_numpys_arrays_and_functions_give_what_pytorchs_do():
     torch.testing.assert_close([*map(torch.from_numpy, got)], [*wanted], rtol=1e-4, atol=1e-4)
     with pytest.raises(ValueError, match=r"dcaptured\[0\] is for an array that score_mod does not"):
         cattn.attention_backward(out, q, k, v, out, lse, dcaptured=[(array, dtable)])
-    with pytest.raises(TypeError, match="score_mod's tensor 0 is a torch.Tensor"):
+    with pytest.raises(TypeError, match=r"score_mod's tensor 0 is a torch\.Tensor"):
         cattn.attention(q, k, v, score_mod=in_torch)
 
 

@@ -12,6 +12,7 @@ from harness.functions import (
     HEADS,
     KV_HEADS,
     check_forward,
+    check_gradients,
     check_passes,
     draw,
     new_documents,
@@ -154,14 +155,9 @@ def test_the_backward_pass_without_autograd(usual):
     inputs, (options, (table,)) = draw(*usual), table_and_documents(usual[0])
     out, lse = cattn.attention(*inputs, return_lse=True, out_dtype=torch.float32, **options)
     dout, dtable = torch.ones_like(inputs[0]), torch.full_like(table, math.nan)
-    wanted = torch.autograd.grad(out, [*inputs, table], dout.float())
     got = cattn.attention_backward(dout, *inputs, out, lse, dcaptured=[(table, dtable)], **options)
-    torch.testing.assert_close(
-        [*got, dtable],
-        list(wanted),
-        rtol=2e-2 if out.is_cuda else 1e-5,
-        atol=1e-3 if out.is_cuda else 1e-5,
-    )
+    tile = tile_of(*inputs, options, [table])
+    check_gradients(tile, check_forward(tile, out, lse), dout, [*got, dtable])
 
 
 # ---- Summaries ----

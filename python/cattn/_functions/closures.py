@@ -42,9 +42,9 @@ class _Copier:
         if id(x) in self.copies:
             return self.copies[id(x)]
         if isinstance(x, np.ndarray):
-            view = self.copies[id(x)] = x.view(Indexable)
-            view.source = x
-            return view
+            self.copies[id(x)] = x.view(Indexable)
+            self.copies[id(x)].source = x
+            return self.copies[id(x)]
         if isinstance(x, FunctionType) and not is_of_a_library(x.__globals__):
             return self._function(x)
         if isinstance(x, MethodType):

@@ -36,8 +36,9 @@ class Value:
 
     __slots__ = ("indices", "operation", "program", "tensor", "type")
 
-    def __init__(self, program: Any, type: int, operation: int) -> None:
-        self.program, self.type, self.operation = program, type, operation
+    def __init__(self, program: "Program", type: int, operation: int) -> None:
+        self.program: Any = program
+        self.type, self.operation = type, operation
         self.tensor: Any = None
         self.indices: Sequence[object] = ()
 
@@ -78,26 +79,31 @@ class Program:
 
     def lift(self, x: Any) -> Value | float:
         """Makes an operand a number, or a value that has an operation."""
+        if isinstance(x, Value):
+            if x.program is not self:
+                raise Unsupported("uses a value that was kept from another call")
+            return x if x.tensor is None else self._only_element(x)
         if type(x) in _TYPES_OF_NUMBERS:
             return x  # type: ignore[no-any-return]
-        if not isinstance(x, Value):
-            if type(x).__name__ == "SymInt":  # a compiler's size, which the layer makes a tensor
-                return self.emit(Opcode.READ, INT, self._capture(x))
-            if type(x).__module__ == "numpy" and type(x).__name__ != "ndarray":
-                return self.lift(x.item())
-            if isinstance(x, (int, float)) or type(x).__name__ == "SymFloat":
-                return int(x) if isinstance(x, int) else float(x)
-            x = self.index(x, ())
-        if x.program is not self:
-            raise Unsupported("uses a value that was kept from another call")
-        if x.tensor is None:
-            return x  # type: ignore[no-any-return]
-        if any(i is None and size != 1 for i, size in zip(x.indices, x.tensor.shape, strict=True)):
+        kind = type(x).__name__
+        if kind == "SymInt":  # a compiler's size, which the layer makes a tensor
+            return self.emit(Opcode.READ, INT, self._capture(x))
+        if kind == "SymBool":
+            return bool(x)
+        if isinstance(x, (int, float)) or kind == "SymFloat":
+            return int(x) if isinstance(x, int) else float(x)
+        if type(x).__module__ == "numpy" and kind != "ndarray":
+            return self.lift(x.item())
+        return self.lift(self.index(x, ()))
+
+    def _only_element(self, part: Value) -> Value:
+        shape = part.tensor.shape
+        if any(i is None and size != 1 for i, size in zip(part.indices, shape, strict=True)):
             raise Unsupported(
-                f"computes with a tensor of shape {spell(x.tensor.shape)} that lacks an index; it "
-                "must have one for each axis"
+                f"computes with a tensor of shape {spell(shape)} that lacks an index; it must have "
+                "one for each axis"
             )
-        return self.index(x, (0,) * sum(i is None for i in x.indices))
+        return self.index(part, (0,) * sum(i is None for i in part.indices))
 
     def type_of(self, x: object) -> int:
         lifted = self.lift(x)

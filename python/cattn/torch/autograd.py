@@ -177,7 +177,9 @@ def _record_forward(operator: Operator) -> _Recorder:
 
     def run(keys: object, *given: object) -> tuple[Tensor, ...]:
         values = _with_remainders(operator, given)
-        return record(private.below_autograd(operator.overload, keys, values), *values)
+        return record(
+            private.below_autograd(operator.overload, keys, values), *operator.spread(values)
+        )
 
     return run
 
@@ -193,6 +195,7 @@ def _record_jvp(operator: Operator) -> _Recorder:
     def run(keys: object, *given: object) -> tuple[Tensor, ...]:
         values = _with_remainders(operator, given)
         results = private.below_autograd(operator.overload, keys, values)
+        values = operator.spread(values)
         named = zip(operator.fields, values, strict=True)
         primals = [None if name in TANGENTS else x for name, x in named]
         return *record(results[:4], *primals), *refuse(results[4:], *values)
@@ -216,7 +219,7 @@ def _register_kernel(operator: Operator, record: _Recorder, push: _Push) -> None
             primals, tangents = split_duals(tensors_of(problem))
             if tangents:
                 return tuple(push(operator, problem | primals, tangents).values())
-        is_learned = any(isinstance(x, Tensor) and x.requires_grad for x in values)
+        is_learned = any(isinstance(x, Tensor) and x.requires_grad for x in operator.spread(values))
         if is_learned and torch.is_grad_enabled():
             return record(keys, *values)
         return private.below_autograd(operator.overload, keys, values)

@@ -39,14 +39,15 @@ def _readable(name: str, x: Tensor | int, q: Tensor) -> Tensor:
 
 
 def trace(name: str, function: Function, q: Tensor) -> Trace:
+    found = None
     if is_dynamo_compiling():
         kinds = [torch.float32] * (name == "score_mod") + [torch.int32] * 4
         arguments = [torch.empty((), dtype=dtype, device=q.device) for dtype in kinds]
-        words, captured = trace_in_dynamo(name, function, arguments)
-    else:
+        found = trace_in_dynamo(name, function, arguments)
+    if found is None:
         run = _trace_unseen if "torch._dynamo" in sys.modules else _trace
-        words, captured = run(name, function, q.device)
-    return Trace(words, [_readable(name, x, q) for x in captured])
+        found = run(name, function, q.device)
+    return Trace(found.words, [_readable(name, x, q) for x in found.captured])
 
 
 def summarize_mask_mod(problem: Problem) -> Tensor | None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cattn import _native, ops
-from cattn._fields import ADDENDS, FOR_FURTHER_RESULTS, GRADIENTS, Problem, results_of
+from cattn._fields import ADDENDS, FOR_FURTHER_RESULTS, GRADIENTS, Problem, results_of, written
 from cattn._records import Summary
 from cattn.torch import autograd, direct, private
 from cattn.torch.autocast import autocast
@@ -136,7 +136,7 @@ def append(problem: Problem) -> None:
 
 def backward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     targets = [name for name in GRADIENTS if name in problem]
-    if targets and torch.is_grad_enabled():
+    if (targets or ("score_mod" in problem and written(problem))) and torch.is_grad_enabled():
         with torch.no_grad():  # a write in place is not recorded
             return backward(problem)
     given = to_tensors(problem)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cattn._errors import label
-from cattn._fields import ARRAYS, KINDS, Problem, has_function, written
+from cattn._fields import ARRAYS, CAPTURED, KINDS, Problem, has_function, written
 from cattn.torch import private
 
 library = torch.library.Library("cattn", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -73,13 +73,22 @@ private.replace_copying_form(_touch, _touch_a_copy)
 
 class Operator:
     """`arguments` names its fields in order. `x!` is required, `x*` is written, `name=field` has a
-    name of its own in the schema, and those after `|` have defaults. A result that the call does
+    name of its own in the schema, and those after `|` have defaults. `x[]` is one list of the
+    fields x0, x1 and so on, since a schema has at most 64 arguments. A result that the call does
     not ask for has no elements."""
 
     def __init__(self, name: str, arguments: str, results: str, kernels: Kernels) -> None:
         words = [word for word in arguments.split() if word != "|"]
         self.name, self.kernels, self.results = name, kernels, results.split()
-        self.fields = [word.rstrip("!*").rpartition("=")[2] for word in words]
+        self.fields: list[str] = []
+        self._lists: list[slice] = []  # of the fields
+        for word in words:
+            field, start = word.rstrip("!*").rpartition("=")[2], len(self.fields)
+            if field.endswith("[]"):
+                self._lists.append(slice(start, start + len(CAPTURED)))
+                self.fields += [f"{field[:-2]}{place}" for place in range(len(CAPTURED))]
+            else:
+                self.fields.append(field)
         self.with_functions: Operator | None = None  # it has at least this one's results
         self.overload = self._register(name, arguments, self.results)
         if "*" in arguments and hasattr(torch.library, "register_torch_dispatch"):
@@ -102,11 +111,32 @@ class Operator:
                 raise NotImplementedError(
                     f"{label(name, problem)} is given; cattn::{self.name} has none"
                 )
-        return tuple([_argument(name, problem) for name in self.fields])
+        return self.gathered(tuple([_argument(name, problem) for name in self.fields]))
+
+    def gathered(self, values: tuple[object, ...]) -> tuple[object, ...]:
+        """From a value for each field to the schema's arguments."""
+        for part in self._lists[::-1]:
+            if part.start < len(values):
+                members = [x for x in values[part] if x is not None]
+                values = (*values[: part.start], members, *values[part.stop :])
+        return values
+
+    def spread(self, values: tuple[object, ...]) -> tuple[object, ...]:
+        """The reverse, since autograd and vmap look into no list. It may be done twice."""
+        for part in self._lists:
+            if part.start < len(values) and isinstance(
+                members := values[part.start], (list, tuple)
+            ):
+                if len(members) > len(CAPTURED):
+                    raise ValueError(f"a function captures more than {len(CAPTURED)} tensors")
+                absent = [None] * (len(CAPTURED) - len(members))
+                values = (*values[: part.start], *members, *absent, *values[part.start + 1 :])
+        return values
 
     def problem(self, values: tuple[object, ...]) -> Problem:
         """The dispatcher leaves out trailing arguments that have their defaults."""
-        return {name: x for name, x in zip(self.fields, values, strict=False) if x is not None}
+        named = zip(self.fields, self.spread(values), strict=False)
+        return {name: x for name, x in named if x is not None}
 
     def _register(self, name: str, arguments: str, results: list[str]) -> private.OpOverload:
         def listed(found: Results, beside: Tensor) -> object:
@@ -172,6 +202,10 @@ def _schema(name: str, arguments: str, results: list[str]) -> str:
             has_default = True
             continue
         own, _, field = word.rstrip("!*").rpartition("=")
+        if field.endswith("[]"):
+            kind, off = _TYPES.get(KINDS[f"{field[:-2]}0"], _TENSOR)
+            declared.append(f"{kind.removesuffix('?')}[] {field[:-2]}")
+            continue
         kind, off = _TYPES.get(KINDS[field], _TENSOR)
         if "*" in word:
             kind = f"Tensor({next(aliases)}!)?"

@@ -208,7 +208,7 @@ def make_recorder(
     return record
 
 
-def under_vmap(operator: OpOverload, rule: Rule, *values: object) -> object:
+def under_vmap(operator: Callable[..., object], rule: Rule, *values: object) -> object:
     """A kernel for the key FuncTorchBatched. That of `register_vmap` walks the arguments as trees,
     which for so many takes longer than all the rest."""
     interpreter = peek_interpreter_stack()

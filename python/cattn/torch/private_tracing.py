@@ -5,6 +5,7 @@ captured tensors, as for any other code. The nodes that depend on those argument
 on cattn's tracer, and leave the graph.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -68,8 +69,12 @@ class _Replay:
             raise Unsupported(f"{error}\n{line[1]}{line[2]}") from None
 
 
-def _same(x: object) -> object:
-    return x
+def _add_alias(output: Any, x: Proxy) -> Any:
+    """A new node for a tensor or a size. In a subgraph, its operand becomes one of that graph's."""
+    is_tensor = isinstance(x.node.meta["example_value"], Tensor)
+    return output.create_proxy(
+        "call_function", torch.ops.aten.alias if is_tensor else operator.pos, (x,), {}
+    )
 
 
 def _trace_locals(context: Any) -> None:
@@ -81,26 +86,30 @@ def _trace_locals(context: Any) -> None:
     variables, output = tracer.symbolic_locals, tracer.output
     arguments = variables["arguments"].items
     with _IndexByZero():
-        result = variables["function"].call_function(tracer, arguments, {}).realize()
-    result = result.as_python_constant() if result.is_python_constant() else result.as_proxy()
-    if isinstance(result, Proxy):  # which makes it a node of this graph, if that is a subgraph
-        result = output.create_proxy("call_function", _same, (result,), {}).node
+        returned = variables["function"].call_function(tracer, arguments, {}).realize()
+    if returned.is_python_constant():
+        result = returned.as_python_constant()
+    else:
+        alias = _add_alias(output, returned.as_proxy()).node
+        result = alias.args[0]
+        output.remove_node(alias)
+
     inputs = [x.as_proxy().node for x in arguments]
-    replay = _Replay(inputs, result.args[0] if isinstance(result, Node) else result)
-    if isinstance(result, Node):
-        output.remove_node(result)
-    device = inputs[0].meta["example_value"].device
+    replay, device = _Replay(inputs, result), inputs[0].meta["example_value"].device
     words, fakes = tracing.trace(variables["name"].as_python_constant(), replay, DTYPES, device)
     for node in reversed(replay.values):
         output.remove_node(node)
     proxies = [Proxy(replay.captured[id(x)], output.current_tracer) for x in fakes]
     variables["words"] = ConstantVariable.create(words)
-    variables["captured"] = ListVariable([wrap_fx_proxy(tracer, x) for x in proxies])
+    variables["captured"] = ListVariable(
+        [wrap_fx_proxy(tracer, _add_alias(output, x)) for x in proxies]
+    )
 
 
-def trace_in_dynamo(name: str, function: Function, arguments: list[Tensor]) -> Trace:
+def trace_in_dynamo(name: str, function: Function, arguments: list[Tensor]) -> Trace | None:
+    """None if the graph broke here, so that this runs uncompiled."""
     from torch._dynamo.comptime import comptime
 
     words, captured = (), ()
     comptime(_trace_locals)
-    return Trace(words, captured)
+    return Trace(words, captured) if words else None

@@ -193,11 +193,19 @@ def _map(
     ]
 
 
+def _register(operator: Operator) -> None:
+    rule = functools.partial(_map, operator)
+
+    def unmapped(*values: object) -> object:
+        return operator.overload(*operator.gathered(values))
+
+    for key, kernel in (
+        ("FuncTorchBatched", lambda *x: private.under_vmap(unmapped, rule, *operator.spread(x))),
+        ("Batched", lambda *x: private.under_older_vmap(rule, *operator.spread(x))),
+    ):
+        library.impl(operator.name, kernel, key)  # type: ignore[no-untyped-call]
+
+
 def register(*names: str) -> None:
-    for operator in map(OPERATORS.__getitem__, names):
-        rule = functools.partial(_map, operator)
-        for key, kernel in (
-            ("FuncTorchBatched", functools.partial(private.under_vmap, operator.overload, rule)),
-            ("Batched", functools.partial(private.under_older_vmap, rule)),
-        ):
-            library.impl(operator.name, kernel, key)  # type: ignore[no-untyped-call]
+    for name in names:
+        _register(OPERATORS[name])
