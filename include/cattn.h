@@ -41,9 +41,10 @@ extern "C" {
 #define CATTN_MAX_CACHE_DIM 576     /* that of q and k in any call: the width of an MLA cache */
 #define CATTN_MAX_TREE 64           /* queries under a tree mask */
 #define CATTN_MAX_PARTS 32          /* in one merge */
-#define CATTN_MAX_OPERATIONS 256    /* in one function; a read counts once for each of its indices */
-#define CATTN_MAX_CAPTURED 8        /* tensors in one function */
-#define CATTN_MAX_RANK 8            /* of a captured tensor */
+#define CATTN_MAX_OPERATIONS 256 /* in one function; a read counts once for each of its indices */
+#define CATTN_MAX_CAPTURED 8     /* tensors in one function */
+
+#define CATTN_MAX_RANK 8 /* of a captured tensor; the layouts of two structs rest on it */
 
 #if defined(__GNUC__)
 #define CATTN_API __attribute__((visibility("default")))
@@ -466,9 +467,9 @@ typedef struct cattn_attention {
      * if it has none. A sink is no key. Only cattn_forward writes it; cattn_jvp refuses it. */
     cattn_tensor row_max;
 
-    /* score_mod gives a float, where -infinity hides the key. mask_mod gives a bool, and is one more
-     * rule that a visible key must pass. What either gives for a pair that is otherwise hidden has
-     * no effect. Their batch is the sequence, their head is q's, and their key counts from the
+    /* score_mod gives a float, where -infinity hides the key. mask_mod gives a bool, and is one
+     * more rule that a visible key must pass. What either gives for a pair that is otherwise hidden
+     * has no effect. Their batch is the sequence, their head is q's, and their key counts from the
      * sequence's start. So does their query, plus query_position if that is given. Over a cache it
      * is the position p even by default, so one function serves both prefill and decoding. */
     const cattn_function *score_mod;

@@ -1,7 +1,8 @@
 target_sources(cattn_objects PRIVATE
-  append.c backend.c backward.c bias_sums.c decode.c dequantize.c dsinks.c forward.c jvp.c
-  key_sums.c levels.c merge.c modifiers.c overflow.c partition.c pool.c quantize.c results.c
-  schedule.c scratch.c split_kv.c summarize.c system.c tiles.c tokens.c weights.c kernels/portable.c)
+  append.c backend.c backward.c bias_sums.c captured_sums.c decode.c dequantize.c dsinks.c
+  evaluator.c forward.c functions.c intervals.c jvp.c key_sums.c levels.c mask_summary.c merge.c
+  modifiers.c overflow.c partition.c pool.c quantize.c results.c schedule.c scratch.c split_kv.c
+  summarize.c system.c tiles.c tokens.c weights.c kernels/portable.c)
 
 # Only these files get instruction-set flags, so the rest of the library runs on any processor.
 function(cattn_add_cpu_level source)

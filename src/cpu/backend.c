@@ -6,6 +6,7 @@
 #include "cpu/dequantize.h"
 #include "cpu/forward.h"
 #include "cpu/levels.h"
+#include "cpu/mask_summary.h"
 #include "cpu/merge.h"
 #include "cpu/pool.h"
 #include "cpu/quantize.h"
@@ -15,6 +16,7 @@
 #include "cpu/weights.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 /* bf16 could not hold a cache's elements times the scales of their blocks. */
 static cattn_status find_forward_kernels(const Problem *problem, const Kernels **kernels) {
@@ -153,6 +155,19 @@ static cattn_status summarize(const cattn_tensor *tensor, void *summary, const c
     return CATTN_OK;
 }
 
+static cattn_status summarize_mask_mod(const Problem *problem, void *summary,
+                                       const cattn_where *where) {
+    const Kernels *kernels;
+    TRY(cattn_current_cpu_kernels(CATTN_F32, &kernels));
+    size_t bytes = cattn_mask_scan_bytes(problem);
+    void *memory = aligned_alloc(CACHE_LINE, bytes);
+    if (!memory)
+        return FAIL(CATTN_OUT_OF_MEMORY, "could not allocate %zu bytes for a summary", bytes);
+    cattn_summarize_mask(problem, NULL, kernels, summary, memory, where);
+    free(memory);
+    return CATTN_OK;
+}
+
 const Backend cattn_cpu_backend = {
     .on_host = true,
     .plan = plan,
@@ -161,6 +176,9 @@ const Backend cattn_cpu_backend = {
     .backward = backward,
     .summary_bytes = summary_bytes,
     .summarize = summarize,
+    .mask_mod_summary_bytes = cattn_mask_summary_bytes,
+    .summarize_mask_mod = summarize_mask_mod,
+    .takes_functions = true,
     .append = append,
     .merge = merge,
     .quantize = quantize,

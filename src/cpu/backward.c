@@ -5,14 +5,15 @@
  *     dP = dout V^T       dS = P * (dP - delta)
  *     dV = P^T dout       dK = scale * dS^T Q       dQ = scale * dS K
  *
- * Dropout multiplies dP, and the P in dV. dbias is dS, and a soft cap then multiplies dS by its
- * derivative.
+ * Dropout multiplies dP, and the P in dV. dbias is dS, and so is the gradient of score_mod's
+ * result. That function and a soft cap then multiply dS by their derivatives.
  */
 #include "cpu/backward.h"
 
 #include "base/remainders.h"
 #include "cpu/bias_sums.h"
 #include "cpu/dsinks.h"
+#include "cpu/functions.h"
 #include "cpu/key_sums.h"
 #include "cpu/modifiers.h"
 #include "cpu/partition.h"
@@ -28,8 +29,9 @@
 typedef struct Backward {
     char *workspace;
     size_t scratch_bytes;
-    Cells cells[SOURCES];
+    Summaries summaries;
     Partition partition;
+    CapturedSums *dcaptured; /* or NULL */
 } Backward;
 
 /* What one thread has. */
@@ -39,8 +41,9 @@ typedef struct Worker {
     BackwardScratch scratch;
     Slice slice;
     Upcoming upcoming;
-    Modifiers *modifiers; /* or NULL */
-    BiasSums *dbias;      /* or NULL */
+    Modifiers *modifiers;    /* or NULL */
+    BiasSums *dbias;         /* or NULL */
+    CapturedSums *dcaptured; /* or NULL */
 } Worker;
 
 static int64_t rows_of(const Head *head) {
@@ -246,6 +249,9 @@ static void differentiate_step(Worker *worker, GradientTile *tile, const Gradien
         return;
     if (worker->dbias)
         kernels->add_transposed(&worker->dbias->rows, scratch->modifiers.dbias, &step->base);
+    if (modifiers && worker->dcaptured)
+        cattn_add_terms(&modifiers->score_mod, &tile->base, &step->base, scratch->modifiers.dbias,
+                        worker->dcaptured);
     Panel dk = sums_from(&scratch->dk, step->base.first_key);
     Panel dv = sums_from(&scratch->dv, step->base.first_key);
     kernels->add_to_keys(&dk, tile, &step->base, step->dscores, &tile->query_rows);
@@ -378,13 +384,14 @@ static void differentiate_slices(void *argument, int32_t thread) {
     if (has_modifiers(problem)) {
         modifiers = (Modifiers){.kernels = worker.kernels,
                                 .head = &worker.slice.head,
-                                .cells = call->cells,
+                                .summaries = &call->summaries,
                                 .scratch = worker.scratch.modifiers};
         cattn_start_modifiers(&modifiers, problem);
         cattn_move_scale_to_modifiers(&modifiers, &worker.scale);
         worker.modifiers = &modifiers;
         dbias.memory = worker.scratch.bias_sums;
         worker.dbias = is_empty(&problem->dbias) ? NULL : &dbias;
+        worker.dcaptured = call->dcaptured;
     }
     if (partition->kernels->enter)
         partition->kernels->enter();
@@ -404,24 +411,26 @@ static bool has_slices(const Problem *problem) {
 size_t cattn_cpu_backward_bytes(const Problem *problem, const Kernels *kernels,
                                 const cattn_where *where) {
     if (!has_slices(problem))
-        return 0;
+        return cattn_captured_sums_bytes(problem);
     Partition partition;
     cattn_plan_partition(&partition, problem, backward_kernels(kernels),
                          cattn_count_threads(where));
-    return cattn_missing_summary_bytes(problem) +
+    return cattn_captured_sums_bytes(problem) + cattn_missing_summary_bytes(problem) +
            partition.threads * lay_out(&partition, NULL).bytes;
 }
 
-void cattn_cpu_backward(const Problem *problem, const Kernels *kernels, const cattn_where *where) {
+static void differentiate(const Problem *problem, const Kernels *kernels, const cattn_where *where,
+                          CapturedSums *dcaptured) {
     if (!is_empty(&problem->dsinks))
         cattn_differentiate_sinks(problem, kernels, where);
     if (!has_slices(problem)) {
         cattn_clear_tensor(&problem->dbias);
         return;
     }
-    Backward call = {.workspace = (char *)where->workspace + cattn_missing_summary_bytes(problem)};
+    Backward call = {.workspace = (char *)where->workspace + cattn_missing_summary_bytes(problem),
+                     .dcaptured = dcaptured};
     if (has_cells(problem))
-        cattn_prepare_cells(problem, where, call.cells);
+        cattn_prepare_summaries(problem, kernels, where, &call.summaries);
     cattn_plan_partition(&call.partition, problem, backward_kernels(kernels),
                          cattn_count_threads(where));
     call.scratch_bytes = lay_out(&call.partition, NULL).bytes;
@@ -432,4 +441,20 @@ void cattn_cpu_backward(const Problem *problem, const Kernels *kernels, const ca
         cattn_advise_huge_pages(&problem->dbias);
     cattn_start_partition(&call.partition);
     cattn_run_in_parallel(where, call.partition.threads, differentiate_slices, &call);
+}
+
+/* The sums for captured tensors come first in the workspace. */
+void cattn_cpu_backward(const Problem *problem, const Kernels *kernels, const cattn_where *where) {
+    if (!wants_dcaptured(problem)) {
+        differentiate(problem, kernels, where, NULL);
+        return;
+    }
+    CapturedSums dcaptured;
+    size_t taken = cattn_captured_sums_bytes(problem);
+    cattn_where rest = *where;
+    rest.workspace = (char *)where->workspace + taken;
+    rest.workspace_bytes -= taken;
+    cattn_start_captured_sums(&dcaptured, problem->score_mod, where->workspace);
+    differentiate(problem, kernels, &rest, &dcaptured);
+    cattn_finish_captured_sums(&dcaptured);
 }

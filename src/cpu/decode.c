@@ -27,7 +27,7 @@ enum { GAP_BANDS = 16 };
 /* What the threads of a call share. */
 typedef struct Decode {
     const Kernels *kernels;
-    const Cells *cells;
+    const Summaries *summaries;
     char *partials, *scratch;
     size_t partial_bytes, scratch_bytes;
     SplitKv split_kv;
@@ -431,7 +431,7 @@ static void attend_splits(void *argument, int32_t thread) {
     if (changes_scores(problem)) {
         modifiers = (Modifiers){.kernels = kernels,
                                 .head = &worker.head,
-                                .cells = call->cells,
+                                .summaries = call->summaries,
                                 .scratch = worker.scratch.modifiers};
         cattn_start_modifiers(&modifiers, problem);
         worker.modifiers = &modifiers;
@@ -467,9 +467,9 @@ size_t cattn_decode_bytes(const Problem *problem, const Kernels *kernels,
     return partials + call.split_kv.threads * call.scratch_bytes;
 }
 
-void cattn_decode(const Problem *problem, const Kernels *kernels, const Cells cells[SOURCES],
+void cattn_decode(const Problem *problem, const Kernels *kernels, const Summaries *summaries,
                   const cattn_where *where) {
-    Decode call = {.cells = cells, .partials = where->workspace};
+    Decode call = {.summaries = summaries, .partials = where->workspace};
     size_t partials = measure(&call, problem, kernels, cattn_count_threads(where));
     call.scratch = call.partials + partials;
     call.split_kv.threads = (int32_t)min64(

@@ -3,8 +3,8 @@
 #ifndef CATTN_CPU_DECODE_H
 #define CATTN_CPU_DECODE_H
 
-#include "base/cells.h"
 #include "cpu/kernels/kernels.h"
+#include "cpu/summarize.h"
 
 /* Sequences with up to so many queries are decoded, and the tiled forward takes the others. */
 int32_t cattn_most_decoded_queries(const Problem *problem, const Kernels *kernels);
@@ -16,7 +16,7 @@ static inline bool cattn_decodes_all(const Problem *problem, const Kernels *kern
 
 /* Both need cattn_most_decoded_queries to be above 0. */
 size_t cattn_decode_bytes(const Problem *problem, const Kernels *kernels, const cattn_where *where);
-void cattn_decode(const Problem *problem, const Kernels *kernels, const Cells cells[SOURCES],
+void cattn_decode(const Problem *problem, const Kernels *kernels, const Summaries *summaries,
                   const cattn_where *where);
 
 #endif

@@ -21,7 +21,7 @@ typedef struct Forward {
     const Kernels *kernels;
     char *workspace;
     size_t scratch_bytes;
-    const Cells *cells;
+    const Summaries *summaries;
     Schedule schedule;
 } Forward;
 
@@ -183,7 +183,7 @@ static void attend_strips(void *argument, int32_t thread) {
     if (changes_scores(problem)) {
         modifiers = (Modifiers){.kernels = call->kernels,
                                 .head = &worker.strip.head,
-                                .cells = call->cells,
+                                .summaries = call->summaries,
                                 .scratch = worker.scratch.modifiers};
         cattn_start_modifiers(&modifiers, problem);
         worker.modifiers = &modifiers;
@@ -219,14 +219,14 @@ bool cattn_needs_tiles(const Problem *problem, const Kernels *kernels) {
 
 /* All the sequences that are not decoded. */
 static void attend_in_tiles(const Problem *problem, const Kernels *kernels,
-                            const Cells cells[SOURCES], const cattn_where *where) {
+                            const Summaries *summaries, const cattn_where *where) {
     ForwardScratch sizes = cattn_lay_out_forward(problem, kernels, NULL);
     int64_t room = (int64_t)(where->workspace_bytes / sizes.bytes);
     Forward call = {
         .kernels = kernels,
         .workspace = where->workspace,
         .scratch_bytes = sizes.bytes,
-        .cells = cells,
+        .summaries = summaries,
         .schedule = {.problem = problem,
                      .tile_rows = kernels->tile_rows,
                      .strip_tiles = sizes.strip_tiles,
@@ -252,17 +252,17 @@ size_t cattn_cpu_forward_bytes(const Problem *problem, const Kernels *kernels,
 }
 
 void cattn_cpu_forward(const Problem *problem, const Kernels *kernels, const cattn_where *where) {
-    Cells cells[SOURCES] = {0};
+    Summaries summaries = {0};
     if (has_cells(problem))
-        cattn_prepare_cells(problem, where, cells);
-    size_t summaries = cattn_missing_summary_bytes(problem);
+        cattn_prepare_summaries(problem, kernels, where, &summaries);
+    size_t taken = cattn_missing_summary_bytes(problem);
     cattn_where rest = *where;
-    rest.workspace = (char *)where->workspace + summaries;
-    rest.workspace_bytes -= summaries;
+    rest.workspace = (char *)where->workspace + taken;
+    rest.workspace_bytes -= taken;
 
     cattn_advise_huge_pages(&problem->out);
     if (cattn_needs_tiles(problem, kernels))
-        attend_in_tiles(problem, kernels, cells, &rest);
+        attend_in_tiles(problem, kernels, &summaries, &rest);
     if (decoded_queries(problem, kernels))
-        cattn_decode(problem, kernels, cells, &rest);
+        cattn_decode(problem, kernels, &summaries, &rest);
 }

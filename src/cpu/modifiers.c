@@ -1,7 +1,13 @@
 #include "cpu/modifiers.h"
 
+#include "cpu/functions.h"
+#include "cpu/mask_summary.h"
+
 /* Steps are trimmed by multiples of so many keys, which divides both cells and blocks. */
 enum { TRIM_KEYS = 32 };
+
+/* One more bit of a block kind. */
+#define MUST_CALL_MASK_MOD (BOX_IS_HIDDEN << 1)
 
 void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem) {
     modifiers->dropout_state = dropout_state(&problem->dropout);
@@ -12,8 +18,15 @@ void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem) {
                                    .factor = problem->dropout.factor,
                                    .dcaps = modifiers->scratch.dcaps,
                                    .dbias = modifiers->scratch.dbias};
-    modifiers->needs_true_scores =
-        problem->softcap != 0 || is_given(&problem->alibi) || is_given(&problem->bias);
+    modifiers->needs_true_scores = problem->softcap != 0 || is_given(&problem->alibi) ||
+                                   is_given(&problem->bias) || problem->score_mod;
+    const ModifierScratch *scratch = &modifiers->scratch;
+    if (problem->score_mod)
+        cattn_start_evaluator(&modifiers->score_mod, problem->score_mod, scratch->shape,
+                              modifiers->kernels, scratch->score_mod);
+    if (problem->mask_mod)
+        cattn_start_evaluator(&modifiers->mask_mod, problem->mask_mod, scratch->shape,
+                              modifiers->kernels, scratch->mask_mod);
 }
 
 void cattn_move_scale_to_modifiers(Modifiers *modifiers, Scale *scale) {
@@ -39,18 +52,26 @@ static Box box_of(const Head *head, const QueryTile *first, const QueryTile *las
                  .keys = {keys.begin, min32(keys.end, head->keys.length)}};
 }
 
+static uint32_t classify(const Modifiers *modifiers, Box box) {
+    const Summaries *summaries = modifiers->summaries;
+    uint32_t block_kind = classify_box(summaries->cells, box);
+    if (!summaries->of_mask_mod || block_kind == BOX_IS_HIDDEN)
+        return block_kind;
+    int32_t kind = cattn_kind_by_mask_mod(modifiers->head, summaries->of_mask_mod, box);
+    return kind == HIDDEN ? BOX_IS_HIDDEN : block_kind | (kind == FULL ? 0 : MUST_CALL_MASK_MOD);
+}
+
 bool cattn_enter_block(Modifiers *modifiers, const QueryTile *first, const QueryTile *last,
                        Range block) {
     modifiers->drawn_for = -1;
-    return classify_box(modifiers->cells, box_of(modifiers->head, first, last, block)) !=
-           BOX_IS_HIDDEN;
+    return classify(modifiers, box_of(modifiers->head, first, last, block)) != BOX_IS_HIDDEN;
 }
 
-static Range without_hidden_ends(const Cells cells[SOURCES], Box box) {
+static Range without_hidden_ends(const Modifiers *modifiers, Box box) {
     Range keys = box.keys, kept = {keys.end, keys.begin};
     for (int32_t key = keys.begin; key < keys.end; key = box.keys.end) {
         box.keys = block_from(key, keys.end, TRIM_KEYS);
-        if (classify_box(cells, box) != BOX_IS_HIDDEN)
+        if (classify(modifiers, box) != BOX_IS_HIDDEN)
             kept = (Range){min32(kept.begin, key), box.keys.end};
     }
     return kept;
@@ -58,14 +79,14 @@ static Range without_hidden_ends(const Cells cells[SOURCES], Box box) {
 
 bool cattn_narrow_step(Modifiers *modifiers, const QueryTile *tile, Step *step) {
     Box box = box_of(modifiers->head, tile, tile, keys_of_step(modifiers->head, tile, step));
-    modifiers->block_kind = classify_box(modifiers->cells, box);
+    modifiers->block_kind = classify(modifiers, box);
     if (modifiers->block_kind == 0 || modifiers->block_kind == BOX_IS_HIDDEN)
         return modifiers->block_kind == 0;
 
-    box.keys = without_hidden_ends(modifiers->cells, box);
+    box.keys = without_hidden_ends(modifiers, box);
     if (box.keys.begin >= box.keys.end)
         return false;
-    modifiers->block_kind = classify_box(modifiers->cells, box);
+    modifiers->block_kind = classify(modifiers, box);
     Range keys = whole_steps(modifiers->kernels, box.keys.begin, box.keys.end);
     for (int32_t v = 0; v < tile->vectors; v++)
         step->keys[v] = max32(min32(step->first_key + step->keys[v], keys.end) - keys.begin, 0);
@@ -191,14 +212,39 @@ static const Flags *gather_flags(const Modifiers *modifiers, const QueryTile *ti
 bool cattn_only_scales(const Modifiers *modifiers, const QueryTile *tile, const Step *step) {
     const Head *head = modifiers->head;
     return modifiers->block_kind == 0 && modifiers->changes.cap == 0 &&
-           !modifiers->changes.has_alibi &&
+           !modifiers->changes.has_alibi && !modifiers->score_mod.program &&
            keys_of_step(head, tile, step).end <= drafts_of(head).begin;
+}
+
+/* The functions come after the scale and the cap, and before all the other changes. */
+static void modify_with_functions(const Modifiers *modifiers, QueryTile *tile, const Step *step) {
+    const Head *head = modifiers->head;
+    Changes rest = modifiers->changes;
+    bool has_cap = rest.cap != 0;
+    if (has_cap) {
+        modifiers->kernels->modify(
+            tile, step, &(Changes){.scale = rest.scale, .cap = rest.cap, .dcaps = rest.dcaps});
+        rest.scale = 1;
+        rest.cap = 0;
+    }
+    if (modifiers->score_mod.program) {
+        cattn_apply_score_mod(&modifiers->score_mod, head, tile, step, rest.scale);
+        rest.scale = 1;
+    }
+    if (modifiers->block_kind & MUST_CALL_MASK_MOD)
+        cattn_apply_mask_mod(&modifiers->mask_mod, head, tile, step);
+    rest.keeps_hidden = rest.bias || rest.has_alibi;
+    modifiers->kernels->modify(tile, step, &rest);
+    if (has_slope(head->problem))
+        cattn_find_slopes(&modifiers->score_mod, tile, step, rest.dcaps, has_cap);
 }
 
 void cattn_modify_scores(Modifiers *modifiers, QueryTile *tile, const Step *step) {
     Changes *changes = &modifiers->changes;
     changes->flags = gather_flags(modifiers, tile, step);
     changes->bias = modifiers->block_kind & MUST_READ(OF_BIAS) ? &modifiers->bias_rows : NULL;
-    if (changes->scale != 1 || !cattn_only_scales(modifiers, tile, step))
+    if (modifiers->score_mod.program || modifiers->block_kind & MUST_CALL_MASK_MOD)
+        modify_with_functions(modifiers, tile, step);
+    else if (changes->scale != 1 || !cattn_only_scales(modifiers, tile, step))
         modifiers->kernels->modify(tile, step, changes);
 }

@@ -3,21 +3,21 @@
 #ifndef CATTN_CPU_MODIFIERS_H
 #define CATTN_CPU_MODIFIERS_H
 
-#include "base/cells.h"
 #include "cpu/scratch.h"
+#include "cpu/summarize.h"
 
 typedef struct Modifiers {
     const Kernels *kernels;
     const Head *head; /* whichever the thread is working on */
-    const Cells *cells;
+    const Summaries *summaries;
     ModifierScratch scratch;
+    Evaluator score_mod, mask_mod; /* each with a NULL program if there is none */
     uint64_t dropout_state;
     bool needs_true_scores;
     int32_t drawn_for; /* the head of the group whose key words are in lane 0, or -1 */
 
     /* Of the current step. */
-    uint32_t
-        block_kind; /* hidden, or which of the mask, the bias and the block mask must be read */
+    uint32_t block_kind;     /* hidden, or which of the masks and the bias must be read */
     cattn_tensor mask, bias; /* views of the step's keys */
     Rows mask_rows, bias_rows;
     Changes changes;
@@ -25,8 +25,8 @@ typedef struct Modifiers {
 
 void cattn_start_modifiers(Modifiers *modifiers, const Problem *problem);
 
-/* A cap, a slope or a bias needs the true score. With any of them `modify` finishes the scaling,
- * and scale->in_softmax becomes 1. */
+/* A cap, a slope, a bias or score_mod needs the true score. With any of them `modify` finishes the
+ * scaling, and scale->in_softmax becomes 1. */
 void cattn_move_scale_to_modifiers(Modifiers *modifiers, Scale *scale);
 
 /* Starts a block for the tiles from `first` to `last`. False if it is hidden from them all. */

@@ -2,23 +2,13 @@
 
 #include "cpu/tiles.h"
 
+#include "cpu/arena.h"
 #include "cpu/bias_sums.h"
+#include "cpu/functions.h"
 
 /* Longer strips pack the keys less often. But a strip's tiles are revisited for each block of keys,
  * so they should fit in a core's share of the caches. */
 enum { STRIP_ROWS = 2048, STRIP_BYTES = 1024 * 1024 };
-
-typedef struct Arena {
-    const Kernels *kernels;
-    char *memory;
-    size_t bytes;
-} Arena;
-
-static void *take(Arena *arena, size_t count, size_t size) {
-    size_t offset = arena->bytes;
-    arena->bytes += ROUND_UP(count * size, CACHE_LINE);
-    return arena->memory ? arena->memory + offset : NULL;
-}
 
 /* [count][tile_rows] */
 static Word *take_lanes(Arena *arena, int32_t count) {
@@ -76,10 +66,18 @@ static ModifierScratch take_modifiers(Arena *arena, const Problem *problem, int3
         scratch.flags = take(arena, arena->kernels->tile_rows, sizeof(Flags));
     if (problem->dropout.threshold)
         scratch.key_words = (uint32_t *)take_lanes(arena, keys);
-    if (problem->softcap != 0 && (is_backward(problem) || problem->tangents))
+    if ((problem->softcap != 0 && (is_backward(problem) || problem->tangents)) ||
+        has_slope(problem))
         scratch.dcaps = take_lanes(arena, keys);
-    if (!is_empty(&problem->dbias))
+    if (!is_empty(&problem->dbias) || wants_dcaptured(problem))
         scratch.dbias = take_lanes(arena, keys);
+    if (has_functions(problem))
+        scratch.shape = cattn_shape_of_steps(problem, arena->kernels, keys);
+    if (problem->score_mod)
+        scratch.score_mod =
+            take(arena, 1, cattn_evaluator_bytes(problem->score_mod, scratch.shape));
+    if (problem->mask_mod)
+        scratch.mask_mod = take(arena, 1, cattn_evaluator_bytes(problem->mask_mod, scratch.shape));
     return scratch;
 }
 

@@ -3,6 +3,7 @@
 #ifndef CATTN_CPU_SCRATCH_H
 #define CATTN_CPU_SCRATCH_H
 
+#include "cpu/evaluator.h"
 #include "cpu/key_sums.h"
 
 /* The arrays of Changes, each NULL unless the problem needs it. */
@@ -10,6 +11,8 @@ typedef struct ModifierScratch {
     Flags *flags;
     uint32_t *key_words; /* of a whole block */
     float *dcaps, *dbias;
+    void *score_mod, *mask_mod; /* the memory of their evaluators, for this shape */
+    TileShape shape;
 } ModifierScratch;
 
 /* Of forward mode. What an absent tangent would need is NULL. */

@@ -1,5 +1,6 @@
 #include "cpu/summarize.h"
 
+#include "cpu/mask_summary.h"
 #include "cpu/pool.h"
 #include "cpu/schedule.h"
 
@@ -70,16 +71,10 @@ static void scan_cells(const cattn_tensor *tensor, const char *corner, int64_t r
         kinds[cell] = kind_of[seen[cell]];
 }
 
-/* The keys, in whole cells, that any tile which meets this row of cells may see. So every step
- * finds the kinds that a whole scan would give it. */
 static Range find_band(const BlockScan *scan, int32_t query, int32_t keys) {
     if (!scan->rules || !scan->tensor->stride[TOKEN] || !scan->tensor->stride[DIM])
         return (Range){0, keys};
-    int32_t first = scan->least_origin + query - MAX_TILE_ROWS;
-    int32_t last = scan->most_origin + query + SUMMARY_CELL + MAX_TILE_ROWS;
-    int32_t begin = visible_keys(scan->rules, first, keys).begin;
-    int32_t end = visible_keys(scan->rules, last, keys).end;
-    return (Range){begin - begin % SUMMARY_CELL, min32(ROUND_UP(end, SUMMARY_CELL), keys)};
+    return band_of_cells(scan->rules, scan->least_origin + query, scan->most_origin + query, keys);
 }
 
 static void scan_rows(void *argument, int32_t thread) {
@@ -138,10 +133,21 @@ static size_t bytes_to_make(const cattn_tensor *tensor, Summary given) {
     return given.bytes || is_empty(tensor) ? 0 : (size_t)cattn_count_cells(tensor);
 }
 
-size_t cattn_missing_summary_bytes(const Problem *p) {
+static size_t bytes_for_tensors(const Problem *p) {
     return ROUND_UP(bytes_to_make(&p->mask, p->mask_summary) +
                         bytes_to_make(&p->bias, p->bias_summary),
                     CACHE_LINE);
+}
+
+static bool lacks_mask_summary(const Problem *p) {
+    return p->mask_mod && !p->mask_mod_summary.bytes;
+}
+
+size_t cattn_missing_summary_bytes(const Problem *p) {
+    size_t bytes = bytes_for_tensors(p);
+    if (lacks_mask_summary(p))
+        bytes += cattn_mask_scan_bytes(p) + ROUND_UP(cattn_mask_summary_bytes(p), CACHE_LINE);
+    return bytes;
 }
 
 /* Returns the bytes that it took. */
@@ -155,10 +161,18 @@ static size_t make_if_missing(const Problem *p, const cattn_tensor *tensor, Summ
     return bytes;
 }
 
-void cattn_prepare_cells(const Problem *problem, const cattn_where *where, Cells cells[SOURCES]) {
+void cattn_prepare_summaries(const Problem *problem, const Kernels *kernels,
+                             const cattn_where *where, Summaries *summaries) {
     Problem p = *problem;
     char *memory = where->workspace;
     memory += make_if_missing(problem, &p.mask, &p.mask_summary, memory, where);
     make_if_missing(problem, &p.bias, &p.bias_summary, memory, where);
-    cattn_find_cells(&p, cells);
+    cattn_find_cells(&p, summaries->cells);
+    summaries->of_mask_mod = p.mask_mod_summary.data;
+    if (lacks_mask_summary(problem)) {
+        memory = (char *)where->workspace + bytes_for_tensors(problem);
+        uint8_t *summary = (uint8_t *)memory + cattn_mask_scan_bytes(problem);
+        cattn_summarize_mask(problem, summaries->cells, kernels, summary, memory, where);
+        summaries->of_mask_mod = summary;
+    }
 }

@@ -4,6 +4,13 @@
 #define CATTN_CPU_SUMMARIZE_H
 
 #include "base/summary.h"
+#include "cpu/kernels/kernels.h"
+
+/* All that tells a call which tiles to skip. */
+typedef struct Summaries {
+    Cells cells[SOURCES];
+    const uint8_t *of_mask_mod; /* or NULL */
+} Summaries;
 
 void cattn_cpu_summarize(const cattn_tensor *tensor, void *summary, const cattn_where *where);
 
@@ -11,6 +18,7 @@ void cattn_cpu_summarize(const cattn_tensor *tensor, void *summary, const cattn_
 size_t cattn_missing_summary_bytes(const Problem *problem);
 
 /* Makes those summaries, and finds the cells of all sources. */
-void cattn_prepare_cells(const Problem *problem, const cattn_where *where, Cells cells[SOURCES]);
+void cattn_prepare_summaries(const Problem *problem, const Kernels *kernels,
+                             const cattn_where *where, Summaries *summaries);
 
 #endif

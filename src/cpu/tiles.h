@@ -7,6 +7,7 @@
 #ifndef CATTN_CPU_TILES_H
 #define CATTN_CPU_TILES_H
 
+#include "base/cells.h"
 #include "cpu/kernels/kernels.h"
 
 /* scale = in_queries * in_softmax. The first is the sign and a power of two, which costs even a
@@ -152,6 +153,16 @@ static inline Range whole_steps(const Kernels *kernels, int32_t begin, int32_t e
  * so that a tile is cut into the same steps whichever strip it is in. */
 static inline Range block_from(int32_t key, int32_t end, int32_t block_keys) {
     return (Range){key, min32(key - key % block_keys + block_keys, end)};
+}
+
+/* The keys, in whole cells, that any tile may see which meets a row of cells whose first query
+ * stands from `least` to `most`. So a scan of these gives each step the kinds that a whole one
+ * would. */
+static inline Range band_of_cells(const Visibility *rules, int32_t least, int32_t most,
+                                  int32_t keys) {
+    int32_t begin = visible_keys(rules, least - MAX_TILE_ROWS, keys).begin;
+    int32_t end = visible_keys(rules, most + SUMMARY_CELL + MAX_TILE_ROWS, keys).end;
+    return (Range){begin - begin % SUMMARY_CELL, min32(ROUND_UP(end, SUMMARY_CELL), keys)};
 }
 
 /* Finds what the tile sees of step->block. False if that is nothing. */

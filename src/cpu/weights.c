@@ -20,7 +20,7 @@ typedef struct Weigh {
     const Kernels *kernels;
     char *workspace;
     size_t scratch_bytes;
-    Cells cells[SOURCES];
+    Summaries summaries;
     _Atomic int64_t claimed;
 } Weigh;
 
@@ -208,7 +208,7 @@ static void weigh_splits(void *argument, int32_t thread) {
     if (changes_scores(problem)) {
         modifiers = (Modifiers){.kernels = call->kernels,
                                 .head = &worker.head,
-                                .cells = call->cells,
+                                .summaries = &call->summaries,
                                 .scratch = worker.scratch.modifiers};
         cattn_start_modifiers(&modifiers, problem);
         worker.modifiers = &modifiers;
@@ -253,7 +253,7 @@ void cattn_cpu_weigh(const Problem *problem, const Kernels *kernels, const cattn
                   .workspace = (char *)where->workspace + summaries,
                   .scratch_bytes = cattn_lay_out_weights(problem, kernels, NULL).bytes};
     if (has_cells(problem))
-        cattn_prepare_cells(problem, where, call.cells);
+        cattn_prepare_summaries(problem, kernels, where, &call.summaries);
     int64_t room = (int64_t)((where->workspace_bytes - summaries) / call.scratch_bytes);
     cattn_run_in_parallel(where, (int32_t)min64(most_threads(problem, kernels, where), room),
                           weigh_splits, &call);

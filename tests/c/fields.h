@@ -41,6 +41,31 @@ static const Field where_fields[] = {
 };
 #undef STRUCT
 
+#define STRUCT cattn_operation
+static const Field operation_fields[] = {
+    FIELD(int32_t, opcode),  FIELD(int32_t[8], operands), FIELD(int32_t, tensor),
+    FIELD(int32_t, integer), FIELD(float, number),        {0},
+};
+#undef STRUCT
+
+#define STRUCT cattn_captured
+static const Field captured_fields[] = {
+    FIELD(void *, data),      FIELD(int32_t, dtype),     FIELD(int32_t, rank),
+    FIELD(int64_t[8], shape), FIELD(int64_t[8], stride), {0},
+};
+#undef STRUCT
+
+#define STRUCT cattn_function
+static const Field function_fields[] = {
+    FIELD(size_t, size),
+    FIELD(const cattn_operation *, operations),
+    FIELD(int64_t, operation_count),
+    FIELD(const cattn_captured *, captured),
+    FIELD(int64_t, captured_count),
+    {0},
+};
+#undef STRUCT
+
 #define STRUCT cattn_attention
 static const Field attention_fields[] = {
     FIELD(size_t, size),
@@ -103,16 +128,29 @@ static const Field attention_fields[] = {
     FIELD(cattn_tensor, out_remainder),
     FIELD(cattn_tensor, lse_remainder),
     FIELD(cattn_tensor, row_max),
+    FIELD(const cattn_function *, score_mod),
+    FIELD(const cattn_function *, mask_mod),
+    FIELD(const void *, mask_mod_summary),
+    FIELD(size_t, mask_mod_summary_bytes),
     {0},
 };
 #undef STRUCT
 
 #define STRUCT cattn_gradients
 static const Field gradients_fields[] = {
-    FIELD(size_t, size),         FIELD(cattn_tensor, dout),    FIELD(cattn_tensor, dlse),
-    FIELD(cattn_tensor, dq),     FIELD(cattn_tensor, dk),      FIELD(cattn_tensor, dv),
-    FIELD(bool, deterministic),  FIELD(uint8_t[7], reserved),  FIELD(cattn_tensor, dbias),
-    FIELD(cattn_tensor, dsinks), FIELD(int64_t, longest_keys), {0},
+    FIELD(size_t, size),
+    FIELD(cattn_tensor, dout),
+    FIELD(cattn_tensor, dlse),
+    FIELD(cattn_tensor, dq),
+    FIELD(cattn_tensor, dk),
+    FIELD(cattn_tensor, dv),
+    FIELD(bool, deterministic),
+    FIELD(uint8_t[7], reserved),
+    FIELD(cattn_tensor, dbias),
+    FIELD(cattn_tensor, dsinks),
+    FIELD(int64_t, longest_keys),
+    FIELD(const cattn_captured *, dcaptured),
+    {0},
 };
 #undef STRUCT
 

@@ -5,6 +5,7 @@
 #include "test_cpu.h"
 
 #include "api/check.h"
+#include "api/functions.h"
 #include "cpu/backward.h"
 #include "cpu/forward.h"
 
@@ -194,10 +195,12 @@ static inline Case run_forward(Case c, const Kernels *kernels, int64_t threads) 
     }
     Problem p;
     assert_int_equal(cattn_check_problem(&c.p, &p), CATTN_OK);
+    assert_int_equal(cattn_make_programs(&p, &cattn_cpu_backend), CATTN_OK);
     cattn_where where = {.size = sizeof where, .threads = threads};
     give_workspace(&where, cattn_cpu_forward_bytes(&p, kernels, &where));
     cattn_cpu_forward(&p, kernels, &where);
     free(where.workspace);
+    cattn_free_programs(&p);
     cattn_fill_unused(&p.out, &p.queries, p.sequences, 0);
     cattn_fill_unused(&p.lse, &p.queries, p.sequences, -INFINITY);
     return c;
@@ -221,10 +224,12 @@ static inline Case run_backward(Case c, const Kernels *kernels, int64_t threads)
     Problem p;
     assert_int_equal(cattn_check_problem(&c.p, &p), CATTN_OK);
     assert_int_equal(cattn_check_gradients(&c.g, &p), CATTN_OK);
+    assert_int_equal(cattn_make_programs(&p, &cattn_cpu_backend), CATTN_OK);
     cattn_where where = {.size = sizeof where, .threads = threads};
     give_workspace(&where, cattn_cpu_backward_bytes(&p, kernels, &where));
     cattn_cpu_backward(&p, kernels, &where);
     free(where.workspace);
+    cattn_free_programs(&p);
     cattn_fill_unused(&p.dq, &p.queries, p.sequences, 0);
     cattn_fill_unused(&p.dk, &p.keys, p.sequences, 0);
     cattn_fill_unused(&p.dv, &p.keys, p.sequences, 0);

@@ -16,8 +16,11 @@ static void assert_layout(const Field *field, size_t bytes, size_t expected_byte
 TEST(structs_have_no_padding_and_keep_their_order) {
     assert_layout(tensor_fields, sizeof(cattn_tensor), 80);
     assert_layout(where_fields, sizeof(cattn_where), 72);
-    assert_layout(attention_fields, sizeof(cattn_attention), 1632);
-    assert_layout(gradients_fields, sizeof(cattn_gradients), 584);
+    assert_layout(operation_fields, sizeof(cattn_operation), 48);
+    assert_layout(captured_fields, sizeof(cattn_captured), 144);
+    assert_layout(function_fields, sizeof(cattn_function), 40);
+    assert_layout(attention_fields, sizeof(cattn_attention), 1664);
+    assert_layout(gradients_fields, sizeof(cattn_gradients), 592);
     assert_layout(tangents_fields, sizeof(cattn_tangents), 568);
     assert_layout(weights_fields, sizeof(cattn_weights), 176);
     assert_layout(plan_fields, sizeof(cattn_plan), 40);
@@ -37,7 +40,16 @@ TEST(enumerators_keep_their_values_and_limits_never_fall) {
     assert_from_zero(CATTN_OK, CATTN_INVALID, CATTN_UNSUPPORTED, CATTN_WORKSPACE_TOO_SMALL,
                      CATTN_DEVICE_ERROR, CATTN_OUT_OF_MEMORY);
     assert_from_zero(CATTN_ABSENT, CATTN_F32, CATTN_BF16, CATTN_F16, CATTN_BOOL, CATTN_F8_E4M3,
-                     CATTN_Q8_0, CATTN_Q4_0, CATTN_U8);
+                     CATTN_Q8_0, CATTN_Q4_0, CATTN_U8, CATTN_I32, CATTN_I64);
+    assert_from_zero(0, CATTN_OP_SCORE, CATTN_OP_BATCH, CATTN_OP_HEAD, CATTN_OP_QUERY, CATTN_OP_KEY,
+                     CATTN_OP_FLOAT, CATTN_OP_INT, CATTN_OP_BOOL, CATTN_OP_READ, CATTN_OP_SIZE,
+                     CATTN_OP_TO_FLOAT, CATTN_OP_TO_INT, CATTN_OP_WHERE, CATTN_OP_ADD, CATTN_OP_SUB,
+                     CATTN_OP_MUL, CATTN_OP_MIN, CATTN_OP_MAX, CATTN_OP_NEG, CATTN_OP_ABS,
+                     CATTN_OP_LESS, CATTN_OP_LESS_EQUAL, CATTN_OP_EQUAL, CATTN_OP_NOT_EQUAL,
+                     CATTN_OP_AND, CATTN_OP_OR, CATTN_OP_XOR, CATTN_OP_NOT, CATTN_OP_FLOOR_DIV,
+                     CATTN_OP_MOD, CATTN_OP_SHIFT_LEFT, CATTN_OP_SHIFT_RIGHT, CATTN_OP_DIV,
+                     CATTN_OP_POW, CATTN_OP_FLOOR, CATTN_OP_SQRT, CATTN_OP_EXP, CATTN_OP_EXP2,
+                     CATTN_OP_LOG, CATTN_OP_LOG2, CATTN_OP_TANH, CATTN_OP_SIN, CATTN_OP_COS);
     assert_from_zero(CATTN_CPU, CATTN_CUDA, CATTN_REFERENCE);
     const int arrays[] = {CATTN_Q_OFFSETS,  CATTN_K_OFFSETS, CATTN_Q_LENGTHS,
                           CATTN_K_LENGTHS,  CATTN_Q_STARTS,  CATTN_K_STARTS,
@@ -49,6 +61,9 @@ TEST(enumerators_keep_their_values_and_limits_never_fall) {
     assert_in_range(CATTN_MAX_CACHE_DIM, 576, INT32_MAX);
     assert_in_range(CATTN_MAX_TREE, 64, INT32_MAX);
     assert_in_range(CATTN_MAX_PARTS, 32, INT32_MAX);
+    assert_in_range(CATTN_MAX_OPERATIONS, 256, INT32_MAX);
+    assert_in_range(CATTN_MAX_CAPTURED, 8, INT32_MAX);
+    assert_int_equal(CATTN_MAX_RANK, 8);
 }
 
 #define assert_signature(result, name, ...)                                                        \
@@ -92,6 +107,10 @@ TEST(functions_keep_their_signatures) {
                      size_t *);
     assert_signature(cattn_status, cattn_summarize, const cattn_tensor *, void *, size_t,
                      const cattn_where *);
+    assert_signature(cattn_status, cattn_plan_mask_mod_summary, const cattn_attention *,
+                     const cattn_where *, size_t *);
+    assert_signature(cattn_status, cattn_summarize_mask_mod, const cattn_attention *, void *,
+                     size_t, const cattn_where *);
     assert_signature(cattn_status, cattn_count_devices, cattn_backend, int32_t *);
     assert_signature(cattn_status, cattn_describe_device, const cattn_where *, cattn_device *);
     assert_signature(const char *, cattn_kernel_name, cattn_backend, int32_t);

@@ -135,6 +135,9 @@ void pass(Call *call, Passed passed);
 const char *judge(Call *call, bool *was_refused);
 _Noreturn void found(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* operations.c: a call of its own, with score and mask functions. */
+void try_operations(void);
+
 /* scalars.c: the functions that take no descriptor. */
 void try_scalar_functions(void);
 

@@ -60,6 +60,9 @@ static void play_round(Tally *tally, bool prints) {
         tally->launched[i] |= strcmp(kernel, name) == 0;
     try_scalar_functions();
     release_memory();
+    if (one_in(3))
+        try_operations();
+    release_memory();
 }
 
 /* A kernel's name is its level's, with _ for -, and then its pass. */

@@ -16,7 +16,7 @@ static void spoil_tensor(cattn_tensor *tensor, const Slot slots[], int count) {
     Slot other = slots[between(0, count - 1)];
     switch (between(0, 9)) {
     case 0:
-        tensor->dtype = (int32_t)between(-1, CATTN_U8 + 2);
+        tensor->dtype = (int32_t)between(-1, CATTN_I64 + 1);
         break;
     case 1:
         tensor->data = another_pointer();
@@ -95,7 +95,8 @@ void spoil(Call *call) {
     else if (strchr(slot.field->type, '['))
         ((uint8_t *)slot.at)[between(0, (int64_t)slot.field->bytes - 1)] = 1;
     else if (has_type(slot, "cattn_run_tasks *") || has_type(slot, "const cattn_tensor *") ||
-             has_type(slot, "const cattn_new_tokens *"))
+             has_type(slot, "const cattn_new_tokens *") ||
+             has_type(slot, "const cattn_function *") || has_type(slot, "const cattn_captured *"))
         memset(slot.at, 0, slot.field->bytes);
     else if (strchr(slot.field->type, '*'))
         *(void **)slot.at = another_pointer();

@@ -135,15 +135,44 @@ typedef struct Changes {
     bool has_alibi;
     const Rows *bias;   /* from the step's first key on */
     const Flags *flags; /* [tile_rows] */
+    bool keeps_hidden;  /* a score of -infinity stays so, whatever is added to it */
 
     /* Dropout. */
     const uint32_t *key_words;
     uint32_t threshold;
     float factor;
 
-    /* Written for derivatives: that of the cap, and dS before it is applied. */
+    /* Written for derivatives: that of the cap and score_mod, and dS before it is applied. */
     float *dcaps, *dbias;
 } Changes;
+
+/* A run of vectors, `stride` words apart. If it `has_rows`, each vector of a tile's rows has its
+ * own run, beside that of the one before. */
+typedef struct Operand {
+    Value *at;
+    int32_t stride;
+    bool has_rows;
+} Operand;
+
+static inline Value *at_lane(Operand operand, int32_t lane) {
+    return operand.at + (operand.has_rows ? lane : 0);
+}
+
+/* What an instruction may do besides a node's operation. */
+enum {
+    OP_SPREAD = OPCODES, /* each lane of a becomes a whole vector */
+    OP_UNLESS_HIDDEN,    /* b * c, or 0 where a is -infinity */
+    OP_ADD_PRODUCT,      /* to += a * b, unless a is 0 */
+    OP_COUNT             /* one vector: the sum of a's, which are bools */
+};
+
+/* One operation of a user's function. An operand that it does not use must still be readable. */
+typedef struct Instruction {
+    Node node;
+    bool takes_floats;            /* as its first operand */
+    const cattn_captured *tensor; /* of OP_LOAD */
+    Operand to, a, b, c;
+} Instruction;
 
 /* A tile of the backward pass. dq takes the place of the output, with a `rescale` of 1, and with a
  * `row_sum` of 1, or of 0 for a row that has no gradient. */
@@ -236,6 +265,9 @@ typedef struct Kernels {
 
     /* Changes the scores, and finds their maximum again. */
     void (*modify)(QueryTile *tile, const Step *step, const Changes *changes);
+
+    /* Runs each instruction in turn over `count` vectors. Only float_kernels have it. */
+    void (*execute)(const Instruction *instructions, int32_t length, int32_t lane, int32_t count);
 
     /* weights = 2^((scores - row_max) * to_exponent), with row_max and row_sum brought up to date.
      * to_exponent is positive and finite. */

@@ -84,6 +84,12 @@ VECTOR_INLINE void add_bias(Square scores, const Rows *rows, int32_t lane, int32
         scores[i] = choose(bias[i] == -INFINITY, bias[i], scores[i] + bias[i]);
 }
 
+VECTOR_INLINE void hide_again(Square scores, const float *before) {
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        scores[i] = choose(load(before + i * TILE_ROWS) == -INFINITY, splat(-INFINITY), scores[i]);
+}
+
 /* Flags are transposed four at a time, as words. */
 enum { WORD_FLAGS = sizeof(Word) };
 
@@ -142,6 +148,8 @@ VECTOR_INLINE void modify_vector(QueryTile *tile, const Step *step, Changes chan
             add_alibi(scores, tile, lane, first_key + offset);
         if (changes.bias)
             add_bias(scores, changes.bias, lane, offset);
+        if (changes.keeps_hidden)
+            hide_again(scores, stored);
         if (changes.flags)
             hide_by_flags(scores, flags + offset / WORD_FLAGS);
         hide_by_range(scores, tile, lane, first_key + offset, first_key + keys);

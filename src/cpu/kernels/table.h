@@ -40,12 +40,14 @@ static const Kernels thin_kernels = {.most_rows = THIN_ROWS,
 #endif
 
 #ifdef FOR_FLOATS
-#define FOR_DECODING(level) .for_floats = FOR_FLOATS
+#define IN_FLOATS(level) .for_floats = FOR_FLOATS
 #else
+#include "cpu/kernels/functions.h"
 #include "cpu/kernels/in_place.h"
-#define FOR_DECODING(level)                                                                        \
+#define IN_FLOATS(level)                                                                           \
     .decode_name = level "_decode", .start_band = start_band, .score_in_place = score_in_place,    \
-    .softmax_in_place = softmax_in_place, .accumulate_in_place = accumulate_in_place
+    .softmax_in_place = softmax_in_place, .accumulate_in_place = accumulate_in_place,              \
+    .execute = execute
 #endif
 
 #define KERNEL_TABLE(level)                                                                        \
@@ -55,7 +57,7 @@ static const Kernels thin_kernels = {.most_rows = THIN_ROWS,
         .accumulate = accumulate, .dot_rows = dot_rows, .dot_keys = dot_keys,                      \
         .weigh_tangents = weigh_tangents, .find_weights = find_weights,                            \
         .sum_over_rows = sum_over_rows, .differentiate_weights = differentiate_weights,            \
-        .for_backward = FOR_BACKWARD, FOR_ANY_TILE, FOR_PRODUCTS, FOR_DECODING(level),             \
+        .for_backward = FOR_BACKWARD, FOR_ANY_TILE, FOR_PRODUCTS, IN_FLOATS(level),                \
     }
 
 #endif
