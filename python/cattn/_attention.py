@@ -310,7 +310,7 @@ def summarize_mask_mod(
     function, and the tensors that it captures, as they are now.
 
     Args:
-        q, k: As in those calls. Only their device counts, and their shapes up to the heads.
+        q, k: Like those of the calls, whose dtype and head dimension may differ. No value is read.
     """
     problem = _with_offsets({"q": q, "k": k}, q_offsets, k_offsets)
     open_function(problem, "mask_mod", mask_mod)
@@ -411,7 +411,8 @@ def plan(
     """Says how `attention`, or with offsets `packed_attention`, would run, or why it cannot.
 
     With `backward`, it says that of their backward pass, for contiguous gradients. These include
-    all that it can have, but that of the bias only with `with_dbias`.
+    all that it can have, but that of the bias only with `with_dbias`, and those of captured tensors
+    only if they require one.
     """
     problem = _with_offsets({"q": q, "k": k, "v": v}, q_offsets, k_offsets)
     PLAN.state(problem, options, type(q) is Quantized)

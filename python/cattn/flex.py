@@ -16,6 +16,7 @@ from cattn._records import MaskModSummary
 __all__ = ["create_block_mask", "flex_attention"]
 
 _PAIRS_AT_ONCE = 2**24
+_LISTS = _theirs.BlockMask.__annotations__.keys() - {"mask_mod", "seq_lengths", "BLOCK_SIZE"}
 
 
 def __getattr__(name: str) -> Any:
@@ -41,8 +42,12 @@ class SummarizedBlockMask(_theirs.BlockMask):
     def shape(self) -> tuple[int, ...]:
         return *self._batch, *self.seq_lengths
 
+    def to(self, device: torch.device | str) -> _theirs.BlockMask:
+        is_there = torch.empty(0, device=device).device == self._device
+        return self if is_there else super().to(device)
+
     def __getattr__(self, name: str) -> Any:
-        if not name.endswith(("_num_blocks", "_indices")):
+        if name not in _LISTS:
             raise AttributeError(name)
         vars(self).update(vars(self._with_lists()) | vars(self))
         return object.__getattribute__(self, name)

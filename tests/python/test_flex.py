@@ -100,7 +100,7 @@ def test_our_block_mask_has_pytorchs_lists_when_asked(monkeypatch):
     monkeypatch.setattr(flex, "_PAIRS_AT_ONCE", 50_000)
     arguments = same_document(new_documents("cpu")), 2, None, 300, 400, "cpu", 64
     ours, wanted = flex.create_block_mask(*arguments), theirs.create_block_mask(*arguments)
-    assert ours.shape == wanted.shape and "kv_indices" not in vars(ours)
+    assert ours.shape == wanted.shape and ours.to("cpu") is ours and "kv_indices" not in vars(ours)
     torch.testing.assert_close(ours.as_tuple()[:-1], wanted.as_tuple()[:-1])
     assert ours.sparsity() == wanted.sparsity() and str(ours) == str(wanted)
 

@@ -125,6 +125,20 @@ def test_a_compiler_names_what_cannot_be_traced():
         torch.compile(attend, backend="eager")(lambda s, *_: s if s > 0 else -s)
 
 
+def test_a_function_that_breaks_the_graph_is_traced_eagerly(capsys):
+    inputs, table = draw("cpu", torch.float32, queries=30), new_table("cpu")
+
+    def score_mod(score, *indices):
+        print("traced")
+        return relative(table)(score - table[0, 0], *indices)
+
+    def attend(q, k, v):
+        return cattn.attention(q, k, v, score_mod=score_mod)
+
+    expect_same_passes(torch.compile(attend, backend="eager"), attend, inputs, [table])
+    assert capsys.readouterr().out.split() == ["traced"] * 2
+
+
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 def test_checkpointing(is_compiled):
     layer, inputs = Layer(), draw("cpu", torch.float32, queries=30)

@@ -93,6 +93,20 @@ def test_over_a_cache_the_query_is_its_position(usual, queries, paged):
     check_forward(tile_of(q, k, v, stated), out, lse)
 
 
+@torch.no_grad()
+def test_in_fp8_and_in_the_invariant_mode(device):
+    inputs, (options, _) = draw(device, torch.bfloat16), table_and_documents(device)
+    for given, more in ((cattn.quantize(*inputs), {}), (inputs, {"invariant": True})):
+        out, lse = cattn.attention(*given, return_lse=True, **options, **more)
+        check_forward(tile_of(*given, options), out, lse)
+
+
+def test_a_plan_takes_functions(usual):
+    inputs, (options, _) = draw(*usual), table_and_documents(usual[0])
+    for backward in (False, True):
+        assert cattn.plan(*inputs, backward=backward, **options).kernel in cattn.kernels(usual[0])
+
+
 def test_tangents(usual):
     inputs, (options, _) = draw(*usual), table_and_documents(usual[0])
     tangents = {f"t{x}": y.detach().flip(0) for x, y in zip("qkv", inputs, strict=True)}
@@ -204,6 +218,11 @@ def test_a_summary_is_refused_where_it_would_be_wrong(device):
     ]:
         with pytest.raises(ValueError, match=message):
             cattn.attention(*inputs, mask_mod=summary, **options)
+    listed = [150, 20]
+    of_list = cattn.summarize_mask_mod(same_document(document), q, k, k_lengths=listed)
+    listed[1] = 150
+    with pytest.raises(ValueError, match="k_lengths is not"):
+        cattn.attention(q, k, v, mask_mod=of_list, k_lengths=listed)
     document[0, 0] = 9
     with pytest.raises(ValueError, match="changed in place"):
         cattn.attention(q, k, v, mask_mod=summary, k_lengths=lengths)

@@ -52,9 +52,16 @@ def _reads(words: Words, opcode: int) -> bool:
     return False
 
 
+def _kept(indices: Any) -> object:
+    """Only a tensor counts its changes, so the values of anything else are copied."""
+    if type(indices).__module__ == "numpy":
+        return indices.tolist()
+    return list(indices) if isinstance(indices, (list, tuple, range)) else indices
+
+
 def geometry_of(problem: Problem) -> dict[str, Any]:
     """All that a mask function's summary depends on, beside the function and q's shape."""
-    places = {name: problem.get(name) for name in _PLACES}
+    places = {name: _kept(problem.get(name)) for name in _PLACES}
     if places["k_offsets"] is None:
         places["k_offsets"] = places["q_offsets"]
     keys = (0, 0, 0, *shape(problem["k"]))[-3]
@@ -80,9 +87,9 @@ def serves_shape(summary: MaskModSummary, q_shape: tuple[int, ...]) -> bool:
 
 
 def _is_same(given: object, kept: object) -> bool:
-    """The contents of arrays may be on a GPU, so those must be one object."""
-    is_array = hasattr(given, "dtype") or hasattr(kept, "dtype")
-    return given is kept if is_array else given == kept
+    """The contents of tensors may be on a GPU, so those must be one object."""
+    is_tensor = hasattr(given, "dtype") or hasattr(kept, "dtype")
+    return given is kept if is_tensor else given == kept
 
 
 def take_summary(problem: Problem) -> None:
@@ -99,7 +106,7 @@ def take_summary(problem: Problem) -> None:
     for name, given in geometry_of(problem).items():
         if not _is_same(given, summary.geometry[name]):
             raise ValueError(
-                f"{name} is not what mask_mod was summarised for; it must be equal, and as an "
-                "array the very same object"
+                f"{name} is not what mask_mod was summarised for; it must be equal, and as a "
+                "tensor the very same object"
             )
     problem["mask_mod_summary"] = summary.data

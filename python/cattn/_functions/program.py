@@ -1,5 +1,7 @@
 """A function as the library takes it: typed operations, each of which names earlier ones."""
 
+import functools
+import itertools
 import struct
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -43,6 +45,7 @@ class Value:
         self.indices: Sequence[object] = ()
 
 
+@functools.cache
 def type_of_dtype(dtype: object) -> int:
     name = dtype_name(getattr(dtype, "name", dtype))
     for word, found in (("float", FLOAT), ("int", INT), ("bool", BOOL)):
@@ -75,7 +78,7 @@ class Program:
     def words(self, result: Value) -> Words:
         """The library takes the last operation for the result."""
         needed = list(self.operations)[: result.operation + 1]
-        return tuple([int(word) for operation in needed for word in operation])
+        return tuple(map(int, itertools.chain.from_iterable(needed)))
 
     def lift(self, x: Any) -> Value | float:
         """Makes an operand a number, or a value that has an operation."""
@@ -106,8 +109,13 @@ class Program:
         return self.index(part, (0,) * sum(i is None for i in part.indices))
 
     def type_of(self, x: object) -> int:
-        lifted = self.lift(x)
-        return lifted.type if isinstance(lifted, Value) else _TYPES_OF_NUMBERS[type(lifted)]
+        if isinstance(x, Value):
+            return x.type
+        return (
+            _TYPES_OF_NUMBERS[type(x)]
+            if type(x) in _TYPES_OF_NUMBERS
+            else self.type_of(self.lift(x))
+        )
 
     def _constant(self, number: float, type: int) -> Value:
         if type == FLOAT:

@@ -6,7 +6,7 @@ Every call traces anew. That takes microseconds, and no change to a closure can 
 import functools
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 from cattn._functions.operations import OPERATIONS, Operations
 from cattn._functions.program import BOOL, FLOAT, INT, Opcode, Unsupported, Value, Words
@@ -32,9 +32,10 @@ class _Program(Operations):
 
 def _find_program(operands: Iterable[object]) -> _Program | None:
     for x in operands:
-        found = _find_program(x) if isinstance(x, (tuple, list)) else None
-        if found or isinstance(x, Traced):
-            return found or getattr(x, "program", None)
+        if isinstance(x, Traced):
+            return cast(_Program, x.program)
+        if isinstance(x, (tuple, list)) and (found := _find_program(x)):
+            return found
     return None
 
 

@@ -9,12 +9,14 @@ import operator
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Generic, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol
 
 from cattn._errors import type_name
 from cattn._fields import Problem
-from cattn._functions.tracing import Function, Trace
 from cattn._records import Array, Summary
+
+if TYPE_CHECKING:
+    from cattn._functions.tracing import Function, Trace
 
 HOST = -1
 """A device is a GPU's ordinal, or this."""
@@ -65,7 +67,7 @@ class Layer(Protocol[Array]):
     ) -> tuple[Array, Array]: ...
     def quantize(self, name: str, x: Array, block: int, rotate: bool) -> tuple[Array, Any]: ...
     def summarize(self, mask_or_bias: Array) -> Summary: ...
-    def trace(self, name: str, function: Function, q: Array) -> Trace: ...
+    def trace(self, name: str, function: "Function", q: Array) -> "Trace": ...
     def summarize_mask_mod(self, problem: Problem) -> Array | None: ...
     def draw_seed(self, q: Array) -> object: ...
 

@@ -39,11 +39,7 @@ def _readable(name: str, x: Tensor | int, q: Tensor) -> Tensor:
 
 
 def trace(name: str, function: Function, q: Tensor) -> Trace:
-    found = None
-    if is_dynamo_compiling():
-        kinds = [torch.float32] * (name == "score_mod") + [torch.int32] * 4
-        arguments = [torch.empty((), dtype=dtype, device=q.device) for dtype in kinds]
-        found = trace_in_dynamo(name, function, arguments)
+    found = trace_in_dynamo(name, function, q.device) if is_dynamo_compiling() else None
     if found is None:
         run = _trace_unseen if "torch._dynamo" in sys.modules else _trace
         found = run(name, function, q.device)
@@ -65,5 +61,6 @@ def summarize_mask_mod(problem: Problem) -> Tensor | None:
     else:
         data = direct.summarize_mask_mod(problem)
     if not is_dynamo_compiling() and type(data) is Tensor:
-        direct.watch_for_changes(data, *[x for name, x in given.items() if name not in "qk"])
+        del given["q"], given["k"]
+        direct.watch_for_changes(data, *given.values())
     return data

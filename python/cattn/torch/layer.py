@@ -7,7 +7,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cattn import _native, ops
-from cattn._fields import ADDENDS, FOR_FURTHER_RESULTS, GRADIENTS, Problem, results_of, written
+from cattn._fields import (
+    ADDENDS,
+    CAPTURED,
+    FOR_FURTHER_RESULTS,
+    GRADIENTS,
+    Problem,
+    results_of,
+    written,
+)
 from cattn._records import Summary
 from cattn.torch import autograd, direct, private
 from cattn.torch.autocast import autocast
@@ -172,6 +180,9 @@ def backward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
 def plan(problem: Problem, backward: bool) -> tuple[str, int, int, int]:
     problem |= {name: with_own_data(name, x) for name, x in to_tensors(problem).items()}
     autocast(problem)
+    if backward:
+        learned = [x for x in CAPTURED if x in problem and problem[x].requires_grad]
+        problem |= new_gradients(problem, learned)
     make = _native.plan_backward if backward else _native.plan_forward
     return make(direct.LIBRARY, direct.lendable(problem, checks_indices=False))
 

@@ -106,10 +106,13 @@ def _trace_locals(context: Any) -> None:
     )
 
 
-def trace_in_dynamo(name: str, function: Function, arguments: list[Tensor]) -> Trace | None:
+def trace_in_dynamo(name: str, function: Function, device: torch.device) -> Trace | None:
     """None if the graph broke here, so that this runs uncompiled."""
     from torch._dynamo.comptime import comptime
 
+    dtypes = [torch.float32] * (name == "score_mod") + [torch.int32] * 4
+    arguments = [torch.empty((), dtype=dtype, device=device) for dtype in dtypes]
     words, captured = (), ()
     comptime(_trace_locals)
+    del name, function, arguments  # Dynamo may drop a variable after its last use
     return Trace(words, captured) if words else None
