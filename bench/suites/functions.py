@@ -8,6 +8,7 @@ from .common import DOCUMENTS, SHORT_DOCUMENTS, K, backward, mean_and_worst, squ
 _CAUSAL = {f"d{dim}": square(4, 4 * K, 2 * K // dim, dim, True) for dim in (64, 128)}
 _MASKED = square(1, 16 * K, 16, 128, True, mask="function")
 
+# FlexAttention does not compile the table on a GPU.
 _FUNCTIONS = Suite(
     "functions",
     "Score and mask functions, with each mask's summary prepared",
@@ -22,7 +23,7 @@ _FUNCTIONS = Suite(
         "mask/dilated": replace(_MASKED, window=4 * K, dilation=4),
     },
     ("unprepared", "fa4", "flex"),
-    [*mean_and_worst("fa4", 1.1, 1), Target("flex", 1.5, across="mean")],
+    [*mean_and_worst("fa4", 1.1, 1), Target("flex", 1.5, "(?!table)", "mean")],
     group="functions",
     only={"unprepared": "mask"},
 )

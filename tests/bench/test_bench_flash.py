@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cattn
-from bench import masks
+from bench import masks, score_mods
 from bench.inputs import Inputs
 from bench.problem import Problem
 
@@ -49,7 +49,7 @@ def installed(monkeypatch):
         "flash_attn.cute.block_sparsity": SimpleNamespace(
             BlockSparseTensorsTorch=lambda *lists, block_size: lists
         ),
-        "cutlass": SimpleNamespace(),
+        "cutlass": SimpleNamespace(min=min, max=max),
         "cutlass.cute": SimpleNamespace(jit=lambda function: function),
     }
     for name, module in modules.items():
@@ -82,18 +82,21 @@ def test_each_is_given_the_same_problem(installed, statuses, problem, expected):
         {"chunk": 400, "queries": 200},
         {"causal": False, "blocks": True},
         {"causal": False, "scattered": True},
+        {"causal": False, "image": 5},
+        {"window": 500, "dilation": 4},
     ],
 )
 def test_block_lists_and_ranges_make_up_the_mask(installed, changes):
     problem = replace(CAUSAL, **{"queries": 1300, "keys": 1300, "backward": True} | changes)
     inputs = Inputs(problem, "cpu")
     options = import_module("bench.contenders.fa4_mods").mask_options(inputs)
-    tensors, keys = options["aux_tensors"], torch.arange(problem.keys)
-    rule = (
-        tensors[0].bool()
-        if problem.scattered
-        else (keys >= tensors[0][:, None]) & (keys < tensors[1][:, None])
-    )
+    tensors, keys = options.get("aux_tensors"), torch.arange(problem.keys)
+    if tensors is None:
+        rule = options["mask_mod"](0, 0, keys[:, None], keys, None, None)
+    elif problem.scattered:
+        rule = tensors[0].bool()
+    else:
+        rule = (keys >= tensors[0][:, None]) & (keys < tensors[1][:, None])
 
     def blocks(counts, order):
         listed = torch.arange(order.shape[-1]) < counts[0, 0, :, None]
@@ -108,6 +111,15 @@ def test_block_lists_and_ranges_make_up_the_mask(installed, changes):
     assert torch.equal(blocks(*backward[:2]), partial.T) and torch.equal(
         blocks(*backward[2:]), full.T
     )
+
+
+@pytest.mark.parametrize("score", ["table", "forgetting"])
+def test_score_functions_are_those_of_the_others(installed, score):
+    inputs = Inputs(replace(CAUSAL, queries=300, keys=300, score=score), "cpu")
+    options = import_module("bench.contenders.fa4_mods").score_options(inputs)
+    for pair in torch.tensor([[0, 1, 7, 2], [1, 3, 299, 0], [1, 0, 0, 299]]):
+        got = options["score_mod"](0.5, *pair[:, None], None, options["aux_tensors"])
+        assert got == score_mods.score_mod(inputs)(0.5, *pair)
 
 
 def test_a_peer_that_is_not_installed_is_missing(statuses, monkeypatch):
