@@ -115,7 +115,9 @@ def test_a_slice_with_another_function_decodes_from_shared_keys():
     check_forward(tile_of(q, *shared, {"causal": True, "query_position": 200}), *results)
 
 
-@pytest.mark.parametrize("maker", ["ours", "theirs", "compiled"])
+@pytest.mark.parametrize(
+    "maker", ["ours", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("theirs", "compiled"))]
+)
 @pytest.mark.usefixtures("fresh_compiler")
 def test_a_program_that_compiles_them_still_runs(maker):
     def compiled(function):

@@ -79,6 +79,7 @@ def test_a_compiled_module(backend):
     torch.testing.assert_close(got, wanted)
 
 
+@pytest.mark.sweep
 def test_new_lengths_and_new_tables_do_not_compile_again():
     def attend(q, k, v, table, document):
         def score_mod(score, b, h, i, j):
@@ -149,7 +150,7 @@ def test_checkpointing(is_compiled):
     expect_same_passes(compiled(attend) if is_compiled else attend, layer, inputs, [layer.slopes])
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_an_exported_program_is_saved_and_trains_at_other_lengths(strict):
     layer, file, tokens = Layer(), io.BytesIO(), {1: torch.export.Dim("tokens", min=2, max=400)}
     inputs = tuple(x.detach() for x in draw("cpu", torch.float32, queries=50))
@@ -160,6 +161,7 @@ def test_an_exported_program_is_saved_and_trains_at_other_lengths(strict):
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 
+@pytest.mark.sweep
 def test_a_summary_is_made_inside_or_outside_a_compiled_graph():
     inputs, mask_mod = draw("cpu", torch.float32), same_document(new_documents("cpu"))
     outside = cattn.summarize_mask_mod(mask_mod, *inputs[:2])
@@ -173,6 +175,7 @@ def test_a_summary_is_made_inside_or_outside_a_compiled_graph():
     expect_same_passes(compiled(summarized), lambda *x: twice(*x, mask_mod, mask_mod), inputs)
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 def test_compiled_calls_over_a_cache_and_into_an_output():
     (q, k, v), (options, _) = (
