@@ -230,3 +230,26 @@ def test_jvp_takes_tangents_of_the_inputs_but_not_of_captured_tensors():
     torch.testing.assert_close(torch.func.jvp(attend, (q,), (q.flip(0),)), wanted)
     with pytest.raises(NotImplementedError, match="score_mod's tensor 0 has a tangent"):
         torch.func.jvp(attend, (q, table), (q, table))
+
+
+def test_batched_gradients_and_those_beside_a_tangent():
+    (q, k, v), table = draw("cpu", torch.float32, (1,), 3, dim=2), new_table("cpu")
+
+    def attend(table):
+        return cattn.attention(q, k, v, score_mod=relative(table))
+
+    wanted = torch.autograd.functional.jacobian(attend, table)
+    torch.testing.assert_close(torch.func.jacrev(attend)(table), wanted)
+    batched = torch.autograd.functional.jacobian(attend, table, vectorize=True)
+    torch.testing.assert_close(batched, wanted)
+    out, _ = cattn.attention_jvp(q, k, v, tq=q.detach(), score_mod=relative(table))
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), table)[0], wanted.sum((0, 1, 2, 3)))
+
+
+def test_vmap_over_a_masks_tensor_alone():
+    (q, k, v), documents = draw("cpu", torch.float32, (1,), 50), new_documents("cpu")[:, None]
+
+    def attend(document):
+        return cattn.attention(q, k, v, mask_mod=same_document(document))
+
+    assert torch.equal(torch.func.vmap(attend)(documents), torch.stack([*map(attend, documents)]))

@@ -195,6 +195,7 @@ REFUSED = {
     "TABLE[n, 1:3]": "an index that is no integer",
     "np.zeros(3)[n]": "indexes one that cattn cannot reach",
     "sum(torch.zeros(3)[n] for _ in range(9))": "captures more than 8 tensors",
+    "x.astype('i4')": "uses the dtype i4",
     "x + 'a'": "computes with a str",
 }
 
@@ -263,7 +264,9 @@ def test_numpys_arrays_and_functions_give_what_pytorchs_do():
     array, dtable = table.detach().numpy(), np.empty(table.shape, np.float32)
 
     def in_numpy(score, b, h, q, k, scale):
-        bias = array[h][np.clip(q - k, -20, 20) + 20] - decay(h, (q - k).astype(np.float32))
+        bias = array[h][np.clip(q - k, -20, 20) + 20] - decay(
+            h, (q - k).astype(np.float32).astype("int64")
+        )
         return np.where(q > k, np.tanh(score), np.maximum(score * scale, 0)) + bias
 
     def in_torch(score, b, h, q, k):

@@ -47,6 +47,10 @@ def _cast(type: int) -> Operation:
     return lambda self, input: self.cast(input, type)
 
 
+def _names_a_dtype(x: object) -> bool:
+    return isinstance(x, str) and not x.startswith(("cpu", "cuda", "meta"))
+
+
 class Operations(Program):
     """Each public member is one operation."""
 
@@ -230,7 +234,7 @@ class Operations(Program):
         for x in given:
             if hasattr(x, "shape") and not isinstance(x, type):
                 dtype = getattr(x, "dtype", None)
-            elif isinstance(x, type) or hasattr(x, "itemsize"):
+            elif isinstance(x, type) or hasattr(x, "itemsize") or _names_a_dtype(x):
                 dtype = x
         return self.positive(input) if dtype is None else self.cast(input, type_of_dtype(dtype))
 
