@@ -121,6 +121,8 @@ def check_refusals(mesh):
             cattn.attention(type(q).from_local(q.to_local(), mesh, [placement]), q, q)
     with pytest.raises(TypeError, match=r"k is a torch\.Tensor; it must be a DTensor"):
         cattn.attention(q, k.to_local(), v)
+    with pytest.raises(NotImplementedError, match="score_mod or mask_mod would see a shard's"):
+        cattn.attention(q, k, v, mask_mod=lambda b, h, i, j: h > 0)
     with pytest.raises(TypeError, match="v is a DTensor"):
         cattn.attention(q.to_local(), k.to_local(), v)
     with pytest.raises(ValueError, match="k and v have shapes"):

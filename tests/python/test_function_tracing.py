@@ -196,6 +196,7 @@ REFUSED = {
     "np.zeros(3)[n]": "indexes one that cattn cannot reach",
     "sum(torch.zeros(3)[n] for _ in range(9))": "captures more than 8 tensors",
     "x.astype('i4')": "uses the dtype i4",
+    "torch.tensor(n)": "makes a tensor of one",
     "x + 'a'": "computes with a str",
 }
 
@@ -293,5 +294,7 @@ def test_numpys_arrays_and_functions_give_what_pytorchs_do():
 
 def test_jax_is_refused_by_name():
     q = pytest.importorskip("jax.numpy").ones((1, 3, 1, 8))
-    with pytest.raises(NotImplementedError, match=r"jax\.Array; mask_mod needs"):
-        cattn.attention(q, q, q, mask_mod=lambda b, h, q, k: q > k)
+    summary = cattn.summarize_mask_mod(lambda b, h, q, k: q > k, np.array(q), np.array(q))
+    for mask_mod in (summary.function, summary):
+        with pytest.raises(NotImplementedError, match=r"jax\.Array; mask_mod needs"):
+            cattn.attention(q, q, q, mask_mod=mask_mod)

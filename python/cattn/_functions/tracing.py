@@ -115,7 +115,9 @@ class Traced(Value):
         "makes a NumPy array of a traced value, or indexes one that cattn cannot reach",
         "q must be a NumPy array too, and the function must have the array as a variable",
     )
-    __iter__ = _refusing("iterates over a traced value", "index it")
+    __iter__ = __len__ = _refusing(
+        "iterates over a traced value, or makes a tensor of one", "compute with it as it is"
+    )
     __matmul__ = __rmatmul__ = _refusing("uses @, which is not supported", "write out the sum")
 
 

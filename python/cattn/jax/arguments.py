@@ -1,7 +1,7 @@
 """From the forms that an argument may have to the arrays and the constants of a compiled call."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +99,15 @@ def dtype_name(name: str, value: Any) -> str:
         raise TypeError(f"{name} is {value!r}; it must be a dtype of JAX") from None
 
 
+def refuse_function(name: str) -> NoReturn:
+    raise NotImplementedError(
+        f"q is a jax.Array; {name} needs NumPy's arrays or PyTorch's tensors, so use mask or bias"
+    )
+
+
 def _constant(name: str, value: object, problem: Problem) -> object:
+    if KINDS[name] == "function":  # from a summary
+        refuse_function(name)
     if KINDS[name] == "dtype":
         return dtype_name(name, value)
     if isinstance(value, jax.Array) or not isinstance(value, Hashable):

@@ -13,7 +13,7 @@ from cattn._records import Summary
 from cattn.arrays import HOST
 from cattn.arrays.numpy import LIBRARY
 from cattn.jax import program
-from cattn.jax.arguments import Constants, dtype_name, split
+from cattn.jax.arguments import Constants, dtype_name, refuse_function, split
 from cattn.jax.arguments import expect_array as expect_array
 from cattn.jax.passes import run_pass, state
 from cattn.jax.primitive import Arrays
@@ -114,13 +114,11 @@ def summarize(mask_or_bias: jax.Array) -> Summary:
 
 
 def trace(name: str, _function: object, _q: jax.Array) -> NoReturn:
-    raise NotImplementedError(
-        f"q is a jax.Array; {name} needs NumPy's arrays or PyTorch's tensors, so use mask or bias"
-    )
+    refuse_function(name)
 
 
 def summarize_mask_mod(problem: Problem) -> NoReturn:
-    trace("mask_mod", None, problem["q"])
+    refuse_function("mask_mod")
 
 
 def draw_seed(_q: object) -> NoReturn:

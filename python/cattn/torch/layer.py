@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cattn import _native, ops
+from cattn._errors import label
 from cattn._fields import (
     ADDENDS,
     CAPTURED,
@@ -117,7 +118,7 @@ def forward_any(problem: Problem) -> Tensor | tuple[Tensor, ...]:
     else:
         for name, x in tensors.items():
             if is_sharded(x):
-                raise TypeError(f"{name} is a DTensor; q must be one too")
+                raise TypeError(f"{label(name, problem)} is a DTensor; q must be one too")
         if "k_cache" in problem and "k" not in problem:
             for name in ("v", "slots", "cos"):  # which the operators that only read do not take
                 if name in problem:

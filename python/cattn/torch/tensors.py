@@ -106,8 +106,8 @@ def expect_no_gradients(tensors: Named, what: str, instead: str) -> None:
     for name, x in tensors.items():
         if x.requires_grad and torch.is_grad_enabled():
             raise NotImplementedError(
-                f"{name} requires a gradient, and {what} has no backward pass; use "
-                f"torch.no_grad(), or {instead}"
+                f"{label(name, tensors)} requires a gradient, and {what} has no backward pass; "
+                f"use torch.no_grad(), or {instead}"
             )
 
 
