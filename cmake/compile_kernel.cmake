@@ -38,6 +38,16 @@ if(failed)
   message(FATAL_ERROR "${report}")
 endif()
 
+# The library holds this PTX as it is, so it loses its indentation and all comments but markers.
+if(IMAGE MATCHES "(programmed|classify|routines)[.]ptx$")
+  file(READ ${IMAGE} ptx)
+  string(REGEX REPLACE "// (begin|end) inline asm" "" ptx "${ptx}")
+  string(REGEX REPLACE "\n[ \t\n]+" "\n" ptx "${ptx}")
+  string(REPLACE " \t" " " ptx "${ptx}")
+  string(REPLACE ", " "," ptx "${ptx}")
+  file(WRITE ${IMAGE} "${ptx}")
+endif()
+
 string(REGEX MATCHALL "[0-9]+ bytes spill stores" spills "${report}") # for each architecture
 list(SORT spills COMPARE NATURAL ORDER DESCENDING)
 string(REGEX MATCH "^[0-9]+" spills "${spills}")

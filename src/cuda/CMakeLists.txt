@@ -78,6 +78,14 @@ function(run_nvcc output source dtype)
     VERBATIM)
 endfunction()
 
+# The remaining arguments are the kernel's source and settings, for tests/emulator.
+function(embed name file)
+  set_property(DIRECTORY APPEND PROPERTY images ${CMAKE_CURRENT_BINARY_DIR}/${file})
+  set_property(DIRECTORY APPEND_STRING PROPERTY table "EMBED(${name}, \"${file}\")\n")
+  string(JOIN " " recipe ${name} ${ARGN})
+  set_property(GLOBAL APPEND PROPERTY cattn_kernels "${recipe}")
+endfunction()
+
 # A kernel for each of the `dtypes`, which stand for DTYPE in its `pattern` of a name. The remaining
 # arguments are its -D settings. Two thirds of a kernel's time go into making its PTX, so bf16 and
 # fp16 share that, unless Hopper needs PTX of its own.
@@ -109,10 +117,33 @@ function(add_kernels pattern source dtypes)
     else()
       run_nvcc(${image} ${path} "" -fatbin ${targets} ${settings})
     endif()
-    set_property(DIRECTORY APPEND PROPERTY images ${image})
-    set_property(DIRECTORY APPEND_STRING PROPERTY table "EMBED(${name})\n")
-    string(JOIN " " recipe ${name} ${source} ${targets} ${settings})
-    set_property(GLOBAL APPEND PROPERTY cattn_kernels "${recipe}") # for tests/emulator
+    embed(${name} ${name}.fatbin ${source} ${targets} ${settings})
+  endforeach()
+endfunction()
+
+# Likewise for kernels that stay PTX, until the host has spliced a user's functions into them. The
+# `dtypes` are fp32, both of the others, or any.
+function(add_programmed_kernels pattern source dtypes)
+  if(pattern MATCHES "^sm90" AND NOT with_hopper)
+    return()
+  elseif(pattern MATCHES "^sm90")
+    set(target ${for_hopper})
+  else()
+    list(GET for_portable 0 target)
+  endif()
+  list(GET dtypes 0 first)
+  string(REPLACE DTYPE ${first} file ${pattern}.ptx)
+  set(settings ${ARGN})
+  if(first STREQUAL fp32)
+    list(APPEND settings -DDTYPE=f32)
+  endif()
+  run_nvcc(${CMAKE_CURRENT_BINARY_DIR}/${file} ${CMAKE_CURRENT_SOURCE_DIR}/kernels/${source} ""
+           -ptx -Xptxas=--version ${target} ${settings})
+  foreach(dtype IN LISTS dtypes)
+    string(REPLACE DTYPE ${dtype} name ${pattern})
+    string(REPLACE fp f ptx_dtype ${dtype})
+    string(REPLACE any bf16 ptx_dtype ${ptx_dtype})
+    embed(${name} ${file} ${source} ${target} -DKERNEL=${name} ${ARGN} -DDTYPE=${ptx_dtype})
   endforeach()
 endfunction()
 
@@ -159,7 +190,12 @@ function(add_variants family dtypes part)
     set(the_COSTS 0 0)
   endif()
   string(JOIN ", " numbers ${the_DIMS} ${the_TILE} ${the_COSTS} ${the_WARPS})
-  add_kernels(${family}_${part}_DTYPE_${shape} ${source} "${dtypes}" ${settings})
+  if("programmed" IN_LIST the_WITH)
+    add_programmed_kernels(${family}_${part}_DTYPE_${shape} ${source} "${dtypes}" ${settings})
+    set_property(DIRECTORY APPEND PROPERTY programmed ${dtypes})
+  else()
+    add_kernels(${family}_${part}_DTYPE_${shape} ${source} "${dtypes}" ${settings})
+  endif()
   foreach(dtype IN LISTS dtypes)
     set(name ${family}_${part}_${dtype}_${shape})
     string(REPLACE fp f ptx_dtype ${dtype})
@@ -180,7 +216,8 @@ function(sm80_fp32)
 endfunction()
 include(variants.cmake)
 
-foreach(helper scheduler fill copy summarize append merge quantize dsinks add_splits dscore_scale)
+foreach(helper scheduler fill copy summarize append merge quantize dsinks add_splits dscore_scale
+        add_copies)
   add_kernels(${helper} helpers/${helper}.cu any)
 endforeach()
 foreach(helper prepare gather combine)
@@ -189,7 +226,15 @@ endforeach()
 add_kernels(dequantize_DTYPE helpers/dequantize.cu "bf16;fp16")
 add_kernels(sm80_dbias_DTYPE sm80/dbias.cu "bf16;fp16;fp32")
 add_kernels(sm90_dbias_DTYPE sm90/dbias.cu "bf16;fp16")
+foreach(dtypes "bf16;fp16" fp32)
+  add_programmed_kernels(sm80_dbias_DTYPE_programmed sm80/dbias.cu "${dtypes}"
+                         -DFEATURES=MODIFIED+PROGRAMMED)
+endforeach()
+add_programmed_kernels(classify helpers/classify.cu any)
+add_programmed_kernels(routines score/routines.cu any)
 
+get_property(programmed DIRECTORY PROPERTY programmed)
+list(LENGTH programmed programmed)
 get_property(table DIRECTORY PROPERTY table)
 file(CONFIGURE OUTPUT kernels.def CONTENT "${table}")
 get_property(images DIRECTORY PROPERTY images)
@@ -199,11 +244,12 @@ add_library(cattn_cuda OBJECT
   host/estimate.c host/features.c host/fill.c host/fp8.c host/forced.c host/job.c host/kernels.c host/launch.c host/merge.c
   host/modifier_gradients.c host/modifiers.c host/row_stats.c host/short.c host/split_kv.c
   host/staging.c host/tensor_map.c host/validate.c host/workspace_bound.c
+  host/functions.c host/instructions.c host/markers.c host/splice.c host/spliced.c host/text.c
   ${images})
 target_include_directories(cattn_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src
   ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(cattn_cuda SYSTEM PRIVATE ${CATTN_CUDA_INCLUDE})
-target_compile_definitions(cattn_cuda PRIVATE WITH_HOPPER=${with_hopper})
+target_compile_definitions(cattn_cuda PRIVATE WITH_HOPPER=${with_hopper} PROGRAMMED_VARIANTS=${programmed})
 set_source_files_properties(host/kernels.c PROPERTIES
   OBJECT_DEPENDS "${images}" COMPILE_DEFINITIONS IMAGE_FOLDER="${CMAKE_CURRENT_BINARY_DIR}")
 target_sources(cattn PRIVATE $<TARGET_OBJECTS:cattn_cuda>)

@@ -8,7 +8,8 @@ While that fixture is in use, cattn's Python functions and harness.c_call go to 
 library whose CPU back end is the CUDA one. Its driver (gpu/) pretends to be an H100 with
 CATTN_TEST_MULTIPROCESSORS multiprocessors, by default 3, or the GPU that CATTN_TEST_GPU names.
 g++ compiles each kernel at its first launch, with the build's settings, and with include/ in the
-place of src/cuda/ptx. A new wrapper of PTX there needs its twin here.
+place of src/cuda/ptx. A new wrapper of PTX there needs its twin here. What the host splices
+into a kernel for a user's function is translated by spliced.py.
 
 docs/testing.md says what it can show, and what it cannot.
 """
@@ -25,6 +26,8 @@ import subprocess
 import traceback
 from pathlib import Path
 from unittest import mock
+
+import spliced
 
 import cattn
 from harness import c_call
@@ -46,10 +49,11 @@ class Program(ctypes.Structure):
         ("entry", ctypes.c_void_p),
         ("variables", ctypes.c_void_p * 2),
         ("seed", ctypes.c_uint32),
+        ("markers", ctypes.c_void_p),
     )
 
 
-FindProgram = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(Program))
+FindProgram = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.POINTER(Program))
 
 
 def compile_with(*options, source=""):
@@ -66,6 +70,7 @@ class Emulator:
         lines = map(str.split, (folder / "kernels.txt").read_text().splitlines())
         self.recipes = {name: recipe for name, *recipe in lines}
         self.load_kernel = functools.cache(self.load_kernel)
+        self.load_markers = functools.cache(self.load_markers)
 
         self.driver, self.finder = ctypes.CDLL(self.driver_path), FindProgram(self.find_program)
         hook = ctypes.c_void_p.in_dll(self.driver, "gpu_find_program")
@@ -84,9 +89,9 @@ class Emulator:
     @contextlib.contextmanager
     def in_use(self):
         """Meanwhile a test may set `seed`, and `overlay`, a folder whose files hide those of src.
-        `launched` gains the name of each kernel."""
+        `launched` gains the name of each kernel, and `spliced` the PTX of those that have it."""
         self.seed = int(os.environ.get("CATTN_TEST_SCHEDULE", "0"))
-        self.overlay, self.launched = None, []
+        self.overlay, self.launched, self.spliced = None, [], {}
         functions = {name: x for name, x in vars(self.native).items() if not name.startswith("_")}
         with (
             mock.patch.multiple(cattn._native, **functions),
@@ -98,9 +103,12 @@ class Emulator:
         """Whether each matches the start of a launched kernel's name."""
         return all(any(re.match(x, name) for name in self.launched) for x in patterns)
 
-    def find_program(self, name, program):
+    def find_program(self, name, ptx, program):
         try:
             kernel = self.load_kernel(name.decode(), self.overlay)
+            if ptx:
+                self.spliced[ptx] = name.decode()
+                program[0].markers = ctypes.cast(self.load_markers(ptx).markers, ctypes.c_void_p)
         except Exception:  # it could not pass through the driver
             traceback.print_exc()
             return
@@ -125,7 +133,14 @@ class Emulator:
 
     def load_kernel(self, name, overlay):
         text = self.preprocess(name, overlay)
-        options = [*CHECKS, "-fwrapv", "-fpreprocessed", "-shared", f"-L{self.folder}"]
+        return self.load(name, text, [*CHECKS, "-fpreprocessed"], overlay)
+
+    def load_markers(self, ptx):
+        options = ["-xc", "-O0", "-g0", "-ffp-contract=off", f"-I{HERE}"]
+        return self.load("markers", spliced.translate(ptx.decode()), options, None)
+
+    def load(self, name, text, options, overlay):
+        options += ["-fwrapv", "-shared", f"-L{self.folder}"]
         options += ["-Wl,--no-as-needed,-Bsymbolic", "-lcattn_emulator"]
         digest = hashlib.sha256(repr((COMPILER, options, text)).encode()).hexdigest()[:16]
         path = (overlay or self.folder) / "kernels" / f"{name}.{digest}.so"

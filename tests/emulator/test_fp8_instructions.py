@@ -18,8 +18,9 @@ def multiply(emulated_gpu, request, monkeypatch):
         rows, sums, kernel = torch.cat([a, b]), torch.empty(64, 16), c_void_p()
         params = (c_int64 * 3)(rows.data_ptr(), sums.data_ptr(), request.param)
         config = (c_uint32 * 14)(1, 1, 1, 128, 1, 1, SHARED_BYTES)  # a CUlaunchConfig
-        driver = emulated_gpu.driver
-        assert driver.cuLibraryGetKernel(byref(kernel), NAME, NAME) == 0
+        driver, library = emulated_gpu.driver, c_void_p()
+        assert driver.cuLibraryLoadData(byref(library), NAME, None, None, 0, None, None, 0) == 0
+        assert driver.cuLibraryGetKernel(byref(kernel), library, NAME) == 0
         assert driver.cuLaunchKernelEx(config, kernel, (c_void_p * 1)(addressof(params)), None) == 0
         return sums
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import cattn
-from harness import kernels
+from harness import functions, kernels
 from harness.caches import BATCHES, Step, check_step
 from harness.cases import KINDS, Case
 from harness.fp8 import check_fp8
@@ -70,6 +70,8 @@ def check_helpers(device, monkeypatch):
     check_forward(case, [lay_out(x, LAYOUTS["odd_strides"]) for x in case.inputs()])
     check_merge(*draw_parts(device, dtype, 3, (2, 19, 3, 64)))
     check_quantize(device, dtype, 64, 1, False, "dense")
+    inputs = functions.draw(device, torch.bfloat16)
+    functions.check_passes(inputs, *functions.table_and_documents(device))
     appending = Appending(step)
     appending.append()
     appending.expect_stored()

@@ -34,6 +34,11 @@
 /* The softmax ends with each row's true maximum. Every forward with modifiers provides that. */
 #define HAS_ROW_MAX (1 << 14)
 
+/* A user's functions. A kernel for them is compiled when it is first used, and then keeps only the
+ * features that its problem has. */
+#define HAS_SCORE_MOD (1 << 15)
+#define HAS_MASK_MOD (1 << 16)
+
 /* The sets that variants.cmake builds variants from. */
 #define PLAIN 0
 #define MASKED (HAS_CELLS | HAS_TREE)
@@ -41,6 +46,7 @@
 #define MODIFIED (MASKED | CAPPED | HAS_ALIBI | HAS_BIAS | HAS_DROPOUT)
 #define BIASED (MODIFIED | HAS_NARROW_BIAS)
 #define BIASED32 (MODIFIED | HAS_WIDE_BIAS)
+#define PROGRAMMED (HAS_SCORE_MOD | HAS_MASK_MOD)
 #define PAGED HAS_PAGES
 #define DEQUANT HAS_FP8_CACHE
 #define FP8 HAS_FP8_QK

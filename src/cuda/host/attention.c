@@ -4,7 +4,6 @@
 #include "cuda/host/cache.h"
 #include "cuda/host/features.h"
 #include "cuda/host/fp8.h"
-#include "cuda/host/launch.h"
 #include "cuda/host/modifier_gradients.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/split_kv.h"
@@ -73,6 +72,13 @@ static WeighParams describe_weighing(const Weighing *weighing) {
                          {first, first + (int32_t)weighing->rows.shape[TOKEN]}};
 }
 
+static cattn_status launch_with(const Job *job, const Launch *launch, CUstream stream,
+                                void *params) {
+    const Choice *choice = &launch->choice;
+    const Purpose purpose = {&job->staged, choice->schedule.packing.heads > 1, job->captured_sums};
+    return launch_for(choice->kernel, purpose, job->gpu, stream, choice->blocks, params);
+}
+
 static cattn_status launch_sm80(const Job *job, const Launch *launch, CUstream stream) {
     Sm80Params params = {.modifiers = cattn_describe_modifiers(&job->staged),
                          .cache = cattn_describe_cache(&job->staged)};
@@ -90,7 +96,7 @@ static cattn_status launch_sm80(const Job *job, const Launch *launch, CUstream s
     }
     if (job->staged.weighing)
         params.weigh = describe_weighing(job->staged.weighing);
-    return cattn_launch(launch->choice.kernel, job->gpu, stream, launch->choice.blocks, &params);
+    return launch_with(job, launch, stream, &params);
 }
 
 /* If a head is a whole box narrower than the kernel's, a group with no rows takes part, or a bias
@@ -159,7 +165,7 @@ static cattn_status launch_sm90(const Job *job, const Launch *launch, CUstream s
     describe_launch(job, launch, &params.attention);
     TRY(map_tensors(&job->staged, launch, &params));
     TRY(describe_extras(&job->staged, launch, params.extras));
-    return cattn_launch(launch->choice.kernel, job->gpu, stream, launch->choice.blocks, &params);
+    return launch_with(job, launch, stream, &params);
 }
 
 cattn_status cattn_launch_attention(const Job *job, const Launch *launch, CUstream stream) {

@@ -70,6 +70,18 @@ static cattn_status summarize(const cattn_tensor *tensor, void *summary, const c
     return status;
 }
 
+static cattn_status summarize_mask_mod(const Problem *problem, void *summary,
+                                       const cattn_where *where) {
+    Gpu *gpu;
+    bool pushed;
+    TRY(enter(where, &gpu, &pushed));
+    cattn_status status = cattn_validate_mask_mod(problem, summary, gpu, where->stream);
+    if (status == CATTN_OK)
+        status = cattn_launch_classify(problem, summary, true, gpu, where->stream);
+    cattn_leave_gpu(gpu, pushed);
+    return status;
+}
+
 static cattn_status append(const Append *append, const cattn_where *where) {
     Gpu *gpu;
     bool pushed;
@@ -140,6 +152,9 @@ const Backend cattn_cuda_backend = {
     .workspace_bound = workspace_bound,
     .summary_bytes = cattn_cuda_summary_bytes,
     .summarize = summarize,
+    .mask_mod_summary_bytes = cattn_mask_mod_summary_bytes,
+    .summarize_mask_mod = summarize_mask_mod,
+    .takes_functions = true,
     .append = append,
     .merge = merge,
     .quantize = quantize,

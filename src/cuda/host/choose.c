@@ -50,8 +50,9 @@ static void ask(int32_t part, const Problem *p, const Resources *resources, Ques
     question->resources.shares_batch = resources->shares_batch;
     question->needs = needs_of(p);
     question->part = part;
-    question->has_cells_by_head =
-        p->mask.shape[HEAD] > 1 || p->bias.shape[HEAD] > 1 || p->block_mask.shape[HEAD] > 1;
+    question->has_cells_by_head = p->mask.shape[HEAD] > 1 || p->bias.shape[HEAD] > 1 ||
+                                  p->block_mask.shape[HEAD] > 1 ||
+                                  (p->mask_mod && dependence_of(p->mask_mod) & ON_HEAD);
 }
 
 /* How many thread blocks run at once. The GPU deals them out evenly, so only by having no more
@@ -83,7 +84,7 @@ bool cattn_kernel_holds(const Kernel *kernel, const Problem *p) {
 }
 
 static Kernel *next_kernel(Kernel *from, int32_t part, Needs needs, const Resources *resources) {
-    for (; from < cattn_attention_kernels + cattn_attention_kernel_count; from++)
+    for (Kernel *end = end_of_kernels(needs.features & PROGRAMMED); from < end; from++)
         if (from->variant.part == part && from->family == resources->family && fits(from, needs) &&
             can_run(resources->gpu, from))
             return from;
@@ -91,7 +92,8 @@ static Kernel *next_kernel(Kernel *from, int32_t part, Needs needs, const Resour
 }
 
 static Kernel *first_kernel(int32_t part, Needs needs, const Resources *resources) {
-    Kernel *all = cattn_attention_kernels, *kernel = next_kernel(all, part, needs, resources);
+    Kernel *all = first_of_kernels(needs.features & PROGRAMMED);
+    Kernel *kernel = next_kernel(all, part, needs, resources);
     return kernel ? kernel : next_kernel(all, part, without_tma_bias(needs), resources);
 }
 
@@ -147,9 +149,9 @@ static void weigh(const Question *q, int32_t most_splits, Way *way) {
 }
 
 /* Packed heads must gain a little, since the costs were fitted without them; and much, if each has
- * cells of its own, since they then skip no blocks. */
+ * cells of its own, since they then skip no blocks. A score function loses its diagonals. */
 static double rank_of(const Question *q, const Way *way) {
-    double margin = q->has_cells_by_head ? 2 : 1.02;
+    double margin = q->has_cells_by_head ? 2 : q->needs.features & HAS_SCORE_MOD ? 1.2 : 1.02;
     return way->cost.time * (way->schedule.packing.heads > 1 ? margin : 1);
 }
 

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "cuda/host/cache.h"
 #include "cuda/host/features.h"
-#include "cuda/host/launch.h"
+#include "cuda/host/functions.h"
 #include "cuda/host/modifiers.h"
 #include "cuda/host/split_kv.h"
 #include "cuda/host/tensor_map.h"
@@ -39,8 +39,8 @@ bool cattn_can_decode(const Kernel *kernel, const Problem *p) {
 }
 
 static Kernel *find_kernel(const Problem *p, const Gpu *gpu, bool may_be_wide) {
-    for (int i = 0; i < cattn_attention_kernel_count; i++) {
-        Kernel *kernel = &cattn_attention_kernels[i];
+    const Kernel *end = end_of_kernels(has_functions(p));
+    for (Kernel *kernel = first_of_kernels(has_functions(p)); kernel < end; kernel++) {
         if (kernel->variant.part == DECODE &&
             (may_be_wide || kernel->variant.tile_queries == NARROW_ROWS) && can_run(gpu, kernel) &&
             cattn_can_decode(kernel, p))
@@ -108,7 +108,7 @@ static int32_t most_decoded_queries(const Problem *p, const Resources *resources
         packed--;
     double bytes = (double)p->sequences * mean_length(&p->keys, p->sequences) * p->kv_heads *
                    (p->dim + p->value_dim) * (double)element_bytes(p->k.dtype);
-    if (has_cells(p) && resources->family == SM90 && bytes > SMALL_MASKED_CACHE_BYTES)
+    if (skips_blocks(p) && resources->family == SM90 && bytes > SMALL_MASKED_CACHE_BYTES)
         return 0;
     double leeway =
         fmax(resources->family == SM90 ? 1 : 2, sqrt(SMALL_CACHE_BYTES / fmax(bytes, 1)));
@@ -219,9 +219,9 @@ cattn_status cattn_launch_decoding(const Problem *p, const Decoding *d, const bo
     params.outputs.out = cattn_elements(&p->out);
     params.outputs.epilogue = cattn_describe_epilogue(p);
     cattn_split_last_factor(p, &params.sign, &params.scale, &params.scale_log2);
-    TRY(d->kernel->family == SM90
-            ? launch_sm90(p, d, &params, gpu, stream)
-            : cattn_launch(d->kernel, gpu, stream, d->outputs.slots, &params));
+    TRY(d->kernel->family == SM90 ? launch_sm90(p, d, &params, gpu, stream)
+                                  : launch_for(d->kernel, (Purpose){p, true, NULL}, gpu, stream,
+                                               d->outputs.slots, &params));
     if (p->invariant) /* then nothing was split */
         return CATTN_OK;
     return launch_combine(p, d, &params.outputs, gpu, stream);

@@ -27,6 +27,12 @@ cattn_status cattn_driver_failure(CUresult result, const char *action) {
                 "could not %s: %s (CUDA error %d)", action, text ? text : "unknown", (int)result);
 }
 
+bool cattn_is_capturing(CUstream stream) {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    cattn_driver.cuStreamIsCapturing(stream, &status);
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 static cattn_status open_driver(void) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)

@@ -18,7 +18,8 @@
     X(cuKernelGetFunction) X(cuKernelSetAttribute) X(cuLaunchKernelEx) \
     X(cuTensorMapEncodeTiled) X(cuPointerGetAttributes) X(cuStreamIsCapturing) \
     X(cuStreamSynchronize) X(cuMemcpyDtoHAsync) \
-    X(cuTensorMapReplaceAddress) X(cuCtxGetId)
+    X(cuTensorMapReplaceAddress) X(cuCtxGetId) \
+    X(cuLibraryUnload) X(cuMemsetD8Async)
 // clang-format on
 
 #define DECLARE_FUNCTION(name) __typeof__(name) *(name);
@@ -35,6 +36,9 @@ cattn_status cattn_driver_failure(CUresult result, const char *action) __attribu
 static inline cattn_status cattn_driver_status(CUresult result, const char *action) {
     return result == CUDA_SUCCESS ? CATTN_OK : cattn_driver_failure(result, action);
 }
+
+/* Whether what is launched on the stream goes into a graph. */
+bool cattn_is_capturing(CUstream stream);
 
 typedef struct Gpu {
     CUdevice handle;

@@ -72,11 +72,16 @@ static cattn_status make_summaries(const Job *job, CUstream stream) {
         TRY(cattn_launch_summarize(&p->mask, (void *)p->mask_summary.data, job->gpu, stream));
     if (is_given(&p->bias) && !p->bias_summary.bytes)
         TRY(cattn_launch_summarize(&p->bias, (void *)p->bias_summary.data, job->gpu, stream));
+    if (p->mask_mod && !p->mask_mod_summary.bytes)
+        TRY(cattn_launch_classify(p, (void *)p->mask_mod_summary.data, false, job->gpu, stream));
     return CATTN_OK;
 }
 
 cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream) {
     const Launch *launches = job->launches, *end = launches + job->launch_count;
+    const bool has_captured_sums = p->score_mod && is_backward(p);
+    if (has_captured_sums)
+        TRY(cattn_clear_captured_sums(p, job->captured_sums, stream));
     if (p->append)
         TRY(cattn_launch_append(p->append, job->lost_token, job->gpu, stream));
     TRY(cattn_copy_inputs(p, job, stream));
@@ -103,5 +108,7 @@ cattn_status cattn_enqueue_job(const Problem *p, const Job *job, CUstream stream
         TRY(cattn_launch_fill(job, stream));
     if (!is_empty(&p->dbias))
         TRY(cattn_launch_dbias(job, stream));
+    if (has_captured_sums)
+        TRY(cattn_launch_add_copies(p, job->captured_sums, job->gpu, stream));
     return cattn_copy_results(p, job, stream);
 }

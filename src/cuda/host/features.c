@@ -16,7 +16,7 @@ int32_t cattn_page_box_rows(const Problem *p, uint32_t provided) {
     bool has_one_page = !p->pages.table || p->keys.tokens <= p->pages.size;
     int32_t rows =
         has_one_page ? LARGEST_PAGE_BOX : min32(p->pages.size & -p->pages.size, LARGEST_PAGE_BOX);
-    bool is_aligned = has_cells(p) || provided & HAS_FIXED_SPLITS;
+    bool is_aligned = skips_blocks(p) || provided & HAS_FIXED_SPLITS;
     bool fits = rows >= SMALLEST_PAGE_BOX && (!is_aligned || boxes_fit_aligned_blocks(p, rows));
     return fits ? rows : LOOSE_ROWS;
 }
@@ -25,7 +25,7 @@ int32_t cattn_page_box_rows(const Problem *p, uint32_t provided) {
  * hold NaN. Only the paged loaders take FP8 caches. */
 static uint32_t cache_features(const Problem *p) {
     bool is_fp8 = p->k.dtype == CATTN_F8_E4M3;
-    bool starts_early = has_cells(p) && (p->rules.left != UNBOUNDED || p->rules.chunk);
+    bool starts_early = skips_blocks(p) && (p->rules.left != UNBOUNDED || p->rules.chunk);
     return HAS_PAGES * (p->pages.table || is_fp8 || starts_early) | HAS_FP8_CACHE * is_fp8;
 }
 

@@ -21,8 +21,7 @@ cattn_status cattn_find_forced_kernel(const Problem *p, Kernel **forced) {
     const char *name = cattn_forced_name();
     if (!name)
         return CATTN_OK;
-    for (int i = 0; i < cattn_attention_kernel_count; i++) {
-        Kernel *kernel = &cattn_attention_kernels[i];
+    for (Kernel *kernel = first_of_kernels(false); kernel < end_of_kernels(true); kernel++) {
         if (strcmp(kernel->name, name) != 0)
             continue;
         *forced = pass_of_part(kernel->variant.part) == pass_of(p) ? kernel : NULL;
@@ -36,6 +35,9 @@ cattn_status cattn_check_forced_kernel(const Kernel *kernel, const Problem *p, c
     if (!can_run(gpu, kernel))
         return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which an sm_%d GPU cannot run",
                     kernel->name, gpu->architecture);
+    if (is_programmed(kernel) && !has_functions(p))
+        return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which needs a function",
+                    kernel->name);
     bool decodes = kernel->variant.part == DECODE;
     if ((decodes || TAKES_ONLY_CACHES(kernel->variant.features)) && !p->has_cache)
         return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which takes only a KV cache",
@@ -57,7 +59,8 @@ cattn_status cattn_check_forced_kernel(const Kernel *kernel, const Problem *p, c
     return FAIL(CATTN_UNSUPPORTED,
                 "CATTN_CUDA_KERNEL is %s, which cannot take %s with head dimensions %d and %d%s",
                 kernel->name, cattn_dtype_name(working_dtype(p)), p->dim, p->value_dim,
-                has_modifiers(p) ? " and modifiers"
-                : p->has_cache   ? " in such a cache"
-                                 : "");
+                has_functions(p)   ? " and a function"
+                : has_modifiers(p) ? " and modifiers"
+                : p->has_cache     ? " in such a cache"
+                                   : "");
 }

@@ -133,7 +133,7 @@ static bool one_kernel_is_faster(const Problem *p, const Resources *resources) {
         cattn_choose(BACKWARD_DQ, p, resources, &queries))
         return false;
     double elements = (double)cattn_extent(&p->q).rows * all.kernel->variant.dim;
-    return all.time + (has_cells(p) ? 3 : 1) * elements * 10 / 3000 < keys.time + queries.time;
+    return all.time + (skips_blocks(p) ? 3 : 1) * elements * 10 / 3000 < keys.time + queries.time;
 }
 
 /* So many for each row of a tensor, as [count, batch, heads, tokens]. */
@@ -184,6 +184,8 @@ static cattn_status arrange_backward(const Resources *resources, Job *job) {
         TRY(cattn_split_dbias(p, job->gpu->multiprocessors, &job->dbias_splits));
     int64_t copy = cattn_extent(&p->dbias).rows * p->dbias.shape[DIM] * (int64_t)sizeof(float);
     job->dbias_sums = job->dbias_splits > 1 ? take(arena, job->dbias_splits * copy) : NULL;
+    if (p->score_mod)
+        cattn_take_captured_sums(arena, p, job->captured_sums);
     return CATTN_OK;
 }
 
@@ -214,6 +216,9 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     cattn_stage_tensors(job, &resources);
     find_room_for_summary(&job->workspace, &problem->mask, &job->staged.mask_summary);
     find_room_for_summary(&job->workspace, &problem->bias, &job->staged.bias_summary);
+    if (problem->mask_mod && !problem->mask_mod_summary.bytes)
+        job->staged.mask_mod_summary.data =
+            take(&job->workspace, (int64_t)cattn_mask_mod_summary_bytes(problem));
     job->of_short = cattn_arrange_short(&job->staged, &resources);
     TRY((is_backward(problem) ? arrange_backward : add_forward_launches)(&resources, job));
     cattn_stage_bias(job);
@@ -225,9 +230,9 @@ static bool can_stay(const cattn_tensor *tensor) {
 }
 
 bool cattn_move_job(const Problem *p, Job *job) {
-    if (p->has_cache || job->launch_count + job->of_short.takes_all != 1 || job->is_forced ||
-        cattn_forced_name() || !can_stay(&p->q) || !can_stay(&p->k) || !can_stay(&p->v) ||
-        !can_stay(&p->out))
+    if (p->has_cache || has_functions(p) || job->launch_count + job->of_short.takes_all != 1 ||
+        job->is_forced || cattn_forced_name() || !can_stay(&p->q) || !can_stay(&p->k) ||
+        !can_stay(&p->v) || !can_stay(&p->out))
         return false;
     job->staged.q.data = p->q.data;
     job->staged.k.data = p->k.data;

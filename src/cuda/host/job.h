@@ -4,6 +4,7 @@
 
 #include "cuda/host/choose.h"
 #include "cuda/host/decode.h"
+#include "cuda/host/functions.h"
 #include "cuda/host/short.h"
 
 /* One launch of an attention kernel. The pointers lead into the job's `staged`. */
@@ -43,8 +44,9 @@ typedef struct Job {
     View value_norms; /* likewise, in fp16 */
     View dq_sums;     /* for BACKWARD_DQKV; otherwise zero */
     int32_t dbias_splits;
-    float *dbias_sums;       /* of the splits, if there are several */
-    int32_t multiprocessors; /* that it may use */
+    float *dbias_sums;                         /* of the splits, if there are several */
+    CapturedSums captured_sums[MOST_CAPTURED]; /* of a backward pass with a score function */
+    int32_t multiprocessors;                   /* that it may use */
 } Job;
 
 /* Whether the kernel that does nothing else must find it. */

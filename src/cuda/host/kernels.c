@@ -1,14 +1,16 @@
 #include "cuda/host/kernels.h"
 
 #include "cuda/abi/fp8.h"
+#include "cuda/abi/functions.h"
 #include "cuda/abi/short.h"
 
 /* The build writes kernels.def from variants.cmake: an EMBED for each kernel, and a VARIANT_SM80 or
- * VARIANT_SM90 for each attention kernel. The assembler reads each image into cattn_image_<name>.
- */
-#define EMBED(name)                                                                                \
-    __asm__(".pushsection .rodata\n.balign 16\n"                                                   \
-            "cattn_image_" #name ": .incbin \"" IMAGE_FOLDER "/" #name ".fatbin\"\n.popsection");  \
+ * VARIANT_SM90 for each attention kernel. The assembler reads each image into cattn_image_<name>,
+ * unless an earlier kernel has the same file. PTX needs the 0 at its end. */
+#define EMBED(name, file)                                                                          \
+    __asm__(".ifndef cattn_file_" file "\n.pushsection .rodata\n.balign 16\n"                      \
+            "cattn_file_" file ": .incbin \"" IMAGE_FOLDER "/" file "\"\n.byte 0\n"                \
+            ".popsection\n.endif\n.set cattn_image_" #name ", cattn_file_" file);                  \
     extern const char cattn_image_##name[] __attribute__((visibility("hidden")));
 #define VARIANT_SM80(...)
 #define VARIANT_SM90(...)
@@ -22,6 +24,11 @@
     [index] = {IMAGE(name##_bf16), __VA_ARGS__}, [(index) + 1] = {IMAGE(name##_fp16), __VA_ARGS__}
 #define EACH(index, name, ...)                                                                     \
     BOTH(index, name, __VA_ARGS__), [(index) + 2] = {IMAGE(name##_fp32), __VA_ARGS__}
+#define DBIAS_IN(place, name, type)                                                                \
+    [PROGRAMMED_DBIAS +                                                                            \
+        (place)] = {IMAGE(sm80_dbias_##name##_programmed), .threads = SM80_DBIAS_THREADS,          \
+                    .shared_bytes = SM80_DBIAS_BYTES,                                              \
+                    .variant = {.features = MODIFIED | PROGRAMMED, .dtype = (type)}}
 Kernel cattn_helper_kernels[HELPERS] = {
     [SCHEDULER] = {IMAGE(scheduler), .threads = SCHEDULER_THREADS},
     [FILL] = {IMAGE(fill), .threads = FILL_THREADS},
@@ -33,6 +40,11 @@ Kernel cattn_helper_kernels[HELPERS] = {
     [DSINKS] = {IMAGE(dsinks), .threads = DSINKS_THREADS},
     [ADD_SPLITS] = {IMAGE(add_splits), .threads = ADD_SPLITS_THREADS},
     [SCALE_DSCORES] = {IMAGE(dscore_scale), .threads = DSCORE_SCALE_THREADS},
+    [CLASSIFY] = {IMAGE(classify), .threads = CLASSIFY_THREADS, .variant.features = HAS_MASK_MOD},
+    [ADD_COPIES] = {IMAGE(add_copies), .threads = ADD_COPIES_THREADS},
+    DBIAS_IN(0, bf16, CATTN_BF16),
+    DBIAS_IN(1, fp16, CATTN_F16),
+    DBIAS_IN(2, fp32, CATTN_F32),
     BOTH(DEQUANTIZE, dequantize, .threads = DEQUANTIZE_THREADS),
     EACH(COMBINE, combine, .threads = COMBINE_THREADS),
     EACH(PREPARE, prepare, .threads = PREPARE_THREADS),
@@ -45,10 +57,12 @@ Kernel cattn_helper_kernels[HELPERS] = {
 #endif
 };
 
+const char *const cattn_routines = cattn_image_routines;
+
 #define ROWS(part, queries, keys) (ROWS_ARE_KEYS(part) * (keys) + !ROWS_ARE_KEYS(part) * (queries))
 #define BYTES(dtype) ((dtype) == CATTN_F32 ? 4 : 2)
 
-#define EMBED(name)
+#define EMBED(name, file)
 #define VARIANT_SM90(name, part, features, dtype, dim, value_dim, queries, keys, ...)              \
     {IMAGE(name),                                                                                  \
      .family = SM90,                                                                               \
@@ -74,4 +88,6 @@ Kernel cattn_helper_kernels[HELPERS] = {
 Kernel cattn_attention_kernels[] = {
 #include "kernels.def"
 };
-const int cattn_attention_kernel_count = sizeof cattn_attention_kernels / sizeof(Kernel);
+const int cattn_programmed_kernel_count = PROGRAMMED_VARIANTS;
+const int cattn_attention_kernel_count =
+    sizeof cattn_attention_kernels / sizeof(Kernel) - PROGRAMMED_VARIANTS;

@@ -57,7 +57,7 @@ typedef enum Family { EITHER, SM80, SM90 } Family;
 
 typedef struct Kernel {
     const char *name;
-    const char *image; /* a compressed fat binary */
+    const char *image; /* a compressed fat binary, or PTX if it is_programmed */
     Family family;
     int threads, shared_bytes;
 
@@ -65,9 +65,18 @@ typedef struct Kernel {
     int blocks; /* that a multiprocessor has the registers for */
     Variant variant;
 
+    CUlibrary library;
     CUkernel handle;
     atomic_uint_fast64_t ready; /* a bit for each of the first 64 GPUs */
 } Kernel;
+
+static inline bool is_programmed(const Kernel *kernel) {
+    return kernel->variant.features & PROGRAMMED;
+}
+
+static inline bool is_loaded(const Kernel *kernel, const Gpu *gpu) {
+    return gpu->ordinal < 64 && atomic_load(&kernel->ready) >> gpu->ordinal & 1;
+}
 
 static inline bool can_run(const Gpu *gpu, const Kernel *kernel) {
     return kernel->family == SM90 ? gpu->has_hopper_kernels
@@ -94,13 +103,16 @@ enum {
     DSINKS,
     ADD_SPLITS,
     SCALE_DSCORES,
+    CLASSIFY,
+    ADD_COPIES,
     PREPARE,
     GATHER = PREPARE + 3,
     COMBINE = GATHER + 3,
     SM80_DBIAS = COMBINE + 3,
     SM90_DBIAS = SM80_DBIAS + 3,
     DEQUANTIZE = SM90_DBIAS + 3,
-    HELPERS = DEQUANTIZE + 3
+    PROGRAMMED_DBIAS = DEQUANTIZE + 3,
+    HELPERS = PROGRAMMED_DBIAS + 3
 };
 extern Kernel cattn_helper_kernels[HELPERS];
 
@@ -109,7 +121,19 @@ static inline Kernel *helper_for(int helper, int32_t dtype) {
     return &cattn_helper_kernels[helper + (helper >= PREPARE ? place : 0)];
 }
 
+/* The programmed ones follow the others, and serve only problems with functions. */
 extern Kernel cattn_attention_kernels[];
-extern const int cattn_attention_kernel_count;
+extern const int cattn_attention_kernel_count, cattn_programmed_kernel_count;
+
+static inline Kernel *first_of_kernels(bool are_programmed) {
+    return cattn_attention_kernels + (are_programmed ? cattn_attention_kernel_count : 0);
+}
+
+static inline Kernel *end_of_kernels(bool are_programmed) {
+    return first_of_kernels(true) + (are_programmed ? cattn_programmed_kernel_count : 0);
+}
+
+/* The PTX of kernels/score/routines.cu. */
+extern const char *const cattn_routines;
 
 #endif

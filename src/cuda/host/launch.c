@@ -5,16 +5,15 @@
 #include <pthread.h>
 
 /* A library belongs to no context, so one load serves them all. */
-static cattn_status load_now(Kernel *kernel, const Gpu *gpu) {
-    if (!kernel->handle) {
-        CUlibrary library;
+static cattn_status load_now(Kernel *kernel, const char *image, const Gpu *gpu) {
+    if (!kernel->library)
         TRY(cattn_driver_status(
-            cattn_driver.cuLibraryLoadData(&library, kernel->image, NULL, NULL, 0, NULL, NULL, 0),
+            cattn_driver.cuLibraryLoadData(&kernel->library, image, NULL, NULL, 0, NULL, NULL, 0),
             "load a kernel"));
+    if (!kernel->handle)
         TRY(cattn_driver_status(
-            cattn_driver.cuLibraryGetKernel(&kernel->handle, library, kernel->name),
+            cattn_driver.cuLibraryGetKernel(&kernel->handle, kernel->library, kernel->name),
             "find a kernel in its image"));
-    }
     CUfunction function;
     TRY(cattn_driver_status(cattn_driver.cuKernelGetFunction(&function, kernel->handle),
                             "load a kernel onto the GPU"));
@@ -24,27 +23,29 @@ static cattn_status load_now(Kernel *kernel, const Gpu *gpu) {
         "reserve a kernel's shared memory");
 }
 
-static cattn_status load(Kernel *kernel, const Gpu *gpu) {
+cattn_status cattn_load(Kernel *kernel, const char *image, const Gpu *gpu) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     uint64_t bit = gpu->ordinal < 64 ? (uint64_t)1 << gpu->ordinal : 0;
-    if (atomic_load(&kernel->ready) & bit)
+    if (is_loaded(kernel, gpu))
         return CATTN_OK;
     pthread_mutex_lock(&lock);
-    cattn_status status = load_now(kernel, gpu);
+    cattn_status status = load_now(kernel, image, gpu);
     if (status == CATTN_OK)
         atomic_fetch_or(&kernel->ready, bit);
     pthread_mutex_unlock(&lock);
     return status;
 }
 
-cattn_status cattn_load_all_kernels(const Gpu *gpu) {
-    for (int i = 0; i < cattn_attention_kernel_count; i++)
-        if (can_run(gpu, &cattn_attention_kernels[i]))
-            TRY(load(&cattn_attention_kernels[i], gpu));
-    for (int i = 0; i < HELPERS; i++)
-        if (cattn_helper_kernels[i].name && can_run(gpu, &cattn_helper_kernels[i]))
-            TRY(load(&cattn_helper_kernels[i], gpu));
+static cattn_status load_each(Kernel *kernels, int count, const Gpu *gpu) {
+    for (Kernel *kernel = kernels; kernel < kernels + count; kernel++)
+        if (kernel->name && !is_programmed(kernel) && can_run(gpu, kernel))
+            TRY(cattn_load(kernel, kernel->image, gpu));
     return CATTN_OK;
+}
+
+cattn_status cattn_load_all_kernels(const Gpu *gpu) {
+    TRY(load_each(cattn_attention_kernels, cattn_attention_kernel_count, gpu));
+    return load_each(cattn_helper_kernels, HELPERS, gpu);
 }
 
 /* The driver would look this up at each launch, more slowly than a thread can remember it. */
@@ -58,7 +59,7 @@ static cattn_status find_function(Kernel *kernel, const Gpu *gpu, CUfunction *fu
     struct Found *found = &recent[(uintptr_t)kernel / sizeof *kernel % KEPT];
     unsigned long long context = cattn_entered_context();
     if (found->kernel != kernel || found->context != context) {
-        TRY(load(kernel, gpu));
+        TRY(cattn_load(kernel, kernel->image, gpu));
         TRY(cattn_driver_status(cattn_driver.cuKernelGetFunction(function, kernel->handle),
                                 "load a kernel onto the GPU"));
         *found = (struct Found){kernel, context, *function};
@@ -67,10 +68,8 @@ static cattn_status find_function(Kernel *kernel, const Gpu *gpu, CUfunction *fu
     return CATTN_OK;
 }
 
-cattn_status cattn_launch(Kernel *kernel, const Gpu *gpu, CUstream stream, int64_t blocks,
-                          void *params) {
-    CUfunction function;
-    TRY(find_function(kernel, gpu, &function));
+static cattn_status launch_function(const Kernel *kernel, CUfunction function, const Gpu *gpu,
+                                    CUstream stream, int64_t blocks, void **params) {
     /* Code for Hopper orders itself after its predecessor, so its start-up can overlap that. */
     bool overlaps = gpu->has_hopper_kernels && kernel->family != SM80;
     CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
@@ -85,6 +84,21 @@ cattn_status cattn_launch(Kernel *kernel, const Gpu *gpu, CUstream stream, int64
                              .hStream = stream,
                              .attrs = &overlap,
                              .numAttrs = overlaps};
-    return cattn_driver_status(cattn_driver.cuLaunchKernelEx(&launch, function, &params, NULL),
+    return cattn_driver_status(cattn_driver.cuLaunchKernelEx(&launch, function, params, NULL),
                                "launch a kernel");
+}
+
+cattn_status cattn_launch(Kernel *kernel, const Gpu *gpu, CUstream stream, int64_t blocks,
+                          void *params) {
+    CUfunction function;
+    TRY(find_function(kernel, gpu, &function));
+    return launch_function(kernel, function, gpu, stream, blocks, &params);
+}
+
+cattn_status cattn_launch_loaded(const Kernel *kernel, const Gpu *gpu, CUstream stream,
+                                 int64_t blocks, void **params) {
+    CUfunction function;
+    TRY(cattn_driver_status(cattn_driver.cuKernelGetFunction(&function, kernel->handle),
+                            "load a kernel onto the GPU"));
+    return launch_function(kernel, function, gpu, stream, blocks, params);
 }

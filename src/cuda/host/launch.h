@@ -4,7 +4,7 @@
 
 #include "cuda/host/kernels.h"
 
-/* Those that the GPU can run. */
+/* Those that the GPU can run, but for the programmed ones. */
 cattn_status cattn_load_all_kernels(const Gpu *gpu);
 
 /* For a small kernel whose thread blocks loop over the work. */
@@ -19,6 +19,13 @@ static inline int32_t lanes_log2_for(int64_t dim) {
         lanes_log2++;
     return lanes_log2;
 }
+
+/* From this image, unless it is loaded already. The driver makes a copy of it. */
+cattn_status cattn_load(Kernel *kernel, const char *image, const Gpu *gpu);
+
+/* For a kernel that is loaded, but may not stay so. `params` has each parameter's address. */
+cattn_status cattn_launch_loaded(const Kernel *kernel, const Gpu *gpu, CUstream stream,
+                                 int64_t blocks, void **params);
 
 /* Loads the kernel first, if need be. */
 cattn_status cattn_launch(Kernel *kernel, const Gpu *gpu, CUstream stream, int64_t blocks,

@@ -48,7 +48,8 @@ static cattn_status launch_sm80(const Job *job, const DbiasParams *common, int64
     const Problem *p = &job->staged;
     Sm80DbiasParams params = {
         *common, {cattn_view(&p->q), cattn_view(&p->dout)}, {cattn_view(&p->k), cattn_view(&p->v)}};
-    return cattn_launch(helper_for(SM80_DBIAS, p->q.dtype), job->gpu, stream, blocks, &params);
+    Kernel *kernel = helper_for(has_functions(p) ? PROGRAMMED_DBIAS : SM80_DBIAS, p->q.dtype);
+    return launch_for(kernel, (Purpose){.problem = p}, job->gpu, stream, blocks, &params);
 }
 
 static cattn_status launch_sm90(const Job *job, const DbiasParams *common, int64_t blocks,
@@ -95,7 +96,8 @@ static cattn_status launch_dbias_kernel(const Job *job, CUstream stream) {
         params.tiles *= (uint32_t)steps_along(axis, shape[axis]);
     }
     int64_t blocks = min64((int64_t)params.tiles * splits, job->multiprocessors);
-    return (job->family == SM90 ? launch_sm90 : launch_sm80)(job, &params, blocks, stream);
+    bool is_for_hopper = job->family == SM90 && !has_functions(p);
+    return (is_for_hopper ? launch_sm90 : launch_sm80)(job, &params, blocks, stream);
 }
 
 cattn_status cattn_launch_dbias(const Job *job, CUstream stream) {

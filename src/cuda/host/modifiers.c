@@ -49,17 +49,18 @@ cattn_status cattn_launch_summarize(const cattn_tensor *tensor, void *summary, c
 }
 
 uint32_t cattn_tma_bias_feature(const Problem *p) {
-    if (is_empty(&p->bias) || p->bias.shape[DIM] > INT32_MAX / 2)
+    if (is_empty(&p->bias) || has_functions(p) || p->bias.shape[DIM] > INT32_MAX / 2)
         return 0;
     return p->bias.dtype == CATTN_F32 ? HAS_WIDE_BIAS
                                       : HAS_NARROW_BIAS * (p->bias.dtype == p->q.dtype);
 }
 
 uint32_t cattn_modifier_features(const Problem *p) {
-    return HAS_CELLS * has_cells(p) | HAS_TREE * is_given(&p->tree_mask) |
+    return HAS_CELLS * skips_blocks(p) | HAS_TREE * is_given(&p->tree_mask) |
            HAS_SOFTCAP * (p->softcap != 0) | HAS_ALIBI * is_given(&p->alibi) |
            HAS_BIAS * is_given(&p->bias) | cattn_tma_bias_feature(p) * cattn_is_mappable(&p->bias) |
-           HAS_DROPOUT * (p->dropout.threshold != 0);
+           HAS_DROPOUT * (p->dropout.threshold != 0) | HAS_SCORE_MOD * (p->score_mod != NULL) |
+           HAS_MASK_MOD * (p->mask_mod != NULL);
 }
 
 /* The kernels need a score over the cap as a normal float. A larger cap than this changes no score
@@ -85,7 +86,7 @@ Modifiers cattn_describe_modifiers(const Problem *p) {
 }
 
 static double last_factor(const Problem *p) {
-    if (is_given(&p->alibi) || is_given(&p->bias))
+    if (p->score_mod || is_given(&p->alibi) || is_given(&p->bias))
         return 1;
     return p->softcap != 0 ? softcap_of(p) : p->scale;
 }
@@ -126,5 +127,5 @@ cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, int32_t hea
 
 uint32_t cattn_unknown_block_kind(const Problem *p) {
     return is_given(&p->mask) * MUST_READ(OF_MASK) | is_given(&p->bias) * MUST_READ(OF_BIAS) |
-           is_given(&p->block_mask) * MUST_READ(OF_BLOCK_MASK);
+           (is_given(&p->block_mask) || p->mask_mod) * MUST_READ(OF_BLOCK_MASK);
 }

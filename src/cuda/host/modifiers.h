@@ -5,6 +5,11 @@
 #include "base/problem.h"
 #include "cuda/host/kernels.h"
 
+/* Whether the kernels look for hidden blocks. */
+static inline bool skips_blocks(const Problem *p) {
+    return has_cells(p) || p->mask_mod;
+}
+
 /* Of a checked mask or bias. */
 size_t cattn_cuda_summary_bytes(const cattn_tensor *tensor);
 cattn_status cattn_launch_summarize(const cattn_tensor *tensor, void *summary, const Gpu *gpu,
@@ -13,7 +18,7 @@ cattn_status cattn_launch_summarize(const cattn_tensor *tensor, void *summary, c
 /* The bit of HAS_TMA_BIAS that the bias would have with aligned rows, or 0. */
 uint32_t cattn_tma_bias_feature(const Problem *problem);
 
-/* Those of abi/features.h that MODIFIED and HAS_TMA_BIAS hold. */
+/* Those of abi/features.h that MODIFIED, PROGRAMMED and HAS_TMA_BIAS hold. */
 uint32_t cattn_modifier_features(const Problem *problem);
 
 /* For a problem whose mask and bias have their summaries. */

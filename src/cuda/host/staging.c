@@ -69,14 +69,16 @@ static void stage_tangents(Job *job, bool needs_whole_pieces) {
     stage(arena, &tangents->out, true);
 }
 
-/* Only TMA's loads can stop in the middle of a piece. */
+/* Only TMA's loads can stop in the middle of a piece. With functions, a portable kernel finds
+ * dbias. */
 void cattn_stage_tensors(Job *job, const Resources *resources) {
     Arena *arena = &job->workspace;
     Problem *p = &job->staged;
     const Family family = resources->family;
     const Kernel *forced = resources->forced;
-    bool by_tma = family == SM90 && !p->invariant && !(forced && is_paged(&forced->variant));
-    stage(arena, &p->q, family != SM90 || p->has_cache);
+    bool is_hoppers = family == SM90 && !(has_functions(p) && is_given(&p->dbias));
+    bool by_tma = is_hoppers && !p->invariant && !(forced && is_paged(&forced->variant));
+    stage(arena, &p->q, !is_hoppers || p->has_cache);
     if (!p->has_cache)
         stage(arena, &p->k, !by_tma);
     if (p->weighing)

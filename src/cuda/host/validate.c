@@ -6,12 +6,6 @@
 
 #include <stdlib.h>
 
-static bool is_capturing(CUstream stream) {
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    cattn_driver.cuStreamIsCapturing(stream, &status);
-    return status != CU_STREAM_CAPTURE_STATUS_NONE;
-}
-
 cattn_status cattn_check_pointer(const char *name, const void *pointer, const Gpu *gpu,
                                  CUstream stream) {
     /* GPU memory is mapped in pages of 2 MiB. Those that this thread has lately found on the right
@@ -32,7 +26,7 @@ cattn_status cattn_check_pointer(const char *name, const void *pointer, const Gp
         cattn_driver.cuPointerGetAttributes(3, attributes, values, (CUdeviceptr)(uintptr_t)pointer),
         "look up a pointer"));
     /* What a graph allocates for itself has no memory behind it until the graph runs. */
-    if (type == 0 && !is_capturing(stream))
+    if (type == 0 && !cattn_is_capturing(stream))
         return FAIL(CATTN_INVALID, "{%s} is at %p, which is not GPU memory; it must be on GPU %d",
                     name, pointer, gpu->ordinal);
     if (type == CU_MEMORYTYPE_DEVICE && !managed && ordinal != gpu->ordinal)
@@ -71,7 +65,7 @@ static void *fetch(Copies *copies, const void *from, int64_t bytes) {
     if (!to) {
         copies->status = FAIL(CATTN_OUT_OF_MEMORY,
                               "could not allocate %lld bytes for CATTN_VALIDATE", (long long)bytes);
-    } else if (is_capturing(copies->stream)) {
+    } else if (cattn_is_capturing(copies->stream)) {
         copies->status =
             FAIL(CATTN_UNSUPPORTED, "CATTN_VALIDATE=1 must wait for the stream, which a graph "
                                     "capture forbids; unset it while capturing");
@@ -166,6 +160,13 @@ cattn_status cattn_validate_append(const Append *append, const Gpu *gpu, CUstrea
 cattn_status cattn_validate_quantization(const Quantization *q, const Gpu *gpu, CUstream stream) {
     Argument arguments[MOST_ARGUMENTS];
     return check_pointers(arguments, cattn_list_quantization_arguments(q, arguments), gpu, stream);
+}
+
+cattn_status cattn_validate_mask_mod(const Problem *p, void *summary, const Gpu *gpu,
+                                     CUstream stream) {
+    Argument arguments[MOST_ARGUMENTS];
+    return check_pointers(arguments, cattn_list_mask_mod_arguments(p, summary, 1, arguments), gpu,
+                          stream);
 }
 
 cattn_status cattn_validate_merge(const Merge *merge, const Gpu *gpu, CUstream stream) {

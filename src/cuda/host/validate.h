@@ -10,6 +10,8 @@
 cattn_status cattn_validate(const Problem *problem, const cattn_where *where, const Gpu *gpu);
 cattn_status cattn_validate_append(const Append *append, const Gpu *gpu, CUstream stream);
 cattn_status cattn_validate_quantization(const Quantization *q, const Gpu *gpu, CUstream stream);
+cattn_status cattn_validate_mask_mod(const Problem *problem, void *summary, const Gpu *gpu,
+                                     CUstream stream);
 cattn_status cattn_validate_merge(const Merge *merge, const Gpu *gpu, CUstream stream);
 
 /* Whether the GPU can reach this memory. */

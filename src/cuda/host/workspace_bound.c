@@ -33,8 +33,9 @@ size_t cattn_workspace_bound(const Job *job) {
     int64_t aside = 0, partials = 0, dq_columns = 0;
     int64_t group = is_backward(p) ? p->heads / max32(p->kv_heads, 1) : 0;
     int64_t longest = max64(p->keys.tokens, group * (p->queries.tokens + LARGEST_TILE));
-    for (int i = cattn_attention_kernel_count - 1; i >= 0; i--) {
-        const Kernel *kernel = &cattn_attention_kernels[i];
+    const Kernel *all = first_of_kernels(has_functions(p));
+    for (int64_t i = end_of_kernels(has_functions(p)) - all - 1; i >= 0; i--) {
+        const Kernel *kernel = &all[i];
         if (kernel->family != job->family || kernel->variant.part == DECODE ||
             pass_of_part(kernel->variant.part) != pass_of(p) ||
             (int32_t)kernel->variant.dtype != working_dtype(p) || !can_run(job->gpu, kernel) ||
@@ -69,5 +70,6 @@ size_t cattn_workspace_bound(const Job *job) {
         take(&arena, cattn_staged_bias_bound(p));
     if (is_given(&p->dbias))
         take(&arena, (int64_t)sizeof(float[DBIAS_TILE][DBIAS_TILE]) * job->gpu->multiprocessors);
+    take(&arena, cattn_captured_sums_bound(p));
     return arena.used;
 }

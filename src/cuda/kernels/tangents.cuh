@@ -46,7 +46,7 @@ INLINE float complete_score_tangents(float *tangents, const float *scores, bool 
     const bool has_bias = PROVIDES(HAS_BIAS) && jvp->bias.view.data;
     if (has_bias)
         add_bias_in_place(tangents, jvp->scale, block, &jvp->bias);
-    if (is_masked || has(block.modifiers, HAS_BIAS)) {
+    if (is_masked || has(block.modifiers, HAS_BIAS | HAS_SCORE_MOD)) {
         UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
             tangents[i] = scores[i] == -INFINITY ? 0 : tangents[i];
     }

@@ -33,6 +33,7 @@
 #define IS_FP8 PROVIDES(HAS_FP8_QK)
 #define IS_PAGED PROVIDES(HAS_PAGES)
 #define IS_MODIFIED PROVIDES(MODIFIED)
+#define IS_PROGRAMMED PROVIDES(PROGRAMMED)
 #define GROUPS (IS_PAIRED ? 2 : CEIL_DIV(TILE_ROWS, GROUP_ROWS))
 
 /* Whether the kernel is for the invariant mode alone. A portable one is told when it runs. */

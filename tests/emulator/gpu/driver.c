@@ -20,15 +20,24 @@ typedef struct Program {
     Entry *entry;
     char *variables, *variables_end;
     uint32_t seed;
+    GpuMarkers *markers; /* of a kernel with a user's functions */
 } Program;
 
 /* The harness sets this. It leaves `entry` NULL if the kernel does not compile. */
-void (*gpu_find_program)(const char *name, Program *program);
+void (*gpu_find_program)(const char *name, const char *ptx, Program *program);
 
 struct CUkern_st {
     const char *name;
     unsigned most_shared_bytes;
+    CUlibrary library;
 };
+
+struct CUlib_st {
+    char *ptx; /* or NULL */
+    struct CUkern_st kernel;
+};
+
+int gpu_libraries; /* that are loaded */
 
 static char reason[512];
 
@@ -81,23 +90,40 @@ CUresult cuMemcpyDtoHAsync(void *dstHost, CUdeviceptr srcDevice, size_t ByteCoun
     return cuStreamSynchronize(hStream);
 }
 
-/* ---- Kernels are known by their names, and their images are not read ------------------------- */
+CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {
+    memset((void *)dstDevice, uc, N);
+    return cuStreamSynchronize(hStream);
+}
+
+/* ---- Kernels are known by their names. Of their images, only spliced PTX is read ------------- */
 
 CUresult cuLibraryLoadData(CUlibrary *library, const void *code, CUjit_option *jitOptions,
                            void **jitOptionsValues, unsigned numJitOptions,
                            CUlibraryOption *libraryOptions, void **libraryOptionValues,
                            unsigned numLibraryOptions) {
     (void)jitOptions, (void)jitOptionsValues, (void)libraryOptions, (void)libraryOptionValues;
-    *library = (CUlibrary)code;
-    return numJitOptions || numLibraryOptions ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
+    if (numJitOptions || numLibraryOptions)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    if (!(*library = calloc(1, sizeof **library)))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    if (strncmp(code, "//", 2) == 0)
+        (*library)->ptx = strdup(code);
+    __atomic_add_fetch(&gpu_libraries, 1, __ATOMIC_RELAXED);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLibraryUnload(CUlibrary library) {
+    __atomic_sub_fetch(&gpu_libraries, 1, __ATOMIC_RELAXED);
+    free(library->ptx);
+    free(library);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuLibraryGetKernel(CUkernel *pKernel, CUlibrary library, const char *name) {
     if (!library)
         return CUDA_ERROR_INVALID_HANDLE;
-    if (!(*pKernel = malloc(sizeof **pKernel)))
-        return CUDA_ERROR_OUT_OF_MEMORY;
-    **pKernel = (struct CUkern_st){name, 48 << 10};
+    library->kernel = (struct CUkern_st){name, 48 << 10, library};
+    *pKernel = &library->kernel;
     return CUDA_SUCCESS;
 }
 
@@ -131,6 +157,22 @@ static void catch_signal(int number, siginfo_t *info, void *context) {
     fail("a misaligned access, or an index beyond its array");
 }
 
+GpuRegisters gpu_registers[MOST_THREADS];
+const void *gpu_second_parameter;
+static GpuMarkers *markers;
+
+void gpu_run_marker(const char *name) {
+    markers(name, &gpu_registers[gpu_position.thread.x], gpu_second_parameter);
+}
+
+static void set_constants(const Program *program, uint32_t threads, const void *functions) {
+    markers = program->markers;
+    gpu_second_parameter = functions;
+    memset(gpu_registers, GARBAGE, sizeof gpu_registers);
+    for (uint32_t thread = 0; thread < threads; thread++)
+        markers("CONSTANTS", &gpu_registers[thread], functions);
+}
+
 static bool run_grid(const CUlaunchConfig *config, const Program *program, const void *params) {
     struct sigevent alarm = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGVTALRM};
     alarm._sigev_un._tid = gettid();
@@ -154,18 +196,21 @@ static bool run_grid(const CUlaunchConfig *config, const Program *program, const
     return sound;
 }
 
-static CUresult launch(const CUlaunchConfig *config, const char *name, const void *params) {
+static CUresult launch(const CUlaunchConfig *config, CUkernel kernel, void **params) {
+    const char *name = kernel->name;
     Program program = {0};
-    gpu_find_program(name, &program);
+    gpu_find_program(name, kernel->library->ptx, &program);
     if (!program.entry) {
         (void)snprintf(reason, sizeof reason, "%s does not compile for the emulator", name);
         return CUDA_ERROR_LAUNCH_FAILED;
     }
+    if (program.markers)
+        set_constants(&program, config->blockDimX, params[1]);
     struct sigaction before[SIGNALS];
     struct sigaction catcher = {.sa_sigaction = catch_signal, .sa_flags = SA_SIGINFO | SA_NODEFER};
     for (int i = 0; i < SIGNALS; i++)
         sigaction(signals[i], &catcher, &before[i]);
-    bool sound = run_grid(config, &program, params);
+    bool sound = run_grid(config, &program, params[0]);
     for (int i = 0; i < SIGNALS; i++)
         sigaction(signals[i], &before[i], NULL);
     if (sound)
@@ -184,7 +229,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **ker
         config->sharedMemBytes > kernel->most_shared_bytes)
         return CUDA_ERROR_INVALID_VALUE;
     pthread_mutex_lock(&lock);
-    CUresult result = launch(config, kernel->name, kernelParams[0]);
+    CUresult result = launch(config, kernel, kernelParams);
     pthread_mutex_unlock(&lock);
     return result;
 }

@@ -64,6 +64,18 @@ void gpu_wgmma(GpuType type, int columns, float *sums, const uint32_t *registers
 void gpu_commit_products(void);
 void gpu_await_products(int pending);
 
+/* driver.c. The registers of host/markers.c, for each thread, and the launch's second parameter. */
+typedef struct GpuRegisters {
+    uint32_t batch[1], head[2], row[2], column[1], factor[1], hidden[1];
+    uint32_t input[64], value[64], gradient[64], dp_minus_delta[64], element[64], early[64];
+    uint32_t read[1], tensor[1], sharing[1];
+    uint32_t features[1], has_slope[1], has_limbs[1], terms[1];
+} GpuRegisters;
+extern GpuRegisters gpu_registers[];
+extern const void *gpu_second_parameter;
+typedef void GpuMarkers(const char *name, GpuRegisters *registers, const char *functions);
+void gpu_run_marker(const char *name);
+
 #ifdef __cplusplus
 }
 #endif

@@ -51,7 +51,7 @@ INLINE Range plain_keys(const Task *t) {
     const DecodeParams *params = t->params;
     int queries = t->stretch.queries.length, keys = t->stretch.keys.length;
     int position = first_position(&params->rules, queries, keys);
-    if (has(&params->modifiers, MODIFIED & ~HAS_TREE) || params->sign != 1)
+    if (has(&params->modifiers, MODIFIED & ~HAS_TREE | PROGRAMMED) || params->sign != 1)
         return Range{};
     return unmasked_columns(&params->modifiers, visible_keys(&params->rules, position, keys),
                             visible_keys(&params->rules, position + queries - 1, keys), queries,

@@ -5,14 +5,22 @@
 
 #include "cuda/kernels/elements.cuh"
 #include "cuda/kernels/packing.cuh"
+#include "cuda/ptx/markers.cuh"
 
 /* Only a cache has a tree mask, and it has neither dropout nor a backward pass. */
 #define NEVER_MET                                                                                  \
     ((PART != FORWARD || IS_SHORT || IS_JVP) * HAS_TREE | TAKES_ONLY_CACHES(FEATURES) * HAS_DROPOUT)
 
+/* A programmed kernel is compiled for its problem's features. But without the branches of this one,
+ * ptxas finds no registers for the single backward kernel's widest blocks, and serialises it. */
+#define KEEPS_BRANCHES (SHARES_DSCORES && WARP_COLUMNS == 128 ? HAS_DROPOUT : 0)
+
 /* Whether the problem has any of these, which is known to be false if the kernel has not. */
 INLINE bool has(const Modifiers *modifiers, uint32_t features) {
-    return modifiers->has & (features & (FEATURES) & ~NEVER_MET);
+    uint32_t present = modifiers->has;
+    if (IS_PROGRAMMED && features != KEEPS_BRANCHES)
+        GET_CONSTANT(features, present);
+    return present & (features & (FEATURES) & ~NEVER_MET);
 }
 
 INLINE float dropout_factor(const Modifiers *modifiers) {

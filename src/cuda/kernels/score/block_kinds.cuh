@@ -3,11 +3,15 @@
 #ifndef CATTN_CUDA_KERNELS_SCORE_BLOCK_KINDS_CUH
 #define CATTN_CUDA_KERNELS_SCORE_BLOCK_KINDS_CUH
 
-#include "cuda/kernels/score/block_info.cuh"
+#include "cuda/kernels/score/functions.cuh"
 
 #define EACH_GROUP (0x111U >> 4 * (3 - GROUPS))
 #define ALL_HIDDEN (BOX_IS_HIDDEN * EACH_GROUP)
 static_assert(BOX_IS_HIDDEN == 8 && GROUP_ROWS == SUMMARY_CELL, "a group has a digit and a cell");
+
+/* A digit has no room for another source. So where a mask function is partial, it says that the
+ * block mask is, and both are then applied if they exist. */
+#define MUST_CALL MUST_READ(OF_BLOCK_MASK)
 
 INLINE uint32_t kind_of_group(uint32_t block_kinds, int group) {
     return block_kinds >> 4 * group & 15;
@@ -101,6 +105,14 @@ INLINE uint32_t classify_block(const Modifiers *modifiers, const Site *site, Gro
                              : scan_cells(cells, site, groups, column);
         live &= found.not_hidden;
         block_kinds |= found.not_full * MUST_READ(source);
+    }
+    if (has(modifiers, HAS_MASK_MOD)) {
+        const Cells cells = cells_of_mask_function(site->sequence);
+        Findings found = groups.are_packed && cells.has_heads
+                             ? Findings{EACH_GROUP, EACH_GROUP}
+                             : sample_cells(&cells, plane_of(&cells, site), site, groups, column);
+        live &= found.not_hidden;
+        block_kinds |= found.not_full * MUST_CALL;
     }
     return block_kinds & live * 15 | (live ^ EACH_GROUP) * BOX_IS_HIDDEN;
 }

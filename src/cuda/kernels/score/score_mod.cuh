@@ -1,31 +1,14 @@
 /* score_mod: what becomes of q.k before the softmax, on a warp's block [16, WARP_COLUMNS].
  *
- *     score = cap * tanh(scale * q.k / cap) - slope * |p - j| + bias
+ *     score = function(cap * tanh(scale * q.k / cap)) - slope * |p - j| + bias
  *
  * Each step takes the `factor` that the scores have yet to be multiplied by, which saves a pass. */
 #ifndef CATTN_CUDA_KERNELS_SCORE_SCORE_MOD_CUH
 #define CATTN_CUDA_KERNELS_SCORE_SCORE_MOD_CUH
 
 #include "cuda/kernels/score/bias.cuh"
-
-#include <math.h>
-
-/* The instruction for tanh has too few bits for the LSE, and would share its unit with exp2, which
- * is the busiest. Up to this size a polynomial serves, minimax to a relative error of 2e-7. */
-#define SMALL_FOR_TANH 0.625F
-
-INLINE float tanh_of_small(float x) {
-    float square = x * x;
-    float sum = fmaf(0.0151952035F, square, -0.0519477932F);
-    sum = fmaf(sum, square, 0.133081729F);
-    sum = fmaf(sum, square, -0.333323411F);
-    return fmaf(sum, square, 1) * x;
-}
-
-INLINE float tanh_of_any(float x) {
-    float large = fmaf(-2, fast_reciprocal(1 + fast_exp2(x * (float)(2 * M_LOG2E))), 1);
-    return fabsf(x) > SMALL_FOR_TANH ? large : tanh_of_small(x);
-}
+#include "cuda/kernels/score/functions.cuh"
+#include "cuda/kernels/score/tanh.cuh"
 
 INLINE void take_tanh(float *scores, float factor) {
     float largest[2] = {};
@@ -55,9 +38,13 @@ INLINE void add_alibi(float *scores, float factor, WarpBlock block) {
     }
 }
 
+INLINE float factor_after_cap(const Modifiers *modifiers) {
+    return has(modifiers, HAS_SOFTCAP) ? modifiers->softcap : modifiers->scale;
+}
+
 INLINE void add_terms(float *scores, WarpBlock block) {
     const Modifiers *modifiers = block.modifiers;
-    float factor = has(modifiers, HAS_SOFTCAP) ? modifiers->softcap : modifiers->scale;
+    float factor = has(modifiers, HAS_SCORE_MOD) ? 1 : factor_after_cap(modifiers);
     if (has(modifiers, HAS_ALIBI)) {
         add_alibi(scores, factor, block);
         factor = 1;
@@ -82,19 +69,29 @@ INLINE float *at_hand(void *gradient) {
     return (float *)gradient;
 }
 
-/* With ALiBi or a bias this leaves the scores themselves. Without, it leaves them short of their
- * last factor, which the softmax applies for free.
+/* With a function, ALiBi or a bias this leaves the scores themselves. Without, it leaves them short
+ * of their last factor, which the softmax applies for free.
  *
  * There are no registers to keep the derivative in, so it goes into the gradient at once, but for
  * the scale. Returns whether it asked for the gradient, which a constant derivative does not. */
 INLINE bool score_mod(float *scores, WarpBlock block, Gradient gradient) {
-    bool is_curved = has(block.modifiers, HAS_SOFTCAP);
-    if (is_curved)
+    const bool is_capped = has(block.modifiers, HAS_SOFTCAP);
+    const bool has_function = has(block.modifiers, HAS_SCORE_MOD);
+    const bool is_curved = is_capped || has_slope() || count_terms() > 0;
+    if (is_capped)
         take_tanh(scores, block.modifiers->scale);
     if (is_curved && gradient.await) {
         float *dscores = gradient.await(gradient.context);
-        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
-            dscores[i] *= fmaf(-scores[i], scores[i], 1);
+        if (ADDS_TO_CAPTURED)
+            MOVE_BLOCK(PUT_FLOAT, dp_minus_delta, dscores);
+        if (is_capped) {
+            UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
+                dscores[i] *= fmaf(-scores[i], scores[i], 1);
+        }
+        if (has_function)
+            call_score_function(scores, factor_after_cap(block.modifiers), dscores, block);
+    } else if (has_function) {
+        call_score_function(scores, factor_after_cap(block.modifiers), NULL, block);
     }
     if (has(block.modifiers, HAS_ALIBI | HAS_BIAS))
         add_terms(scores, block);

@@ -1,10 +1,12 @@
 /* The backward pass on any GPU: gradients.cuh says what it computes. Each sum in registers belongs
  * to one warp, which makes it deterministic. This is one warp's arithmetic; kernel.cuh has the
  * frame around it. */
+#include "cuda/kernels/score/captured_sums.cuh"
 #include "cuda/kernels/sm80/pool.cuh"
 #include "cuda/kernels/sm80/walk.cuh"
 
 static_assert(RESIDENTS == 2 && PART != BACKWARD_DK, "wide heads have partners, not more parts");
+static_assert(!IS_PROGRAMMED || STRIPS == 1, "a function's registers hold one strip");
 static_assert(!DTYPE_IS_FP32 || OWN_DIM == FP32_SHARE(QK_DIM), "prepare.cu sums in these shares");
 
 /* Matrices are laid out as fragment.cuh says. */
@@ -86,6 +88,9 @@ INLINE void find_block(const Warp *w, State *s, Factors factors[STRIPS]) {
     EACH_STRIP differentiate(w, s, strip, weights[strip], dp_minus_delta[strip], kept[strip]);
     if (needs_mask(w))
         EACH_STRIP mask(w, strip, weights[strip], 0);
+    if (ADDS_TO_CAPTURED && share_of_dim(w) == 0)
+        add_captured_gradients(weights[0], block_of_strip(w, 0));
+    clear_hidden_gradients(dp_minus_delta[0], weights[0]);
     EACH_STRIP {
         find_factors(&factors[strip], weights[strip], dp_minus_delta[strip]);
         if (SUMS_WEIGHTS && has(modifiers_of(w), HAS_DROPOUT))

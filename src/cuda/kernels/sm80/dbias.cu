@@ -1,5 +1,7 @@
 /* The gradient of the bias on any GPU; dbias.cuh has the method. */
+#ifndef FEATURES
 #define FEATURES MODIFIED
+#endif
 #define STRIPS 1
 
 #include "cuda/kernels/dbias_store.cuh"

@@ -30,7 +30,12 @@ INLINE uint32_t classify_block_of_tile(const Warp *w, int column, int end) {
                {site->head, site->head + packed_heads(packing_of(w))},
                ROWS_ARE_KEYS(PART) ? columns : rows,
                ROWS_ARE_KEYS(PART) ? rows : columns};
-    return column < end ? classify_box(modifiers_of(w)->cells, box) : BOX_IS_HIDDEN;
+    uint32_t kind = column < end ? classify_box(modifiers_of(w)->cells, box) : BOX_IS_HIDDEN;
+    if (!has(modifiers_of(w), HAS_MASK_MOD) || kind == BOX_IS_HIDDEN)
+        return kind;
+    const Cells cells = cells_of_mask_function(site->sequence);
+    int own = kind_of_box(&cells, box);
+    return own == HIDDEN ? BOX_IS_HIDDEN : own == FULL ? kind : kind | MUST_CALL;
 }
 
 /* Passes over hidden blocks. */

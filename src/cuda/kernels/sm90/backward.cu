@@ -1,6 +1,9 @@
 /* The backward pass on Hopper, for every PART: gradients.cuh says what it computes. Each sum in
  * registers belongs to one warpgroup, which makes it deterministic. This is one warpgroup's
  * arithmetic; kernel.cuh has the frame around it. */
+#define EARLY_REGISTERS (TILE_COLUMNS <= 64 ? TILE_COLUMNS / 4 + 4 : 0)
+
+#include "cuda/kernels/score/captured_sums.cuh"
 #include "cuda/kernels/sm90/outputs.cuh"
 #include "cuda/kernels/sm90/recompute.cuh"
 #include "cuda/kernels/sm90/shared_dq.cuh"
@@ -75,6 +78,8 @@ INLINE bool find_weights(Consumer *c, State *s, bool may_be_large) {
     bool has_subtracted = score_mod(s->weights, block_of(c),
                                     Gradient{SUMS_DSCORES ? await_dp_minus_delta : NULL, &pending});
     recompute_weights(c, s->weights, &s->row_stats, may_be_large);
+    if (SUMS_DSCORES)
+        clear_hidden_gradients(s->dweights, s->weights);
     return has_subtracted;
 }
 
@@ -94,6 +99,8 @@ INLINE void find_dscores(const Consumer *c, State *s, bool has_subtracted) {
     if (SUMS_DSCORES)
         scale_dscores(s->dweights, dscore_scale);
     find_factors(&s->factors, s->weights, s->dweights);
+    if (ADDS_TO_CAPTURED)
+        add_captured_gradients(s->weights, block_of(c));
     if (has_dropout(c) && !SUMS_DSCORES)
         drop_weights(s->factors.weights, modifiers_of(c->params), info_of(c), row_in_tile(c));
     else if (has_dropout(c) && SUMS_WEIGHTS)

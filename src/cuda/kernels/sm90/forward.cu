@@ -1,5 +1,9 @@
 /* The forward pass on Hopper: rows are queries, and columns are keys. This is one warpgroup's
  * arithmetic; kernel.cuh has the frame around it. Compiled once for each variant and DTYPE. */
+
+/* While a block's scores are being computed, the registers for its weights are free. */
+#define EARLY_REGISTERS (TILE_COLUMNS / 4 + 4)
+
 #include "cuda/kernels/peaks.cuh"
 #include "cuda/kernels/results.cuh"
 #include "cuda/kernels/sm90/invariance.cuh"

@@ -11,8 +11,18 @@
 
 #define SQUARES_ACROSS (QK_DIM / 64)
 #define SQUARE_FLOATS 32 /* of a thread */
-static_assert(!SHARES_DSCORES || QK_DIM * TILE_COLUMNS == 64 * 64 * GROUPS,
-              "each group must have one square");
+
+/* Where a block has one square, both groups compute it, and each adds half of its rows. */
+#define SQUARES (QK_DIM * TILE_COLUMNS / (64 * 64))
+static_assert(!SHARES_DSCORES || (GROUPS == 2 && SQUARES <= 2), "each group must have one square");
+
+INLINE int first_query_of_square(const Consumer *c) {
+    return SQUARES == 1 ? 0 : c->group / SQUARES_ACROSS * 64;
+}
+
+INLINE bool adds_its_rows(const Consumer *c) {
+    return SQUARES > 1 || c->row / 32 == c->group;
+}
 
 INLINE void await_all_groups(void) {
     named_barrier_wait(1 + GROUPS, GROUPS * GROUP_THREADS);
@@ -36,8 +46,7 @@ INLINE void pool_dscores(const Consumer *c, const uint32_t *packed) {
 INLINE void start_square(const Consumer *c, float *square) {
     uint32_t pool = pool_of(c, c->step - 1);
     uint32_t group_bytes = sizeof c->shared->resident[0];
-    uint32_t dscores =
-        wgmma_descriptor(pool + TILE_BYTES(TILE_ROWS, c->group / SQUARES_ACROSS * 64), 16);
+    uint32_t dscores = wgmma_descriptor(pool + TILE_BYTES(TILE_ROWS, first_query_of_square(c)), 16);
     uint32_t keys = wgmma_descriptor(resident_rows(c) - c->group * group_bytes +
                                          TILE_BYTES(GROUP_ROWS, c->group % SQUARES_ACROSS * 64),
                                      16);
@@ -64,6 +73,8 @@ INLINE void stage_square(const Consumer *c, float *square, int query) {
     tma_await_stores();
     __syncwarp();
     pin_floats(square, SQUARE_FLOATS);
+    if (!adds_its_rows(c))
+        return;
     UNROLLED_FOR (int i = 0; i < SQUARE_FLOATS; i += 2)
         *(float2 *)(own + 8 * side_of(i) * PANEL_ROW_BYTES + i / 16 * 128 +
                     swizzled_offset(i / 4 % 4, token)) = make_float2(square[i], square[i + 1]);
@@ -72,10 +83,10 @@ INLINE void stage_square(const Consumer *c, float *square, int query) {
 /* Adds those rows to dQ, up to the sequence's end. Its fence also serves the pooled dscores. */
 INLINE void add_square(const Consumer *c, int query, bool exists) {
     const View *sums = &c->params->attention.backward.dq_sums;
-    query += c->group / SQUARES_ACROSS * 64 + c->row;
+    query += first_query_of_square(c) + c->row;
     char *to = c->task->dq_sums + c->repeat * sums->head_stride +
                c->group % SQUARES_ACROSS * sums->dim_stride + (int64_t)query * PANEL_ROW_BYTES;
-    int rows = exists ? clamp32(c->task->grid.columns - query, 0, 16) : 0;
+    int rows = exists && adds_its_rows(c) ? clamp32(c->task->grid.columns - query, 0, 16) : 0;
     fence_async_proxy();
     __syncwarp();
     tma_add_floats(to, shared_address(own_square_rows(c)), rows * PANEL_ROW_BYTES);
