@@ -14,7 +14,7 @@
 
 /* The rows from name0 to name7, for a function's tensors. */
 #define TENSOR(name, kind, of, place)                                                              \
-    { name #place, &(kind), .at = OWN(of), .also = (place) }
+    { #name #place, &(kind), .at = OWN(of), .also = (place) }
 #define TENSORS(...)                                                                               \
     TENSOR(__VA_ARGS__, 0), TENSOR(__VA_ARGS__, 1), TENSOR(__VA_ARGS__, 2),                        \
         TENSOR(__VA_ARGS__, 3), TENSOR(__VA_ARGS__, 4), TENSOR(__VA_ARGS__, 5),                    \
@@ -55,14 +55,14 @@ static const Field fields[] = {
     {"block_keys", &integer_kind, .at = PROBLEM(block_keys)},
     {"tree_mask", &tree_kind, .at = PROBLEM(tree_mask)},
     {"mask_mod", &function_kind, .at = OWN(mask_mod), .also = PROBLEM(mask_mod)},
-    TENSORS("mask_captured", captured_kind, mask_mod),
+    TENSORS(mask_captured, captured_kind, mask_mod),
     {"mask_mod_summary", &summary_kind, .at = PROBLEM(mask_mod_summary),
      .also = PROBLEM(mask_mod_summary_bytes)},
 
     {"scale", &number_kind, .at = PROBLEM(scale), .also = PROBLEM(has_scale)},
     {"softcap", &number_kind, .at = PROBLEM(softcap)},
     {"score_mod", &function_kind, .at = OWN(score_mod), .also = PROBLEM(score_mod)},
-    TENSORS("captured", captured_kind, score_mod),
+    TENSORS(captured, captured_kind, score_mod),
     {"alibi", &slopes_kind, .at = PROBLEM(alibi)},
     {"bias", &bias_kind, .at = PROBLEM(bias)},
     {"bias_summary", &summary_kind, .at = PROBLEM(bias_summary),
@@ -117,7 +117,7 @@ static const Field fields[] = {
     {"dv", &tokens_kind, .at = GRADIENTS(dv), .also = OWN(dv)},
     {"dbias", &bias_kind, .at = GRADIENTS(dbias)},
     {"dsinks", &per_head_kind, .at = GRADIENTS(dsinks)},
-    TENSORS("dcaptured", dcaptured_kind, dcaptured),
+    TENSORS(dcaptured, dcaptured_kind, dcaptured),
     {"with_dbias", &gradient_kind, .at = GRADIENTS(dbias), .also = PROBLEM(bias)},
     {"with_dsinks", &gradient_kind, .at = GRADIENTS(dsinks), .also = PROBLEM(sinks)},
 };
