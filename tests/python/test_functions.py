@@ -136,14 +136,25 @@ def test_statistics(usual):
 
 def test_several_learned_tensors_in_a_function_that_is_not_linear(usual):
     device = usual[0]
-    slopes, gate = (normal(device, torch.float32, *x).requires_grad_() for x in [(HEADS,), ()])
+    slopes, gates = (normal(device, torch.float32, HEADS, n).requires_grad_() for n in (15, 10))
     of_keys = normal(device, torch.bfloat16, 150, 2, HEADS).permute(1, 2, 0).requires_grad_()
 
     def score_mod(score, b, h, q, k):
-        bent = 3 * torch.tanh(score * gate) + of_keys[b][h][k] * of_keys[b, h, q].sigmoid()
-        return bent - slopes[h].exp() * (q - k).abs() / 64
+        bent = 3 * torch.tanh(score * gates[h, q // 15])
+        bent += of_keys[b][h][k] * of_keys[b, h, q].sigmoid()
+        return bent - slopes[h, k // 10].exp() * (q - k).abs() / 64
 
-    check_passes(draw(*usual), {"score_mod": score_mod}, [slopes, gate, of_keys])
+    check_passes(draw(*usual), {"score_mod": score_mod}, [slopes, gates, of_keys])
+
+
+def test_a_learned_scalar_and_learned_slopes(device):
+    """In fp32. The 16-bit rule goes by plain's error, which in a single sum may be tiny by luck."""
+    slopes, gate = (normal(device, torch.float32, *x).requires_grad_() for x in [(HEADS,), ()])
+
+    def score_mod(score, b, h, q, k):
+        return score * gate - slopes[h].exp() * (q - k).abs() / 64
+
+    check_passes(draw(device, torch.float32), {"score_mod": score_mod}, [slopes, gate])
 
 
 def test_minus_infinity_hides_and_hidden_pairs_may_be_nan(usual):
