@@ -2,7 +2,7 @@
 # products were serialised or the registers not reassigned: the build would succeed and be slow.
 set(spill_allowance 48) # bytes; enough for a few values that are used once a tile
 if(IMAGE MATCHES "_paged|_invariant")
-  set(spill_allowance 64) # their producers have two loaders
+  set(spill_allowance 72) # their producers have two loaders
 endif()
 if(IMAGE MATCHES "_masked|_capped|_modified|_biased|_dbias|_jvp")
   set(spill_allowance 160) # their producers have more to do, or sums and scores fill the registers

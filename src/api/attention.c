@@ -244,12 +244,17 @@ cattn_status cattn_plan_backward(const cattn_attention *problem, const cattn_gra
     return report_plan(&call, where, plan);
 }
 
+static cattn_status check_jvp(const cattn_attention *given, const cattn_tangents *tangents,
+                              Tangents *checked, Problem *problem) {
+    TRY(cattn_check_problem(given, problem));
+    return cattn_check_tangents(tangents, checked, problem);
+}
+
 cattn_status cattn_jvp(const cattn_attention *problem, const cattn_tangents *tangents,
                        const cattn_where *where) {
     Call call;
     Tangents checked;
-    TRY(cattn_check_problem(problem, &call.problem));
-    TRY(cattn_check_tangents(tangents, &checked, &call.problem));
+    TRY(check_jvp(problem, tangents, &checked, &call.problem));
     TRY(plan_call(&call, where));
     return run(&call);
 }
@@ -258,8 +263,7 @@ cattn_status cattn_plan_jvp(const cattn_attention *problem, const cattn_tangents
                             const cattn_where *where, cattn_plan *plan) {
     Call call;
     Tangents checked;
-    TRY(cattn_check_problem(problem, &call.problem));
-    TRY(cattn_check_tangents(tangents, &checked, &call.problem));
+    TRY(check_jvp(problem, tangents, &checked, &call.problem));
     return report_plan(&call, where, plan);
 }
 

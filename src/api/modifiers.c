@@ -141,25 +141,32 @@ cattn_status cattn_check_modifiers(const cattn_attention *given, Problem *p) {
     return check_dropout(given, p);
 }
 
-static cattn_status check_gradient(const char *name, cattn_tensor *gradient, cattn_tensor of) {
-    if (is_left_out(gradient))
+/* A gradient or a tangent. */
+static cattn_status check_derivative(const char *name, cattn_tensor *derivative,
+                                     const char *of_name, cattn_tensor of, const char *kind) {
+    if (is_left_out(derivative))
         return CATTN_OK;
     if (!is_given(&of))
-        return FAIL(CATTN_INVALID, "{%s} is given; it needs {%s}", name, name + 1);
+        return FAIL(CATTN_INVALID, "{%s} is given; it needs {%s}", name, of_name);
     cattn_swap_heads_and_queries(&of);
-    TRY(cattn_check_view(name, gradient));
-    TRY(cattn_expect_dtype(name, gradient, of.dtype,
-                           ", like the tensor that it is the gradient of"));
-    TRY(cattn_expect_shape(name, gradient, of.shape, "like the tensor that it is the gradient of"));
-    cattn_arrange_over_scores(gradient);
+    TRY(cattn_expect_derivative(name, derivative, &of, kind));
+    cattn_arrange_over_scores(derivative);
     return CATTN_OK;
 }
 
 cattn_status cattn_check_modifier_gradients(const cattn_gradients *given, Problem *p) {
     p->dbias = given->dbias;
     p->dsinks = given->dsinks;
-    TRY(check_gradient("dbias", &p->dbias, p->bias));
-    return check_gradient("dsinks", &p->dsinks, p->sinks);
+    TRY(check_derivative("dbias", &p->dbias, "bias", p->bias, "gradient"));
+    return check_derivative("dsinks", &p->dsinks, "sinks", p->sinks, "gradient");
+}
+
+cattn_status cattn_check_modifier_tangents(const cattn_tangents *given, const Problem *p,
+                                           Tangents *t) {
+    t->bias = given->bias;
+    t->sinks = given->sinks;
+    TRY(check_derivative("tangents->bias", &t->bias, "bias", p->bias, "tangent"));
+    return check_derivative("tangents->sinks", &t->sinks, "sinks", p->sinks, "tangent");
 }
 
 cattn_status cattn_check_summary(const char *name, Summary summary, const cattn_tensor *tensor,

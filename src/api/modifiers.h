@@ -7,6 +7,8 @@
 /* These fill in the modifiers of a problem whose other fields are checked. */
 cattn_status cattn_check_modifiers(const cattn_attention *given, Problem *problem);
 cattn_status cattn_check_modifier_gradients(const cattn_gradients *given, Problem *problem);
+cattn_status cattn_check_modifier_tangents(const cattn_tangents *given, const Problem *problem,
+                                           Tangents *tangents);
 
 /* Gives a valid view over the scores the axes and strides that Problem promises. */
 void cattn_arrange_over_scores(cattn_tensor *tensor);

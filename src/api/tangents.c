@@ -5,29 +5,9 @@
 #include "api/views.h"
 #include "base/error.h"
 
-static cattn_status expect_like(const char *name, cattn_tensor *tangent, const cattn_tensor *of) {
-    TRY(cattn_check_view(name, tangent));
-    TRY(cattn_expect_dtype(name, tangent, of->dtype,
-                           ", like the tensor that it is the tangent of"));
-    return cattn_expect_shape(name, tangent, of->shape,
-                              "like the tensor that it is the tangent of");
-}
-
 static cattn_status check_of_input(const char *name, cattn_tensor *tangent,
                                    const cattn_tensor *of) {
-    return is_left_out(tangent) ? CATTN_OK : expect_like(name, tangent, of);
-}
-
-static cattn_status check_of_modifier(const char *name, cattn_tensor *tangent, const char *of_name,
-                                      cattn_tensor of) {
-    if (is_left_out(tangent))
-        return CATTN_OK;
-    if (!is_given(&of))
-        return FAIL(CATTN_INVALID, "{%s} is given; it needs {%s}", name, of_name);
-    cattn_swap_heads_and_queries(&of);
-    TRY(expect_like(name, tangent, &of));
-    cattn_arrange_over_scores(tangent);
-    return CATTN_OK;
+    return is_left_out(tangent) ? CATTN_OK : cattn_expect_derivative(name, tangent, of, "tangent");
 }
 
 static cattn_status check_differentiable(const Problem *p) {
@@ -46,13 +26,12 @@ cattn_status cattn_check_tangents(const cattn_tangents *descriptor, Tangents *t,
     cattn_tangents given;
     TRY(cattn_read_sized("tangents", descriptor, &given, sizeof given));
     TRY(check_differentiable(p));
-    *t = (Tangents){given.q, given.k, given.v, given.bias, given.sinks, given.out, given.lse};
+    *t = (Tangents){.q = given.q, .k = given.k, .v = given.v, .out = given.out, .lse = given.lse};
     p->tangents = t;
     TRY(check_of_input("tangents->q", &t->q, &p->q));
     TRY(check_of_input("tangents->k", &t->k, &p->k));
     TRY(check_of_input("tangents->v", &t->v, &p->v));
-    TRY(check_of_modifier("tangents->bias", &t->bias, "bias", p->bias));
-    TRY(check_of_modifier("tangents->sinks", &t->sinks, "sinks", p->sinks));
-    TRY(expect_like("tangents->out", &t->out, &p->out));
+    TRY(cattn_check_modifier_tangents(&given, p, t));
+    TRY(cattn_expect_derivative("tangents->out", &t->out, &p->out, "tangent"));
     return is_left_out(&t->lse) ? CATTN_OK : cattn_check_per_query("tangents->lse", &t->lse, &p->q);
 }

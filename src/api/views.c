@@ -1,7 +1,10 @@
 #include "api/views.h"
 
 #include "base/error.h"
+
 #include "base/freestanding.h"
+#include <stdio.h>
+#include <string.h>
 
 #include <math.h>
 
@@ -73,6 +76,15 @@ cattn_status cattn_expect_dtype(const char *name, const cattn_tensor *tensor, in
     return FAIL(CATTN_INVALID, "{%s} is %s; it must be %s%s", name,
                 cattn_dtype_name((cattn_dtype)tensor->dtype), cattn_dtype_name((cattn_dtype)dtype),
                 reason);
+}
+
+cattn_status cattn_expect_derivative(const char *name, cattn_tensor *derivative,
+                                     const cattn_tensor *of, const char *kind) {
+    char reason[64];
+    (void)snprintf(reason, sizeof reason, ", like the tensor that it is the %s of", kind);
+    TRY(cattn_check_view(name, derivative));
+    TRY(cattn_expect_dtype(name, derivative, of->dtype, reason));
+    return cattn_expect_shape(name, derivative, of->shape, reason + strlen(", "));
 }
 
 cattn_status cattn_check_numbers(const char *name, cattn_tensor *tensor, int32_t widest) {

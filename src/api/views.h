@@ -34,6 +34,11 @@ cattn_status cattn_expect_shape(const char *name, const cattn_tensor *tensor,
 cattn_status cattn_expect_dtype(const char *name, const cattn_tensor *tensor, int32_t dtype,
                                 const char *reason);
 
+/* Checks a view that must have the dtype and the shape of another. `kind` is "gradient" or
+ * "tangent". */
+cattn_status cattn_expect_derivative(const char *name, cattn_tensor *derivative,
+                                     const cattn_tensor *of, const char *kind);
+
 /* A view in fp32, bf16 or fp16, with a head dimension from 1 to `widest`. */
 cattn_status cattn_check_numbers(const char *name, cattn_tensor *tensor, int32_t widest);
 cattn_status cattn_expect_head_dim(const char *name, const cattn_tensor *tensor, int32_t widest);

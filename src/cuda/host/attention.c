@@ -60,12 +60,6 @@ static void describe_launch(const Job *job, const Launch *launch, AttentionParam
     }
 }
 
-static JvpParams describe_jvp(const Problem *p) {
-    const Tangents *tangents = p->tangents;
-    return (JvpParams){cattn_elements(&tangents->bias), cattn_elements(&tangents->sinks),
-                       cattn_view(&tangents->lse), (float)p->scale};
-}
-
 static WeighParams describe_weighing(const Weighing *weighing) {
     int32_t first = weighing->first_query;
     return (WeighParams){cattn_elements(&weighing->key_totals).view,
@@ -86,7 +80,7 @@ static cattn_status launch_sm80(const Job *job, const Launch *launch, CUstream s
     if (job->staged.tangents) {
         params.streamed_tangents[0] = cattn_view(&job->tangents.k);
         params.streamed_tangents[1] = cattn_view(&job->tangents.v);
-        params.jvp = describe_jvp(&job->staged);
+        params.jvp = cattn_describe_jvp(&job->staged);
     }
     if (job->staged.weighing)
         params.weigh = describe_weighing(job->staged.weighing);
@@ -146,7 +140,7 @@ static cattn_status describe_extras(const Problem *p, const Launch *launch, Sm90
     if (p->tangents) {
         TRY(cattn_map_tensor(&p->tangents->k, variant->tile_keys, &extras->streamed_tangents[0]));
         TRY(cattn_map_tensor(&p->tangents->v, variant->tile_keys, &extras->streamed_tangents[1]));
-        extras->jvp = describe_jvp(p);
+        extras->jvp = cattn_describe_jvp(p);
     }
     extras->fixed = launch->fixed;
     extras->fixed.out = cattn_view(&launch->outputs[0]);

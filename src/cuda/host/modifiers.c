@@ -112,6 +112,12 @@ Epilogue cattn_describe_epilogue(const Problem *p) {
                       cattn_view(&p->row_max), cattn_view(&p->out_remainder)};
 }
 
+JvpParams cattn_describe_jvp(const Problem *p) {
+    const Tangents *tangents = p->tangents;
+    return (JvpParams){cattn_elements(&tangents->bias), cattn_elements(&tangents->sinks),
+                       cattn_view(&tangents->lse), (float)p->scale};
+}
+
 cattn_status cattn_map_bias(const Problem *p, int32_t block_queries, int32_t heads,
                             TensorMap *map) {
     cattn_tensor whole = p->bias; /* a map has no size that means "broadcast" */

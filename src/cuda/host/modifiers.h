@@ -28,6 +28,9 @@ LastFactor cattn_last_factor(const Problem *problem);
 
 Epilogue cattn_describe_epilogue(const Problem *problem);
 
+/* The modifiers' tangents, for a problem that has tangents. */
+JvpParams cattn_describe_jvp(const Problem *problem);
+
 /* With HAS_TMA_BIAS, makes its map, for blocks of so many queries. */
 cattn_status cattn_map_bias(const Problem *problem, int32_t block_queries, int32_t heads,
                             TensorMap *map);

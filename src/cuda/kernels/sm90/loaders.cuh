@@ -96,7 +96,8 @@ INLINE void load_tensor(const Sm90Params *params, const Tile *tile, Loader *load
     const PagedLoader *paged = &params->extras->paged;
     const int columns = LANDING_COLUMNS(which), width = landing_width(params, which);
     uint32_t barrier = full_barrier(ring, step);
-    await_free(ring, step);
+    if (!TRADES_BUFFERS)
+        await_free(ring, step);
     if (IS_PAGED)
         load_page_boxes(to, columns, &params->streamed[which], &paged->late[which], &paged->pages,
                         loader->page_box, paged->box_rows, loader->block.head, width, barrier);

@@ -57,6 +57,11 @@
 #define STREAM_STAGES (STAGES_BESIDE(RESIDENT_STAGES) < 4 ? STAGES_BESIDE(RESIDENT_STAGES) : 4)
 #define FP8_STAGES (DEQUANTIZES && !HAS_ONE_FP8_STAGE ? STREAM_STAGES : 1)
 
+/* dQ holds a block's keys far longer than its values. Where there are only two stages, the two
+ * trade buffers at each use of a stage, so that the next keys need wait only for the values. */
+#define TRADES_BUFFERS                                                                             \
+    (PART == BACKWARD_DQ && STREAM_STAGES == 2 && QK_DIM == VALUE_DIM && !BIAS_LOADS)
+
 /* Warps that stream the columns. With two groups there is one to spare, and with three one warp
  * can serve two if their rows have a second stage. */
 #define STREAMERS (IS_PAGED && (GROUPS == 2 || RESIDENT_STAGES == 2) ? 2 : 1)
@@ -187,6 +192,7 @@ INLINE uint32_t resident_address(Shared *shared, int group, uint32_t round) {
 }
 
 INLINE uint32_t streamed_address(Shared *shared, int which, uint32_t step) {
+    which ^= TRADES_BUFFERS ? step / STREAM_STAGES % 2 : 0;
     return shared_address(shared->streamed[step % STREAM_STAGES]) + STREAMED_AT(which);
 }
 

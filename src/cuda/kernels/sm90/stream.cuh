@@ -54,6 +54,8 @@ INLINE void load_block(const Sm90Params *params, Shared *shared, const Tile *til
             continue;
         Ring ring = landing_ring(shared, which);
         uint32_t full = full_barrier(ring, stream->step);
+        if (TRADES_BUFFERS)
+            await_free(landing_ring(shared, 1 - which), stream->step);
         load_tensor(params, tile, loader, which, landing_address(shared, which, stream->step), ring,
                     stream->step);
         if (STREAMING_LANES_ARRIVE && which == 0)
