@@ -4,7 +4,7 @@ set(spill_allowance 48) # bytes; enough for a few values that are used once a ti
 if(IMAGE MATCHES "_paged|_invariant")
   set(spill_allowance 72) # their producers have two loaders
 endif()
-if(IMAGE MATCHES "_masked|_capped|_modified|_biased|_dbias|_jvp")
+if(IMAGE MATCHES "_drafts|_masked|_capped|_modified|_biased|_dbias|_jvp")
   set(spill_allowance 160) # their producers have more to do, or sums and scores fill the registers
 endif()
 if(IMAGE MATCHES "_(masked|modified|biased).*_(paged|invariant)")

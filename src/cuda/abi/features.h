@@ -36,7 +36,8 @@
 
 /* The sets that variants.cmake builds variants from. */
 #define PLAIN 0
-#define MASKED (HAS_CELLS | HAS_TREE)
+#define DRAFTS HAS_TREE
+#define MASKED (HAS_CELLS | DRAFTS)
 #define CAPPED HAS_SOFTCAP
 #define MODIFIED (MASKED | CAPPED | HAS_ALIBI | HAS_BIAS | HAS_DROPOUT)
 #define BIASED (MODIFIED | HAS_NARROW_BIAS)

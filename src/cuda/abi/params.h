@@ -90,6 +90,7 @@ typedef struct Schedule {
     int32_t column_splits;   /* of each tile, unless the scheduler finds them for each sequence */
     int32_t most_tiles;      /* for one head: exact, or if it is_sorted a bound */
     int32_t section_columns; /* how many, over all heads, to keep in the L2 cache at once */
+    int32_t last_section;    /* the tiles that the last section must have, in a dense batch */
     bool head_by_head;       /* through a dense batch, whose sequences share each head's bias */
 } Schedule;
 
@@ -311,12 +312,13 @@ typedef struct PrepareParams {
     Elements v;
     View value_norms; /* these two are for fp16 */
     Extent of_values;
-    char *dq_sums; /* to clear */
-    int64_t dq_sums_bytes;
+    char *sums; /* to clear */
+    int64_t sums_bytes;
     TileQueue *queues[MOST_LAUNCHES]; /* to reset; some may be NULL */
     Extent extent;                    /* of out */
     int32_t out_dtype;
     int32_t share;    /* for fp32 */
+    bool has_padding; /* so that many queries may be unused */
     bool has_inverse; /* or no score is large, whatever a sink makes of the LSE */
 } PrepareParams;
 
@@ -385,6 +387,7 @@ typedef struct FillParams {
 #define CHECKED_TOGETHER(pages) ((pages).table ? 1 : FILL_THREADS)
 
 #define COPY_THREADS 256
+#define COPY_RUN 256 /* the columns of a row that a warp takes at a time */
 
 typedef struct CopyParams {
     View to, from;

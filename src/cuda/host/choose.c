@@ -196,6 +196,10 @@ static void split_groups(const Question *q, Way *way) {
     weigh(q, 1, way);
     double room = (q->part == BACKWARD_DQKV ? 0.7 : 1.4) * way->cost.shared_out;
     int64_t most = min64(schedule->repeats, MOST_SPLIT_ROWS / rows_of_all_lines(schedule));
+    if (adds_up_splits(way->kernel)) {
+        room = 0.2 * way->cost.shared_out;
+        most = most ? schedule->repeats : 0;
+    }
     int32_t splits = 1;
     for (int32_t more = 2; more <= most && way->cost.longest > splits * room; more++)
         splits = schedule->repeats % more ? splits : more;
@@ -246,6 +250,30 @@ static int32_t fair_blocks(int32_t blocks, int64_t all_tiles, int32_t tiles_of_h
 #define BRIEF_TILE 6e3 /* which has little to share, and no time to wait for the queue */
 
 #define SPARSE_SECTION 16 /* heads */
+#define FEW_COLUMNS 256
+
+/* Tiles of one length need no balancing, so they go head by head and share their columns best. With
+ * few columns it matters more that heads whose rows share sectors are read together. A section is
+ * a third of the cache, whose two halves each keep their own copy. The last is larger, but less so
+ * beside dQ's sums, which are slow once they leave the cache. */
+static void form_sections(const Question *q, bool is_uneven, int32_t places, Schedule *schedule) {
+    const Needs *needs = &q->needs;
+    int32_t column_bytes = (int32_t)element_bytes(needs->dtype) * (needs->dim + needs->value_dim) *
+                               (q->part == JVP ? 2 : 1) +
+                           (q->part == BACKWARD_DQKV ? 4 * needs->dim : 0);
+    bool share_sectors = element_bytes(needs->dtype) * needs->dim % 64 != 0;
+    if (is_uneven || (share_sectors && schedule->columns.tokens <= FEW_COLUMNS))
+        schedule->section_columns =
+            q->resources.gpu->cache_bytes / 3 / column_bytes / schedule->repeats;
+    if (is_uneven && !schedule_is_ragged(schedule))
+        schedule->last_section = 3 * places / (q->part == BACKWARD_DQKV ? 4 : 2);
+
+    /* A mask may put long tiles anywhere. With enough heads in a section, few come last. */
+    if (needs->features & HAS_CELLS)
+        schedule->section_columns = (int32_t)min64(
+            max64(schedule->section_columns, SPARSE_SECTION * (int64_t)schedule->columns.tokens),
+            INT32_MAX);
+}
 
 #define BRIEF_BATCH 20e3 /* nanoseconds, beside which the scheduler's launch shows */
 
@@ -304,21 +332,8 @@ static cattn_status choose(const Question *q, Choice *choice) {
     schedule->most_tiles = (int32_t)tiles;
     tiles *= schedule->heads;
 
-    /* Tiles of one length need no balancing, so they go head by head and share their columns best.
-     * For the others a section is a third of the cache, whose two halves each keep their own copy.
-     */
-    int32_t column_bytes = (int32_t)element_bytes(q->needs.dtype) *
-                               (q->needs.dim + q->needs.value_dim) * (part == JVP ? 2 : 1) +
-                           (part == BACKWARD_DQKV ? 4 * q->needs.dim : 0);
-    if (way.load.uneven)
-        schedule->section_columns =
-            resources->gpu->cache_bytes / 3 / column_bytes / schedule->repeats;
-    /* A mask may put long tiles anywhere. With enough heads in a section, few come last. */
-    if (q->needs.features & HAS_CELLS)
-        schedule->section_columns = (int32_t)min64(
-            max64(schedule->section_columns, SPARSE_SECTION * (int64_t)schedule->columns.tokens),
-            INT32_MAX);
     choice->places = places_for(choice->kernel, resources);
+    form_sections(q, way.load.uneven, choice->places, schedule);
     choice->blocks = (int32_t)max64(min64(tiles, choice->places), 1);
     choice->needs_queue =
         part != FORWARD || will_sort ||

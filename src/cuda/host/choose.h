@@ -44,6 +44,12 @@ static inline int32_t output_splits(const Choice *choice) {
                : 1;
 }
 
+/* Hopper's kernel with five products adds dQ up in no fixed order anyway. So it adds the splits of
+ * dK and dV to one another too, where the other kernels leave them side by side. */
+static inline bool adds_up_splits(const Kernel *kernel) {
+    return kernel->family == SM90 && kernel->variant.part == BACKWARD_DQKV;
+}
+
 /* Whether a kernel takes this dtype, these head dimensions and these modifiers. */
 bool cattn_kernel_holds(const Kernel *kernel, const Problem *problem);
 bool cattn_has_kernel(int32_t part, const Problem *problem, const Resources *resources);

@@ -13,6 +13,7 @@
 #define MOST_QUERIES 32
 #define SMALL_CACHE_BYTES 300e6 /* times the square of how often they are read */
 #define SMALL_MASKED_CACHE_BYTES 48e6
+#define FEW_MASKED_KEYS 2048
 #define MOST_LEEWAY 4
 #define LEAST_KEYS 512 /* outside a cache */
 
@@ -99,7 +100,8 @@ static void form_teams(const Problem *p, const Gpu *gpu, Decoding *d) {
 /* A sequence is decoded if that takes no more tiles than a forward kernel would, each of which
  * reads the keys again. The portable forward kernel is slower at that, so its tiles count twice.
  * And a forward kernel starts some microseconds later, in which a small cache is read a few times.
- * A decode kernel skips no blocks that a mask hides, which only a small cache can afford.
+ * A decode kernel skips no blocks that a mask hides, which only a small cache or short rows can
+ * afford.
  */
 static int32_t most_decoded_queries(const Problem *p, const Resources *resources, int32_t rows) {
     int32_t group = group_of(p), packed = clamp32(group, 1, GROUP_ROWS);
@@ -108,7 +110,8 @@ static int32_t most_decoded_queries(const Problem *p, const Resources *resources
         packed--;
     double bytes = (double)p->sequences * mean_length(&p->keys, p->sequences) * p->kv_heads *
                    (p->dim + p->value_dim) * (double)element_bytes(p->k.dtype);
-    if (has_cells(p) && resources->family == SM90 && bytes > SMALL_MASKED_CACHE_BYTES)
+    if (has_cells(p) && resources->family == SM90 && bytes > SMALL_MASKED_CACHE_BYTES &&
+        mean_length(&p->keys, p->sequences) > FEW_MASKED_KEYS)
         return 0;
     double leeway =
         fmax(resources->family == SM90 ? 1 : 2, sqrt(SMALL_CACHE_BYTES / fmax(bytes, 1)));
@@ -119,7 +122,7 @@ static int32_t most_decoded_queries(const Problem *p, const Resources *resources
 
 /* Whether it pays to launch a decode kernel for the sequences with so few queries. Where there may
  * be longer ones, Hopper's forward kernel is launched anyway, and serves a mixed batch better
- * alone. Outside a cache there must be keys enough to pay for the combine's launch. A decode kernel
+ * alone. Outside a cache there must be work enough to pay for the combine's launch. A decode kernel
  * reads whole pieces and spares no multiprocessor. */
 static bool pays(const Problem *p, const Resources *resources, int32_t most_queries) {
     int32_t mean = mean_length(&p->queries, p->sequences);
@@ -127,7 +130,9 @@ static bool pays(const Problem *p, const Resources *resources, int32_t most_quer
     bool has_few = p->queries.tokens <= most_queries || mean <= (is_portable ? most_queries : 1);
     if (p->has_cache)
         return has_few || (is_portable && is_ragged(&p->queries));
-    return has_few && mean_length(&p->keys, p->sequences) >= LEAST_KEYS &&
+    bool has_many_tiles = p->queries.tokens <= most_queries &&
+                          (int64_t)p->sequences * p->kv_heads > resources->multiprocessors;
+    return has_few && (has_many_tiles || mean_length(&p->keys, p->sequences) >= LEAST_KEYS) &&
            (p->dim | p->value_dim) % PIECE_COLUMNS == 0 &&
            resources->multiprocessors == resources->gpu->multiprocessors;
 }

@@ -51,8 +51,9 @@ static cattn_status launch_gather(const cattn_tensor *to, GatherParams params, c
 static cattn_status launch_gathers(const Job *job, const Launch *launch, CUstream stream) {
     int32_t splits = output_splits(&launch->choice);
     for (int which = 0; splits > 1 && which < OUTPUTS_OF(part_of(launch)); which++) {
-        GatherParams params = {
-            .from = cattn_view(&launch->outputs[which]), .splits = splits, .scale = 1};
+        GatherParams params = {.from = cattn_view(&launch->outputs[which]),
+                               .splits = adds_up_splits(launch->choice.kernel) ? 1 : splits,
+                               .scale = 1};
         params.from.dim_stride = PANEL_ROW_BYTES;
         TRY(launch_gather(launch->results[which], params, job->gpu, stream));
     }

@@ -73,7 +73,8 @@ static cattn_status add_launch(int32_t part, const Resources *resources, Job *jo
         *output = *launch->results[which];
         if (output_splits(&launch->choice) > 1) {
             output->dtype = CATTN_F32;
-            output->shape[HEAD] *= output_splits(&launch->choice);
+            if (!adds_up_splits(launch->choice.kernel))
+                output->shape[HEAD] *= output_splits(&launch->choice);
             cattn_move_to_workspace(arena, output);
         }
     }

@@ -7,8 +7,18 @@
 
 #include <math.h>
 
+/* Any sums for dK and dV lie just before those for dQ. */
+static char *first_sum(const Job *job) {
+    const Launch *launch = job->launches;
+    bool has_more = job->launch_count && adds_up_splits(launch->choice.kernel) &&
+                    output_splits(&launch->choice) > 1;
+    return has_more ? launch->outputs[0].data : job->dq_sums.data;
+}
+
 static cattn_status launch_prepare(const Job *job, CUstream stream) {
     const Problem *p = &job->staged;
+    char *sums = first_sum(job);
+    int64_t before_dq = sums ? job->dq_sums.data - sums : 0;
     PrepareParams params = {.out = cattn_view(&p->out),
                             .out_remainder = cattn_view(&p->out_remainder),
                             .dout = cattn_view(&p->dout),
@@ -16,11 +26,12 @@ static cattn_status launch_prepare(const Job *job, CUstream stream) {
                             .lse_remainder = cattn_view(&p->lse_remainder),
                             .dlse = cattn_view(&p->dlse),
                             .row_stats = job->row_stats,
-                            .dq_sums = job->dq_sums.data,
-                            .dq_sums_bytes = p->q.shape[BATCH] * job->dq_sums.batch_stride,
+                            .sums = sums,
+                            .sums_bytes = before_dq + p->q.shape[BATCH] * job->dq_sums.batch_stride,
                             .extent = cattn_extent(&p->out),
                             .out_dtype = p->out.dtype,
                             .share = FP32_SHARE(0),
+                            .has_padding = p->queries.lengths || p->queries.starts,
                             .has_inverse = isfinite(cattn_last_factor(p).inverse)};
     if (p->q.dtype == CATTN_F16) {
         params.v = cattn_elements(&p->v);

@@ -96,16 +96,24 @@ void cattn_stage_tensors(Job *job, const Resources *resources) {
     stage(arena, &p->dv, true);
 }
 
-#define LARGEST_STAGED_BIAS ((int64_t)128 << 20) /* bytes */
+#define LARGEST_STAGED_BIAS ((int64_t)512 << 20) /* bytes */
+
+#define MANY_READERS 64 /* sequences times heads */
+
+/* A bias that differs by head is read in full. One that does not is likely a mask, of which little
+ * may be read, so its copy must be cheap beside the work. */
+static bool is_worth_a_copy(const Problem *p) {
+    int64_t readers = (int64_t)p->heads * (p->bias.stride[BATCH] ? 1 : p->sequences);
+    return !p->has_cache && p->bias.stride[DIM] &&
+           (p->bias.stride[HEAD] || readers >= MANY_READERS);
+}
 
 /* TMA brings a bias twice as fast as a warp reads it, which pays for a copy with aligned rows. That
- * takes a kernel with room for it, and a bias that is read in full: one that differs by head and by
- * key, as most masks do not. */
+ * takes a kernel with room for it. */
 static bool gains_from_aligned_bias(const Job *job) {
     const Problem *p = &job->staged;
-    return job->launch_count > 0 && !p->has_cache &&
-           job->launches[0].choice.kernel->variant.features & cattn_tma_bias_feature(p) &&
-           p->bias.stride[HEAD] && p->bias.stride[DIM];
+    return job->launch_count > 0 && is_worth_a_copy(p) &&
+           job->launches[0].choice.kernel->variant.features & cattn_tma_bias_feature(p);
 }
 
 static int64_t staged_bias_bytes(const Problem *p) {
@@ -116,8 +124,7 @@ static int64_t staged_bias_bytes(const Problem *p) {
 }
 
 int64_t cattn_staged_bias_bound(const Problem *p) {
-    return p->bias.stride[HEAD] && !p->has_cache ? min64(staged_bias_bytes(p), LARGEST_STAGED_BIAS)
-                                                 : 0;
+    return is_worth_a_copy(p) ? min64(staged_bias_bytes(p), LARGEST_STAGED_BIAS) : 0;
 }
 
 void cattn_stage_bias(Job *job) {
@@ -140,8 +147,8 @@ static cattn_status launch_copy(const cattn_tensor *to, const cattn_tensor *from
     CopyParams params = {cattn_view(to), cattn_view(from), cattn_extent(to),
                          (int32_t)element_bytes(to->dtype), (int32_t)padded_dim};
     params.extent.dim = (int32_t)columns;
-    int64_t blocks =
-        min64(CEIL_DIV(params.extent.rows, COPY_THREADS / 32), blocks_to_fill(gpu, COPY_THREADS));
+    int64_t runs = params.extent.rows * CEIL_DIV(padded_dim, COPY_RUN);
+    int64_t blocks = min64(CEIL_DIV(runs, COPY_THREADS / 32), blocks_to_fill(gpu, COPY_THREADS));
     return cattn_launch(helper_for(COPY, to->dtype), gpu, stream, blocks, &params);
 }
 

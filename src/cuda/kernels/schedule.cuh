@@ -56,6 +56,7 @@ INLINE const Entry *find_entry(const TileQueue *queue, int32_t *latest, int32_t 
  * fit in the L2 cache together. A section gives out each head's tile that a causal mask leaves
  * longest, then each one's next, and so on, which leaves short tiles to fill the end.
  * With heads a to e of two tiles, in sections of two, the order is e1 e0, d1 c1 d0 c0, b1 a1 b0 a0.
+ * The last few sections become one, whose short tiles keep the chip busy while its longest run.
  * Returns the line, and sets the tile's first row. */
 INLINE uint32_t place_tile(const Schedule *schedule, uint32_t index, uint32_t lines, Tile *tile) {
     uint32_t unit = tokens_in(&schedule->packing, ROW_UNIT);
@@ -74,6 +75,10 @@ INLINE uint32_t place_tile(const Schedule *schedule, uint32_t index, uint32_t li
     /* Counting from the end makes the odd section the first, where its size matters least. */
     uint32_t left = lines * tiles - 1 - min(index, lines * tiles - 1);
     uint32_t first_line = left / (section * tiles) * section;
+    if (first_line * tiles < schedule->last_section) {
+        section *= CEIL_DIV(schedule->last_section, section * tiles);
+        first_line = 0;
+    }
     uint32_t width = min(section, lines - first_line), place = left - first_line * tiles;
 
     /* Likewise the tile with idle warpgroups is the shortest: of queries, one that starts below 0.

@@ -43,14 +43,18 @@ INLINE uint32_t round_sums(const float *sums, int i, const float factor[2], bool
     return is_mean ? pack_mean(low, high) : pack_pair(low, high);
 }
 
-/* Writes the first `columns` of one side of sums [16, width]. A quad's pairs make up a 32-byte
- * sector, so they can go directly. */
+/* Writes, or `adds`, the first `columns` of one side of sums [16, width]. A quad's pairs make up a
+ * 32-byte sector, so they can go directly. */
 INLINE void write_fp32_row(float *row, int columns, const float *sums, int width, int side,
-                           float factor) {
-    UNROLLED_FOR (int i = 2 * side; i < width / 2; i += 4)
-        if (column_of(i) < columns - lane_column())
-            *(float2 *)(row + lane_column() + column_of(i)) =
-                make_float2(sums[i] * factor, sums[i + 1] * factor);
+                           float factor, bool adds = false) {
+    UNROLLED_FOR (int i = 2 * side; i < width / 2; i += 4) {
+        float *to = row + lane_column() + column_of(i);
+        float2 pair = make_float2(sums[i] * factor, sums[i + 1] * factor);
+        if (column_of(i) < columns - lane_column() && adds)
+            add_two_floats(to, pair);
+        else if (column_of(i) < columns - lane_column())
+            *(float2 *)to = pair;
+    }
 }
 
 /* The same in DTYPE, where neighbouring lanes trade pairs, to fill a sector. */

@@ -132,6 +132,11 @@ INLINE void add_float(void *to, float term) {
 }
 
 /* What follows needs Hopper. */
+INLINE void add_two_floats(void *to, float2 terms) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)),
+                 "f"(terms.x), "f"(terms.y));
+}
+
 INLINE void store_matrix(uint32_t address, const uint32_t pairs[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(pairs[0]),
                  "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(address)

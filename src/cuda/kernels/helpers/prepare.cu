@@ -30,7 +30,18 @@ typedef struct Pieces {
     uint2 remainders;
 } Pieces;
 
-INLINE float add_products(float dot, Pieces pieces, bool has_remainders) {
+/* A query's out.dout, and in fp16 its dout.dout. */
+typedef struct Dots {
+    float with_out, with_itself;
+} Dots;
+
+INLINE void add_product(Dots *dots, float dout, float out) {
+    dots->with_out = fmaf(dout, out, dots->with_out);
+    if (DTYPE_IS_FP16)
+        dots->with_itself = fmaf(dout, dout, dots->with_itself);
+}
+
+INLINE void add_products(Dots *dots, Pieces pieces, bool has_remainders) {
     const uint32_t outs[] = {pieces.out.x, pieces.out.y, pieces.out.z, pieces.out.w};
     const uint32_t douts[] = {pieces.dout.x, pieces.dout.y, pieces.dout.z, pieces.dout.w};
     UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS / 2; i++) {
@@ -38,20 +49,20 @@ INLINE float add_products(float dot, Pieces pieces, bool has_remainders) {
         uint32_t remainders = (i < 2 ? pieces.remainders.x : pieces.remainders.y) >> i % 2 * 16;
         if (has_remainders)
             out = make_float2(unrounded(out.x, remainders), unrounded(out.y, remainders >> 8));
-        dot = fmaf(dout.y, out.y, fmaf(dout.x, out.x, dot));
+        add_product(dots, dout.x, out.x);
+        add_product(dots, dout.y, out.y);
     }
-    return dot;
 }
 
-/* out.dout of this lane's query. It asks for two pieces before it waits for either, and a query's
+/* This lane's share of them. It asks for two pieces before it waits for either, and a query's
  * lanes together ask for whole cache lines. */
-INLINE float dot_of_halves(const PrepareParams *params, Place query, bool has_remainders) {
+INLINE Dots dots_of_halves(const PrepareParams *params, Place query, bool has_remainders) {
     enum { IN_FLIGHT = 2 };
     const uint4 *out = (const uint4 *)view_place(&params->out, query);
     const uint4 *dout = (const uint4 *)view_place(&params->dout, query);
     const uint2 *remainders = (const uint2 *)view_place(&params->out_remainder, query);
     const int count = CEIL_DIV(params->extent.dim, PIECE_COLUMNS);
-    float dot = 0;
+    Dots dots = {};
     ROLLED_FOR (int first = threadIdx.x % LANES * IN_FLIGHT; first < count;
                 first += IN_FLIGHT * LANES) {
         Pieces pieces[IN_FLIGHT] = {};
@@ -59,25 +70,34 @@ INLINE float dot_of_halves(const PrepareParams *params, Place query, bool has_re
             if (at < count)
                 pieces[i] = Pieces{out[at], dout[at], has_remainders ? remainders[at] : uint2{}};
         UNROLLED_FOR (int i = 0; i < IN_FLIGHT; i++)
-            dot = add_products(dot, pieces[i], has_remainders);
+            add_products(&dots, pieces[i], has_remainders);
     }
-    return sum_of_lanes(dot);
+    return dots;
 }
 
 /* The same with an out in fp32. */
-INLINE float dot_of_mixed(const PrepareParams *params, Place query) {
+INLINE Dots dots_of_mixed(const PrepareParams *params, Place query) {
     const Elements outs = {params->out, IS_F32, true};
     const Elements douts = {params->dout, DTYPE_IS_FP16 ? IS_F16 : IS_BF16, true};
-    float dot = 0;
+    Dots dots = {};
     for (int column = threadIdx.x % LANES * PIECE_COLUMNS; column < params->extent.dim;
          column += LANES * PIECE_COLUMNS) {
         float out[PIECE_COLUMNS], dout[PIECE_COLUMNS];
         read_elements(&outs, view_place(&params->out, query), column, PIECE_COLUMNS, out);
         read_elements(&douts, view_place(&params->dout, query), column, PIECE_COLUMNS, dout);
         UNROLLED_FOR (int i = 0; i < PIECE_COLUMNS; i++)
-            dot = fmaf(dout[i], out[i], dot);
+            add_product(&dots, dout[i], out[i]);
     }
-    return sum_of_lanes(dot);
+    return dots;
+}
+
+/* Looking at the LSE first delays the loads, which pays only in a padded batch. */
+INLINE Dots dots_of_query(const PrepareParams *params, Place query, float lse) {
+    Dots own = params->has_padding && lse == -INFINITY ? Dots{}
+               : params->out_dtype == IS_F32           ? dots_of_mixed(params, query)
+               : params->out_remainder.data            ? dots_of_halves(params, query, true)
+                                                       : dots_of_halves(params, query, false);
+    return Dots{sum_of_lanes(own.with_out), DTYPE_IS_FP16 ? sum_of_lanes(own.with_itself) : 0};
 }
 
 INLINE float norm_of(const Elements *tensor, Place place, int dim) {
@@ -142,22 +162,18 @@ INLINE void find_row_stats(const PrepareParams *params, int64_t row) {
     Place query = place_or_last(&params->extent, row);
     float lse = *(const float *)view_place(&params->lse, query);
     float dlse = optional_float(&params->dlse, query);
-    float dot = DTYPE_IS_FP32                 ? dot_of_floats(params, query)
-                : params->out_dtype == IS_F32 ? dot_of_mixed(params, query)
-                : params->out_remainder.data  ? dot_of_halves(params, query, true)
-                                              : dot_of_halves(params, query, false);
-    const Elements douts = {params->dout, IS_F16, true};
-    float norm = DTYPE_IS_FP16 ? norm_of(&douts, query, params->extent.dim) : 0;
+    Dots dots =
+        DTYPE_IS_FP32 ? Dots{dot_of_floats(params, query)} : dots_of_query(params, query, lse);
 
     bool is_large = is_large_lse(lse) && params->has_inverse, saw_keys = lse != -INFINITY;
     const float stats[ROW_STATS] = {is_large   ? __uint_as_float(MARK_OF_LARGE_LSE)
                                     : saw_keys ? fmaf(lse, (float)M_LOG2E, 0)
                                                : INFINITY,
-                                    saw_keys ? dot - dlse : 0,
+                                    saw_keys ? dots.with_out - dlse : 0,
                                     lse,
                                     is_large ? optional_float(&params->lse_remainder, query) : 0,
                                     1,
-                                    saw_keys ? norm : 0};
+                                    saw_keys ? sqrtf(dots.with_itself) : 0};
 
     /* A query's lanes take turns to write. */
     int lane = threadIdx.x % LANES;
@@ -189,9 +205,9 @@ extern "C" __global__ void __launch_bounds__(PREPARE_THREADS)
         params.queues[threadIdx.x]->claimed = 0;
 
     int64_t thread = (int64_t)blockIdx.x * PREPARE_THREADS + threadIdx.x, row = thread / LANES;
-    for (int64_t i = thread; i < params.dq_sums_bytes / sizeof(float4);
+    for (int64_t i = thread; i < params.sums_bytes / sizeof(float4);
          i += (int64_t)gridDim.x * PREPARE_THREADS)
-        ((float4 *)params.dq_sums)[i] = make_float4(0, 0, 0, 0);
+        ((float4 *)params.sums)[i] = make_float4(0, 0, 0, 0);
     if (warp_has_rows(&params.extent, row))
         find_row_stats(&params, row);
     if (DTYPE_IS_FP16 && warp_has_rows(&params.of_values, row))

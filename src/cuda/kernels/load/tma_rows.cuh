@@ -78,15 +78,19 @@ INLINE void load_packed_rows(uint32_t tile, int tokens, int heads, int columns,
                barrier);
 }
 
-INLINE void prefetch_rows(int tokens, int columns, const TensorMap *map, Rows rows) {
+/* An empty box would take 100 microseconds, where nothing is mapped at the map's first address. */
+INLINE void prefetch_rows(int tokens, int columns, const TensorMap *map, Rows rows, int width) {
     UNROLLED_FOR (int column = 0; column < columns; column += BOX_COLUMNS)
-        tma_prefetch(map, corner_of(rows, tokens, column));
+        if (column == 0 || column < width)
+            tma_prefetch(map, corner_of(rows, tokens, column));
 }
 
 /* From a tile of GROUP_ROWS, which is in use until tma_await_stores. */
-INLINE void store_rows(uint32_t tile, int tokens, int columns, const TensorMap *map, Rows rows) {
+INLINE void store_rows(uint32_t tile, int tokens, int columns, const TensorMap *map, Rows rows,
+                       int width) {
     UNROLLED_FOR (int column = 0; column < columns; column += BOX_COLUMNS)
-        tma_store(tile + TILE_BYTES(GROUP_ROWS, column), map, corner_of(rows, tokens, column));
+        if (column == 0 || column < width)
+            tma_store(tile + TILE_BYTES(GROUP_ROWS, column), map, corner_of(rows, tokens, column));
 }
 
 #endif

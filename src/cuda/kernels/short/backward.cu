@@ -16,6 +16,9 @@ enum { DSCORES_AT = 4 * QK_DIM, WEIGHTS_AT = DSCORES_AT + LONGEST_SHORT };
 
 enum { DQ, DK, DV };
 
+/* The registers hold so many columns of dK and dV, so the widest heads take two rounds. */
+#define KEPT_COLUMNS (QK_DIM < 128 ? QK_DIM : 128)
+
 /* ---- dbias ----------------------------------------------------------------------------------- */
 
 /* A lane's sums lie behind the pool, 32 floats apart. */
@@ -54,7 +57,8 @@ INLINE void pool(const Team *t, int column, const uint32_t *words) {
                    words[i]);
 }
 
-INLINE void pool_factors(const Team *t, int head, const RowStats *row_stats, float dscore_scale) {
+INLINE void pool_factors(const Team *t, int head, const RowStats *row_stats, float dscore_scale,
+                         bool finds_dbias) {
     const BackwardParams *params = &t->params->attention.backward;
     const Modifiers *modifiers = &t->params->modifiers;
     BlockInfo info = start_info(t, head);
@@ -71,7 +75,7 @@ INLINE void pool_factors(const Team *t, int head, const RowStats *row_stats, flo
                                Place{t->queries.batch, t->queries.start + t->row, head});
         scores_to_weights(weights, params->factor.scale_log2, row_stats);
         mask(t, &info, reaches_outside(unmasked, info.column), weights, 0);
-        if (t->params->dbias.view.data)
+        if (finds_dbias)
             add_to_dbias(info.column, weights, dp_minus_delta);
         scale_dscores(dp_minus_delta, dscore_scale);
         Factors factors;
@@ -83,12 +87,12 @@ INLINE void pool_factors(const Team *t, int head, const RowStats *row_stats, flo
     }
 }
 
-INLINE void add_to_keys(const Team *t, float *dk, float *dv) {
+INLINE void add_to_keys(const Team *t, int column, float *dk, float *dv) {
     ROLLED_FOR (int query = 0; query < t->queries.length; query += 16) {
         const Operand dscores = load_as_left(matrix_at(t, query, DSCORES_AT + t->row), true);
         const Operand weights = load_as_left(matrix_at(t, query, WEIGHTS_AT + t->row), true);
-        add_product(dk, &dscores, input_at(t, SHORT_Q, query, 0), QK_DIM);
-        add_product(dv, &weights, input_at(t, SHORT_DOUT, query, 0), VALUE_DIM);
+        add_product(dk, &dscores, input_at(t, SHORT_Q, query, column), KEPT_COLUMNS);
+        add_product(dv, &weights, input_at(t, SHORT_DOUT, query, column), KEPT_COLUMNS);
     }
 }
 
@@ -114,38 +118,52 @@ INLINE float dscore_scale_of(const Team *t, int head) {
     return exists ? *row_stat(&t->params->attention.backward.row_stats, first, DSCORE_SCALE) : 1;
 }
 
-INLINE void attend(const Team *t) {
+/* Loads a query head, and fills the pool from it. */
+INLINE void take_head(const Team *t, int head, float dscore_scale, bool finds_dbias) {
+    const View *all_stats = &t->params->attention.backward.row_stats;
+    load_strip(t, SHORT_Q, head);
+    load_strip(t, SHORT_DOUT, head);
+    RowStats row_stats = {};
+    UNROLLED_FOR (int side = 0; side < 2 && has_strip(t, t->queries); side++)
+        fetch_row_stats(&row_stats, side, all_stats,
+                        address_in(all_stats, own_place(t, t->queries, head, side)));
+    await_loads();
+    if (has_strip(t, t->queries))
+        pool_factors(t, head, &row_stats, dscore_scale, finds_dbias);
+    __syncthreads();
+}
+
+/* dK and dV from `column` on. The first round also finds dQ and dbias. */
+INLINE void sum_over_group(const Team *t, int column, float dscore_scale) {
     const AttentionParams *params = &t->params->attention;
-    const View *all_stats = &params->backward.row_stats;
     const int group = params->schedule.sharers;
-    const bool has_queries = has_strip(t, t->queries), has_keys = has_strip(t, t->keys);
-    load_strip(t, SHORT_K, t->head);
-    load_strip(t, SHORT_V, t->head);
-    const float dscore_scale = dscore_scale_of(t, t->head * group);
+    const bool has_keys = has_strip(t, t->keys);
     const float scale = scale_of_sums(params, dscore_scale), scaled[2] = {scale, scale};
-    float dk[QK_DIM / 2] = {}, dv[VALUE_DIM / 2] = {};
+    float dk[KEPT_COLUMNS / 2] = {}, dv[KEPT_COLUMNS / 2] = {};
     ROLLED_FOR (int head = t->head * group; head < (t->head + 1) * group; head++) {
-        load_strip(t, SHORT_Q, head);
-        load_strip(t, SHORT_DOUT, head);
-        RowStats row_stats = {};
-        UNROLLED_FOR (int side = 0; side < 2 && has_queries; side++)
-            fetch_row_stats(&row_stats, side, all_stats,
-                            address_in(all_stats, own_place(t, t->queries, head, side)));
-        await_loads();
-        if (has_queries)
-            pool_factors(t, head, &row_stats, dscore_scale);
-        __syncthreads();
+        if (column == 0 || group > 1)
+            take_head(t, head, dscore_scale, column == 0 && t->params->dbias.view.data);
         if (has_keys)
-            add_to_keys(t, dk, dv);
-        if (has_queries)
+            add_to_keys(t, column, dk, dv);
+        if (column == 0 && has_strip(t, t->queries))
             write_dq(t, head, scaled);
         __syncthreads();
     }
     const float factor = dropout_factor(&t->params->modifiers), undropped[2] = {factor, factor};
     if (has_keys) {
-        write_strip(t, DK, params->input_dims[0], t->keys, t->head, 0, dk, QK_DIM, scaled);
-        write_strip(t, DV, params->input_dims[1], t->keys, t->head, 0, dv, VALUE_DIM, undropped);
+        write_strip(t, DK, params->input_dims[0], t->keys, t->head, column, dk, KEPT_COLUMNS,
+                    scaled);
+        write_strip(t, DV, params->input_dims[1], t->keys, t->head, column, dv, KEPT_COLUMNS,
+                    undropped);
     }
+}
+
+INLINE void attend(const Team *t) {
+    load_strip(t, SHORT_K, t->head);
+    load_strip(t, SHORT_V, t->head);
+    const float dscore_scale = dscore_scale_of(t, t->head * t->params->attention.schedule.sharers);
+    ROLLED_FOR (int column = 0; column < QK_DIM; column += KEPT_COLUMNS)
+        sum_over_group(t, column, dscore_scale);
     if (t->params->dbias.view.data && (!t->params->sums_dbias || t->is_last))
         write_dbias(t);
 }

@@ -21,7 +21,8 @@ INLINE void write_to_buffer(const Consumer *c, int which, const float *sums,
     }
 }
 
-/* An fp32 output would not fit there. */
+/* An fp32 output would not fit there. The kernel with five products has one only for
+ * splits, which it adds to one another. */
 INLINE void write_fp32(const Consumer *c, int which, const float *sums, const float factor[2]) {
     int output = output_of(c->group, which);
     UNROLLED_FOR (int side = 0; side < 2; side++) {
@@ -30,7 +31,7 @@ INLINE void write_fp32(const Consumer *c, int which, const float *sums, const fl
             own.place.head = c->task->output_head;
         write_fp32_row((float *)view_place(&c->params->attention.outputs_fp32[output], own.place),
                        own.exists ? c->params->attention.output_dims[output] : 0, sums,
-                       OUTPUT_DIM(which), side, factor[side]);
+                       OUTPUT_DIM(which), side, factor[side], SHARES_DSCORES);
     }
 }
 

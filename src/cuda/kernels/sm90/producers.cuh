@@ -95,7 +95,8 @@ INLINE Task task_of_group(const Sm90Params *params, const Tile *tile, int group)
     if (PART == FORWARD)
         task.partial = tile->split.count > 1 && tile->head >= 0 ? tile->split.partial + group : -1;
     else
-        task.output_head = output_head(tile);
+        task.output_head = SHARES_DSCORES ? tile->head / params->attention.schedule.group_splits
+                                          : output_head(tile);
     task.skipped_after = tile->blocks - task.skipped_before - task.blocks;
     return task;
 }
@@ -120,7 +121,8 @@ INLINE void store_outputs(const Sm90Params *params, Shared *shared, int group, u
     UNROLLED_FOR (int which = 0; which < OUTPUTS; which++)
         store_rows(resident_address(shared, group, round) + RESIDENT_AT(which),
                    tokens_of_group(params), OUTPUT_DIM(which),
-                   &params->outputs[output_of(group, which)], rows);
+                   &params->outputs[output_of(group, which)], rows,
+                   params->attention.output_dims[output_of(group, which)]);
     tma_await_stores();
 }
 
@@ -172,7 +174,8 @@ INLINE int start_task(const Sm90Params *params, Shared *shared, int group, uint3
         UNROLLED_FOR (int which = 0; which < RESIDENTS && task->blocks > 0; which++)
             prefetch_rows(tokens_of_group(params), STORED_DIM(which),
                           &params->resident[resident_of(group, which)],
-                          resident_rows_of(params, task));
+                          resident_rows_of(params, task),
+                          resident_dim(&params->attention, resident_of(group, which)));
         store_outputs(params, shared, group, round - RESIDENT_STAGES);
     }
     copy_task(&shared->tasks[group][round % RESIDENT_STAGES], task);

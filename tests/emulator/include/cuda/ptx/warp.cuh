@@ -88,6 +88,11 @@ INLINE void add_float(void *to, float term) {
     *(float *)to += term;
 }
 
+INLINE void add_two_floats(void *to, float2 terms) {
+    add_float(to, terms.x);
+    add_float((float *)to + 1, terms.y);
+}
+
 INLINE void store_matrix(uint32_t address, const uint32_t pairs[4]) {
     gpu_store_matrix(address, pairs);
 }
