@@ -13,7 +13,7 @@ from cattn._records import Summary
 from cattn.arrays import HOST
 from cattn.arrays.numpy import LIBRARY
 from cattn.jax import program
-from cattn.jax.arguments import Constants, dtype_name, split
+from cattn.jax.arguments import Constants, dtype_name, refuse_function, split
 from cattn.jax.arguments import expect_array as expect_array
 from cattn.jax.passes import run_pass, state
 from cattn.jax.primitive import Arrays
@@ -111,6 +111,14 @@ def quantize(name: str, x: jax.Array, block: int, rotate: bool) -> tuple[jax.Arr
 def summarize(mask_or_bias: jax.Array) -> Summary:
     """A summary's size depends on the device, which tracing does not know. Each call makes one."""
     return Summary(mask_or_bias, None)
+
+
+def trace(name: str, _function: object, _q: jax.Array) -> NoReturn:
+    refuse_function(name)
+
+
+def summarize_mask_mod(problem: Problem) -> NoReturn:
+    refuse_function("mask_mod")
 
 
 def draw_seed(_q: object) -> NoReturn:

@@ -7,12 +7,23 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cattn import _native, ops
-from cattn._fields import ADDENDS, FOR_FURTHER_RESULTS, GRADIENTS, Problem, results_of
+from cattn._errors import label
+from cattn._fields import (
+    ADDENDS,
+    CAPTURED,
+    FOR_FURTHER_RESULTS,
+    GRADIENTS,
+    Problem,
+    results_of,
+    written,
+)
 from cattn._records import Summary
 from cattn.torch import autograd, direct, private
 from cattn.torch.autocast import autocast
 from cattn.torch.direct import NEEDS_AUTOGRAD
 from cattn.torch.forward_mode import call_while_compiling
+from cattn.torch.functions import summarize_mask_mod as summarize_mask_mod
+from cattn.torch.functions import trace as trace
 from cattn.torch.kernels import new_gradients
 from cattn.torch.merge import merge as merge
 from cattn.torch.operator import OPERATORS
@@ -107,7 +118,7 @@ def forward_any(problem: Problem) -> Tensor | tuple[Tensor, ...]:
     else:
         for name, x in tensors.items():
             if is_sharded(x):
-                raise TypeError(f"{name} is a DTensor; q must be one too")
+                raise TypeError(f"{label(name, problem)} is a DTensor; q must be one too")
         if "k_cache" in problem and "k" not in problem:
             for name in ("v", "slots", "cos"):  # which the operators that only read do not take
                 if name in problem:
@@ -134,7 +145,7 @@ def append(problem: Problem) -> None:
 
 def backward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     targets = [name for name in GRADIENTS if name in problem]
-    if targets and torch.is_grad_enabled():
+    if (targets or ("score_mod" in problem and written(problem))) and torch.is_grad_enabled():
         with torch.no_grad():  # a write in place is not recorded
             return backward(problem)
     given = to_tensors(problem)
@@ -160,7 +171,7 @@ def backward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         OPERATORS["attention_backward.into"](problem)
         dq, dk, dv = problem["dq"], problem["dk"], problem["dv"]
     else:
-        dq, dk, dv = OPERATORS["attention_backward"](problem).values()
+        dq, dk, dv, *_ = OPERATORS["attention_backward"](problem).values()
     for name in targets:
         if problem[name] is not given[name]:
             given[name].copy_(problem[name])
@@ -170,6 +181,9 @@ def backward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
 def plan(problem: Problem, backward: bool) -> tuple[str, int, int, int]:
     problem |= {name: with_own_data(name, x) for name, x in to_tensors(problem).items()}
     autocast(problem)
+    if backward:
+        learned = [x for x in CAPTURED if x in problem and problem[x].requires_grad]
+        problem |= new_gradients(problem, learned)
     make = _native.plan_backward if backward else _native.plan_forward
     return make(direct.LIBRARY, direct.lendable(problem, checks_indices=False))
 
@@ -188,7 +202,7 @@ def summarize(mask_or_bias: Tensor) -> Summary:
     snapshot = unexpanded(mask_or_bias).clone().expand(mask_or_bias.shape)
     data = (direct.summarize if is_plain([snapshot]) else ops.summarize)(snapshot)
     if not is_dynamo_compiling() and type(data) is Tensor:
-        direct.watch_for_changes(mask_or_bias, data)
+        direct.watch_for_changes(data, mask_or_bias)
     return Summary(mask_or_bias, data, snapshot)
 
 
