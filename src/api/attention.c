@@ -264,12 +264,17 @@ cattn_status cattn_plan_backward(const cattn_attention *problem, const cattn_gra
     return finish(&call, report_plan(&call, where, plan));
 }
 
+static cattn_status check_jvp(const cattn_attention *given, const cattn_tangents *tangents,
+                              Tangents *checked, Problem *problem) {
+    TRY(cattn_check_problem(given, problem));
+    return cattn_check_tangents(tangents, checked, problem);
+}
+
 cattn_status cattn_jvp(const cattn_attention *problem, const cattn_tangents *tangents,
                        const cattn_where *where) {
     Call call;
     Tangents checked;
-    TRY(cattn_check_problem(problem, &call.problem));
-    TRY(cattn_check_tangents(tangents, &checked, &call.problem));
+    TRY(check_jvp(problem, tangents, &checked, &call.problem));
     return finish(&call, plan_and_run(&call, where));
 }
 
@@ -277,8 +282,7 @@ cattn_status cattn_plan_jvp(const cattn_attention *problem, const cattn_tangents
                             const cattn_where *where, cattn_plan *plan) {
     Call call;
     Tangents checked;
-    TRY(cattn_check_problem(problem, &call.problem));
-    TRY(cattn_check_tangents(tangents, &checked, &call.problem));
+    TRY(check_jvp(problem, tangents, &checked, &call.problem));
     return finish(&call, report_plan(&call, where, plan));
 }
 
