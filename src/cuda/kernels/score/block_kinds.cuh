@@ -106,7 +106,7 @@ INLINE uint32_t classify_block(const Modifiers *modifiers, const Site *site, Gro
         live &= found.not_hidden;
         block_kinds |= found.not_full * MUST_READ(source);
     }
-    if (has(modifiers, HAS_MASK_MOD)) {
+    if (CALLS(modifiers, HAS_MASK_MOD)) {
         const Cells cells = cells_of_mask_function(site->sequence);
         Findings found = groups.are_packed && cells.has_heads
                              ? Findings{EACH_GROUP, EACH_GROUP}

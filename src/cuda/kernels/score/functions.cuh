@@ -31,6 +31,9 @@ static_assert(!IS_PROGRAMMED || ELEMENTS <= 64, "the host declares so many regis
 #define EARLY_REGISTERS 0
 #endif
 
+/* Like `has`, but the other kernels lose the branch so early that it cannot disturb their code. */
+#define CALLS(modifiers, function) (IS_PROGRAMMED && has(modifiers, function))
+
 #define CALL(name) MARKER(name, ELEMENTS, ROWS_ARE_KEYS(PART), EARLY_REGISTERS)
 
 INLINE void read_function_params(void *to, uint64_t offset, int bytes) {

@@ -65,7 +65,7 @@ INLINE void mask_mod(float *scores, float hidden, WarpBlock block, const Bits *f
     bool has_drafts = has(block.modifiers, HAS_TREE) && edge.is_met &&
                       edge.column + WARP_COLUMNS >
                           first_draft(block.modifiers, block.info->site.rows, edge.grid.columns);
-    if (has(block.modifiers, HAS_MASK_MOD) && block.block_kind & MUST_CALL) {
+    if (CALLS(block.modifiers, HAS_MASK_MOD) && block.block_kind & MUST_CALL) {
         call_mask_function(scores, hidden, block);
         block.block_kind &= block.modifiers->cells[OF_BLOCK_MASK].kinds ? ~0U : ~MUST_CALL;
     }

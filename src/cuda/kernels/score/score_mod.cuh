@@ -44,7 +44,7 @@ INLINE float factor_after_cap(const Modifiers *modifiers) {
 
 INLINE void add_terms(float *scores, WarpBlock block) {
     const Modifiers *modifiers = block.modifiers;
-    float factor = has(modifiers, HAS_SCORE_MOD) ? 1 : factor_after_cap(modifiers);
+    float factor = CALLS(modifiers, HAS_SCORE_MOD) ? 1 : factor_after_cap(modifiers);
     if (has(modifiers, HAS_ALIBI)) {
         add_alibi(scores, factor, block);
         factor = 1;
@@ -76,21 +76,20 @@ INLINE float *at_hand(void *gradient) {
  * the scale. Returns whether it asked for the gradient, which a constant derivative does not. */
 INLINE bool score_mod(float *scores, WarpBlock block, Gradient gradient) {
     const bool is_capped = has(block.modifiers, HAS_SOFTCAP);
-    const bool has_function = has(block.modifiers, HAS_SCORE_MOD);
-    const bool is_curved = is_capped || has_slope() || count_terms() > 0;
+    const bool is_curved = is_capped || (IS_PROGRAMMED && (has_slope() || count_terms() > 0));
     if (is_capped)
         take_tanh(scores, block.modifiers->scale);
     if (is_curved && gradient.await) {
         float *dscores = gradient.await(gradient.context);
         if (ADDS_TO_CAPTURED)
             MOVE_BLOCK(PUT_FLOAT, dp_minus_delta, dscores);
-        if (is_capped) {
+        if (!IS_PROGRAMMED || is_capped) {
             UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++)
                 dscores[i] *= fmaf(-scores[i], scores[i], 1);
         }
-        if (has_function)
+        if (CALLS(block.modifiers, HAS_SCORE_MOD))
             call_score_function(scores, factor_after_cap(block.modifiers), dscores, block);
-    } else if (has_function) {
+    } else if (CALLS(block.modifiers, HAS_SCORE_MOD)) {
         call_score_function(scores, factor_after_cap(block.modifiers), NULL, block);
     }
     if (has(block.modifiers, HAS_ALIBI | HAS_BIAS))

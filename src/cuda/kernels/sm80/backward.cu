@@ -90,7 +90,8 @@ INLINE void find_block(const Warp *w, State *s, Factors factors[STRIPS]) {
         EACH_STRIP mask(w, strip, weights[strip], 0);
     if (ADDS_TO_CAPTURED && share_of_dim(w) == 0)
         add_captured_gradients(weights[0], block_of_strip(w, 0));
-    clear_hidden_gradients(dp_minus_delta[0], weights[0]);
+    if (IS_PROGRAMMED)
+        clear_hidden_gradients(dp_minus_delta[0], weights[0]);
     EACH_STRIP {
         find_factors(&factors[strip], weights[strip], dp_minus_delta[strip]);
         if (SUMS_WEIGHTS && has(modifiers_of(w), HAS_DROPOUT))

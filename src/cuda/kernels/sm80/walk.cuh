@@ -31,7 +31,7 @@ INLINE uint32_t classify_block_of_tile(const Warp *w, int column, int end) {
                ROWS_ARE_KEYS(PART) ? columns : rows,
                ROWS_ARE_KEYS(PART) ? rows : columns};
     uint32_t kind = column < end ? classify_box(modifiers_of(w)->cells, box) : BOX_IS_HIDDEN;
-    if (!has(modifiers_of(w), HAS_MASK_MOD) || kind == BOX_IS_HIDDEN)
+    if (!CALLS(modifiers_of(w), HAS_MASK_MOD) || kind == BOX_IS_HIDDEN)
         return kind;
     const Cells cells = cells_of_mask_function(site->sequence);
     int own = kind_of_box(&cells, box);

@@ -78,7 +78,7 @@ INLINE bool find_weights(Consumer *c, State *s, bool may_be_large) {
     bool has_subtracted = score_mod(s->weights, block_of(c),
                                     Gradient{SUMS_DSCORES ? await_dp_minus_delta : NULL, &pending});
     recompute_weights(c, s->weights, &s->row_stats, may_be_large);
-    if (SUMS_DSCORES)
+    if (IS_PROGRAMMED && SUMS_DSCORES)
         clear_hidden_gradients(s->dweights, s->weights);
     return has_subtracted;
 }

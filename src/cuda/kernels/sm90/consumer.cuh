@@ -136,7 +136,7 @@ INLINE void enter_block(Consumer *c) {
     uint32_t needs_mask = needs_mask_mod(c->block_kind, reaches_outside(c->unmasked, c->column));
     pin_pairs(&needs_mask, 1);
     c->needs_mask = needs_mask;
-    if (has(modifiers_of(c->params), HAS_SCORE_MOD))
+    if (CALLS(modifiers_of(c->params), HAS_SCORE_MOD))
         prepare_score_function(block_of(c));
 }
 

@@ -20,9 +20,7 @@ INLINE int first_query_of_square(const Consumer *c) {
     return SQUARES == 1 ? 0 : c->group / SQUARES_ACROSS * 64;
 }
 
-INLINE bool adds_its_rows(const Consumer *c) {
-    return SQUARES > 1 || c->row / 32 == c->group;
-}
+#define ADDS_ITS_ROWS(c) (SQUARES > 1 || (c)->row / 32 == (c)->group)
 
 INLINE void await_all_groups(void) {
     named_barrier_wait(1 + GROUPS, GROUPS * GROUP_THREADS);
@@ -73,7 +71,7 @@ INLINE void stage_square(const Consumer *c, float *square, int query) {
     tma_await_stores();
     __syncwarp();
     pin_floats(square, SQUARE_FLOATS);
-    if (!adds_its_rows(c))
+    if (!ADDS_ITS_ROWS(c))
         return;
     UNROLLED_FOR (int i = 0; i < SQUARE_FLOATS; i += 2)
         *(float2 *)(own + 8 * side_of(i) * PANEL_ROW_BYTES + i / 16 * 128 +
@@ -86,7 +84,7 @@ INLINE void add_square(const Consumer *c, int query, bool exists) {
     query += first_query_of_square(c) + c->row;
     char *to = c->task->dq_sums + c->repeat * sums->head_stride +
                c->group % SQUARES_ACROSS * sums->dim_stride + (int64_t)query * PANEL_ROW_BYTES;
-    int rows = exists && adds_its_rows(c) ? clamp32(c->task->grid.columns - query, 0, 16) : 0;
+    int rows = ADDS_ITS_ROWS(c) && exists ? clamp32(c->task->grid.columns - query, 0, 16) : 0;
     fence_async_proxy();
     __syncwarp();
     tma_add_floats(to, shared_address(own_square_rows(c)), rows * PANEL_ROW_BYTES);
