@@ -10,6 +10,9 @@ find_package(cattn REQUIRED)
 add_executable(attention_cpu attention_cpu.c)
 target_link_libraries(attention_cpu PRIVATE cattn::cattn) # or cattn::cattn_static
 
+add_executable(score_mod score_mod.c)
+target_link_libraries(score_mod PRIVATE cattn::cattn)
+
 add_executable(online_softmax online_softmax.c)
 target_link_libraries(online_softmax PRIVATE cattn::cattn m)
 

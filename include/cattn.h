@@ -523,7 +523,7 @@ CATTN_API cattn_status cattn_backward(const cattn_attention *problem,
 
 typedef struct cattn_plan {
     size_t size;            /* set by the caller; the library fills in the rest */
-    size_t workspace_bytes; /* often 0; never more than linear in the tensors' sizes */
+    size_t workspace_bytes; /* often 0; linear in the tensors' sizes, but for mask_mod's summary */
     const char *kernel;     /* as cattn_kernel_name lists it; the first, if several run */
     int32_t tile_queries;   /* the tile of scores that the kernel holds at one time */
     int32_t tile_keys;
@@ -711,8 +711,10 @@ CATTN_API cattn_status cattn_summarize(const cattn_tensor *mask_or_bias, void *s
                                        size_t summary_bytes, const cattn_where *where);
 
 /* The same for problem->mask_mod. The summary serves any call with the same function, captured
- * contents, sequences, heads, query_position and has_cache. Of the problem's memory these read only
- * mask_mod's captured tensors and the offsets, lengths and starts, so other data may be NULL. */
+ * contents, sequences, heads, query_position and has_cache. If the function ignores the head, the
+ * heads may differ. If it ignores the batch, so may that, without offsets, lengths and starts. Of
+ * the problem's memory these read only those arrays and the captured tensors, so other data may be
+ * NULL. */
 CATTN_API cattn_status cattn_plan_mask_mod_summary(const cattn_attention *problem,
                                                    const cattn_where *where, size_t *summary_bytes);
 CATTN_API cattn_status cattn_summarize_mask_mod(const cattn_attention *problem, void *summary,

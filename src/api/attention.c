@@ -58,16 +58,16 @@ static cattn_status plan_call(Call *call, const cattn_where *where) {
     TRY(cattn_check_where(where, &call->where, &call->backend));
     if (problem->has_cache && !call->backend->on_host)
         TRY(cattn_check_gpu_cache(&problem->k, &problem->v));
-    if (problem->given.score_mod || problem->given.mask_mod) {
-        TRY(cattn_make_programs(problem, call->backend));
-        TRY(cattn_check_mask_mod_summary("mask_mod_summary", problem->mask_mod_summary, problem,
-                                         call->backend));
-    }
+    if (is_given_functions(problem))
+        TRY(cattn_make_programs(problem));
     call->plan = (cattn_plan){0};
     TRY((is_backward(problem) ? call->backend->plan_backward
                               : call->backend->plan)(problem, &call->where, &call->plan));
     TRY(cattn_check_summary("mask_summary", problem->mask_summary, &problem->mask, call->backend));
     TRY(cattn_check_summary("bias_summary", problem->bias_summary, &problem->bias, call->backend));
+    if (problem->mask_mod)
+        TRY(cattn_check_mask_mod_summary("mask_mod_summary", problem->mask_mod_summary, problem,
+                                         call->backend));
     if (!has_work(problem))
         call->plan.workspace_bytes = 0;
     return CATTN_OK;
@@ -225,7 +225,7 @@ cattn_status cattn_forward(const cattn_attention *problem, const cattn_where *wh
     Append append;
     TRY(cattn_check_problem(problem, &call.problem));
     TRY(cattn_check_new_tokens(problem, &append, &call.problem));
-    if (call.problem.given.score_mod || call.problem.given.mask_mod)
+    if (is_given_functions(&call.problem)) /* they may change behind the same pointers */
         return finish(&call, plan_and_run(&call, where));
     TRY(plan_call(&call, where));
     if (call.backend->reuse_plan && !call.problem.append && !call.plan.workspace_bytes &&

@@ -179,15 +179,10 @@ static cattn_status make_program(const Problem *p, bool is_mask, const Program *
     return CATTN_OK;
 }
 
-cattn_status cattn_make_programs(Problem *p, const Backend *backend) {
+cattn_status cattn_make_programs(Problem *p) {
     if (p->given.score_mod)
         TRY(make_program(p, false, &p->score_mod));
-    if (p->given.mask_mod)
-        TRY(make_program(p, true, &p->mask_mod));
-    if (!backend->takes_functions)
-        return FAIL(CATTN_UNSUPPORTED, "{%s} is given; this back end takes no functions",
-                    p->score_mod ? "score_mod" : "mask_mod");
-    return CATTN_OK;
+    return p->given.mask_mod ? make_program(p, true, &p->mask_mod) : CATTN_OK;
 }
 
 void cattn_free_programs(Problem *p) {

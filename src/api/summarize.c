@@ -73,7 +73,7 @@ static cattn_status check_function_call(const cattn_attention *problem, const ca
     TRY(cattn_check_where(where, &call->where, &call->backend));
     int32_t devices;
     TRY(call->backend->count_devices(&devices));
-    return cattn_make_programs(&call->problem, call->backend);
+    return cattn_make_programs(&call->problem);
 }
 
 cattn_status cattn_plan_mask_mod_summary(const cattn_attention *problem, const cattn_where *where,

@@ -40,7 +40,6 @@ typedef struct Backend {
     size_t (*mask_mod_summary_bytes)(const Problem *problem);
     cattn_status (*summarize_mask_mod)(const Problem *problem, void *summary,
                                        const cattn_where *where);
-    bool takes_functions;
 
     /* Each is called if it has anything to write. On the host, every arrival has been checked.
      * `append` writes all of rotated_q: unused tokens are copied. */

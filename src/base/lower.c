@@ -46,44 +46,39 @@ static int32_t lower_operation(Program *program, const cattn_operation *operatio
     }
 }
 
-/* A node's drift is what it gains when the query and the key both gain 1, modulo 2^32. */
-typedef struct Drift {
-    uint32_t step;
-    bool is_known;
-} Drift;
+/* A node's drift is what it gains when the query and the key both gain 1, if that is a constant. */
+enum { NO_DRIFT_KNOWN = INT16_MIN };
 
 static bool is_position(const Node *node) {
     return node->opcode == CATTN_OP_QUERY || node->opcode == CATTN_OP_KEY;
 }
 
-static Drift drift_of(const Program *program, const Node *node, const Drift *drifts) {
-    int32_t count = count_operands(node), opcode = node->opcode;
+static int64_t drift_of(const Program *program, const Node *node, const int16_t *drifts) {
+    int32_t count = count_operands(node), opcode = node->opcode, of[3] = {0};
     if (!count)
-        return (Drift){is_position(node), opcode != CATTN_OP_SCORE};
-    uint32_t steps[3] = {0};
+        return opcode == CATTN_OP_SCORE ? NO_DRIFT_KNOWN : is_position(node);
     for (int32_t k = 0; k < count; k++) {
-        if (!drifts[node->operands[k]].is_known)
-            return (Drift){0, false};
-        steps[k] = drifts[node->operands[k]].step;
+        of[k] = drifts[node->operands[k]];
+        if (of[k] == NO_DRIFT_KNOWN)
+            return NO_DRIFT_KNOWN;
     }
     const Node *a = &program->nodes[node->operands[0]];
     const Node *b = &program->nodes[node->operands[count > 1]];
     if (opcode == CATTN_OP_ADD || opcode == CATTN_OP_SUB || opcode == CATTN_OP_NEG)
-        return (Drift){
-            (uint32_t)apply_to_ints(opcode, INT_TYPE, (int32_t)steps[0], (int32_t)steps[1]), true};
+        return apply_to_ints(opcode, INT_TYPE, of[0], of[1]);
     if (opcode == CATTN_OP_MUL && (a->opcode == CATTN_OP_INT || b->opcode == CATTN_OP_INT))
-        return (Drift){steps[0] * (uint32_t)b->constant.i + steps[1] * (uint32_t)a->constant.i,
-                       true};
+        return (int64_t)of[0] * b->constant.i + (int64_t)of[1] * a->constant.i;
     /* Other ints that drift alike might wrap at different times. */
     bool compares_positions = is_comparison(opcode) && is_position(a) && is_position(b);
-    return (Drift){0, compares_positions || !(steps[0] | steps[1] | steps[2])};
+    return compares_positions || !(of[0] | of[1] | of[2]) ? 0 : NO_DRIFT_KNOWN;
 }
 
 static void mark_by_distance(Program *program) {
-    Drift drifts[MOST_NODES];
+    int16_t drifts[MOST_NODES];
     for (int32_t i = 0; i < program->count; i++) {
-        drifts[i] = drift_of(program, &program->nodes[i], drifts);
-        program->nodes[i].by_distance = drifts[i].is_known && drifts[i].step == 0;
+        int64_t drift = drift_of(program, &program->nodes[i], drifts);
+        drifts[i] = (int16_t)(drift > INT16_MAX ? NO_DRIFT_KNOWN : max64(drift, NO_DRIFT_KNOWN));
+        program->nodes[i].by_distance = drift == 0;
     }
 }
 

@@ -178,7 +178,6 @@ const Backend cattn_cpu_backend = {
     .summarize = summarize,
     .mask_mod_summary_bytes = cattn_mask_summary_bytes,
     .summarize_mask_mod = summarize_mask_mod,
-    .takes_functions = true,
     .append = append,
     .merge = merge,
     .quantize = quantize,

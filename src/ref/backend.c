@@ -62,7 +62,6 @@ const Backend cattn_reference_backend = {
     .backward = cattn_reference_backward,
     .summary_bytes = summary_bytes,
     .mask_mod_summary_bytes = mask_mod_summary_bytes,
-    .takes_functions = true,
     .append = cattn_reference_append,
     .merge = cattn_reference_merge,
     .quantize = cattn_reference_quantize,

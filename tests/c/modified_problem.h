@@ -195,7 +195,7 @@ static inline Case run_forward(Case c, const Kernels *kernels, int64_t threads) 
     }
     Problem p;
     assert_int_equal(cattn_check_problem(&c.p, &p), CATTN_OK);
-    assert_int_equal(cattn_make_programs(&p, &cattn_cpu_backend), CATTN_OK);
+    assert_int_equal(cattn_make_programs(&p), CATTN_OK);
     cattn_where where = {.size = sizeof where, .threads = threads};
     give_workspace(&where, cattn_cpu_forward_bytes(&p, kernels, &where));
     cattn_cpu_forward(&p, kernels, &where);
@@ -224,7 +224,7 @@ static inline Case run_backward(Case c, const Kernels *kernels, int64_t threads)
     Problem p;
     assert_int_equal(cattn_check_problem(&c.p, &p), CATTN_OK);
     assert_int_equal(cattn_check_gradients(&c.g, &p), CATTN_OK);
-    assert_int_equal(cattn_make_programs(&p, &cattn_cpu_backend), CATTN_OK);
+    assert_int_equal(cattn_make_programs(&p), CATTN_OK);
     cattn_where where = {.size = sizeof where, .threads = threads};
     give_workspace(&where, cattn_cpu_backward_bytes(&p, kernels, &where));
     cattn_cpu_backward(&p, kernels, &where);

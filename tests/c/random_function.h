@@ -24,7 +24,7 @@ typedef struct Draft {
 
 /* ---- By hand --------------------------------------------------------------------------------- */
 
-static inline int32_t append(Draft *d, cattn_operation operation) {
+static inline int32_t add_operation(Draft *d, cattn_operation operation) {
     d->function = (cattn_function){sizeof d->function, d->operations, d->function.operation_count,
                                    d->captured, d->function.captured_count};
     if (d->size++ >= CATTN_MAX_OPERATIONS)
@@ -34,20 +34,21 @@ static inline int32_t append(Draft *d, cattn_operation operation) {
 }
 
 /* OP(d, ADD, a, b) */
-#define OP(d, name, ...) append(d, (cattn_operation){CATTN_OP_##name, {__VA_ARGS__}, 0, 0, 0})
+#define OP(d, name, ...)                                                                           \
+    add_operation(d, (cattn_operation){CATTN_OP_##name, {__VA_ARGS__}, 0, 0, 0})
 #define ARGUMENT(d, name) OP(d, name, 0)
-#define READ(d, t, ...) append(d, (cattn_operation){CATTN_OP_READ, {__VA_ARGS__}, t, 0, 0})
+#define READ(d, t, ...) add_operation(d, (cattn_operation){CATTN_OP_READ, {__VA_ARGS__}, t, 0, 0})
 
 static inline int32_t an_int(Draft *d, int32_t value) {
-    return append(d, (cattn_operation){.opcode = CATTN_OP_INT, .integer = value});
+    return add_operation(d, (cattn_operation){.opcode = CATTN_OP_INT, .integer = value});
 }
 
 static inline int32_t a_float(Draft *d, float value) {
-    return append(d, (cattn_operation){.opcode = CATTN_OP_FLOAT, .number = value});
+    return add_operation(d, (cattn_operation){.opcode = CATTN_OP_FLOAT, .number = value});
 }
 
 static inline int32_t apply(Draft *d, int64_t opcode, int32_t a, int32_t b) {
-    return append(d, (cattn_operation){.opcode = (int32_t)opcode, .operands = {a, b}});
+    return add_operation(d, (cattn_operation){.opcode = (int32_t)opcode, .operands = {a, b}});
 }
 
 static inline int64_t captured_elements(const cattn_captured *tensor) {
@@ -128,19 +129,20 @@ static inline int32_t draw_read(Draft *d, Sort sort, int depth) {
     cattn_operation read = {.opcode = CATTN_OP_READ, .tensor = t};
     for (int32_t axis = 0; axis < d->captured[t].rank; axis++, d->size++)
         read.operands[axis] = draw(d, AN_INT, d->captured[t].rank < 4 ? depth : 0);
-    return append(d, read);
+    return add_operation(d, read);
 }
 
 static inline int32_t draw_leaf(Draft *d, Sort sort) {
     if (sort == A_BOOL)
-        return append(d, (cattn_operation){CATTN_OP_BOOL, .integer = (int32_t)d->between(0, 3)});
+        return add_operation(
+            d, (cattn_operation){CATTN_OP_BOOL, .integer = (int32_t)d->between(0, 3)});
     if (sort == A_WILD_FLOAT)
         return a_float(d, DRAW(d, float, 0, 0.5F, -1, 3, 40, 1e20F, -3e9F, INFINITY, NAN));
     if (sort == A_TAME_FLOAT)
         return d->between(0, 1) ? ARGUMENT(d, SCORE) : a_float(d, (float)d->between(-15, 15) / 8);
     int32_t t = (int32_t)d->between(0, 50);
     if (t < d->function.captured_count && d->captured[t].rank)
-        return append(
+        return add_operation(
             d, (cattn_operation){CATTN_OP_SIZE, .tensor = t, .integer = d->captured[t].rank - 1});
     if (d->between(0, 3) == 0)
         return an_int(d,

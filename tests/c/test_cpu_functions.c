@@ -3,6 +3,7 @@
 #include "modified_problem.h"
 #include "random_function.h"
 
+#include "cpu/captured_sums.h"
 #include "cpu/intervals.h"
 #include "ref/functions.h"
 
@@ -92,6 +93,45 @@ TEST(the_thread_count_changes_no_bit) {
     }
 }
 
+static float binned_sum(const float addends[], int32_t count) {
+    static Program program = {.captured_count = 1, .wanted = 1};
+    static double memory[CACHE_LINE];
+    float sum;
+    CapturedSums sums;
+    program.gradients[0] = &sum;
+    cattn_start_captured_sums(&sums, &program, memory);
+    for (int32_t i = 0; i < count; i++)
+        cattn_move_to_sums(&sums, 0, &(Layout){.first = &(Value){0}, .size = 1, .period = 1},
+                           &(Value){addends[i]});
+    cattn_finish_captured_sums(&sums);
+    program.gradients[0] = NULL;
+    return sum;
+}
+
+/* The addends' sizes span several bins, and the largest cancel. */
+TEST(a_binned_sum_is_accurate_and_the_same_in_any_order) {
+    enum { ADDENDS = 30 };
+    for (int round = 0; round < 2000; round++) {
+        float addends[ADDENDS], largest = ldexpf(1, (int)random_between(-60, 120));
+        double exact = 0;
+        for (int i = 2; i < ADDENDS; i++)
+            exact += addends[i] = largest * ldexpf((float)random_between(-999999, 999999),
+                                                   -(int)random_between(20, 80));
+        addends[0] = largest;
+        addends[1] = -largest;
+        float sum = binned_sum(addends, ADDENDS);
+        assert_true(fabs(sum - exact) <= 0x1p-24 * fabs(exact) + ADDENDS * 0x1p-31 * largest);
+        for (int i = 0; i < ADDENDS; i++) {
+            int64_t other = random_between(0, i);
+            float moved = addends[other];
+            addends[other] = addends[i];
+            addends[i] = moved;
+        }
+        assert_true(binned_sum(addends, ADDENDS) == sum);
+    }
+    assert_true(isnan(binned_sum((float[]){1, NAN, 1e30F}, 3)));
+}
+
 static Range random_range(int32_t most_size) {
     int32_t begin = (int32_t)random_between(0, 300);
     return (Range){begin, begin + (int32_t)random_between(1, most_size)};
@@ -132,6 +172,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_functions_match_the_reference),
         cmocka_unit_test(the_thread_count_changes_no_bit),
+        cmocka_unit_test(a_binned_sum_is_accurate_and_the_same_in_any_order),
         cmocka_unit_test(what_bounds_prove_holds_at_every_pair),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

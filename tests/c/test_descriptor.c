@@ -36,7 +36,7 @@ TEST(each_tensor_is_checked) {
 #define NAMES_IT(text, change)                                                                     \
     (REFUSES(text, change),                                                                        \
      assert_ptr_equal(strstr(cattn_last_error(), names[i]), cattn_last_error()))
-        NAMES_IT(".dtype is 9", t->dtype = 9);
+        NAMES_IT(".dtype is 99", t->dtype = 99);
         NAMES_IT(".dtype is 0", t->dtype = CATTN_ABSENT);
         NAMES_IT(".reserved is 1", t->reserved = 1);
         NAMES_IT(".data is NULL", t->data = NULL);

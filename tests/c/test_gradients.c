@@ -55,7 +55,7 @@ TEST(each_gradient_is_checked) {
         cattn_tensor *t = tensors[i];
 #define NAMES_IT(refusal)                                                                          \
     (refusal, assert_ptr_equal(strstr(cattn_last_error(), names[i]), cattn_last_error()))
-        NAMES_IT(BOTH_REFUSE(".dtype is 9", t->dtype = 9));
+        NAMES_IT(BOTH_REFUSE(".dtype is 99", t->dtype = 99));
         NAMES_IT(BOTH_REFUSE(".dtype is 0", t->dtype = CATTN_ABSENT));
         NAMES_IT(BOTH_REFUSE(" is bf16; it must be fp32", t->dtype = CATTN_BF16));
         NAMES_IT(BOTH_REFUSE(".reserved is 1", t->reserved = 1));

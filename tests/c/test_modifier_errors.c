@@ -150,12 +150,12 @@ TEST(summarizing_checks_its_arguments) {
     reset();
     size_t bytes;
     cattn_tensor no_data = at(p.mask, NULL), no_dtype = p.mask, empty = no_data;
-    no_dtype.dtype = 9;
+    no_dtype.dtype = 99;
     empty.shape[2] = 0;
     assert_refused(cattn_plan_summary(NULL, NULL, &bytes), CATTN_INVALID, "mask_or_bias is NULL");
     assert_refused(cattn_plan_summary(&p.mask, NULL, NULL), CATTN_INVALID, "summary_bytes is NULL");
     assert_refused(cattn_plan_summary(&no_dtype, NULL, &bytes), CATTN_INVALID,
-                   "mask_or_bias.dtype is 9");
+                   "mask_or_bias.dtype is 99");
     assert_refused(cattn_summarize(&p.mask, NULL, 8, NULL), CATTN_INVALID, "summary is NULL");
     assert_refused(cattn_summarize(&no_data, extra.summary, 8, NULL), CATTN_INVALID,
                    "mask_or_bias.data is NULL");

@@ -2,6 +2,7 @@
  * linker sends the library's requests here. */
 #define _POSIX_C_SOURCE 200809L
 #include "modified_problem.h"
+#include "random_function.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -51,6 +52,21 @@ static cattn_status forward(Case c, void *result, const cattn_where *where) {
 static cattn_status backward(Case c, void *result, const cattn_where *where) {
     c.g.dk.data = result;
     return cattn_backward(&c.p, &c.g, where);
+}
+
+/* The summary is made ahead, since that allocates too. */
+static cattn_status forward_with_functions(Case c, void *result, const cattn_where *where) {
+    Draft score = {0}, mask = {0};
+    OP(&score, NEG, ARGUMENT(&score, SCORE));
+    OP(&mask, LESS_EQUAL, ARGUMENT(&mask, QUERY), ARGUMENT(&mask, KEY));
+    c.p.score_mod = &score.function;
+    c.p.mask_mod = &mask.function;
+    _Alignas(16) char summary[16];
+    cattn_status status = cattn_plan_mask_mod_summary(&c.p, where, &c.p.mask_mod_summary_bytes);
+    if (status == CATTN_OK)
+        status = cattn_summarize_mask_mod(&c.p, summary, c.p.mask_mod_summary_bytes, where);
+    c.p.mask_mod_summary = summary;
+    return status == CATTN_OK ? forward(c, result, where) : status;
 }
 
 static cattn_status quantize(Case c, void *result, const cattn_where *where) {
@@ -136,6 +152,7 @@ TEST(a_pass_survives_a_shortage_or_writes_nothing) {
     const Sizes sizes = {4, 200, 96, 12, 32, 32};
     check_shortages(forward, CATTN_F32, sizes, true);
     check_shortages(forward, CATTN_F8_E4M3, sizes, true);
+    check_shortages(forward_with_functions, CATTN_F32, sizes, true);
     check_shortages(backward, CATTN_F32, sizes, true);
 }
 

@@ -11,6 +11,11 @@ def test_the_cpu_example_by_find_package(examples, execute):
     assert execute(examples / "attention_cpu").stdout == LOOK_UP
 
 
+def test_the_example_of_functions(examples, execute):
+    expected = "out: 4.00 5.00 7.00 8.00 9.00\nthe table's gradient: 1.50 -1.50\n"
+    assert execute(examples / "score_mod").stdout == expected
+
+
 def test_find_package(user, prefix, tool):
     tool(user.compiler)
     user.build(f"-DCMAKE_PREFIX_PATH={prefix}")

@@ -70,6 +70,48 @@ VECTOR_INLINE Vector hyperbolic_tangents(Vector x) {
     return is_any(is_far) ? choose(is_far, far_tanh(x), near) : near;
 }
 
+static Vector lane_by_lane(int32_t opcode, Vector a, Vector b) {
+    for (int lane = 0; lane < LANES; lane++)
+        a[lane] = (float)apply_to_reals(opcode, a[lane], b[lane]);
+    return a;
+}
+
+/* The other lanes stay as they are, so that a pair's bits do not depend on its neighbours. */
+VECTOR_INLINE Vector mend(Vector y, Integers is_wrong, int32_t opcode, Vector a, Vector b) {
+    return is_any(is_wrong) ? choose(is_wrong, lane_by_lane(opcode, a, b), y) : y;
+}
+
+VECTOR_INLINE Vector square_roots(Vector x) {
+    UNROLL
+    for (int lane = 0; lane < LANES; lane++)
+        x[lane] = x[lane] < 0 ? NAN : sqrtf(x[lane]);
+    return x;
+}
+
+VECTOR_INLINE Vector powers(Vector a, Vector b) {
+    Integers is_usual = (magnitude(a) > 0) & (magnitude(a) < INFINITY) & (magnitude(b) < 0x1p23F);
+    Integers whole = saturated_ints(b);
+    Vector size = powers_of_two(b * binary_logarithms(magnitude(a)));
+    Vector of_negative = choose(__builtin_convertvector(whole, Vector) == b,
+                                (Vector)((Bits)size ^ (Bits)whole << 31), splat(NAN));
+    return mend(choose(a < 0, of_negative, size), ~is_usual, CATTN_OP_POW, a, b);
+}
+
+/* sin(x + shift pi) = (-1)^n sin(r), where r = x + (shift - n) pi is within pi / 2 of 0. */
+VECTOR_INLINE Vector sines(int32_t opcode, Vector x) {
+    const double pi = 3.141592653589793, shift = opcode == CATTN_OP_COS ? 0.5 : 0;
+    Integers is_usual = magnitude(x) < 0x1p21F;
+    Doubles turns =
+        __builtin_convertvector(choose(is_usual, x, splat(0)), Doubles) * (1 / pi) + shift;
+    Doubles n = (turns + 0x1.8p52) - 0x1.8p52;
+    Vector r = __builtin_convertvector((turns - n) * pi, Vector), series = splat(1);
+    UNROLL
+    for (int power = 13; power > 1; power -= 2) /* Taylor's */
+        series = multiply_add(series, r * r * (-1.0F / (float)(power * (power - 1))), splat(1));
+    Bits signs = (Bits) __builtin_convertvector(n, Integers) << 31;
+    return mend((Vector)((Bits)(series * r) ^ signs), ~is_usual, opcode, x, x);
+}
+
 /* ---- A run of vectors ------------------------------------------------------------------------ */
 
 /* An instruction's arrays, at one vector of rows. */
@@ -136,30 +178,27 @@ VECTOR_INLINE bool run_on_floats(const Node *node, Arrays run) {
     case CATTN_OP_EQUAL:      EACH(Vector, -(a == b));
     case CATTN_OP_NOT_EQUAL:  EACH(Vector, -(a != b));
     case CATTN_OP_FLOOR:      EACH(Vector, floors(a));
+    case CATTN_OP_SQRT:       EACH(Vector, square_roots(a));
     case OP_UNLESS_HIDDEN:    EACH(Vector, choose(a == -INFINITY, splat(0), b * c));
     default:                  return false;
     }
 }
 
-/* Within a few units of the last place. */
+/* Within a few units of the last place, or for EXP and POW of that of the exponent. */
 VECTOR_INLINE bool approximate(const Node *node, Arrays run) {
-    switch (node->opcode) {
+    switch (node->decides ? 0 : node->opcode) {
     case CATTN_OP_EXP:  EACH(Vector, powers_of_two(a * (float)LOG2_E));
     case CATTN_OP_EXP2: EACH(Vector, powers_of_two(a));
     case CATTN_OP_LOG:  EACH(Vector, binary_logarithms(a) * (float)(1 / LOG2_E));
     case CATTN_OP_LOG2: EACH(Vector, binary_logarithms(a));
+    case CATTN_OP_POW:  EACH(Vector, powers(a, b));
     case CATTN_OP_TANH: EACH(Vector, hyperbolic_tangents(a));
-    default:            return false;
+    case CATTN_OP_SIN:
+    case CATTN_OP_COS:  EACH(Vector, sines(node->opcode, a));
+    default:            EACH(Vector, lane_by_lane(node->opcode, a, b));
     }
 }
 // clang-format on
-
-static void run_lane_by_lane(const Node *node, Arrays run) {
-    for (int64_t i = 0; i < run.count; i++)
-        for (int lane = 0; lane < LANES; lane++)
-            run.to[i * run.to_stride + lane].f = (float)apply_to_reals(
-                node->opcode, run.a[i * run.a_stride + lane].f, run.b[i * run.b_stride + lane].f);
-}
 
 VECTOR_INLINE void gather(const void *data, int32_t dtype, Arrays run) {
     for (int64_t i = 0; i < run.count; i++) {
@@ -225,8 +264,8 @@ static void execute(const Instruction *instructions, int32_t length, int32_t lan
             count_true(run);
         else if (!it->takes_floats)
             run_on_ints(node, run);
-        else if (!run_on_floats(node, run) && (node->decides || !approximate(node, run)))
-            run_lane_by_lane(node, run);
+        else if (!run_on_floats(node, run))
+            approximate(node, run);
     }
 }
 

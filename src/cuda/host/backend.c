@@ -154,7 +154,6 @@ const Backend cattn_cuda_backend = {
     .summarize = summarize,
     .mask_mod_summary_bytes = cattn_mask_mod_summary_bytes,
     .summarize_mask_mod = summarize_mask_mod,
-    .takes_functions = true,
     .append = append,
     .merge = merge,
     .quantize = quantize,
