@@ -84,6 +84,8 @@ def test_each_operation_and_its_derivative_are_pytorchs(line):
 
 
 def every_opcode(x, n):
+    """No score lies on a step, where a kernel's rounding could move it across."""
+    x = x + 0.1
     whole = (n // 3 + n % -5) * (abs(-n) >> 1) - ((n << 2) & 21 | 2) + (~n ^ 6) + x.int()
     flag = ((n < 3) & (x <= 4) | (n == 9)) ^ ~(x != 1)
     smooth = (x / 3).exp() - torch.exp2(-x / 2) * (x + 6).log() + (x + 7).log2() / (x + 8).sqrt()
