@@ -92,10 +92,10 @@ sm90(backward_dq   DIMS 128 128 TILE 128  64 COSTS 1250 1700 WITH biased)
 sm90(backward_dkv  DIMS  64  64 TILE  96 128 COSTS 1700 1750 WITH biased)
 sm90(backward_dkv  DIMS 128 128 TILE  64 128 COSTS 1750 2300 WITH biased)
 
-sm90(forward       DIMS  64  64 TILE 192  64 COSTS 1150 1700 WITH biased32)
+sm90(forward       DIMS  64  64 TILE 128  96 COSTS 1130 1700 WITH biased32)
 sm90(forward       DIMS 128 128 TILE 128  64 COSTS 1050 2600 WITH biased32)
 sm90(backward_dq   DIMS  64  64 TILE 128  64 COSTS 1000 1650 WITH biased32)
-sm90(backward_dq   DIMS 128 128 TILE 128  64 COSTS 1450 1700 WITH biased32)
+sm90(backward_dq   DIMS 128 128 TILE 128  32 COSTS  660 1700 WITH biased32)
 sm90(backward_dkv  DIMS  64  64 TILE  64 128 COSTS 1350 1750 WITH biased32)
 sm90(backward_dkv  DIMS 128 128 TILE  64 128 COSTS 1950 2300 WITH biased32)
 
@@ -169,7 +169,6 @@ sm80(weigh         DIMS 128 128 TILE  64  64 COSTS 2400 3000 WARPS 1 1 1 1 3 WIT
 sm80(weigh         DIMS 256 256 TILE  64  32 COSTS 2000 3000 WARPS 1 1 1 1 2 WITH modified serving)
 sm80(weigh         DIMS 576 576 TILE  64  16 COSTS 2000 3000 WARPS 1 1 1 1 2 WITH modified serving)
 
-sm80(short_forward  DIMS  32  32 TILE 64 64 WARPS 1 1 0 1 5 WITH modified)
 sm80(short_forward  DIMS  32  32 TILE 64 32 WARPS 1 1 0 1 6 WITH modified)
 sm80(short_forward  DIMS  64  64 TILE 64 32 WARPS 1 1 0 1 5 WITH modified)
 sm80(short_forward  DIMS 128 128 TILE 64 32 WARPS 1 1 0 1 3 WITH modified)

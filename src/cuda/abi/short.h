@@ -37,6 +37,7 @@ typedef struct ShortParams {
      * the first axis counts the thread blocks that have those heads, and not the sequences. */
     Elements dbias; /* its data may be NULL */
     bool sums_dbias;
+    bool is_ragged;
 } ShortParams;
 
 #endif

@@ -251,7 +251,7 @@ static int32_t fair_blocks(int32_t blocks, int64_t all_tiles, int32_t tiles_of_h
 #define LONG_RUN 300e3
 #define BRIEF_TILE 6e3 /* which has little to share, and no time to wait for the queue */
 
-#define SPARSE_SECTION 16 /* heads */
+#define SPARSE_SECTION(part) ((part) == BACKWARD_DQKV ? 4 : 16) /* heads */
 #define FEW_COLUMNS 256
 
 /* Tiles of one length need no balancing, so they go head by head and share their columns best. With
@@ -272,9 +272,10 @@ static void form_sections(const Question *q, bool is_uneven, int32_t places, Sch
 
     /* A mask may put long tiles anywhere. With enough heads in a section, few come last. */
     if (needs->features & HAS_CELLS)
-        schedule->section_columns = (int32_t)min64(
-            max64(schedule->section_columns, SPARSE_SECTION * (int64_t)schedule->columns.tokens),
-            INT32_MAX);
+        schedule->section_columns =
+            (int32_t)min64(max64(schedule->section_columns,
+                                 SPARSE_SECTION(q->part) * (int64_t)schedule->columns.tokens),
+                           INT32_MAX);
 }
 
 #define BRIEF_BATCH 20e3 /* nanoseconds, beside which the scheduler's launch shows */

@@ -123,8 +123,9 @@ static cattn_status add_forward_launches(const Resources *resources, Job *job) {
 }
 
 /* One kernel does five products where two do seven, but dQ's fp32 sums must be cleared before it
- * and rounded after it: 10 bytes an element, at 3,000 bytes a nanosecond. A mask may leave
- * little work to set against that. Shared memory has no room for both its dscores and a bias. */
+ * and rounded after it: the time of 15 bytes an element, at 3,000 bytes a nanosecond. A mask may
+ * leave little work to set against that. Shared memory has no room for both its dscores and a bias.
+ */
 static bool one_kernel_is_faster(const Problem *p, const Resources *resources) {
     Choice all, keys, queries;
     if (p->deterministic || cattn_tma_bias_feature(p) ||
@@ -134,7 +135,7 @@ static bool one_kernel_is_faster(const Problem *p, const Resources *resources) {
         cattn_choose(BACKWARD_DQ, p, resources, &queries))
         return false;
     double elements = (double)cattn_extent(&p->q).rows * all.kernel->variant.dim;
-    return all.time + (skips_blocks(p) ? 3 : 1) * elements * 10 / 3000 < keys.time + queries.time;
+    return all.time + (skips_blocks(p) ? 2 : 1) * elements * 15 / 3000 < keys.time + queries.time;
 }
 
 /* So many for each row of a tensor, as [count, batch, heads, tokens]. */

@@ -10,16 +10,13 @@ bool cattn_can_take_short(const Kernel *kernel, const Problem *p) {
            (int64_t)p->sequences * p->heads <= INT32_MAX && cattn_kernel_holds(kernel, p);
 }
 
-/* Its blocks are no longer than the mean sequence needs. */
 static Kernel *find_kernel(const Problem *p, const Gpu *gpu) {
     if (p->tangents || p->weighing)
         return NULL;
-    int32_t keys = ROUND_UP(max32(mean_length(&p->keys, p->sequences), 1), LONGEST_SHORT / 2);
     int32_t part = is_backward(p) ? SHORT_BACKWARD : SHORT_FORWARD;
     for (int i = 0; i < cattn_attention_kernel_count; i++) {
         Kernel *kernel = &cattn_attention_kernels[i];
-        if (kernel->variant.part == part && kernel->variant.tile_keys <= keys &&
-            can_run(gpu, kernel) && cattn_can_take_short(kernel, p))
+        if (kernel->variant.part == part && can_run(gpu, kernel) && cattn_can_take_short(kernel, p))
             return kernel;
     }
     return NULL;
@@ -79,6 +76,7 @@ cattn_status cattn_launch_short(const Problem *p, const ShortLaunch *launch,
         .team = launch->team,
         .heads_in_task = launch->heads_in_task,
         .tasks_of_sequence = CEIL_DIV(launch->heads, launch->heads_in_task),
+        .is_ragged = has_ragged_side(p),
         .sums_dbias = p->dbias.shape[BATCH] < p->sequences};
     if (launch->dbias_splits)
         params.dbias = cattn_elements(dbias);

@@ -8,11 +8,13 @@
 /* Only the load is conditional. With its conversion it would become a branch, in which each load
  * waits for the one before. */
 INLINE void add_bias_of_width(float *scores, float factor, WarpBlock block, const Elements *bias,
-                              bool is_fp32) {
+                              bool is_fp32, bool is_usual) {
     const View *view = &bias->view;
     const BlockInfo *info = block.info;
     int64_t row_stride = ROWS_ARE_KEYS(PART) ? view->dim_stride : view->token_stride;
-    int64_t column_stride = ROWS_ARE_KEYS(PART) ? view->token_stride : view->dim_stride;
+    int64_t column_stride = ROWS_ARE_KEYS(PART) ? view->token_stride
+                            : is_usual          ? 2
+                                                : view->dim_stride;
     int first = info->column + lane_column(), columns = info->site.grid.columns - first;
     UNROLLED_FOR (int side = 0; side < 2; side++) {
         const char *from = view_row(view, info->site.sequence, 0, own_row_of(block, side).head) +
@@ -22,7 +24,9 @@ INLINE void add_bias_of_width(float *scores, float factor, WarpBlock block, cons
                 uint32_t bits = column_of(i) >= columns ? 0
                                 : is_fp32               ? *(const uint32_t *)from
                                                         : *(const uint16_t *)from;
-                float term = is_fp32 ? __uint_as_float(bits) : widen_16_bits(bias, bits);
+                float term = is_fp32    ? __uint_as_float(bits)
+                             : is_usual ? unpack_pair(bits).x
+                                        : widen_16_bits(bias, bits);
                 scores[i] = fmaf(scores[i], factor, term);
                 from += (column_of(i == pair ? i + 1 : pair + 4) - column_of(i)) * column_stride;
             }
@@ -30,12 +34,16 @@ INLINE void add_bias_of_width(float *scores, float factor, WarpBlock block, cons
     }
 }
 
-/* Straight from global memory, so with any strides and any dtype. */
+/* Straight from global memory, so with any strides and any dtype. The usual bias has DTYPE's 16
+ * bits and contiguous rows, and knowing that halves the instructions. */
 INLINE void add_bias_in_place(float *scores, float factor, WarpBlock block, const Elements *bias) {
     if (bias->dtype == IS_F32)
-        add_bias_of_width(scores, factor, block, bias, true);
+        add_bias_of_width(scores, factor, block, bias, true, false);
+    else if (!DTYPE_IS_FP32 && !ROWS_ARE_KEYS(PART) && bias->view.dim_stride == 2 &&
+             bias->dtype == (DTYPE_IS_FP16 ? IS_F16 : IS_BF16))
+        add_bias_of_width(scores, factor, block, bias, false, true);
     else
-        add_bias_of_width(scores, factor, block, bias, false);
+        add_bias_of_width(scores, factor, block, bias, false, false);
 }
 
 /* With HAS_TMA_BIAS, one group's block of the bias lies in shared memory as [queries, keys]. */

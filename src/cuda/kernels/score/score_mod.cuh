@@ -31,10 +31,17 @@ INLINE void add_alibi(float *scores, float factor, WarpBlock block) {
     int origin = ROWS_ARE_KEYS(PART) ? -info->site.grid.origin : info->site.grid.origin;
     int shift = origin - info->column - lane_column();
     const float first[2] = {(float)(rows[0].index + shift), (float)(rows[1].index + shift)};
+    if (IS_DECODE || packed_heads(block.packing) > 1) {
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) {
+            float distance = first[side_of(i)] - column_of(i);
+            scores[i] = fmaf(scores[i], factor, -rows[side_of(i)].slope * fabsf(distance));
+        }
+        return;
+    }
+    /* Two rows of one head are 8 apart, and so have all but two of their terms in common. */
     UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) {
-        float distance = MAY_PACK || IS_DECODE ? first[side_of(i)] - column_of(i)
-                                               : first[0] + (8 * side_of(i) - column_of(i));
-        scores[i] = fmaf(scores[i], factor, -rows[side_of(i)].slope * fabsf(distance));
+        float distance = first[0] + (8 * side_of(i) - column_of(i));
+        scores[i] = fmaf(scores[i], factor, -rows[0].slope * fabsf(distance));
     }
 }
 

@@ -138,8 +138,12 @@ INLINE void work_through_tasks(const ShortParams *params) {
     for (uint32_t task = blockIdx.x; task < tasks; task += gridDim.x) {
         int sequence = task / params->tasks_of_sequence;
         int first_head = (task - sequence * params->tasks_of_sequence) * params->heads_in_task;
-        Team t = {params, sequence, 0, sequence_span(&schedule->rows, sequence),
-                  sequence_span(&schedule->columns, sequence)};
+        Team t = {params, sequence, 0, Span{sequence, 0, schedule->rows.tokens},
+                  Span{sequence, 0, schedule->columns.tokens}};
+        if (params->is_ragged) { /* which takes a tenth of a task's instructions */
+            t.queries = sequence_span(&schedule->rows, sequence);
+            t.keys = sequence_span(&schedule->columns, sequence);
+        }
         if (max32(t.queries.length, t.keys.length) > LONGEST_SHORT)
             continue;
         int team = params->team ? params->team : team_for(t.queries.length, t.keys.length);
