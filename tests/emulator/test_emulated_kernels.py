@@ -58,6 +58,14 @@ def test_hoppers_backward(emulated_gpu):
     assert emulated_gpu.has_run("prepare", "sm90_backward_dqkv", "gather")
 
 
+def test_hoppers_single_backward_adds_up_a_split_group(emulated_gpu, monkeypatch):
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", "sm90_backward_dqkv_bf16_d128_v128_q64_k128")
+    case = CASE.but(batch=2, heads=4, kv_heads=1, queries=130, keys=140, dim=120, causal=True)
+    case = case.but(q_lengths=[130, 70], k_lengths=[140, 90])
+    check_backward(case, case.inputs())
+    assert emulated_gpu.launched.count("gather_bf16") == 3  # dK and dV too, so they were split
+
+
 def test_hoppers_paired_backward(emulated_gpu):
     check_passes(CASE.but(batch=1, heads=2, dim=200, value_dim=256, causal=True))
     assert emulated_gpu.has_run("sm90_backward_dkv.*_k64", "sm90_backward_dq_")

@@ -251,6 +251,23 @@ TEST(light_tiles_are_shared_among_all_blocks) {
     assert_int_equal(choose(FORWARD, dense(8, 1152, 16, 16, 64)).blocks, 132);
 }
 
+TEST(five_products_split_a_group_finely_and_in_place) {
+    Problem p = dense(0, 0, 32, 1, 128);
+    p.rules.right = 0;
+    p.dq.dtype = CATTN_BF16;
+    size_t bound;
+    Job job = arrange(H100, p, 1, 6144, 6144, &bound);
+    assert_int_equal(part_of(job.launches), BACKWARD_DQKV);
+    assert_true(job.launches[0].choice.schedule.group_splits >= 16);
+    assert_int_equal(job.launches[0].outputs[0].shape[HEAD], 1);
+}
+
+TEST(heads_that_share_sectors_go_together_over_few_keys) {
+    assert_true(choose(FORWARD, dense(64, 256, 16, 16, 72)).schedule.section_columns > 0);
+    assert_int_equal(choose(FORWARD, dense(64, 256, 16, 16, 128)).schedule.section_columns, 0);
+    assert_int_equal(choose(FORWARD, dense(64, 4096, 16, 16, 72)).schedule.section_columns, 0);
+}
+
 #endif
 
 TEST(head_groups_are_split_only_if_tiles_are_few) {
@@ -303,6 +320,8 @@ int main(void) {
         cmocka_unit_test(a_ragged_batch_gets_room_for_partials_only_if_its_keys_may_be_long),
         cmocka_unit_test(the_backward_splits_its_long_side),
         cmocka_unit_test(light_tiles_are_shared_among_all_blocks),
+        cmocka_unit_test(five_products_split_a_group_finely_and_in_place),
+        cmocka_unit_test(heads_that_share_sectors_go_together_over_few_keys),
 #endif
         cmocka_unit_test(head_groups_are_split_only_if_tiles_are_few),
         cmocka_unit_test(the_bound_serves_every_smaller_problem),
