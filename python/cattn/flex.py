@@ -14,6 +14,7 @@ from cattn._options import MaskMod
 from cattn._records import MaskModSummary
 
 __all__ = ["create_block_mask", "flex_attention"]
+__all__ += [name for name in _theirs.__all__ if name not in __all__]
 
 _PAIRS_AT_ONCE = 2**24
 _LISTS = _theirs.BlockMask.__annotations__.keys() - {"mask_mod", "seq_lengths", "BLOCK_SIZE"}

@@ -34,12 +34,12 @@ def through_flex(block_mask):
 
 
 def test_the_signatures_begin_like_pytorchs():
-    for name in flex.__all__:
+    for name in ("flex_attention", "create_block_mask"):
         ours, wanted = (inspect.signature(getattr(x, name)).parameters for x in (flex, theirs))
         pairs = zip(ours.values(), wanted.values(), strict=False)
         assert all((x.name, x.default) == (y.name, y.default) for x, y in pairs if x.kind == y.kind)
     assert len(inspect.signature(flex.flex_attention).parameters) == 10
-    assert flex.and_masks is theirs.and_masks
+    assert flex.and_masks is theirs.and_masks and {*flex.__all__} == {*theirs.__all__}
 
 
 @pytest.mark.parametrize("module", [flex, theirs], ids=["ours", "theirs"])

@@ -26,7 +26,7 @@ def values_of(function, device="cpu"):
         x.view(1, -1, 1, 1),
         one,
         one,
-        score_mod=lambda score, b, h, q, k: function(score, q - COUNT // 2),
+        score_mod=lambda score, b, h, q, k: function(score, q - COUNT // 2) + 0.0,
         return_lse=True,
     )
     return lse.detach().flatten().cpu(), torch.autograd.grad(lse.sum(), x)[0].cpu()
@@ -81,6 +81,26 @@ def test_each_operation_and_its_derivative_are_pytorchs(line):
             expect_like_pytorch(parsed(expression))
         except Exception as error:
             raise AssertionError(expression) from error
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "F.softplus(x - 18)",
+        "(10**x / 1e5).log1p()",
+        "(10**x / 1e5).expm1()",
+        "(10**x / 1e5).sinh()",
+    ],
+)
+def test_small_results_keep_their_digits(expression):
+    expect_like_pytorch(parsed(f"{expression}.log()"))
+
+
+def test_divmod_and_round():
+    got, _ = values_of(lambda x, n: sum(divmod(n, 3)) + round(x))
+    assert got.tolist() == [
+        sum(divmod(n - 20, 3)) + round(x) for n, x in enumerate(SCORES.tolist())
+    ]
 
 
 def every_opcode(x, n):
@@ -199,6 +219,9 @@ REFUSED = {
     "sum(torch.zeros(3)[n] for _ in range(9))": "captures more than 8 tensors",
     "x.astype('i4')": "uses the dtype i4",
     "torch.tensor(n)": "makes a tensor of one",
+    "np.round(x, 1)": "uses round with arguments that are not supported",
+    "round(x, 1)": "uses round with arguments",
+    "x.add(n, alpha=2)": "uses add with arguments",
     "x + 'a'": "computes with a str",
 }
 
@@ -223,12 +246,15 @@ def test_a_refusal_shows_the_users_line():
 def test_wrong_functions_and_tensors():
     q, kept = torch.ones(1, 3, 1, 8), []
     cattn.attention(q, q, q, score_mod=lambda *given: kept.extend(given) or given[0])
+    late = torch.tensor([0, 2**40])
     huge, meta = torch.zeros(1).expand(2**31), torch.zeros(3, device="meta")
     for options, error, message in [
         ({"score_mod": q}, TypeError, "score_mod is a torch.Tensor; it must be a function"),
         ({"score_mod": lambda *_: None}, TypeError, "score_mod returns None"),
         ({"mask_mod": lambda b, h, q, k: q - k}, TypeError, "int32>; it must return a bool"),
-        ({"mask_mod": lambda s, b, h, q, k: s}, TypeError, "missing 1 required"),
+        ({"mask_mod": lambda s, b, h, q, k: s}, TypeError, r"mask_mod must take \(batch, head"),
+        ({"score_mod": lambda s, b, h, q, k: q > k}, TypeError, "goes in mask_mod"),
+        ({"mask_mod": lambda b, *_: late[b] > 0}, ValueError, "tensor 0 holds 1099511627776; "),
         ({"score_mod": lambda s, *_: s + kept[0]}, NotImplementedError, "kept from another call"),
         ({"score_mod": lambda s, *_: sum(range(200), s)}, ValueError, "more than 256 operations"),
         (
@@ -292,6 +318,12 @@ def test_numpys_arrays_and_functions_give_what_pytorchs_do():
         cattn.attention_backward(out, q, k, v, out, lse, dcaptured=[(array, dtable)])
     with pytest.raises(TypeError, match=r"score_mod's tensor 0 is a torch\.Tensor"):
         cattn.attention(q, k, v, score_mod=in_torch)
+
+
+def test_numpys_integers_must_fit_in_32_bits():
+    q, end = np.ones((1, 3, 1, 8), np.float32), np.full(3, np.iinfo(np.int64).max)
+    with pytest.raises(ValueError, match="mask_mod's tensor 0 holds 9223372036854775807; "):
+        cattn.attention(q, q, q, mask_mod=lambda b, h, i, j: i < end[j])
 
 
 def test_jax_is_refused_by_name():

@@ -184,11 +184,21 @@ class Operations(Program):
     def rsqrt(self, input: object) -> Value:
         return self.reciprocal(self.sqrt(input))
 
+    def _near_zero(self, input: object, series: list[float], elsewhere: Value) -> Value:
+        """Where a sum with 1 would lose the input, the terms of x, x² and so on."""
+        x = self.clamp(input, -1 / 16, 1 / 16)
+        total = self.mul(x, series[-1])
+        for coefficient in series[-2::-1]:
+            total = self.mul(x, self.add(total, coefficient))
+        return self.where(self.eq(x, input), total, elsewhere)
+
     def expm1(self, input: object) -> Value:
-        return self.sub(self.exp(input), 1)
+        series = [1 / math.factorial(n) for n in range(1, 5)]
+        return self._near_zero(input, series, self.sub(self.exp(input), 1))
 
     def log1p(self, input: object) -> Value:
-        return self.log(self.add(input, 1.0))
+        series = [-((-1) ** n) / n for n in range(1, 6)]
+        return self._near_zero(input, series, self.log(self.add(input, 1.0)))
 
     def log10(self, input: object) -> Value:
         return self.mul(self.log2(input), math.log10(2))
@@ -197,7 +207,7 @@ class Operations(Program):
         return self.true_divide(self.sin(input), self.cos(input))
 
     def sinh(self, input: object) -> Value:
-        return self.mul(self.sub(self.exp(input), self.exp(self.neg(input))), 0.5)
+        return self.mul(self.sub(self.expm1(input), self.expm1(self.neg(input))), 0.5)
 
     def cosh(self, input: object) -> Value:
         return self.mul(self.add(self.exp(input), self.exp(self.neg(input))), 0.5)

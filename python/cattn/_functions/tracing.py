@@ -3,7 +3,6 @@
 Every call traces anew. That takes microseconds, and no change to a closure can go unnoticed.
 """
 
-import functools
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, cast
@@ -45,7 +44,10 @@ def call(name: str, arguments: Sequence[object], named: Mapping[str, object]) ->
     bare = name[2:-2] if name.startswith("__") else name
     if bare not in OPERATIONS or "out" in named:
         raise Unsupported(f"uses {name}{' with out' * ('out' in named)}, which is not supported")
-    return OPERATIONS[bare](program, *arguments, **named)
+    try:
+        return OPERATIONS[bare](program, *arguments, **named)
+    except TypeError:
+        raise Unsupported(f"uses {name} with arguments that are not supported") from None
 
 
 def _refusing(what: str, instead: str) -> Callable[..., NoReturn]:
@@ -79,7 +81,7 @@ class Traced(Value):
             return lambda condition, other: self.program.where(condition, self, other)
         if name not in OPERATIONS:
             raise Unsupported(f"uses {name}, which is not supported")
-        return functools.partial(OPERATIONS[name], self.program, self)
+        return lambda *others, **named: call(name, (self, *others), named)
 
     @classmethod
     def __torch_function__(
@@ -101,6 +103,12 @@ class Traced(Value):
     ) -> Value:
         named = {name.removeprefix("a_"): x for name, x in named.items()}  # for numpy.clip
         return call(function.__name__, arguments, named)
+
+    def __round__(self, *digits: object) -> Value:
+        return call("round", (self, *digits), {})
+
+    def __divmod__(self, other: object) -> tuple[Value, Value]:
+        return self.program.floor_divide(self, other), self.program.remainder(self, other)
 
     __bool__ = _refusing(
         "has Python control flow on a traced value (if, while, and, or, not, min, max, in, or a "
@@ -132,7 +140,7 @@ def _add_operators(names: str, is_reflected: bool = False) -> None:
 
 
 _BINARY = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
-_add_operators(f"{_BINARY} lt le gt ge eq ne neg pos abs invert round getitem")
+_add_operators(f"{_BINARY} lt le gt ge eq ne neg pos abs invert getitem")
 _add_operators(_BINARY, is_reflected=True)
 
 
@@ -149,16 +157,26 @@ def _users_line(error: Exception) -> str:
     return "".join(traceback.StackSummary.extract(frames[-1:]).format())
 
 
+def _result_of(name: str, function: Function, program: _Program) -> Value:
+    is_score = name == "score_mod"
+    score = [program.emit(Opcode.SCORE, FLOAT)] if is_score else []
+    try:
+        result = function(*score, *[program.emit(opcode, INT) for opcode in _INDICES])
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # the function has begun
+            raise
+        parameters = "score, " * is_score + "batch, head, query, key"
+        raise TypeError(f"{name} must take ({parameters}), but {error}") from None
+    if result is None or (program.type_of(result) == BOOL) == is_score:
+        wanted = "a number (a rule of visibility goes in mask_mod)" if is_score else "a bool"
+        raise TypeError(f"{name} returns {result!r}; it must return {wanted}")
+    return program.cast(result, FLOAT if is_score else BOOL)
+
+
 def trace(name: str, function: Function, dtypes: Sequence[object], device: object) -> Trace:
     """Of a "score_mod" or a "mask_mod". `dtypes` are the library's bool, int32 and float32."""
     program = _Program(dtypes, device)
-    score = [program.emit(Opcode.SCORE, FLOAT)] if name == "score_mod" else []
     try:
-        result = function(*score, *[program.emit(opcode, INT) for opcode in _INDICES])
-        if result is None or (name == "mask_mod" and program.type_of(result) != BOOL):
-            wanted = "a number" if name == "score_mod" else "a bool"
-            raise TypeError(f"{name} returns {result!r}; it must return {wanted}")
-        result = program.cast(result, FLOAT if name == "score_mod" else BOOL)
+        return Trace(program.words(_result_of(name, function, program)), program.captured)
     except Unsupported as error:
         raise NotImplementedError(f"{name} {error}\n{_users_line(error)}".strip()) from None
-    return Trace(program.words(result), program.captured)

@@ -26,7 +26,15 @@ from cattn._fp8 import shape_of_scales
 from cattn._functions import tracing
 from cattn._functions.closures import with_indexable_arrays
 from cattn._records import Summary
-from cattn.arrays import HOST, LARGEST_INDEX, Library, check_length, check_scale, to_integers
+from cattn.arrays import (
+    HOST,
+    LARGEST_INDEX,
+    Library,
+    check_captured_integers,
+    check_length,
+    check_scale,
+    to_integers,
+)
 
 Array = NDArray[np.generic]
 
@@ -34,7 +42,6 @@ Array = NDArray[np.generic]
 LIBRARY = Library[Array]({HOST: lambda shape, _strides, dtype: np.empty(shape, dtype)}, NUMBERS)
 FLOAT32, BFLOAT16, _ = NUMBERS
 IS_IMMUTABLE = False
-_READ_INTEGERS = ("uint8", "int32", "int64")
 
 
 def expect_array(name: str, value: object, like: str) -> Array:
@@ -76,6 +83,12 @@ def _to_float32(array: Array) -> Array:
     return np.where(np.isinf(wide), wide, wide.clip(-largest, largest)).astype(np.float32)
 
 
+def _to_int32(name: str, array: Array) -> Array:
+    if array.size:
+        check_captured_integers(name, array.min().item(), array.max().item())
+    return array.astype(np.int32)
+
+
 def _indices(name: str, values: object, is_vector: bool, like: str) -> Array:
     if not isinstance(values, np.ndarray) and hasattr(values, "__dlpack__"):
         raise TypeError(f"{name} is a {type_name(values)}; it must be a NumPy array or a list")
@@ -113,8 +126,8 @@ def lend(name: str, value: object, problem: Problem, is_written: bool) -> Array:
     is_captured = KINDS[name] == "captured" and not is_written
     if (is_captured or name in ADDENDS) and _is_other_float(array):
         return _copy(array, _to_float32)
-    if is_captured and array.dtype.kind in "iu" and array.dtype.name not in _READ_INTEGERS:
-        return _copy(array, lambda x: x.astype(np.int32))
+    if is_captured and array.dtype.kind in "iu" and array.dtype.name not in ("uint8", "int32"):
+        return _copy(array, lambda x: _to_int32(known, x))
     return _readable(known, array)
 
 

@@ -11,11 +11,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from cattn import _native
 from cattn._errors import label
-from cattn._fields import INDICES, Problem, count_sequences, leader_of, written
+from cattn._fields import INDICES, KINDS, Problem, count_sequences, has_function, leader_of, written
 from cattn._fp8 import shape_of_scales
-from cattn.arrays import LARGEST_INDEX, Allocator, Library, check_length
+from cattn.arrays import LARGEST_INDEX, Allocator, Library, check_captured_integers, check_length
 from cattn.torch import private
-from cattn.torch.tensors import NUMBERS
+from cattn.torch.tensors import NUMBERS, unexpanded
 
 _OTHER_INTEGERS = (torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 _FUNCTIONS = ("score_mod", "mask_mod")
@@ -139,6 +139,15 @@ def _to_int64(x: Tensor) -> Tensor:
     return signed.masked_fill_(signed < 0, LARGEST_INDEX) if x.dtype is torch.uint64 else signed
 
 
+def _prepare_functions(problem: Problem) -> None:
+    for name, x in problem.items():
+        if name in _FUNCTIONS:  # an operator gets a list
+            problem[name] = tuple(x)
+        elif KINDS[name] == "captured" and x.dtype is torch.int64 and x.is_cpu and x.numel():
+            least, most = unexpanded(x).aminmax()
+            check_captured_integers(label(name, problem), int(least), int(most))
+
+
 def lendable(given: Problem, checks_indices: bool = True) -> Problem:
     """With its indices contiguous and on the device. It never waits for that device, so this is the
     last moment at which the values that the host has can be judged."""
@@ -147,9 +156,8 @@ def lendable(given: Problem, checks_indices: bool = True) -> Problem:
         return problem
     leader = problem[leader_of(problem)]
     refuse_outdated_summary(problem)
-    for name in _FUNCTIONS:
-        if name in problem:  # an operator gets a list
-            problem[name] = tuple(problem[name])
+    if has_function(problem):
+        _prepare_functions(problem)
     length = problem.pop("k_length", None)
     if length is not None:
         check_length(length)

@@ -31,7 +31,7 @@ def _readable(name: str, x: Tensor | int, q: Tensor) -> Tensor:
     if not isinstance(x, Tensor):
         return q.new_full((), x, dtype=torch.int32)
     if x.dtype not in _READ_IN_PLACE:
-        x = x.float() if x.is_floating_point() else x.int()
+        x = x.float() if x.is_floating_point() else x.long()
     if x.ndim == 0 and x.is_cpu and not q.is_cpu:  # as PyTorch's own operators allow
         is_number = is_plain([x]) and not x.requires_grad  # a graph can capture a fill
         x = q.new_full((), x.item(), dtype=x.dtype) if is_number else x.to(q.device)
