@@ -109,6 +109,7 @@ static int32_t contiguous_offset(Program *p, int32_t offset) {
 }
 
 static void find_wanted(const Program *p, Adjoint *adjoints) {
+    memset(adjoints, 0, (size_t)p->count * sizeof *adjoints);
     for (int32_t i = 0; i <= p->result; i++) {
         const Node *node = &p->nodes[i];
         bool is_wanted = node->opcode == CATTN_OP_SCORE ||

@@ -75,6 +75,7 @@ static int64_t drift_of(const Program *program, const Node *node, const int16_t 
 
 static void mark_by_distance(Program *program) {
     int16_t drifts[MOST_NODES];
+    memset(drifts, 0, (size_t)program->count * sizeof *drifts);
     for (int32_t i = 0; i < program->count; i++) {
         int64_t drift = drift_of(program, &program->nodes[i], drifts);
         drifts[i] = (int16_t)(drift > INT16_MAX ? NO_DRIFT_KNOWN : max64(drift, NO_DRIFT_KNOWN));

@@ -1,4 +1,4 @@
-/* What score_mod and mask_mod do to one step, in any pass. */
+/* What score_mod and mask_mod do to one step, in any pass. `e` is that function's evaluator. */
 #ifndef CATTN_CPU_FUNCTIONS_H
 #define CATTN_CPU_FUNCTIONS_H
 
@@ -17,20 +17,20 @@ static inline bool has_slope(const Problem *problem) {
 }
 
 /* scores = score_mod(scores * scale). */
-void cattn_apply_score_mod(const Evaluator *score_mod, const Head *head, const QueryTile *tile,
+void cattn_apply_score_mod(const Evaluator *e, const Head *head, const QueryTile *tile,
                            const Step *step, float scale);
 
 /* Sets the scores that mask_mod hides to -infinity. */
-void cattn_apply_mask_mod(const Evaluator *mask_mod, const Head *head, const QueryTile *tile,
+void cattn_apply_mask_mod(const Evaluator *e, const Head *head, const QueryTile *tile,
                           const Step *step);
 
 /* Once the scores are final: `slopes` get score_mod's, times the cap's that they hold if there is a
  * cap, and 0 for a hidden pair. */
-void cattn_find_slopes(const Evaluator *score_mod, const QueryTile *tile, const Step *step,
-                       float *slopes, bool has_cap);
+void cattn_find_slopes(const Evaluator *e, const QueryTile *tile, const Step *step, float *slopes,
+                       bool has_cap);
 
 /* Adds the step's part to the captured tensors' gradients. `dscores` are 0 for a hidden pair. */
-void cattn_add_terms(const Evaluator *score_mod, const QueryTile *tile, const Step *step,
-                     float *dscores, CapturedSums *sums);
+void cattn_add_terms(const Evaluator *e, const QueryTile *tile, const Step *step, float *dscores,
+                     CapturedSums *sums);
 
 #endif

@@ -168,12 +168,23 @@ TEST(what_bounds_prove_holds_at_every_pair) {
     assert_true(proven > boxes / 2);
 }
 
+TEST(bounds_know_that_ints_wrap) {
+    static Program program;
+    Interval intervals[5];
+    Draft *d = &(Draft){0};
+    OP(d, LESS, OP(d, ADD, ARGUMENT(d, KEY), an_int(d, INT32_MAX - 10)), an_int(d, 0));
+    cattn_lower_function(&d->function, false, &program);
+    assert_int_equal(cattn_bound_mask(&program, (Box){.keys = {0, 11}}, intervals), HIDDEN);
+    assert_int_equal(cattn_bound_mask(&program, (Box){.keys = {0, 12}}, intervals), PARTIAL);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_functions_match_the_reference),
         cmocka_unit_test(the_thread_count_changes_no_bit),
         cmocka_unit_test(a_binned_sum_is_accurate_and_the_same_in_any_order),
         cmocka_unit_test(what_bounds_prove_holds_at_every_pair),
+        cmocka_unit_test(bounds_know_that_ints_wrap),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

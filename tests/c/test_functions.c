@@ -287,7 +287,7 @@ static void assert_same_results(const Both *got, const Both *expected) {
 }
 
 /* score * weight * sqrt(query - key) is NaN above the diagonal, and so is its derivative. */
-TEST(nothing_leaks_from_a_hidden_pair_or_from_the_side_not_chosen) {
+TEST(nothing_leaks_from_a_hidden_pair) {
     static float weight = 0.125F;
     Draft mask = {0}, *d = new_draft();
     int32_t distance = OP(d, TO_FLOAT, OP(d, SUB, ARGUMENT(d, QUERY), ARGUMENT(d, KEY)));
@@ -309,12 +309,50 @@ TEST(nothing_leaks_from_a_hidden_pair_or_from_the_side_not_chosen) {
 
     Both expected = both_passes(causal, &on_reference);
     assert_true(isfinite(expected.dweight) && expected.dweight != 0);
-    const cattn_attention *problems[] = {&causal, &masked, &guarded};
+    const cattn_attention problems[] = {causal, masked, guarded};
     for (size_t i = 0; i < HOSTS * COUNT(problems); i++) {
-        Both got = both_passes(*problems[i / HOSTS], hosts[i % HOSTS]);
+        Both got = both_passes(problems[i / HOSTS], hosts[i % HOSTS]);
         assert_same_results(&got, &expected);
     }
     free_all();
+}
+
+static float half = 0.5F;
+
+/* sqrt(half * score) */
+static int32_t root_of_score(Draft *d) {
+    int32_t read = READ(d, capture(d, (cattn_captured){.data = &half, .dtype = CATTN_F32}), 0);
+    return OP(d, SQRT, OP(d, MUL, read, ARGUMENT(d, SCORE)));
+}
+
+static void assert_finite_and_alike(cattn_attention p) {
+    p.score_mod = &draft.function;
+    Both got = both_passes(p, &on_cpu), expected = both_passes(p, &on_reference);
+    assert_true(isfinite(expected.dweight));
+    FOR_EACH (at, &p.k)
+        assert_true(isfinite(get(&expected.g.dk, at)));
+    assert_same_results(&got, &expected);
+    free_all();
+}
+
+TEST(the_side_not_chosen_may_be_nan) {
+    Draft *d = new_draft();
+    int32_t root = root_of_score(d), score = ARGUMENT(d, SCORE);
+    OP(d, WHERE, OP(d, LESS, a_float(d, 0), score), root, score);
+    assert_finite_and_alike(random_problem(1, 21, 30, 1));
+}
+
+/* The backward pass reads such a query as zeros, where this function has no slope. */
+TEST(nothing_leaks_from_a_query_that_sees_no_key) {
+    Draft *d = new_draft();
+    int32_t root = root_of_score(d);
+    OP(d, WHERE, OP(d, LESS, ARGUMENT(d, SCORE), a_float(d, 0)), a_float(d, -INFINITY), root);
+    cattn_attention p = random_problem(1, 21, 30, 1);
+    FOR_EACH (at, &p.k)
+        set(&p.k, at, 2 + get(&p.k, at));
+    FOR_EACH (at, &p.q)
+        set(&p.q, at, (at[TOKEN] == 3 ? -2.0F : 2.0F) + get(&p.q, at));
+    assert_finite_and_alike(p);
 }
 
 /* No operation has a longer derivative than a power whose adjoint may be 0. */
@@ -417,7 +455,9 @@ int main(void) {
         cmocka_unit_test(an_index_counts_from_the_end_and_is_then_clamped),
         cmocka_unit_test(the_query_counts_from_its_position_if_that_is_given_or_there_is_a_cache),
         cmocka_unit_test(the_derivative_is_the_slope_of_the_function),
-        cmocka_unit_test(nothing_leaks_from_a_hidden_pair_or_from_the_side_not_chosen),
+        cmocka_unit_test(nothing_leaks_from_a_hidden_pair),
+        cmocka_unit_test(the_side_not_chosen_may_be_nan),
+        cmocka_unit_test(nothing_leaks_from_a_query_that_sees_no_key),
         cmocka_unit_test(the_largest_function_has_room_for_its_derivative),
         cmocka_unit_test(hidden_tiles_are_skipped_and_full_ones_are_not_evaluated),
         cmocka_unit_test(a_long_summary_has_a_byte_for_each_cell_and_needs_no_tensors),
