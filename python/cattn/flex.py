@@ -29,6 +29,8 @@ def __getattr__(name: str) -> Any:
 class SummarizedBlockMask(_theirs.BlockMask):
     """cattn reads only its summary. PyTorch's lists of blocks are made when they are asked for."""
 
+    from_kv_blocks = _theirs.BlockMask.from_kv_blocks  # which makes one of PyTorch's own class
+
     def __init__(
         self,
         summary: MaskModSummary,

@@ -102,6 +102,7 @@ def test_our_block_mask_has_pytorchs_lists_when_asked(monkeypatch):
     ours, wanted = flex.create_block_mask(*arguments), theirs.create_block_mask(*arguments)
     assert ours.shape == wanted.shape and ours.to("cpu") is ours and "kv_indices" not in vars(ours)
     torch.testing.assert_close(ours.as_tuple()[:-1], wanted.as_tuple()[:-1])
+    assert torch.equal(ours._adjust(70, 90).to_dense(), wanted._adjust(70, 90).to_dense())
     assert ours.sparsity() == wanted.sparsity() and str(ours) == str(wanted)
 
 

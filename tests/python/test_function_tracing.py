@@ -45,6 +45,7 @@ def parsed(expression):
 
 
 EXPRESSIONS = """
+    n.type(torch.float32) / 3; (n > 0).type(torch.int32) * 3
     x + n; 2 - x; n * x; x / 3; 7 / (n * n + 1); n / 3; -x; +n; abs(x); abs(n); x ** 2; x ** 3.0
     n ** 3; 2 ** x; 1.5 ** x; 2 ** abs(n); 3 ** (n % 5); (x + 6) ** -1.5; (x + 6) ** (n / 9); x ** 0
     n // 3; n // -3; n % 3; n % -3; 50 // (n * n + 1); 50 % (n * n + 1); x % 1.5
@@ -101,6 +102,16 @@ def test_divmod_and_round():
     assert got.tolist() == [
         sum(divmod(n - 20, 3)) + round(x) for n, x in enumerate(SCORES.tolist())
     ]
+
+
+def test_a_rule_is_gathered_in_place_on_a_tensor():
+    def function(x, n):
+        rule = torch.tensor(False)
+        rule |= n > 5
+        rule &= n < 9
+        return rule
+
+    assert values_of(function)[0].nonzero().flatten().tolist() == [26, 27, 28]
 
 
 def every_opcode(x, n):

@@ -32,7 +32,7 @@ def _arithmetic(opcode: int, of_bools: int) -> Operation:
 def _bitwise(opcode: int, least: int = BOOL) -> Operation:
     def operation(self: Program, *operands: object) -> Value:
         result = self.apply(opcode, least, *operands)
-        if result.type == FLOAT:
+        if result.kind == FLOAT:
             raise Unsupported("gives a float to &, |, ^, ~, << or >>; put comparisons in brackets")
         return result
 
@@ -167,7 +167,7 @@ class Operations(Program):
 
     def _whole_power(self, base: Value, exponent: int) -> Value:
         if exponent <= 1:
-            return base if exponent else self.cast(1, base.type)
+            return base if exponent else self.cast(1, base.kind)
         even = self.square(self._whole_power(base, exponent // 2))
         return self.mul(even, base) if exponent % 2 else even
 
@@ -278,12 +278,12 @@ class Operations(Program):
 
 _OTHER_NAMES = {
     "abs": "absolute fabs",
-    "bitwise_and": "and",
+    "bitwise_and": "and iand",
     "bitwise_left_shift": "lshift left_shift",
     "bitwise_not": "invert",
-    "bitwise_or": "or",
+    "bitwise_or": "or ior",
     "bitwise_right_shift": "rshift right_shift",
-    "bitwise_xor": "xor",
+    "bitwise_xor": "xor ixor",
     "clamp": "clip clamp_min",
     "div": "divide",
     "eq": "equal",
@@ -302,7 +302,7 @@ _OTHER_NAMES = {
     "round": "rint",
     "sigmoid": "special_expit",
     "sub": "subtract",
-    "to": "astype type_as",
+    "to": "astype type type_as",
     "true_divide": "truediv",
 }
 

@@ -36,11 +36,11 @@ class Value:
     """The result of an operation. While a captured `tensor` lacks some of its `indices`, which are
     then None, it stands for that part of the tensor, and has no operation yet."""
 
-    __slots__ = ("indices", "operation", "program", "tensor", "type")
+    __slots__ = ("indices", "kind", "operation", "program", "tensor")
 
     def __init__(self, program: "Program", type: int, operation: int) -> None:
         self.program: Any = program
-        self.type, self.operation = type, operation
+        self.kind, self.operation = type, operation
         self.tensor: Any = None
         self.indices: Sequence[object] = ()
 
@@ -110,7 +110,7 @@ class Program:
 
     def type_of(self, x: object) -> int:
         if isinstance(x, Value):
-            return x.type
+            return x.kind
         return (
             _TYPES_OF_NUMBERS[type(x)]
             if type(x) in _TYPES_OF_NUMBERS
@@ -130,10 +130,10 @@ class Program:
         x = self.lift(given)
         if not isinstance(x, Value):
             return self._constant(x, type)
-        if x.type == type:
+        if x.kind == type:
             return x
         if type == BOOL:
-            zero = self._constant(0, x.type)
+            zero = self._constant(0, x.kind)
             return self.emit(Opcode.NOT_EQUAL, type, 0, x.operation, zero.operation)
         return self.emit(Opcode.TO_FLOAT if type == FLOAT else Opcode.TO_INT, type, 0, x.operation)
 
@@ -148,7 +148,10 @@ class Program:
             if known is tensor:
                 return place
         if len(self.captured) == len(CAPTURED):
-            raise Unsupported(f"captures more than {len(CAPTURED)} tensors; stack some of them")
+            raise Unsupported(
+                f"captures more than {len(CAPTURED)} tensors, where each view such as x[0] counts; "
+                "stack them, or index with a traced value such as head * 0 + n"
+            )
         self.captured.append(tensor)
         return len(self.captured) - 1
 

@@ -65,7 +65,7 @@ class Traced(Value):
 
     @property
     def dtype(self) -> object:
-        return self.program.dtypes[self.type]
+        return self.program.dtypes[self.kind]
 
     @property
     def device(self) -> object:
