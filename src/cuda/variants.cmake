@@ -234,11 +234,10 @@ sm80_fp32(backward_dkv  DIMS 576 576 TILE  16  16 COSTS 5000 5000 WARPS 1 9 2 1 
 
 sm90(forward       DIMS  64  64 TILE 192 128 COSTS 1700 1700 WITH modified programmed)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1700 2600 WITH modified programmed)
-sm90(forward       DIMS 128 128 TILE 192  64 COSTS 1400 3100 WITH modified programmed)
+sm90(forward       DIMS 128 128 TILE 192  64 COSTS 1170 3100 WITH modified programmed)
 sm90(forward       DIMS 256 256 TILE 128  64 COSTS 1500 4250 WITH modified programmed)
 sm90(forward       DIMS 128 128 TILE 128 128 COSTS 1770 2600 WITH modified paged programmed)
-sm90(backward_dqkv DIMS  64  64 TILE  64 128 COSTS 1150 3500 WITH modified programmed)
-sm90(backward_dqkv DIMS  64  64 TILE 128 128 COSTS 2400 3500 WITH modified programmed)
+sm90(backward_dqkv DIMS  64  64 TILE  64 128 COSTS 1300 3500 WITH modified programmed)
 sm90(backward_dqkv DIMS 128 128 TILE  64 128 COSTS 2350 5600 WITH modified programmed)
 sm90(backward_dq   DIMS  64  64 TILE 192  64 COSTS 1200 1650 WITH modified programmed)
 sm90(backward_dq   DIMS 128 128 TILE 128  64 COSTS 1250 1700 WITH modified programmed)
@@ -248,7 +247,6 @@ sm90(backward_dkv  DIMS 128 128 TILE  64 128 COSTS 1750 2300 WITH modified progr
 sm90(backward_dk   DIMS 256 256 TILE  32 128 COSTS 1500 4500 WITH modified programmed)
 sm90(backward_dv   DIMS 256 256 TILE  64 128 COSTS 1500 4500 WITH modified programmed)
 
-sm80(forward       DIMS  64  64 TILE 128  64 COSTS 2150 3500 WARPS 2 1 0 1 2 WITH modified serving programmed)
 sm80(forward       DIMS 128 128 TILE  64  64 COSTS 1900 3500 WARPS 1 1 1 1 2 WITH modified serving programmed)
 sm80(forward       DIMS 256 256 TILE  64  32 COSTS 2080 4000 WARPS 1 1 0 1 2 WITH modified serving programmed)
 sm80(forward       DIMS 512 512 TILE  64  32 COSTS 2400 5000 WARPS 1 2 1 1 1 WITH modified serving programmed)
@@ -259,10 +257,8 @@ sm80(jvp           DIMS 128 128 TILE  64  32 COSTS 2800 4500 WARPS 1 1 0 1 2 WIT
 sm80(jvp           DIMS 576 576 TILE  16  16 COSTS 2300 5000 WARPS 1 9 2 1 1 WITH modified programmed)
 sm80(weigh         DIMS 128 128 TILE  64  64 COSTS 2400 3000 WARPS 1 1 1 1 3 WITH modified serving programmed)
 sm80(weigh         DIMS 576 576 TILE  64  16 COSTS 2000 3000 WARPS 1 1 1 1 2 WITH modified serving programmed)
-sm80(backward_dq   DIMS  64  64 TILE  64  64 COSTS 1400 3500 WARPS 1 1 2 2 2 WITH modified programmed)
 sm80(backward_dq   DIMS 128 128 TILE  64  32 COSTS 1400 4000 WARPS 1 1 2 2 2 WITH modified programmed)
 sm80(backward_dq   DIMS 576 576 TILE  32  16 COSTS 1500 4500 WARPS 1 3 2 2 1 WITH modified programmed)
-sm80(backward_dkv  DIMS  64  64 TILE  64  64 COSTS 1900 4000 WARPS 1 1 0 2 2 WITH modified programmed)
 sm80(backward_dkv  DIMS 128 128 TILE  32  64 COSTS 1900 4500 WARPS 1 1 0 2 2 WITH modified programmed)
 sm80(backward_dkv  DIMS 576 576 TILE  16  16 COSTS 1500 5000 WARPS 1 9 2 2 1 WITH modified programmed)
 

@@ -20,6 +20,17 @@ TYPE(s64, int64_t, uint64_t) TYPE(pred, bool, uint8_t)
 static float f16(uint64_t x) { return gpu_widen(GPU_f16, x); }
 static float ftz(float x) { return fabsf(x) < 0x1p-126F ? copysignf(0, x) : x; }
 static int32_t to_int(double x) { return isnan(x) ? 0 : fmin(fmax(x, INT32_MIN), INT32_MAX); }
+static bool any_lane(bool own) {
+    uint64_t all[32], any = 0;
+    gpu_gather(~0U, "vote.sync", own, all);
+    for (int lane = 0; lane < 32; lane++) any |= all[lane];
+    return any;
+}
+static uint32_t from_lane(uint32_t own, uint32_t lane) {
+    uint64_t all[32];
+    gpu_gather(~0U, "shfl.sync", own, all);
+    return all[lane % 32];
+}
 void markers(const char *name, GpuRegisters *own, const char *functions) {
     uint64_t address[2], flag[1];
     uint32_t operand[2];
@@ -27,7 +38,7 @@ void markers(const char *name, GpuRegisters *own, const char *functions) {
 """
 SHARED = re.compile(
     "batch|head|row|column|factor|hidden|input|value|gradient|dp_minus_delta|element|read|tensor"
-    "|early|sharing|features|has_slope|has_limbs|terms"
+    "|lane|bits|early|sharing|features|has_slope|has_limbs|terms"
 )
 
 # An instruction without its type, or with it where that matters.
@@ -63,6 +74,8 @@ MEANINGS = {
     "cos.approx": "cosf({0})",
     "ex2.approx.ftz": "ftz(exp2f({0}))",
     "rcp.approx.ftz": "ftz(1 / ftz({0}))",
+    "vote.sync.any": "any_lane({0})",
+    "shfl.sync.idx": "from_lane({0}, {1})",
     "setp.eq": "{0} == {1}",
     "setp.ne.s32": "{0} != {1}",
     "setp.neu": "{0} != {1}",

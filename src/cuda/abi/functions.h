@@ -9,6 +9,8 @@
 #define MOST_CAPTURED 8 /* as in cattn.h */
 #define MOST_AXES 8
 
+#define SMALL_FOR_TANH 0.625F /* up to which a polynomial serves: see score/tanh.cuh */
+
 typedef struct CapturedView {
     const void *data;
     int32_t shape[MOST_AXES], stride[MOST_AXES]; /* in elements */

@@ -220,6 +220,8 @@ static bool is_never_negative(const Instruction *in) {
 
 static const char *pattern_of(const Instruction *in) {
     int32_t opcode = in->node->opcode;
+    if (in->is_small)
+        return "@small_tanh";
     if (opcode == OP_INDEX && is_never_negative(in))
         return "sub.s32 $d, $b, 1; min.u32 $d, $d, $a;";
     int32_t type = opcode == CATTN_OP_WHERE ? in->node->type : operand_of(in, 0)->type;

@@ -12,6 +12,7 @@ typedef struct Instruction {
     const Node *node; /* no argument */
     int32_t result, operands[3];
     bool is_precise;
+    bool is_small; /* the operand of a tanh is known to be */
 } Instruction;
 
 void cattn_write_instruction(Text *text, const Instruction *instruction);

@@ -128,7 +128,9 @@ static cattn_status add_forward_launches(const Resources *resources, Job *job) {
  */
 static bool one_kernel_is_faster(const Problem *p, const Resources *resources) {
     Choice all, keys, queries;
-    if (p->deterministic || cattn_tma_bias_feature(p) ||
+    /* For the gradients of captured tensors. */
+    bool lacks_registers = p->score_mod && p->score_mod->wanted && max32(p->dim, p->value_dim) > 64;
+    if (p->deterministic || lacks_registers || cattn_tma_bias_feature(p) ||
         !cattn_has_kernel(BACKWARD_DQKV, p, resources) ||
         cattn_choose(BACKWARD_DQKV, p, resources, &all) ||
         cattn_choose(BACKWARD_DKV, p, resources, &keys) ||

@@ -10,10 +10,18 @@
 
 #define MOST_ELEMENTS 64
 
+/* A warp's lanes have many diagonals in common. So what is costly is found for 32 of them at a
+ * time, one in each lane, and then handed round. Such spans count as elements from MOST_ELEMENTS
+ * on. */
+#define MOST_SPANS 6
+#define SPAN_STEP 24 /* columns; the rest of the 32 lets each instance lie within one span */
+
 /* The registers through which a kernel talks to its markers:
  *
  *     batch, head, row, column   the arguments, for the lane's two rows and its first column
  *     early                      what SCORE_MOD needs and the marker EARLY has found for it
+ *     lane                       its index in the warp
+ *     bits                       of the pairs that MASK_BITS shows
  *     input, factor              the score is their product
  *     value                      SCORE_MOD sets it; MASK_MOD may replace it with `hidden`; and
  *                                TERMS turns it from a weight into what a `read` adds
@@ -21,9 +29,9 @@
  *     dp_minus_delta             for TERMS, which also gives the read's `tensor` and `sharing`
  *     element                    of the read's gradient: ONE_ELEMENT's or EACH_ELEMENT's */
 static const char declarations[] =
-    ".reg .b32 %batch<1>, %head<2>, %row<2>, %column<1>, %factor<1>, %hidden<1>;\n"
+    ".reg .b32 %lane<1>, %batch<1>, %head<2>, %row<2>, %column<1>, %factor<1>, %hidden<1>;\n"
     ".reg .b32 %input<64>, %value<64>, %gradient<64>, %dp_minus_delta<64>, %element<64>;\n"
-    ".reg .b32 %read<1>, %tensor<1>, %sharing<1>, %operand<2>, %early<64>;\n"
+    ".reg .b32 %read<1>, %tensor<1>, %sharing<1>, %bits<8>, %operand<2>, %early<64>;\n"
     ".reg .b32 %features<1>, %has_slope<1>, %has_limbs<1>, %terms<1>;\n"
     ".reg .b64 %address<2>; .reg .b16 %half<1>; .reg .pred %flag<1>;\n";
 
@@ -32,9 +40,10 @@ typedef struct Expansion {
     const Settings *settings;
     const Program *program;
     int32_t function, elements, early_registers;
-    uint32_t of_row, of_column;      /* ON_QUERY and ON_KEY, in some order */
-    int32_t registers;               /* so far; 0 is none */
-    int32_t (*found)[MOST_ELEMENTS]; /* [node][instance]: its register, once it has been written */
+    uint32_t of_row, of_column; /* ON_QUERY and ON_KEY, in some order */
+    int32_t registers;          /* so far; 0 is none */
+    int32_t (*found)[MOST_ELEMENTS +
+                     MOST_SPANS]; /* [node][instance]: its register, once it has been written */
 } Expansion;
 
 static bool has_slope(const Program *program) {
@@ -67,6 +76,8 @@ static int32_t sharing_of(const Expansion *e, const Node *node) {
  * first, so its diagonals are those of the first row, 8 columns earlier. */
 static int32_t instance_of(const Expansion *e, const Node *node, int32_t i) {
     int32_t side = i / 2 % 2, column = i / 4 * 2 + i % 2;
+    if (i >= MOST_ELEMENTS)
+        return node->dependence & (ON_QUERY | ON_KEY) ? i : 0;
     switch (sharing_of(e, node)) {
     case SHARED_BY_ROW:
         return node->dependence & (e->of_row | (e->settings->is_packed ? ON_HEAD : 0)) ? side : 0;
@@ -106,12 +117,56 @@ static int32_t evaluate(Expansion *e, int32_t index, int32_t i);
 static bool write_stepped(Expansion *e, int32_t index, int32_t to, int32_t i) {
     int32_t first = e->settings->is_packed ? i & 2 : 0;
     Steps steps = steps_of(e, &e->program->nodes[index], 4);
-    if (!steps.are_known || e->found[index][instance_of(e, &e->program->nodes[index], first)] == to)
+    if (!steps.are_known || i >= MOST_ELEMENTS ||
+        e->found[index][instance_of(e, &e->program->nodes[index], first)] == to)
         return false;
     uint32_t rows = 4 * (uint32_t)((i & 2) - first), columns = (uint32_t)(i / 4 * 8 + i % 2);
     cattn_print(&e->text, "add.s32 %%w%d, %%w%d, %d;\n", to, evaluate(e, index, first),
                 (int32_t)(rows * steps.row + columns * steps.column));
     return true;
+}
+
+/* How many instructions a node takes for each element, roughly, and up to a few. */
+static int32_t cost_of(const Expansion *e, const Node *node, int depth) {
+    if (!(node->dependence & e->of_column) || depth == 0)
+        return 0;
+    int32_t cost = node->opcode == OP_LOAD ? 3 : 1;
+    for (int k = 0; k < 3 && node->operands[k] != NO_NODE && !steps_of(e, node, 4).are_known; k++)
+        cost += cost_of(e, &e->program->nodes[node->operands[k]], depth - 1);
+    return cost;
+}
+
+/* Returns whether the node is fetched from the lane that has its diagonal in a span. That lane is
+ * 2 (lane % 4) - lane / 4 + 7 for the first instance. */
+static bool write_handed_round(Expansion *e, int32_t index, int32_t to, int32_t i) {
+    const Node *node = &e->program->nodes[index];
+    if (i >= MOST_ELEMENTS || e->elements < 16 || node->type == BOOL_TYPE ||
+        sharing_of(e, node) != SHARED_BY_DIAGONAL || cost_of(e, node, 4) < 4)
+        return false;
+    int32_t instance = instance_of(e, node, i), column = instance / 2 * 8 + instance % 2;
+    int32_t span = evaluate(e, index, MOST_ELEMENTS + column / SPAN_STEP);
+    cattn_print(&e->text,
+                "and.b32 %%operand0, %%lane0, 3; add.s32 %%operand0, %%operand0, %%operand0;\n"
+                "shr.s32 %%operand1, %%lane0, 2; sub.s32 %%operand0, %%operand0, %%operand1;\n");
+    cattn_print(
+        &e->text,
+        "add.s32 %%operand0, %%operand0, %d; shfl.sync.idx.b32 %%w%d, %%w%d, %%operand0, 31, -1;\n",
+        column % SPAN_STEP + 7, to, span);
+    return true;
+}
+
+/* A span lies in the warp's first row, and the first begins 15 columns before the block. */
+static void write_position_in_span(Expansion *e, const Node *node, int32_t to, int32_t span) {
+    if (node->dependence & e->of_row)
+        cattn_print(&e->text, "shr.s32 %%w%d, %%lane0, 2; sub.s32 %%w%d, %%row0, %%w%d;\n", to, to,
+                    to);
+    else
+        cattn_print(
+            &e->text,
+            "and.b32 %%operand0, %%lane0, 3; add.s32 %%operand0, %%operand0, %%operand0;\n"
+            "sub.s32 %%operand0, %%column0, %%operand0; add.s32 %%operand0, %%operand0, %%lane0;\n"
+            "add.s32 %%w%d, %%operand0, %d;\n",
+            to, span * SPAN_STEP - 15);
 }
 
 static void write_argument(Expansion *e, const Node *node, int32_t to, int32_t i) {
@@ -122,6 +177,8 @@ static void write_argument(Expansion *e, const Node *node, int32_t to, int32_t i
         cattn_print(&e->text, "mov.b32 %%w%d, %%batch0;\n", to);
     else if (node->opcode == CATTN_OP_HEAD)
         cattn_print(&e->text, "mov.b32 %%w%d, %%head%d;\n", to, own);
+    else if (i >= MOST_ELEMENTS)
+        write_position_in_span(e, node, to, i - MOST_ELEMENTS);
     else if (node->dependence & e->of_row)
         cattn_print(&e->text, "add.s32 %%w%d, %%row%d, %d;\n", to, own, 8 * (side - own));
     else
@@ -158,16 +215,49 @@ static bool write_fused(Expansion *e, const Node *node, int32_t to, int32_t i) {
     return true;
 }
 
+/* For all elements at once. As under a soft cap, a warp whose operands are all small takes a
+ * shorter way to the same bits. */
+static void write_tanh_of_scores(Expansion *e, int32_t index) {
+    const Node *node = &e->program->nodes[index];
+    int32_t operands[MOST_ELEMENTS], largest = ++e->registers;
+    cattn_print(&e->text, "mov.b32 %%w%d, 0;\n", largest);
+    for (int32_t i = 0; i < e->elements; i++) {
+        operands[i] = evaluate(e, node->operands[0], i);
+        e->found[index][i] = ++e->registers;
+        cattn_print(&e->text, "abs.f32 %%operand0, %%w%d; max.f32 %%w%d, %%w%d, %%operand0;\n",
+                    operands[i], largest, largest);
+    }
+    cattn_print(&e->text,
+                "setp.gt.f32 %%flag0, %%w%d, 0f%08X; vote.sync.any.pred %%flag0, %%flag0, -1;\n"
+                "@%%flag0 bra large_%d;\n",
+                largest, bits_of_float(SMALL_FOR_TANH), largest);
+    for (int is_small = 1; is_small >= 0; is_small--) {
+        for (int32_t i = 0; i < e->elements; i++)
+            cattn_write_instruction(&e->text, &(Instruction){e->program,
+                                                             e->function,
+                                                             node,
+                                                             e->found[index][i],
+                                                             {operands[i]},
+                                                             .is_small = is_small});
+        if (is_small)
+            cattn_print(&e->text, "bra done_%d;\nlarge_%d:\n", largest, largest);
+    }
+    cattn_print(&e->text, "done_%d:\n", largest);
+}
+
 /* Gives the register that holds a node's value in element i. */
 static int32_t evaluate(Expansion *e, int32_t index, int32_t i) {
     const Node *node = &e->program->nodes[index];
     int32_t *found = &e->found[index][instance_of(e, node, i)];
+    if (!*found && node->opcode == CATTN_OP_TANH && node->dependence & ON_SCORE && e->elements > 1)
+        write_tanh_of_scores(e, index);
     if (*found)
         return *found;
     *found = ++e->registers;
     if (node->opcode <= CATTN_OP_KEY) {
         write_argument(e, node, *found, i);
-    } else if (!write_stepped(e, index, *found, i) && !write_fused(e, node, *found, i)) {
+    } else if (!write_stepped(e, index, *found, i) && !write_handed_round(e, index, *found, i) &&
+               !write_fused(e, node, *found, i)) {
         Instruction instruction = {e->program, e->function, node, *found,
                                    .is_precise = node->decides || e->settings->is_precise};
         for (int which = 0; which < 3 && node->operands[which] != NO_NODE; which++)
@@ -233,6 +323,16 @@ static void write_mask(Expansion *e, int32_t i) {
                 evaluate(e, e->program->result, i));
 }
 
+static void write_mask_bits(Expansion *e) {
+    for (int32_t word = 0; word < 8; word++)
+        cattn_print(&e->text, "mov.b32 %%bits%d, 0;\n", word);
+    for (int32_t i = 0; i < e->elements; i++) {
+        int32_t column = i / 4 * 8 + i % 2, word = column / 32 * 2 + i / 2 % 2;
+        cattn_print(&e->text, "@%%t%d or.b32 %%bits%d, %%bits%d, %u;\n",
+                    evaluate(e, e->program->result, i), word, word, 1U << column % 32);
+    }
+}
+
 /* A hidden pair has a weight of 0, but its factor may be NaN. */
 static void write_term(Expansion *e, const GradientTerm *term, int32_t i) {
     if (i == 0)
@@ -281,6 +381,8 @@ static void expand(Expansion *e, const char *marker) {
         write_reads(e, write_element);
     } else if (is_named(marker, "EARLY")) {
         hand_over_early(e, true);
+    } else if (is_named(marker, "MASK_BITS")) {
+        write_mask_bits(e);
     } else if (is_named(marker, "MASK_MOD")) {
         for (int32_t i = 0; i < e->elements; i++)
             write_mask(e, i);
@@ -293,7 +395,7 @@ static void expand(Expansion *e, const char *marker) {
 
 void cattn_expand_marker(Text *text, const Splice *splice, const char *marker) {
     char *numbers = strchr(marker, ' ');
-    int32_t function = is_named(marker, "MASK_MOD") ? OF_MASK_MOD : OF_SCORE_MOD;
+    int32_t function = strncmp(marker, "MASK_", 5) == 0 ? OF_MASK_MOD : OF_SCORE_MOD;
     Expansion e = {
         .settings = &splice->settings, .program = splice->programs[function], .function = function};
     if (!e.program)

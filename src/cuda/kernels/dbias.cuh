@@ -106,8 +106,8 @@ INLINE void fetch_for_step(Fetched *fetched, const DbiasParams *params, const St
         fetch_row_stats(&fetched->row_stats, side, &params->row_stats,
                         query < site->rows ? own : NULL);
     }
-    fetch_bits(&fetched->bits,
-               WarpBlock{&params->modifiers, &step->info, fetched->block_kind, row});
+    fetch_bits_early(&fetched->bits,
+                     WarpBlock{&params->modifiers, &step->info, fetched->block_kind, row});
 }
 
 /* From q.k. */

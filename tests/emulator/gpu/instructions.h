@@ -66,9 +66,9 @@ void gpu_await_products(int pending);
 
 /* driver.c. The registers of host/markers.c, for each thread, and the launch's second parameter. */
 typedef struct GpuRegisters {
-    uint32_t batch[1], head[2], row[2], column[1], factor[1], hidden[1];
+    uint32_t lane[1], batch[1], head[2], row[2], column[1], factor[1], hidden[1];
     uint32_t input[64], value[64], gradient[64], dp_minus_delta[64], element[64], early[64];
-    uint32_t read[1], tensor[1], sharing[1];
+    uint32_t read[1], tensor[1], sharing[1], bits[8];
     uint32_t features[1], has_slope[1], has_limbs[1], terms[1];
 } GpuRegisters;
 extern GpuRegisters gpu_registers[];

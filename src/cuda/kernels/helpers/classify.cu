@@ -10,19 +10,17 @@
 #define WARPS (CLASSIFY_THREADS / 32)
 
 INLINE uint8_t classify_cell(const BlockInfo *info) {
-    float visible[2] = {};
+    const uint32_t own_columns = 0x03030303;
+    uint32_t some = 0, all = own_columns;
     UNROLLED_FOR (int row = 0; row < SUMMARY_CELL; row += 16) {
-        float ones[ELEMENTS];
-        UNROLLED_FOR (int i = 0; i < ELEMENTS; i++)
-            ones[i] = 1;
-        call_mask_function(ones, 0, WarpBlock{NULL, info, 0, row});
-        UNROLLED_FOR (int i = 0; i < ELEMENTS; i++)
-            visible[i % 2] += ones[i];
+        uint32_t words[8];
+        find_mask_function_bits(words, WarpBlock{NULL, info, 0, row});
+        UNROLLED_FOR (int i = 0; i < 2 * SUMMARY_CELL / 32; i++) {
+            some |= words[i];
+            all &= words[i];
+        }
     }
-    float count = visible[0] + visible[1];
-    return !any_lane(count > 0)                                 ? HIDDEN
-           : any_lane(count < SUMMARY_CELL * SUMMARY_CELL / 32) ? PARTIAL
-                                                                : FULL;
+    return !any_lane(some) ? HIDDEN : any_lane(all != own_columns) ? PARTIAL : FULL;
 }
 
 INLINE bool is_ruled_out(const ClassifyParams *params, const BlockInfo *info) {

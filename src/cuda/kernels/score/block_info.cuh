@@ -11,14 +11,10 @@
 #define NEVER_MET                                                                                  \
     ((PART != FORWARD || IS_SHORT || IS_JVP) * HAS_TREE | TAKES_ONLY_CACHES(FEATURES) * HAS_DROPOUT)
 
-/* A programmed kernel is compiled for its problem's features. But without the branches of this one,
- * ptxas finds no registers for the single backward kernel's widest blocks, and serialises it. */
-#define KEEPS_BRANCHES (SHARES_DSCORES && WARP_COLUMNS == 128 ? HAS_DROPOUT : 0)
-
 /* Whether the problem has any of these, which is known to be false if the kernel has not. */
 INLINE bool has(const Modifiers *modifiers, uint32_t features) {
     uint32_t present = modifiers->has;
-    if (IS_PROGRAMMED && features != KEEPS_BRANCHES)
+    if (IS_PROGRAMMED)
         GET_CONSTANT(features, present);
     return present & (features & (FEATURES) & ~NEVER_MET);
 }

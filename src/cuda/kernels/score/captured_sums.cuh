@@ -136,10 +136,10 @@ INLINE void add_terms_of_read(const CapturedSums *sums, int sharing, const float
 }
 
 /* Once the weights are masked. score_mod has left its inputs and dP - delta in their registers.
- * Rows past the end of the sequence, whose sums are otherwise just dropped, lose their weights. */
+ * Rows outside the sequence, whose sums are otherwise just dropped, lose their weights. */
 INLINE void add_captured_gradients(float *weights, WarpBlock block) {
     const Site *site = &block.info->site;
-    const int rows = site->rows - site->row - block.row;
+    const int rows = site->row + block.row < 0 ? 0 : site->rows - site->row - block.row;
     if (count_terms() == 0)
         return;
     if (!SHARES_DSCORES && any_lane(rows < 16)) {

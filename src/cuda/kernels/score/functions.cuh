@@ -57,8 +57,8 @@ INLINE bool has_slope(void) {
     return answer;
 }
 
-/* Just one kernel of a backward pass adds to the gradients of captured tensors. */
-#define ADDS_TO_CAPTURED (IS_PROGRAMMED && ROWS_ARE_KEYS(PART) && PART != BACKWARD_DV)
+/* Of a backward pass's kernels, the one for dQ adds to the gradients of captured tensors. */
+#define ADDS_TO_CAPTURED (IS_PROGRAMMED && (PART == BACKWARD_DQ || PART == BACKWARD_DQKV))
 
 /* The reads of a captured tensor that this kernel finds a gradient for. */
 INLINE int count_terms(void) {
@@ -72,6 +72,7 @@ INLINE int count_terms(void) {
 INLINE void put_arguments(const Site *site, int side, OwnRow row, int column) {
     int origin = parameter_word(offsetof(FunctionParams, takes_positions)) ? site->grid.origin : 0;
     row.index += ROWS_ARE_KEYS(PART) ? 0 : origin;
+    PUT_INT(lane, 0, lane_index());
     PUT_INT(batch, 0, site->sequence);
     PUT_INT(column, 0, column + (ROWS_ARE_KEYS(PART) ? origin : 0));
     if (side == 0) {
@@ -115,6 +116,21 @@ INLINE void call_mask_function(float *scores, float hidden, WarpBlock block) {
     MOVE_BLOCK(PUT_FLOAT, value, scores);
     CALL(MASK_MOD);
     MOVE_BLOCK(GET_FLOAT, value, scores);
+}
+
+/* Bit b of word 2 w + side is set if the function shows the column 32 w + b past the lane's first.
+ */
+INLINE void find_mask_function_bits(uint32_t words[8], WarpBlock block) {
+    put_arguments_of(block);
+    CALL(MASK_BITS);
+    GET_INT(bits, 0, words[0]);
+    GET_INT(bits, 1, words[1]);
+    GET_INT(bits, 2, words[2]);
+    GET_INT(bits, 3, words[3]);
+    GET_INT(bits, 4, words[4]);
+    GET_INT(bits, 5, words[5]);
+    GET_INT(bits, 6, words[6]);
+    GET_INT(bits, 7, words[7]);
 }
 
 INLINE Cells cells_of_mask_function(int sequence) {

@@ -76,6 +76,20 @@ INLINE void fetch_bits(Bits *bits, WarpBlock block) {
         read_mask(bits, block);
 }
 
+INLINE void apply_mask_function(Bits *bits, WarpBlock block) {
+    uint32_t words[8];
+    find_mask_function_bits(words, block);
+    UNROLLED_FOR (int i = 0; i < 2 * BLOCK_WORDS; i++)
+        bits->words[i % 2][i / 2] &= words[i] << lane_column();
+}
+
+/* For a kernel that does so while it waits for a product. A mask function is called then too. */
+INLINE void fetch_bits_early(Bits *bits, WarpBlock block) {
+    fetch_bits(bits, block);
+    if (CALLS(block.modifiers, HAS_MASK_MOD) && block.block_kind & MUST_CALL)
+        apply_mask_function(bits, block);
+}
+
 /* The bits of a word from `bit` on, which may lie outside it. */
 INLINE uint32_t bits_from(int bit) {
     return __funnelshift_lc(0, ~0U, max32(bit, 0));

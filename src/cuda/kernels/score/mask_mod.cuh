@@ -59,23 +59,26 @@ INLINE void hide_by_ranges(float *scores, float hidden, Edge edge) {
     }
 }
 
-/* For a block that needs_mask_mod. `fetched` is what fetch_bits gave, or NULL if it was not called.
+/* For a block that needs_mask_mod. `fetched` is what fetch_bits_early gave, or NULL if it was not
+ * called.
  */
 INLINE void mask_mod(float *scores, float hidden, WarpBlock block, const Bits *fetched, Edge edge) {
     bool has_drafts = has(block.modifiers, HAS_TREE) && edge.is_met &&
                       edge.column + WARP_COLUMNS >
                           first_draft(block.modifiers, block.info->site.rows, edge.grid.columns);
-    if (CALLS(block.modifiers, HAS_MASK_MOD) && block.block_kind & MUST_CALL) {
+    if (CALLS(block.modifiers, HAS_MASK_MOD) && !fetched && block.block_kind & MUST_CALL) {
         call_mask_function(scores, hidden, block);
         block.block_kind &= block.modifiers->cells[OF_BLOCK_MASK].kinds ? ~0U : ~MUST_CALL;
     }
-    if (IS_MODIFIED && (block.block_kind & HIDES_SOME || has_drafts)) {
+    if (IS_MODIFIED && (!IS_PROGRAMMED || has(block.modifiers, MASKED)) &&
+        (block.block_kind & HIDES_SOME || has_drafts)) {
         Bits bits;
         if (fetched)
             bits = *fetched;
         else
             fetch_bits(&bits, block);
-        if (block.block_kind & MUST_READ(OF_BLOCK_MASK))
+        if (block.block_kind & MUST_READ(OF_BLOCK_MASK) &&
+            (!IS_PROGRAMMED || block.modifiers->cells[OF_BLOCK_MASK].kinds))
             apply_block_mask(&bits, block);
         if (has_drafts)
             apply_tree(&bits, block);

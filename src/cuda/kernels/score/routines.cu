@@ -109,4 +109,5 @@ ROUTINE(cos, float, FLOAT, __cosf(reduce_angle(a)))
 ROUTINE(precise_sin, float, FLOAT, precise_sine(a *M_1_PI))
 ROUTINE(precise_cos, float, FLOAT, precise_sine(a *M_1_PI + 0.5))
 
+ROUTINE(small_tanh, float, FLOAT, tanh_of_small(a))
 ROUTINE(tanh, float, FLOAT, choose(fabsf(a) > SMALL_FOR_TANH, tanh_of_large(a), tanh_of_small(a)))

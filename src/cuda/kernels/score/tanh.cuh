@@ -3,13 +3,12 @@
 #ifndef CATTN_CUDA_KERNELS_SCORE_TANH_CUH
 #define CATTN_CUDA_KERNELS_SCORE_TANH_CUH
 
+#include "cuda/abi/functions.h"
 #include "cuda/ptx/warp.cuh"
 
 #include <math.h>
 
-/* Up to this size a polynomial serves, minimax to a relative error of 2e-7. */
-#define SMALL_FOR_TANH 0.625F
-
+/* Up to SMALL_FOR_TANH. It is minimax, to a relative error of 2e-7. */
 INLINE float tanh_of_small(float x) {
     float square = x * x;
     float sum = fmaf(0.0151952035F, square, -0.0519477932F);

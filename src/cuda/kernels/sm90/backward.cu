@@ -87,7 +87,8 @@ INLINE bool find_weights(Consumer *c, State *s, bool may_be_large) {
 INLINE void find_dscores(const Consumer *c, State *s, bool has_subtracted) {
     float dscore_scale = c->task->dscore_scale;
     if (SUMS_DSCORES) {
-        await_dweights(s);
+        if (!IS_PROGRAMMED || !has_subtracted)
+            await_dweights(s);
     } else {
         __syncwarp();
         release_block(c, FOR_SCORES, c->step);

@@ -112,7 +112,9 @@ INLINE int previous_column(const Consumer *c) {
 }
 
 /* A mask's bits come in the shadow of a product, where there are registers to hold them. */
-#define FETCHES_EARLY (PROVIDES(HAS_CELLS) && !PROVIDES(HAS_BIAS) && !SHARES_DSCORES)
+#define FETCHES_EARLY                                                                              \
+    (IS_PROGRAMMED ? !ROWS_ARE_KEYS(PART)                                                          \
+                   : PROVIDES(HAS_CELLS) && !PROVIDES(HAS_BIAS) && !SHARES_DSCORES)
 
 INLINE WarpBlock block_of(const Consumer *c) {
     return WarpBlock{modifiers_of(c->params),
@@ -132,7 +134,7 @@ INLINE void enter_block(Consumer *c) {
         c->block_kind = uniform(kind_of_group(info_of(c)->block_kinds, c->group));
     }
     if (FETCHES_EARLY)
-        fetch_bits(&c->bits, block_of(c));
+        fetch_bits_early(&c->bits, block_of(c));
     uint32_t needs_mask = needs_mask_mod(c->block_kind, reaches_outside(c->unmasked, c->column));
     pin_pairs(&needs_mask, 1);
     c->needs_mask = needs_mask;
