@@ -176,7 +176,7 @@ cattn_status cattn_launch_programmed(const Kernel *kernel, Purpose purpose, cons
     const Problem *p = purpose.problem;
     const Splice splice = {
         {.features = cattn_features_of(p) & kernel->variant.features,
-         .is_packed = purpose.is_packed,
+         .has_packed_heads = purpose.has_packed_heads,
          .is_precise = kernel->variant.dtype == CATTN_F32,
          .has_limbs = p->deterministic && p->score_mod && p->score_mod->term_count > 0},
         {[OF_SCORE_MOD] = p->score_mod, [OF_MASK_MOD] = p->mask_mod}};

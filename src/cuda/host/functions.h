@@ -22,7 +22,7 @@ cattn_status cattn_launch_add_copies(const Problem *problem, const CapturedSums 
 /* What a kernel that modifies scores is launched for. */
 typedef struct Purpose {
     const Problem *problem;
-    bool is_packed;           /* its rows may be of several heads */
+    bool has_packed_heads;    /* its rows may be of several heads */
     const CapturedSums *sums; /* or NULL */
 } Purpose;
 

@@ -61,15 +61,19 @@ void cattn_declare_registers(Text *text, const Splice *splice) {
                 program ? program->term_count : 0);
 }
 
+static bool differs_by_row(const Expansion *e, const Node *node) {
+    return node->dependence & (e->of_row | (e->settings->has_packed_heads ? ON_HEAD : 0));
+}
+
 static int32_t sharing_of(const Expansion *e, const Node *node) {
-    bool is_packed = e->settings->is_packed;
     if (node->dependence & ON_SCORE)
         return SHARED_BY_NONE;
     if (!(node->dependence & e->of_column))
         return SHARED_BY_ROW;
-    if (!(node->dependence & (e->of_row | (is_packed ? ON_HEAD : 0))))
+    if (!differs_by_row(e, node))
         return SHARED_BY_COLUMN;
-    return node->by_distance && !is_packed ? SHARED_BY_DIAGONAL : SHARED_BY_NONE;
+    return node->by_distance && !e->settings->has_packed_heads ? SHARED_BY_DIAGONAL
+                                                               : SHARED_BY_NONE;
 }
 
 /* Elements with the same instance of a node have the same value. The second row is 8 below the
@@ -80,7 +84,7 @@ static int32_t instance_of(const Expansion *e, const Node *node, int32_t i) {
         return node->dependence & (ON_QUERY | ON_KEY) ? i : 0;
     switch (sharing_of(e, node)) {
     case SHARED_BY_ROW:
-        return node->dependence & (e->of_row | (e->settings->is_packed ? ON_HEAD : 0)) ? side : 0;
+        return differs_by_row(e, node) ? side : 0;
     case SHARED_BY_COLUMN:
         return column;
     case SHARED_BY_DIAGONAL:
@@ -115,7 +119,7 @@ static int32_t evaluate(Expansion *e, int32_t index, int32_t i);
 
 /* Returns whether the node is such as q - k, which is a constant away from an earlier element. */
 static bool write_stepped(Expansion *e, int32_t index, int32_t to, int32_t i) {
-    int32_t first = e->settings->is_packed ? i & 2 : 0;
+    int32_t first = e->settings->has_packed_heads ? i & 2 : 0;
     Steps steps = steps_of(e, &e->program->nodes[index], 4);
     if (!steps.are_known || i >= MOST_ELEMENTS ||
         e->found[index][instance_of(e, &e->program->nodes[index], first)] == to)
@@ -170,7 +174,7 @@ static void write_position_in_span(Expansion *e, const Node *node, int32_t to, i
 }
 
 static void write_argument(Expansion *e, const Node *node, int32_t to, int32_t i) {
-    int32_t side = i / 2 % 2, own = e->settings->is_packed ? side : 0;
+    int32_t side = i / 2 % 2, own = e->settings->has_packed_heads ? side : 0;
     if (node->opcode == CATTN_OP_SCORE)
         cattn_print(&e->text, "mul.rn.f32 %%w%d, %%input%d, %%factor0;\n", to, i);
     else if (node->opcode == CATTN_OP_BATCH)

@@ -8,11 +8,11 @@
 
 /* All that a spliced kernel is compiled for, beside its variant and its functions. */
 typedef struct Settings {
-    uint32_t features; /* the problem's */
-    bool is_packed;    /* a lane's two rows may be of any tokens and heads */
-    bool is_precise;   /* it runs in fp32 */
-    bool has_limbs;    /* the gradients of captured tensors are to be deterministic */
-    bool unused;       /* so that there is no padding */
+    uint32_t features;     /* the problem's */
+    bool has_packed_heads; /* a lane's two rows may be of any tokens and heads */
+    bool is_precise;       /* it runs in fp32 */
+    bool has_limbs;        /* the gradients of captured tensors are to be deterministic */
+    bool unused;           /* so that there is no padding */
 } Settings;
 
 typedef struct Splice {

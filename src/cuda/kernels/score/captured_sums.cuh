@@ -12,18 +12,17 @@
 INLINE void add_to_element(const CapturedSums *sums, int element, float term) {
     int has_limbs;
     GET_CONSTANT(has_limbs, has_limbs);
-    int64_t index = (blockIdx.x & sums->copies - 1) * sums->elements + element;
+    int64_t index = (blockIdx.x & (sums->copies - 1)) * sums->elements + element;
     if (!has_limbs) {
         add_float_unless_0((float *)sums->data + index, term);
         return;
     }
     uint32_t bits = __float_as_uint(term), exponent = bits >> 23 & 255;
     int64_t size = exponent ? (int64_t)(bits & 0x7fffff | 0x800000) << exponent % LIMB_BITS : 0;
-    bool is_last = exponent / LIMB_BITS == LIMBS - 1;
-    add_integer_unless_0((int64_t *)sums->data + index * LIMBS + exponent / LIMB_BITS, is_last ? 1
-                                                                                       : term < 0
-                                                                                           ? -size
-                                                                                           : size);
+    uint32_t limb = exponent / LIMB_BITS;
+    int64_t addend = term < 0 ? -size : size;
+    add_integer_unless_0((int64_t *)sums->data + index * LIMBS + limb,
+                         limb == LIMBS - 1 ? 1 : addend);
 }
 
 /* Where a table is clamped, whole blocks have one element. */
