@@ -131,6 +131,25 @@ def test_a_program_that_compiles_them_still_runs(maker):
     check_passes(draw("cpu", torch.float32), options, captured, compiled(attend))
 
 
+@pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("where", ["outside", pytest.param("inside", marks=pytest.mark.sweep)])
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_calls_take_new_lengths_and_new_masks(dynamic, where):
+    def create(tokens, reach):
+        return flex.create_block_mask(
+            lambda b, h, i, j: i - j < reach, None, None, tokens, tokens, "cpu"
+        )
+
+    def attend(q, block_mask, reach):
+        return cattn.flex_attention(q, q, q, block_mask=block_mask or create(q.shape[2], reach))
+
+    fast = torch.compile(attend, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    for tokens, reach in ((40, 5), (50, 5), (150, 9)):
+        q = draw("cpu", torch.float32, queries=tokens)[0].detach().transpose(1, 2)
+        given = q, create(tokens, reach) if where == "outside" else None, reach
+        assert torch.equal(fast(*given), attend(*given))
+
+
 def test_wrong_arguments():
     q, k, _ = (x.transpose(1, 2) for x in draw("cpu", torch.float32, queries=20))
     short = flex.create_block_mask(flex.noop_mask, None, None, 10, 20, "cpu")

@@ -176,6 +176,20 @@ def test_a_summary_is_made_inside_or_outside_a_compiled_graph():
 
 
 @pytest.mark.sweep
+def test_summaries_of_packed_batches_of_new_sizes():
+    mask_mod = same_document(new_documents("cpu"))
+
+    def attend(q, k, v, offsets, summary):
+        return cattn.packed_attention(q, k, v, offsets, mask_mod=summary)
+
+    fast = compiled(attend)
+    for offsets in map(torch.tensor, ([0, 9, 50], [0, 70, 80, 150], [0, 5, 99])):
+        q, k, v = draw("cpu", torch.float32, (), int(offsets[-1]))
+        summary = cattn.summarize_mask_mod(mask_mod, q, k, offsets)
+        assert torch.equal(fast(q, k, v, offsets, summary), attend(q, k, v, offsets, mask_mod))
+
+
+@pytest.mark.sweep
 @torch.no_grad()
 def test_compiled_calls_over_a_cache_and_into_an_output():
     (q, k, v), (options, _) = (

@@ -86,10 +86,10 @@ def serves_shape(summary: MaskModSummary, q_shape: tuple[int, ...]) -> bool:
     return len(summary.shape) == len(q_shape) - 1 and all(x is None or x == y for x, y in sizes)
 
 
-def _is_same(given: object, kept: object) -> bool:
+def _is_same(name: str, given: object, kept: object) -> bool:
     """The contents of tensors may be on a GPU, so those must be one object."""
-    is_tensor = hasattr(given, "dtype") or hasattr(kept, "dtype")
-    return given is kept if is_tensor else given == kept
+    are_lists = isinstance(given, list) and isinstance(kept, list)
+    return given == kept if are_lists or name not in _PLACES else given is kept
 
 
 def take_summary(problem: Problem) -> None:
@@ -104,7 +104,7 @@ def take_summary(problem: Problem) -> None:
             f"q has shape {spell(shape(problem['q']))}; mask_mod was summarised for {sizes}"
         )
     for name, given in geometry_of(problem).items():
-        if not _is_same(given, summary.geometry[name]):
+        if not _is_same(name, given, summary.geometry[name]):
             raise ValueError(
                 f"{name} is not what mask_mod was summarised for; it must be equal, and as a "
                 "tensor the very same object"
