@@ -1,12 +1,11 @@
 #include "api/views.h"
 
 #include "base/error.h"
-
 #include "base/freestanding.h"
-#include <stdio.h>
-#include <string.h>
 
 #include <math.h>
+#include <stdio.h>
+#include <string.h>
 
 /* Far beyond any memory, and low enough that sums and small multiples of sizes cannot overflow. */
 #define MAX_ELEMENTS 0x1p48

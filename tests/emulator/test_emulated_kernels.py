@@ -53,6 +53,21 @@ def test_strides_change_no_choice_of_kernel(emulated_gpu, kind):
     assert emulated_gpu.has_run("sm90_forward")
 
 
+def test_an_unaligned_bias_that_many_heads_share_is_copied(emulated_gpu):
+    check_forward(
+        CASE.but(
+            batch=2, queries=3, keys=131, heads=32, kv_heads=1, bias=Pattern(axes="qk"), dropout=0.1
+        )
+    )
+    assert emulated_gpu.has_run("copy", "sm90_forward.*_biased")
+
+
+@pytest.mark.parametrize("keys", [0, 100])
+def test_many_short_rows_are_decoded_outside_a_cache(emulated_gpu, keys):
+    check_forward(CASE.but(dtype=torch.float32, batch=5, queries=1, keys=keys))
+    assert emulated_gpu.has_run("sm80_decode")
+
+
 def test_hoppers_backward(emulated_gpu):
     check_passes(CASE.but(batch=1, dim=128, causal=True))
     assert emulated_gpu.has_run("prepare", "sm90_backward_dqkv", "gather")

@@ -34,12 +34,12 @@ def through_flex(block_mask):
 
 
 def test_the_signatures_begin_like_pytorchs():
-    for name in flex.__all__:
+    for name in ("flex_attention", "create_block_mask"):
         ours, wanted = (inspect.signature(getattr(x, name)).parameters for x in (flex, theirs))
         pairs = zip(ours.values(), wanted.values(), strict=False)
         assert all((x.name, x.default) == (y.name, y.default) for x, y in pairs if x.kind == y.kind)
     assert len(inspect.signature(flex.flex_attention).parameters) == 10
-    assert flex.and_masks is theirs.and_masks
+    assert flex.and_masks is theirs.and_masks and {*flex.__all__} == {*theirs.__all__}
 
 
 @pytest.mark.parametrize("module", [flex, theirs], ids=["ours", "theirs"])
@@ -102,6 +102,7 @@ def test_our_block_mask_has_pytorchs_lists_when_asked(monkeypatch):
     ours, wanted = flex.create_block_mask(*arguments), theirs.create_block_mask(*arguments)
     assert ours.shape == wanted.shape and ours.to("cpu") is ours and "kv_indices" not in vars(ours)
     torch.testing.assert_close(ours.as_tuple()[:-1], wanted.as_tuple()[:-1])
+    assert torch.equal(ours._adjust(70, 90).to_dense(), wanted._adjust(70, 90).to_dense())
     assert ours.sparsity() == wanted.sparsity() and str(ours) == str(wanted)
 
 
@@ -128,6 +129,25 @@ def test_a_program_that_compiles_them_still_runs(maker):
     options, captured = table_and_documents("cpu")
     attend = through_flex(create(options["mask_mod"], 2, None, 150, 150, "cpu"))
     check_passes(draw("cpu", torch.float32), options, captured, compiled(attend))
+
+
+@pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("where", ["outside", pytest.param("inside", marks=pytest.mark.sweep)])
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_calls_take_new_lengths_and_new_masks(dynamic, where):
+    def create(tokens, reach):
+        return flex.create_block_mask(
+            lambda b, h, i, j: i - j < reach, None, None, tokens, tokens, "cpu"
+        )
+
+    def attend(q, block_mask, reach):
+        return cattn.flex_attention(q, q, q, block_mask=block_mask or create(q.shape[2], reach))
+
+    fast = torch.compile(attend, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    for tokens, reach in ((40, 5), (50, 5), (150, 9)):
+        q = draw("cpu", torch.float32, queries=tokens)[0].detach().transpose(1, 2)
+        given = q, create(tokens, reach) if where == "outside" else None, reach
+        assert torch.equal(fast(*given), attend(*given))
 
 
 def test_wrong_arguments():

@@ -32,7 +32,7 @@ def _arithmetic(opcode: int, of_bools: int) -> Operation:
 def _bitwise(opcode: int, least: int = BOOL) -> Operation:
     def operation(self: Program, *operands: object) -> Value:
         result = self.apply(opcode, least, *operands)
-        if result.type == FLOAT:
+        if result.kind == FLOAT:
             raise Unsupported("gives a float to &, |, ^, ~, << or >>; put comparisons in brackets")
         return result
 
@@ -167,7 +167,7 @@ class Operations(Program):
 
     def _whole_power(self, base: Value, exponent: int) -> Value:
         if exponent <= 1:
-            return base if exponent else self.cast(1, base.type)
+            return base if exponent else self.cast(1, base.kind)
         even = self.square(self._whole_power(base, exponent // 2))
         return self.mul(even, base) if exponent % 2 else even
 
@@ -184,11 +184,21 @@ class Operations(Program):
     def rsqrt(self, input: object) -> Value:
         return self.reciprocal(self.sqrt(input))
 
+    def _near_zero(self, input: object, series: list[float], elsewhere: Value) -> Value:
+        """Where a sum with 1 would lose the input, the terms of x, x² and so on."""
+        x = self.clamp(input, -1 / 16, 1 / 16)
+        total = self.mul(x, series[-1])
+        for coefficient in series[-2::-1]:
+            total = self.mul(x, self.add(total, coefficient))
+        return self.where(self.eq(x, input), total, elsewhere)
+
     def expm1(self, input: object) -> Value:
-        return self.sub(self.exp(input), 1)
+        series = [1 / math.factorial(n) for n in range(1, 5)]
+        return self._near_zero(input, series, self.sub(self.exp(input), 1))
 
     def log1p(self, input: object) -> Value:
-        return self.log(self.add(input, 1.0))
+        series = [-((-1) ** n) / n for n in range(1, 6)]
+        return self._near_zero(input, series, self.log(self.add(input, 1.0)))
 
     def log10(self, input: object) -> Value:
         return self.mul(self.log2(input), math.log10(2))
@@ -197,7 +207,7 @@ class Operations(Program):
         return self.true_divide(self.sin(input), self.cos(input))
 
     def sinh(self, input: object) -> Value:
-        return self.mul(self.sub(self.exp(input), self.exp(self.neg(input))), 0.5)
+        return self.mul(self.sub(self.expm1(input), self.expm1(self.neg(input))), 0.5)
 
     def cosh(self, input: object) -> Value:
         return self.mul(self.add(self.exp(input), self.exp(self.neg(input))), 0.5)
@@ -268,12 +278,12 @@ class Operations(Program):
 
 _OTHER_NAMES = {
     "abs": "absolute fabs",
-    "bitwise_and": "and",
+    "bitwise_and": "and iand",
     "bitwise_left_shift": "lshift left_shift",
     "bitwise_not": "invert",
-    "bitwise_or": "or",
+    "bitwise_or": "or ior",
     "bitwise_right_shift": "rshift right_shift",
-    "bitwise_xor": "xor",
+    "bitwise_xor": "xor ixor",
     "clamp": "clip clamp_min",
     "div": "divide",
     "eq": "equal",
@@ -292,7 +302,7 @@ _OTHER_NAMES = {
     "round": "rint",
     "sigmoid": "special_expit",
     "sub": "subtract",
-    "to": "astype type_as",
+    "to": "astype type type_as",
     "true_divide": "truediv",
 }
 

@@ -11,7 +11,8 @@
  *     BACKWARD_DKV   K, V       Q, dout    dK, dV
  *     BACKWARD_DK    K, V       Q, dout    dK       } for modified heads so wide that the
  *     BACKWARD_DV    K          Q, dout    dV       } registers cannot hold both
- *     BACKWARD_DQKV  K, V       Q, dout    dK, dV   and it adds to dQ in memory, in no fixed order
+ *     BACKWARD_DQKV  K, V       Q, dout    dK, dV   and it adds to dQ in memory, in no fixed order,
+ *                                                   as on Hopper its splits do to dK and dV
  */
 #ifndef CATTN_CUDA_ABI_PARAMS_H
 #define CATTN_CUDA_ABI_PARAMS_H

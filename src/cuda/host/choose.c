@@ -191,16 +191,23 @@ static Way fastest_way(const Question *q) {
     return best;
 }
 
+/* Of those for dK and dV, if they are split and added up. */
+static double time_of_sums(const Question *q) {
+    return SUM_COST * (double)rows_of_all_lines(&q->schedule) * (q->needs.dim + q->needs.value_dim);
+}
+
 /* A tile of keys that goes through a whole group of query heads may outlast all the rest of the
- * backward pass, dQ included. Then the group is split among tiles, whose sums are added later. */
+ * backward pass, dQ included. Then the group is split among tiles. Splits that lie side by side
+ * each cost memory and time. Those that are added up cost that once, so they can be made fine: the
+ * chip idles for about half of the longest tile. */
 static void split_groups(const Question *q, Way *way) {
     Schedule *schedule = &way->schedule;
     weigh(q, 1, way);
     double room = (q->part == BACKWARD_DQKV ? 0.7 : 1.4) * way->cost.shared_out;
     int64_t most = min64(schedule->repeats, MOST_SPLIT_ROWS / rows_of_all_lines(schedule));
-    if (adds_up_splits(way->kernel)) {
-        room = 0.2 * way->cost.shared_out;
-        most = most ? schedule->repeats : 0;
+    if (adds_up_splits(way->kernel) && rows_of_all_lines(schedule) <= MOST_SPLIT_ROWS) {
+        room = fmax(way->cost.shared_out / 5, 2 * time_of_sums(q));
+        most = schedule->repeats;
     }
     int32_t splits = 1;
     for (int32_t more = 2; more <= most && way->cost.longest > splits * room; more++)
@@ -254,19 +261,23 @@ static int32_t fair_blocks(int32_t blocks, int64_t all_tiles, int32_t tiles_of_h
 #define SPARSE_SECTION(part) ((part) == BACKWARD_DQKV ? 4 : 16) /* heads */
 #define FEW_COLUMNS 256
 
-/* Tiles of one length need no balancing, so they go head by head and share their columns best. With
- * few columns it matters more that heads whose rows share sectors are read together. A section is
- * a third of the cache, whose two halves each keep their own copy. The last is larger, but less so
- * beside dQ's sums, which are slow once they leave the cache. */
+/* See place_tile in kernels/schedule.cuh. A section is a third of the cache, whose two halves each
+ * keep their own copy. */
 static void form_sections(const Question *q, bool is_uneven, int32_t places, Schedule *schedule) {
     const Needs *needs = &q->needs;
     int32_t column_bytes = (int32_t)element_bytes(needs->dtype) * (needs->dim + needs->value_dim) *
                                (q->part == JVP ? 2 : 1) +
                            (q->part == BACKWARD_DQKV ? 4 * needs->dim : 0);
+
+    /* Tiles of one length need no balancing, so they go head by head and share their columns best.
+     * With few columns it matters more that heads whose rows share sectors are read together. */
     bool share_sectors = element_bytes(needs->dtype) * needs->dim % 64 != 0;
     if (is_uneven || (share_sectors && schedule->columns.tokens <= FEW_COLUMNS))
         schedule->section_columns =
             q->resources.gpu->cache_bytes / 3 / column_bytes / schedule->repeats;
+
+    /* A wave and a half of causal tiles lasts as long as the longest. Half of that must do beside
+     * dQ's sums, which are slow once they leave the cache. */
     if (is_uneven && !schedule_is_ragged(schedule))
         schedule->last_section = 3 * places / (q->part == BACKWARD_DQKV ? 4 : 2);
 
@@ -327,6 +338,8 @@ static cattn_status choose(const Question *q, Choice *choice) {
         tiles *= schedule->column_splits;
         choice->slots = part == FORWARD ? (int32_t)tiles * schedule->heads * units : 0;
     }
+    if (adds_up_splits(way.kernel) && output_splits(choice) > 1)
+        choice->time += time_of_sums(q);
     if (tiles > INT32_MAX / max32(schedule->heads, 1))
         return FAIL(CATTN_UNSUPPORTED,
                     "there are %d heads of up to %" PRId64

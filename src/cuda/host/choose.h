@@ -50,6 +50,9 @@ static inline bool adds_up_splits(const Kernel *kernel) {
     return kernel->family == SM90 && kernel->variant.part == BACKWARD_DQKV;
 }
 
+/* The nanoseconds that it takes to clear an fp32 sum, add to it in memory, and round it. */
+#define SUM_COST 0.005
+
 /* Whether a kernel takes this dtype, these head dimensions and these modifiers. */
 bool cattn_kernel_holds(const Kernel *kernel, const Problem *problem);
 bool cattn_has_kernel(int32_t part, const Problem *problem, const Resources *resources);

@@ -123,19 +123,20 @@ static cattn_status add_forward_launches(const Resources *resources, Job *job) {
 }
 
 /* One kernel does five products where two do seven, but dQ's fp32 sums must be cleared before it
- * and rounded after it: the time of 15 bytes an element, at 3,000 bytes a nanosecond. A mask may
- * leave little work to set against that. Shared memory has no room for both its dscores and a bias.
- */
+ * and rounded after it. A mask may leave little work to set against that. Shared memory has no room
+ * for both its dscores and a bias. */
 static bool one_kernel_is_faster(const Problem *p, const Resources *resources) {
     Choice all, keys, queries;
-    if (p->deterministic || cattn_tma_bias_feature(p) ||
+    /* For the gradients of captured tensors. */
+    bool lacks_registers = p->score_mod && p->score_mod->wanted && max32(p->dim, p->value_dim) > 64;
+    if (p->deterministic || lacks_registers || cattn_tma_bias_feature(p) ||
         !cattn_has_kernel(BACKWARD_DQKV, p, resources) ||
         cattn_choose(BACKWARD_DQKV, p, resources, &all) ||
         cattn_choose(BACKWARD_DKV, p, resources, &keys) ||
         cattn_choose(BACKWARD_DQ, p, resources, &queries))
         return false;
     double elements = (double)cattn_extent(&p->q).rows * all.kernel->variant.dim;
-    return all.time + (skips_blocks(p) ? 2 : 1) * elements * 15 / 3000 < keys.time + queries.time;
+    return all.time + (skips_blocks(p) ? 2 : 1) * elements * SUM_COST < keys.time + queries.time;
 }
 
 /* So many for each row of a tensor, as [count, batch, heads, tokens]. */
@@ -145,10 +146,23 @@ static View take_floats_of_rows(Arena *arena, const cattn_tensor *tensor, int64_
     return (View){take(arena, count * plane), all, sizeof(float), line, plane};
 }
 
+/* They follow the launch's own sums in the workspace, so one stretch holds all that must be 0. */
+static void take_dq_sums(Job *job) {
+    const Problem *p = &job->staged;
+    const Launch *launch = job->launches;
+    int64_t panel = panel_bytes(p);
+    int64_t head = launch->choice.kernel->variant.dim / PANEL_COLUMNS * panel;
+    int64_t bytes = p->q.shape[BATCH] * p->heads * head;
+    char *sums = take(&job->workspace, bytes + DQ_SLACK_BYTES);
+    job->dq_sums = (View){sums, p->heads * head, PANEL_ROW_BYTES, head, panel};
+    bool adds = adds_up_splits(launch->choice.kernel) && output_splits(&launch->choice) > 1;
+    job->to_clear = adds ? launch->outputs[0].data : sums;
+    job->bytes_to_clear = sums ? sums - job->to_clear + bytes : 0;
+}
+
 /* The keys' parts go first: their tiles are the longer, and dQ's fill the gaps that they leave. */
 static cattn_status add_backward_launches(const Resources *resources, Job *job) {
     const Problem *p = &job->staged;
-    Arena *arena = &job->workspace;
     int32_t forced = resources->forced ? resources->forced->variant.part : FORWARD;
     if (forced == BACKWARD_DQKV && p->deterministic)
         return FAIL(CATTN_UNSUPPORTED, "CATTN_CUDA_KERNEL is %s, which is not deterministic",
@@ -156,10 +170,7 @@ static cattn_status add_backward_launches(const Resources *resources, Job *job) 
     if (forced == BACKWARD_DQKV ||
         (forced == FORWARD && !job->of_short.kernel && one_kernel_is_faster(p, resources))) {
         TRY(add_launch(BACKWARD_DQKV, resources, job));
-        int64_t panel = panel_bytes(p);
-        int64_t head = job->launches[0].choice.kernel->variant.dim / PANEL_COLUMNS * panel;
-        char *sums = take(arena, p->q.shape[BATCH] * p->heads * head + DQ_SLACK_BYTES);
-        job->dq_sums = (View){sums, p->heads * head, PANEL_ROW_BYTES, head, panel};
+        take_dq_sums(job);
     } else if (cattn_has_kernel(BACKWARD_DKV, p, resources) && forced != BACKWARD_DK &&
                forced != BACKWARD_DV) {
         TRY(add_launch(BACKWARD_DKV, resources, job));
@@ -212,6 +223,8 @@ cattn_status cattn_arrange_job(const Problem *problem, int64_t spare_multiproces
     job->launch_count = 0;
     job->decoding = (Decoding){0};
     job->dq_sums = (View){0};
+    job->to_clear = NULL;
+    job->bytes_to_clear = 0;
     job->dbias_sums = NULL;
     job->multiprocessors = resources.multiprocessors;
     job->lost_token = problem->append ? take(&job->workspace, problem->sequences) : NULL;

@@ -43,6 +43,8 @@ typedef struct Job {
     View row_stats;   /* in the backward pass */
     View value_norms; /* likewise, in fp16 */
     View dq_sums;     /* for BACKWARD_DQKV; otherwise zero */
+    char *to_clear;   /* those, and any that the splits of dK and dV add to */
+    int64_t bytes_to_clear;
     int32_t dbias_splits;
     float *dbias_sums;                         /* of the splits, if there are several */
     CapturedSums captured_sums[MOST_CAPTURED]; /* of a backward pass with a score function */

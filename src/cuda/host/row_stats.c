@@ -7,18 +7,10 @@
 
 #include <math.h>
 
-/* Any sums for dK and dV lie just before those for dQ. */
-static char *first_sum(const Job *job) {
-    const Launch *launch = job->launches;
-    bool has_more = job->launch_count && adds_up_splits(launch->choice.kernel) &&
-                    output_splits(&launch->choice) > 1;
-    return has_more ? launch->outputs[0].data : job->dq_sums.data;
-}
+#define CLEARED_BY_THREAD 512 /* bytes, at most */
 
 static cattn_status launch_prepare(const Job *job, CUstream stream) {
     const Problem *p = &job->staged;
-    char *sums = first_sum(job);
-    int64_t before_dq = sums ? job->dq_sums.data - sums : 0;
     PrepareParams params = {.out = cattn_view(&p->out),
                             .out_remainder = cattn_view(&p->out_remainder),
                             .dout = cattn_view(&p->dout),
@@ -26,8 +18,8 @@ static cattn_status launch_prepare(const Job *job, CUstream stream) {
                             .lse_remainder = cattn_view(&p->lse_remainder),
                             .dlse = cattn_view(&p->dlse),
                             .row_stats = job->row_stats,
-                            .sums = sums,
-                            .sums_bytes = before_dq + p->q.shape[BATCH] * job->dq_sums.batch_stride,
+                            .sums = job->to_clear,
+                            .sums_bytes = job->bytes_to_clear,
                             .extent = cattn_extent(&p->out),
                             .out_dtype = p->out.dtype,
                             .share = FP32_SHARE(0),
@@ -45,7 +37,7 @@ static cattn_status launch_prepare(const Job *job, CUstream stream) {
         params.share = FP32_SHARE(variant->dim);
     }
     int64_t rows = max64(params.extent.rows, params.of_values.rows);
-    int64_t threads = rows * PREPARE_LANES;
+    int64_t threads = max64(rows * PREPARE_LANES, job->bytes_to_clear / CLEARED_BY_THREAD);
     int64_t blocks = max64(CEIL_DIV(threads, PREPARE_THREADS), 1);
     return cattn_launch(helper_for(PREPARE, p->q.dtype), job->gpu, stream, blocks, &params);
 }

@@ -260,6 +260,12 @@ TEST(five_products_split_a_group_finely_and_in_place) {
     assert_int_equal(part_of(job.launches), BACKWARD_DQKV);
     assert_true(job.launches[0].choice.schedule.group_splits >= 16);
     assert_int_equal(job.launches[0].outputs[0].shape[HEAD], 1);
+
+    /* Over many keys the sums would cost more than the splits gain. */
+    p.heads = 8;
+    p.rules.right = UNBOUNDED;
+    job = arrange(H100, p, 1, 16, 65536, &bound);
+    assert_int_equal(job.launches[0].choice.schedule.group_splits, 1);
 }
 
 TEST(heads_that_share_sectors_go_together_over_few_keys) {

@@ -54,7 +54,7 @@ INLINE void load_block(const Sm90Params *params, Shared *shared, const Tile *til
             continue;
         Ring ring = landing_ring(shared, which);
         uint32_t full = full_barrier(ring, stream->step);
-        if (TRADES_BUFFERS)
+        if (TRADES_BUFFERS) /* then the buffer was last the other tensor's */
             await_free(landing_ring(shared, 1 - which), stream->step);
         load_tensor(params, tile, loader, which, landing_address(shared, which, stream->step), ring,
                     stream->step);
