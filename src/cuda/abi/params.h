@@ -215,14 +215,12 @@ typedef struct Fp8Scales {
 } Fp8Scales;
 
 /* A member for each axis of abi/features.h. A kernel reads those that it has features of. */
-// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): what only a JVP reads comes last
 typedef struct Sm90Extras {
-    TensorMap bias;
+    TensorMap bias, streamed_tangents[2];
     PagedLoader paged;
     Fp8Scales scales;
     Modifiers modifiers;
     FixedPartials fixed;
-    TensorMap streamed_tangents[2];
     JvpParams jvp;
 } Sm90Extras;
 

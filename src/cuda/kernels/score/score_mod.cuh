@@ -36,12 +36,12 @@ INLINE void add_alibi(float *scores, float factor, WarpBlock block) {
             float distance = first[side_of(i)] - column_of(i);
             scores[i] = fmaf(scores[i], factor, -rows[side_of(i)].slope * fabsf(distance));
         }
-        return;
-    }
-    /* Two rows of one head are 8 apart, and so have all but two of their terms in common. */
-    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) {
-        float distance = first[0] + (8 * side_of(i) - column_of(i));
-        scores[i] = fmaf(scores[i], factor, -rows[0].slope * fabsf(distance));
+    } else {
+        /* Two rows of one head are 8 apart, and so have all but two of their terms in common. */
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) {
+            float distance = first[0] + (8 * side_of(i) - column_of(i));
+            scores[i] = fmaf(scores[i], factor, -rows[0].slope * fabsf(distance));
+        }
     }
 }
 
