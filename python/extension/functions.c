@@ -63,8 +63,6 @@ static cattn_captured captured_of(const Array *array) {
 /* `at` is its function, and `also` its place among that one's tensors. */
 static bool read_captured(Call *call, const Field *field, PyObject *object, const Array *array) {
     (void)object;
-    if (call->is_tentative && array->device == HOST && array->view.dtype == CATTN_I64)
-        return false; /* the layer must first ask whether its values fit in 32 bits */
     UserFunction *function = &AT(UserFunction, field->at);
     const cattn_function *given = &function->descriptor;
     if ((call->problem.score_mod != given && call->problem.mask_mod != given) ||

@@ -140,6 +140,12 @@ def test_a_function_that_breaks_the_graph_is_traced_eagerly(capsys):
     assert capsys.readouterr().out.split() == ["traced"] * 2
 
 
+def test_an_operator_refuses_integers_beyond_32_bits():
+    q, late = torch.ones(1, 3, 1, 8), torch.full((3,), 2**40)
+    with pytest.raises(ValueError, match="mask_mod's tensor 0 holds 1099511627776"):
+        compiled(cattn.attention, "eager")(q, q, q, mask_mod=lambda b, h, i, j: i < late[j])
+
+
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 def test_checkpointing(is_compiled):
     layer, inputs = Layer(), draw("cpu", torch.float32, queries=30)

@@ -3,6 +3,8 @@
 import functools
 import math
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -135,7 +137,7 @@ def test_the_opcodes_are_those_of_the_header():
 
 # ---- Captured tensors ----
 
-DTYPES = "float32 bfloat16 float16 float64 bool uint8 int8 int16 int32 int64"
+DTYPES = "float32 bfloat16 float16 bool uint8 int8 int16 int32 int64"
 
 
 @pytest.mark.parametrize("dtype", DTYPES.split())
@@ -176,11 +178,11 @@ def test_a_tensor_of_the_highest_rank_and_indices_out_of_range(device):
 
 def test_gradients_reach_what_a_captured_tensor_was_made_from():
     q, k, v = draw("cpu", torch.float32, queries=30)
-    source = new_table("cpu").detach().double().requires_grad_()
+    source = new_table("cpu").detach().half().requires_grad_()
     table = source.tanh().float()
     found = [
         torch.autograd.grad(cattn.attention(q, k, v, score_mod=function).square().sum(), source)
-        for function in (relative(table), lambda *given: relative(source.tanh())(*given))
+        for function in (relative(table), lambda *given: relative(source.tanh().float())(*given))
     ]
     assert found[0][0].any() and torch.equal(*found[0], *found[1])
 
@@ -233,6 +235,8 @@ REFUSED = {
     "np.round(x, 1)": "uses round with arguments that are not supported",
     "round(x, 1)": "uses round with arguments",
     "x.add(n, alpha=2)": "uses add with arguments",
+    "TABLE.double()[n, n]": "captures a tensor in float64",
+    "x + np.array(1.0)": "captures a tensor in float64",
     "x + 'a'": "computes with a str",
 }
 
@@ -265,7 +269,7 @@ def test_wrong_functions_and_tensors():
         ({"mask_mod": lambda b, h, q, k: q - k}, TypeError, "int32>; it must return a bool"),
         ({"mask_mod": lambda s, b, h, q, k: s}, TypeError, r"mask_mod must take \(batch, head"),
         ({"score_mod": lambda s, b, h, q, k: q > k}, TypeError, "goes in mask_mod"),
-        ({"mask_mod": lambda b, *_: late[b] > 0}, ValueError, "tensor 0 holds 1099511627776; "),
+        ({"mask_mod": lambda b, *_: late[b] > 0}, ValueError, "mask_mod holds 1099511627776; "),
         ({"score_mod": lambda s, *_: s + kept[0]}, NotImplementedError, "kept from another call"),
         ({"score_mod": lambda s, *_: sum(range(200), s)}, ValueError, "more than 256 operations"),
         (
@@ -283,7 +287,7 @@ def test_wrong_functions_and_tensors():
 
 # ---- NumPy ----
 
-SLOPES = np.array([0.5, 0.25, 0.125, 1.0])
+SLOPES = np.array([0.5, 0.25, 0.125, 1.0], np.float32)
 
 
 def decay(h, distance):
@@ -319,7 +323,7 @@ def test_numpys_arrays_and_functions_give_what_pytorchs_do():
     wanted = cattn.attention(*inputs, score_mod=in_torch, mask_mod=mask_mod)
     q, k, v = (x.detach().numpy() for x in inputs)
     same = Documents(document.numpy().astype(np.uint16)).same
-    options = {"score_mod": functools.partial(in_numpy, scale=np.array(2.0))}
+    options = {"score_mod": functools.partial(in_numpy, scale=np.array(2, np.float16))}
     out, lse = cattn.attention(q, k, v, return_lse=True, mask_mod=same, **options)
     options |= {"mask_mod": cattn.summarize_mask_mod(same, q, k), "dcaptured": [(array, dtable)]}
     got = out, *cattn.attention_backward(out, q, k, v, out, lse, **options), dtable
@@ -335,6 +339,21 @@ def test_numpys_integers_must_fit_in_32_bits():
     q, end = np.ones((1, 3, 1, 8), np.float32), np.full(3, np.iinfo(np.int64).max)
     with pytest.raises(ValueError, match="mask_mod's tensor 0 holds 9223372036854775807; "):
         cattn.attention(q, q, q, mask_mod=lambda b, h, i, j: i < end[j])
+
+
+@pytest.mark.gpu
+def test_a_gpu_asserts_that_integers_fit_in_32_bits():
+    """In another process, whose GPU context is then lost."""
+    program = """if True:
+        import torch, cattn
+        q, end = torch.ones(1, 3, 1, 64, device="cuda").half(), torch.full((3,), 2, device="cuda")
+        for _ in range(2):
+            cattn.attention(q, q, q, mask_mod=lambda b, h, i, j: i < end[j]).sum().item()
+            print("ran", flush=True)
+            end += 2**40
+    """
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert run.stdout.count("ran\n") == 1 and "device-side assert" in run.stderr, run.stderr
 
 
 def test_jax_is_refused_by_name():

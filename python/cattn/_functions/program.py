@@ -54,6 +54,18 @@ def type_of_dtype(dtype: object) -> int:
     raise Unsupported(f"uses the dtype {name}; it must be a float, an integer or bool")
 
 
+@functools.cache
+def _type_of_captured(dtype: object) -> int:
+    """Rounded, the large numbers that float64 is chosen for could no longer be told apart."""
+    found = type_of_dtype(dtype)
+    if found == FLOAT and getattr(dtype, "itemsize", 0) > 4:
+        raise Unsupported(
+            f"captures a tensor in {dtype_name(dtype)}; a function computes in float32, so convert "
+            "it, after subtracting an origin from large numbers such as timestamps"
+        )
+    return found
+
+
 def _bits_of(number: float) -> int:
     """A finite number stays finite, since only -inf hides a key."""
     if _LARGEST_FLOAT < abs(number) < float("inf"):
@@ -181,7 +193,7 @@ class Program:
         for axis, index in zip(free, chosen, strict=False):
             indices[axis] = self._index_of(index)
         places = [index.operation for index in indices if isinstance(index, Value)]
-        type = type_of_dtype(tensor.dtype)
+        type = _type_of_captured(tensor.dtype)
         if len(places) == len(indices):
             return self.emit(Opcode.READ, type, self._capture(tensor), *places)
         part = self.new_value(self, type, -1)

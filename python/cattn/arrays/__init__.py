@@ -139,10 +139,12 @@ def check_scale(name: str, scale: object) -> None:
         raise ValueError(f"{name} is {scale}; it must be above 0, and finite in float32")
 
 
+INTEGERS_MUST_FIT = (
+    "a function's integers must fit in 32 bits, so subtract an origin, clamp, or number the values"
+)
+
+
 def check_captured_integers(name: str, least: int, most: int) -> None:
     """Of an array on the host. A function would read only the low 32 bits of each."""
     if least < -(2**31) or most >= 2**31:
-        raise ValueError(
-            f"{name} holds {most if most >= 2**31 else least}; a function's integers must fit in "
-            "32 bits, so subtract an origin, clamp, or number the values"
-        )
+        raise ValueError(f"{name} holds {most if most >= 2**31 else least}; {INTEGERS_MUST_FIT}")

@@ -13,7 +13,14 @@ from cattn import _native
 from cattn._errors import label
 from cattn._fields import INDICES, KINDS, Problem, count_sequences, has_function, leader_of, written
 from cattn._fp8 import shape_of_scales
-from cattn.arrays import LARGEST_INDEX, Allocator, Library, check_captured_integers, check_length
+from cattn.arrays import (
+    INTEGERS_MUST_FIT,
+    LARGEST_INDEX,
+    Allocator,
+    Library,
+    check_captured_integers,
+    check_length,
+)
 from cattn.torch import private
 from cattn.torch.tensors import NUMBERS, unexpanded
 
@@ -139,13 +146,31 @@ def _to_int64(x: Tensor) -> Tensor:
     return signed.masked_fill_(signed < 0, LARGEST_INDEX) if x.dtype is torch.uint64 else signed
 
 
+# The version of each captured tensor on a GPU when it was last checked, so that layers pay once.
+_checked: MutableMapping[Tensor, int] = WeakIdKeyDictionary()
+
+
+def check_integers(name: str, x: Tensor) -> None:
+    """Of a captured tensor. On a GPU it does not wait, and an assertion fails there."""
+    if x.dtype is not torch.int64 or not x.numel() or not (x.is_cpu or x.is_cuda):
+        return
+    if x.is_cpu:
+        least, most = unexpanded(x).aminmax()
+        check_captured_integers(name, int(least), int(most))
+        return
+    version = -1 if x.is_inference() else private.version_of(x)
+    if (version < 0 or _checked.get(x) != version) and not torch.cuda.is_current_stream_capturing():
+        stored = unexpanded(x)
+        private.assert_async((stored == stored.int()).all(), f"{name}: {INTEGERS_MUST_FIT}")
+        _checked[x] = version
+
+
 def _prepare_functions(problem: Problem) -> None:
     for name, x in problem.items():
         if name in _FUNCTIONS:  # an operator gets a list
             problem[name] = tuple(x)
-        elif KINDS[name] == "captured" and x.dtype is torch.int64 and x.is_cpu and x.numel():
-            least, most = unexpanded(x).aminmax()
-            check_captured_integers(label(name, problem), int(least), int(most))
+        elif KINDS[name] == "captured":
+            check_integers(label(name, problem), x)
 
 
 def lendable(given: Problem, checks_indices: bool = True) -> Problem:

@@ -11,7 +11,7 @@ from cattn._functions import tracing
 from cattn._functions.tracing import Function, Trace
 from cattn.torch import direct, private
 from cattn.torch.operator import OPERATORS
-from cattn.torch.private_tracing import DTYPES, trace_in_dynamo
+from cattn.torch.private.tracing import DTYPES, trace_in_dynamo
 from cattn.torch.tensors import NUMBERS, is_plain, refuse_sharded, to_tensors, unexpanded
 
 _READ_IN_PLACE = (*NUMBERS, torch.bool, torch.uint8, torch.int32, torch.int64)
@@ -32,6 +32,8 @@ def _readable(name: str, x: Tensor | int, q: Tensor) -> Tensor:
         return q.new_full((), x, dtype=torch.int32)
     if x.dtype not in _READ_IN_PLACE:
         x = x.float() if x.is_floating_point() else x.long()
+    if x.dtype is torch.int64 and is_plain([x]):  # or the operator's kernel checks it
+        direct.check_integers(f"a tensor of {name}", x)
     if x.ndim == 0 and x.is_cpu and not q.is_cpu:  # as PyTorch's own operators allow
         is_number = is_plain([x]) and not x.requires_grad  # a graph can capture a fill
         x = q.new_full((), x.item(), dtype=x.dtype) if is_number else x.to(q.device)
