@@ -736,7 +736,8 @@ CATTN_API cattn_status cattn_count_devices(cattn_backend backend, int32_t *count
 CATTN_API cattn_status cattn_describe_device(const cattn_where *where, cattn_device *device);
 
 /* The name of the index-th kernel that this build has for a back end, or NULL past the last. The
- * text is static. Names may change between releases. */
+ * text is static. Names may change between releases. A GPU's kernels for score and mask functions
+ * are compiled at first use, and only a plan names them. */
 CATTN_API const char *cattn_kernel_name(cattn_backend backend, int32_t index);
 
 /* Does now what first calls would otherwise do: loads all of a GPU's kernels, or starts the CPU's

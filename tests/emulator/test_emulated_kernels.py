@@ -68,7 +68,8 @@ def test_many_short_rows_are_decoded_outside_a_cache(emulated_gpu, keys):
     assert emulated_gpu.has_run("sm80_decode")
 
 
-def test_hoppers_backward(emulated_gpu):
+def test_hoppers_backward(emulated_gpu, monkeypatch):
+    monkeypatch.setenv("CATTN_CUDA_KERNEL", "sm90_backward_dqkv_bf16_d128_v128_q64_k128")
     check_passes(CASE.but(batch=1, dim=128, causal=True))
     assert emulated_gpu.has_run("prepare", "sm90_backward_dqkv", "gather")
 

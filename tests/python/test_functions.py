@@ -104,7 +104,10 @@ def test_in_fp8_and_in_the_invariant_mode(device):
 def test_a_plan_takes_functions(usual):
     inputs, (options, _) = draw(*usual), table_and_documents(usual[0])
     for backward in (False, True):
-        assert cattn.plan(*inputs, backward=backward, **options).kernel in cattn.kernels(usual[0])
+        kernel = cattn.plan(*inputs, backward=backward, **options).kernel
+        assert (
+            kernel.endswith("_programmed") if usual[0] == "cuda" else kernel in cattn.kernels("cpu")
+        )
 
 
 def test_tangents(usual):
