@@ -244,7 +244,8 @@ add_library(cattn_cuda OBJECT
   host/estimate.c host/features.c host/fill.c host/fp8.c host/forced.c host/job.c host/kernels.c host/launch.c host/merge.c
   host/modifier_gradients.c host/modifiers.c host/row_stats.c host/short.c host/split_kv.c
   host/staging.c host/tensor_map.c host/validate.c host/workspace_bound.c
-  host/functions.c host/instructions.c host/markers.c host/splice.c host/spliced.c host/text.c
+  host/expansion.c host/functions.c host/instructions.c host/markers.c host/splice.c host/spliced.c
+  host/text.c
   ${images})
 target_include_directories(cattn_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src
   ${CMAKE_CURRENT_BINARY_DIR})

@@ -91,7 +91,7 @@ cattn_status cattn_launch_classify(const Problem *p, void *summary, bool is_reus
                      .rules = p->rules,
                      .has_cache = p->has_cache,
                      .mask_mod = p->mask_mod,
-                     .mask_mod_summary = {summary}};
+                     .mask_mod_summary = {.data = summary}};
     return cattn_launch_programmed(&cattn_helper_kernels[CLASSIFY], (Purpose){.problem = &alone},
                                    gpu, stream, min64(lines, most) * params.shares, &params);
 }

@@ -12,7 +12,7 @@ cattn_status cattn_launch_classify(const Problem *problem, void *summary, bool i
                                    const Gpu *gpu, CUstream stream);
 
 /* The gradients of the score function's captured tensors. The data of unwanted sums is NULL. */
-void cattn_take_captured_sums(Arena *arena, const Problem *problem, CapturedSums *sums);
+void cattn_take_captured_sums(Arena *arena, const Problem *problem, CapturedSums *all);
 int64_t cattn_captured_sums_bound(const Problem *problem);
 cattn_status cattn_clear_captured_sums(const Problem *problem, const CapturedSums *sums,
                                        CUstream stream);

@@ -45,9 +45,9 @@ static const char *const on_floats_precisely[OPCODES] = {
     [CATTN_OP_COS] = "@precise_cos"};
 
 /* Without a sign, the lesser of a and a + b is the sum just where that counts from the end. */
-#define WRAP_AND_CLAMP                                                                             \
-    "add.s32 $d, $a, $b; min.u32 $d, $d, $a; "                                                     \
-    "sub.s32 %operand0, $b, 1; min.s32 $d, $d, %operand0; max.s32 $d, $d, 0;"
+static const char wrap_and_clamp[] =
+    "add.s32 $d, $a, $b; min.u32 $d, $d, $a; "
+    "sub.s32 %operand0, $b, 1; min.s32 $d, $d, %operand0; max.s32 $d, $d, 0;";
 
 static const char *const on_ints[OPCODES] = {[CATTN_OP_TO_FLOAT] = "cvt.rn.f32.s32 $d, $a;",
                                              [CATTN_OP_WHERE] = "selp.b32 $d, $b, $c, $a;",
@@ -70,14 +70,16 @@ static const char *const on_ints[OPCODES] = {[CATTN_OP_TO_FLOAT] = "cvt.rn.f32.s
                                              [CATTN_OP_MOD] = "@mod",
                                              [CATTN_OP_SHIFT_LEFT] = "shl.b32 $d, $a, $b;",
                                              [CATTN_OP_SHIFT_RIGHT] = "shr.s32 $d, $a, $b;",
-                                             [OP_INDEX] = WRAP_AND_CLAMP};
+                                             [OP_INDEX] = wrap_and_clamp};
 
-#define CHOOSE_BOOL "and.pred $d, $a, $b; not.pred %flag0, $a; and.pred %flag0, %flag0, $c; "
+static const char choose_bool[] =
+    "and.pred $d, $a, $b; not.pred %flag0, $a; and.pred %flag0, %flag0, $c; "
+    "or.pred $d, $d, %flag0;";
 
 static const char *const on_bools[OPCODES] = {
     [CATTN_OP_TO_FLOAT] = "selp.b32 $d, 0x3f800000, 0, $a;",
     [CATTN_OP_TO_INT] = "selp.b32 $d, 1, 0, $a;",
-    [CATTN_OP_WHERE] = CHOOSE_BOOL "or.pred $d, $d, %flag0;",
+    [CATTN_OP_WHERE] = choose_bool,
     [CATTN_OP_EQUAL] = "xor.pred $d, $a, $b; not.pred $d, $d;",
     [CATTN_OP_NOT_EQUAL] = "xor.pred $d, $a, $b;",
     [CATTN_OP_AND] = "and.pred $d, $a, $b;",
