@@ -142,9 +142,8 @@ def test_autocast_never_rounds_a_bias(device, dtype, route):
     with torch.autocast(device, torch.bfloat16):
         results = by_autograd(inputs, options)
         from_summaries = cattn.attention(*inputs, **summarized(options))
-    bias = options["bias"].float() if dtype == torch.float16 else options["bias"]
     rounded = [x.bfloat16() for x in inputs]
-    out, *gradients, dsinks = with_remainders(rounded, options | {"bias": bias})
+    out, *gradients, dsinks = with_remainders(rounded, options)
     wanted = [out, out, *(x.to(dtype) for x in gradients), dsinks]
     expect_same_bits([from_summaries, *results], wanted)
 

@@ -117,7 +117,7 @@ def summarize(mask_or_bias: Tensor) -> Tensor:
 
 
 def summarize_mask_mod(given: Problem) -> Tensor:
-    problem = lendable(given)
+    problem = lendable(given | {"v": given["k"]})  # indices are checked as those of a whole call
     size = _native.plan_mask_mod_summary(LIBRARY, problem)
     data: Tensor = problem["q"].new_empty(size, dtype=torch.uint8)
     _native.summarize_mask_mod(LIBRARY, problem | {"mask_mod_summary": data})

@@ -68,9 +68,9 @@ INLINE uint32_t place_tile(const Schedule *schedule, uint32_t index, uint32_t li
             (tile->split.partial + index * tile->split.count + tile->split.index) * GROUPS;
     }
     uint32_t streams = max(schedule->section_columns / (uint32_t)max(tile->columns.length, 1), 1U);
-    uint32_t section =
-        min((uint64_t)streams * (schedule->sharers / packed_heads(&schedule->packing)),
-            (uint64_t)lines);
+    /* Unsigned: short of registers, ptxas has miscompiled a signed quotient of two parameters. */
+    uint32_t sharers = (uint32_t)schedule->sharers / (uint32_t)packed_heads(&schedule->packing);
+    uint32_t section = min((uint64_t)streams * sharers, (uint64_t)lines);
 
     /* Counting from the end makes the odd section the first, where its size matters least. */
     uint32_t left = lines * tiles - 1 - min(index, lines * tiles - 1);
