@@ -29,8 +29,12 @@ VECTOR_INLINE Vector floors(Vector x) {
 /* A double's quotient of two ints is never rounded to the next whole number. */
 VECTOR_INLINE Bits floor_quotients(Integers a, Integers b) {
     Integers is_special = (b == 0) | (b == -1), divisor = choose_ints(is_special, -is_special, b);
-    Integers whole = __builtin_convertvector(
-        __builtin_convertvector(a, Doubles) / __builtin_convertvector(divisor, Doubles), Integers);
+    Doubles above, below;
+    for (int lane = 0; lane < LANES; lane++) { /* GCC 12 crashes on the whole vector at -O0 */
+        above[lane] = a[lane];
+        below[lane] = divisor[lane];
+    }
+    Integers whole = __builtin_convertvector(above / below, Integers);
     whole += (whole * divisor != a) & ((a ^ divisor) < 0);
     return (Bits)choose_ints(is_special, (Integers)((Bits)a * (Bits)b), whole);
 }
